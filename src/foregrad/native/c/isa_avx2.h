@@ -27,7 +27,7 @@ FG_INLINE vbits fg_pack_16(vi32 a) {
     return fg_pick_lanes(fg_pick_bytes(a, low_bytes), (vbits){0, 1, 4, 5});
 }
 FG_INLINE vi32 fg_shorten_i64_i32(vi64r a) { return fg_pick_lanes((vbits)a, (vbits){0, 2, 4, 6}); }
-FG_INLINE vf32 fg_shorten_i64_f32(vi64r a) { return (vf32){a[0], a[1], a[2], a[3]}; }
+FG_INLINE vf32 fg_shorten_i64_f32(vi64r a) FG_LANEWISE(vf32, 4, a[i])
 FG_INLINE int fg_any64(vmask64 mask) { return __builtin_ia32_movmskps256((vf32)mask) != 0; }
 
 #include "vector_masks.h"

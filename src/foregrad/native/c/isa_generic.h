@@ -21,17 +21,24 @@ typedef i16 vi16 FG_REGISTER;
 FG_INLINE vi32 fg_unpack_u8(vbits a) FG_LANEWISE(vi32, 4, ((vu8)a)[i])
 FG_INLINE vi32 fg_unpack_i8(vbits a) FG_LANEWISE(vi32, 4, (i8)((vu8)a)[i])
 FG_INLINE vi32 fg_unpack_i16(vbits a) FG_LANEWISE(vi32, 4, ((vi16)a)[i])
-FG_INLINE vbits fg_pack_8(vi32 a) { return (vbits)(vu8){a[0], a[1], a[2], a[3]}; }
-FG_INLINE vbits fg_pack_16(vi32 a) { return (vbits)(vi16){a[0], a[1], a[2], a[3]}; }
+FG_INLINE vbits fg_pack_8(vi32 a) {
+    a &= 0xff;
+    return (vbits){a[0] | a[1] << 8 | a[2] << 16 | a[3] << 24};
+}
+FG_INLINE vbits fg_pack_16(vi32 a) {
+    a &= 0xffff;
+    return (vbits){a[0] | a[1] << 16, a[2] | a[3] << 16};
+}
 
-// Widening reads the low half of the 32-bit lanes, and shortening writes it.
-FG_INLINE vi64r fg_widen_i32_i64(vi32 a) { return (vi64r){a[0], a[1]}; }
-FG_INLINE vf64r fg_widen_i32_f64(vi32 a) { return (vf64r){a[0], a[1]}; }
-FG_INLINE vf64r fg_widen_f32_f64(vf32 a) { return (vf64r){a[0], a[1]}; }
-FG_INLINE vi32 fg_shorten_i64_i32(vi64r a) { return (vi32){a[0], a[1]}; }
-FG_INLINE vf32 fg_shorten_i64_f32(vi64r a) { return (vf32){a[0], a[1]}; }
-FG_INLINE vi32 fg_shorten_f64_i32(vf64r a) { return (vi32){a[0], a[1]}; }
-FG_INLINE vf32 fg_shorten_f64_f32(vf64r a) { return (vf32){a[0], a[1]}; }
+// Widening reads the low half of the 32-bit lanes, and shortening writes it. They are loops because GCC 12 can crash
+// on an initialiser that converts lanes, such as (vf64r){a[0], a[1]}.
+FG_INLINE vi64r fg_widen_i32_i64(vi32 a) FG_LANEWISE(vi64r, 2, a[i])
+FG_INLINE vf64r fg_widen_i32_f64(vi32 a) FG_LANEWISE(vf64r, 2, a[i])
+FG_INLINE vf64r fg_widen_f32_f64(vf32 a) FG_LANEWISE(vf64r, 2, a[i])
+FG_INLINE vi32 fg_shorten_i64_i32(vi64r a) FG_LANEWISE(vi32, 2, a[i])
+FG_INLINE vf32 fg_shorten_i64_f32(vi64r a) FG_LANEWISE(vf32, 2, a[i])
+FG_INLINE vi32 fg_shorten_f64_i32(vf64r a) FG_LANEWISE(vi32, 2, a[i])
+FG_INLINE vf32 fg_shorten_f64_f32(vf64r a) FG_LANEWISE(vf32, 2, a[i])
 
 // fg_high_half moves the high half to the low end, and fg_join_halves puts two low halves side by side.
 FG_INLINE vbits fg_high_half(vbits a) { return (vbits){a[2], a[3]}; }

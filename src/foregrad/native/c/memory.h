@@ -7,14 +7,19 @@
     FG_INLINE vbits fg_load_##bits(const u##bits *p, i64 stride, int n) { \
         if (stride == 0 || FG_KNOWN(n == 1)) return (vbits)((fg_packed_##bits){0} + *p); \
         if (stride == 1 && (FG_MOVES_PART(bits) || FG_LIKELY(n == lanes))) return fg_load_contiguous_##bits(p, n); \
-        fg_packed_##bits elements = {0}; \
-        for (int i = 0; i < n; i++) elements[i] = p[i * stride]; \
-        return (vbits)elements; \
+        union { vbits packed; u##bits elements[FG_BYTES * 8 / bits]; } buffer = {{0}}; \
+        for (int i = 0; i < n; i++) buffer.elements[i] = p[i * stride]; \
+        return buffer.packed; \
     } \
     FG_INLINE void fg_store_##bits(u##bits *p, i64 stride, int n, vbits value) { \
-        if (FG_KNOWN(n == 1)) *p = ((fg_packed_##bits)value)[0]; \
-        else if (stride == 1 && (FG_MOVES_PART(bits) || FG_LIKELY(n == lanes))) fg_store_contiguous_##bits(p, n, value); \
-        else for (int i = 0; i < n; i++) p[i * stride] = ((fg_packed_##bits)value)[i]; \
+        if (FG_KNOWN(n == 1)) { \
+            *p = ((fg_packed_##bits)value)[0]; \
+        } else if (stride == 1 && (FG_MOVES_PART(bits) || FG_LIKELY(n == lanes))) { \
+            fg_store_contiguous_##bits(p, n, value); \
+        } else { \
+            union { vbits packed; u##bits elements[FG_BYTES * 8 / bits]; } buffer = {value}; \
+            for (int i = 0; i < n; i++) p[i * stride] = buffer.elements[i]; \
+        } \
     }
 FG_PACKED(8, FG_LANES)
 FG_PACKED(16, FG_LANES)
@@ -45,7 +50,8 @@ FG_MEMORY32(f32, vf32, 32, (vf32)packed, (vbits)value)
             v##T##r only = (v##T##r)fg_load_64(low, stride, n); \
             return (v##T){only, only}; \
         } \
-        return (v##T){(v##T##r)fg_load_64(low, stride, FG_LANES64), (v##T##r)fg_load_64(high, stride, n - FG_LANES64)}; \
+        return (v##T){(v##T##r)fg_load_64(low, stride, FG_LANES64), \
+                      (v##T##r)fg_load_64(high, stride, n - FG_LANES64)}; \
     } \
     FG_INLINE void store_##T(void *p, i64 stride, int n, v##T value) { \
         u64 *low = p, *high = low + FG_LANES64 * stride; \
