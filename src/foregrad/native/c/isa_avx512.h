@@ -21,6 +21,14 @@ FG_ASM1(vf32, fg_shorten_i64_f32, vi64r, "vcvtqq2ps %1, %t0")
 FG_ASM1(vbits, fg_high_half, vbits, "vextracti64x4 $1, %1, %t0")
 FG_ASM2(vbits, fg_join_halves, "vinserti64x4 $1, %t2, %1, %0")
 
+// Only AVX-512 has these, and only exp and log use them. The mantissa is in [0.75, 1.5), or NaN for a negative number.
+#define FG_EXPONENT_FUNCTIONS(T, suffix) \
+    FG_ASM2(v##T, fg_scalef_##T, "vscalef" suffix " %2, %1, %0") \
+    FG_ASM1(v##T, fg_getexp_##T, v##T, "vgetexp" suffix " %1, %0") \
+    FG_ASM1(v##T, fg_getmant_##T, v##T, "vgetmant" suffix " $15, %1, %0")
+FG_EXPONENT_FUNCTIONS(f32, "ps")
+FG_EXPONENT_FUNCTIONS(f64r, "pd")
+
 // Masks are one bit a lane.
 
 #define FG_COMPARE(name, float_predicate, integer_predicate) \
