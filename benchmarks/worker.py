@@ -1,0 +1,163 @@
+"""The process in which measurements are taken: ``worker.py REQUEST_AS_JSON ANSWER_FILE``.
+
+The answer maps each backend to its readings, or to its failure. bench.py describes the method.
+"""
+
+import gc
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._dynamo
+from machine import read_memory_mib, reset_peak_memory
+from workloads import WORKLOADS, Built, Loss
+
+Step = Callable[[], None]
+Readings = dict[str, Any]
+
+OPTIONS: dict[str, Any] = {"foregrad": {"fallback": False}}
+SAMPLE_SECONDS = 0.25
+STEADY_STEPS = 2
+
+# Dynamo's own timers: its whole compilation of a frame, and the backend call within that.
+FRAME_TIMER = "_compile.compile_inner"
+BACKEND_TIMER = "OutputGraph.call_user_compiler"
+
+
+def dynamo_durations(timer: str) -> list[float]:
+    return torch._dynamo.utils.compilation_time_metrics.get(timer, [])
+
+
+def prepare_dynamo(workload: str) -> None:
+    config = torch._dynamo.config
+    if workload == "pinn":
+        config.trace_autograd_ops = True
+    # Backends share each function's cache entries, and past the limit Dynamo would silently run it eagerly.
+    config.recompile_limit = 64
+    config.fail_on_recompile_limit_hit = True
+    # Dynamo's first use loads much that no backend should be charged for.
+    torch.compile(lambda x: x.sin().sum(), backend="eager")(torch.ones(2, requires_grad=True)).backward()
+
+
+def unrelated_model() -> Built:
+    """Compiling it does a backend's once-per-machine work, and builds no kernel that a workload has."""
+    return Loss(torch.nn.Identity(), lambda _, x: x.cos().sin().sum()), (torch.randn(77, requires_grad=True),)
+
+
+def compile_step(built: Built, backend: str) -> Step:
+    """Compiles the workload and takes its first step."""
+    module, args = built
+    leaves = [tensor for tensor in (*module.parameters(), *args) if tensor.requires_grad]
+    forward: Callable[..., torch.Tensor] = module
+    if backend != "uncompiled":
+        # Static, or the shapes that one backend saw could make the next one's graphs dynamic.
+        forward = torch.compile(module, backend=backend, dynamic=False, options=OPTIONS.get(backend))
+
+    def step() -> None:
+        for leaf in leaves:
+            leaf.grad = None
+        forward(*args).backward()
+
+    graphs_before = len(dynamo_durations(BACKEND_TIMER))
+    step()
+    if backend != "uncompiled" and len(dynamo_durations(BACKEND_TIMER)) == graphs_before:
+        raise RuntimeError("Dynamo gave the backend no graph")
+    return step
+
+
+def seconds_per_step(step: Step, count: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    return (time.perf_counter() - start) / count
+
+
+def measure_start(built: Built, backend: str, track_memory: bool) -> Readings:
+    track_memory = track_memory and sys.platform == "linux"
+    gc.collect()
+    idle_mib = read_memory_mib("VmRSS") if track_memory else 0.0
+    frames_before, graphs_before = len(dynamo_durations(FRAME_TIMER)), len(dynamo_durations(BACKEND_TIMER))
+
+    start = time.perf_counter()
+    step = compile_step(built, backend)
+    first_step = time.perf_counter() - start
+    in_dynamo = sum(dynamo_durations(FRAME_TIMER)[frames_before:])
+    backend_calls = dynamo_durations(BACKEND_TIMER)[graphs_before:]
+
+    gc.collect()
+    if track_memory:
+        reset_peak_memory()
+    steady_step = statistics.median(seconds_per_step(step) for _ in range(STEADY_STEPS))
+    put_off = max(0.0, first_step - in_dynamo - steady_step)
+    return {
+        "compile_s": sum(backend_calls) + put_off,
+        "backend_call_s": sum(backend_calls),
+        "dynamo_s": in_dynamo - sum(backend_calls),
+        "first_step_s": first_step,
+        "steady_step_s": steady_step,
+        "graphs": len(backend_calls),
+        "peak_mib": read_memory_mib("VmHWM") - idle_mib if track_memory else None,
+    }
+
+
+def count_steps_in_sample(step: Step) -> int:
+    """Also the warm-up: it runs the step for as long as a sample lasts."""
+    count, deadline = 0, time.perf_counter() + SAMPLE_SECONDS
+    while time.perf_counter() < deadline:
+        step()
+        count += 1
+    return count
+
+
+def measure_steps(built: Built, backends: list[str], rounds: int) -> dict[str, Readings]:
+    answer: dict[str, Readings] = {}
+    steps: dict[str, Step] = {}
+    for backend in backends:
+        try:
+            step = compile_step(built, backend)
+            answer[backend] = {"steps_per_sample": count_steps_in_sample(step), "samples_ms": []}
+            steps[backend] = step
+        except Exception as error:
+            answer[backend] = describe_failure(error)
+    # Otherwise a full collection of what the compilers left behind lands in some backend's sample.
+    gc.collect()
+    gc.freeze()
+    order = list(steps)
+    for _ in range(rounds):
+        for backend in order:
+            readings = answer[backend]
+            readings["samples_ms"].append(1e3 * seconds_per_step(steps[backend], readings["steps_per_sample"]))
+        order = order[1:] + order[:1]
+    return answer
+
+
+def describe_failure(error: Exception) -> Readings:
+    cause = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises
+    first_paragraph = str(cause).strip().partition("\n\n")[0]
+    return {"failure": f"{type(cause).__name__}: {first_paragraph}"}
+
+
+def serve(job: str, workload: str, backends: list[str], track_memory: bool, rounds: int = 0) -> dict[str, Readings]:
+    torch.manual_seed(0)
+    built = unrelated_model() if job == "prime" else WORKLOADS[workload]()
+    prepare_dynamo(workload)
+    if job == "steps":
+        return measure_steps(built, backends, rounds)
+    (backend,) = backends
+    try:
+        if job == "start":
+            return {backend: measure_start(built, backend, track_memory)}
+        compile_step(built, backend)
+        return {backend: {}}
+    except Exception as error:
+        return {backend: describe_failure(error)}
+
+
+if __name__ == "__main__":
+    request, answer_file = sys.argv[1:]
+    Path(answer_file).write_text(json.dumps(serve(**json.loads(request))))
