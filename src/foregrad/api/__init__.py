@@ -1,0 +1,1 @@
+"""The ways in: the torch.compile backend, direct tracing and the command line."""

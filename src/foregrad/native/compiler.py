@@ -78,7 +78,7 @@ def build(source: str, target: Target | None = None) -> Future[ctypes.CDLL]:
     Raises `CompilerMissing` at once if there is no compiler. If the compiler fails, the future raises `Unsupported`.
     """
     target = target or host_target()
-    compiler = _find_compiler()
+    compiler = find_compiler()
     flags = (*COMPILE_FLAGS, *target.flags)
     system = (sys.platform, platform.machine(), target.name)
     inputs = (source, _prelude_digest(), flags, LINK_FLAGS, _identity(compiler), system)
@@ -86,7 +86,7 @@ def build(source: str, target: Target | None = None) -> Future[ctypes.CDLL]:
     return _builds.start(key, source, (*compiler, *flags))
 
 
-def _find_compiler() -> tuple[str, ...]:
+def find_compiler() -> tuple[str, ...]:
     """The command that runs the compiler. It has several words if `CC` does, as in `ccache gcc`."""
     if words := shlex.split(os.environ.get("CC", "")):
         if program := shutil.which(words[0]):

@@ -1,0 +1,1 @@
+"""The operator table: schemas, and bodies that say what an operator computes."""

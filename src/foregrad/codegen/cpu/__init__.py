@@ -1,0 +1,1 @@
+"""The CPU target: a kernel as header-free C, written against the vector functions in `native/c`."""

@@ -1,0 +1,127 @@
+"""Records the backward of one region by running the autograd engine over the traced graph.
+
+The traced graph is retained, so this can happen again whenever a call needs another variant: other tangents, other
+layouts, fewer gradients, or `create_graph`. Each variant is then what eager would have run.
+"""
+
+import contextlib
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from foregrad import torch_private
+from foregrad.capture.inputs import Edge, Input
+from foregrad.capture.regions import Region
+from foregrad.capture.tracer import Tracer
+from foregrad.ir.graph import Graph, Phase, Value, free_values, live_nodes
+from foregrad.ir.types import TensorType
+from foregrad.ir.verify import checked
+
+
+@dataclass(frozen=True)
+class Backward:
+    graph: Graph  # returns the gradients, then a pair for each input that it writes: that input and its new value
+    tangents: tuple[Value, ...]
+    exits: tuple[Edge, ...]  # where each gradient goes
+
+
+class _Finished(Exception):
+    """Stops the engine before it goes on to nodes outside the region."""
+
+
+def record_backward(
+    tracer: Tracer,
+    region: Region,
+    tangents: Mapping[Edge, TensorType],
+    wanted: Collection[Edge],
+    outputs: Collection[Any],
+) -> Backward:
+    """`outputs` are the storages that the caller holds."""
+    memory = tracer.memory
+    with tracer.recording(Phase.BACKWARD) as nodes, undoing_writes(tracer):
+        seeds = {edge: tracer.add_input(type) for edge, type in tangents.items()}
+        gradients = run_engine(tracer, region, seeds, wanted, create_graph=False)
+        results = {}  # the same tensor is read once, so that it is one tensor at run time too
+        values = [results.setdefault(id(tensor), memory.read(tensor)) for tensor in gradients.values()]
+        for storage, before in memory.overwritten.items():
+            owner = tracer.input_at.get(storage)
+            if owner in tracer.inputs and before is owner.live:
+                owner.written_in_backward = True
+                values += [before, memory.read(owner.tensor)]
+            elif owner or storage in outputs:
+                raise tracer.refuse("overwrites an output, or an input that the forward changed, in the backward.")
+    live = live_nodes(nodes, values)
+    graph = checked(Graph(tuple(free_values(live, values)), tuple(live), tuple(values)))
+    return Backward(graph, tuple(seed.value for seed in seeds.values()), tuple(gradients))
+
+
+@contextlib.contextmanager
+def undoing_writes(tracer: Tracer) -> Any:
+    """Every variant starts from memory as the forward left it."""
+    memory = tracer.memory
+    try:
+        yield
+    finally:
+        for storage, root in memory.overwritten.items():
+            storage.root = root
+
+
+def run_engine(
+    tracer: Tracer, region: Region, seeds: Mapping[Edge, Input], wanted: Collection[Edge], create_graph: bool
+) -> dict[Edge, Tensor]:
+    """The gradient at each wanted exit that gets one. Hooks take them off the edges as they leave the region."""
+    gradients: dict[Edge, Tensor] = {}
+
+    def collect(edge: Edge, gradient: Tensor) -> None:
+        if edge in wanted:
+            gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
+
+    def after(node: Any, computed: tuple[Tensor | None, ...], received: Any) -> tuple[Tensor | None, ...]:
+        passed = list(computed)
+        for position, edge in enumerate(region.nodes[node]):
+            if edge in region.exits and (gradient := computed[position]) is not None:
+                collect(edge, gradient)
+                passed[position] = None
+        pending.discard(node)
+        if not pending:
+            raise _Finished
+        return tuple(passed)
+
+    pending = _nodes_to_run(region, [edge for edge in seeds if edge not in region.exits], wanted)
+    roots = [edge for edge in seeds if edge not in region.exits and edge.node in pending]
+    with contextlib.ExitStack() as stack, torch_private.no_autocast(), torch.set_grad_enabled(create_graph):
+        for edge in seeds.keys() & region.exits.keys():
+            collect(edge, seeds[edge].tensor)
+        for node in pending:
+            stack.callback(node.register_hook(functools.partial(after, node)).remove)
+        stack.callback(setattr, tracer, "is_wanted", tracer.is_wanted)
+        tracer.is_wanted = lambda: torch_private.current_node() in region.nodes
+        stack.enter_context(contextlib.suppress(_Finished))
+        if roots:
+            torch.autograd.grad(
+                [GradientEdge(*edge) for edge in roots],
+                [GradientEdge(*edge) for edge in wanted],
+                [seeds[edge].tensor for edge in roots],
+                retain_graph=True,
+                create_graph=create_graph,
+                allow_unused=True,
+            )
+    return {edge: gradients[edge] for edge in region.exits if edge in gradients}
+
+
+def _nodes_to_run(region: Region, roots: list[Edge], wanted: Collection[Edge]) -> set[Any]:
+    """Those on a path from a root to a wanted exit."""
+    useful: set[Any] = set()
+    for node, edges in region.nodes.items():
+        if any(edge and (edge in wanted if edge in region.exits else edge.node in useful) for edge in edges):
+            useful.add(node)
+    reached = {edge.node for edge in roots}
+    for node, edges in reversed(region.nodes.items()):
+        if node in reached:
+            reached.update(edge.node for edge in edges if edge and edge not in region.exits)
+    return useful & reached

@@ -1,0 +1,120 @@
+"""Runs a graph from Dynamo under the tracer, with our own meaning for its higher-order operators."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from foregrad import torch_private
+from foregrad.capture.tracer import Tracer, active_tracer, tensors_in
+from foregrad.errors import Unsupported, at_line
+from foregrad.ir.graph import Source
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH = torch.__path__[0]
+
+
+def run_graph(module: fx.GraphModule, *args: Any) -> Any:
+    """With no tracer active, this is the eager fallback."""
+    return _Interpreter(module, garbage_collect_values=True).run(*args)
+
+
+def source_of(node: fx.Node) -> Source | None:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    users = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    return Source(users[-1][0], int(users[-1][1])) if users else None
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, garbage_collect_values: bool) -> None:
+        super().__init__(module, garbage_collect_values)
+        self.extra_traceback = False
+        self.tracer = active_tracer()
+
+    def run_node(self, node: fx.Node) -> Any:
+        if self.tracer and node.op.startswith("call"):
+            self.tracer.source = source_of(node) or self.tracer.source
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if isinstance(node.target, torch_private.HigherOrderOperator):
+            if handler := _HIGHER_ORDER.get(node.target.name()):
+                return handler(self.tracer, *args, **kwargs)
+            if self.tracer and node.target.name() not in _PLAIN_PYTHON:
+                raise self.tracer.refuse(f"uses the higher-order operator {node.target.name()}, which is not compiled.")
+        return getattr(self, node.op)(node.target, args, kwargs)
+
+
+def _checkpoint(tracer: Tracer | None, body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    """Dynamo's own version forgets the random state, so its backward would draw another dropout mask."""
+    if tracer is None:
+        return torch.utils.checkpoint.checkpoint(run_graph, body, *args, use_reentrant=False)
+    outer, tracer.recompute = tracer.recompute, True
+    try:
+        results = run_graph(body, *args)
+    finally:
+        tracer.recompute = outer
+    if not outer:
+        tracer.keep([tensor for tensor in tensors_in([results]) if not torch_private.is_transformed(tensor)])
+    return results
+
+
+def _custom_function(
+    tracer: Tracer | None,
+    forward_body: fx.GraphModule,
+    backward_body: fx.GraphModule,
+    *args: Any,
+    non_differentiable_idx: Sequence[int] = (),
+    dirty_idx: Sequence[int] = (),
+    saved_for_backward_idx: Sequence[int] = (),
+    **options: Any,
+) -> Any:
+    kept: list[Any] = []
+
+    class Traced(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(*inputs: Any) -> Any:
+            results, kept[:] = run_graph(forward_body, *inputs)
+            return results
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: Any, results: Any) -> None:
+            results = results if isinstance(results, list | tuple) else [results]
+            ctx.mark_dirty(*(results[position] for position in dirty_idx))
+            ctx.mark_non_differentiable(*(results[position] for position in non_differentiable_idx))
+            # Those that the user saved go through autograd, which notices if they are overwritten.
+            ctx.checked = [position for position in saved_for_backward_idx if isinstance(kept[position], Tensor)]
+            ctx.save_for_backward(*(kept[position] for position in ctx.checked))
+            ctx.others = [None if position in ctx.checked else item for position, item in enumerate(kept)]
+            kept.clear()
+
+        @staticmethod
+        def backward(ctx: Any, *tangents: Any) -> Any:
+            if torch.is_grad_enabled() and not torch_private.in_func_transform():
+                raise _not_twice_differentiable(backward_body)
+            saved = dict(zip(ctx.checked, ctx.saved_tensors, strict=True))
+            return run_graph(backward_body, *tangents, *(saved.get(*pair) for pair in enumerate(ctx.others)))
+
+    return Traced.apply(*args)
+
+
+def _not_twice_differentiable(body: fx.GraphModule) -> Exception:
+    return Unsupported(
+        at_line(
+            next(filter(None, map(source_of, body.graph.nodes)), None),
+            "is in the backward of a custom Function, which Dynamo traces without its derivative, so it cannot run "
+            "under create_graph=True.",
+            "Call torch.compiler.allow_in_graph(TheFunction), or use foregrad.aot_function.",
+        )
+    )
+
+
+_HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+    "tag_activation_checkpoint": _checkpoint,
+    "wrap_activation_checkpoint": _checkpoint,
+    "autograd_function_apply": _custom_function,
+}
+# These only call their body, in Python.
+_PLAIN_PYTHON = frozenset({"register_hook", "wrap", "wrap_with_set_grad_enabled", "wrap_with_autocast"})

@@ -1,0 +1,75 @@
+"""The real tensors that a trace reached, and their placeholders."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.memory import Memory, Storage
+from foregrad.capture.placeholder import Placeholder, ViewCall, with_history
+from foregrad.ir.graph import Value
+from foregrad.ir.types import TensorType
+
+
+class Edge(NamedTuple):
+    """Where autograd sends a tensor's gradient."""
+
+    node: Any
+    index: int  # type: ignore[assignment]
+
+
+def edge_of(tensor: Tensor) -> Edge | None:
+    if not tensor.requires_grad:
+        return None
+    if tensor.grad_fn is not None:
+        return Edge(tensor.grad_fn, tensor.output_nr)
+    if torch_private.base_of(tensor) is not None and not _is_marked_leaf(tensor):
+        return None
+    with torch.enable_grad():
+        return Edge(torch.autograd.graph.get_gradient_edge(tensor).node, 0)
+
+
+def _is_marked_leaf(view: Tensor) -> bool:
+    """A view taken under no_grad claims to require grad if its base does, but collects none."""
+    with torch.enable_grad():
+        grad_fn = view.view_as(view).grad_fn
+    return grad_fn is not None and grad_fn.next_functions[0][0] is not None
+
+
+@dataclass(eq=False)
+class Input:
+    value: Value
+    tensor: Placeholder
+    storage: Storage
+    edge: Edge | None
+    version: int
+    live: Value  # what the caller's tensor holds once the forward has run
+    restrides: list[ViewCall] = field(default_factory=list)
+    written_with_grad: bool = False
+    written_in_backward: bool = False
+    # What the trace assumed beyond the type.
+    reads_position: bool = False  # in its storage
+    assumed_item: Any = None
+
+
+def make_input(memory: Memory, type: TensorType, offset: int, requires_grad: bool, is_leaf: bool) -> Input:
+    value = Value(type)
+    tensor = memory.new_tensor(value, offset, requires_grad and is_leaf)
+    if requires_grad and not is_leaf:
+        tensor = with_history(tensor)
+    return Input(value, tensor, memory.storage(tensor), edge_of(tensor), torch_private.version_of(tensor), value)
+
+
+def unsupported_kind(tensor: Tensor) -> str | None:
+    """What sort of tensor this is, if it is none that a graph can take."""
+    if torch_private.overrides_operators(type(tensor)):
+        return f"a tensor of the subclass {type(tensor).__name__}"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        return "a sparse, nested, quantized or meta tensor"
+    if torch_private.is_transformed(tensor):
+        return "a tensor from vmap or another torch.func transform"
+    if tensor.is_conj() or tensor.is_neg():
+        return "a lazily conjugated or negated tensor"
+    return None

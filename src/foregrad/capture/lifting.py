@@ -1,0 +1,72 @@
+"""The function mode that swaps real tensors for placeholders above autograd, so that closures get gradients.
+
+It also sees the few Tensor methods that never reach the dispatcher.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from foregrad import torch_private
+from foregrad.capture.inputs import edge_of
+from foregrad.capture.placeholder import Placeholder
+from foregrad.capture.regions import walk
+from foregrad.capture.tracer import Tracer, tensors_in
+
+_READS_DATA = frozenset(
+    {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage}
+    | {Tensor.storage, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
+    | {Tensor.apply_, Tensor.map_, Tensor.map2_}
+)
+_ACCUMULATES = frozenset({Tensor.backward, torch.autograd.backward})
+_GRAD: Any = Tensor.grad
+_TOUCHES_GRAD = frozenset({_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__})
+
+
+class Lifting(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracer, swapped = self.tracer, {}
+
+        def lift(item: Any) -> Any:
+            if isinstance(item, Tensor):
+                if type(item) is Placeholder or torch_private.is_transformed(item):
+                    return item
+                swapped[id(placeholder := tracer.lift(item))] = item
+                return placeholder
+            return type(item)([lift(part) for part in item]) if type(item) in (list, tuple) else item
+
+        args, kwargs = lift(args), {name: lift(item) for name, item in kwargs.items()} if kwargs else {}
+        if function in _READS_DATA:
+            raise tracer.refuse_reading("a tensor's data")
+        if function in _ACCUMULATES or (function in _TOUCHES_GRAD and tracer.input_of(args[0])):
+            raise tracer.refuse("calls backward or uses .grad.", "Do that outside, or use torch.autograd.grad.")
+        if function is torch.autograd.grad:
+            _check_inner_grad(tracer, args[0], args[1])
+        elif function is Tensor.register_hook:
+            # Recording one part of the backward passes None through the other parts.
+            return function(args[0], lambda gradient: None if gradient is None else args[1](gradient))
+        elif function is Tensor.storage_offset and (owner := tracer.input_at.get(tracer.memory.storage(args[0]))):
+            owner.reads_position = True
+        result = function(*args, **kwargs)
+        # `state.total += x` must store the real tensor again, not its placeholder.
+        return swapped.get(id(result), result)
+
+
+def _check_inner_grad(tracer: Tracer, outputs: Sequence[Tensor], targets: Sequence[Any]) -> None:
+    """The history of an input is not traced, so a gradient must not need to pass through it to another input."""
+    edges = {edge_of(target) for target in tensors_in(targets) if type(target) is Placeholder}
+    outside = {added.edge for added in tracer.inputs if added.edge}
+    if not (edges & outside):
+        return
+    roots = [edge for output in tensors_in(outputs) if type(output) is Placeholder and (edge := edge_of(output))]
+    _, reached = walk(roots, outside.__contains__)
+    for edge in reached:
+        if edge in outside and torch_private.is_python_node(edge.node) and edges & outside - {edge}:
+            raise tracer.refuse("takes a gradient that may pass through the history of one of the function's inputs.")

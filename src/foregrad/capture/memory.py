@@ -1,0 +1,109 @@
+"""Functionalization by storage.
+
+A placeholder is a storage, plus a shape, strides and an offset. A storage holds one graph value at a time, its root.
+Reading a placeholder takes a view of the current root, and writing one replaces the root, so every alias sees the write
+when it is next read, however the alias was made.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.placeholder import ESCAPED, Placeholder, make_placeholder
+from foregrad.errors import ForegradError
+from foregrad.ir import prims
+from foregrad.ir.graph import Node, Origin, Value
+from foregrad.ir.types import TensorType
+from foregrad.tensor_types import type_of
+
+
+@dataclass(eq=False)
+class Storage:
+    root: Value
+    start: int  # where the root's first element lies, in bytes
+    recording: int  # the one that made it
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.storages: dict[int, Storage] = {}
+        self.handles: list[torch.UntypedStorage] = []  # held so that no identity is used twice
+        self.nodes: list[Node] = []
+        self.origin = Origin()
+        self.recording = 0
+        self.overwritten: dict[Storage, Value] = {}  # of earlier recordings, with the root that each had
+
+    def emit(self, op: str, args: tuple[Any, ...], type: TensorType, **kwargs: Any) -> Value:
+        self.nodes.append(Node(op, args, (Value(type),), self.origin, kwargs))
+        return self.nodes[-1].output
+
+    def new_tensor(self, root: Value, offset: int = 0, requires_grad: bool = False) -> Placeholder:
+        tensor = make_placeholder(root.type, offset, requires_grad)
+        self._register(tensor, Storage(root, offset * tensor.itemsize, self.recording))
+        return tensor
+
+    def resize(self, tensor: Tensor, type: TensorType) -> None:
+        """A placeholder's storage cannot grow, so the tensor moves to another that stands for the same root."""
+        storage, offset = self.storage(tensor), int(tensor.storage_offset())
+        size = storage.start // tensor.itemsize + storage.root.type.extent
+        larger = make_placeholder(type._replace(shape=(size,), strides=(1,)))
+        self._register(larger, storage)
+        with torch_private.no_dispatch_modes():
+            torch.ops.aten.set_.source_Storage_storage_offset(tensor, larger.untyped_storage(), offset, *type[:2])
+
+    def _register(self, tensor: Tensor, storage: Storage) -> None:
+        self.handles.append(tensor.untyped_storage())
+        self.storages[torch_private.storage_id(tensor)] = storage
+
+    def storage(self, tensor: Tensor) -> Storage:
+        try:
+            return self.storages[torch_private.storage_id(tensor)]
+        except KeyError:
+            raise ForegradError(ESCAPED) from None
+
+    def offset(self, tensor: Tensor, storage: Storage) -> int:
+        """From the root's first element, in the tensor's own elements."""
+        offset, misaligned = divmod(int(tensor.storage_offset()) * tensor.itemsize - storage.start, tensor.itemsize)
+        if misaligned or (offset < 0 and tensor.numel()):
+            raise NotImplementedError("it addresses memory outside the tensor that was passed in")
+        return offset
+
+    def read(self, tensor: Tensor) -> Value:
+        storage, type = self.storage(tensor), type_of(tensor)
+        value, offset = storage.root, self.offset(tensor, storage)
+        if offset or type != value.type._replace(sparse=False):
+            if value.type.sparse:
+                raise NotImplementedError("it takes a view of a sparse tensor")
+            value = self.emit(prims.VIEW, (value, offset), type)
+        return self._apply_lazy_bits(tensor, value)
+
+    def write(self, tensor: Tensor, value: Value) -> None:
+        """Copies the value into the tensor, broadcasting and casting as `copy_` does."""
+        storage, type = self.storage(tensor), type_of(tensor)
+        root, offset = storage.root, self.offset(tensor, storage)
+        if root.type.sparse:
+            raise NotImplementedError("it writes to a sparse tensor")
+        if type.numel == 0:
+            return
+        if storage.recording < self.recording:
+            self.overwritten.setdefault(storage, root)
+        if tensor.is_conj() or tensor.is_neg():
+            value = self._apply_lazy_bits(tensor, self.emit(prims.COPY, (value,), type.densified()))
+        rearranged = type.is_dense and root.type.is_dense and type.numel == root.type.numel
+        if offset == 0 and type.dtype == root.type.dtype and (rearranged or type.same_layout(root.type)):
+            storage.root = self.emit(prims.COPY, (value,), type)
+            return
+        if (value.type.shape, value.type.dtype, value.type.device) != (type.shape, type.dtype, type.device):
+            value = self.emit(prims.COPY, (value,), type.densified())
+        storage.root = self.emit(prims.WRITE, (root, value, type, offset), root.type)
+
+    def _apply_lazy_bits(self, tensor: Tensor, value: Value) -> Value:
+        """A conjugated or negated view holds other numbers than its memory does. Either change undoes itself."""
+        if tensor.is_conj():
+            value = self.emit("aten.conj_physical.default", (value,), value.type.densified())
+        if tensor.is_neg():
+            value = self.emit("aten.neg.default", (value,), value.type.densified())
+        return value

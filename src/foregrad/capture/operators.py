@@ -1,0 +1,112 @@
+"""What the tracer must know of an operator: what it aliases, what it writes, and its pure counterpart."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from foregrad import torch_private
+from foregrad.table.loader import builtin_table
+from foregrad.torch_private import Operator
+
+# Schemas that do not tell the truth.
+_HIDDEN_VIEWS = frozenset({"aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes"})
+_HIDDEN_WRITES = {  # which arguments, and the flag that turns the writing on
+    "aten.native_batch_norm": (("running_mean", "running_var"), "training"),
+    "aten.cudnn_batch_norm": (("running_mean", "running_var"), "training"),
+    "aten.miopen_batch_norm": (("running_mean", "running_var"), "training"),
+    "aten.batch_norm_update_stats": (("running_mean", "running_var"), None),
+    "aten.batch_norm_gather_stats": (("running_mean", "running_var"), None),
+    "aten.batch_norm_gather_stats_with_counts": (("running_mean", "running_var"), None),
+}
+
+
+@dataclass(frozen=True)
+class Facts:
+    name: str
+    packet: str
+    is_composite: bool
+    is_view: bool
+    changes_metadata: bool
+    is_pointwise: bool
+    is_foreign: bool  # not ATen's, so it may have effects that no schema shows
+    may_draw: bool
+    positions: Mapping[str, int]
+    written: tuple[str, ...]
+    returned: tuple[str | None, ...]  # for each result, the written argument that it is
+    pure: Operator | None  # takes the same arguments, less any `out`
+
+    def written_keys(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[int | str]:
+        """The position or keyword of each argument that this call overwrites."""
+        names = self.written
+        if self.packet in _HIDDEN_WRITES:
+            hidden, flag = _HIDDEN_WRITES[self.packet]
+            names += hidden if flag is None or args[self.positions[flag]] else ()
+        keys = (self.key(name, args) for name in names)
+        return [key for key in keys if (args[key] if isinstance(key, int) else kwargs.get(key)) is not None]
+
+    def key(self, name: str, args: Sequence[Any]) -> int | str:
+        return self.positions[name] if self.positions[name] < len(args) else name
+
+    def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        if self.may_draw and "dropout_p" in self.positions:
+            return bool(torch_private.bind(self.name, args, kwargs)["dropout_p"])
+        return self.may_draw
+
+
+@functools.cache
+def facts_of(op: Operator) -> Facts:
+    schema, packet = torch_private.schema_of(op), str(op.overloadpacket)
+    written = [parameter for parameter in schema.arguments if parameter.alias_info and parameter.alias_info.is_write]
+    by_alias = {frozenset(parameter.alias_info.before_set): parameter.name for parameter in written}
+    aliases = [result.alias_info for result in schema.returns]
+    is_foreign = op.namespace not in ("aten", "prims")
+    may_draw = torch.Tag.nondeterministic_seeded in op.tags
+    return Facts(
+        name=str(op),
+        packet=packet,
+        is_composite=torch_private.is_composite(op),
+        is_view=packet in _HIDDEN_VIEWS or any(alias and not alias.is_write for alias in aliases),
+        changes_metadata=torch.Tag.inplace_view in op.tags,
+        is_pointwise=_is_pointwise(op) and not may_draw,
+        is_foreign=is_foreign,
+        may_draw=may_draw or is_foreign,
+        positions={parameter.name: position for position, parameter in enumerate(schema.arguments)},
+        written=tuple(parameter.name for parameter in written),
+        returned=tuple(by_alias.get(frozenset(alias.before_set)) if alias else None for alias in aliases),
+        pure=_pure_counterpart(op) if written and not (may_draw or is_foreign) else None,
+    )
+
+
+def _is_pointwise(op: Operator) -> bool:
+    entry = builtin_table().operators.get(str(op))
+    return "pointwise" in entry.tags if entry else torch.Tag.pointwise in op.tags and op.namespace == "aten"
+
+
+def _pure_counterpart(op: Operator) -> Operator | None:
+    """For an `out=` form, or an in-place form that could be fused. Other in-place operators are run on a copy."""
+
+    def signature(candidate: Operator) -> list[tuple[str, bool]]:
+        parameters = torch_private.schema_of(candidate).arguments
+        return [(str(parameter.type), parameter.kwarg_only) for parameter in parameters if not parameter.is_out]
+
+    has_out = any(parameter.is_out for parameter in torch_private.schema_of(op).arguments)
+    name = op.overloadpacket.__name__
+    packet = getattr(torch.ops.aten, name if has_out else name.removesuffix("_"), None)
+    for overload in packet.overloads() if packet else ():
+        candidate = getattr(packet, overload)
+        if torch_private.schema_of(candidate).is_mutable or signature(candidate) != signature(op):
+            continue
+        if (
+            _is_pointwise(candidate)
+            or str(candidate) in builtin_table().operators
+            or (has_out and name in _OUT_IS_PLAIN)
+        ):
+            return candidate
+    return None
+
+
+# For others, the dtype of `out` can change what is computed.
+_OUT_IS_PLAIN = frozenset({"mm", "bmm", "addmm", "cat", "stack"})

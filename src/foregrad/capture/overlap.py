@@ -1,0 +1,35 @@
+"""Whether two strided layouts share memory."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from foregrad.ir.types import TensorType
+
+_MAX_WORK = 10_000  # the exact question is NP-hard; past this much work the answer is "maybe"
+_ANY_ADDRESS = 4096  # NumPy only does arithmetic on it
+
+
+def may_overlap(first: TensorType, first_start: int, second: TensorType, second_start: int) -> bool:
+    """Starts are in bytes."""
+    try:
+        return np.shares_memory(_array(first, first_start), _array(second, second_start), max_work=_MAX_WORK)
+    except np.exceptions.TooHardError:
+        return True
+
+
+def overlaps_itself(type: TensorType) -> bool:
+    """Errs towards yes for layouts that only `as_strided` can make."""
+    reach = 0
+    for stride, size in sorted(zip(type.strides, type.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return type.numel > 0
+        reach += stride * (size - 1)
+    return False
+
+
+def _array(type: TensorType, start: int) -> np.ndarray:
+    size = type.dtype.itemsize
+    strides = tuple(stride * size for stride in type.strides)
+    interface = {"shape": type.shape, "strides": strides, "typestr": f"|V{size}", "data": (_ANY_ADDRESS + start, True)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}))

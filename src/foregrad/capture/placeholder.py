@@ -1,0 +1,74 @@
+"""The data-less tensors that a function is traced on."""
+
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.errors import ForegradError
+from foregrad.ir.types import FLOAT32, TensorType
+from foregrad.tensor_types import to_torch_dtype
+
+ESCAPED = (
+    "This tensor is a placeholder without data. A compiled function stored it while it was being traced (in a list, an "
+    "attribute or a global), and such Python side effects happen only then. Return the tensor instead, or use "
+    'torch.compile(backend="foregrad"), which repeats side effects on every call.'
+)
+
+
+class ViewCall(NamedTuple):
+    """A view operator, or its in-place form, with the arguments that follow the tensor."""
+
+    op: torch_private.Operator | None  # None for a shape, strides and an offset from the tensor's first element
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    grad_enabled: bool
+    position: int | None = None  # among the results, if there are several
+
+
+class Placeholder(Tensor):
+    """It has a real shape, strides and storage, so that views and autograd work on it, but no memory behind them."""
+
+    viewed: "tuple[Placeholder, ViewCall] | None" = None
+    restrided = False  # its metadata was changed in place
+
+    __torch_function__ = torch_private.no_torch_function_override
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+        raise ForegradError(ESCAPED)
+
+    def data_ptr(self) -> NoReturn:
+        raise ForegradError(ESCAPED)
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return f"<placeholder {self.dtype} {list(self.shape)}>"
+
+
+def make_placeholder(type: TensorType, offset: int = 0, requires_grad: bool = False) -> Placeholder:
+    return torch_private.make_wrapper(
+        Placeholder,
+        type.shape,
+        strides=type.strides,
+        storage_offset=offset,
+        dtype=to_torch_dtype(type.dtype),
+        device=type.device,
+        requires_grad=requires_grad,
+    )
+
+
+class _NotLeaf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, seed: Tensor, results: list[Tensor]) -> Tensor:
+        return results.pop()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[None, None]:
+        return None, None
+
+
+def with_history(tensor: Placeholder) -> Placeholder:
+    """Makes the tensor a non-leaf that requires grad, so that autograd permits on it what it would on the real one."""
+    with torch.enable_grad():
+        return _NotLeaf.apply(make_placeholder(TensorType((), (), FLOAT32), requires_grad=True), [tensor])

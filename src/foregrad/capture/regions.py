@@ -1,0 +1,63 @@
+"""Divides the traced autograd graph into regions, each of which becomes one autograd node at run time.
+
+Two traced nodes share a region when the same outputs depend on them. So backward from some of the outputs runs, frees
+and calls hooks on just what eager would, and an output that feeds another has a gradient of its own.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from foregrad.capture.inputs import Edge
+
+
+@dataclass(eq=False)
+class Region:
+    nodes: dict[Any, list[Edge | None]] = field(default_factory=dict)  # with the edges that leave each; producers first
+    exits: dict[Edge, int] = field(default_factory=dict)  # edges that leave the region, numbered
+
+
+def edges_from(node: Any) -> list[Edge | None]:
+    return [None if target is None else Edge(target, index) for target, index in node.next_functions]
+
+
+def walk(roots: Iterable[Edge], stops: Callable[[Edge], bool]) -> tuple[dict[Any, list[Edge | None]], set[Edge]]:
+    """The nodes behind `roots`, producers first, and the edges at which the walk stopped. Leaves always stop it."""
+    finished: dict[Any, list[Edge | None]] = {}
+    started: dict[Any, list[Edge | None]] = {}
+    stopped: set[Edge] = set()
+    stack: list[tuple[Edge, bool]] = [(root, False) for root in roots]
+    while stack:
+        edge, is_done = stack.pop()
+        if is_done:
+            finished[edge.node] = started[edge.node]
+        elif stops(edge) or is_leaf(edge):
+            stopped.add(edge)
+        elif edge.node not in started:
+            started[edge.node] = edges_from(edge.node)
+            stack += [(edge, True), *((following, False) for following in started[edge.node] if following)]
+    return finished, stopped
+
+
+def is_leaf(edge: Edge) -> bool:
+    return type(edge.node).__name__ == "AccumulateGrad"
+
+
+def find_regions(outputs: Sequence[Edge], stops: Callable[[Edge], bool]) -> list[Region]:
+    """Roughly producers first."""
+    nodes, stopped = walk(outputs, stops)
+    reached_by = dict.fromkeys(nodes, 0)
+    for position, node in enumerate(dict.fromkeys(edge.node for edge in outputs)):
+        reached_by[node] |= 1 << position
+    for node, edges in reversed(nodes.items()):
+        for edge in edges:
+            if edge and edge not in stopped:
+                reached_by[edge.node] |= reached_by[node]
+    regions: dict[int, Region] = {}
+    for node, edges in nodes.items():
+        region = regions.setdefault(reached_by[node], Region())
+        region.nodes[node] = edges
+        for edge in edges:
+            if edge and (edge in stopped or reached_by[edge.node] != reached_by[node]):
+                region.exits.setdefault(edge, len(region.exits))
+    return sorted(regions.values(), key=lambda region: -reached_by[next(iter(region.nodes))].bit_count())

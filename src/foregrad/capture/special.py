@@ -1,0 +1,193 @@
+"""Operators that the tracer cannot treat by their schema alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.placeholder import Placeholder, ViewCall
+from foregrad.capture.shapes import predict
+from foregrad.ir import prims
+from foregrad.ir.graph import Value
+from foregrad.ir.types import TensorType, dense_strides
+from foregrad.tensor_types import to_torch_dtype, type_of
+from foregrad.torch_private import Operator
+
+if TYPE_CHECKING:
+    from foregrad.capture.tracer import Tracer
+
+Arguments = tuple[Any, ...]
+Handler = Callable[["Tracer", Operator, Arguments, dict[str, Any]], Any]
+HANDLERS: dict[str, Handler] = {}  # a handler may give NotImplemented, for the usual treatment
+
+
+def _handles(names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update({name if "." in name else f"aten.{name}": handler for name in names.split()})
+        return handler
+
+    return register
+
+
+def constant(tracer: Tracer, data: Tensor) -> Placeholder:
+    """A tensor that the function made from Python data."""
+    data = data.clone()
+    value = tracer.memory.emit(prims.CONSTANT, (data,), type_of(data))
+    tracer.constants[value] = data
+    return tracer.memory.new_tensor(value)
+
+
+@_handles("_local_scalar_dense")
+def _item(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """The value of a constant is known. That of a one-element input is assumed, and checked on each call."""
+    storage = tracer.memory.storage(args[0])
+    owner = tracer.input_at.get(storage)
+    if args[0].dtype == to_torch_dtype(storage.root.type.dtype) and not (args[0].is_conj() or args[0].is_neg()):
+        if storage.root in tracer.constants:
+            return tracer.constants[storage.root].as_strided((), (), tracer.memory.offset(args[0], storage)).item()
+        if owner in tracer.inputs and tracer.reals and storage.root is owner.value and owner.value.type.numel == 1:
+            owner.assumed_item = tracer.reals[tracer.inputs.index(owner)].item()
+            return owner.assumed_item
+    raise tracer.refuse_reading()
+
+
+def _scalar(tracer: Tracer, number: Any, like: TensorType) -> Value:
+    options = {"dtype": to_torch_dtype(like.dtype), "device": torch.device(like.device)}
+    return tracer.memory.emit("aten.full.default", ((), number), like._replace(shape=(), strides=()), **options)
+
+
+def _predicted(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> TensorType:
+    type = predict(op, tracer.values(args), kwargs)
+    if not isinstance(type, TensorType) or type.sparse or kwargs.get("pin_memory"):
+        raise NotImplementedError("it makes a sparse or pinned tensor")
+    return type
+
+
+@_handles("empty empty_strided empty_permuted empty_like new_empty new_empty_strided")
+def _empty(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    if "out" in kwargs:
+        return NotImplemented
+    return tracer.memory.new_tensor(tracer.memory.emit(prims.EMPTY, (), _predicted(tracer, op, args, kwargs)))
+
+
+@_handles("zeros_like ones_like full_like new_zeros new_ones new_full _efficientzerotensor")
+def _filled(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """These use only the type of their argument. Recorded as they are, they would keep its data alive."""
+    if "out" in kwargs:
+        return NotImplemented
+    name = op.overloadpacket.__name__
+    number = args[-1] if "full" in name else int("ones" in name)
+    type = _predicted(tracer, torch.ops.aten.zeros.default if "efficient" in name else op, args, kwargs)
+    return tracer.memory.new_tensor(tracer.memory.emit(prims.COPY, (_scalar(tracer, number, type),), type))
+
+
+@_handles("fill_ zero_")
+def _fill(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    target, filler = (*args, 0)[:2]
+    if isinstance(filler, Tensor) and filler.dim():
+        raise RuntimeError("its value must have no dimensions")
+    tracer.check_writable(target, (), may_be_same=True)
+    tracer.write(
+        target, tracer.values(filler) if isinstance(filler, Tensor) else _scalar(tracer, filler, type_of(target))
+    )
+    return target
+
+
+@_handles("copy_")
+def _copy(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    target, source = args[:2]
+    if not isinstance(source, Tensor):
+        return _fill(tracer, op, (target, source), {})
+    value = tracer.memory.read(source)
+    if torch.broadcast_shapes(source.shape, target.shape) != target.shape or value.type.sparse:
+        raise RuntimeError("its source does not fit its target")
+    tracer.check_writable(target, (source,), may_be_same=True)
+    if _place(target) != _place(source):  # `x[i] += y` ends by copying x[i] onto itself
+        tracer.write(target, value)
+    return target
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return torch_private.storage_id(tensor), tensor.storage_offset(), type_of(tensor), tensor.is_conj(), tensor.is_neg()
+
+
+@_handles("add")
+def _add_sparse(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """Autograd sums the gradients of a sparse embedding without knowing that they are sparse."""
+    roots = [tracer.memory.storage(item).root for item in args if isinstance(item, Tensor)]
+    if kwargs or len(roots) != 2 or not any(root.type.sparse for root in roots):
+        return NotImplemented
+    first, second = sorted(tracer.values(args), key=lambda value: value.type.sparse)
+    type = first.type._replace(strides=dense_strides(first.type.shape))
+    return tracer.memory.new_tensor(tracer.memory.emit(str(op), (first, second), type))
+
+
+@_handles("prims.fma")
+def _fused_multiply_add(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    product = tracer.call(torch.ops.aten.mul.Tensor, args[:2], {})
+    return tracer.call(torch.ops.aten.add.Tensor, (product, args[2]), {})
+
+
+@_handles("as_strided as_strided_ as_strided_copy as_strided_scatter")
+def _as_strided(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """These address the storage, which at run time is known only where the root is."""
+    tensor, name = args[0], op.overloadpacket.__name__
+    storage = tracer.memory.storage(tensor)
+    if owner := tracer.input_at.get(storage):
+        if not owner.value.type.is_dense:
+            raise NotImplementedError("it readdresses an input that has gaps between its elements")
+        owner.reads_position |= torch_private.bind(str(op), args, kwargs)["storage_offset"] is not None
+    if name == "as_strided_copy" and "out" not in kwargs:
+        view = tracer.view(torch.ops.aten.as_strided.default, args, kwargs)
+        return tracer.call(torch.ops.aten.clone.default, (view,), {"memory_format": torch.contiguous_format})
+    if name not in ("as_strided", "as_strided_") and (storage.start or type_of(tensor) != storage.root.type or owner):
+        raise NotImplementedError("it copies the whole storage behind a view or an input")
+    return NotImplemented
+
+
+@_handles("set_")
+def _set(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    if op is not torch.ops.aten.set_.source_Tensor:
+        raise NotImplementedError("only set_(tensor) is understood")
+    with torch_private.no_dispatch_modes():
+        op(*args)
+    args[0].restrided = True
+    return args[0]
+
+
+@_handles("resize_ resize_as_")
+def _resize(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    target, shape = args[0], tuple(args[1].shape if isinstance(args[1], Tensor) else args[1])
+    if kwargs.get("memory_format") not in (None, torch.contiguous_format):
+        raise NotImplementedError("it asks for a memory format")
+    if shape != target.shape or kwargs.get("memory_format"):
+        resize(tracer, target, type_of(target)._replace(shape=shape, strides=dense_strides(shape)))
+    return target
+
+
+def resize(tracer: Tracer, target: Tensor, type: TensorType) -> None:
+    """Gives the target a dense type from where it starts now. The storage grows if it must, and keeps what it held."""
+    memory = tracer.memory
+    storage, owner = memory.storage(target), tracer.input_at.get(memory.storage(target))
+    root, end = storage.root, memory.offset(target, storage) + type.numel
+    if not root.type.is_dense or root.type.dtype != type.dtype or (owner and owner.tensor is not target):
+        raise NotImplementedError("it resizes a view of an input, or a tensor that has gaps between its elements")
+    if owner:
+        owner.reads_position = True
+        owner.restrides.append(ViewCall(torch.ops.aten.resize_.default, (type.shape,), {}, False))
+        owner.restrides.append(ViewCall(torch.ops.aten.as_strided_.default, (type.shape, type.strides), {}, False))
+    if end > root.type.numel:
+        if owner and tracer.reals and _has_room(tracer.reals[tracer.inputs.index(owner)]):
+            raise NotImplementedError("it grows an input into memory that may hold other data")
+        flat = root.type._replace(shape=(end,), strides=(1,))
+        storage.root = memory.emit(prims.WRITE, (memory.emit(prims.EMPTY, (), flat), root, root.type, 0), flat)
+    memory.resize(target, type)
+    target.restrided = True  # type: ignore[attr-defined]
+
+
+def _has_room(real: Tensor) -> bool:
+    return real.untyped_storage().nbytes() > (real.storage_offset() + real.numel()) * real.itemsize

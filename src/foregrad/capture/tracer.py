@@ -1,0 +1,340 @@
+"""The dispatch mode that records ATen calls, below autograd, as pure nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture import special
+from foregrad.capture.draws import Draws
+from foregrad.capture.inputs import Input, make_input, unsupported_kind
+from foregrad.capture.memory import Memory, Storage
+from foregrad.capture.operators import Facts, facts_of
+from foregrad.capture.overlap import may_overlap, overlaps_itself
+from foregrad.capture.placeholder import Placeholder, ViewCall
+from foregrad.capture.regions import Region
+from foregrad.capture.shapes import predict
+from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
+from foregrad.ir import prims
+from foregrad.ir.graph import Node, Origin, Phase, Source, Value, producers
+from foregrad.ir.types import TensorType
+from foregrad.tensor_types import type_of
+from foregrad.torch_private import Operator
+
+_LIBRARIES = (str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parents[1] / "_")[:-1], "<")
+_DATA_REMEDY = 'Use torch.where, or torch.compile(backend="foregrad"), which splits the function there.'
+_LOCK = threading.RLock()  # tracing borrows the process's random number generator
+_thread = threading.local()
+
+
+def active_tracer() -> Tracer | None:
+    return getattr(_thread, "tracer", None)
+
+
+class Tracer(torch_private.DispatchMode):
+    """It outlives the forward's recording: each backward is recorded later, on the autograd graph that is left."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.memory, self.draws = Memory(), Draws()
+        self.inputs: list[Input] = []
+        self.input_at: dict[Storage, Input] = {}
+        self.reals: list[Tensor] | None = []  # one for each input; None once no input may be added
+        self.lifted: dict[int, Placeholder] = {}  # by the identity of the real tensor
+        self.reached: dict[int, Tensor] = {}  # the real tensors that were asked for
+        self.reached_in_backward: dict[int, Tensor] = {}
+        self.constants: dict[Value, Tensor] = {}
+        self.made_by: dict[Value, Node] = {}  # filled in when a draw is repeated
+        self.recordings: list[list[Node]] = []
+        self.phase, self.recompute = Phase.FORWARD, False
+        self.source: Source | None = None  # set by a front end that knows better than the Python stack
+        self.sources: dict[int, Source | None] = {}  # by the sequence number of an autograd node
+        self.is_wanted: Callable[[], bool] = lambda: True
+        self.failure: Unsupported | None = None
+        self.regions: list[Region] = []  # of every order so far
+        self.leaves_grad_enabled = False
+
+    @contextlib.contextmanager
+    def recording(self, phase: Phase) -> Iterator[list[Node]]:
+        with _LOCK, torch_private.no_saved_tensor_hooks(), self.draws.watching(), self:
+            memory = self.memory
+            memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
+            self.recordings.append(memory.nodes)
+            self.phase, self.failure = phase, None
+            outer, _thread.tracer = active_tracer(), self
+            try:
+                yield memory.nodes
+            except Exception as error:
+                problem = f"raised {type(error).__name__} in the traced {phase.value}: {error}"
+                raise self.failure or (error if isinstance(error, Unsupported) else self.refuse(problem)) from error
+            finally:
+                _thread.tracer = outer
+            if self.failure:  # the function caught it
+                raise self.failure
+            if not self.draws.undisturbed:
+                raise self.refuse("was followed by seeding or restoring the random number generator.")
+
+    def refuse(self, problem: str, remedy: str = "", kind: type[Unsupported] = Unsupported) -> Unsupported:
+        error = kind(at_line(self.current_source() or self.memory.origin.source, problem, remedy))
+        self.failure = self.failure or error
+        return error
+
+    def refuse_reading(self, what: str = "the value of a tensor") -> Unsupported:
+        return self.refuse(f"needs {what}, which is unknown while tracing.", _DATA_REMEDY, DataDependentError)
+
+    def current_source(self) -> Source | None:
+        if self.phase == Phase.BACKWARD:
+            node = torch_private.current_node()
+            return node and self.sources.get(torch_private.sequence_number(node))
+        frame: Any = sys._getframe(1)
+        while frame and not self.source and frame.f_code is not run_traced.__code__:
+            if not frame.f_code.co_filename.startswith(_LIBRARIES):
+                return Source(frame.f_code.co_filename, frame.f_lineno)
+            frame = frame.f_back
+        return self.source if self.source or not frame else frame.f_locals["caller"]
+
+    def add_input(self, type: TensorType, offset: int = 0, requires_grad: bool = False, is_leaf: bool = True) -> Input:
+        added = make_input(self.memory, type, offset, requires_grad, is_leaf)
+        self.input_at[added.storage] = added
+        return added
+
+    def lift(self, real: Tensor) -> Placeholder:
+        """The placeholder for a real tensor, which becomes an input when it is first met."""
+        self.reached[id(real)] = real
+        if self.phase == Phase.BACKWARD:
+            self.reached_in_backward[id(real)] = real
+        if id(real) not in self.lifted:
+            if kind := unsupported_kind(real):
+                raise self.refuse(f"uses {kind}, which cannot be compiled.")
+            if self.reals is None:
+                raise self.refuse("uses a tensor in this backward that no earlier backward used.")
+            is_leaf = real.is_leaf
+            added = self.add_input(type_of(real), int(real.storage_offset()), real.requires_grad, is_leaf)
+            added.storage.recording = 1  # an input belongs to the forward, even if a backward meets it first
+            if isinstance(real, torch.nn.Parameter):
+                torch_private.mark_as_parameter(added.tensor)
+            self.inputs.append(added)
+            self.reals.append(real)
+            self.lifted[id(real)] = added.tensor
+        return self.lifted[id(real)]
+
+    def forget_reals(self) -> None:
+        """Keeps only the real tensors that a backward uses directly, since a later variant will meet them again."""
+        self.reals, self.reached = None, self.reached_in_backward
+        self.lifted = {identity: self.lifted[identity] for identity in self.reached}
+
+    def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts, kwargs = facts_of(op), kwargs or {}
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if facts.is_composite:  # only reached where autograd is off altogether, as in inference mode
+            with self:
+                return torch_private.call_composite(op, args, kwargs)
+        with torch_private.no_function_modes():
+            source = self.current_source()
+            self.sources.setdefault(torch_private.next_sequence_number() - 1, source)
+            self.memory.origin = Origin(source, self.phase, self.recompute)
+            try:
+                if op is torch.ops.aten.lift_fresh.default and not isinstance(args[0], Placeholder):
+                    return special.constant(self, args[0])
+                args, kwargs = (
+                    self._placeholders(args),
+                    {name: self._placeholders(item) for name, item in kwargs.items()},
+                )
+                return self._dispatch(op, facts, args, kwargs)
+            except ForegradError:
+                raise
+            except Exception as error:
+                if torch_private.is_data_dependent(error):
+                    raise self.refuse_reading(f"the result of {facts.packet}") from error
+                raise self.refuse(f"calls {facts.packet}, which cannot be traced: {error}") from error
+
+    def _placeholders(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item if type(item) is Placeholder else self.lift(item)
+        return tuple([self._placeholders(part) for part in item]) if isinstance(item, list | tuple) else item
+
+    def _dispatch(self, op: Operator, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if facts.packet in special.HANDLERS:
+            result = special.HANDLERS[facts.packet](self, op, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if facts.is_view:
+            return self.view(op, args, kwargs)
+        if facts.changes_metadata:
+            return self.restride(op, args, kwargs)
+        if facts.pure:
+            return self._through_pure(facts, args, kwargs)
+        return self.call(op, args, kwargs)
+
+    def view(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """View kernels touch only metadata, so the real ones serve."""
+        source = args[0]
+        if facts_of(op).is_foreign or self.memory.storage(source).root.type.sparse and "detach" not in str(op):
+            raise NotImplementedError("it is a view that only its own kernel understands")
+        call = ViewCall(op, args[1:], kwargs, torch.is_grad_enabled())
+
+        def adopt(result: Tensor, position: int | None) -> Placeholder:
+            view = torch_private.as_subclass(Placeholder, result)
+            view.viewed = source, call._replace(position=position)
+            self.memory.storage(view)
+            return view
+
+        with torch_private.no_dispatch_modes():
+            results = op(*args, **kwargs)
+            if isinstance(results, Tensor):
+                return adopt(results, None)
+            return [adopt(result, position) for position, result in enumerate(results)]
+
+    def restride(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Placeholder:
+        tensor = args[0]
+        self.memory.storage(tensor)
+        with torch_private.no_dispatch_modes():
+            op(*args, **kwargs)
+        tensor.restrided = True
+        if owner := self.input_of(tensor):
+            owner.restrides.append(ViewCall(op, args[1:], kwargs, torch.is_grad_enabled()))
+        return tensor
+
+    def input_of(self, tensor: Tensor) -> Input | None:
+        """The input that this very placeholder stands for."""
+        owner = self.input_at.get(self.memory.storage(tensor))
+        return owner if owner and owner.tensor is tensor else None
+
+    def keep(self, tensors: Sequence[Tensor]) -> None:
+        """Lets the results of a checkpoint region be saved, so that a later region need not replay this one."""
+        with torch_private.no_function_modes():
+            for storage in {self.memory.storage(tensor) for tensor in tensors} - self.input_at.keys():
+                self.memory.origin = Origin(self.source, self.phase)
+                storage.root = self.memory.emit(prims.DUPLICATE, (storage.root,), storage.root.type)
+
+    def values(self, item: Any) -> Any:
+        if type(item) is Placeholder:
+            return self.memory.read(item)
+        return tuple([self.values(part) for part in item]) if type(item) is tuple else item
+
+    def write(self, tensor: Tensor, value: Value) -> None:
+        if self.is_wanted():
+            self.memory.write(tensor, value)
+            if owner := self.input_at.get(self.memory.storage(tensor)):
+                owner.written_with_grad |= torch.is_grad_enabled()
+
+    def check_writable(self, target: Tensor, operands: Sequence[Any], may_be_same: bool) -> None:
+        """Where memory overlaps, eager raises or gives a result that depends on the order of its loop."""
+        type, storage = type_of(target), self.memory.storage(target)
+        if overlaps_itself(type):
+            raise NotImplementedError("it writes to a tensor whose elements share memory")
+        start = int(target.storage_offset()) * target.itemsize
+        for operand in tensors_in(operands):
+            if self.memory.storage(operand) is storage:
+                other, other_start = type_of(operand), int(operand.storage_offset()) * operand.itemsize
+                same = start == other_start and type.same_layout(other) and type.dtype == other.dtype
+                if not (same and may_be_same) and may_overlap(type, start, other, other_start):
+                    raise NotImplementedError("it writes to memory that it also reads")
+
+    def _through_pure(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert facts.pure
+        has_out = facts.written[0] in kwargs
+        targets = [kwargs.pop(name) for name in facts.written] if has_out else [args[0]]
+        results = self.call(facts.pure, args, kwargs)
+        is_pointwise = facts_of(facts.pure).is_pointwise
+        for target, result in zip(targets, tensors_in([results]), strict=True):
+            if not (
+                torch.can_cast(result.dtype, target.dtype)
+                if is_pointwise and not has_out
+                else result.dtype == target.dtype
+            ):
+                raise NotImplementedError(f"its result is {result.dtype}, and is to be stored as {target.dtype}")
+            if has_out and target.numel() == 0 and target.shape != result.shape:
+                special.resize(self, target, type_of(result))
+            if target.shape != result.shape:
+                raise NotImplementedError(f"its result has shape {list(result.shape)}, not {list(target.shape)}")
+            self.check_writable(target, (*args, *kwargs.values()), may_be_same=is_pointwise)
+            self.write(target, self.memory.read(result))
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def call(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Records one node. Arguments that the operator overwrites are copied first, and written back after."""
+        facts = facts_of(op)
+        arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        writes = tuple(facts.written_keys(args, kwargs))
+        targets = list(tensors_in([arguments[key] for key in writes]))
+        others = [item for key, item in arguments.items() if key not in writes]
+        for position, target in enumerate(targets):
+            self.check_writable(target, others + targets[:position], may_be_same=False)
+        if any(isinstance(item, torch.Generator | torch.ScriptObject) for item in others):
+            raise NotImplementedError("it takes a generator or another object with state of its own")
+        inputs, options = self.values(args), {name: self.values(item) for name, item in kwargs.items()}
+        if any(self.memory.storage(tensor).root.type.sparse for tensor in tensors_in(others)):
+            raise NotImplementedError("it reads a sparse tensor")
+        predicted = predict(op, inputs, options)
+        results = list(predicted) if len(facts.returned) > 1 else [predicted][: len(facts.returned)]
+        fresh = [
+            item if name is None else None
+            for name, result in zip(facts.returned, results, strict=True)
+            for item in _leaves(result)
+        ]
+        if facts.is_foreign and any(item is not None and not isinstance(item, TensorType) for item in fresh):
+            raise NotImplementedError("it returns something other than tensors")
+        types = [item if isinstance(item, TensorType) else None for item in fresh] + [*map(type_of, targets)]
+        draws = facts.draws(args, kwargs)
+        ordered = (draws or not (types or writes)) and self.is_wanted()
+        node = Node(
+            facts.name,
+            inputs,
+            tuple(type and Value(type) for type in types),
+            self.memory.origin,
+            options,
+            writes,
+            ordered,
+        )
+        outputs = iter(self._record(node, draws and ordered).outputs)
+
+        def tensors(result: Any) -> Any:
+            if type(result) is list:
+                return [*map(tensors, result)]
+            value = next(outputs)
+            return self.memory.new_tensor(value) if value else result
+
+        results = [*map(tensors, results)]
+        for target, value in zip(targets, outputs, strict=True):
+            assert value
+            self.write(target, value)
+        results = [
+            arguments[facts.key(name, args)] if name else result
+            for name, result in zip(facts.returned, results, strict=True)
+        ]
+        return tuple(results) if len(results) > 1 else next(iter(results), None)
+
+    def _record(self, node: Node, draws: bool) -> Node:
+        if draws and not self.draws.undisturbed:
+            self.made_by = producers(earlier for nodes in self.recordings for earlier in nodes)
+        recorded = self.draws.record(node, self.made_by) if draws else node
+        if recorded is node:
+            self.memory.nodes.append(node)
+        return recorded
+
+
+def run_traced(function: Callable[[], Any], caller: Source | None) -> Any:
+    """Marks where the traced part of the stack begins. `caller` is blamed for what no line of the user's explains."""
+    return function()
+
+
+def tensors_in(items: Sequence[Any]) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from tensors_in(item)
+
+
+def _leaves(result: Any) -> list[Any]:
+    return result if type(result) is list else [result]

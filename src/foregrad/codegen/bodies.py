@@ -1,0 +1,85 @@
+"""Evaluates a table entry's body on terms, with ATen's rules for which type the arithmetic happens in."""
+
+from typing import Any
+
+import torch
+
+from foregrad.codegen.terms import Builder, Term
+from foregrad.ir import prims
+from foregrad.ir.types import BOOL, FLOAT64, DType, TensorType
+from foregrad.table.loader import Entry, Table
+from foregrad.tensor_types import from_torch_dtype, to_torch_dtype
+
+# ATen treats a number in one of these places like a tensor operand: it is rounded to the common dtype first.
+_OPERAND_NAMES = frozenset({"self", "other", "min", "max", "min_val", "max_val"})
+_CONDITION_NAMES = frozenset({"condition", "mask"})
+
+
+def evaluate_entry(entry: Entry, table: Table, builder: Builder, arguments: dict[str, Any], result: TensorType) -> Any:
+    """The entry's results, or NotImplemented where its body does not apply."""
+    common = _common_dtype(entry, arguments, result)
+    numbers = [item for name, item in arguments.items() if name in _OPERAND_NAMES and isinstance(item, int | float)]
+    if common.name not in entry.dtypes or not all(fits(number, common) for number in numbers):
+        return NotImplemented
+    builder.default_dtype = common.computed_in
+
+    def operand(name: str, item: Any) -> Any:
+        is_term = isinstance(item, Term)
+        if name in _CONDITION_NAMES or not (is_term or name in _OPERAND_NAMES) or item is None:
+            return item
+        unrounded = name == "other" and "unrounded_scalar" in entry.tags and common.is_float
+        if is_term:
+            return (item if unrounded and item.type.numel == 1 else item.to(common)).to(common.computed_in)
+        return item if unrounded else _rounded(item, common)
+
+    def call(function: str, *operands: Any) -> Any:
+        match function, operands:
+            case "where", _:
+                return builder.where(*operands)
+            case "check", _:
+                return builder.check(*operands)
+            case "count", (x, dims):
+                return x.count(dims)
+            case "index", (x, dims):
+                return x.index(dims)
+            case "double", (x,):
+                return x.to(FLOAT64)
+            case "rounded", (number,):
+                return _rounded(number, common)
+            case "is_floating_point", _:
+                return common.is_float
+            case _, (x, dims) if f"prim.{function}" in prims.REDUCTIONS:
+                return x.reduce(function, dims)
+            case _ if f"prim.{function}" in prims.POINTWISE:
+                return builder.apply(function, *operands)
+        callee = table.functions[function]
+        return callee.body.evaluate(callee.schema.bind(operands, {}), call)
+
+    return entry.body.evaluate({name: operand(name, item) for name, item in arguments.items()}, call)
+
+
+def fits(number: bool | int | float, dtype: DType) -> bool:
+    """Whether a number converts to the dtype without wrapping, truncating or overflowing."""
+    if dtype == BOOL:
+        return number in (0, 1)
+    if dtype.is_float:
+        return not torch.finfo(to_torch_dtype(dtype)).max < abs(number) < float("inf")
+    limits = torch.iinfo(to_torch_dtype(dtype))
+    return limits.min <= number <= limits.max and number == int(number)
+
+
+def _rounded(number: bool | int | float, dtype: DType) -> bool | int | float:
+    if dtype.is_float and dtype.itemsize == 2:
+        return torch.tensor(number, dtype=to_torch_dtype(dtype), device="cpu").item()
+    return bool(number) if dtype == BOOL else number
+
+
+def _common_dtype(entry: Entry, arguments: dict[str, Any], result: TensorType) -> DType:
+    if "dtype" in arguments or ("pointwise" in entry.tags and result.dtype != BOOL):
+        return result.dtype
+    operands = [
+        torch.empty([0] * bool(item.shape), dtype=to_torch_dtype(item.dtype)) if isinstance(item, Term) else item
+        for name, item in arguments.items()
+        if name not in _CONDITION_NAMES and (isinstance(item, Term) or name in _OPERAND_NAMES)
+    ]
+    return from_torch_dtype(torch.result_type(operands[0], operands[-1]))

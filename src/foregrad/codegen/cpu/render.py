@@ -1,0 +1,302 @@
+"""Renders a kernel as one C file.
+
+Threads share the rows. Each row is walked once per stage while it stays in cache. Values are emitted on demand, at the
+outermost level where they can be computed. Nothing that a user wrote reaches the text but numbers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from foregrad.codegen.cpu import expressions
+from foregrad.codegen.cpu.analysis import TILE, Analysis, Level
+from foregrad.codegen.cpu.expressions import Reduction, element_type, held, stored
+from foregrad.codegen.fuse import Kernel
+from foregrad.codegen.nest import Access, Axes, Member
+from foregrad.ir import prims
+from foregrad.ir.graph import Scalar, Value
+
+OUT_OF_MEMORY = -1  # a kernel returns this, 0, or one more than a position in prims.ERRORS
+WORTH_KEEPING = 8  # a value that costs this much is kept for later stages instead of being computed again
+MAX_KEPT_VECTORS = 2048  # per thread, on its stack
+
+
+class Rendered(NamedTuple):
+    source: str  # defines `int kernel(const fg_runtime *, int threads, pointers...)`
+    pointers: tuple[tuple[Value, int], ...]  # each one's buffer and offset in bytes
+
+
+def render(kernel: Kernel, vector_bytes: int) -> Rendered:
+    facts = Analysis(kernel, vector_bytes)
+    pointers = _Pointers()
+    stores = [index for index, member in enumerate(facts.members) if member.result.buffer in kernel.stored]
+    across = [index for index, member in enumerate(facts.members) if facts.loops.across_rows(member)]
+    rows = _Function(facts, pointers).rows([index for index in stores if not facts.late[index]], across)
+    epilogue = _Function(facts, pointers).epilogue([index for index in stores if facts.late[index]])
+    declarations = [f"{type} *{name}" for name, type in pointers.values()]
+    names = [name for name, _ in pointers.values()]
+    uses_math = any(member.node.op in prims.MATH for member in facts.members)
+    lines = [
+        f"#define FG_LANES {facts.lanes}",
+        '#include "foregrad.h"',
+        *['#include "foregrad_math.h"'] * uses_math,
+        "",
+    ]
+    if across:
+        lines += [*_block("typedef struct", [_partial_field(facts, index) for index in across], "} partial;"), ""]
+    fields = [*declarations, *["partial *partials"] * bool(across), "int threads, error"]
+    lines += [*_block("typedef struct", [f"{item};" for item in fields], "} arguments;"), ""]
+    unpack = [f"{type} *restrict {name} = a->{name};" for name, type in pointers.values()]
+    header = "static void rows(void *shared, int thread, int threads)"
+    lines += [*_block(header, ["arguments *a = shared;", *unpack, *rows]), ""]
+    body = [
+        f"if (threads > {facts.max_threads}) threads = {facts.max_threads};",
+        f"arguments all = {{{', '.join(names)}}}, *a = &all;",
+    ]
+    if across:
+        body += [f"if (!(a->partials = calloc(threads, sizeof(partial)))) return {OUT_OF_MEMORY};"]
+    body += ["fg_parallel(runtime, threads, rows, a);", *epilogue, *["free(a->partials);"] * bool(across)]
+    lines += _block(
+        f"int kernel(const fg_runtime *runtime, int threads, {', '.join(declarations)})", [*body, "return a->error;"]
+    )
+    return Rendered("\n".join(lines) + "\n", tuple((buffer, offset) for buffer, offset, _ in pointers))
+
+
+def _block(header: str, body: Iterable[str], closing: str = "}") -> list[str]:
+    return [f"{header} {{", *(f"    {line}" for line in body), closing]
+
+
+def _has_columns(member: Member) -> bool:
+    return member.span != member.reduced
+
+
+def _partial_field(facts: Analysis, index: int) -> str:
+    member = facts.members[index]
+    vectors = facts.row_vectors if _has_columns(member) else 1
+    return f"{element_type(Reduction(member).accumulator)} of{index}[{vectors * facts.lanes}];"
+
+
+def _position(strides: Iterable[tuple[int, int]]) -> list[str]:
+    return [f"i{axis}" if stride == 1 else f"i{axis} * {stride}" for axis, stride in strides if stride]
+
+
+class _Pointers(dict[tuple[Value, int, str], tuple[str, str]]):
+    """Offsets are added by the caller, so that kernels which differ only in them are one kernel."""
+
+    def name(self, access: Access, qualifier: str) -> str:
+        assert access.buffer
+        type = qualifier + element_type(access.dtype)
+        key = access.buffer, access.offset * access.dtype.itemsize, type
+        return self.setdefault(key, (f"{'in' if qualifier else 'out'}{len(self)}", type))[0]
+
+
+@dataclass(eq=False)
+class _Pass:
+    """One walk along the row."""
+
+    lines: list[str] = field(default_factory=list)
+    names: dict[Access, str] = field(default_factory=dict)
+
+
+class _Function:
+    def __init__(self, facts: Analysis, pointers: _Pointers) -> None:
+        self.facts, self.pointers = facts, pointers
+        self.opening: list[str] = []
+        self.row: list[str | _Pass] = []
+        self.closing: list[str] = []
+        self.current = _Pass()
+        self.names: dict[Access, str] = {}  # of values above the element level
+        self.kept: dict[Access, str] = {}
+        self.count = 0
+        self.lanes = "n" if facts.has_tail else "FG_LANES"
+
+    def rows(self, stores: list[int], across: list[int]) -> list[str]:
+        facts = self.facts
+        along = [index for index, member in enumerate(facts.members) if facts.loops.along_row(member)]
+        for stage in range(max(facts.stage) + 1):
+            self.current = _Pass()
+            for index in stores:
+                if facts.stage[index] == stage:
+                    self._store(index, facts.nest.axes)
+            for index in across:
+                if facts.stage[index] == stage:
+                    self._accumulate_across(index)
+            totals = [(index, self._accumulate_along(index)) for index in along if facts.stage[index] == stage + 1]
+            self.row.append(self.current)
+            for index, total in totals:
+                member = facts.members[index]
+                result = Reduction(member).finish(total, across_lanes=bool(member.reduced & facts.vector))
+                self.names[member.result] = self._declare(Level.ROW, member.result, result)
+        tasks = f"{facts.tasks}LL"
+        header = (
+            f"for (i64 task = {tasks} * thread / threads, last = {tasks} * (thread + 1) / threads; task < last; task++)"
+        )
+        loop = _block(header, [*self._task_indices(), *self._row_lines(tiled=facts.tiles > 1)])
+        return [*["if (thread == 0) a->threads = threads;"] * bool(across), *self.opening, *loop, *self.closing]
+
+    def epilogue(self, stores: list[int]) -> list[str]:
+        for index in stores:
+            self._store(index, self.facts.loops.inner)
+        self.row.append(self.current)
+        return [*self.opening, *self._row_lines(tiled=False)]
+
+    def _task_indices(self) -> list[str]:
+        facts, lines = self.facts, []
+        step = facts.tasks
+        for axis in facts.axes_of(facts.outer):
+            whole, step = step == facts.tasks, step // facts.steps(axis)
+            index = "task" + f" / {step}" * (step > 1) + f" % {facts.steps(axis)}" * (not whole)
+            if axis == facts.loops.vector:
+                lines += [f"i64 i{axis} = {index} * FG_LANES;", *self._count_lanes(axis)]
+            else:
+                lines.append(f"i64 i{axis} = {index};")
+        if facts.tiles > 1:
+            size = facts.nest.size(facts.vector)
+            lines.append(
+                f"i64 begin = task % {facts.tiles} * {TILE}, end = begin + {TILE} < {size} ? begin + {TILE} : {size};"
+            )
+        return lines
+
+    def _count_lanes(self, axis: int) -> list[str]:
+        left = f"{self.facts.nest.sizes[axis]} - i{axis}"
+        return [f"int n = {left} < FG_LANES ? {left} : FG_LANES;"] * self.facts.has_tail
+
+    def _row_lines(self, tiled: bool) -> list[str]:
+        facts, lines = self.facts, []
+        for item in self.row:
+            body = [item] if isinstance(item, str) else item.lines
+            for axis in reversed(facts.axes_of(facts.loops.inner)) if isinstance(item, _Pass) and body else ():
+                begin, end = ("begin", "end") if tiled else (0, facts.nest.sizes[axis])
+                step = f"i{axis}++"
+                if axis == facts.loops.vector:
+                    step, body = f"i{axis} += FG_LANES", [*self._count_lanes(axis), *body]
+                body = _block(f"for (i64 i{axis} = {begin}; i{axis} < {end}; {step})", body)
+            lines += body
+        return lines
+
+    def _emit(self, level: Level, line: str) -> None:
+        (self.opening, self.row, self.current.lines)[level].append(line)  # type: ignore[attr-defined]
+
+    def _fresh(self, prefix: str) -> str:
+        self.count += 1
+        return f"{prefix}{self.count}"
+
+    def _declare(self, level: Level, access: Access, expression: str) -> str:
+        name = self._fresh("t")
+        self._emit(level, f"v{held(access.dtype)} {name} = {expression};")
+        return name
+
+    def _value(self, operand: Access | Scalar) -> str:
+        if isinstance(operand, Scalar):
+            return expressions.literal(operand)
+        facts = self.facts
+        index = facts.position.get(operand)
+        level = facts.level_of(operand.axes) if index is None else facts.level[index]
+        names = self.current.names if level == Level.ELEMENT else self.names
+        if operand not in names:
+            if index is None:
+                expression = self._load(operand)
+            elif facts.members[index].reduced:
+                expression = self._combine_partials(index)
+            else:
+                expression = self._from_earlier_pass(index) or self._compute(index)
+            names[operand] = self._declare(level, operand, expression)
+        return names[operand]
+
+    def _address(self, access: Access, qualifier: str) -> str:
+        return " + ".join([self.pointers.name(access, qualifier), *_position(enumerate(access.strides))])
+
+    def _lane_stride(self, access: Access) -> int:
+        return 0 if self.facts.loops.vector is None else access.strides[self.facts.loops.vector]
+
+    def _load(self, access: Access) -> str:
+        stride = self._lane_stride(access)
+        if access.buffer is None:
+            start = " + ".join([str(access.offset), *_position(enumerate(access.strides))])
+            return f"iota_{held(access.dtype)}({start}, {stride})"
+        lanes = self.lanes if stride else "FG_LANES"
+        return f"load_{stored(access.dtype)}({self._address(access, 'const ')}, {stride}, {lanes})"
+
+    def _compute(self, index: int) -> str:
+        member = self.facts.members[index]
+        operands = [self._value(operand) for operand in member.operands]
+        if member.node.op == prims.CHECK:
+            failed = f"bitwise_not_bool({operands[1]})"
+            if self.facts.varies[index] & self.facts.vector:
+                failed = f"bitwise_and_bool({failed}, first_lanes({self.lanes}))"
+            code = list(prims.ERRORS).index(member.node.args[2]) + 1
+            self._emit(self.facts.level[index], f"if (any_lane({failed})) a->error = {code};")
+        return expressions.pointwise(member, operands)
+
+    def _row_position(self) -> str:
+        return " + ".join(_position(self.facts.row_strides.items()))
+
+    def _from_earlier_pass(self, index: int) -> str | None:
+        facts, result = self.facts, self.facts.members[index].result
+        if result not in self.kept:
+            earlier = next((item for item in self.row if isinstance(item, _Pass) and result in item.names), None)
+            has_room = (len(self.kept) + 1) * facts.row_vectors <= MAX_KEPT_VECTORS
+            if not (earlier and has_room and facts.cost[index] >= WORTH_KEEPING):
+                return None
+            name, position = self._fresh("kept"), self._row_position()
+            self.opening.append(f"v{held(result.dtype)} {name}[{facts.row_vectors}];")
+            self.kept[result] = (
+                f"{name}[{f'(u64)({position}) / FG_LANES' if facts.loops.inner & facts.vector else position}]"
+            )
+            earlier.lines.append(f"{self.kept[result]} = {earlier.names[result]};")
+        return self.kept[result]
+
+    def _store(self, index: int, looped: Axes) -> None:
+        facts, member = self.facts, self.facts.members[index]
+        result, span = member.result, member.span & ~member.reduced
+        value, level = self._value(result), max(facts.level_of(span), Level.ROW)
+        stride, lanes = (self._lane_stride(result), self.lanes) if span & facts.vector else (1, "1")
+        statement = f"store_{stored(result.dtype)}({self._address(result, '')}, {stride}, {lanes}, {value});"
+        repeated = looped & ~span & (facts.outer if level == Level.ROW else facts.nest.axes)
+        if repeated:
+            statement = f"if ({' && '.join(f'i{axis} == 0' for axis in facts.axes_of(repeated))}) {statement}"
+        self._emit(level, statement)
+
+    def _absorb(self, member: Member, total: str) -> str:
+        lanes = None
+        if not member.span & self.facts.vector:
+            lanes = "1"
+        elif member.reduced & self.facts.vector and self.facts.has_tail:
+            lanes = "n"
+        return Reduction(member).absorb(total, self._value(member.operands[0]), lanes)
+
+    def _accumulate(self, member: Member, start: Level) -> str:
+        reduction, total = Reduction(member), self._fresh("total")
+        self._emit(start, f"v{reduction.suffix} {total} = {reduction.identity()};")
+        self._emit(self.facts.level_of(member.span), f"{total} = {self._absorb(member, total)};")
+        return total
+
+    def _accumulate_along(self, index: int) -> str:
+        return self._accumulate(self.facts.members[index], Level.ROW)
+
+    def _accumulate_across(self, index: int) -> None:
+        member, reduction = self.facts.members[index], Reduction(self.facts.members[index])
+        place, suffix = f"a->partials[thread].of{index}", reduction.suffix
+        if not _has_columns(member):
+            self.closing.append(f"store_{suffix}({place}, 1, FG_LANES, {self._accumulate(member, Level.KERNEL)});")
+            return
+        columns = self._fresh("columns")
+        self.opening.append(f"{element_type(reduction.accumulator)} *restrict {columns} = {place};")
+        if reduction.function != "add":  # calloc has set up a sum
+            fill = f"store_{suffix}({columns} + i * FG_LANES, 1, FG_LANES, {reduction.identity()});"
+            self.opening.append(f"for (i64 i = 0; i < {self.facts.row_vectors}; i++) {fill}")
+        address = f"{columns} + {self._row_position()}, 1, FG_LANES"
+        self._emit(Level.ELEMENT, f"store_{suffix}({address}, {self._absorb(member, f'load_{suffix}({address})')});")
+
+    def _combine_partials(self, index: int) -> str:
+        member, level, total = self.facts.members[index], self.facts.level[index], self._fresh("total")
+        reduction = Reduction(member)
+        column = f" + {self._row_position()}" if _has_columns(member) else ""
+        partial = f"load_{reduction.suffix}(a->partials[thread].of{index}{column}, 1, FG_LANES)"
+        self._emit(level, f"v{reduction.suffix} {total} = {reduction.identity()};")
+        self._emit(
+            level, f"for (int thread = 0; thread < a->threads; thread++) {total} = {reduction.combine(total, partial)};"
+        )
+        return reduction.finish(total, across_lanes=not _has_columns(member))

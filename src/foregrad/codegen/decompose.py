@@ -1,0 +1,74 @@
+"""Rewrites the ATen operators that we fuse into primitives. Every value keeps its identity and its type."""
+
+from typing import Any
+
+from foregrad import torch_private
+from foregrad.codegen.bodies import evaluate_entry, fits
+from foregrad.codegen.decompositions import RULES, Call
+from foregrad.codegen.terms import Builder, Term
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes, map_values
+from foregrad.ir.types import BOOL, TensorType
+from foregrad.ir.verify import checked
+from foregrad.table.loader import builtin_table
+
+
+def decompose(graph: Graph) -> Graph:
+    nodes = [part for node in graph.nodes for part in _decompose(node) or [node]]
+    return checked(Graph(graph.inputs, tuple(live_nodes(nodes, graph.outputs)), graph.outputs))
+
+
+def has_kernels(type: TensorType) -> bool:
+    """Whether generated kernels can read and write tensors of this type."""
+    known_dtype = type.dtype.is_float or type.dtype.is_integer or type.dtype == BOOL
+    return known_dtype and type.device == "cpu" and not type.sparse and type.numel > 0
+
+
+def _decompose(node: Node) -> list[Node] | None:
+    if node.op == "aten.bernoulli_.float":
+        return _draw_as_bool(node)
+    table = builtin_table()
+    entry, rule = table.operators.get(node.op), RULES.get(node.op)
+    if not (entry or rule) or not node.results:
+        return None
+    result = node.results[0].type
+    if not all(has_kernels(value.type) or _is_unread(node, value) for value in (*node.inputs, *node.results)):
+        return None
+    if any(isinstance(item, complex) for item in (*node.args, *node.kwargs.values())):
+        return None
+    builder = Builder(node.origin, result.device)
+    builder.default_dtype = result.dtype.computed_in
+    call = node.with_inputs(lambda value: Term(builder, value))
+    if entry:
+        results = evaluate_entry(entry, table, builder, entry.schema.bind(call.args, call.kwargs), result)
+    elif rule:
+        results = rule(Call(builder, result), *torch_private.bind(node.op, call.args, call.kwargs).values())
+    if results is NotImplemented:
+        return None
+    for value, term in zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True):
+        if value is not None and value.type.numel == 0:
+            builder.nodes.append(Node(prims.COPY, (Scalar(0, value.type.dtype),), (value,), node.origin))
+        elif value is not None:
+            builder.define(value, term, is_only_result=len(node.outputs) == 1)
+    literals = (item for part in builder.nodes for item in part.args if isinstance(item, Scalar))
+    # ATen has its own ways of wrapping or refusing a number that is out of range.
+    return builder.nodes if all(fits(literal.value, literal.dtype) for literal in literals) else None
+
+
+def _is_unread(node: Node, value: Value) -> bool:
+    """Outside training, batch norm passes its statistics around as empty tensors."""
+    return node.op.startswith("aten.native_batch_norm") and value.type.shape == (0,) and node.args[0].type.numel > 0
+
+
+def _draw_as_bool(node: Node) -> list[Node] | None:
+    """A dropout mask is kept as bytes. ATen's draws depend on the tensor's layout, but not on its dtype."""
+    type = node.output.type
+    if not has_kernels(type) or type.dtype == BOOL:
+        return None
+    blank, mask = Value(type._replace(dtype=BOOL)), Value(type._replace(dtype=BOOL))
+    args: Any = map_values(lambda _: blank, node.args)
+    return [
+        Node(prims.EMPTY, (), (blank,), node.origin),
+        Node(node.op, args, (mask,), node.origin, node.kwargs, node.writes, node.ordered),
+        Node(prims.COPY, (mask,), node.outputs, node.origin),
+    ]

@@ -1,0 +1,121 @@
+"""Operators that fill, copy, join or pad."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from foregrad.codegen.decompositions.registry import Call, decomposes
+from foregrad.codegen.terms import Number, Term
+from foregrad.ir import prims
+from foregrad.ir.types import INT64, TensorType
+
+
+@decomposes("clone", "_to_copy")
+def clone(call: Call, x: Term, *options: Any) -> Term:
+    return x
+
+
+@decomposes("zeros")
+def zeros(call: Call, *options: Any) -> Number:
+    return 0
+
+
+@decomposes("ones")
+def ones(call: Call, *options: Any) -> Number:
+    return 1
+
+
+@decomposes("scalar_tensor")
+def scalar_tensor(call: Call, number: Number, *options: Any) -> Number:
+    return number
+
+
+@decomposes("full")
+def full(call: Call, size: Any, number: Number, *options: Any) -> Number:
+    return number
+
+
+@decomposes("arange.start_step")
+def arange_step(call: Call, start: Number, end: Number, step: Number, *options: Any) -> Any:
+    if not all(isinstance(number, int) for number in (start, step)) or call.result.dtype.itemsize < 4:
+        return NotImplemented
+    positions = call.builder.iota(call.result.numel, INT64) * step
+    return positions + start if start else positions
+
+
+@decomposes("arange.start")
+def arange_start(call: Call, start: Number, end: Number, *options: Any) -> Any:
+    return arange_step(call, start, end, 1)
+
+
+@decomposes("arange")
+def arange(call: Call, end: Number, *options: Any) -> Any:
+    return arange_step(call, 0, end, 1)
+
+
+@decomposes("tril")
+def tril(call: Call, x: Term, diagonal: int) -> Any:
+    return call.builder.where(x.index(-1) - x.index(-2) <= _within(x, diagonal), x, 0)
+
+
+@decomposes("triu")
+def triu(call: Call, x: Term, diagonal: int) -> Any:
+    return call.builder.where(x.index(-1) - x.index(-2) >= _within(x, diagonal), x, 0)
+
+
+def _within(x: Term, diagonal: int) -> int:
+    return max(-x.shape[-2], min(diagonal, x.shape[-1]))
+
+
+@decomposes("cat")
+def cat(call: Call, tensors: Sequence[Term], dim: int) -> Term:
+    return _join(call, tensors, dim % len(call.result.shape), call.result)
+
+
+@decomposes("stack")
+def stack(call: Call, tensors: Sequence[Term], dim: int) -> Term:
+    dim %= len(call.result.shape)
+    return cat(call, [x.reshape((*x.shape[:dim], 1, *x.shape[dim:])) for x in tensors], dim)
+
+
+@decomposes("slice_backward")
+def slice_backward(call: Call, grad: Term, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
+    dim %= len(sizes)
+    kept = range(sizes[dim])[start:end]
+    if step != 1 or grad.shape != (*sizes[:dim], len(kept), *sizes[dim + 1 :]):
+        return NotImplemented
+    return _pad(call, grad, dim, kept.start, sizes[dim] - kept.stop, 0)
+
+
+@decomposes("select_backward")
+def select_backward(call: Call, grad: Term, sizes: Sequence[int], dim: int, index: int) -> Any:
+    dim %= len(sizes)
+    if grad.shape != (*sizes[:dim], *sizes[dim + 1 :]):
+        return NotImplemented
+    index %= sizes[dim]
+    return _pad(call, grad.reshape((*sizes[:dim], 1, *sizes[dim + 1 :])), dim, index, sizes[dim] - index - 1, 0)
+
+
+@decomposes("constant_pad_nd")
+def constant_pad(call: Call, x: Term, pad: Sequence[int], number: Number) -> Any:
+    padded = [position for position in range(0, len(pad), 2) if pad[position] or pad[position + 1]]
+    if len(padded) != 1 or min(pad) < 0:
+        return NotImplemented
+    (position,) = padded
+    return _pad(call, x, len(x.shape) - 1 - position // 2, pad[position], pad[position + 1], number)
+
+
+def _pad(call: Call, x: Term, dim: int, before: int, after: int, number: Number) -> Term:
+    def margin(width: int) -> list[Term]:
+        return [call.builder.full((*x.shape[:dim], width, *x.shape[dim + 1 :]), number, x.dtype)] if width else []
+
+    return _join(call, [*margin(before), x, *margin(after)], dim, call.result)
+
+
+def _join(call: Call, pieces: Sequence[Term], dim: int, result: TensorType) -> Term:
+    if len(pieces) == 1:
+        return pieces[0]
+    offsets, position = [], 0
+    for piece in pieces:
+        offsets.append(position * result.strides[dim])
+        position += piece.shape[dim]
+    return call.builder.emit(prims.ASSEMBLE, (tuple(piece.value for piece in pieces), tuple(offsets)), result)

@@ -1,0 +1,56 @@
+"""Negative log likelihood. It selects by comparing class numbers, so it joins the row kernel of its log-softmax."""
+
+from typing import Any
+
+from foregrad.codegen.decompositions.registry import Call, decomposes
+from foregrad.codegen.terms import Term
+from foregrad.ir.types import INT64
+
+NONE, MEAN, SUM = range(3)
+
+
+def _targets(call: Call, x: Term, target: Term, ignore_index: int) -> tuple[Term, Term]:
+    """Which elements of x are their row's target, and which rows count."""
+    classes = x.index(1 if len(x.shape) > 1 else 0)
+    target = target.to(INT64).reshape((*x.shape[:1], 1, *x.shape[2:]) if len(x.shape) > 1 else (1,))
+    counted = target != ignore_index
+    valid = ~counted | ((target >= 0) & (target < classes.type.numel))
+    wanted = call.builder.check(call.builder.where(counted, target, -1), valid, "bad_target")
+    return classes == wanted.to(classes.dtype), counted
+
+
+def _per_class(weight: Term, x: Term) -> Term:
+    return weight.widened().reshape((weight.type.numel, *[1] * (len(x.shape) - 2)))
+
+
+@decomposes("nll_loss_forward", "nll_loss2d_forward")
+def nll_loss(call: Call, x: Term, target: Term, weight: Term | None, reduction: int, ignore_index: int) -> Any:
+    where, class_dim = call.builder.where, 1 if len(x.shape) > 1 else 0
+    chosen, counted = _targets(call, x, target, ignore_index)
+    losses = where(chosen, -x.widened(), 0).sum(class_dim)
+    weights = counted.to(losses.dtype)
+    if weight is not None:
+        weights = where(chosen, _per_class(weight, x), 0).sum(class_dim)
+        losses *= weights
+    if reduction == NONE:
+        return losses, 0 if len(x.shape) > 1 else weights
+    total_weight = weights.sum(None)
+    return losses.sum(None) / total_weight if reduction == MEAN else losses.sum(None), total_weight
+
+
+@decomposes("nll_loss_backward", "nll_loss2d_backward")
+def nll_loss_backward(
+    call: Call,
+    grad: Term,
+    x: Term,
+    target: Term,
+    weight: Term | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Term,
+) -> Any:
+    chosen, counted = _targets(call, x, target, ignore_index)
+    slope = -grad.widened().reshape(counted.shape if reduction == NONE else ())
+    if reduction == MEAN:
+        slope /= total_weight
+    return call.builder.where(chosen, slope if weight is None else slope * _per_class(weight, x), 0)

@@ -1,0 +1,132 @@
+"""Layer, group and batch normalization. They differ only in which dimensions they normalize over."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from foregrad.codegen.decompositions.registry import Call, decomposes
+from foregrad.codegen.terms import Term
+
+
+def _statistics(x: Term, dims: Sequence[int]) -> tuple[Term, Term, Term]:
+    """The mean, x less the mean, and the biased variance."""
+    mean = x.mean(dims)
+    centered = x - mean
+    return mean, centered, (centered * centered).mean(dims)
+
+
+def _inverse_deviation(variance: Term, eps: float) -> Term:
+    return 1 / (variance + eps).apply("sqrt")
+
+
+def _affine(normal: Term, weight: Term | None, bias: Term | None) -> Term:
+    scaled = normal if weight is None else normal * weight
+    return scaled if bias is None else scaled + bias
+
+
+def _input_gradient(grad: Term, normal: Term, rstd: Term, dims: Sequence[int]) -> Term:
+    """The gradient of x, given that of `normal`, which is x normalized over `dims`."""
+    return (grad - grad.mean(dims) - normal * (grad * normal).mean(dims)) * rstd
+
+
+def _sum_over(x: Term, dims: Sequence[int]) -> Term:
+    return x.sum(dims) if dims else x
+
+
+@decomposes("native_layer_norm")
+def layer_norm(call: Call, x: Term, shape: Sequence[int], weight: Term | None, bias: Term | None, eps: float) -> Any:
+    mean, centered, variance = _statistics(x.widened(), range(-len(shape), 0))
+    rstd = _inverse_deviation(variance, eps)
+    return _affine(centered * rstd, weight, bias), mean, rstd
+
+
+@decomposes("native_layer_norm_backward")
+def layer_norm_backward(
+    call: Call, grad: Term, x: Term, shape: Sequence[int], mean: Term, rstd: Term, weight: Term | None, *rest: Any
+) -> Any:
+    grad, rows = grad.widened(), range(len(x.shape) - len(shape))
+    normal = (x - mean) * rstd
+    grad_x = _input_gradient(_affine(grad, weight, None), normal, rstd, range(-len(shape), 0))
+    return grad_x, _sum_over(grad * normal, rows), _sum_over(grad, rows)
+
+
+def _per_group(parameter: Term | None, rank: int, groups: int) -> Term | None:
+    return None if parameter is None else parameter.reshape((groups, parameter.type.numel // groups, *[1] * (rank - 2)))
+
+
+@decomposes("native_group_norm")
+def group_norm(
+    call: Call, x: Term, weight: Term | None, bias: Term | None, n: int, c: int, hw: int, groups: int, eps: float
+) -> Any:
+    rank = len(x.shape)
+    mean, centered, variance = _statistics(x.widened().split_dim(1, groups), range(2, rank + 1))
+    rstd = _inverse_deviation(variance, eps)
+    return _affine(centered * rstd, _per_group(weight, rank, groups), _per_group(bias, rank, groups)), mean, rstd
+
+
+@decomposes("native_group_norm_backward")
+def group_norm_backward(
+    call: Call, grad: Term, x: Term, mean: Term, rstd: Term, weight: Term | None, n: int, c: int, hw: int, *rest: Any
+) -> Any:
+    rank, groups = len(x.shape), rest[0]
+    mean, rstd = (statistic.reshape((n, groups, *[1] * (rank - 1))) for statistic in (mean, rstd))
+    grad, normal = grad.widened().split_dim(1, groups), (x.split_dim(1, groups) - mean) * rstd
+    grad_x = _input_gradient(_affine(grad, _per_group(weight, rank, groups), None), normal, rstd, range(2, rank + 1))
+    others = [0, *range(3, rank + 1)]
+    return grad_x, (grad * normal).sum(others), grad.sum(others)
+
+
+def _per_channel(x: Term, *vectors: Term | None) -> list[Any]:
+    shape = (1, x.shape[1], *[1] * (len(x.shape) - 2))
+    return [None if vector is None else vector.widened().reshape(shape) for vector in vectors]
+
+
+@decomposes("native_batch_norm")
+def batch_norm(
+    call: Call,
+    x: Term,
+    weight: Term | None,
+    bias: Term | None,
+    running_mean: Term | None,
+    running_variance: Term | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    """In training, the results end with the updated running statistics."""
+    weight, bias, old_mean, old_variance = _per_channel(x, weight, bias, running_mean, running_variance)
+    if not training:
+        return _affine((x - old_mean) * _inverse_deviation(old_variance, eps), weight, bias), 0, 0
+    dims = [0, *range(2, len(x.shape))]
+    count = x.count(dims)
+    if count == 1:
+        return NotImplemented
+    mean, centered, variance = _statistics(x.widened(), dims)
+    rstd = _inverse_deviation(variance, eps)
+    pairs = ((old_mean, mean), (old_variance, variance * (count / (count - 1))))
+    updated = [momentum * new + (1 - momentum) * old for old, new in pairs if old is not None]
+    return _affine(centered * rstd, weight, bias), mean, rstd, *updated
+
+
+@decomposes("native_batch_norm_backward")
+def batch_norm_backward(
+    call: Call,
+    grad: Term,
+    x: Term,
+    weight: Term | None,
+    running_mean: Term | None,
+    running_variance: Term | None,
+    batch_mean: Term | None,
+    batch_rstd: Term | None,
+    training: bool,
+    eps: float,
+    output_mask: Any,
+) -> Any:
+    grad, dims = grad.widened(), [0, *range(2, len(x.shape))]
+    if training:
+        weight, mean, rstd = _per_channel(x, weight, batch_mean, batch_rstd)
+    else:
+        weight, mean, variance = _per_channel(x, weight, running_mean, running_variance)
+        rstd = _inverse_deviation(variance, eps)
+    normal, scale = (x - mean) * rstd, _affine(rstd, weight, None)
+    grad_x = _input_gradient(grad, normal, scale, dims) if training else grad * scale
+    return grad_x, (grad * normal).sum(dims), grad.sum(dims)

@@ -1,0 +1,111 @@
+"""Removes repeated work and needless copies, folds fills into literals, and points every view straight at its root."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes
+from foregrad.ir.verify import checked
+
+# Pure, but not worth merging: equal calls are rare, or their results are about to be overwritten.
+_NEVER_MERGED = frozenset({prims.EMPTY, prims.CONSTANT})
+
+
+def simplify(graph: Graph) -> Graph:
+    simplifier = _Simplifier()
+    for node in graph.nodes:
+        simplifier.add(node)
+    outputs = simplifier.separate_outputs(graph)
+    return checked(Graph(graph.inputs, tuple(live_nodes(simplifier.nodes, outputs)), outputs))
+
+
+class _Simplifier:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.replaced: dict[Value, Value] = {}
+        self.views: dict[Value, tuple[Value, int]] = {}
+        self.literals: dict[Value, Scalar] = {}
+        self.seen: dict[Hashable, Node] = {}
+
+    def current(self, value: Value) -> Value:
+        return self.replaced.get(value, value)
+
+    def add(self, node: Node) -> None:
+        if not self.replaced.keys().isdisjoint(node.inputs):
+            node = node.with_inputs(self.current)
+        if node.op in prims.POINTWISE and not self.literals.keys().isdisjoint(node.inputs):
+            node = node.with_inputs(lambda value: self.literals.get(value, value))
+        if node.op == prims.COPY:
+            source, type = node.args[0], node.output.type
+            if isinstance(source, Scalar) and source.dtype == type.dtype:
+                self.literals[node.output] = source
+            elif isinstance(source, Value) and source.type.dtype == type.dtype and source.type.same_layout(type):
+                node = Node(prims.VIEW, (source, 0), node.outputs, node.origin)
+        if node.op == prims.DUPLICATE:
+            node = Node(prims.VIEW, (node.args[0], 0), node.outputs, node.origin)
+        if node.op == prims.VIEW:
+            node = self._view_of_root(node)
+            root, offset = node.args
+            if (root.type, offset) == (node.output.type, 0):
+                self.replaced[node.output] = root
+                return
+            self.views[node.output] = root, offset
+            if root in self.literals and root.type.dtype == node.output.type.dtype:
+                self.literals[node.output] = self.literals[root]
+        if not node.ordered and node.op not in _NEVER_MERGED:
+            earlier = self.seen.setdefault(_key(node), node)
+            if earlier is not node:
+                self.replaced.update(zip(node.results, earlier.results, strict=True))
+                return
+        self.nodes.append(node)
+
+    def _view_of_root(self, node: Node) -> Node:
+        source, offset = node.args
+        if source not in self.views:
+            return node
+        root, start = self.views[source]
+        start = start * source.type.dtype.itemsize // node.output.type.dtype.itemsize
+        return Node(prims.VIEW, (root, start + offset), node.outputs, node.origin)
+
+    def separate_outputs(self, graph: Graph) -> tuple[Value, ...]:
+        """The outputs, with a copy wherever simplifying has made two that were separate share memory."""
+        old_roots = prims.view_roots(graph.nodes)
+        definitions = {node.output: node for node in graph.nodes if node.op == prims.VIEW}
+        taken = {*graph.inputs, *(node.output for node in self.nodes if node.op == prims.CONSTANT)}
+        owned = {value: value for value in graph.inputs}
+
+        def own(value: Value) -> Value:
+            if value not in owned:
+                if value in old_roots:
+                    source, offset = definitions[value].args
+                    self.add(Node(prims.VIEW, (own(source), offset), (result := Value(value.type),)))
+                    owned[value] = self.current(result)
+                else:
+                    owned[value] = own_root(self.current(value))
+            return owned[value]
+
+        def own_root(value: Value) -> Value:
+            root, _ = self.views.get(value, (value, 0))
+            if root not in taken and root.type.nbytes == value.type.nbytes:
+                taken.add(root)
+                return value
+            self.nodes.append(
+                Node(prims.COPY if value.type.is_dense else prims.DUPLICATE, (value,), (Value(value.type),))
+            )
+            return self.nodes[-1].output
+
+        return tuple(map(own, graph.outputs))
+
+
+def _key(node: Node) -> Hashable:
+    types = tuple([value and value.type for value in node.outputs])
+    if node.op in prims.ALL:
+        return node.op, node.args, types
+    return node.op, _exact(node.args), _exact(tuple(node.kwargs.items())), types
+
+
+def _exact(item: Any) -> Hashable:
+    """Tells apart 1, 1.0 and True, and 0.0 and -0.0."""
+    if isinstance(item, tuple):
+        return tuple(map(_exact, item))
+    return repr(item) if isinstance(item, int | float | complex) else item

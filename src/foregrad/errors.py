@@ -1,0 +1,37 @@
+"""What foregrad raises and warns."""
+
+import linecache
+
+from foregrad.ir.graph import Source
+
+
+class ForegradError(RuntimeError):
+    """The base of foregrad's own errors."""
+
+
+class Unsupported(ForegradError):
+    """The program cannot be compiled. It runs eagerly instead, unless `fallback` is off."""
+
+
+class DataDependentError(Unsupported):
+    """The program needs the value of a tensor, which is unknown while tracing."""
+
+
+class CompilerMissing(Unsupported):
+    """There is no C compiler to build kernels with."""
+
+
+class TableError(ForegradError):
+    """An operator table is malformed."""
+
+
+class FallbackWarning(UserWarning):
+    """Something runs eagerly because it could not be compiled."""
+
+
+def at_line(source: Source | None, problem: str, remedy: str = "") -> str:
+    """A message that reads "train.py:41 <problem>", then shows that line, then gives the way out."""
+    if source is None:
+        return f"The function {problem}\n{remedy}".strip()
+    code = linecache.getline(source.file, source.line).strip()
+    return "\n".join(filter(None, [f"{source.file}:{source.line} {problem}", code and f"    {code}", remedy]))

@@ -1,0 +1,59 @@
+"""The primitives: the few operators that targets implement, and that everything fusable is reduced to.
+
+Operands of a pointwise primitive are values or `Scalar`s of one computing type, and broadcast to its output.
+"""
+
+from foregrad.ir.graph import Node, Origin, Value
+from foregrad.ir.types import TensorType
+
+VIEW = "prim.view"  # (root, offset): the memory of root, from its first element plus offset, as the output's type
+WRITE = "prim.write"  # (root, source, type, offset): root, with the view at (type, offset) replaced by source
+DUPLICATE = "prim.duplicate"  # (root): a copy of all the memory that root spans, with the same strides
+ASSEMBLE = "prim.assemble"  # (pieces, offsets): the pieces, which tile the output, each placed at its offset
+CONSTANT = "prim.constant"  # (tensor)
+EMPTY = "prim.empty"  # (): uninitialised memory
+IOTA = "prim.iota"  # (): 0, 1, 2, ...
+COPY = "prim.copy"  # (x): x in the output's shape, layout and dtype
+CHECK = "prim.check"  # (x, ok, error): x; raises ERRORS[error] unless ok holds everywhere
+WHERE = "prim.where"
+
+ERRORS: dict[str, tuple[type[Exception], str]] = {
+    "zero_division": (RuntimeError, "ZeroDivisionError"),
+    "bad_target": (IndexError, "Target is out of bounds."),
+}
+
+
+def _prims(names: str) -> frozenset[str]:
+    return frozenset(f"prim.{name}" for name in names.split())
+
+
+MATH = _prims(
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan tanh sinh cosh asin acos atan atan2 asinh acosh atanh "
+    "erf erfc pow sigmoid"
+)
+EXPENSIVE = MATH | _prims("div sqrt fmod truncdiv")
+PREDICATES = _prims("eq ne lt le gt ge signbit")
+POINTWISE = (
+    EXPENSIVE
+    | PREDICATES
+    | _prims("add sub mul neg abs fma maximum minimum floor ceil trunc round copysign")
+    | _prims("bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift")
+    | {COPY, CHECK, WHERE, IOTA}
+)
+# (x, dims): reduced dimensions stay, with size 1. Each maps to the pointwise function that combines two elements.
+REDUCTIONS = {"prim.sum": "add", "prim.prod": "mul", "prim.amax": "maximum", "prim.amin": "minimum"}
+FUSABLE = POINTWISE | REDUCTIONS.keys()
+ALL = FUSABLE | {VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY}
+
+
+def view(root: Value, type: TensorType, offset: int, origin: Origin) -> Node:
+    return Node(VIEW, (root, offset), (Value(type),), origin)
+
+
+def view_roots(nodes: tuple[Node, ...] | list[Node]) -> dict[Value, Value]:
+    """For each view, the value that owns its memory."""
+    roots: dict[Value, Value] = {}
+    for node in nodes:
+        if node.op == VIEW:
+            roots[node.output] = roots.get(node.args[0], node.args[0])
+    return roots

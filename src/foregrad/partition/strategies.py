@@ -1,0 +1,107 @@
+"""The partitioners. Both save only values that own their memory, and take views of them again in the backward."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from foregrad.ir import prims
+from foregrad.ir.graph import Node, Value, producers
+from foregrad.partition.joint import Joint, Partition, split
+
+_CAPACITY_LIMIT = 2**30  # SciPy's capacities and flows are int32
+
+
+def default_partition(joint: Joint) -> Partition:
+    """Saves what the backward reads, as eager does. Only the user's checkpoint regions are computed again."""
+    made_by, saved, stack = producers(joint.forward.nodes), {}, joint.backward_reads[::-1]
+    seen = set(stack)
+    while stack:
+        value = stack.pop()
+        if value in made_by and _must_recompute(made_by[value]):
+            stack += [source for source in made_by[value].inputs if source not in seen]
+            seen.update(made_by[value].inputs)
+        else:
+            saved[value] = None
+    return split(joint, list(saved))
+
+
+def min_cut_partition(joint: Joint) -> Partition:
+    """Saves the values that cost the least memory traffic, of those from which fused kernels can rebuild the rest."""
+    made_by, in_memory = producers(joint.forward.nodes), _in_memory(joint)
+    reads = joint.backward_reads
+    positions = {value: index for index, value in enumerate(reads)}
+    values, dependencies, roots = list(reads), [], []
+    for index, value in enumerate(values):  # grows as the loop goes
+        node = made_by.get(value)
+        if node is None or not _may_recompute(node, value in in_memory or value in joint.held):
+            roots.append(index)
+            continue
+        for source in node.inputs:
+            if positions.setdefault(source, len(values)) == len(values):
+                values.append(source)
+            dependencies.append((positions[source], index))
+
+    def cost(value: Value) -> float:
+        if value in made_by and _must_recompute(made_by[value]):
+            return math.inf
+        if value in joint.held:
+            return 0
+        # Reading it back costs its size, and so does writing it, if the forward would not write it anyway.
+        is_written = value not in joint.exposed and (value in in_memory or value not in made_by)
+        return value.type.extent * value.type.dtype.itemsize * (1 if is_written else 2)
+
+    cut = _min_cut([cost(value) for value in values], dependencies, roots, range(len(reads)))
+    return split(joint, [values[index] for index in cut])
+
+
+def _must_recompute(node: Node) -> bool:
+    return node.op in (prims.VIEW, prims.CONSTANT) or (node.origin.recompute and not node.ordered)
+
+
+def _may_recompute(node: Node, in_memory: bool) -> bool:
+    return _must_recompute(node) or (node.op in prims.POINTWISE and not in_memory)
+
+
+def _in_memory(joint: Joint) -> set[Value]:
+    """Values that no fusion can keep in registers: ATen makes or reads them, or they outlive a call to ATen."""
+    roots = prims.view_roots(joint.graph.nodes)
+    forward = set(joint.forward.nodes)
+    found: set[Value] = set()
+    depth: defaultdict[Value, int] = defaultdict(int)  # the most ATen calls on a path from the inputs
+    for node in joint.graph.nodes:
+        if node.op == prims.VIEW:
+            continue
+        sources = [roots.get(value, value) for value in node.inputs]
+        fusable = node.op in prims.FUSABLE
+        if not fusable:
+            found.update(node.results, sources)
+        if node in forward:
+            level = max((depth[source] for source in sources), default=0) + (not fusable)
+            depth.update(dict.fromkeys(node.results, level))
+            found.update(source for source in sources if 0 < depth[source] < level)
+    return found
+
+
+def _min_cut(costs: list[float], edges: list[tuple[int, int]], sources: list[int], sinks: range) -> list[int]:
+    """The cheapest vertices that separate `sources` from `sinks`. Among equal cuts, the one nearest the sinks."""
+    if not edges:
+        return list(sinks)
+    from scipy.sparse import csgraph, csr_array  # slow to import, and inference never needs it
+
+    finite = [cost for cost in costs if cost < math.inf]
+    scale = min(1.0, (_CAPACITY_LIMIT - 2 * len(costs)) / (1 + sum(finite)))
+    count = len(costs)
+    source, sink = 2 * count, 2 * count + 1
+    # Vertex i becomes an edge from i to count + i, which carries its cost.
+    arcs = {
+        (i, count + i): math.ceil(cost * scale) + 1 if cost < math.inf else _CAPACITY_LIMIT
+        for i, cost in enumerate(costs)
+    }
+    links = [*((count + a, b) for a, b in edges), *((source, i) for i in sources), *((count + i, sink) for i in sinks)]
+    arcs |= dict.fromkeys(links, _CAPACITY_LIMIT)
+    tails, heads = np.array(list(arcs), dtype=np.int32).T
+    capacity = csr_array((np.array(list(arcs.values()), dtype=np.int32), (tails, heads)), shape=(sink + 1, sink + 1))
+    residual = (capacity - csgraph.maximum_flow(capacity, source, sink).flow) > 0
+    near_sink = set(csgraph.breadth_first_order(residual.T, sink, return_predecessors=False).tolist())
+    return [i for i in range(count) if i not in near_sink and count + i in near_sink]

@@ -1,0 +1,182 @@
+"""A region as a node of the caller's autograd graph.
+
+Gradients reach it as tangents of its outputs, or by mail. Mail is for an edge inside the region that no tensor of the
+caller's stands for: another region's way into shared work, or a saved value under `create_graph`. The sender depends
+on the region's anchor, a hidden output, which makes the engine run the two in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.backward import Backward
+from foregrad.capture.inputs import Edge
+from foregrad.capture.regions import Region
+from foregrad.capture.trace import Trace
+from foregrad.codegen.decompose import decompose
+from foregrad.ir.graph import Graph, Value
+from foregrad.partition import Partition, backward_graph
+from foregrad.runtime import support
+from foregrad.runtime.executor import compile_graph, execute
+from foregrad.runtime.tangents import Gradients, is_plain, with_plain_tangents
+from foregrad.tensor_types import type_of
+
+MAX_VARIANTS = 16  # past this many, tangents are made contiguous and every gradient is computed
+
+
+class Route(NamedTuple):
+    carrier: int  # position among the node's inputs
+    by_mail: bool
+
+
+@dataclass(frozen=True)
+class Parent:
+    """What a differentiable backward gets from its region: `saved`, then a tensor for each of `edges`, then the anchor."""
+
+    region: Region
+    partition: Partition
+    saved: tuple[Value, ...]
+    edges: tuple[Edge, ...]
+
+
+class _Variant(NamedTuple):
+    run: Callable[[list[Tensor]], list[Tensor]]
+    exits: tuple[Edge, ...]
+    saved: Sequence[int]  # which of the saved tensors it takes, before the tangents
+
+
+class RegionRunner:
+    def __init__(
+        self,
+        trace: Trace,
+        region: Region,
+        partition: Partition,
+        held: Collection[Value],
+        likeliest: Graph | None,
+        compile_trace: Callable[[Trace, Parent], Callable[[list[Tensor]], list[Tensor]]],
+    ) -> None:
+        self.trace, self.region, self.partition = trace, region, partition
+        self.likeliest, self.compile_trace = likeliest, compile_trace
+        self.outputs = [info for info in trace.tensors if info.place and info.edge and info.edge.node in region.nodes]
+        self.edges = [info.edge for info in self.outputs]
+        self.saved = tuple(partition.saved)
+        # An output that eager saves is saved with its history, so that a second derivative passes through it.
+        self.saved_outputs = [
+            position
+            for position, info in enumerate(self.outputs)
+            if info.place and info.place[0] in held and info.place[0] in partition.saved
+        ]
+        self.routes: dict[Edge, Route] = {}  # filled in as the call is written
+        self.carriers = 0
+        self.variants: dict[Any, _Variant] = {}
+        self.saved_guard: Callable[..., bool] | None = None
+
+    def backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+        seeds: Any = {edge: tangent for edge, tangent in zip(self.edges, tangents, strict=False) if tangent is not None}
+        for edge, gradient in ctx.mail.pop(torch_private.current_backward_id(), ()) if ctx.mail else ():
+            seeds[edge] = seeds[edge] + gradient if edge in seeds else gradient
+        wanted = None
+        if not torch_private.backward_needs_everything():
+            wanted = tuple([torch_private.backward_needs(node) for node, _ in ctx.next_functions])
+        if all(map(is_plain, seeds.values())):
+            gradients = self._run(seeds, wanted, lambda: self._unpack(ctx, release=True)) if seeds else {}
+        else:
+            saved = self._unpack(ctx, release=False)
+            gradients = with_plain_tangents(seeds, lambda plain: self._run(plain, wanted, lambda: saved))
+        results: list[Tensor | None] = [None] * (1 + self.carriers)
+        for edge, gradient in gradients.items():
+            carrier, by_mail = self.routes[edge]
+            if by_mail:
+                mailbox = ctx.next_functions[carrier][0].mail
+                mailbox.setdefault(torch_private.current_backward_id(), []).append((edge, gradient))
+            else:
+                results[1 + carrier] = gradient
+        return results
+
+    def _unpack(self, ctx: Any, release: bool) -> list[Tensor]:
+        saved = list(ctx.saved_tensors)
+        if release:
+            torch_private.release_saved_tensors(ctx)
+        # Saved-tensor hooks, or an assignment to `.data`, can change a layout.
+        if not (self.saved_guard and self.saved_guard(*saved)):
+            saved[: len(self.saved)] = map(support.restore_layout, saved, [value.type for value in self.saved])
+            if all(tensor is not None for tensor in saved):
+                self.saved_guard = torch_private.tensor_guard(saved)
+        return saved
+
+    def _run(self, seeds: Gradients, wanted: tuple[bool, ...] | None, unpack: Callable[[], list[Tensor]]) -> Gradients:
+        create_graph = torch.is_grad_enabled()
+        layouts = [(edge, tangent.stride(), create_graph and tangent.requires_grad) for edge, tangent in seeds.items()]
+        key = create_graph, wanted, *layouts
+        variant = self.variants.get(key)
+        if variant is None:
+            is_general = wanted is None and all(tangent.is_contiguous() for tangent in seeds.values())
+            if len(self.variants) >= MAX_VARIANTS and not is_general:
+                return self._run({edge: tangent.contiguous() for edge, tangent in seeds.items()}, None, unpack)
+            exits = {edge for edge, route in self.routes.items() if wanted is None or wanted[route.carrier]}
+            variant = self.variants[key] = (self._differentiable if create_graph else self._final)(seeds, exits)
+        saved = unpack() if variant.saved else []
+        inputs = [*[saved[position] for position in variant.saved], *seeds.values()]
+        del saved
+        return dict(zip(variant.exits, variant.run(inputs), strict=False))
+
+    def _final(self, seeds: Gradients, exits: set[Edge]) -> _Variant:
+        types = {edge: type_of(tangent) for edge, tangent in seeds.items()}
+        likely_types, backward = self.trace.backwards.get(self.region, (None, None))
+        if backward and self.likeliest and types == likely_types and exits.issuperset(backward.exits):
+            lowered, tangents = self.likeliest, dict(zip(likely_types, backward.tangents, strict=True))
+        else:
+            backward = self.trace.backward(self.region, types, exits)
+            lowered, tangents = decompose(backward.graph), dict(zip(types, backward.tangents, strict=True))
+        graph = backward_graph(self.partition, lowered, [tangents[edge] for edge in seeds])
+        positions = {value: position for position, value in enumerate(self.saved)}
+        saved = [positions[value] for value in graph.inputs if value in positions]
+        return _Variant(_with_write_back(graph, backward), backward.exits, saved)
+
+    def _differentiable(self, seeds: Gradients, exits: set[Edge]) -> _Variant:
+        types = {edge: (type_of(tangent), tangent.requires_grad) for edge, tangent in seeds.items()}
+        trace, reached = self.trace.differentiable_backward(self.region, types, exits)
+        edges: Any = tuple(self.edges[position] for position in self.saved_outputs)
+        run = self.compile_trace(trace, Parent(self.region, self.partition, self.saved, edges))
+        return _Variant(run, reached, range(len(self.saved) + len(edges) + 1))
+
+
+def _with_write_back(graph: Graph, backward: Backward) -> Callable[[list[Tensor]], list[Tensor]]:
+    step, count = compile_graph(graph), len(backward.exits)
+    if len(graph.outputs) == count:
+        return lambda inputs: execute(step, inputs)
+
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        results = execute(step, inputs)
+        for target, contents in zip(results[count::2], results[count + 1 :: 2], strict=True):
+            target.copy_(contents)
+        return results
+
+    return run
+
+
+class CompiledFunction(torch.autograd.Function):
+    """The forward has already run. This gives its results their history, and saves what the backward needs."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[RegionRunner, list[Tensor], list[Tensor]], *carriers: Tensor) -> Any:
+        ctx.runner, outputs, saved = call
+        ctx.mail = {}
+        ctx.set_materialize_grads(False)
+        anchor = torch_private.empty_cpu((0,), (1,), torch.float32)
+        ctx.save_for_backward(*saved, *[outputs[position] for position in ctx.runner.saved_outputs], anchor)
+        return *outputs, anchor
+
+    @staticmethod
+    @torch_private.hidden_from_dynamo
+    def backward(ctx: Any, *tangents: Tensor | None) -> Any:
+        return tuple(ctx.runner.backward(ctx, tangents))
+
+
+attach = torch_private.native_apply(CompiledFunction)

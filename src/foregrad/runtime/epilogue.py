@@ -1,0 +1,198 @@
+"""Writes the function that runs a pure forward, and then makes its results look as eager's would.
+
+It writes changed inputs back, gives outputs their history and rebuilds views. Each such adjustment is a line or two of
+generated code, written only where the trace's metadata calls for it, and placed after whatever it depends on.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foregrad.capture.inputs import Edge, Input
+from foregrad.capture.metadata import InputInfo, OutputInfo
+from foregrad.capture.placeholder import ViewCall
+from foregrad.capture.regions import Region, is_leaf
+from foregrad.capture.trace import Trace
+from foregrad.errors import Unsupported
+from foregrad.ir.printer import Names
+from foregrad.partition import Partition
+from foregrad.runtime import support
+from foregrad.runtime.autograd_node import Parent, RegionRunner, Route, attach
+from foregrad.runtime.executor import Executable, execute
+from foregrad.runtime.source import SourceWriter
+
+
+def write_call(
+    trace: Trace,
+    forward: Executable,
+    partition: Partition,
+    runners: Mapping[Region, RegionRunner],
+    parent: Parent | None,
+) -> Callable[[list[Tensor]], list[Tensor]]:
+    return _Writer(trace, partition, runners, parent).function(forward)
+
+
+class _Writer(SourceWriter):
+    def __init__(
+        self, trace: Trace, partition: Partition, runners: Mapping[Region, RegionRunner], parent: Parent | None
+    ) -> None:
+        super().__init__()
+        self.trace, self.partition, self.runners, self.parent = trace, partition, runners, parent
+        self.values = Names()
+        self.inputs = {info.input: info for info in trace.inputs}
+        self.done: dict[Any, str] = {}  # the variable for each tensor, finished input and region so far
+        self.region_of = {node: region for region in trace.regions for node in region.nodes}
+        # For each edge that some tensor of the caller's has, how to get that tensor.
+        self.carriers: dict[Edge | None, Callable[[], str]] = {}
+
+    def function(self, forward: Executable) -> Callable[[list[Tensor]], list[Tensor]]:
+        values, graph, parent = self.values, self.partition.forward, self.parent
+        taken = [values[info.input.value] for info in self.trace.inputs]
+        if parent:
+            histories = [f"history{position}" for position in range(len(parent.edges))]
+            self.carriers |= {edge: name.__str__ for edge, name in zip(parent.edges, histories, strict=True)}
+            taken = [*(values[value] for value in parent.saved), *histories, "parent", *taken]
+        self.lines.append(f"[{', '.join(taken)}] = inputs")
+        arguments = ", ".join(values[value] for value in graph.inputs)
+        results = ", ".join(values[value] for value in graph.outputs)
+        self.lines.append(f"[{results}] = {self.bind(execute)}({self.bind(forward)}, [{arguments}])")
+        self._find_carriers()
+        # Writes come before anything is saved, since they may advance a version counter that a saved tensor shares.
+        changed = [info for info in self.trace.inputs if info.is_mutated]
+        for info in changed:
+            self._keep_original(info)
+        for info in changed:
+            self._write_back(info)
+        for region in self.trace.regions:
+            self._attach(region)
+        for info in changed:
+            self._finished_input(info.input)
+        self.lines.append(f"return [{', '.join([self._tensor(info) for info in self.trace.outputs])}]")
+        return self.define("call")
+
+    def _assign(self, key: Any, expression: str) -> str:
+        self.done[key] = f"t{len(self.done)}"
+        self.lines.append(f"{self.done[key]} = {expression}")
+        return self.done[key]
+
+    def _with_grad(self, enabled: bool, expression: str) -> str:
+        if enabled == self.trace.grad_enabled:
+            return expression
+        return f"{self.bind(_in_grad_mode)}({enabled}, lambda: {expression})"
+
+    def _find_carriers(self) -> None:
+        for info in self.trace.tensors:
+            self.carriers[info.edge] = lambda info=info: self._tensor(info)  # type: ignore[misc]
+        for added, change in self.inputs.items():
+            self.carriers[change.edge] = lambda added=added: self._finished_input(added)  # type: ignore[misc]
+        for edge, added in [*((added.edge, added) for added in self.inputs), *self.trace.real_edges.items()]:
+            self.carriers[edge] = lambda added=added: self.done.get((added, "history"), self.values[added.value])  # type: ignore[misc]
+
+    def _keep_original(self, info: InputInfo) -> None:
+        added, name = info.input, self.values[info.input.value]
+        self.values[added.live] = name
+        if info.restrides or info.rebound:
+            self._assign(added.value, f"{name}.detach()")
+        if added.edge and info.edge != added.edge:
+            self._assign((added, "history"), self._with_grad(True, f"{self.bind(support.KeepHistory.apply)}({name})"))
+
+    def _write_back(self, info: InputInfo) -> None:
+        name = self.values[info.input.value]
+        if info.detached:
+            self.lines.append(f"{name}.detach_()")
+        for call in info.restrides:
+            self.lines.append(self._view_call(name, call))
+        if info.data and (info.restrides or not info.history):
+            memory = self.done.get(info.input.value, name)
+            self.lines.append(f"{self.bind(support.write_back)}({memory}, {self.values[info.data]})")
+        if info.rebound:
+            self.lines.append(f"{name}.data = {self._memory(info.rebound)}")
+        if info.bumps_version and not info.history:
+            self.lines.append(f"{self.bind(torch.autograd.graph.increment_version)}({name})")
+        if info.requires_grad is not None:
+            self.lines.append(f"{name}.requires_grad_({info.requires_grad})")
+
+    def _finished_input(self, added: Input) -> str:
+        name, history = self.values[added.value], self.inputs[added].history
+        if history and added not in self.done:
+            self._assign(added, self._with_grad(True, f"{name}.copy_({self._tensor(history)})"))
+        return name
+
+    def _memory(self, info: OutputInfo) -> str:
+        assert info.place
+        root, offset = info.place
+        name = self.done.get(root) or self.values[root]
+        if (root.type._replace(sparse=False), offset) == (info.type, 0):
+            return f"{name}.detach()"
+        return f"{self.bind(support.alias)}({name}, {self.bind(info.type)}, {offset})"
+
+    def _view_call(self, source: str, call: ViewCall) -> str:
+        function = self.bind(call.op or support.restride)
+        return self._with_grad(
+            call.grad_enabled, f"{function}({source}, *{self.bind(call.args)}, **{self.bind(call.kwargs)})"
+        )
+
+    def _tensor(self, info: OutputInfo) -> str:
+        if info in self.done:
+            return self.done[info]
+        if info.input:
+            self.done[info] = self._finished_input(info.input)
+        elif info.view:
+            source, call = self._tensor(info.view[0]), info.view[1]
+            key = source, id(call.kwargs)  # the pieces of one split share their call
+            views = self.done.get(key) or self._assign(key, self._view_call(source, call))
+            self._assign(info, views if call.position is None else f"{views}[{call.position}]")
+        elif info.edge and not is_leaf(info.edge):
+            self._attach(self.region_of[info.edge.node])
+            return self.done[info]
+        else:
+            self._assign(info, self._memory(info) + ".requires_grad_()" * bool(info.edge))
+        self._retain_grad(info)
+        return self.done[info]
+
+    def _retain_grad(self, info: OutputInfo) -> None:
+        if info.retains_grad:
+            self.lines.append(f"{self.done[info]}.retain_grad()")
+
+    def _attach(self, region: Region) -> str:
+        """Makes the region's autograd node, and gives its anchor."""
+        if region in self.done:
+            return self.done[region]
+        runner, carriers, anchors = self.runners[region], [], dict[str, int]()
+        for edge in region.exits:
+            if edge in self.carriers:
+                runner.routes[edge] = Route(len(carriers), by_mail=False)
+                carriers.append(self.carriers[edge]())
+            elif anchor := self._anchor_for(edge):
+                if anchor not in anchors:
+                    anchors[anchor] = len(carriers)
+                    carriers.append(anchor)
+                runner.routes[edge] = Route(anchors[anchor], by_mail=True)
+        if not carriers:  # the region depends only on leaves that the caller never sees
+            carriers.append(self.bind(torch.empty(0, device="cpu", requires_grad=True)))
+        runner.carriers = len(carriers)
+        outputs = ", ".join(self._memory(info) for info in runner.outputs)
+        saved = ", ".join(self.values[self.partition.saved[value]] for value in runner.saved)
+        call = f"{self.bind(attach)}(({self.bind(runner)}, [{outputs}], [{saved}]), {', '.join(carriers)})"
+        names = [self.done.setdefault(key, f"t{len(self.done)}") for key in (*runner.outputs, region)]
+        self.lines.append(f"[{', '.join(names)}] = {self._with_grad(True, call)}")
+        for info in runner.outputs:
+            self._retain_grad(info)
+        return self.done[region]
+
+    def _anchor_for(self, edge: Edge) -> str | None:
+        """The anchor of the region that takes this edge's gradient by mail. None if nobody can see that gradient."""
+        if edge.node in self.region_of:
+            return self._attach(self.region_of[edge.node])
+        if self.parent and (edge.node in self.parent.region.nodes or edge in self.parent.region.exits):
+            return "parent"
+        if is_leaf(edge) and all(edge != added.edge for added in self.trace.tracer.inputs):
+            return None
+        raise Unsupported("Under create_graph, a backward uses a tensor that its own forward was not given.")
+
+
+def _in_grad_mode(enabled: bool, action: Callable[[], Any]) -> Any:
+    with torch.set_grad_enabled(enabled):
+        return action()

@@ -1,0 +1,211 @@
+"""Turns a graph into a Python function that calls its kernels and ATen operators in order.
+
+The function takes a list of inputs and empties it, and drops each tensor after its last use, so memory is released as
+the step goes. Call it through `execute`.
+"""
+
+import ctypes
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.codegen.cpu.render import render
+from foregrad.codegen.fuse import Kernel, Schedule, fuse
+from foregrad.codegen.simplify import simplify
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Scalar, Value
+from foregrad.ir.printer import Names
+from foregrad.ir.types import TensorType
+from foregrad.native.compiler import build, host_target
+from foregrad.native.threads import runtime_address
+from foregrad.runtime import support
+from foregrad.runtime.source import SourceWriter
+from foregrad.tensor_types import allocate, reinterpret, to_torch_dtype
+
+Executable = Callable[[list[Tensor]], list[Tensor]]
+log = logging.getLogger(__name__)
+
+# These bindings cost a third of a call through torch.ops, and always give a contiguous result.
+_DIRECT = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "aten.bmm.default": torch.bmm}
+
+
+def compile_graph(graph: Graph) -> Executable:
+    """`graph` must be decomposed."""
+    return _Writer(fuse(simplify(graph))).function()
+
+
+def execute(step: Executable, inputs: list[Tensor]) -> list[Tensor]:
+    """Runs a step with autograd and autocast off: what they do is in the graph already."""
+    grad_enabled = torch.is_grad_enabled()
+    torch_private.set_grad_enabled(False)
+    try:
+        with torch_private.below_autograd():
+            if not torch_private.any_autocast():
+                return step(inputs)
+            with torch_private.no_autocast():
+                return step(inputs)
+    finally:
+        torch_private.set_grad_enabled(grad_enabled)
+
+
+class _Writer(SourceWriter):
+    def __init__(self, schedule: Schedule) -> None:
+        super().__init__()
+        self.schedule = schedule
+        self.names = Names()
+        self.scope |= {"get_num_threads": torch.get_num_threads, "fail": support.raise_kernel_error}
+        self.builds: dict[str, tuple[str, int, Future[ctypes.CDLL]]] = {}
+        graph = schedule.graph
+        self.allocated: set[Value] = set()
+        rendered = {
+            id(step): render(step, host_target().vector_bytes) for step in schedule.steps if isinstance(step, Kernel)
+        }
+        self.rendered = rendered
+        self.touched = [
+            [buffer for buffer, _ in rendered[id(step)].pointers]
+            if isinstance(step, Kernel)
+            else [*map(self.root, step.inputs), *step.results]
+            for step in schedule.steps
+        ]
+        self.last_use = {value: position for position, values in enumerate(self.touched) for value in values}
+        self.last_use |= dict.fromkeys(map(self.root, graph.outputs), len(self.touched))
+        constants = (node.output for node in graph.nodes if node.op == prims.CONSTANT)
+        self.borrowed = {*graph.inputs, *constants}
+        self.read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+        # Values whose memory we address ourselves, trusting their type.
+        self.addressed = {value for node in graph.nodes if node.op in prims.ALL for value in node.inputs}
+
+    def root(self, value: Value) -> Value:
+        return self.schedule.views[value][0] if value in self.schedule.views else value
+
+    def function(self) -> Executable:
+        graph, names = self.schedule.graph, self.names
+        self.lines.append(
+            f"[{', '.join(names[value] if value in self.last_use else '_' for value in graph.inputs)}] = inputs"
+        )
+        self.lines += ["inputs.clear()", "_, threads = None, get_num_threads()"]
+        for value in graph.inputs:
+            if value in self.addressed and not value.type.dtype.is_float:
+                self.check_layout(value)  # it may be an ATen result that was saved unchecked
+        dying = defaultdict(list)
+        for value, position in self.last_use.items():
+            dying[position].append(value)
+        for position, step in enumerate(self.schedule.steps):
+            if isinstance(step, Kernel):
+                self.kernel(step)
+            else:
+                self.operator(step, position)
+            if dying[position]:
+                self.lines.append(f"del {', '.join(names[value] for value in dying[position])}")
+        for value in dict.fromkeys(graph.outputs):
+            if value in self.schedule.views:
+                self.lines.append(f"{names[value]} = {self.expression(value)}")
+        self.lines.append(f"return [{', '.join(names[value] for value in graph.outputs)}]")
+        log.debug("%s", graph)
+        step = self.define("step")
+        for name, pointers, library in self.builds.values():
+            self.scope[name] = kernel = library.result()["kernel"]
+            kernel.argtypes = [ctypes.c_void_p, ctypes.c_int, *[ctypes.c_void_p] * pointers]
+        return step
+
+    def allocation(self, type: TensorType) -> str:
+        if type.device != "cpu":
+            return f"{self.bind(allocate)}({self.bind(type)})"
+        return f"{self.bind(torch_private.empty_cpu)}({type.shape}, {type.strides}, {self.bind(to_torch_dtype(type.dtype))})"
+
+    def view(self, root: Value, type: TensorType, offset: int) -> str:
+        if type.dtype != root.type.dtype:
+            return f"{self.bind(reinterpret)}({self.names[root]}, {self.bind(type)}, {offset})"
+        return f"{self.bind(torch_private.reinterpret)}({self.names[root]}, {type.shape}, {type.strides}, {offset})"
+
+    def expression(self, item: Any) -> str:
+        if isinstance(item, Value):
+            if item not in self.schedule.views:
+                return self.names[item]
+            root, offset = self.schedule.views[item]
+            return self.view(root, item.type, offset)
+        if type(item) is tuple:
+            return f"[{', '.join(map(self.expression, item))}]"
+        return repr(item) if item is None or type(item) in (int, bool) else self.bind(item)
+
+    def kernel(self, kernel: Kernel) -> None:
+        source, pointers = self.rendered[id(kernel)]
+        if source not in self.builds:
+            self.builds[source] = f"kernel{len(self.builds)}", len(pointers), build(source)
+        for buffer, _ in pointers:
+            if buffer in kernel.stored and buffer not in self.allocated:
+                self.allocated.add(buffer)
+                self.lines.append(f"{self.names[buffer]} = {self.allocation(buffer.type)}")
+        addresses = (f"{self.names[buffer]}.data_ptr()" + f" + {offset}" * bool(offset) for buffer, offset in pointers)
+        call = f"{self.builds[source][0]}({runtime_address()}, threads, {', '.join(addresses)})"
+        self.lines.append(f"if error := {call}: fail(error)")
+
+    def writable(self, value: Value, node: Node, position: int) -> str:
+        """The value itself if nothing else will see it change, or else a copy."""
+        root = self.root(value)
+        sole_use = [*map(self.root, node.inputs)].count(root) == 1
+        if sole_use and self.last_use[root] == position and root not in self.borrowed:
+            return self.expression(value)
+        return f"{self.bind(support.duplicate)}({self.expression(value)})"
+
+    def operator(self, node: Node, position: int) -> None:
+        if node.op not in prims.ALL:
+            self.aten(node, position)
+            return
+        target, type = self.names[node.output], node.output.type
+        if node.op == prims.WRITE:
+            root, source, region, offset = node.args
+            self.lines.append(f"{target} = {self.writable(root, node, position)}")
+            self.lines.append(f"{self.view(node.output, region, offset)}.copy_({self.expression(source)})")
+        elif node.op == prims.CONSTANT:
+            self.lines.append(f"{target} = {self.bind(node.args[0])}")
+        elif node.op == prims.DUPLICATE:
+            self.lines.append(f"{target} = {self.bind(support.duplicate)}({self.expression(node.args[0])})")
+        else:  # EMPTY, or a COPY that no kernel can do
+            self.lines.append(f"{target} = {self.allocation(type)}")
+            for source in node.args:
+                call = (
+                    f"fill_({self.bind(source.value)})"
+                    if isinstance(source, Scalar)
+                    else f"copy_({self.expression(source)})"
+                )
+                self.lines.append(f"{target}.{call}")
+
+    def aten(self, node: Node, position: int) -> None:
+        outputs, arguments = list(node.outputs), dict([*enumerate(node.args), *node.kwargs.items()])
+        texts = {key: self.expression(item) for key, item in arguments.items()}
+        for key in reversed(node.writes):
+            is_list = isinstance(arguments[key], tuple)
+            copies = []
+            for value in reversed(arguments[key] if is_list else [arguments[key]]):
+                written = outputs.pop()
+                assert written
+                copies.insert(0, self.names[written])
+                self.lines.append(f"{copies[0]} = {self.writable(value, node, position)}")
+            texts[key] = f"[{', '.join(copies)}]" if is_list else copies[0]
+        listed = [text if isinstance(key, int) else f"**{{{self.bind(key)}: {text}}}" for key, text in texts.items()]
+        function = _DIRECT.get(node.op) or torch_private.callable_for(node.op, node.args)
+        call = f"{self.bind(function)}({', '.join(listed)})"
+        targets = ["_" if value is None else self.names[value] for value in outputs]
+        if not targets:
+            self.lines.append(call)
+        elif torch_private.returns_one_tensor(node.op):
+            self.lines.append(f"{targets[0]} = {call}")
+        else:
+            self.lines.append(f"[{', '.join(targets)}] = {self.bind(support.flatten)}({call})")
+        for value in outputs:
+            if value in self.read and value and node.op not in _DIRECT and not value.type.sparse:
+                self.check_layout(value)
+
+    def check_layout(self, value: Value) -> None:
+        name, type = self.names[value], value.type
+        dtype = self.bind(to_torch_dtype(type.dtype))
+        differs = f"{name} is None or {name}.stride() != {type.strides} or {name}.shape != {type.shape} or {name}.dtype is not {dtype}"
+        repair = f"{self.bind(support.conform)}({name}, {self.bind(type)}, {value in self.addressed})"
+        self.lines.append(f"if {differs}: {name} = {repair}")

@@ -1,0 +1,105 @@
+"""The callable that stands in for a user's function: it finds or compiles the variant for each call, or falls back."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.inputs import unsupported_kind
+from foregrad.capture.tracer import active_tracer
+from foregrad.errors import FallbackWarning, Unsupported, at_line
+from foregrad.ir.graph import Source
+from foregrad.runtime import trees
+from foregrad.runtime.guards import Guard, global_state
+from foregrad.runtime.options import Options
+from foregrad.runtime.tangents import is_dual
+from foregrad.runtime.variant import Request, Variant, compile_variant
+
+MAX_VARIANTS = 64
+
+
+class Compiled:
+    def __init__(
+        self, function: Callable[..., Any], options: Options, source: Source | None, watches_state: bool
+    ) -> None:
+        self.function, self.options, self.source, self.watches_state = function, options, source, watches_state
+        self.variants: dict[Hashable, list[Variant]] = {}
+        self.has_warned = False
+
+    @torch_private.hidden_from_dynamo
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = [item for item in args if isinstance(item, Tensor)]
+        arguments = None
+        if kwargs or len(tensors) != len(args):
+            arguments = trees.flatten((args, kwargs), tensors := [])
+        key = arguments, global_state()
+        for variant in self.variants.get(key, ()):
+            everything = tensors
+            if variant.state:
+                if (fetched := variant.state.fetch()) is None:
+                    continue
+                everything = tensors + fetched
+            if variant.guard(everything):
+                return self._run(variant, everything, args, kwargs)
+        if active_tracer():  # part of a larger function that is being traced
+            return self.function(*args, **kwargs)
+        if any(map(torch_private.is_zero_tensor, tensors)):
+            real = (tensor.clone() if torch_private.is_zero_tensor(tensor) else tensor for tensor in tensors)
+            return self.call(*(trees.unflatten(arguments, real) if arguments else (tuple(real), {})))
+        return self._compile_and_run(
+            key, Request(self.function, arguments, tensors, self.watches_state, self.source), args, kwargs
+        )
+
+    def _run(self, variant: Variant, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if variant.run is None:
+            return self.function(*args, **kwargs)
+        if torch_private.in_forward_mode() and any(map(is_dual, tensors)):
+            return self._fall_back(
+                self._refusal("is given a dual tensor, and forward mode is not compiled."), args, kwargs
+            )
+        results = variant.run(tensors)
+        return tuple(results) if variant.results is None else trees.unflatten(variant.results, iter(results))
+
+    def _compile_and_run(self, key: Hashable, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        reason = self._obstacle(request.tensors)
+        if reason:
+            return self._fall_back(reason, args, kwargs)
+        guard = Guard(request.tensors)
+        try:
+            variant = compile_variant(request)
+        except Unsupported as error:
+            reason, variant = error, Variant(None, guard, None)
+        if reason:  # outside the handler, so that an error in the user's code is raised on its own
+            result = self._fall_back(reason, args, kwargs)
+            self.variants.setdefault(key, []).append(variant)
+            return result
+        self.variants.setdefault(key, []).insert(0, variant)
+        return self._run(variant, request.tensors + (variant.state and variant.state.current() or []), args, kwargs)
+
+    def _obstacle(self, tensors: list[Tensor]) -> Unsupported | None:
+        if torch_private.in_func_transform():
+            return self._refusal(
+                "is called inside a torch.func transform.", "Compile the transformed function instead."
+            )
+        if torch_private.dispatch_mode_count():
+            return self._refusal("is called under a TorchDispatchMode, which must see every operator.")
+        if kind := next(filter(None, map(unsupported_kind, tensors)), None):
+            return self._refusal(f"is given {kind}, which cannot be compiled.")
+        if sum(map(len, self.variants.values())) >= MAX_VARIANTS:
+            problem = f"has been compiled {MAX_VARIANTS} times, for different shapes or constants."
+            return self._refusal(problem, "Pad to a few shapes, and pass numbers that change as tensors.")
+        return None
+
+    def _refusal(self, problem: str, remedy: str = "") -> Unsupported:
+        return Unsupported(at_line(self.source, problem, remedy))
+
+    def _fall_back(self, reason: Unsupported, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.options.fallback:
+            raise reason
+        result = self.function(*args, **kwargs)  # if eager raises too, its error is the one to show
+        if not self.has_warned:
+            self.has_warned = True
+            warnings.warn(f"foregrad runs this eagerly. {reason}", FallbackWarning, stacklevel=2)
+        return result

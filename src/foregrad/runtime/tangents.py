@@ -1,0 +1,51 @@
+"""Reduces unusual tangents to plain tensors, which is all that a compiled backward takes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from foregrad import torch_private
+from foregrad.capture.inputs import Edge, unsupported_kind
+from foregrad.errors import Unsupported
+
+Gradients = dict[Edge, Tensor]
+_REMEDY = "Call the function without foregrad where its backward is used in this way."
+
+
+def is_plain(tangent: Tensor) -> bool:
+    return not (unsupported_kind(tangent) or torch_private.is_zero_tensor(tangent) or is_dual(tangent))
+
+
+def is_dual(tensor: Tensor) -> bool:
+    return torch_private.in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def with_plain_tangents(tangents: Gradients, run: Callable[[Gradients], Gradients]) -> Gradients:
+    if any(map(torch_private.is_transformed, tangents.values())):
+        return _example_by_example(tangents, run)
+    return run({edge: _plain(tangent) for edge, tangent in tangents.items()})
+
+
+def _plain(tangent: Tensor) -> Tensor:
+    if type(tangent).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        tangent = tangent.to_dense().resolve_conj().resolve_neg()
+        tangent = tangent if type(tangent) is Tensor else tangent.as_subclass(Tensor)
+        tangent = tangent.clone() if torch_private.is_zero_tensor(tangent) else tangent
+    if not is_plain(tangent):
+        raise Unsupported(f"A compiled backward was given {unsupported_kind(tangent) or 'a dual tensor'}. {_REMEDY}")
+    return tangent
+
+
+def _example_by_example(tangents: Gradients, run: Callable[[Gradients], Gradients]) -> Gradients:
+    """A backward under vmap runs once for each example in the batch."""
+    with torch_private.outside_vmap(list(tangents.values())) as outside:
+        if outside is None:
+            raise Unsupported(f"A compiled backward was run inside a torch.func transform other than vmap. {_REMEDY}")
+        batches, rebatch = outside
+        size = max(len(batch) for batch in batches)
+        rows = zip(*(batch.expand(size, *batch.shape[1:]) for batch in batches), strict=True)
+        examples = [with_plain_tangents(dict(zip(tangents, row, strict=True)), run) for row in rows]
+        stacked = {edge: torch.stack([example[edge] for example in examples]) for edge in examples[0]}
+    return {edge: rebatch(gradient) for edge, gradient in stacked.items()}

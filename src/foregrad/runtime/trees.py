@@ -1,0 +1,104 @@
+"""Takes the tensors out of nested arguments and results, and puts them back."""
+
+import enum
+from collections.abc import Hashable, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+
+MAX_OBJECT_DEPTH = 4  # plain objects nested deeper, as in a cycle, are known only by identity
+_IMMUTABLE = (type(None), bool, int, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.layout)
+_TENSOR = "tensor"
+
+
+class Literal:
+    """A leaf that is no tensor. It equals another if the function cannot tell them apart."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.key = type(value), _snapshot(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Literal) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    @property
+    def may_hide_tensors(self) -> bool:
+        return not (callable(self.value) or isinstance(self.value, (*_IMMUTABLE, float, complex, np.generic)))
+
+
+def _snapshot(value: Any) -> Hashable:
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if isinstance(value, float | complex | np.generic | slice | torch.memory_format):
+        return repr(value)  # tells 0.0 from -0.0, and finds NaN equal to itself
+    if isinstance(value, np.ndarray):
+        return value.dtype.str, value.shape, value.tobytes()
+    if isinstance(value, set | frozenset):
+        return frozenset(map(Literal, value))
+    if hasattr(value, "__func__"):  # a bound method is a new object each time
+        return id(value.__self__), id(value.__func__)
+    return id(value)
+
+
+class Tree(NamedTuple):
+    """A structure without its tensors."""
+
+    spec: Any
+    leaves: tuple[Any, ...]  # _TENSOR, a Literal, or a plain object as its class and the Tree of its attributes
+
+    @property
+    def is_tuple_of_tensors(self) -> bool:
+        plain = torch_private.tree_flatten((0,) * len(self.leaves))[1]
+        return self.spec == plain and all(leaf is _TENSOR for leaf in self.leaves)
+
+    def literals(self) -> Iterator[Literal]:
+        for leaf in self.leaves:
+            if isinstance(leaf, Literal):
+                yield leaf
+            elif leaf is not _TENSOR:
+                yield from leaf[1].literals()
+
+
+def flatten(item: Any, tensors: list[Tensor], depth: int = 0) -> Tree:
+    """Appends the item's tensors to `tensors`."""
+    found, spec = torch_private.tree_flatten(item)
+    leaves: list[Any] = []
+    for leaf in found:
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+            leaves.append(_TENSOR)
+        elif depth < MAX_OBJECT_DEPTH and _is_plain_object(leaf):
+            leaves.append((type(leaf), flatten(vars(leaf), tensors, depth + 1)))
+        else:
+            leaves.append(Literal(leaf))
+    return Tree(spec, tuple(leaves))
+
+
+def unflatten(tree: Tree, tensors: Iterator[Tensor]) -> Any:
+    leaves = []
+    for leaf in tree.leaves:
+        if leaf is _TENSOR:
+            leaves.append(next(tensors))
+        elif isinstance(leaf, Literal):
+            leaves.append(leaf.value)
+        else:
+            leaves.append(leaf[0].__new__(leaf[0]))
+            vars(leaves[-1]).update(unflatten(leaf[1], tensors))
+    return torch_private.tree_unflatten(leaves, tree.spec)
+
+
+def _is_plain_object(item: Any) -> bool:
+    """Such as a dataclass: all that it holds is in its `__dict__`."""
+    if type(item) is SimpleNamespace:
+        return True
+    kind = type(item)
+    has_slots = any(getattr(base, "__slots__", ()) for base in kind.__mro__)
+    return kind.__new__ is object.__new__ and hasattr(item, "__dict__") and not (callable(item) or has_slots)

@@ -1,0 +1,274 @@
+"""Every private name of torch that foregrad uses, so that a new torch release touches one file."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+Operator = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Operators
+
+
+@functools.cache
+def operator_named(name: str) -> Operator:
+    namespace, packet, overload = name.split(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+
+
+def schema_of(op: Operator) -> Any:
+    return op._schema
+
+
+def bind(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by name and in schema order, with defaults filled in."""
+    return {
+        parameter.name: args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        for position, parameter in enumerate(operator_named(name)._schema.arguments)
+    }
+
+
+def callable_for(name: str, args: Sequence[Any]) -> Callable[..., Any]:
+    """A dispatch mode is shown numbers where C++ had wrapped them as tensors. Those calls need another overload."""
+    op = operator_named(name)
+    pairs = zip(op._schema.arguments, args, strict=False)
+    if any(str(parameter.type) == "Tensor" and isinstance(item, int | float | complex) for parameter, item in pairs):
+        return op.overloadpacket
+    return op._op
+
+
+def returns_one_tensor(name: str) -> bool:
+    return [str(result.type) for result in operator_named(name)._schema.returns] == ["Tensor"]
+
+
+def is_composite(op: Operator) -> bool:
+    """Whether the operator has no kernel but one that calls other operators."""
+    if not _C._dispatch_has_kernel(op.name()):
+        return False
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has("CompositeImplicitAutograd") and not any(map(has, ("CPU", "CUDA", "CompositeExplicitAutograd")))
+
+
+def call_composite(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+# Tensors
+
+empty_cpu = _C._dynamo.guards._empty_strided_cpu
+reinterpret = _C._dynamo.guards._reinterpret_tensor
+make_wrapper: Any = Tensor._make_wrapper_subclass
+as_subclass: Any = Tensor._make_subclass
+no_torch_function_override = _C._disabled_torch_function_impl
+tree_flatten, tree_unflatten = pytree.tree_flatten, pytree.tree_unflatten
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def mark_as_parameter(tensor: Tensor) -> None:
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Autograd's all-zero tensor, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
+
+
+def overrides_operators(kind: type) -> bool:
+    if kind is Tensor:
+        return False
+    dispatches = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+    return dispatches or kind.__torch_function__ is not no_torch_function_override  # type: ignore[attr-defined]
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A check, in C++, that tensors match these in class, dispatch keys, dtype, device, layout and requires_grad."""
+    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+# Modes
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Dynamo is already off, and the wrapper would import it
+
+
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+no_autocast = _C._DisableAutocast
+no_dispatch_modes = _C._DisableTorchDispatch
+no_function_modes = _C.DisableTorchFunction
+any_autocast = _C._is_any_autocast_enabled
+dispatch_mode_count = _C._len_torch_dispatch_stack
+function_mode_count = _C._len_torch_function_stack
+set_grad_enabled = _C._set_grad_enabled
+
+
+@functools.cache
+def fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+def is_data_dependent(error: Exception) -> bool:
+    from torch._subclasses import fake_tensor
+
+    return isinstance(error, fake_tensor.DataDependentOutputException | fake_tensor.DynamicOutputShapeException)
+
+
+@contextlib.contextmanager
+def marked_as_compiling() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling()` true, on which libraries skip checks that read tensors' values."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+@contextlib.contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    stack = []
+    while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+        stack.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(stack):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Like `torch.compiler.disable`, with no cost per call and no import of Dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+# Autograd
+
+current_node = _C._current_autograd_node
+current_backward_id = _C._current_graph_task_id
+next_sequence_number = _C._autograd._get_sequence_nr
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def is_python_node(node: Any) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python prologue, which serves only torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def backward_needs_everything() -> bool:
+    """False under `autograd.grad` and `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def backward_needs(node: Any) -> bool:
+    try:
+        return node is not None and _C._will_engine_execute_node(node)
+    except RuntimeError:  # raised exactly for a leaf that autograd.grad was asked about
+        return True
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Does nothing if the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
+# Transforms
+
+in_func_transform = _C._are_functorch_transforms_active
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    return _C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor)
+
+
+@contextlib.contextmanager
+def outside_vmap(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Callable[[Tensor], Tensor]] | None]:
+    """Steps out of the innermost vmap. Gives each tensor with that batch as its first dimension (of size 1 if it has
+    none), and the way back in. Gives None inside any other transform."""
+    functorch = _C._functorch
+    if not in_func_transform():  # the older vmap, behind is_grads_batched
+        level = _C._vmapmode_increment_nesting() - 1
+        _C._vmapmode_decrement_nesting()
+        unbatched = [torch._remove_batch_dim(tensor, level, 1, 0) for tensor in tensors]
+        _C._vmapmode_decrement_nesting()
+        try:
+            yield unbatched, lambda tensor: torch._add_batch_dim(tensor, 0, level)
+        finally:
+            _C._vmapmode_increment_nesting()
+        return
+    interpreter = functorch.peek_interpreter_stack()
+    if interpreter.key() != functorch.TransformType.Vmap:
+        yield None
+        return
+    level, layer = interpreter.level(), functorch.pop_dynamic_layer_stack()
+    try:
+        unbatched = [functorch._remove_batch_dim(tensor, level, 1, 0) for tensor in tensors]
+        yield unbatched, lambda tensor: functorch._add_batch_dim(tensor, 0, level)
+    finally:
+        functorch.push_dynamic_layer_stack(layer)
+
+
+# Modules
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOK_TABLES = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    return [getattr(module, name) for name in _HOOK_TABLES]
+
+
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    return [module._parameters, module._buffers, vars(module)]
