@@ -1,0 +1,1 @@
+"""The C compiler driver, its cache, and the prelude that every kernel includes."""

@@ -20,7 +20,9 @@ FG_NUMBER(i64r, i64)
     FG_INLINE v##T div_##T(v##T a, v##T b) { return a / b; } \
     FG_INLINE Bits fg_sign_##T(v##T a) { return (Bits)a & (Bits)splat_##T(-0.0f); } \
     FG_INLINE v##T abs_##T(v##T a) { return (v##T)((Bits)a & ~(Bits)splat_##T(-0.0f)); } \
-    FG_INLINE v##T copysign_##T(v##T a, v##T b) { return (v##T)((Bits)abs_##T(a) | fg_sign_##T(b)); } \
+    FG_INLINE v##T copysign_##T(v##T a, v##T b) { \
+        return (v##T)fg_select_bits((vbits)splat_##T(-0.0f), (vbits)b, (vbits)a); \
+    } \
     FG_INLINE v##T maximum_##T(v##T a, v##T b) { return where_##T(ne_##T(b, b), b, fg_at_least_##T(a, b)); } \
     FG_INLINE v##T minimum_##T(v##T a, v##T b) { return where_##T(ne_##T(b, b), b, fg_at_most_##T(a, b)); }
 FG_FLOAT(f32, vi32)

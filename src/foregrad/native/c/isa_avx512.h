@@ -47,15 +47,27 @@ FG_COMPARE(le, 0x12, 2)
 FG_COMPARE(gt, 0x1e, 6)
 FG_COMPARE(ge, 0x1d, 5)
 
+// Clang 14 and 16 can compute the wrong truth table when they fold a blend into vpternlog, so Clang is not shown one.
 #ifdef __clang__
-#define FG_BLEND(kind, mask, a, b) __builtin_ia32_select##kind##_512(mask, a, b)
+#define FG_WHERE(T, Mask, kind, instruction) \
+    FG_INLINE v##T where_##T(Mask mask, v##T a, v##T b) { \
+        v##T result; \
+        __asm__(instruction " %1, %2, %0%{%3%}" : "=v"(result) : "v"(a), "v"(b), "Yk"(mask)); \
+        return result; \
+    }
 #else
-#define FG_BLEND(kind, mask, a, b) __builtin_ia32_blendm##kind##_512_mask(b, a, mask)
+#define FG_WHERE(T, Mask, kind, instruction) \
+    FG_INLINE v##T where_##T(Mask mask, v##T a, v##T b) { return __builtin_ia32_blendm##kind##_512_mask(b, a, mask); }
 #endif
-FG_INLINE vf32 where_f32(vbool mask, vf32 a, vf32 b) { return FG_BLEND(ps, mask, a, b); }
-FG_INLINE vi32 where_i32(vbool mask, vi32 a, vi32 b) { return FG_BLEND(d, mask, a, b); }
-FG_INLINE vf64r where_f64r(vmask64 mask, vf64r a, vf64r b) { return FG_BLEND(pd, mask, a, b); }
-FG_INLINE vi64r where_i64r(vmask64 mask, vi64r a, vi64r b) { return FG_BLEND(q, mask, a, b); }
+FG_WHERE(f32, vbool, ps, "vblendmps")
+FG_WHERE(i32, vbool, d, "vpblendmd")
+FG_WHERE(f64r, vmask64, pd, "vblendmpd")
+FG_WHERE(i64r, vmask64, q, "vpblendmq")
+
+FG_INLINE vbits fg_select_bits(vbits mask, vbits a, vbits b) {
+    __asm__("vpternlogd $0xd8, %2, %1, %0" : "+v"(b) : "v"(a), "v"(mask));
+    return b;
+}
 
 FG_INLINE vbool splat_bool(_Bool value) { return -value; }
 FG_INLINE vbool first_lanes(int n) { return (1u << n) - 1; }
@@ -76,13 +88,13 @@ FG_INLINE vbool fg_mask_join(vmask64 low) { return low; }
         if (lanes * bits == 512 && FG_KNOWN(n == lanes)) return *(const vbits_unaligned *)p; \
         vbits result; \
         __asm__("vmovdqu" #bits " %1, %" width "0%{%2%}%{z%}" \
-                : "=v"(result) : "m"(*(const u##bits(*)[lanes])p), "Yk"(first_lanes(n))); \
+                : "=" FG_VECTOR(result) : "m"(*(const u##bits(*)[lanes])p), "Yk"(first_lanes(n))); \
         return result; \
     } \
     FG_INLINE void fg_store_contiguous_##bits(void *p, int n, vbits value) { \
         if (lanes * bits == 512 && FG_KNOWN(n == lanes)) *(vbits_unaligned *)p = value; \
         else __asm__("vmovdqu" #bits " %" width "1, %0%{%2%}" \
-                     : "+m"(*(u##bits(*)[lanes])p) : "v"(value), "Yk"(first_lanes(n))); \
+                     : "+m"(*(u##bits(*)[lanes])p) : FG_VECTOR(value), "Yk"(first_lanes(n))); \
     }
 FG_CONTIGUOUS(8, FG_LANES, "x")
 #if FG_PAIRED

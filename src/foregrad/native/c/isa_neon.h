@@ -32,7 +32,14 @@ FG_ASM1(vf64r, fg_widen_f32_f64, vf32, "fcvtl %0.2d, %1.2s")
 FG_ASM1(vi32, fg_shorten_i64_i32, vi64r, "xtn %0.2s, %1.2d")
 FG_ASM1(vf32, fg_shorten_f64_f32, vf64r, "fcvtn %0.2s, %1.2d")
 FG_ASM1(vi32, fg_shorten_f64_i32, vf64r, "fcvtzs %0.2d, %1.2d\n\tsqxtn %0.2s, %0.2d")
-FG_INLINE vf32 fg_shorten_i64_f32(vi64r a) FG_LANEWISE(vf32, 2, a[i])
+
+// Clang would vectorise a plain conversion by going through f64, which rounds twice.
+FG_INLINE f32 fg_round_to_f32(i64 value) {
+    f32 result;
+    __asm__("scvtf %s0, %x1" : "=w"(result) : "r"(value));
+    return result;
+}
+FG_INLINE vf32 fg_shorten_i64_f32(vi64r a) FG_LANEWISE(vf32, 2, fg_round_to_f32(a[i]))
 
 FG_ASM1(vbits, fg_high_half, vbits, "dup %0.2d, %1.d[1]")
 FG_ASM2(vbits, fg_join_halves, "zip1 %0.2d, %1.2d, %2.2d")

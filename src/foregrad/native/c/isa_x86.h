@@ -1,7 +1,12 @@
 // What AVX2 and AVX-512 spell alike. FG_HALF is the operand modifier for the low half of a register.
 #pragma once
 
+// Clang 22 applies operand modifiers wrongly to registers 16 to 31, which "x" leaves out.
+#ifdef __clang__
+#define FG_VECTOR "x"
+#else
 #define FG_VECTOR "v"
+#endif
 
 #define FG_X86_FLOAT(T, suffix) \
     FG_ASM1(v##T, sqrt_##T, v##T, "vsqrt" suffix " %1, %0") \

@@ -14,6 +14,9 @@ FG_MASKS(i32, vbool)
 FG_MASKS(f64r, vmask64)
 FG_MASKS(i64r, vmask64)
 
+// The bits of `a` where `mask` has ones, and of `b` elsewhere.
+#define fg_select_bits where_i32
+
 FG_INLINE vbool splat_bool(_Bool value) { return (vbool){0} - (i32)value; }
 FG_INLINE vbool first_lanes(int n) { return (vi32){FG_LANE_NUMBERS32} < n; }
 FG_INLINE int any_lane(vbool mask) { return fg_any64((vmask64)(mask & first_lanes(FG_LANES))); }
