@@ -81,6 +81,10 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def set_version(tensor: Tensor, version: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

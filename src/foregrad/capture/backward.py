@@ -43,7 +43,7 @@ def record_backward(
 ) -> Backward:
     """`outputs` are the storages that the caller holds."""
     memory = tracer.memory
-    with tracer.recording(Phase.BACKWARD) as nodes, undoing_writes(tracer):
+    with tracer.recording(Phase.BACKWARD) as nodes, memory.undoing_writes():
         seeds = {edge: tracer.add_input(type) for edge, type in tangents.items()}
         gradients = run_engine(tracer, region, seeds, wanted, create_graph=False)
         results = {}  # the same tensor is read once, so that it is one tensor at run time too
@@ -58,17 +58,6 @@ def record_backward(
     live = live_nodes(nodes, values)
     graph = checked(Graph(tuple(free_values(live, values)), tuple(live), tuple(values)))
     return Backward(graph, tuple(seed.value for seed in seeds.values()), tuple(gradients))
-
-
-@contextlib.contextmanager
-def undoing_writes(tracer: Tracer) -> Any:
-    """Every variant starts from memory as the forward left it."""
-    memory = tracer.memory
-    try:
-        yield
-    finally:
-        for storage, root in memory.overwritten.items():
-            storage.root = root
 
 
 def run_engine(

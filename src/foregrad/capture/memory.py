@@ -5,6 +5,8 @@ Reading a placeholder takes a view of the current root, and writing one replaces
 when it is next read, however the alias was made.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +37,18 @@ class Memory:
         self.origin = Origin()
         self.recording = 0
         self.overwritten: dict[Storage, Value] = {}  # of earlier recordings, with the root that each had
+        self.old_versions: list[tuple[Tensor, int]] = []
+
+    @contextlib.contextmanager
+    def undoing_writes(self) -> Iterator[None]:
+        """For a backward, since each variant must start from memory as the forward left it."""
+        try:
+            yield
+        finally:
+            for storage, root in self.overwritten.items():
+                storage.root = root
+            while self.old_versions:
+                torch_private.set_version(*self.old_versions.pop())
 
     def emit(self, op: str, args: tuple[Any, ...], type: TensorType, **kwargs: Any) -> Value:
         self.nodes.append(Node(op, args, (Value(type),), self.origin, kwargs))
@@ -90,6 +104,7 @@ class Memory:
             return
         if storage.recording < self.recording:
             self.overwritten.setdefault(storage, root)
+            self.old_versions.append((tensor, torch_private.version_of(tensor)))
         if tensor.is_conj() or tensor.is_neg():
             value = self._apply_lazy_bits(tensor, self.emit(prims.COPY, (value,), type.densified()))
         rearranged = type.is_dense and root.type.is_dense and type.numel == root.type.numel

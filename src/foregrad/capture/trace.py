@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.backward import Backward, record_backward, run_engine, undoing_writes
+from foregrad.capture.backward import Backward, record_backward, run_engine
 from foregrad.capture.inputs import Edge, Input, edge_of
 from foregrad.capture.memory import Storage
 from foregrad.capture.metadata import Describer, InputInfo, OutputInfo
@@ -45,7 +45,7 @@ class Trace:
         """A region's backward under `create_graph`, as a trace of its own whose inputs are the tangents. Its graphs
         also read values of this one. Also gives the exit that each of its outputs goes to."""
         tracer, memory = self.tracer, self.tracer.memory
-        with torch.enable_grad(), tracer.recording(Phase.BACKWARD) as nodes, undoing_writes(tracer):
+        with torch.enable_grad(), tracer.recording(Phase.BACKWARD) as nodes, memory.undoing_writes():
             seeds = {
                 edge: tracer.add_input(type, 0, needs_grad, False) for edge, (type, needs_grad) in tangents.items()
             }

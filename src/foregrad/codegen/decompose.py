@@ -62,13 +62,14 @@ def _is_unread(node: Node, value: Value) -> bool:
 
 def _draw_as_bool(node: Node) -> list[Node] | None:
     """A dropout mask is kept as bytes. ATen's draws depend on the tensor's layout, but not on its dtype."""
-    type = node.output.type
+    (drawn,) = node.results
+    type = drawn.type
     if not has_kernels(type) or type.dtype == BOOL:
         return None
     blank, mask = Value(type._replace(dtype=BOOL)), Value(type._replace(dtype=BOOL))
     args: Any = map_values(lambda _: blank, node.args)
     return [
         Node(prims.EMPTY, (), (blank,), node.origin),
-        Node(node.op, args, (mask,), node.origin, node.kwargs, node.writes, node.ordered),
-        Node(prims.COPY, (mask,), node.outputs, node.origin),
+        Node(node.op, args, (None, mask), node.origin, node.kwargs, node.writes, node.ordered),
+        Node(prims.COPY, (mask,), (drawn,), node.origin),
     ]
