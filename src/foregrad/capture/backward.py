@@ -26,8 +26,11 @@ from foregrad.ir.verify import checked
 @dataclass(frozen=True)
 class Backward:
     graph: Graph  # returns the gradients, then a pair for each input that it writes: that input and its new value
-    tangents: tuple[Value, ...]
+    tangents: dict[Edge, Value]
     exits: tuple[Edge, ...]  # where each gradient goes
+
+    def serves(self, tangents: Mapping[Edge, TensorType], wanted: set[Edge]) -> bool:
+        return {edge: value.type for edge, value in self.tangents.items()} == tangents and wanted >= set(self.exits)
 
 
 class _Finished(Exception):
@@ -43,21 +46,21 @@ def record_backward(
 ) -> Backward:
     """`outputs` are the storages that the caller holds."""
     memory = tracer.memory
-    with tracer.recording(Phase.BACKWARD) as nodes, memory.undoing_writes():
+    with torch.inference_mode(False), tracer.recording(Phase.BACKWARD) as nodes, memory.undoing_writes():
         seeds = {edge: tracer.add_input(type) for edge, type in tangents.items()}
         gradients = run_engine(tracer, region, seeds, wanted, create_graph=False)
-        results = {}  # the same tensor is read once, so that it is one tensor at run time too
+        results: dict[int, Value] = {}  # one tensor here is one tensor at run time
         values = [results.setdefault(id(tensor), memory.read(tensor)) for tensor in gradients.values()]
         for storage, before in memory.overwritten.items():
             owner = tracer.input_at.get(storage)
-            if owner in tracer.inputs and before is owner.live:
+            if owner and owner in tracer.inputs and before is owner.live:
                 owner.written_in_backward = True
                 values += [before, memory.read(owner.tensor)]
             elif owner or storage in outputs:
                 raise tracer.refuse("overwrites an output, or an input that the forward changed, in the backward.")
     live = live_nodes(nodes, values)
     graph = checked(Graph(tuple(free_values(live, values)), tuple(live), tuple(values)))
-    return Backward(graph, tuple(seed.value for seed in seeds.values()), tuple(gradients))
+    return Backward(graph, {edge: seed.value for edge, seed in seeds.items()}, tuple(gradients))
 
 
 def run_engine(
@@ -73,7 +76,7 @@ def run_engine(
     def after(node: Any, computed: tuple[Tensor | None, ...], received: Any) -> tuple[Tensor | None, ...]:
         passed = list(computed)
         for position, edge in enumerate(region.nodes[node]):
-            if edge in region.exits and (gradient := computed[position]) is not None:
+            if edge and edge in region.exits and (gradient := computed[position]) is not None:
                 collect(edge, gradient)
                 passed[position] = None
         pending.discard(node)
@@ -89,7 +92,10 @@ def run_engine(
         for node in pending:
             stack.callback(node.register_hook(functools.partial(after, node)).remove)
         stack.callback(setattr, tracer, "is_wanted", tracer.is_wanted)
-        tracer.is_wanted = lambda: torch_private.current_node() in region.nodes
+        # The engine may pass through other regions on its way to an exit. Their effects are not this one's.
+        others = [other.nodes for other in tracer.regions if other is not region]
+        tracer.is_wanted = lambda: not any(torch_private.current_node() in nodes for nodes in others)
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it would look for NaN in placeholders
         stack.enter_context(contextlib.suppress(_Finished))
         if roots:
             torch.autograd.grad(

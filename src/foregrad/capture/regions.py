@@ -16,6 +16,9 @@ class Region:
     nodes: dict[Any, list[Edge | None]] = field(default_factory=dict)  # with the edges that leave each; producers first
     exits: dict[Edge, int] = field(default_factory=dict)  # edges that leave the region, numbered
 
+    def contains(self, edge: Edge) -> bool:
+        return edge.node in self.nodes and edge not in self.exits
+
 
 def edges_from(node: Any) -> list[Edge | None]:
     return [None if target is None else Edge(target, index) for target, index in node.next_functions]

@@ -222,7 +222,7 @@ class Tracer(torch_private.DispatchMode):
         return tuple([self.values(part) for part in item]) if type(item) is tuple else item
 
     def write(self, tensor: Tensor, value: Value) -> None:
-        if self.is_wanted():
+        if self.memory.storage(tensor).recording == self.memory.recording or self.is_wanted():
             self.memory.write(tensor, value)
             if owner := self.input_at.get(self.memory.storage(tensor)):
                 owner.written_with_grad |= torch.is_grad_enabled()
@@ -286,7 +286,9 @@ class Tracer(torch_private.DispatchMode):
             raise NotImplementedError("it returns something other than tensors")
         types = [item if isinstance(item, TensorType) else None for item in fresh] + [*map(type_of, targets)]
         draws = facts.draws(args, kwargs)
-        ordered = (draws or not (types or writes)) and self.is_wanted()
+        # A checkpoint's replay serves every region, whichever one sets it off.
+        is_replay = draws and not self.draws.undisturbed
+        ordered = is_replay or ((draws or not (types or writes)) and self.is_wanted())
         node = Node(
             facts.name,
             inputs,

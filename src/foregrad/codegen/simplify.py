@@ -52,7 +52,7 @@ class _Simplifier:
             self.views[node.output] = root, offset
             if root in self.literals and root.type.dtype == node.output.type.dtype:
                 self.literals[node.output] = self.literals[root]
-        if not node.ordered and node.op not in _NEVER_MERGED:
+        if not (node.ordered or node.op in _NEVER_MERGED or any(value.type.sparse for value in node.results)):
             earlier = self.seen.setdefault(_key(node), node)
             if earlier is not node:
                 self.replaced.update(zip(node.results, earlier.results, strict=True))

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.backward import Backward
+from foregrad.capture.backward import Backward, record_backward
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
-from foregrad.capture.trace import Trace
+from foregrad.capture.trace import Trace, trace_backward
 from foregrad.codegen.decompose import decompose
 from foregrad.ir.graph import Graph, Value
 from foregrad.partition import Partition, backward_graph
@@ -37,11 +37,10 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True)
 class Parent:
-    """What a differentiable backward gets from its region: `saved`, then a tensor for each of `edges`, then the anchor."""
+    """A differentiable backward gets the saved values, a saved output for each of `edges`, and the anchor."""
 
     region: Region
     partition: Partition
-    saved: tuple[Value, ...]
     edges: tuple[Edge, ...]
 
 
@@ -63,7 +62,7 @@ class RegionRunner:
     ) -> None:
         self.trace, self.region, self.partition = trace, region, partition
         self.likeliest, self.compile_trace = likeliest, compile_trace
-        self.outputs = [info for info in trace.tensors if info.place and info.edge and info.edge.node in region.nodes]
+        self.outputs = [info for info in trace.metadata.tensors if info.place and info.edge and info.edge.node in region.nodes]
         self.edges = [info.edge for info in self.outputs]
         self.saved = tuple(partition.saved)
         # An output that eager saves is saved with its history, so that a second derivative passes through it.
@@ -128,22 +127,19 @@ class RegionRunner:
 
     def _final(self, seeds: Gradients, exits: set[Edge]) -> _Variant:
         types = {edge: type_of(tangent) for edge, tangent in seeds.items()}
-        likely_types, backward = self.trace.backwards.get(self.region, (None, None))
-        if backward and self.likeliest and types == likely_types and exits.issuperset(backward.exits):
-            lowered, tangents = self.likeliest, dict(zip(likely_types, backward.tangents, strict=True))
-        else:
-            backward = self.trace.backward(self.region, types, exits)
-            lowered, tangents = decompose(backward.graph), dict(zip(types, backward.tangents, strict=True))
-        graph = backward_graph(self.partition, lowered, [tangents[edge] for edge in seeds])
+        backward, lowered = self.trace.backwards.get(self.region), self.likeliest
+        if not (backward and lowered and backward.serves(types, exits)):
+            backward = record_backward(self.trace.tracer, self.region, types, exits, self.trace.metadata.storages)
+            lowered = decompose(backward.graph)
+        graph = backward_graph(self.partition, lowered, [backward.tangents[edge] for edge in seeds])
         positions = {value: position for position, value in enumerate(self.saved)}
         saved = [positions[value] for value in graph.inputs if value in positions]
         return _Variant(_with_write_back(graph, backward), backward.exits, saved)
 
     def _differentiable(self, seeds: Gradients, exits: set[Edge]) -> _Variant:
-        types = {edge: (type_of(tangent), tangent.requires_grad) for edge, tangent in seeds.items()}
-        trace, reached = self.trace.differentiable_backward(self.region, types, exits)
+        trace, reached = trace_backward(self.trace, self.region, seeds, exits)
         edges: Any = tuple(self.edges[position] for position in self.saved_outputs)
-        run = self.compile_trace(trace, Parent(self.region, self.partition, self.saved, edges))
+        run = self.compile_trace(trace, Parent(self.region, self.partition, edges))
         return _Variant(run, reached, range(len(self.saved) + len(edges) + 1))
 
 

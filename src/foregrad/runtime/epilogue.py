@@ -41,7 +41,7 @@ class _Writer(SourceWriter):
         super().__init__()
         self.trace, self.partition, self.runners, self.parent = trace, partition, runners, parent
         self.values = Names()
-        self.inputs = {info.input: info for info in trace.inputs}
+        self.inputs = {info.input: info for info in trace.metadata.inputs}
         self.done: dict[Any, str] = {}  # the variable for each tensor, finished input and region so far
         self.region_of = {node: region for region in trace.regions for node in region.nodes}
         # For each edge that some tensor of the caller's has, how to get that tensor.
@@ -49,18 +49,18 @@ class _Writer(SourceWriter):
 
     def function(self, forward: Executable) -> Callable[[list[Tensor]], list[Tensor]]:
         values, graph, parent = self.values, self.partition.forward, self.parent
-        taken = [values[info.input.value] for info in self.trace.inputs]
+        taken = [values[info.input.value] for info in self.trace.metadata.inputs]
         if parent:
             histories = [f"history{position}" for position in range(len(parent.edges))]
             self.carriers |= {edge: name.__str__ for edge, name in zip(parent.edges, histories, strict=True)}
-            taken = [*(values[value] for value in parent.saved), *histories, "parent", *taken]
+            taken = [*(values[value] for value in parent.partition.saved), *histories, "parent", *taken]
         self.lines.append(f"[{', '.join(taken)}] = inputs")
         arguments = ", ".join(values[value] for value in graph.inputs)
         results = ", ".join(values[value] for value in graph.outputs)
         self.lines.append(f"[{results}] = {self.bind(execute)}({self.bind(forward)}, [{arguments}])")
         self._find_carriers()
         # Writes come before anything is saved, since they may advance a version counter that a saved tensor shares.
-        changed = [info for info in self.trace.inputs if info.is_mutated]
+        changed = [info for info in self.trace.metadata.inputs if info.is_mutated]
         for info in changed:
             self._keep_original(info)
         for info in changed:
@@ -69,7 +69,7 @@ class _Writer(SourceWriter):
             self._attach(region)
         for info in changed:
             self._finished_input(info.input)
-        self.lines.append(f"return [{', '.join([self._tensor(info) for info in self.trace.outputs])}]")
+        self.lines.append(f"return [{', '.join([self._tensor(info) for info in self.trace.metadata.outputs])}]")
         return self.define("call")
 
     def _assign(self, key: Any, expression: str) -> str:
@@ -83,7 +83,7 @@ class _Writer(SourceWriter):
         return f"{self.bind(_in_grad_mode)}({enabled}, lambda: {expression})"
 
     def _find_carriers(self) -> None:
-        for info in self.trace.tensors:
+        for info in self.trace.metadata.tensors:
             self.carriers[info.edge] = lambda info=info: self._tensor(info)  # type: ignore[misc]
         for added, change in self.inputs.items():
             self.carriers[change.edge] = lambda added=added: self._finished_input(added)  # type: ignore[misc]

@@ -96,7 +96,7 @@ class State:
 
     def take_assignments(self) -> list[Tensor]:
         """The tensors that the function stored. They become extra results, which each call stores in turn."""
-        stored = []
+        stored, self.assigned = [], []
         for slot, old in self._changes():
             tensors: list[Tensor] = []
             trees.flatten(new := slot.table.get(slot.key), tensors)

@@ -39,87 +39,69 @@ class Request:
     caller: Source | None
 
 
-class _Attempt:
-    """One trace. `known` are the tensors that it takes, which start with the arguments; it may reach more."""
-
-    def __init__(
-        self, request: Request, known: Sequence[Tensor], wrappers: Sequence[Deduplicate | SyntheticBases]
-    ) -> None:
-        self.request, self.known = request, known
-        self.tracer, self.state = Tracer(), State()
-        function: Flat = self._call
-        for wrapper in wrappers:
-            function = wrapper.before(function)
-        try:
-            lift = self.tracer.lift
-            self.trace: Trace = trace(self.tracer, lambda: function([*map(lift, wrappers[-1].inputs)]), request.caller)
-        except BaseException:
-            self.state.undo()
-            raise
-
-    def _call(self, placeholders: list[Tensor]) -> list[Tensor]:
-        request, tracer = self.request, self.tracer
-        tracer.lifted |= {id(real): placeholder for real, placeholder in zip(self.known, placeholders, strict=True)}  # type: ignore[misc]
-        tracer.reached.clear()
-        given = placeholders[: len(request.tensors)]
-        call = trees.unflatten(request.arguments, iter(given)) if request.arguments else (given, {})
-        roots = [
-            request.function,
-            *(literal.value for literal in (request.arguments.literals() if request.arguments else ())),
-        ]
-        with self.state.watching(roots) if request.watches_state else contextlib.nullcontext(), Lifting(tracer):
-            result = request.function(*call[0], **call[1])
-        afterwards: list[Tensor] = []
-        if request.arguments and (trees.flatten(call, afterwards), [*map(id, afterwards)]) != (
-            request.arguments,
-            [*map(id, given)],
-        ):
-            raise Unsupported(at_line(request.caller, "changes a list, dict or object among its arguments."))
-        results: list[Tensor] = []
-        self.results = trees.flatten(result, results)
-        for literal in self.results.literals():
-            if literal.may_hide_tensors:
-                raise Unsupported(
-                    at_line(request.caller, f"returns a {type(literal.value).__name__}, which cannot be rebuilt.")
-                )
-        return results + self.state.take_assignments()
-
-
 def compile_variant(request: Request) -> Variant:
     find_compiler()  # a backward is built when it is first needed, which is too late to fall back
-    attempt = _Attempt(request, request.tensors, [Deduplicate(request.tensors)])
+    state = State()
     try:
-        return _compile(request, attempt)
+        return _compile(request, state)
     except BaseException:
-        attempt.state.undo()
+        state.undo()
         raise
 
 
-def _compile(request: Request, attempt: _Attempt) -> Variant:
-    tracer, state, traced = attempt.tracer, attempt.state, attempt.trace
-    assert tracer.reals is not None
-    reached = [real for real in tracer.reals if id(real) in tracer.reached]
-    tensors = [*request.tensors, *state.locate(reached)]
-    unique, guard = Deduplicate(tensors), Guard(tensors)
-    for position, (tensor, info) in enumerate(zip(unique.inputs, traced.inputs, strict=True)):
-        guard.assume(position, tensor, info.input)
-        if info.data or info.input.written_in_backward:
-            guard.written.add(position)
-    guard.overlaps = guard.find_overlaps(tensors) if guard.written else []
-    bases = SyntheticBases(unique.inputs, guard.overlaps)
+def _compile(request: Request, state: State) -> Variant:
+    traced, results = _trace(request, state, request.tensors, [Deduplicate(request.tensors)])
+    # Only now is it known which other tensors the function reaches, and which ones it writes.
+    tracer = traced.tracer
+    tensors = [*request.tensors, *state.locate(real for real in tracer.reals or () if id(real) in tracer.reached)]
+    unique, guard = Deduplicate(tensors), Guard(tensors, traced)
+    bases = SyntheticBases(unique.inputs(tensors), guard.overlaps)
     if guard.overlaps:
         state.undo()
-        attempt = _Attempt(request, tensors, [unique, bases])
-        traced = attempt.trace
+        traced, results = _trace(request, state, tensors, [unique, bases])
     if traced.regions and torch.is_inference_mode_enabled():
         raise Unsupported(at_line(request.caller, "turns grad mode on inside inference mode."))
     run = state.after(unique.after(bases.after(_setting_grad_mode(compile_trace(traced), traced))))
-    # The compiled function must not keep this call's tensors alive.
     traced.tracer.forget_reals()
-    unique.inputs = bases.inputs = []
     state.settle()
-    results = None if attempt.results.is_tuple_of_tensors else attempt.results
-    return Variant(state if request.watches_state or state.sources else None, guard, run, results)
+    is_stateful = request.watches_state or state.sources
+    return Variant(state if is_stateful else None, guard, run, None if results.is_tuple_of_tensors else results)
+
+
+def _trace(
+    request: Request, state: State, known: Sequence[Tensor], wrappers: Sequence[Deduplicate | SyntheticBases]
+) -> tuple[Trace, trees.Tree]:
+    """`known` are the tensors that the function takes, starting with its arguments. It may reach more."""
+    tracer, result_trees = Tracer(), []
+
+    def flat(placeholders: list[Any]) -> list[Tensor]:
+        tracer.lifted |= {id(real): placeholder for real, placeholder in zip(known, placeholders, strict=True)}
+        tracer.reached.clear()
+        results: list[Tensor] = []
+        result_trees.append(trees.flatten(_call(request, state, tracer, placeholders[: len(request.tensors)]), results))
+        for literal in result_trees[0].literals():
+            if literal.may_hide_tensors:
+                problem = f"returns a {type(literal.value).__name__}, which cannot be rebuilt on each call."
+                raise Unsupported(at_line(request.caller, problem, "Return tensors, or plain containers of them."))
+        return results + state.take_assignments()
+
+    function: Flat = flat
+    inputs = known
+    for wrapper in wrappers:
+        function, inputs = wrapper.before(function), wrapper.inputs(inputs)
+    return trace(tracer, lambda: function([*map(tracer.lift, inputs)]), request.caller), result_trees[0]
+
+
+def _call(request: Request, state: State, tracer: Tracer, placeholders: list[Tensor]) -> Any:
+    tree = request.arguments or trees.flatten((tuple(placeholders), {}), [])
+    args, kwargs = trees.unflatten(tree, iter(placeholders))
+    roots = [request.function, *(literal.value for literal in tree.literals())]
+    with state.watching(roots) if request.watches_state else contextlib.nullcontext(), Lifting(tracer):
+        result = request.function(*args, **kwargs)
+    afterwards: list[Tensor] = []
+    if trees.flatten((args, kwargs), afterwards) != tree or [*map(id, afterwards)] != [*map(id, placeholders)]:
+        raise Unsupported(at_line(request.caller, "changes a list, dict or object among its arguments."))
+    return result
 
 
 def _setting_grad_mode(compiled: Flat, traced: Trace) -> Flat:

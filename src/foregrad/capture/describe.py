@@ -1,0 +1,143 @@
+"""Reads a trace's metadata off its placeholders, once the function has returned."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from foregrad import torch_private
+from foregrad.capture.inputs import Edge, Input, edge_of
+from foregrad.capture.memory import Storage
+from foregrad.capture.metadata import InputInfo, Metadata, OutputInfo, OutputKind
+from foregrad.capture.overlap import overlaps_itself
+from foregrad.capture.placeholder import ViewCall
+from foregrad.capture.regions import is_leaf
+from foregrad.capture.tracer import Tracer
+from foregrad.ir import prims
+from foregrad.ir.graph import Phase, Value
+from foregrad.tensor_types import type_of
+
+
+def describe(tracer: Tracer, inputs: Sequence[Input], results: Sequence[Tensor]) -> Metadata:
+    """Call it while the tracer records, since asking a view for its history can call operators."""
+    describer = _Describer(tracer, inputs, results)
+    changes = tuple(map(describer.input, inputs))
+    outputs = tuple(map(describer.output, results))
+    tensors = [info for _, info in describer.known.values()]
+    tensors += [part for change in changes for part in (change.rebound, change.history) if part]
+    placeholders = tuple(tensor for tensor, _ in describer.known.values())
+    return Metadata(changes, outputs, tuple(tensors), frozenset(describer.storages), placeholders)
+
+
+class _Describer:
+    def __init__(self, tracer: Tracer, inputs: Sequence[Input], results: Sequence[Tensor]) -> None:
+        self.refuse, self.memory, self.phase = tracer.refuse, tracer.memory, tracer.phase
+        self.standing_for = {id(added.tensor): added for added in inputs}
+        self.owners = {added.storage: added for added in inputs}
+        visible = {id(tensor): tensor for tensor in (*results, *(added.tensor for added in inputs))}
+        counts = Counter(map(self.memory.storage, visible.values()))
+        self.shared = {storage for storage, count in counts.items() if count > 1}
+        self.known: dict[int, tuple[Tensor, OutputInfo]] = {}
+        self.storages: set[Storage] = set()
+
+    def output(self, tensor: Tensor) -> OutputInfo:
+        if id(tensor) not in self.known:
+            if torch_private.has_hooks(tensor):
+                raise self.refuse("returns a tensor that it put a hook on.", "Register the hook outside.")
+            if torch_private.in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:
+                raise self.refuse("returns a dual tensor.")
+            self.known[id(tensor)] = tensor, self._output(tensor)
+        return self.known[id(tensor)][1]
+
+    def _output(self, tensor: Tensor) -> OutputInfo:
+        info = OutputInfo(OutputKind.FRESH, type_of(tensor), edge_of(tensor), tensor.retains_grad)
+        if id(tensor) in self.standing_for:
+            return replace(info, kind=OutputKind.INPUT, input=self.standing_for[id(tensor)])
+        storage, is_lazy = self.memory.storage(tensor), tensor.is_conj() or tensor.is_neg()
+        # Nobody can tell a dense view from a fresh tensor if nothing else shows its memory.
+        is_seen_as_view = storage in self.shared or is_lazy or not info.type.is_dense
+        if storage in self.owners:
+            info = replace(info, kind=OutputKind.VIEW_OF_INPUT)
+        elif is_seen_as_view and torch_private.base_of(tensor) is not None:
+            info = replace(info, kind=OutputKind.VIEW_OF_INTERMEDIATE)
+        if is_seen_as_view and (view := self._view(tensor, info.edge)):
+            return replace(info, view=view)
+        if is_lazy:
+            raise self.refuse("returns a lazily conjugated or negated tensor.", "Call resolve_conj() on it.")
+        return replace(info, place=self._place(tensor))
+
+    def _place(self, tensor: Tensor) -> tuple[Value, int]:
+        storage = self.memory.storage(tensor)
+        if storage.root.type.sparse and self.phase == Phase.FORWARD:
+            raise self.refuse("returns a sparse tensor.")
+        self.storages.add(storage)
+        owner = self.owners.get(storage)
+        return owner.value if owner else storage.root, self.memory.offset(tensor, storage)
+
+    def _view(self, tensor: Any, edge: Edge | None) -> tuple[OutputInfo, ViewCall] | None:
+        """How to take the view again, or None if its history is not that of a view."""
+        base: Any = torch_private.base_of(tensor)
+        if base is None or _has_own_history(tensor):
+            return None
+        chain = [tensor]
+        while chain[-1] is not base and chain[-1].viewed and not _has_own_history(chain[-1]):
+            chain.append(chain[-1].viewed[0])
+        start = chain[-1]
+        if self.memory.storage(start) is not self.memory.storage(tensor) or not (start is base or start.viewed):
+            raise self.refuse("returns a view of a tensor that was then pointed at other memory.")
+        self.shared.add(self.memory.storage(tensor))  # so that each link is rebuilt as a view too
+        if not any(link.restrided for link in chain):
+            return self.output(chain[1]), tensor.viewed[1]
+        # The recorded calls no longer apply, so the view is taken in one step.
+        if start is not base or tensor.dtype != base.dtype or tensor.is_conj() or overlaps_itself(type_of(base)):
+            raise self.refuse("returns a view that cannot be rebuilt, since strides were changed in place.")
+        geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset() - base.storage_offset()
+        return self.output(base), ViewCall(None, geometry, {}, edge is not None or not base.requires_grad)
+
+    def input(self, added: Input) -> InputInfo:
+        tensor = added.tensor
+        if torch_private.has_hooks(tensor) or tensor.retains_grad:
+            raise self.refuse("puts a hook on one of its inputs, or retains its gradient.", "Do that outside.")
+        bumps_version = torch_private.version_of(tensor) != added.version
+        info = InputInfo(added, None, bumps_version, tuple(added.restrides), edge=edge_of(tensor))
+        if added.storage.root is not added.value:
+            info = replace(info, data=self._contents(added))
+        if self._is_rebound(added):
+            if added.restrides or info.data or (info.edge != added.edge):
+                raise self.refuse("points an input at other memory, and changes it in another way too.")
+            return replace(info, rebound=OutputInfo(OutputKind.FRESH, type_of(tensor), None, place=self._place(tensor)))
+        return info if info.edge == added.edge else self._with_new_edge(info)
+
+    def _contents(self, added: Input) -> Value:
+        root, type = added.storage.root, added.value.type
+        if overlaps_itself(type):
+            raise self.refuse("writes to an input whose elements share memory.")
+        has_grown = root.type.extent > type.extent
+        return root if has_grown else self.memory.emit(prims.VIEW, (root, 0), type)
+
+    def _is_rebound(self, added: Input) -> bool:
+        """By `set_` or by assigning to `.data`."""
+        tensor = added.tensor
+        if self.memory.storage(tensor) is not added.storage:
+            return True
+        has_moved = type_of(tensor) != added.value.type or self.memory.offset(tensor, added.storage) != 0
+        return has_moved and not added.restrides
+
+    def _with_new_edge(self, info: InputInfo) -> InputInfo:
+        added, edge = info.input, info.edge
+        if edge is None or is_leaf(edge):
+            return replace(info, detached=bool(added.edge and not is_leaf(added.edge)), requires_grad=edge is not None)
+        if info.data and added.written_with_grad:
+            place = info.data, self.memory.offset(added.tensor, added.storage)
+            return replace(info, history=OutputInfo(OutputKind.FRESH, type_of(added.tensor), edge, place=place))
+        if not (added.edge and added.restrides):  # repeating those gives it the same history
+            raise self.refuse("changes the history of an input without writing to it.")
+        return info
+
+
+def _has_own_history(view: Tensor) -> bool:
+    """It came out of a custom Function, or was made a leaf."""
+    return torch_private.is_python_node(view.grad_fn) or (view.grad_fn is None and edge_of(view) is not None)

@@ -1,0 +1,93 @@
+"""Finds the inputs that a write to another input would change. This runs on every call of a function that writes."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.overlap import may_overlap
+from foregrad.errors import Unsupported
+from foregrad.ir.types import TensorType
+from foregrad.tensor_types import type_of
+
+
+class Overlap(NamedTuple):
+    """Inputs that share memory, of which at least one is written."""
+
+    members: tuple[int, ...]
+    shifts: tuple[int, ...]  # of each from the first element of their base
+    base: TensorType
+    is_linked: bool  # they are views of one tensor for autograd too
+    base_member: int | None  # the one that is itself the base
+    requires_grad: bool
+
+    def base_of(self, tensors: Sequence[Tensor]) -> Tensor:
+        group = [tensors[position] for position in self.members]
+        return _autograd_base(group[0]) if self.is_linked else _span(group)
+
+
+class OverlapFinder:
+    def __init__(self, types: Sequence[TensorType], written: Collection[int], trains: bool) -> None:
+        """In training, even disjoint views of one base affect each other: they share its history and its version."""
+        self.types, self.written, self.trains = types, written, trains
+        self.extents = [type.extent * type.dtype.itemsize for type in types]
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Overlap]:
+        starts = [tensor.data_ptr() for tensor in tensors]
+        spans = [(start, start + extent) for start, extent in zip(starts, self.extents, strict=True)]
+        for position in self.written if self.trains else ():
+            if (base := torch_private.base_of(tensors[position])) is not None:
+                spans[position] = base.data_ptr(), base.data_ptr() + type_of(base).extent * base.itemsize
+        clusters: list[list[int]] = []
+        reach = 0
+        for position in sorted(range(len(spans)), key=spans.__getitem__):
+            if self.extents[position]:
+                if spans[position][0] >= reach:
+                    clusters.append([])
+                clusters[-1].append(position)
+                reach = max(reach, spans[position][1])
+
+        def clash(a: int, b: int) -> bool:
+            is_linked = self.trains and _autograd_base(tensors[a]) is _autograd_base(tensors[b])
+            return is_linked or may_overlap(self.types[a], starts[a], self.types[b], starts[b])
+
+        return sorted(
+            _overlap(tensors, sorted(cluster))
+            for cluster in clusters
+            if len(cluster) > 1 and any(clash(a, b) for a in cluster if a in self.written for b in cluster if a != b)
+        )
+
+
+def _overlap(tensors: Sequence[Tensor], members: list[int]) -> Overlap:
+    group = [tensors[position] for position in members]
+    if len({(torch_private.storage_id(tensor), tensor.dtype) for tensor in group}) > 1:
+        raise Unsupported("The function writes to an input that overlaps another of a different storage or dtype.")
+    base = _autograd_base(group[0])
+    is_linked = type_of(base).is_dense and all(_is_ordinary_view(tensor, base) for tensor in group)
+    if not is_linked:
+        if any(tensor.requires_grad for tensor in group):
+            raise Unsupported("The function writes to an input that overlaps another, and autograd does not link them.")
+        base = _span(group)
+    shifts = tuple(int(tensor.storage_offset() - base.storage_offset()) for tensor in group)
+    base_member = next((position for position in members if tensors[position] is base), None)
+    return Overlap(tuple(members), shifts, type_of(base), is_linked, base_member, base.requires_grad)
+
+
+def _autograd_base(tensor: Tensor) -> Tensor:
+    base = torch_private.base_of(tensor)
+    return tensor if base is None else base
+
+
+def _is_ordinary_view(tensor: Tensor, base: Tensor) -> bool:
+    if tensor is base:
+        return True
+    follows_base = (tensor.grad_fn is not None) == tensor.requires_grad == base.requires_grad
+    is_custom = torch_private.is_python_node(tensor.grad_fn)
+    return torch_private.base_of(tensor) is base and tensor.dtype == base.dtype and follows_base and not is_custom
+
+
+def _span(group: Sequence[Tensor]) -> Tensor:
+    start = min(int(tensor.storage_offset()) for tensor in group)
+    end = max(int(tensor.storage_offset()) + type_of(tensor).extent for tensor in group)
+    return torch_private.reinterpret(group[0], (end - start,), (1,), start - group[0].storage_offset())

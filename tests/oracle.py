@@ -1,0 +1,95 @@
+"""Eager PyTorch is the oracle: a scenario runs once plainly and once compiled, and must observe the same things."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+import foregrad
+from foregrad.codegen.fuse import Kernel
+from foregrad.runtime import executor
+
+ENTRIES = ("direct", "dynamo")
+
+
+def strict(target, entry="direct", fallback=False):
+    options = {"fallback": fallback}
+    if entry == "dynamo":
+        return torch.compile(target, backend="foregrad", options=options)
+    return (foregrad.aot_module if isinstance(target, torch.nn.Module) else foregrad.aot_function)(
+        target, options=options
+    )
+
+
+@contextlib.contextmanager
+def compiled_graphs():
+    """Collects the schedule of every graph that is compiled."""
+    schedules, fuse = [], executor.fuse
+
+    def spy(graph):
+        schedules.append(fuse(graph))
+        return schedules[-1]
+
+    with mock.patch.object(executor, "fuse", spy):
+        yield schedules
+
+
+def steps(schedule):
+    return ["kernel" if isinstance(step, Kernel) else step.op for step in schedule.steps]
+
+
+def compare(want, got, **tolerance):
+    if isinstance(want, torch.Tensor):
+        default = {"rtol": 1e-4, "atol": 1e-5} if want.dtype == torch.float32 else {}
+        torch.testing.assert_close(got.detach(), want.detach(), equal_nan=True, **(tolerance or default))
+        assert got.requires_grad == want.requires_grad
+    elif isinstance(want, dict):
+        assert list(got) == list(want)
+        compare(list(want.values()), list(got.values()), **tolerance)
+    elif isinstance(want, list | tuple):
+        for pair in zip(want, got, strict=True):
+            compare(*pair, **tolerance)
+    else:
+        assert type(got) is type(want) and got == want
+
+
+def check_scenario(scenario, entry, fallback=False, **tolerance):
+    """The scenario takes the function that compiles. Gives the graphs that were compiled."""
+    if entry == "dynamo":
+        torch.compiler.reset()
+    torch.manual_seed(0)
+    want = scenario(lambda target: target)
+    torch.manual_seed(0)
+    with compiled_graphs() as graphs:
+        got = scenario(lambda target: strict(target, entry, fallback))
+    compare(want, got, **tolerance)
+    assert graphs or fallback, "nothing was compiled"
+    return graphs
+
+
+def as_eager(scenario=None, *, entries=ENTRIES, **tolerance):
+    """Makes a test of a scenario."""
+    if scenario is None:
+        return lambda scenario: as_eager(scenario, entries=entries, **tolerance)
+
+    @pytest.mark.parametrize("entry", entries)
+    def test(entry):
+        check_scenario(scenario, entry, **tolerance)
+
+    return test
+
+
+directly = as_eager(entries=["direct"])
+
+
+def outcome(action):
+    """What an action gives, or the word "raised"."""
+    try:
+        return action()
+    except (RuntimeError, IndexError):
+        return "raised"
+
+
+def leaf(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)

@@ -1,0 +1,108 @@
+import pytest
+import torch
+import torch.nn.functional as F
+import workloads
+from oracle import ENTRIES, as_eager, check_scenario, directly, leaf, outcome, steps, strict
+from torch.autograd import grad, gradcheck, gradgradcheck
+
+FUNCTIONS = {
+    "pointwise": lambda x, w: (x * w).tanh() * F.silu(x) + F.gelu(w),
+    "matrix product": lambda x, w: (x @ w.t()).sigmoid() @ w,
+    "softmax": lambda x, w: (x * w).softmax(-1),
+    "layer norm": lambda x, w: F.layer_norm(x, (3,), w[0], w[1]),
+    "batch norm": lambda x, w: F.batch_norm(x, None, None, w[0], w[1], training=True),
+    "cross-entropy": lambda x, w: F.cross_entropy(x * w, torch.tensor([0, 2, 1])),
+    "chained outputs": lambda x, w: ((h := (x * w).exp()), h[0], (h * x).sum(), w.cos()),
+    "writes and views": lambda x, w: (x * 1).t()[1:].mul_(w[:2]).sin(),
+    "convolution": lambda x, w: F.conv1d(x[None], w[..., None]).pow(3),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_gradcheck_and_gradgradcheck(name):
+    function, inputs = strict(FUNCTIONS[name]), [leaf(3, 3, dtype=torch.float64) for _ in range(2)]
+    assert gradcheck(function, inputs, check_batched_grad=True)
+    assert gradgradcheck(function, inputs)
+
+
+@as_eager
+def test_five_orders(wrap):
+    x = leaf(3, dtype=torch.float64)
+    derivatives = [wrap(lambda x: (2 * x).sin() * x.exp())(x)]
+    for _ in range(5):
+        derivatives += grad(derivatives[-1].sum(), x, create_graph=True)
+    return derivatives
+
+
+@as_eager
+def test_a_penalty_reaches_an_output_that_its_gradient_was_computed_from(wrap):
+    x = leaf(3)
+    y = wrap(lambda x: (x * 2).tanh())(x)
+    (slope,) = grad(y.sum(), x, create_graph=True)
+    return grad(slope.square().sum(), (y, x))
+
+
+@as_eager
+def test_a_gradient_that_is_constant_has_no_history(wrap):
+    x = leaf(3)
+    return grad(wrap(lambda x: (x * 3).sum())(x), x, create_graph=True)
+
+
+@as_eager
+def test_a_second_derivative_that_does_not_exist_raises_only_when_it_is_needed(wrap):
+    x = leaf(4, 2)
+    (slope,) = grad(wrap(lambda x: F.pdist(x).sum())(x), x, create_graph=True)
+    return slope.detach(), outcome(slope.sum().backward)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3 * ctx.saved_tensors[0] ** 2
+
+
+def second_derivative(function):
+    x = leaf(3)
+    return grad(grad(function(x).sum(), x, create_graph=True)[0].sum(), x)
+
+
+@directly
+def test_second_derivative_of_a_custom_function(wrap):
+    return second_derivative(wrap(lambda x: Cube.apply(x.sin()) + x * x))
+
+
+def test_behind_dynamo_a_custom_function_has_no_second_derivative_until_it_is_allowed_in_the_graph():
+    with pytest.raises(RuntimeError, match="allow_in_graph"):
+        second_derivative(strict(lambda x: Cube.apply(x) + x * x, "dynamo"))
+    allowed = torch.compiler.allow_in_graph(type("AllowedCube", (Cube,), {}))
+    check_scenario(lambda wrap: second_derivative(wrap(lambda x: allowed.apply(x) + x * x)), "dynamo")
+
+
+def pinn_gradients(loss, model, points):
+    loss.backward()
+    return loss, points.grad, [parameter.grad for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_pinn_compiled_whole(entry):
+    def scenario(wrap):
+        model, (points,) = workloads.pinn()
+        return pinn_gradients(wrap(model)(points), model, points)
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        assert len(check_scenario(scenario, entry, rtol=1e-4, atol=1e-8)) == 2
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_pinn_with_only_the_network_compiled(entry):
+    def scenario(wrap):
+        model, (points,) = workloads.pinn()
+        return pinn_gradients(workloads.burgers_residual(wrap(model.model), points), model, points)
+
+    graphs = check_scenario(scenario, entry, rtol=1e-4, atol=1e-8)
+    assert sum("kernel" in steps(graph) for graph in graphs) >= 6  # a forward and a backward at each of three orders

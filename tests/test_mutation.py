@@ -1,0 +1,251 @@
+"""Writes to inputs, and inputs and outputs that share memory."""
+
+import pytest
+import torch
+from oracle import as_eager, directly, leaf, outcome, strict
+from torch import nn
+
+
+def layout(tensor):
+    return tuple(tensor.shape), tensor.stride(), tensor.requires_grad, tensor.is_leaf
+
+
+@as_eager
+def test_gradient_flows_through_a_write_to_a_view(wrap):
+    def function(h, w):
+        h[:, 1].mul_(w).sin_()
+        return h.sum(0)
+
+    x, w = leaf(3, 2), leaf(3)
+    h = x * 1
+    result = wrap(function)(h, w)
+    return result, h, torch.autograd.grad(result.square().sum() + h.prod(), (x, w))
+
+
+@as_eager
+def test_a_written_input_that_is_a_view_updates_its_base(wrap):
+    x, w = leaf(4, 3), leaf(3)
+    base = x * 1
+    wrap(lambda part, w: part.mul_(w).relu_())(base[::2], w)
+    return base, torch.autograd.grad(base.square().sum(), (x, w))
+
+
+@as_eager
+def test_a_write_gives_a_plain_input_history(wrap):
+    buffer, w = torch.ones(3), leaf(3)
+    wrap(lambda buffer, w: buffer.add_(w.exp()))(buffer, w)
+    return buffer, torch.autograd.grad(buffer.sum(), w)
+
+
+@as_eager
+def test_gradient_of_an_output_by_a_written_input(wrap):
+    def function(h):
+        before = h.clone().sin()
+        h.mul_(3)
+        return (h.cos() + before).sum()
+
+    x = leaf(3)
+    h = x * 1
+    return torch.autograd.grad(wrap(function)(h), (h, x))
+
+
+@directly
+def test_version_counters_advance_only_where_eager_advances_them(wrap):
+    def function(plain, hidden, read):
+        plain[0] = 1
+        hidden.data.mul_(read)
+
+    tensors = [torch.ones(2) * 2 for _ in range(3)]
+    wrap(function)(*tensors)
+    return tensors, [tensor._version > 0 for tensor in tensors]
+
+
+@as_eager
+def test_an_input_that_eager_does_not_save_may_be_overwritten(wrap):
+    w, x = leaf(3), torch.randn(3)
+    loss = wrap(lambda w, x: (w + x).sin().sum() + (w * (x * 2)).sum())(w, x)
+    x.zero_()
+    return torch.autograd.grad(loss, w)
+
+
+@as_eager
+def test_an_output_that_eager_does_not_save_may_be_overwritten(wrap):
+    def function(w):
+        h = w.cumsum(0)
+        return h, (h + 1).sin().sum()
+
+    w = leaf(3)
+    h, loss = wrap(function)(w)
+    h.mul_(5)
+    return torch.autograd.grad(loss + h.sum(), w)
+
+
+@as_eager
+def test_overwriting_what_eager_saves_is_an_error(wrap):
+    w, x = leaf(3), torch.randn(3)
+    product, power = wrap(lambda w, x: (w * x, w.exp().view(3, 1)))(w, x)
+    x.zero_()
+    power.detach().zero_()
+    return outcome(lambda: product.sum().backward()), outcome(lambda: power.sum().backward())
+
+
+@pytest.mark.filterwarnings("error::foregrad.FallbackWarning")
+@pytest.mark.parametrize("make", [lambda: leaf(3), lambda: leaf(3)[:2]], ids=["leaf", "view of a leaf"])
+def test_a_write_to_a_leaf_raises_as_in_eager(make):
+    tensor = make()
+    before = tensor.detach().clone()
+    with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
+        strict(lambda x: x.add_(1), fallback=True)(tensor)
+    assert torch.equal(tensor, before)
+
+
+@directly
+def test_restriding_and_writing_an_input_with_history(wrap):
+    def function(h):
+        early = h * 2
+        h.t_().unsqueeze_(0).mul_(3)
+        return early
+
+    x = leaf(2, 3)
+    h = x + 1
+    early = wrap(function)(h)
+    return h, layout(h), torch.autograd.grad(early.sin().sum() + h[0, 2].sum(), x)
+
+
+@directly
+def test_changing_whether_inputs_require_grad(wrap):
+    def function(cut, marked):
+        used = cut * 2
+        cut.detach_()
+        return used + cut * marked.requires_grad_()
+
+    x, marked = leaf(3), torch.randn(3)
+    cut = x * 3
+    wrap(function)(cut, marked).sum().backward()
+    return layout(cut), layout(marked), x.grad, marked.grad
+
+
+@as_eager
+def test_outputs_keep_their_identity(wrap):
+    def function(x):
+        y = x + 1
+        return x, y, y, x.contiguous()
+
+    x = leaf(3)
+    same, first, second, also_same = wrap(function)(x)
+    return same is x, also_same is x, first is second
+
+
+@as_eager
+def test_a_view_of_an_input_can_be_written_afterwards(wrap):
+    x = leaf(2, 3)
+    h = x * 1
+    row, _ = wrap(lambda h: (h.t()[1], h + 1))(h)
+    row.mul_(4)
+    return h, layout(row), torch.autograd.grad(h.square().sum(), x)
+
+
+@as_eager
+def test_gradient_by_a_returned_view(wrap):
+    def function(x):
+        hidden = x.sin()
+        first = hidden[:, 0]
+        return hidden, first, first.square().sum() + hidden.sum()
+
+    x = leaf(2, 3)
+    hidden, first, loss = wrap(function)(x)
+    return torch.autograd.grad(loss, (first, hidden, x))
+
+
+@as_eager
+def test_pieces_of_a_split_share_memory_and_refuse_writes(wrap):
+    x = leaf(4, 2)
+    top, bottom = wrap(lambda x: (x * 2).chunk(2))(x)
+    shared = top.untyped_storage().data_ptr() == bottom.untyped_storage().data_ptr()
+    return shared, torch.autograd.grad((top * bottom).sum(), x), outcome(lambda: top.mul_(2))
+
+
+@as_eager
+def test_a_copy_that_changes_nothing_is_still_a_copy(wrap):
+    x = torch.ones(2, 2)
+    results = wrap(lambda x: (x.clone(), x * 1, x.t().clone(), torch.tensor([1.0, 2.0])))
+    for _ in range(2):
+        outputs = results(x)
+        for position, output in enumerate(outputs):
+            output.add_(position + 1)
+    return x, outputs
+
+
+@as_eager
+def test_equal_gradients_do_not_share_memory(wrap):
+    a, b, x = leaf(4), leaf(4), torch.randn(20, 4)
+    wrap(lambda a, b, x: ((x + a) + (x + b)).sin().sum())(a, b, x).backward()
+    a.grad.zero_()
+    return a.grad, b.grad
+
+
+@as_eager
+def test_one_tensor_given_twice_and_then_two_tensors(wrap):
+    def function(a, b):
+        a.mul_(2)
+        return a + b
+
+    function, x = wrap(function), leaf(3)
+    h = x * 1
+    results = function(h, h), function(x * 1, x * 1)
+    return results, torch.autograd.grad(sum(results).sum() + h.sum(), x)
+
+
+@as_eager
+def test_overlapping_views_with_history_at_changing_offsets(wrap):
+    def function(a, b):
+        a.mul_(3)
+        return a, (b * b).sum()
+
+    function, seen = wrap(function), []
+    for shift in (1, 2, 3, 0):
+        x = leaf(6)
+        base = x * 1
+        a = base[:3]
+        same, loss = function(a, base[shift : shift + 3])
+        seen.append((same is a, base, loss, torch.autograd.grad(loss + base.sum(), x)))
+    return seen
+
+
+@directly
+def test_an_argument_that_overlaps_a_closure(wrap):
+    state = torch.arange(4.0)
+    function = wrap(lambda x: x.add_(1).sum() + state.sum())
+    return function(torch.ones(2)), function(state[1:3]), function(state.detach()[2:]), function(state), state
+
+
+@as_eager
+def test_interleaved_inputs_that_do_not_overlap(wrap):
+    base = torch.arange(8.0)
+    return wrap(lambda even, odd: even.add_(odd) * odd)(base[::2], base[1::2]), base
+
+
+@directly
+def test_as_strided_follows_the_offset_of_each_call(wrap):
+    base = torch.arange(8.0)
+    function = wrap(lambda x: x.as_strided((2,), (1,), 3) * 2)
+    return function(base[1:6]), function(base[2:7])
+
+
+@directly
+def test_a_module_that_assigns_its_state(wrap):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.hidden = nn.Linear(2, 2), None
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += 1
+            self.hidden = self.cell(x if self.hidden is None else x + self.hidden).tanh()
+            return self.hidden.sum()
+
+    module = Recurrent()
+    function = wrap(module)
+    loss = sum(function(torch.ones(2)) for _ in range(4))
+    return module.hidden, module.calls, torch.autograd.grad(loss, module.cell.weight)

@@ -1,0 +1,117 @@
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import ENTRIES, check_scenario, compiled_graphs, leaf, steps, strict
+from torch.utils.checkpoint import checkpoint
+
+from foregrad.ir.graph import Phase
+from foregrad.partition import default_partition
+from foregrad.runtime import program
+
+
+def saved_by(function, *inputs):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        function(*inputs)
+    return [tensor for tensor in saved if tensor.numel()]
+
+
+def double_cosine(a, b, c):
+    return (a + b + c).cos().cos()
+
+
+def test_min_cut_saves_one_tensor_where_eager_saves_two():
+    inputs = leaf(64), leaf(64), leaf(64)
+    (saved,) = saved_by(strict(double_cosine), *inputs)
+    torch.testing.assert_close(saved, sum(inputs))
+    assert len(saved_by(double_cosine, *inputs)) == 2
+
+
+def test_default_partition_saves_what_eager_saves():
+    def scenario(wrap):
+        inputs = leaf(64), leaf(64), leaf(64)
+        function = wrap(double_cosine)
+        return len(saved_by(function, *inputs)), torch.autograd.grad(function(*inputs).sum(), inputs)
+
+    with mock.patch.object(program, "min_cut_partition", default_partition):
+        check_scenario(scenario, "direct")
+
+
+def test_the_joint_graph_is_tagged_by_phase():
+    with mock.patch.object(program, "min_cut_partition", wraps=default_partition) as partition:
+        strict(torch.sin)(leaf(3))
+    (joint,) = partition.call_args.args
+    assert [(node.op, node.origin.phase) for node in joint.graph.nodes] == [
+        ("prim.sin", Phase.FORWARD),
+        ("prim.cos", Phase.BACKWARD),
+        ("prim.mul", Phase.BACKWARD),
+    ]
+
+
+def test_a_dropout_mask_is_saved_as_bytes():
+    (saved,) = saved_by(strict(lambda x: F.dropout(x, 0.5)), leaf(64))
+    assert saved.dtype == torch.bool
+
+
+def test_with_nothing_to_differentiate_nothing_is_saved():
+    with compiled_graphs() as graphs:
+        assert saved_by(strict(double_cosine), *torch.randn(3, 8)) == []
+        with torch.no_grad():
+            assert strict(double_cosine)(leaf(8), leaf(8), leaf(8)).grad_fn is None
+    assert [len(graph.graph.outputs) for graph in graphs] == [1, 1]
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_checkpoint_regions_are_computed_again(entry):
+    def blocks(x, w):
+        for _ in range(3):
+            x = checkpoint(lambda h: (h @ w).sin() @ w.t(), x, use_reentrant=False)
+        return x.sum()
+
+    def scenario(wrap):
+        x, w = leaf(5, 4), leaf(4, 9)
+        function = wrap(blocks)
+        wide = [tensor for tensor in saved_by(function, x, w) if tensor.shape == (5, 9)]
+        return wide, torch.autograd.grad(function(x, w), (x, w))
+
+    forward, backward = check_scenario(scenario, entry)
+    assert steps(backward).count("aten.mm.default") == 2 * steps(forward).count("aten.mm.default") + 3
+
+
+alive_when_called = []
+saved_storages = []
+
+
+@torch.library.custom_op("foregrad_tests::count_alive", mutates_args=())
+def count_alive(x: torch.Tensor) -> torch.Tensor:
+    alive_when_called.append(sum(storage() is not None for storage in saved_storages))
+    return x.clone()
+
+
+count_alive.register_fake(torch.empty_like)
+count_alive.register_autograd(lambda ctx, gradient: count_alive(gradient))
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_saved_tensors_are_released_as_backward_goes(retain_graph):
+    def layers(x):
+        for _ in range(4):
+            x = count_alive(x).cumsum(0).sin()
+        return x.sum()
+
+    def remember(tensor):
+        if tensor.numel():
+            saved_storages.append(weakref.ref(tensor.untyped_storage()))
+        return tensor.detach()
+
+    saved_storages.clear()
+    with torch.autograd.graph.saved_tensors_hooks(remember, lambda tensor: tensor):
+        loss = strict(layers)(leaf(8))
+    gc.collect()
+    alive_when_called.clear()
+    loss.backward(retain_graph=retain_graph)
+    assert alive_when_called == ([4, 4, 4, 4] if retain_graph else [3, 2, 1, 0])

@@ -1,0 +1,99 @@
+"""Generated programs agree with eager. `make fuzz` runs 10,000 of each kind."""
+
+import itertools
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, reject, seed, settings
+from oracle import compare, outcome, strict
+from programs import pointwise_and_reductions, views_and_writes
+
+from foregrad.errors import Unsupported
+
+SEEDS, EXAMPLES = (range(20), 500) if os.environ.get("FOREGRAD_TEST_FULL") else (range(1), 60)
+# A program that is refused for one of these reasons runs eagerly, and does not count as an example.
+KNOWN_REFUSALS = (
+    "memory that it also reads",
+    "elements share memory",
+    "an input that overlaps another",
+    "modified by an inplace operation",
+    "modified inplace",
+)
+
+
+def for_all(programs, shard, check):
+    run = settings(
+        max_examples=EXAMPLES,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, Phase.shrink],
+    )
+    seed(shard)(run(given(programs)(check)))()
+
+
+def gradients(tensors, leaves):
+    generator = torch.Generator().manual_seed(1)
+    tensors = [tensor for tensor in tensors if tensor.grad_fn]
+    tangents = [(torch.randint(-4, 5, tensor.shape, generator=generator) / 4).to(tensor.dtype) for tensor in tensors]
+    return torch.autograd.grad(tensors, leaves, tangents, materialize_grads=True) if tensors else ()
+
+
+def strides(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def observe_memory(program, wrap):
+    function, arguments, leaves, scope = program.start()
+    bases = [tensor for name, tensor in scope.items() if name.startswith("base")]
+    tensors = [*wrap(function)(*arguments), *arguments, *bases]
+    pairs = list(itertools.combinations(tensors, 2))
+    seen = {
+        "values": [tensor.detach().clone() for tensor in tensors],
+        "layouts": [(strides(tensor), tensor.requires_grad) for tensor in tensors],
+        "identical": [a is b for a, b in pairs],
+        "shared": [a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() for a, b in pairs],
+    }
+    grads = outcome(lambda: gradients(tensors, leaves))
+    tensors[0].detach().fill_(9)
+    return seen | {"after a write": [tensor.detach() for tensor in tensors]}, grads
+
+
+def check_memory(program):
+    want, want_grads = observe_memory(program, lambda function: function)
+    try:
+        got, got_grads = observe_memory(program, strict)
+    except Unsupported as error:
+        if any(reason in str(error) for reason in KNOWN_REFUSALS):
+            reject()
+        raise
+    compare(want, got)
+    compare(want_grads, got_grads)
+
+
+def observe_numbers(program, wrap, dtype=None):
+    function, arguments, leaves, _ = program.start(dtype)
+    results = wrap(function)(*arguments)
+    return results, gradients(results, leaves)
+
+
+def check_numbers(program):
+    results, grads = observe_numbers(program, lambda function: function)
+    got_results, got_grads = observe_numbers(program, strict)
+    assert [strides(tensor) for tensor in got_results] == [strides(tensor) for tensor in results]
+    truths = itertools.chain(*observe_numbers(program, lambda function: function, torch.float64))
+    for want, got, truth in zip([*results, *grads], [*got_results, *got_grads], truths, strict=True):
+        # Sums are taken in another order, so the bound follows the largest element and eager's own error.
+        scale, eager_error = max(1, truth.abs().max().item()), (want - truth).abs().max().item()
+        compare(want, got, rtol=0, atol=4 * eager_error + 256 * torch.finfo(want.dtype).eps * scale)
+
+
+@pytest.mark.parametrize("shard", SEEDS)
+def test_views_writes_and_aliased_inputs(shard):
+    for_all(views_and_writes(), shard, check_memory)
+
+
+@pytest.mark.parametrize("shard", SEEDS)
+def test_pointwise_work_broadcasts_and_reductions(shard):
+    for_all(pointwise_and_reductions(), shard, check_numbers)

@@ -1,0 +1,17 @@
+import pytest
+from oracle import ENTRIES, check_scenario
+from reported_cases import BROKEN_BY_DYNAMO, CASES
+
+import foregrad
+
+FALL_BACK = {"dual_input_keeps_tangent", "wrapper_subclass_with_plain_tangent", "masked_rows_and_item"}
+RUNS = [(name, entry) for name in CASES for entry in ENTRIES if entry == "direct" or name not in BROKEN_BY_DYNAMO]
+
+
+@pytest.mark.parametrize(("name", "entry"), RUNS)
+def test_case(name, entry):
+    if name not in FALL_BACK:
+        check_scenario(CASES[name], entry)
+        return
+    with pytest.warns(foregrad.FallbackWarning):
+        check_scenario(CASES[name], entry, fallback=True)
