@@ -82,7 +82,18 @@ class Draft:
         return self.program
 
 
-ARGUMENT_VIEWS = ["{}", "{}", "{}.t()", "{}[1:]", "{}[:3]", "{}[:, ::2]", "{}[1]", "{}[:, 2]", "{}.view(2, 8)", "{}[1:, 1:]"]
+ARGUMENT_VIEWS = [
+    "{}",
+    "{}",
+    "{}.t()",
+    "{}[1:]",
+    "{}[:3]",
+    "{}[:, ::2]",
+    "{}[1]",
+    "{}[:, 2]",
+    "{}.view(2, 8)",
+    "{}[1:, 1:]",
+]
 VIEWS = [
     *("{a}.transpose(0, {d})", "{a}.select({d}, {i})", "{a}.narrow({d}, 1, 2)", "{a}[::2]", "{a}.view(-1)"),
     *("{a}.reshape(2, -1)", "{a}.unsqueeze({d})", "{a}.squeeze()", "{a}.diagonal()", "{a}.detach()", "{a}.flatten()"),

@@ -63,7 +63,12 @@ def test_unusual_tangents(wrap):
     x = leaf(3, 3)
     first, second = wrap(lambda x: (x.sin(), x * x))(x)
     shared, (zero,) = torch.randn(3, 3), torch.autograd.grad(x.sgn().sum(), x)
-    pairs = (shared, shared), (x.detach(), shared.t()), (torch._neg_view(shared), torch.ones(()).expand(3, 3)), (zero, shared)
+    pairs = (
+        (shared, shared),
+        (x.detach(), shared.t()),
+        (torch._neg_view(shared), torch.ones(()).expand(3, 3)),
+        (zero, shared),
+    )
     return [torch.autograd.grad((first, second), x, pair, retain_graph=True) for pair in pairs]
 
 
@@ -260,4 +265,6 @@ def test_one_checkpoint_that_spans_several_outputs(wrap):
 def test_anomaly_detection_sees_the_compiled_backward(wrap):
     x = torch.zeros(2, requires_grad=True)
     with torch.autograd.set_detect_anomaly(True):
-        return [outcome(lambda f=f: torch.autograd.grad(wrap(f)(x).sum(), x)) for f in (torch.sin, lambda t: t.sqrt() * t)]
+        return [
+            outcome(lambda f=f: torch.autograd.grad(wrap(f)(x).sum(), x)) for f in (torch.sin, lambda t: t.sqrt() * t)
+        ]

@@ -74,7 +74,9 @@ def test_training_flags_hooks_and_freezing_are_guarded(wrap):
     seen.append(function(x))
     with net[0].register_forward_hook(lambda module, args, result: result * 2):
         seen.append(function(x))
-    with nn.modules.module.register_module_forward_pre_hook(lambda module, args: (args[0] + 1,) if module is net else None):
+    with nn.modules.module.register_module_forward_pre_hook(
+        lambda module, args: (args[0] + 1,) if module is net else None
+    ):
         seen.append(function(x))
     net.requires_grad_(False)
     return seen, function(x)
@@ -138,7 +140,7 @@ def test_a_copied_module_uses_its_own_parameters():
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="no option 'falback'. Did you mean 'fallback'"):
+    with pytest.raises(ValueError, match=r"no option 'falback'\. Did you mean 'fallback'"):
         foregrad.aot_function(torch.sin, options={"falback": False})
     with pytest.raises(TypeError, match="must be a bool"):
         foregrad.aot_function(torch.sin, options={"fallback": "no"})

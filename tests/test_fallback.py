@@ -106,7 +106,9 @@ def test_a_changed_argument_list_falls_back():
 
 def test_an_outer_transform_falls_back():
     with pytest.warns(foregrad.FallbackWarning, match="torch.func"):
-        check_scenario(lambda wrap: torch.vmap(torch.func.grad(wrap(torch.sin)))(torch.ones(3)), "direct", fallback=True)
+        check_scenario(
+            lambda wrap: torch.vmap(torch.func.grad(wrap(torch.sin)))(torch.ones(3)), "direct", fallback=True
+        )
 
 
 def test_a_placeholder_that_escapes_explains_itself():

@@ -55,7 +55,9 @@ def test_one_kernel_each_way(name):
 
 
 def test_views_are_no_steps():
-    forward, backward = train(lambda x, w: x.flatten(0, 1)[8:].t().t() @ w.t(), lambda: rows().detach(), lambda: leaf(5, 100))
+    forward, backward = train(
+        lambda x, w: x.flatten(0, 1)[8:].t().t() @ w.t(), lambda: rows().detach(), lambda: leaf(5, 100)
+    )
     assert forward == backward == ["aten.mm.default"]
 
 

@@ -51,4 +51,8 @@ def test_the_graph_is_pure():
         return [x.relu_().clone()]
 
     operators = {node.op for node in traced(function, torch.ones(2, 3)).forward.nodes}
-    assert {op for op in operators if op.startswith("aten")} == {"aten.add.Tensor", "aten.relu.default", "aten.clone.default"}
+    assert {op for op in operators if op.startswith("aten")} == {
+        "aten.add.Tensor",
+        "aten.relu.default",
+        "aten.clone.default",
+    }

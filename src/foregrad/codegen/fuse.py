@@ -36,6 +36,9 @@ class Schedule:
     steps: tuple[Kernel | Node, ...]
     views: dict[Value, tuple[Value, int]]
 
+    def root(self, value: Value) -> Value:
+        return self.views[value][0] if value in self.views else value
+
 
 @dataclass(eq=False)
 class _Group:
@@ -167,7 +170,7 @@ class _Fuser:
             if group.node:
                 needed.update(map(self.root, group.node.inputs))
             elif group.nest:
-                needed.update(_reads(group.nest))
+                needed.update(group.nest.reads)
         # Each step runs as soon as what it reads is ready and its turn in the program has come.
         position = {group: index for index, group in enumerate(groups)}
         waiting = {group: len(group.before) for group in groups}
@@ -193,15 +196,10 @@ def _access_to(nest: Nest, buffer: Value) -> Access:
     return next(access for access in accesses if access.buffer is buffer)
 
 
-def _reads(nest: Nest) -> set[Value]:
-    read = {access.buffer for member in nest.members for access in member.accesses if access.buffer}
-    return read.difference(member.result.buffer for member in nest.members)
-
-
 def _reads_are_bounded(nest: Nest) -> bool:
     if len(nest.members) < MAX_LARGE_READS:
         return True
-    sizes = [buffer.type.nbytes for buffer in _reads(nest)]
+    sizes = [buffer.type.nbytes for buffer in nest.reads]
     return len(sizes) <= MAX_BUFFERS and sum(sizes) <= max(FREE_READ_BYTES, MAX_LARGE_READS * max(sizes, default=0))
 
 

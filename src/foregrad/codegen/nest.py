@@ -6,6 +6,7 @@ that. Two nests merge by splitting their axes until a buffer that both touch is 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -46,6 +47,12 @@ class Nest(NamedTuple):
     @property
     def axes(self) -> Axes:
         return (1 << len(self.sizes)) - 1
+
+    @property
+    def reads(self) -> set[Value]:
+        """The buffers that it takes from memory."""
+        read = {access.buffer for member in self.members for access in member.accesses if access.buffer}
+        return read.difference(member.result.buffer for member in self.members)
 
     def size(self, axes: Axes) -> int:
         return math.prod(size for axis, size in enumerate(self.sizes) if axes >> axis & 1)
@@ -160,7 +167,7 @@ def _pair(
     if our_starts[-1] != their_starts[-1]:
         return None
     cuts, pieces, i, j = sorted({*our_starts, *their_starts}), [], 0, 0
-    for low, high in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+    for low, high in itertools.pairwise(cuts):
         if high % low:
             return None
         i += our_starts[i + 1] == low

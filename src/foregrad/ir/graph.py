@@ -53,7 +53,7 @@ class Node:
     op: str  # "aten.add.Tensor" for a dispatcher operator, "prim.add" for one of ours
     args: tuple[Any, ...]  # values, literals, and tuples of either
     outputs: tuple[Value | None, ...]
-    origin: Origin = Origin()
+    origin: Origin = field(default_factory=Origin)
     kwargs: Mapping[str, Any] = field(default_factory=lambda: MappingProxyType({}))
     # Positions or names of arguments that the operator overwrites. It is given copies, which end `outputs`.
     writes: tuple[int | str, ...] = ()

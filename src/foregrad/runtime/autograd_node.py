@@ -62,7 +62,9 @@ class RegionRunner:
     ) -> None:
         self.trace, self.region, self.partition = trace, region, partition
         self.likeliest, self.compile_trace = likeliest, compile_trace
-        self.outputs = [info for info in trace.metadata.tensors if info.place and info.edge and info.edge.node in region.nodes]
+        self.outputs = [
+            info for info in trace.metadata.tensors if info.place and info.edge and info.edge.node in region.nodes
+        ]
         self.edges = [info.edge for info in self.outputs]
         self.saved = tuple(partition.saved)
         # An output that eager saves is saved with its history, so that a second derivative passes through it.

@@ -6,7 +6,6 @@ the step goes. Call it through `execute`.
 
 import ctypes
 import logging
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -17,9 +16,10 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.codegen.cpu.render import render
 from foregrad.codegen.fuse import Kernel, Schedule, fuse
+from foregrad.codegen.lifetimes import Lifetimes
 from foregrad.codegen.simplify import simplify
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Scalar, Value
+from foregrad.ir.graph import Graph, Node, Value
 from foregrad.ir.printer import Names
 from foregrad.ir.types import TensorType
 from foregrad.native.compiler import build, host_target
@@ -57,52 +57,28 @@ def execute(step: Executable, inputs: list[Tensor]) -> list[Tensor]:
 class _Writer(SourceWriter):
     def __init__(self, schedule: Schedule) -> None:
         super().__init__()
-        self.schedule = schedule
-        self.names = Names()
+        self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule), Names()
         self.scope |= {"get_num_threads": torch.get_num_threads, "fail": support.raise_kernel_error}
-        self.builds: dict[str, tuple[str, int, Future[ctypes.CDLL]]] = {}
-        graph = schedule.graph
+        self.builds: dict[str, tuple[str, int, Future[ctypes.CDLL]]] = {}  # a name and a pointer count, by source
         self.allocated: set[Value] = set()
-        rendered = {
-            id(step): render(step, host_target().vector_bytes) for step in schedule.steps if isinstance(step, Kernel)
-        }
-        self.rendered = rendered
-        self.touched = [
-            [buffer for buffer, _ in rendered[id(step)].pointers]
-            if isinstance(step, Kernel)
-            else [*map(self.root, step.inputs), *step.results]
-            for step in schedule.steps
-        ]
-        self.last_use = {value: position for position, values in enumerate(self.touched) for value in values}
-        self.last_use |= dict.fromkeys(map(self.root, graph.outputs), len(self.touched))
-        constants = (node.output for node in graph.nodes if node.op == prims.CONSTANT)
-        self.borrowed = {*graph.inputs, *constants}
+        graph = schedule.graph
         self.read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
         # Values whose memory we address ourselves, trusting their type.
         self.addressed = {value for node in graph.nodes if node.op in prims.ALL for value in node.inputs}
 
-    def root(self, value: Value) -> Value:
-        return self.schedule.views[value][0] if value in self.schedule.views else value
-
     def function(self) -> Executable:
         graph, names = self.schedule.graph, self.names
-        self.lines.append(
-            f"[{', '.join(names[value] if value in self.last_use else '_' for value in graph.inputs)}] = inputs"
-        )
-        self.lines += ["inputs.clear()", "_, threads = None, get_num_threads()"]
+        taken = (names[value] if value in self.lifetimes.last_use else "_" for value in graph.inputs)
+        self.lines += [f"[{', '.join(taken)}] = inputs", "inputs.clear()", "_, threads = None, get_num_threads()"]
         for value in graph.inputs:
             if value in self.addressed and not value.type.dtype.is_float:
                 self.check_layout(value)  # it may be an ATen result that was saved unchecked
-        dying = defaultdict(list)
-        for value, position in self.last_use.items():
-            dying[position].append(value)
         for position, step in enumerate(self.schedule.steps):
             if isinstance(step, Kernel):
                 self.kernel(step)
             else:
                 self.operator(step, position)
-            if dying[position]:
-                self.lines.append(f"del {', '.join(names[value] for value in dying[position])}")
+            self.lines += [f"del {names[value]}" for value in self.lifetimes.freed_after[position]]
         for value in dict.fromkeys(graph.outputs):
             if value in self.schedule.views:
                 self.lines.append(f"{names[value]} = {self.expression(value)}")
@@ -117,7 +93,8 @@ class _Writer(SourceWriter):
     def allocation(self, type: TensorType) -> str:
         if type.device != "cpu":
             return f"{self.bind(allocate)}({self.bind(type)})"
-        return f"{self.bind(torch_private.empty_cpu)}({type.shape}, {type.strides}, {self.bind(to_torch_dtype(type.dtype))})"
+        dtype = self.bind(to_torch_dtype(type.dtype))
+        return f"{self.bind(torch_private.empty_cpu)}({type.shape}, {type.strides}, {dtype})"
 
     def view(self, root: Value, type: TensorType, offset: int) -> str:
         if type.dtype != root.type.dtype:
@@ -135,7 +112,7 @@ class _Writer(SourceWriter):
         return repr(item) if item is None or type(item) in (int, bool) else self.bind(item)
 
     def kernel(self, kernel: Kernel) -> None:
-        source, pointers = self.rendered[id(kernel)]
+        source, pointers = render(kernel, host_target().vector_bytes)
         if source not in self.builds:
             self.builds[source] = f"kernel{len(self.builds)}", len(pointers), build(source)
         for buffer, _ in pointers:
@@ -148,9 +125,7 @@ class _Writer(SourceWriter):
 
     def writable(self, value: Value, node: Node, position: int) -> str:
         """The value itself if nothing else will see it change, or else a copy."""
-        root = self.root(value)
-        sole_use = [*map(self.root, node.inputs)].count(root) == 1
-        if sole_use and self.last_use[root] == position and root not in self.borrowed:
+        if self.lifetimes.may_overwrite(value, node, position):
             return self.expression(value)
         return f"{self.bind(support.duplicate)}({self.expression(value)})"
 
@@ -169,13 +144,10 @@ class _Writer(SourceWriter):
             self.lines.append(f"{target} = {self.bind(support.duplicate)}({self.expression(node.args[0])})")
         else:  # EMPTY, or a COPY that no kernel can do
             self.lines.append(f"{target} = {self.allocation(type)}")
-            for source in node.args:
-                call = (
-                    f"fill_({self.bind(source.value)})"
-                    if isinstance(source, Scalar)
-                    else f"copy_({self.expression(source)})"
-                )
-                self.lines.append(f"{target}.{call}")
+            if node.inputs:
+                self.lines.append(f"{target}.copy_({self.expression(node.args[0])})")
+            elif node.args:
+                self.lines.append(f"{target}.fill_({self.bind(node.args[0].value)})")
 
     def aten(self, node: Node, position: int) -> None:
         outputs, arguments = list(node.outputs), dict([*enumerate(node.args), *node.kwargs.items()])
@@ -206,6 +178,7 @@ class _Writer(SourceWriter):
     def check_layout(self, value: Value) -> None:
         name, type = self.names[value], value.type
         dtype = self.bind(to_torch_dtype(type.dtype))
-        differs = f"{name} is None or {name}.stride() != {type.strides} or {name}.shape != {type.shape} or {name}.dtype is not {dtype}"
+        differs = f"{name} is None or {name}.dtype is not {dtype}"
+        differs += f" or {name}.stride() != {type.strides} or {name}.shape != {type.shape}"
         repair = f"{self.bind(support.conform)}({name}, {self.bind(type)}, {value in self.addressed})"
         self.lines.append(f"if {differs}: {name} = {repair}")

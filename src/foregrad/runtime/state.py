@@ -139,7 +139,7 @@ class State:
     def fetch(self) -> list[Tensor] | None:
         """The tensors as they are now, or None if something that the trace assumed has changed."""
         tensors = self.current()
-        is_valid = self._fingerprint() == self.expected and all([isinstance(tensor, Tensor) for tensor in tensors])
+        is_valid = self._fingerprint() == self.expected and all(isinstance(tensor, Tensor) for tensor in tensors)
         return tensors if is_valid else None
 
     def after(self, compiled: Callable[[list[Tensor]], list[Tensor]]) -> Callable[[list[Tensor]], list[Tensor]]:

@@ -49,7 +49,8 @@ class Schema:
         """Arguments by name, with defaults filled in."""
         bound = {parameter.name: item for parameter, item in zip(self.parameters, args, strict=False)}
         for parameter in self.parameters[len(args) :]:
-            bound[parameter.name] = kwargs[parameter.name] if parameter.name in kwargs else parameter.default_value
+            is_given = parameter.name in kwargs
+            bound[parameter.name] = kwargs[parameter.name] if is_given else parameter.default_value
         return bound
 
 

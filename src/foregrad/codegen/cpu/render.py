@@ -129,10 +129,8 @@ class _Function:
                 member = facts.members[index]
                 result = Reduction(member).finish(total, across_lanes=bool(member.reduced & facts.vector))
                 self.names[member.result] = self._declare(Level.ROW, member.result, result)
-        tasks = f"{facts.tasks}LL"
-        header = (
-            f"for (i64 task = {tasks} * thread / threads, last = {tasks} * (thread + 1) / threads; task < last; task++)"
-        )
+        first, last = (f"{facts.tasks}LL * {thread} / threads" for thread in ("thread", "(thread + 1)"))
+        header = f"for (i64 task = {first}, last = {last}; task < last; task++)"
         loop = _block(header, [*self._task_indices(), *self._row_lines(tiled=facts.tiles > 1)])
         return [*["if (thread == 0) a->threads = threads;"] * bool(across), *self.opening, *loop, *self.closing]
 

@@ -1,0 +1,169 @@
+"""Turns PyTorch's OpInfo database into calls of functions that take only tensors."""
+
+import itertools
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from foregrad.codegen.decompositions import RULES
+from foregrad.table.loader import builtin_table
+
+with torch.backends.__allow_nonbracketed_mutation():  # the import would lock torch.backends for every other test
+    from torch.testing._internal import common_methods_invocations as database
+    from torch.testing._internal.common_utils import noncontiguous_like
+    from torch.testing._internal.opinfo import core
+
+# The random operators seed the generator themselves. Here it is seeded from outside, as a user would.
+database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+
+OPERATORS = {op.full_name: op for op in database.op_db if torch.float32 in op.supported_dtypes("cpu")}
+
+# Table entries and decompositions that OpInfo reaches under another name than their own.
+_OTHER_NAMES = {"__rdiv__", "__rmod__", "__rpow__", "__rsub__", "cross_entropy", "select", "slice", "to", "true_divide"}
+_FUSED_NAMES = _OTHER_NAMES | {
+    spelling
+    for name in (overload.split(".")[1] for overload in (*builtin_table().operators, *RULES))
+    for spelling in (name, name.removeprefix("_").removeprefix("native_").removesuffix("_forward"))
+}
+FUSED = {
+    op.full_name: op
+    for op in database.op_db
+    if op.name.removeprefix("nn.functional.").removeprefix("torch.ops.aten.").removesuffix(".default") in _FUSED_NAMES
+}
+
+EXTREMES = (float("inf"), float("-inf"), float("nan"))
+SCALARS = (0, 1, 2, 3, -1, -2, 0.5, -0.5, -0.0, 2.7, 1e20, *EXTREMES)
+VECTOR = 128  # ATen's loops leave no tail at a multiple of this length
+
+
+class Case(NamedTuple):
+    label: str
+    function: Callable
+    tensors: list[torch.Tensor]
+    is_elementwise: bool = False
+
+
+def spaced(tensor):
+    return noncontiguous_like(tensor.contiguous())
+
+
+def transposed(tensor):
+    dims = list(reversed(range(tensor.dim())))
+    return tensor.permute(dims).contiguous().permute(dims)
+
+
+def as_given(tensor):
+    return tensor
+
+
+def laid_out(case, layout):
+    tensors = [
+        layout(tensor.detach()).requires_grad_(tensor.requires_grad) if tensor.layout == torch.strided else tensor
+        for tensor in case.tensors
+    ]
+    return case._replace(label=f"{case.label}, {layout.__name__}", tensors=tensors)
+
+
+def sample_cases(op, dtype, limit):
+    """Up to `limit` of the operator's samples, chosen by a fixed seed. The layouts take turns."""
+    samples = _samples(op, dtype)
+    layouts = [as_given, spaced, transposed]
+    if limit < len(layouts):
+        random.Random(f"{op.full_name} {dtype}").shuffle(layouts)
+    turns = [(position, (position + lap) % len(layouts)) for lap in range(3) for position in range(len(samples))]
+    return [laid_out(_case(op, *samples[position]), layouts[turn]) for position, turn in turns[:limit]]
+
+
+def extreme_cases(op, dtype):
+    if isinstance(op, core.UnaryUfuncInfo | core.BinaryUfuncInfo):
+        return _elementwise_extremes(op, dtype)
+    # Any other operator gets infinities and NaN among the elements of an ordinary sample.
+    cases = (_case(op, *sample) for sample in _samples(op, dtype))
+    case = next((case for case in cases if case.tensors and case.tensors[0].numel() >= 2 * len(EXTREMES)), None)
+    if case is None or not case.tensors[0].is_floating_point():
+        return []
+    first = case.tensors[0].detach().contiguous().clone()
+    first.view(-1)[torch.randperm(first.numel())[: len(EXTREMES)]] = torch.tensor(EXTREMES, dtype=first.dtype)
+    tensors = [first.requires_grad_(case.tensors[0].requires_grad), *case.tensors[1:]]
+    return [case._replace(label=f"{case.label}, with infinities and NaN", tensors=tensors)]
+
+
+def _elementwise_extremes(op, dtype):
+    """OpInfo's small, large and non-finite values in one tensor, each paired with every other and with `SCALARS`."""
+    values, needs_grad = _extreme_values(op, dtype), _is_differentiable(op, dtype)
+    if isinstance(op, core.UnaryUfuncInfo):
+        columns = [values]
+    else:
+        # An integer division by zero, or a negative power, would hide all the other pairs behind its error.
+        limits = {} if dtype.is_floating_point else op.rhs_make_tensor_kwargs
+        others = values[values != 0] if limits.get("exclude_zero") else values
+        columns = torch.cartesian_prod(values, others).unbind(1)
+    length = -(-len(columns[0]) // VECTOR) * VECTOR
+    tensors = [column[torch.arange(length) % len(column)].requires_grad_(needs_grad) for column in columns]
+    kwargs = op.sample_kwargs("cpu", dtype, tensors[0])[0]
+    cases = [Case("extreme values", lambda *operands: op(*operands, **kwargs), tensors, is_elementwise=True)]
+    if isinstance(op, core.BinaryUfuncInfo) and op.supports_rhs_python_scalar:
+        scalars = [scalar for scalar in SCALARS if _accepts(op, values, scalar, **kwargs)]
+
+        def with_scalars(tensor):
+            return [op(tensor, scalar, **kwargs) for scalar in scalars]
+
+        cases.append(Case(f"extreme values and {scalars}", with_scalars, [tensors[0].detach()], is_elementwise=True))
+    return cases
+
+
+def _extreme_values(op, dtype):
+    if dtype == torch.bool:
+        return torch.tensor([False, True])
+    generators = [core.generate_elementwise_binary_small_value_tensors]
+    generators += [core.generate_elementwise_binary_large_value_tensors] * (dtype.itemsize > 1)
+    samples = itertools.chain(*(generate(op, device="cpu", dtype=dtype) for generate in generators))
+    numbers = [number for sample in samples for number in sample.input.tolist()]
+    numbers += [0.0, *EXTREMES] if dtype.is_floating_point else [0]
+    return torch.tensor(list({repr(number): number for number in numbers}.values()), dtype=dtype)
+
+
+def _accepts(op, *args, **kwargs):
+    try:
+        op(*args, **kwargs)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def _is_differentiable(op, dtype):
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    return is_inexact and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+
+
+def _samples(op, dtype):
+    """Each sample with its position in the database, shuffled."""
+    torch.manual_seed(0)
+    random.seed(0)
+    samples = list(enumerate(op.sample_inputs_func(op, "cpu", dtype, _is_differentiable(op, dtype))))
+    random.Random(f"{op.full_name} {dtype}").shuffle(samples)
+    return samples
+
+
+def _case(op, position, sample):
+    tensors = {}
+    _map_tensors(lambda tensor: tensors.setdefault(id(tensor), tensor), (sample.input, sample.args, sample.kwargs))
+
+    def function(*given):
+        replacements = dict(zip(tensors, given, strict=True))
+        first, args, kwargs = _map_tensors(
+            lambda tensor: replacements[id(tensor)], (sample.input, sample.args, sample.kwargs)
+        )
+        return op(first, *args, **kwargs)
+
+    return Case(f"sample {position}: {sample.summary()}", function, list(tensors.values()))
+
+
+def _map_tensors(change, item):
+    if type(item) in (list, tuple):
+        return type(item)(_map_tensors(change, part) for part in item)
+    if type(item) is dict:
+        return {name: _map_tensors(change, part) for name, part in item.items()}
+    return change(item) if isinstance(item, torch.Tensor) else item
