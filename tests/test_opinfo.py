@@ -49,7 +49,9 @@ def test_float32(name, dtype, tally):
     check_all(name, sample_cases(OPERATORS[name], dtype, limit("float32")), tally)
 
 
-@pytest.mark.parametrize(("name", "dtype"), chosen("other dtypes", fused_pairs(lambda _, dtype: dtype != torch.float32)))
+@pytest.mark.parametrize(
+    ("name", "dtype"), chosen("other dtypes", fused_pairs(lambda _, dtype: dtype != torch.float32))
+)
 def test_other_dtypes(name, dtype, tally):
     check_all(name, sample_cases(FUSED[name], dtype, limit("other dtypes")), tally)
 

@@ -73,7 +73,7 @@ def test_checkpoint_regions_are_computed_again(entry):
         return x.sum()
 
     def scenario(wrap):
-        x, w = leaf(5, 4), leaf(4, 9)
+        x, w = leaf(5, 4, dtype=torch.float64), leaf(4, 9, dtype=torch.float64)
         function = wrap(blocks)
         wide = [tensor for tensor in saved_by(function, x, w) if tensor.shape == (5, 9)]
         return wide, torch.autograd.grad(function(x, w), (x, w))

@@ -94,7 +94,7 @@ def has_hooks(tensor: Tensor) -> bool:
 
 
 def mark_as_parameter(tensor: Tensor) -> None:
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Follows what the traced function does to the random number generator.
 
 No numbers are drawn while tracing. Instead the generator is given a new, recognisable seed after each random operator.
-If the next one finds an earlier seed, someone restored the state, as `checkpoint` does to repeat a draw in the backward.
+If the next one finds an earlier seed, someone restored the state, as `checkpoint` does to repeat a draw in a backward.
 If it finds an unknown one, someone seeded the generator.
 """
 

@@ -1,12 +1,13 @@
 """Whether two strided layouts share memory."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from foregrad.ir.types import TensorType
 
-_MAX_WORK = 10_000  # the exact question is NP-hard; past this much work the answer is "maybe"
+_MAX_WORK: Any = 10_000  # the exact question is NP-hard; past this much work the answer is "maybe"
 _ANY_ADDRESS = 4096  # NumPy only does arithmetic on it
 
 

@@ -87,7 +87,7 @@ def _filled(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any
 
 @_handles("fill_ zero_")
 def _fill(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    target, filler = (*args, 0)[:2]
+    target, filler = args[0], args[1] if len(args) > 1 else 0
     if isinstance(filler, Tensor) and filler.dim():
         raise RuntimeError("its value must have no dimensions")
     tracer.check_writable(target, (), may_be_same=True)

@@ -178,7 +178,7 @@ class Tracer(torch_private.DispatchMode):
     def view(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """View kernels touch only metadata, so the real ones serve."""
         source = args[0]
-        if facts_of(op).is_foreign or self.memory.storage(source).root.type.sparse and "detach" not in str(op):
+        if facts_of(op).is_foreign or (self.memory.storage(source).root.type.sparse and "detach" not in str(op)):
             raise NotImplementedError("it is a view that only its own kernel understands")
         call = ViewCall(op, args[1:], kwargs, torch.is_grad_enabled())
 
@@ -264,7 +264,7 @@ class Tracer(torch_private.DispatchMode):
     def call(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Records one node. Arguments that the operator overwrites are copied first, and written back after."""
         facts = facts_of(op)
-        arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         writes = tuple(facts.written_keys(args, kwargs))
         targets = list(tensors_in([arguments[key] for key in writes]))
         others = [item for key, item in arguments.items() if key not in writes]

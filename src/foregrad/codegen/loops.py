@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from foregrad.codegen.nest import Axes, Member, Nest
 from foregrad.ir import prims
+from foregrad.ir.graph import Value
 
 LANES = 16  # nominal: choices are the same on every machine
 SERIAL_ELEMENTS = 1 << 15  # a row this long is not worth sharing among threads
@@ -68,7 +69,8 @@ def _works(nest: Nest, loops: Loops) -> bool:
     outer = nest.axes & ~loops.inner
     rows, row_length = nest.size(outer), nest.size(loops.inner)
     lanes_are_rows = loops.vector is not None and bool(outer >> loops.vector & 1)
-    reduced_along, reduced_across = set(), set()  # with everything that depends on them
+    reduced_along: set[Value | None] = set()  # with everything that depends on them
+    reduced_across: set[Value | None] = set()
     for member in nest.members:
         sources = [access.buffer for access in member.accesses]
         if not reduced_across.isdisjoint(sources):

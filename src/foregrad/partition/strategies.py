@@ -14,7 +14,8 @@ _CAPACITY_LIMIT = 2**30  # SciPy's capacities and flows are int32
 
 def default_partition(joint: Joint) -> Partition:
     """Saves what the backward reads, as eager does. Only the user's checkpoint regions are computed again."""
-    made_by, saved, stack = producers(joint.forward.nodes), {}, joint.backward_reads[::-1]
+    made_by, stack = producers(joint.forward.nodes), joint.backward_reads[::-1]
+    saved: dict[Value, None] = {}
     seen = set(stack)
     while stack:
         value = stack.pop()

@@ -160,7 +160,7 @@ class _Writer(SourceWriter):
         """Makes the region's autograd node, and gives its anchor."""
         if region in self.done:
             return self.done[region]
-        runner, carriers, anchors = self.runners[region], [], dict[str, int]()
+        runner, carriers, anchors = self.runners[region], list[str](), dict[str, int]()
         for edge in region.exits:
             if edge in self.carriers:
                 runner.routes[edge] = Route(len(carriers), by_mail=False)

@@ -84,11 +84,11 @@ class _Writer(SourceWriter):
                 self.lines.append(f"{names[value]} = {self.expression(value)}")
         self.lines.append(f"return [{', '.join(names[value] for value in graph.outputs)}]")
         log.debug("%s", graph)
-        step = self.define("step")
+        function = self.define("step")
         for name, pointers, library in self.builds.values():
             self.scope[name] = kernel = library.result()["kernel"]
             kernel.argtypes = [ctypes.c_void_p, ctypes.c_int, *[ctypes.c_void_p] * pointers]
-        return step
+        return function
 
     def allocation(self, type: TensorType) -> str:
         if type.device != "cpu":
@@ -154,7 +154,7 @@ class _Writer(SourceWriter):
         texts = {key: self.expression(item) for key, item in arguments.items()}
         for key in reversed(node.writes):
             is_list = isinstance(arguments[key], tuple)
-            copies = []
+            copies: list[str] = []
             for value in reversed(arguments[key] if is_list else [arguments[key]]):
                 written = outputs.pop()
                 assert written
@@ -163,6 +163,8 @@ class _Writer(SourceWriter):
             texts[key] = f"[{', '.join(copies)}]" if is_list else copies[0]
         listed = [text if isinstance(key, int) else f"**{{{self.bind(key)}: {text}}}" for key, text in texts.items()]
         function = _DIRECT.get(node.op) or torch_private.callable_for(node.op, node.args)
+        if node.op == "aten.mkldnn_rnn_layer.default" and outputs[-1] in self.read:
+            function = torch.enable_grad()(function)  # only then does it make the workspace for its backward
         call = f"{self.bind(function)}({', '.join(listed)})"
         targets = ["_" if value is None else self.names[value] for value in outputs]
         if not targets:

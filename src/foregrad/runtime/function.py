@@ -76,7 +76,7 @@ class Compiled:
             self.variants.setdefault(key, []).append(variant)
             return result
         self.variants.setdefault(key, []).insert(0, variant)
-        return self._run(variant, request.tensors + (variant.state and variant.state.current() or []), args, kwargs)
+        return self._run(variant, request.tensors + (variant.state.current() if variant.state else []), args, kwargs)
 
     def _obstacle(self, tensors: list[Tensor]) -> Unsupported | None:
         if torch_private.in_func_transform():

@@ -175,7 +175,7 @@ class _Function:
         return lines
 
     def _emit(self, level: Level, line: str) -> None:
-        (self.opening, self.row, self.current.lines)[level].append(line)  # type: ignore[attr-defined]
+        (self.opening, self.row, self.current.lines)[level].append(line)
 
     def _fresh(self, prefix: str) -> str:
         self.count += 1
