@@ -162,7 +162,7 @@ class _Writer(SourceWriter):
                 self.lines.append(f"{copies[0]} = {self.writable(value, node, position)}")
             texts[key] = f"[{', '.join(copies)}]" if is_list else copies[0]
         listed = [text if isinstance(key, int) else f"**{{{self.bind(key)}: {text}}}" for key, text in texts.items()]
-        function = _DIRECT.get(node.op) or torch_private.callable_for(node.op, node.args)
+        function: Any = _DIRECT.get(node.op) or torch_private.callable_for(node.op, node.args)
         if node.op == "aten.mkldnn_rnn_layer.default" and outputs[-1] in self.read:
             function = torch.enable_grad()(function)  # only then does it make the workspace for its backward
         call = f"{self.bind(function)}({', '.join(listed)})"
