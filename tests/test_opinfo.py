@@ -21,7 +21,7 @@ SAMPLES = {"float32": 6, "other dtypes": 1}
 SLICE = {"float32": 24, "other dtypes": 24, "extreme values": 16}  # how many tests of each kind a plain run takes
 
 # An operator is listed if any of its cases falls back. Each key is part of the message that it must give.
-FALLS_BACK = {}
+FALLS_BACK = {"a sparse, nested, quantized or meta tensor": {"sparse.mm.reduce"}}
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
 

@@ -128,4 +128,4 @@
 - func: hardswish_backward(Tensor grad_output, Tensor self) -> Tensor
   dtypes: floating
   tags: pointwise
-  body: where(self <= -3, 0, where(self < 3, grad_output * (self / 3 + 0.5), grad_output))
+  body: where(self <= -3, 0, where(self >= 3, grad_output, grad_output * (self / 3 + 0.5)))
