@@ -8,18 +8,30 @@ import torch
 
 import foregrad
 from foregrad.codegen.fuse import Kernel
-from foregrad.runtime import executor
+from foregrad.runtime import executor, function
 
 ENTRIES = ("direct", "dynamo")
 
 
-def strict(target, entry="direct", fallback=False):
-    options = {"fallback": fallback}
+def strict(target, entry="direct", fallback=False, dynamic=None, **options):
+    options["fallback"] = fallback
     if entry == "dynamo":
-        return torch.compile(target, backend="foregrad", options=options)
-    return (foregrad.aot_module if isinstance(target, torch.nn.Module) else foregrad.aot_function)(
-        target, options=options
-    )
+        return torch.compile(target, backend="foregrad", dynamic=dynamic, options=options)
+    compiler = foregrad.aot_module if isinstance(target, torch.nn.Module) else foregrad.aot_function
+    return compiler(target, dynamic=bool(dynamic), options=options)
+
+
+@contextlib.contextmanager
+def compiled_variants():
+    """Collects every variant of a function that is compiled."""
+    variants, compile_variant = [], function.compile_variant
+
+    def spy(request):
+        variants.append(compile_variant(request))
+        return variants[-1]
+
+    with mock.patch.object(function, "compile_variant", spy):
+        yield variants
 
 
 @contextlib.contextmanager
@@ -54,7 +66,7 @@ def compare(want, got, **tolerance):
         assert type(got) is type(want) and got == want
 
 
-def check_scenario(scenario, entry, fallback=False, **tolerance):
+def check_scenario(scenario, entry, fallback=False, dynamic=None, **tolerance):
     """The scenario takes the function that compiles. Gives the graphs that were compiled."""
     if entry == "dynamo":
         torch.compiler.reset()
@@ -62,7 +74,7 @@ def check_scenario(scenario, entry, fallback=False, **tolerance):
     want = scenario(lambda target: target)
     torch.manual_seed(0)
     with compiled_graphs() as graphs:
-        got = scenario(lambda target: strict(target, entry, fallback))
+        got = scenario(lambda target: strict(target, entry, fallback, dynamic))
     compare(want, got, **tolerance)
     assert graphs or fallback, "nothing was compiled"
     return graphs

@@ -20,7 +20,7 @@ def branches(x):
 
 def catches_errors(x):
     try:
-        return x * x.sum().item()
+        return x if x.sum() else -x
     except RuntimeError:
         return x
 

@@ -9,11 +9,12 @@ from oracle import compiled_graphs, leaf, strict
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
 from foregrad.ir.printer import print_graph
-from foregrad.ir.sizes import evaluate, symbol
+from foregrad.ir.sizes import Scope, Undecided, compare, evaluate
 from foregrad.ir.types import BOOL, FLOAT32, TensorType, dense_strides
 from foregrad.ir.verify import InvalidGraph, verify
 
-n, m = symbol("n"), symbol("m")
+SCOPE = Scope()
+n, m = SCOPE.symbol("n", 5, lowest=2), SCOPE.symbol("m", 7, lowest=2)
 
 
 def value(*shape, dtype=FLOAT32):
@@ -27,6 +28,13 @@ def test_sizes_have_a_normal_form():
     assert (4 * n * m + 8 * n) // (2 * n) == 2 * m + 4
     assert (6 * n) % 3 == 0
     assert repr(2 * n * m - n + 3) == "2*m*n - 1*n + 3"
+
+
+def test_outside_a_trace_only_what_can_be_proved_is_decided():
+    assert n * m > n and n + 1 > 2 and not n < 2
+    assert compare("==", n, 1) is False
+    with pytest.raises(Undecided):
+        _ = n < m
 
 
 FORMULAS = st.recursive(

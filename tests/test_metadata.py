@@ -2,12 +2,14 @@ import torch
 from oracle import leaf
 
 from foregrad.capture.metadata import OutputKind
+from foregrad.capture.symbols import Symbols
 from foregrad.capture.trace import trace
 from foregrad.capture.tracer import Tracer
+from foregrad.runtime.executor import interpret
 
 
 def traced(function, *inputs):
-    tracer = Tracer()
+    tracer = Tracer(Symbols(), {}, interpret)
     return trace(tracer, lambda: function(*map(tracer.lift, inputs)), None)
 
 

@@ -4,7 +4,7 @@ from reported_cases import BROKEN_BY_DYNAMO, CASES
 
 import foregrad
 
-FALL_BACK = {"dual_input_keeps_tangent", "wrapper_subclass_with_plain_tangent", "masked_rows_and_item"}
+FALL_BACK = {"dual_input_keeps_tangent"}
 DIRECT_ONLY = BROKEN_BY_DYNAMO | {"retained_grad_of_returned_intermediate"}  # Dynamo hands over no graph for that one
 RUNS = [(name, entry) for name in CASES for entry in ENTRIES if entry == "direct" or name not in DIRECT_ONLY]
 

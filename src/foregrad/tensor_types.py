@@ -1,12 +1,14 @@
 """Between torch's tensors and the IR's types."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.ir.types import DType, TensorType, dense_strides
+from foregrad.symbolic import from_torch
 
 
 @functools.cache
@@ -21,8 +23,14 @@ def to_torch_dtype(dtype: DType) -> torch.dtype:
 def type_of(tensor: Tensor) -> TensorType:
     shape, sparse = tuple(tensor.shape), tensor.is_sparse
     strides = dense_strides(shape) if sparse else tensor.stride()
+    if torch_private.has_symbolic_sizes(tensor):
+        shape, strides = from_torch((shape, strides))
     device = "cpu" if tensor.is_cpu else str(tensor.device)
     return TensorType(shape, strides, from_torch_dtype(tensor.dtype), device, sparse)
+
+
+def offset_of(tensor: Tensor) -> Any:
+    return from_torch(tensor.storage_offset())
 
 
 def allocate(type: TensorType) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +11,10 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
+from torch.fx.experimental import sym_node
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from foregrad.ir.sizes import Formula
 
 _C: Any = torch._C
 Operator = torch._ops.OpOverload
@@ -42,7 +46,8 @@ def callable_for(name: str, args: Sequence[Any]) -> Callable[..., Any]:
     """A dispatch mode is shown numbers where C++ had wrapped them as tensors. Those calls need another overload."""
     op = operator_named(name)
     pairs = zip(op._schema.arguments, args, strict=False)
-    if any(str(parameter.type) == "Tensor" and isinstance(item, int | float | complex) for parameter, item in pairs):
+    numbers = int | float | complex | Formula
+    if any(str(parameter.type) == "Tensor" and isinstance(item, numbers) for parameter, item in pairs):
         return op.overloadpacket
     return op._op
 
@@ -71,6 +76,11 @@ make_wrapper: Any = Tensor._make_wrapper_subclass
 as_subclass: Any = Tensor._make_subclass
 no_torch_function_override = _C._disabled_torch_function_impl
 tree_flatten, tree_unflatten = pytree.tree_flatten, pytree.tree_unflatten
+share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+
+
+def has_symbolic_sizes(tensor: Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -113,9 +123,13 @@ def overrides_operators(kind: type) -> bool:
     return dispatches or kind.__torch_function__ is not no_torch_function_override  # type: ignore[attr-defined]
 
 
-def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A check, in C++, that tensors match these in class, dispatch keys, dtype, device, layout and requires_grad."""
-    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
+def tensor_guard(tensors: Sequence[Tensor], layouts: Sequence[Any] = ()) -> Callable[..., bool]:
+    """A check, in C++, that tensors match these in class, dispatch keys, dtype, device, layout and requires_grad.
+
+    `layouts` gives each one's shape and strides. Those that are formulas are not checked.
+    """
+    layouts = layouts or [(tensor.shape, tensor.stride()) for tensor in tensors]
+    sizes, strides = ([[n if type(n) is int else None for n in layout[part]] for layout in layouts] for part in (0, 1))
     return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
@@ -136,6 +150,14 @@ any_autocast = _C._is_any_autocast_enabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
 function_mode_count = _C._len_torch_function_stack
 set_grad_enabled = _C._set_grad_enabled
+no_python_dispatcher = _C._DisablePythonDispatcher
+SymNode: Any = sym_node.SymNode
+
+
+def python_dispatcher() -> Any:
+    """Some composite operators, such as matmul, take symbolic sizes only in their Python versions."""
+    importlib.import_module("torch._decomp")
+    return _C._EnablePythonDispatcher()
 
 
 @functools.cache
@@ -143,6 +165,40 @@ def fake_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode()
+
+
+class SymbolicFakeMode:
+    """Runs torch's shape rules on sizes that stand for `SymInt`s of another kind, and translates what they conclude."""
+
+    def __init__(self) -> None:
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self.env = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.mode, self.meanings = FakeTensorMode(shape_env=self.env), dict[Any, Any]()
+        self.mode.cache_enabled = False
+
+    def size_for(self, meaning: Any, value: int) -> Any:
+        """`value` must be 2 or more, which the rules take for granted."""
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        symbol = self.env.create_symbol(value, ConstantSource(f"size{len(self.meanings)}"), DimDynamic.DYNAMIC)
+        self.meanings[symbol] = meaning
+        return self.env.create_symintnode(symbol, hint=value)
+
+    def meaning_of(self, number: Any) -> Any:
+        return self._translate(number.node.expr) if hasattr(number, "node") else number
+
+    def assumptions(self) -> Iterator[Any]:
+        asserted = (check for checks in self.env.deferred_runtime_asserts.values() for check in checks)
+        return (self._translate(guard.expr) for guard in (*self.env.guards, *asserted))
+
+    def _translate(self, expression: Any) -> Any:
+        from torch.utils._sympy.interp import sympy_interp
+        from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+        return sympy_interp(PythonReferenceAnalysis, self.meanings, expression)
 
 
 def is_data_dependent(error: Exception) -> bool:
@@ -192,6 +248,10 @@ next_sequence_number = _C._autograd._get_sequence_nr
 
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def gradient_shape(node: Any, index: int) -> Any:
+    return node._input_metadata[index].shape
 
 
 def is_python_node(node: Any) -> bool:
@@ -258,6 +318,17 @@ def outside_vmap(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Call
         yield unbatched, lambda tensor: functorch._add_batch_dim(tensor, 0, level)
     finally:
         functorch.push_dynamic_layer_stack(layer)
+
+
+# Dynamo
+
+
+def dynamo_symbols(graph_input: Any) -> list[str | None]:
+    """For each size of a graph's input, or for the number that it is, its expression if Dynamo lets it vary."""
+    example = graph_input.meta.get("example_value")
+    numbers = example.shape if isinstance(example, Tensor) else [example]
+    expressions = [number.node.expr if isinstance(number, torch.SymInt) else None for number in numbers]
+    return [None if item is None or item.is_number else str(item) for item in expressions]
 
 
 # Modules

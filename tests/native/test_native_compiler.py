@@ -14,7 +14,7 @@ import pytest
 from foregrad.errors import CompilerMissing, Unsupported
 from foregrad.native import cache, compiler
 
-REAL_COMPILER = shlex.join(compiler._find_compiler())
+REAL_COMPILER = shlex.join(compiler.find_compiler())
 
 
 def returning(number):

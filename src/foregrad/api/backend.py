@@ -4,11 +4,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
+from foregrad import torch_private
 from foregrad.capture.dynamo import run_graph, source_of
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.options import parse_options
+from foregrad.runtime.trees import as_tensor
 
 
 def backend(
@@ -16,5 +18,32 @@ def backend(
 ) -> Callable[..., Any]:
     """The graph is traced when it is first called, with real tensors. `settings` has Dynamo's `mode` and `name`."""
     source = next(filter(None, map(source_of, graph.graph.nodes)), None)
-    compiled = Compiled(functools.partial(run_graph, graph), parse_options(options), source, watches_state=False)
-    return lambda *args: compiled.call(args, {})
+    inputs = _Inputs(graph, example_inputs)
+    function = functools.partial(inputs.call, functools.partial(run_graph, graph))
+    compiled = Compiled(function, parse_options(options), source, watches_state=False, dynamic=inputs.labels)
+    if not (inputs.sizes or inputs.numbers):
+        return lambda *args: compiled.call(args, {})
+    return lambda *args: compiled.call(inputs.without_integers(args), {})
+
+
+class _Inputs:
+    """Dynamo passes each integer that varies. Most are sizes, and are dropped. The others travel as tensors."""
+
+    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any]) -> None:
+        labels = [*map(torch_private.dynamo_symbols, graph.graph.find_nodes(op="placeholder"))]
+        tensors = [position for position, example in enumerate(examples) if isinstance(example, Tensor)]
+        owners = {label: (position, dim) for position in tensors for dim, label in enumerate(labels[position])}
+        integers = {position: own[0] for position, own in enumerate(labels) if position not in tensors and own[0]}
+        self.sizes = {position: owners[label] for position, label in integers.items() if label in owners}
+        self.numbers = [position for position in integers if position not in self.sizes]
+        self.kept = [position for position in range(len(labels)) if position not in integers]
+        self.labels = [labels[position] for position in tensors]
+
+    def without_integers(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        return *[args[position] for position in self.kept], *[as_tensor(args[position]) for position in self.numbers]
+
+    def call(self, function: Callable[..., Any], *given: Any) -> Any:
+        args = dict(zip([*self.kept, *self.numbers], given, strict=True))
+        args |= {position: args[position].item() for position in self.numbers}
+        args |= {position: args[owner].size(dim) for position, (owner, dim) in self.sizes.items()}
+        return function(*map(args.get, range(len(args))))

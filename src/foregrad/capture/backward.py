@@ -19,6 +19,7 @@ from foregrad.capture.inputs import Edge, Input
 from foregrad.capture.regions import Region
 from foregrad.capture.tracer import Tracer
 from foregrad.ir.graph import Graph, Phase, Value, free_values, live_nodes
+from foregrad.ir.sizes import Formula, evaluate
 from foregrad.ir.types import TensorType
 from foregrad.ir.verify import checked
 
@@ -28,9 +29,11 @@ class Backward:
     graph: Graph  # returns the gradients, then a pair for each input that it writes: that input and its new value
     tangents: dict[Edge, Value]
     exits: tuple[Edge, ...]  # where each gradient goes
+    conditions: tuple[Formula, ...]
 
     def serves(self, tangents: Mapping[Edge, TensorType], wanted: set[Edge]) -> bool:
-        return {edge: value.type for edge, value in self.tangents.items()} == tangents and wanted >= set(self.exits)
+        fits = {edge: value.type for edge, value in self.tangents.items()} == tangents and wanted >= set(self.exits)
+        return fits and all(map(evaluate, self.conditions))
 
 
 class _Finished(Exception):
@@ -60,7 +63,9 @@ def record_backward(
                 raise tracer.refuse("overwrites an output, or an input that the forward changed, in the backward.")
     live = live_nodes(nodes, values)
     graph = checked(Graph(tuple(free_values(live, values)), tuple(live), tuple(values)))
-    return Backward(graph, {edge: seed.value for edge, seed in seeds.items()}, tuple(gradients))
+    return Backward(
+        graph, {edge: seed.value for edge, seed in seeds.items()}, tuple(gradients), tuple(tracer.conditions)
+    )
 
 
 def run_engine(

@@ -18,7 +18,7 @@ from foregrad.capture.regions import is_leaf
 from foregrad.capture.tracer import Tracer
 from foregrad.ir import prims
 from foregrad.ir.graph import Phase, Value
-from foregrad.tensor_types import type_of
+from foregrad.tensor_types import offset_of, type_of
 
 
 def describe(tracer: Tracer, inputs: Sequence[Input], results: Sequence[Tensor]) -> Metadata:
@@ -69,7 +69,7 @@ class _Describer:
             raise self.refuse("returns a lazily conjugated or negated tensor.", "Call resolve_conj() on it.")
         return replace(info, place=self._place(tensor))
 
-    def _place(self, tensor: Tensor) -> tuple[Value, int]:
+    def _place(self, tensor: Tensor) -> tuple[Value, Any]:
         storage = self.memory.storage(tensor)
         if storage.root.type.sparse and self.phase == Phase.FORWARD:
             raise self.refuse("returns a sparse tensor.")
@@ -94,7 +94,7 @@ class _Describer:
         # The recorded calls no longer apply, so the view is taken in one step.
         if start is not base or tensor.dtype != base.dtype or tensor.is_conj() or overlaps_itself(type_of(base)):
             raise self.refuse("returns a view that cannot be rebuilt, since strides were changed in place.")
-        geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset() - base.storage_offset()
+        geometry = *type_of(tensor)[:2], offset_of(tensor) - offset_of(base)
         return self.output(base), ViewCall(None, geometry, {}, edge is not None or not base.requires_grad)
 
     def input(self, added: Input) -> InputInfo:

@@ -22,12 +22,23 @@ class Draws:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        state = torch.default_generator.get_state()
+        state = self.real_state = torch.default_generator.get_state()
         self._seed(len(self.nodes))
         try:
             yield
         finally:
             torch.default_generator.set_state(state)
+
+    @contextlib.contextmanager
+    def for_real(self) -> Iterator[None]:
+        """Draws the numbers that the compiled function is about to draw."""
+        marked = torch.default_generator.get_state()
+        torch.default_generator.set_state(self.real_state)
+        try:
+            yield
+        finally:
+            self.real_state = torch.default_generator.get_state()
+            torch.default_generator.set_state(marked)
 
     @property
     def undisturbed(self) -> bool:

@@ -49,9 +49,7 @@ class Input:
     restrides: list[ViewCall] = field(default_factory=list)
     written_with_grad: bool = False
     written_in_backward: bool = False
-    # What the trace assumed beyond the type.
-    reads_position: bool = False  # in its storage
-    assumed_item: Any = None
+    reads_position: bool = False  # the trace assumed where it lies in its storage
 
 
 def make_input(memory: Memory, type: TensorType, offset: int, requires_grad: bool, is_leaf: bool) -> Input:

@@ -12,10 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_private
 from foregrad.capture.inputs import edge_of
+from foregrad.capture.numbers import disguised, undisguised
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.regions import walk
 from foregrad.capture.tracer import Tracer, tensors_in
 
+MAX_LISTED = 256  # elements that `tolist` turns into a symbol each
 _READS_DATA = frozenset(
     {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage}
     | {Tensor.storage, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
@@ -40,9 +42,15 @@ class Lifting(TorchFunctionMode):
                     return item
                 swapped[id(placeholder := tracer.lift(item))] = item
                 return placeholder
-            return type(item)([lift(part) for part in item]) if type(item) in (list, tuple) else item
+            return type(item)([lift(part) for part in item]) if type(item) in (list, tuple) else undisguised(item)
 
         args, kwargs = lift(args), {name: lift(item) for name, item in kwargs.items()} if kwargs else {}
+        if function is Tensor.tolist and args[0].numel() <= MAX_LISTED:
+            return _listed(args[0])
+        if function is Tensor.item:
+            return disguised(args[0].item())
+        if function is Tensor.__bool__:
+            return _truth(tracer, args[0])
         if function in _READS_DATA:
             raise tracer.refuse_reading("a tensor's data")
         if function in _ACCUMULATES or (function in _TOUCHES_GRAD and tracer.input_of(args[0])):
@@ -57,6 +65,19 @@ class Lifting(TorchFunctionMode):
         result = function(*args, **kwargs)
         # `state.total += x` must store the real tensor again, not its placeholder.
         return swapped.get(id(result), result)
+
+
+def _listed(tensor: Tensor) -> Any:
+    return [*map(_listed, tensor.detach().unbind())] if tensor.dim() else disguised(tensor.item())
+
+
+def _truth(tracer: Tracer, tensor: Tensor) -> bool:
+    """A branch on computed data would go either way from call to call, so it is not worth assuming."""
+    tracer.may_measure = False
+    try:
+        return bool(tensor)
+    finally:
+        tracer.may_measure = True
 
 
 def _check_inner_grad(tracer: Tracer, outputs: Sequence[Tensor], targets: Sequence[Any]) -> None:

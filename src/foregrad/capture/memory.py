@@ -18,8 +18,9 @@ from foregrad.capture.placeholder import ESCAPED, Placeholder, make_placeholder
 from foregrad.errors import ForegradError
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Value
+from foregrad.ir.sizes import Size, is_symbolic
 from foregrad.ir.types import TensorType
-from foregrad.tensor_types import type_of
+from foregrad.tensor_types import offset_of, type_of
 
 
 @dataclass(eq=False)
@@ -54,6 +55,9 @@ class Memory:
         self.nodes.append(Node(op, args, (Value(type),), self.origin, kwargs))
         return self.nodes[-1].output
 
+    def fence(self, op: str, *args: Any) -> None:
+        self.nodes.append(Node(op, args, (), self.origin, ordered=True))
+
     def new_tensor(self, root: Value, offset: int = 0, requires_grad: bool = False) -> Placeholder:
         tensor = make_placeholder(root.type, offset, requires_grad)
         self._register(tensor, Storage(root, offset * tensor.itemsize, self.recording))
@@ -61,7 +65,9 @@ class Memory:
 
     def resize(self, tensor: Tensor, type: TensorType) -> None:
         """A placeholder's storage cannot grow, so the tensor moves to another that stands for the same root."""
-        storage, offset = self.storage(tensor), int(tensor.storage_offset())
+        storage, offset = self.storage(tensor), offset_of(tensor)
+        if is_symbolic((type, storage.root.type, offset)):
+            raise NotImplementedError("it resizes a tensor whose sizes vary")
         size = storage.start // tensor.itemsize + storage.root.type.extent
         larger = make_placeholder(type._replace(shape=(size,), strides=(1,)))
         self._register(larger, storage)
@@ -78,10 +84,11 @@ class Memory:
         except KeyError:
             raise ForegradError(ESCAPED) from None
 
-    def offset(self, tensor: Tensor, storage: Storage) -> int:
+    def offset(self, tensor: Tensor, storage: Storage) -> Size:
         """From the root's first element, in the tensor's own elements."""
-        offset, misaligned = divmod(int(tensor.storage_offset()) * tensor.itemsize - storage.start, tensor.itemsize)
-        if misaligned or (offset < 0 and tensor.numel()):
+        start, misaligned = divmod(storage.start, tensor.itemsize)
+        offset = offset_of(tensor) - start
+        if misaligned or (offset < 0 and type_of(tensor).numel):
             raise NotImplementedError("it addresses memory outside the tensor that was passed in")
         return offset
 
@@ -105,6 +112,10 @@ class Memory:
         if storage.recording < self.recording:
             self.overwritten.setdefault(storage, root)
             self.old_versions.append((tensor, torch_private.version_of(tensor)))
+        if is_symbolic(value.type.shape + type.shape):  # sizes may be equal by assumption, and not in form
+            pairs = zip(value.type.shape[::-1], type.shape[::-1], strict=False)
+            shape = tuple(1 if own == 1 else size for own, size in pairs)[::-1]
+            value = self.emit(prims.VIEW, (value, 0), value.type._replace(shape=shape))
         if tensor.is_conj() or tensor.is_neg():
             value = self._apply_lazy_bits(tensor, self.emit(prims.COPY, (value,), type.densified()))
         rearranged = type.is_dense and root.type.is_dense and type.numel == root.type.numel

@@ -32,8 +32,10 @@ class Facts:
     changes_metadata: bool
     is_pointwise: bool
     is_foreign: bool  # not ATen's, so it may have effects that no schema shows
+    has_effects: bool  # that would show if it ran twice
     may_draw: bool
     positions: Mapping[str, int]
+    scalars: frozenset[int | str]  # the position and the name of each argument in which a number is data
     written: tuple[str, ...]
     returned: tuple[str | None, ...]  # for each result, the written argument that it is
     pure: Operator | None  # takes the same arguments, less any `out`
@@ -72,8 +74,15 @@ def facts_of(op: Operator) -> Facts:
         changes_metadata=torch.Tag.inplace_view in op.tags,
         is_pointwise=_is_pointwise(op) and not may_draw,
         is_foreign=is_foreign,
+        has_effects=is_foreign or packet == "aten._print",
         may_draw=may_draw or is_foreign,
         positions={parameter.name: position for position, parameter in enumerate(schema.arguments)},
+        scalars=frozenset(
+            key
+            for position, parameter in enumerate(schema.arguments)
+            if "number" in str(parameter.type) or str(parameter.type) == "Tensor"
+            for key in (position, parameter.name)
+        ),
         written=tuple(parameter.name for parameter in written),
         returned=tuple(by_alias.get(frozenset(alias.before_set)) if alias else None for alias in aliases),
         pure=_pure_counterpart(op) if written and not (may_draw or is_foreign) else None,

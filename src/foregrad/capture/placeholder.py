@@ -7,7 +7,9 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.errors import ForegradError
+from foregrad.ir.sizes import Size
 from foregrad.ir.types import FLOAT32, TensorType
+from foregrad.symbolic import to_torch
 from foregrad.tensor_types import to_torch_dtype
 
 ESCAPED = (
@@ -46,12 +48,12 @@ class Placeholder(Tensor):
         return f"<placeholder {self.dtype} {list(self.shape)}>"
 
 
-def make_placeholder(type: TensorType, offset: int = 0, requires_grad: bool = False) -> Placeholder:
+def make_placeholder(type: TensorType, offset: Size = 0, requires_grad: bool = False) -> Placeholder:
     return torch_private.make_wrapper(
         Placeholder,
-        type.shape,
-        strides=type.strides,
-        storage_offset=offset,
+        to_torch(type.shape),
+        strides=to_torch(type.strides),
+        storage_offset=to_torch(offset),
         dtype=to_torch_dtype(type.dtype),
         device=type.device,
         requires_grad=requires_grad,

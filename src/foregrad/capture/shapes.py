@@ -1,20 +1,33 @@
 """Predicts the types of an operator's results, once for each distinct call."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.capture.operators import facts_of
+from foregrad.capture.symbols import SMALLEST, Symbols
+from foregrad.ir import sizes
 from foregrad.ir.graph import Value, values_in
-from foregrad.ir.types import TensorType, broadcast_shapes, dense_strides
-from foregrad.tensor_types import allocate, to_torch_dtype, type_of
+from foregrad.ir.sizes import Formula, Size
+from foregrad.ir.types import Shape, TensorType, dense_strides
+from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
+from foregrad.tensor_types import allocate, from_torch_dtype, to_torch_dtype, type_of
 
 MAX_MINIATURE_RANK = 12
+_SIZED_BY_SCALARS = frozenset({"aten.arange", "aten.range"})
+
+
+class Placed(NamedTuple):
+    """The result of a view operator."""
+
+    type: TensorType
+    offset: Size  # from the first element of its source
 
 
 @dataclass(frozen=True)
@@ -24,24 +37,47 @@ class _Call:
     args: tuple[Any, ...] = field(compare=False)
     kwargs: Mapping[str, Any] = field(compare=False)
 
-    def run(self, make: Callable[[TensorType], Tensor]) -> tuple[Any, list[Tensor]]:
+    def run(self, make: Callable[[TensorType], Tensor], number: Callable[[Formula], Any]) -> tuple[Any, list[Tensor]]:
         operands: list[Tensor] = []
 
         def convert(item: Any) -> Any:
             if isinstance(item, Value):
                 operands.append(make(item.type))
                 return operands[-1]
+            if isinstance(item, Formula):
+                return number(item)
             return [convert(part) for part in item] if type(item) is tuple else item
 
         args, kwargs = convert(self.args), {name: convert(item) for name, item in self.kwargs.items()}
-        function = torch_private.callable_for(str(self.op), args)
+        function = torch_private.callable_for(str(self.op), self.args)
         return function(*args, **kwargs), operands
 
 
-def predict(op: torch_private.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    """The results, nested as the operator returns them, with a `TensorType` for each tensor."""
+def predict(op: torch_private.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], symbols: Symbols) -> Any:
+    """The results, nested as the operator returns them, with a `TensorType` or a `Placed` for each tensor."""
+    if symbols.in_use and facts_of(op).packet not in _SIZED_BY_SCALARS:
+        args, kwargs = _with_todays_scalars(op, args, kwargs)
     key = op, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype(), torch.backends.mkldnn.enabled
-    return _predict(_Call(key, op, args, kwargs))
+    call = _Call(key, op, args, kwargs)
+    if not (symbols.in_use and sizes.is_symbolic(key)):
+        return _predict_static(call)
+    results, conditions = symbols.predictions.get(key, (None, None))
+    if conditions is None or not all(map(sizes.evaluate, conditions)):
+        with symbols.sending((conditions := []).append):
+            results = _predict(call, symbols)
+        symbols.predictions[key] = results, conditions
+    for condition in conditions:
+        symbols.assume(condition)
+    return results
+
+
+def _with_todays_scalars(op: torch_private.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """A number that is data, and no size, has no bearing on the types."""
+    scalars = facts_of(op).scalars
+    return (
+        tuple(sizes.evaluate(item) if position in scalars else item for position, item in enumerate(args)),
+        {name: sizes.evaluate(item) if name in scalars else item for name, item in kwargs.items()},
+    )
 
 
 def _key(item: Any) -> Any:
@@ -51,37 +87,117 @@ def _key(item: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _predict(call: _Call) -> Any:
+def _predict_static(call: _Call) -> Any:
+    return _predict(call, None)
+
+
+def _predict(call: _Call, symbols: Symbols | None) -> Any:
     facts = facts_of(call.op)
     types = [value.type for value in values_in((*call.args, *call.kwargs.values()))]
     if facts.is_pointwise and not facts.written and torch_private.returns_one_tensor(facts.name):
         ordinary = all(type.device == "cpu" and type.numel and len(type.shape) <= MAX_MINIATURE_RANK for type in types)
         if ordinary and types:
             return _from_miniature(call, types)
-    with torch_private.fake_mode():
-        results, operands = call.run(allocate)
-        if facts.written and [tuple(operand.shape) for operand in operands] != [type.shape for type in types]:
-            raise NotImplementedError("it resizes an argument")
-    return _types(results)
+    fakes = _SymbolicFakes(symbols) if symbols else _Fakes()
+    results, operands = fakes.run(call)
+    if facts.written and [fakes.type_of(operand).shape for operand in operands] != [type.shape for type in types]:
+        raise NotImplementedError("it resizes an argument")
+
+    def describe(result: Any) -> Any:
+        if not isinstance(result, Tensor):
+            return fakes.meaning_of(result)
+        if facts.is_view and (result.is_conj() or result.is_neg()):
+            raise NotImplementedError("it makes a lazy view of a tensor whose sizes vary")
+        type = fakes.type_of(strided(result))
+        return Placed(type, fakes.meaning_of(result.storage_offset())) if facts.is_view else type
+
+    return map_results(describe, results)
 
 
-def _types(results: Any) -> Any:
-    if isinstance(results, list | tuple):
-        return (list if isinstance(results, list) else tuple)(map(_types, results))
-    if not isinstance(results, Tensor):
-        return results
-    if results.layout not in (torch.strided, torch.sparse_coo) or results.is_quantized or results.is_nested:
+def map_results(change: Callable[[Any], Any], results: Any) -> Any:
+    if type(results) in (TensorType, Placed) or not isinstance(results, list | tuple):
+        return change(results)
+    return (list if isinstance(results, list) else tuple)([map_results(change, part) for part in results])
+
+
+def strided(result: Tensor) -> Tensor:
+    if result.layout not in (torch.strided, torch.sparse_coo) or result.is_quantized or result.is_nested:
         raise NotImplementedError("its result is not a strided tensor")
-    return type_of(results)
+    return result
+
+
+class _Fakes:
+    """Runs torch's shape rules."""
+
+    def run(self, call: _Call) -> tuple[Any, list[Tensor]]:
+        with torch_private.fake_mode():
+            return call.run(allocate, sizes.evaluate)
+
+    def type_of(self, fake: Tensor) -> TensorType:
+        return type_of(fake)
+
+    def meaning_of(self, number: Any) -> Any:
+        return number
+
+
+class _SymbolicFakes(_Fakes):
+    """Each atom of our formulas is one of torch's symbols, for the length of one call."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        self.symbols, self.fake, self.atoms = symbols, torch_private.SymbolicFakeMode(), dict[str, Any]()
+
+    def run(self, call: _Call) -> tuple[Any, list[Tensor]]:
+        def make(type: TensorType) -> Tensor:
+            shape, strides = (tuple(map(self._stand_in, numbers)) for numbers in type[:2])
+            return allocate(type._replace(shape=shape, strides=strides))
+
+        with self.fake.mode, torch_private.python_dispatcher():
+            results = call.run(make, self._stand_in)
+        for assumption in self.fake.assumptions():
+            bool(assumption)  # asking is assuming
+        return results
+
+    def type_of(self, fake: Tensor) -> TensorType:
+        shape = tuple(map(self.meaning_of, fake.shape))
+        strides = dense_strides(shape) if fake.is_sparse else tuple(map(self.meaning_of, fake.stride()))
+        type = TensorType(shape, strides, from_torch_dtype(fake.dtype), str(fake.device), fake.is_sparse)
+        return self.symbols.settled(type)
+
+    def meaning_of(self, number: Any) -> Any:
+        return from_torch(self.fake.meaning_of(number)) if isinstance(number, SYMBOLIC) else number
+
+    def _stand_in(self, number: Any) -> Any:
+        if sizes.kind_of(number) is not int:
+            return sizes.pin(number)
+        return sum(math.prod(map(self._atom, factors), start=scale) for factors, scale in sizes.terms_of(number))
+
+    def _atom(self, text: str) -> Any:
+        if text not in self.atoms:
+            atom = self.symbols.atom(text)
+            sign = -1 if sizes.evaluate(atom) < 0 else 1
+            size = atom * sign
+            is_free = size >= SMALLEST
+            self.atoms[text] = (
+                sign * self.fake.size_for(to_torch(size), sizes.evaluate(size)) if is_free else sizes.pin(atom)
+            )
+        return self.atoms[text]
+
+
+def _broadcast(shapes: list[Shape]) -> Shape:
+    result: list[Size] = []
+    for dim in range(-max(map(len, shapes)), 0):
+        first, *others = [shape[dim] for shape in shapes if len(shape) >= -dim and shape[dim] != 1] or [1]
+        if not all(sizes.equal(first, other) for other in others):
+            raise RuntimeError(f"the shapes {', '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+        result.append(next((size for size in others if isinstance(size, int)), first))
+    return tuple(result)
 
 
 def _from_miniature(call: _Call, types: list[TensorType]) -> TensorType:
     """Runs the real kernel with every size cut to 2. That gives eager's own dtype, layout and errors, and quickly."""
-    shape = broadcast_shapes([type.shape for type in types])
-    if any(size not in (1, full) for type in types for size, full in zip(type.shape[::-1], shape[::-1], strict=False)):
-        raise RuntimeError(f"the shapes {', '.join(str(list(type.shape)) for type in types)} do not broadcast")
-    result, _ = call.run(_miniature)
-    if result.shape != tuple(min(size, 2) for size in shape):
+    shape = _broadcast([type.shape for type in types])
+    result, _ = call.run(lambda type: _miniature(sizes.evaluate(type)), sizes.evaluate)
+    if result.shape != tuple(min(size, 2) for size in sizes.evaluate(shape)):
         raise NotImplementedError("it is tagged pointwise, but does not broadcast")
     order = sorted(range(len(shape)), key=lambda dim: (-result.stride(dim), shape[dim] == 1))
     return type_of(result)._replace(shape=shape, strides=dense_strides(shape, order))

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.capture import views
 from foregrad.capture.placeholder import Placeholder, ViewCall
 from foregrad.capture.shapes import predict
-from foregrad.ir import prims
+from foregrad.ir import prims, sizes
 from foregrad.ir.graph import Value
 from foregrad.ir.types import TensorType, dense_strides
-from foregrad.tensor_types import to_torch_dtype, type_of
+from foregrad.symbolic import to_torch
+from foregrad.tensor_types import offset_of, to_torch_dtype, type_of
 from foregrad.torch_private import Operator
 
 if TYPE_CHECKING:
@@ -43,16 +45,73 @@ def constant(tracer: Tracer, data: Tensor) -> Placeholder:
 
 @_handles("_local_scalar_dense")
 def _item(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """The value of a constant is known. That of a one-element input is assumed, and checked on each call."""
-    storage = tracer.memory.storage(args[0])
-    owner = tracer.input_at.get(storage)
-    if args[0].dtype == to_torch_dtype(storage.root.type.dtype) and not (args[0].is_conj() or args[0].is_neg()):
-        if storage.root in tracer.constants:
-            return tracer.constants[storage.root].as_strided((), (), tracer.memory.offset(args[0], storage)).item()
-        if owner in tracer.inputs and tracer.reals and storage.root is owner.value and owner.value.type.numel == 1:
-            owner.assumed_item = tracer.reals[tracer.inputs.index(owner)].item()
-            return owner.assumed_item
-    raise tracer.refuse_reading()
+    return to_torch(tracer.preview.item(args[0]))
+
+
+@_handles("index")
+def _index(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    if kwargs or not any(map(_is_mask, args[1])):
+        return NotImplemented
+    indices: list[Tensor | None] = []
+    for index in args[1]:
+        if _is_mask(index) and index.shape != args[0].shape[len(indices) : len(indices) + index.dim()]:
+            raise RuntimeError("its mask does not fit the tensor")
+        indices += tracer.preview.positions(index) if _is_mask(index) else [index]
+    return tracer.call(op, (args[0], tuple(indices)), {})
+
+
+@_handles("index_put index_put_")
+def _index_put(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """Its backward will index with the masks, and only a forward can measure."""
+    for mask in filter(_is_mask, args[1]) if args[2].requires_grad and torch.is_grad_enabled() else ():
+        tracer.preview.positions(mask)
+    return NotImplemented
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool and index.dim() > 0
+
+
+@_handles("equal allclose")
+def _all_alike(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    is_exact = op is torch.ops.aten.equal.default
+    if is_exact and args[0].shape != args[1].shape:
+        return False
+    with tracer:
+        return bool((torch.eq if is_exact else torch.isclose)(*args, **kwargs).all())
+
+
+@_handles("_assert_scalar")
+def _assert_scalar(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    if not sizes.holds(args[0]):
+        raise RuntimeError(args[1])
+
+
+@_handles("native_dropout")
+def _dropout(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """The steps of its CPU kernel, most of which fuse. With symbolic sizes, torch sends every dropout here."""
+    x, probability, training = args
+    if not x.is_cpu or training is False or probability == 1:
+        return NotImplemented
+    with tracer:
+        mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - probability)
+        return x * mask * (1 / (1 - probability)), mask
+
+
+@_handles("native_dropout_backward")
+def _dropout_backward(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    with tracer:
+        return args[0] * args[1] * args[2]
+
+
+@_handles("_native_batch_norm_legit _native_batch_norm_legit_no_training")
+def _batch_norm(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """The names under which torch sends `native_batch_norm` when sizes are symbolic."""
+    if kwargs:
+        return NotImplemented
+    given = {"running_mean": None, "running_var": None, "training": False} | torch_private.bind(str(op), args, kwargs)
+    plain = torch.ops.aten.native_batch_norm.default
+    return tracer.call(plain, tuple(torch_private.bind(str(plain), (), given).values()), {})
 
 
 def _scalar(tracer: Tracer, number: Any, like: TensorType) -> Value:
@@ -61,7 +120,7 @@ def _scalar(tracer: Tracer, number: Any, like: TensorType) -> Value:
 
 
 def _predicted(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> TensorType:
-    type = predict(op, tracer.values(args), kwargs)
+    type = predict(op, tracer.values(args), kwargs, tracer.symbols)
     if not isinstance(type, TensorType) or type.sparse or kwargs.get("pin_memory"):
         raise NotImplementedError("it makes a sparse or pinned tensor")
     return type
@@ -112,7 +171,7 @@ def _copy(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any])
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return torch_private.storage_id(tensor), tensor.storage_offset(), type_of(tensor), tensor.is_conj(), tensor.is_neg()
+    return torch_private.storage_id(tensor), offset_of(tensor), type_of(tensor), tensor.is_conj(), tensor.is_neg()
 
 
 @_handles("add")
@@ -142,7 +201,7 @@ def _as_strided(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str,
             raise NotImplementedError("it readdresses an input that has gaps between its elements")
         owner.reads_position |= torch_private.bind(str(op), args, kwargs)["storage_offset"] is not None
     if name == "as_strided_copy" and "out" not in kwargs:
-        view = tracer.view(torch.ops.aten.as_strided.default, args, kwargs)
+        view = views.view(tracer, torch.ops.aten.as_strided.default, args, kwargs)
         return tracer.call(torch.ops.aten.clone.default, (view,), {"memory_format": torch.contiguous_format})
     if name not in ("as_strided", "as_strided_") and (storage.start or type_of(tensor) != storage.root.type or owner):
         raise NotImplementedError("it copies the whole storage behind a view or an input")
@@ -161,10 +220,10 @@ def _set(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) 
 
 @_handles("resize_ resize_as_")
 def _resize(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    target, shape = args[0], tuple(args[1].shape if isinstance(args[1], Tensor) else args[1])
+    target, shape = args[0], type_of(args[1]).shape if isinstance(args[1], Tensor) else args[1]
     if kwargs.get("memory_format") not in (None, torch.contiguous_format):
         raise NotImplementedError("it asks for a memory format")
-    if shape != target.shape or kwargs.get("memory_format"):
+    if shape != type_of(target).shape or kwargs.get("memory_format"):
         resize(tracer, target, type_of(target)._replace(shape=shape, strides=dense_strides(shape)))
     return target
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,9 +18,9 @@ from foregrad.capture.regions import Region, find_regions, is_leaf
 from foregrad.capture.tracer import Tracer, run_traced
 from foregrad.errors import Unsupported
 from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values, live_nodes
+from foregrad.ir.sizes import Formula
 from foregrad.ir.types import TensorType
 from foregrad.ir.verify import checked
-from foregrad.tensor_types import type_of
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Trace:
     regions: Sequence[Region]
     backwards: Mapping[Region, Backward]  # with every tangent present
     real_edges: Mapping[Edge, Input]  # a custom Function that is given a real tensor links to its real history
+    conditions: tuple[Formula, ...]  # to be checked before it is called
 
 
 def trace(tracer: Tracer, function: Callable[[], Sequence[Tensor]], caller: Source | None) -> Trace:
@@ -49,6 +50,7 @@ def trace(tracer: Tracer, function: Callable[[], Sequence[Tensor]], caller: Sour
             tracer.source, tracer.leaves_grad_enabled = caller, torch.is_grad_enabled()
             results = [tensor if type(tensor) is Placeholder else tracer.lift(tensor) for tensor in results]
             metadata = describe(tracer, tracer.inputs, results)
+        assumed = tracer.conditions
         for info in metadata.inputs:
             if info.data and not (info.history or info.restrides):
                 # The caller's tensor now holds the new contents, so a backward reads them there, as eager's does.
@@ -58,23 +60,25 @@ def trace(tracer: Tracer, function: Callable[[], Sequence[Tensor]], caller: Sour
         backwards = _record_backwards(tracer, regions, metadata, may_fail=False)
     met_later = (InputInfo(added, edge=added.edge) for added in tracer.inputs[len(metadata.inputs) :])
     metadata = replace(metadata, inputs=(*metadata.inputs, *met_later))
-    return Trace(tracer, grad_enabled, _forward(nodes, metadata, backwards), metadata, regions, backwards, real_edges)
+    conditions = tuple(item for item in _conditions(assumed, backwards) if not tracer.symbols.depends_on_data(item))
+    forward = _forward(nodes, metadata, backwards)
+    return Trace(tracer, grad_enabled, forward, metadata, regions, backwards, real_edges, conditions)
 
 
 def trace_backward(
-    earlier: Trace, region: Region, tangents: Mapping[Edge, Tensor], wanted: Collection[Edge]
+    earlier: Trace, region: Region, tangents: Mapping[Edge, tuple[TensorType, bool]], wanted: Collection[Edge]
 ) -> tuple[Trace, tuple[Edge, ...]]:
     """A region's backward under `create_graph`, as a trace of its own, and the exit that each of its outputs goes to.
 
-    Its inputs are the tangents. Its graphs also read values of the earlier trace.
+    Its inputs are the tangents, each given as its type and whether it requires grad. Its graphs also read values of
+    the earlier trace.
     """
     tracer, memory = earlier.tracer, earlier.tracer.memory
     older_nodes = {node for known in tracer.regions for node in known.nodes}
     older_edges = {edge for known in tracer.regions for edge in known.exits}
     older_edges.update(added.edge for added in tracer.inputs if added.edge)
-    types = {edge: (type_of(tangent), tangent.requires_grad) for edge, tangent in tangents.items()}
     with torch.enable_grad(), tracer.recording(Phase.BACKWARD) as nodes, memory.undoing_writes():
-        seeds = {edge: tracer.add_input(type, 0, needs_grad, False) for edge, (type, needs_grad) in types.items()}
+        seeds = {edge: tracer.add_input(type, 0, needs_grad, False) for edge, (type, needs_grad) in tangents.items()}
         gradients = run_engine(tracer, region, seeds, wanted, create_graph=True)
         if memory.overwritten:
             raise tracer.refuse("overwrites a tensor of the forward in a backward that is itself differentiated.")
@@ -83,11 +87,17 @@ def trace_backward(
             for tensor in gradients.values()
         ]
         metadata = describe(tracer, list(seeds.values()), results)
+    assumed = tracer.conditions
     regions = _regions(tracer, metadata, lambda edge: edge.node in older_nodes or edge in older_edges)
     # As in eager, a second derivative that does not exist is an error only once it is needed.
     backwards = _record_backwards(tracer, regions, metadata, may_fail=True)
-    forward = _forward(nodes, metadata, backwards)
-    return Trace(tracer, True, forward, metadata, regions, backwards, {}), tuple(gradients)
+    forward, conditions = _forward(nodes, metadata, backwards), _conditions(assumed, backwards)
+    return Trace(tracer, True, forward, metadata, regions, backwards, {}, conditions), tuple(gradients)
+
+
+def _conditions(assumed: Iterable[Formula], backwards: Mapping[Region, Backward]) -> tuple[Formula, ...]:
+    """The backwards' count too, since what is saved was chosen for them."""
+    return tuple(dict.fromkeys([*assumed, *(item for backward in backwards.values() for item in backward.conditions)]))
 
 
 def _regions(tracer: Tracer, metadata: Metadata, is_older: Callable[[Edge], bool]) -> list[Region]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,24 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture import special
+from foregrad.capture import special, views
 from foregrad.capture.draws import Draws
 from foregrad.capture.inputs import Input, make_input, unsupported_kind
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.operators import Facts, facts_of
 from foregrad.capture.overlap import may_overlap, overlaps_itself
-from foregrad.capture.placeholder import Placeholder, ViewCall
+from foregrad.capture.placeholder import Placeholder
+from foregrad.capture.preview import Interpreter, Preview
 from foregrad.capture.regions import Region
 from foregrad.capture.shapes import predict
+from foregrad.capture.symbols import Labels, Symbols
 from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Phase, Source, Value, producers
+from foregrad.ir.sizes import Formula, Values
 from foregrad.ir.types import TensorType
-from foregrad.tensor_types import type_of
+from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
+from foregrad.tensor_types import offset_of, type_of
 from foregrad.torch_private import Operator
 
 _LIBRARIES = (str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parents[1] / "_")[:-1], "<")
@@ -42,9 +46,14 @@ def active_tracer() -> Tracer | None:
 class Tracer(torch_private.DispatchMode):
     """It outlives the forward's recording: each backward is recorded later, on the autograd graph that is left."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: Symbols, labels: Mapping[int, Labels], interpret: Interpreter) -> None:
+        """`labels` says which sizes of a real tensor may vary, by its identity."""
         super().__init__()
-        self.memory, self.draws = Memory(), Draws()
+        self.memory, self.draws, self.preview = Memory(), Draws(), Preview(self, interpret)
+        self.symbols, self.labels = symbols, labels
+        self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
+        self.may_measure = True
+        self.has_acted = False  # it has recorded an effect that could be neither previewed nor undone
         self.inputs: list[Input] = []
         self.input_at: dict[Storage, Input] = {}
         self.reals: list[Tensor] | None = []  # one for each input; None once no input may be added
@@ -64,11 +73,13 @@ class Tracer(torch_private.DispatchMode):
 
     @contextlib.contextmanager
     def recording(self, phase: Phase) -> Iterator[list[Node]]:
-        with _LOCK, torch_private.no_saved_tensor_hooks(), self.draws.watching(), self:
+        dispatcher = torch_private.python_dispatcher if self.symbols.has_integers else contextlib.nullcontext
+        assuming = self.symbols.sending(self._assume)
+        with _LOCK, torch_private.no_saved_tensor_hooks(), self.draws.watching(), assuming, dispatcher(), self:
             memory = self.memory
             memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
             self.recordings.append(memory.nodes)
-            self.phase, self.failure = phase, None
+            self.phase, self.failure, self.conditions = phase, None, {}
             outer, _thread.tracer = active_tracer(), self
             try:
                 yield memory.nodes
@@ -81,6 +92,25 @@ class Tracer(torch_private.DispatchMode):
                 raise self.failure
             if not self.draws.undisturbed:
                 raise self.refuse("was followed by seeding or restoring the random number generator.")
+
+    @contextlib.contextmanager
+    def today(self, values: Values) -> Iterator[None]:
+        """For compiling a backward, in a call whose sizes may not be those of the first."""
+        with _LOCK:
+            self.symbols.values.update(values or {})
+            yield
+
+    def _assume(self, condition: Formula) -> None:
+        if condition in self.conditions:
+            return
+        if self.symbols.depends_on_data(condition):
+            fixes_float = condition.difference is not None and condition.difference.kind is float
+            if fixes_float or (self.phase == Phase.FORWARD and self.has_acted):
+                raise self.refuse_reading()
+            if self.phase == Phase.FORWARD:
+                self.memory.fence(prims.ASSUME, condition)
+        self.conditions[condition] = None
+        self.symbols.learn(condition)
 
     def refuse(self, problem: str, remedy: str = "", kind: type[Unsupported] = Unsupported) -> Unsupported:
         error = kind(at_line(self.current_source() or self.memory.origin.source, problem, remedy))
@@ -116,8 +146,8 @@ class Tracer(torch_private.DispatchMode):
                 raise self.refuse(f"uses {kind}, which cannot be compiled.")
             if self.reals is None:
                 raise self.refuse("uses a tensor in this backward that no earlier backward used.")
-            is_leaf = real.is_leaf
-            added = self.add_input(type_of(real), int(real.storage_offset()), real.requires_grad, is_leaf)
+            type = self.symbols.input_type(len(self.inputs), type_of(real), self.labels.get(id(real), ()))
+            added = self.add_input(type, offset_of(real), real.requires_grad, real.is_leaf)
             added.storage.recording = 1  # an input belongs to the forward, even if a backward meets it first
             if isinstance(real, torch.nn.Parameter):
                 torch_private.mark_as_parameter(added.tensor)
@@ -129,6 +159,7 @@ class Tracer(torch_private.DispatchMode):
     def forget_reals(self) -> None:
         """Keeps only the real tensors that a backward uses directly, since a later variant will meet them again."""
         self.reals, self.reached = None, self.reached_in_backward
+        self.preview.known.clear()
         self.lifted = {identity: self.lifted[identity] for identity in self.reached}
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -138,7 +169,7 @@ class Tracer(torch_private.DispatchMode):
         if facts.is_composite:  # only reached where autograd is off altogether, as in inference mode
             with self:
                 return torch_private.call_composite(op, args, kwargs)
-        with torch_private.no_function_modes():
+        with torch_private.no_function_modes(), torch_private.no_python_dispatcher():
             source = self.current_source()
             self.sources.setdefault(torch_private.next_sequence_number() - 1, source)
             self.memory.origin = Origin(source, self.phase, self.recompute)
@@ -160,6 +191,8 @@ class Tracer(torch_private.DispatchMode):
     def _placeholders(self, item: Any) -> Any:
         if isinstance(item, Tensor):
             return item if type(item) is Placeholder else self.lift(item)
+        if isinstance(item, SYMBOLIC):
+            return from_torch(item)
         return tuple([self._placeholders(part) for part in item]) if isinstance(item, list | tuple) else item
 
     def _dispatch(self, op: Operator, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -168,41 +201,12 @@ class Tracer(torch_private.DispatchMode):
             if result is not NotImplemented:
                 return result
         if facts.is_view:
-            return self.view(op, args, kwargs)
+            return views.view(self, op, args, kwargs)
         if facts.changes_metadata:
-            return self.restride(op, args, kwargs)
+            return views.restride(self, op, args, kwargs)
         if facts.pure:
             return self._through_pure(facts, args, kwargs)
         return self.call(op, args, kwargs)
-
-    def view(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """View kernels touch only metadata, so the real ones serve."""
-        source = args[0]
-        if facts_of(op).is_foreign or (self.memory.storage(source).root.type.sparse and "detach" not in str(op)):
-            raise NotImplementedError("it is a view that only its own kernel understands")
-        call = ViewCall(op, args[1:], kwargs, torch.is_grad_enabled())
-
-        def adopt(result: Tensor, position: int | None) -> Placeholder:
-            view = torch_private.as_subclass(Placeholder, result)
-            view.viewed = source, call._replace(position=position)
-            self.memory.storage(view)
-            return view
-
-        with torch_private.no_dispatch_modes():
-            results = op(*args, **kwargs)
-            if isinstance(results, Tensor):
-                return adopt(results, None)
-            return [adopt(result, position) for position, result in enumerate(results)]
-
-    def restride(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Placeholder:
-        tensor = args[0]
-        self.memory.storage(tensor)
-        with torch_private.no_dispatch_modes():
-            op(*args, **kwargs)
-        tensor.restrided = True
-        if owner := self.input_of(tensor):
-            owner.restrides.append(ViewCall(op, args[1:], kwargs, torch.is_grad_enabled()))
-        return tensor
 
     def input_of(self, tensor: Tensor) -> Input | None:
         """The input that this very placeholder stands for."""
@@ -232,10 +236,10 @@ class Tracer(torch_private.DispatchMode):
         type, storage = type_of(target), self.memory.storage(target)
         if overlaps_itself(type):
             raise NotImplementedError("it writes to a tensor whose elements share memory")
-        start = int(target.storage_offset()) * target.itemsize
+        start = offset_of(target) * target.itemsize
         for operand in tensors_in(operands):
             if self.memory.storage(operand) is storage:
-                other, other_start = type_of(operand), int(operand.storage_offset()) * operand.itemsize
+                other, other_start = type_of(operand), offset_of(operand) * operand.itemsize
                 same = start == other_start and type.same_layout(other) and type.dtype == other.dtype
                 if not (same and may_be_same) and may_overlap(type, start, other, other_start):
                     raise NotImplementedError("it writes to memory that it also reads")
@@ -275,7 +279,17 @@ class Tracer(torch_private.DispatchMode):
         inputs, options = self.values(args), {name: self.values(item) for name, item in kwargs.items()}
         if any(self.memory.storage(tensor).root.type.sparse for tensor in tensors_in(others)):
             raise NotImplementedError("it reads a sparse tensor")
-        predicted = predict(op, inputs, options)
+        try:
+            predicted = predict(op, inputs, options, self.symbols)
+        except Exception as error:
+            if (
+                writes
+                or not self.preview.is_possible
+                or (facts.is_foreign and not torch_private.is_data_dependent(error))
+            ):
+                raise
+            return self.preview.call(op, inputs, options)
+        self.has_acted |= facts.has_effects
         results = list(predicted) if len(facts.returned) > 1 else [predicted][: len(facts.returned)]
         fresh = [
             item if name is None else None
@@ -298,13 +312,13 @@ class Tracer(torch_private.DispatchMode):
             writes,
             ordered,
         )
-        outputs = iter(self._record(node, draws and ordered).outputs)
+        outputs = iter(self.record(node, draws and ordered).outputs)
 
         def tensors(result: Any) -> Any:
             if type(result) is list:
                 return [*map(tensors, result)]
             value = next(outputs)
-            return self.memory.new_tensor(value) if value else result
+            return self.memory.new_tensor(value) if value else to_torch(result)
 
         results = [*map(tensors, results)]
         for target, value in zip(targets, outputs, strict=True):
@@ -316,7 +330,7 @@ class Tracer(torch_private.DispatchMode):
         ]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
-    def _record(self, node: Node, draws: bool) -> Node:
+    def record(self, node: Node, draws: bool) -> Node:
         if draws and not self.draws.undisturbed:
             self.made_by = producers(earlier for nodes in self.recordings for earlier in nodes)
         recorded = self.draws.record(node, self.made_by) if draws else node

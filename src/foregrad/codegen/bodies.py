@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from foregrad.codegen.terms import Builder, Term
+from foregrad.codegen.terms import Builder, Number, Term
 from foregrad.ir import prims
-from foregrad.ir.types import BOOL, FLOAT64, DType, TensorType
+from foregrad.ir.sizes import Formula, evaluate
+from foregrad.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, TensorType
 from foregrad.table.loader import Entry, Table
 from foregrad.tensor_types import from_torch_dtype, to_torch_dtype
 
@@ -18,12 +19,18 @@ _CONDITION_NAMES = frozenset({"condition", "mask"})
 def evaluate_entry(entry: Entry, table: Table, builder: Builder, arguments: dict[str, Any], result: TensorType) -> Any:
     """The entry's results, or NotImplemented where its body does not apply."""
     common = _common_dtype(entry, arguments, result)
-    numbers = [item for name, item in arguments.items() if name in _OPERAND_NAMES and isinstance(item, int | float)]
+    numbers = [
+        item
+        for name, item in arguments.items()
+        if isinstance(item, Formula) or (name in _OPERAND_NAMES and isinstance(item, int | float))
+    ]
     if common.name not in entry.dtypes or not all(fits(number, common) for number in numbers):
         return NotImplemented
     builder.default_dtype = common.computed_in
 
     def operand(name: str, item: Any) -> Any:
+        if isinstance(item, Formula):  # as a tensor, so that no branch in the body can take it for a constant
+            return builder.full((), item, common.computed_in)
         is_term = isinstance(item, Term)
         if name in _CONDITION_NAMES or not (is_term or name in _OPERAND_NAMES) or item is None:
             return item
@@ -58,8 +65,10 @@ def evaluate_entry(entry: Entry, table: Table, builder: Builder, arguments: dict
     return entry.body.evaluate({name: operand(name, item) for name, item in arguments.items()}, call)
 
 
-def fits(number: bool | int | float, dtype: DType) -> bool:
+def fits(number: Number, dtype: DType) -> bool:
     """Whether a number converts to the dtype without wrapping, truncating or overflowing."""
+    if isinstance(number, Formula):
+        return dtype in (FLOAT32, FLOAT64) or (dtype, number.kind) == (INT64, int)
     if dtype == BOOL:
         return number in (0, 1)
     if dtype.is_float:
@@ -82,4 +91,4 @@ def _common_dtype(entry: Entry, arguments: dict[str, Any], result: TensorType) -
         for name, item in arguments.items()
         if name not in _CONDITION_NAMES and (isinstance(item, Term) or name in _OPERAND_NAMES)
     ]
-    return from_torch_dtype(torch.result_type(operands[0], operands[-1]))
+    return from_torch_dtype(torch.result_type(evaluate(operands[0]), evaluate(operands[-1])))

@@ -8,6 +8,7 @@ from foregrad.codegen.decompositions import RULES, Call
 from foregrad.codegen.terms import Builder, Term
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes, map_values
+from foregrad.ir.sizes import Undecided
 from foregrad.ir.types import BOOL, TensorType
 from foregrad.ir.verify import checked
 from foregrad.table.loader import builtin_table
@@ -21,10 +22,18 @@ def decompose(graph: Graph) -> Graph:
 def has_kernels(type: TensorType) -> bool:
     """Whether generated kernels can read and write tensors of this type."""
     known_dtype = type.dtype.is_float or type.dtype.is_integer or type.dtype == BOOL
-    return known_dtype and type.device == "cpu" and not type.sparse and type.numel > 0
+    return known_dtype and type.device == "cpu" and not type.sparse and 0 not in type.shape
 
 
 def _decompose(node: Node) -> list[Node] | None:
+    """None leaves the operator to ATen, as when its rule would have to know a number that comes at run time."""
+    try:
+        return _primitives(node)
+    except Undecided:
+        return None
+
+
+def _primitives(node: Node) -> list[Node] | None:
     if node.op == "aten.bernoulli_.float":
         return _draw_as_bool(node)
     table = builtin_table()
@@ -57,7 +66,9 @@ def _decompose(node: Node) -> list[Node] | None:
 
 def _is_unread(node: Node, value: Value) -> bool:
     """Outside training, batch norm passes its statistics around as empty tensors."""
-    return node.op.startswith("aten.native_batch_norm") and value.type.shape == (0,) and node.args[0].type.numel > 0
+    return (
+        node.op.startswith("aten.native_batch_norm") and value.type.shape == (0,) and 0 not in node.args[0].type.shape
+    )
 
 
 def _draw_as_bool(node: Node) -> list[Node] | None:

@@ -12,6 +12,7 @@ from foregrad.codegen.loops import Loops, choose_loops
 from foregrad.codegen.nest import Access, Member, Nest, coalesce, merge
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
+from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import Shape, broadcast_strides
 
 MAX_MEMBERS = 160  # bounds the time that one kernel takes to build
@@ -64,6 +65,12 @@ def fuse(graph: Graph) -> Schedule:
     return Schedule(graph, tuple(fuser.steps(graph.outputs)), fuser.views)
 
 
+def unfused(graph: Graph) -> Schedule:
+    """For a graph as it was traced, with every step left to ATen."""
+    steps = tuple(node for node in graph.nodes if node.op != prims.VIEW)
+    return Schedule(graph, steps, {node.output: node.args for node in graph.nodes if node.op == prims.VIEW})
+
+
 class _Fuser:
     def __init__(self) -> None:
         self.groups: list[_Group] = []
@@ -72,6 +79,7 @@ class _Fuser:
         self.producer: dict[Value, _Group] = {}
         self.readers: defaultdict[Value, list[_Group]] = defaultdict(list)
         self.last_ordered: list[_Group] = []
+        self.fence = 0  # groups that rank below it are closed
 
     def root(self, value: Value) -> Value:
         return self.views[value][0] if value in self.views else value
@@ -98,6 +106,8 @@ class _Fuser:
             self.producer.update(dict.fromkeys(node.results, group))
             if node.ordered:
                 self.last_ordered = [group]
+            if node.op in prims.FENCES:
+                self.fence = group.rank
 
     def _producers(self, buffers: list[Value]) -> list[_Group]:
         return [self.producer[buffer].current() for buffer in buffers if buffer in self.producer]
@@ -112,7 +122,7 @@ class _Fuser:
     def _add_nest(self, node: Node, shape: Shape, offset: int) -> _Group:
         nest = coalesce(Nest(shape, (self._member(node, shape, offset),)))
         buffers = [access.buffer for access in nest.members[0].accesses if access.buffer]
-        buffers.sort(key=lambda buffer: -buffer.type.numel)
+        buffers.sort(key=lambda buffer: -evaluate(buffer.type.numel))
         group = self._new_group(self._producers(buffers))
         group.nest = nest
         for buffer in buffers:
@@ -120,7 +130,7 @@ class _Fuser:
                 self._try_merge(producer, group.current(), buffer)
         # Sharing a read saves memory traffic only if the buffer is as large as the loop.
         for buffer in buffers:
-            if 2 * buffer.type.numel > nest.size(nest.axes):
+            if 2 * evaluate(buffer.type.numel) > nest.likely_size(nest.axes):
                 for sibling in dict.fromkeys(reader.current() for reader in self.readers[buffer][-MAX_SIBLINGS:]):
                     self._try_merge(sibling.current(), group.current(), buffer)
                 self.readers[buffer].append(group)
@@ -144,7 +154,7 @@ class _Fuser:
 
     def _try_merge(self, one: _Group, other: _Group, buffer: Value) -> None:
         first, second = (one, other) if one.rank < other.rank else (other, one)
-        if first is second or not first.nest or not second.nest:
+        if first is second or first.rank < self.fence or not first.nest or not second.nest:
             return
         if len(first.nest.members) + len(second.nest.members) > MAX_MEMBERS:
             return
@@ -199,7 +209,7 @@ def _access_to(nest: Nest, buffer: Value) -> Access:
 def _reads_are_bounded(nest: Nest) -> bool:
     if len(nest.members) < MAX_LARGE_READS:
         return True
-    sizes = [buffer.type.nbytes for buffer in nest.reads]
+    sizes = [evaluate(buffer.type.nbytes) for buffer in nest.reads]
     return len(sizes) <= MAX_BUFFERS and sum(sizes) <= max(FREE_READ_BYTES, MAX_LARGE_READS * max(sizes, default=0))
 
 

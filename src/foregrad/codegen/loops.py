@@ -38,7 +38,7 @@ def choose_loops(nest: Nest) -> Loops | None:
     reductions = [member for member in nest.members if member.reduced]
     candidates = [member.reduced for member in reductions] + [nest.axes & ~member.reduced for member in reductions]
     options = [Loops(inner, vector, False) for inner in dict.fromkeys([*candidates, 1 << vector]) if inner]
-    if nest.size(nest.axes) > SERIAL_ELEMENTS and reductions and all(m.reduced == nest.axes for m in reductions):
+    if nest.likely_size(nest.axes) > SERIAL_ELEMENTS and reductions and all(m.reduced == nest.axes for m in reductions):
         options = [Loops(1 << vector, vector, True)]
     options.sort(key=lambda loops: not loops.inner >> vector & 1)
     return next((loops for loops in options if _works(nest, loops)), None)
@@ -53,13 +53,12 @@ def _vector_axis(nest: Nest) -> int:
     consumed = {access.buffer for access in read}
     traffic = [access for access in read if access.buffer not in computed]
     traffic += [member.result for member in nest.members if member.result.buffer not in consumed]
-    shares = [nest.size(access.axes) / nest.size(nest.axes) for access in traffic]
+    shares = [nest.likely_size(access.axes) / nest.likely_size(nest.axes) for access in traffic]
 
     def cost(axis: int) -> float:
-        size = nest.sizes[axis]
-        gathers = sum(
-            max(share, 0.25) for share, access in zip(shares, traffic, strict=True) if access.strides[axis] > 1
-        )
+        size = nest.likely_size(1 << axis)
+        strides = (access.strides[axis] for access in traffic)
+        gathers = sum(max(share, 0.25) for share, stride in zip(shares, strides, strict=True) if stride not in (0, 1))
         return (1 + len(traffic)) * -(-size // LANES) * LANES / size + gathers * LANES * 2
 
     return min(range(len(nest.sizes)), key=cost)
@@ -67,7 +66,7 @@ def _vector_axis(nest: Nest) -> int:
 
 def _works(nest: Nest, loops: Loops) -> bool:
     outer = nest.axes & ~loops.inner
-    rows, row_length = nest.size(outer), nest.size(loops.inner)
+    rows, row_length = nest.likely_size(outer), nest.likely_size(loops.inner)
     lanes_are_rows = loops.vector is not None and bool(outer >> loops.vector & 1)
     reduced_along: set[Value | None] = set()  # with everything that depends on them
     reduced_across: set[Value | None] = set()

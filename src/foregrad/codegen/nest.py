@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from foregrad.ir.graph import Node, Scalar, Value
+from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import DType
 
 Axes = int  # a set of axes, one bit each
@@ -57,6 +58,10 @@ class Nest(NamedTuple):
     def size(self, axes: Axes) -> int:
         return math.prod(size for axis, size in enumerate(self.sizes) if axes >> axis & 1)
 
+    def likely_size(self, axes: Axes) -> int:
+        """For choices that affect only speed."""
+        return evaluate(self.size(axes))
+
 
 # Where a new axis comes from: an old one (None if the nest does not vary along it) and how many of its steps it takes.
 _Piece = tuple[int | None, int]
@@ -89,11 +94,11 @@ def remap(nest: Nest, sizes: Sequence[int], pieces: Sequence[_Piece]) -> Nest:
 def coalesce(nest: Nest) -> Nest:
     """Orders the axes as memory is laid out, drops those of size 1, and joins those that are walked as one."""
     accesses = [access for member in nest.members for access in (member.result, *member.accesses)]
-    leader = max(accesses, key=lambda access: (access.buffer is not None, nest.size(access.axes)))
+    leader = max(accesses, key=lambda access: (access.buffer is not None, nest.likely_size(access.axes)))
     masks = {mask for member in nest.members for mask in (member.span, member.reduced)}
     patterns = {access.strides for access in accesses}
     axes = [axis for axis, size in enumerate(nest.sizes) if size != 1]
-    axes.sort(key=lambda axis: -leader.strides[axis] or -math.inf)
+    axes.sort(key=lambda axis: -evaluate(leader.strides[axis]) or -math.inf)
     sizes: list[int] = []
     kept: list[int] = []
     for axis in axes:
@@ -143,13 +148,13 @@ def merge(first: Nest, first_access: Access, second: Nest, second_access: Access
 
 def _position(piece: _Piece) -> tuple[float, int]:
     axis, step = piece
-    return math.inf if axis is None else axis, -step
+    return math.inf if axis is None else axis, -evaluate(step)
 
 
 def _walk(nest: Nest, access: Access) -> tuple[list[int], list[int]]:
     """The axes along which the access moves, then the others, each innermost first."""
     axes = range(len(nest.sizes) - 1, -1, -1)
-    moving = sorted((axis for axis in axes if access.strides[axis]), key=access.strides.__getitem__)
+    moving = sorted((axis for axis in axes if access.strides[axis]), key=evaluate(access.strides).__getitem__)
     return moving, [axis for axis in axes if not access.strides[axis]]
 
 
@@ -166,7 +171,7 @@ def _pair(
     our_starts, their_starts = list(starts(first, ours)), list(starts(second, theirs))
     if our_starts[-1] != their_starts[-1]:
         return None
-    cuts, pieces, i, j = sorted({*our_starts, *their_starts}), [], 0, 0
+    cuts, pieces, i, j = sorted({*our_starts, *their_starts}, key=evaluate), [], 0, 0
     for low, high in itertools.pairwise(cuts):
         if high % low:
             return None

@@ -8,6 +8,7 @@ from typing import Any
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Scalar, Value
+from foregrad.ir.sizes import Formula, Undecided, evaluate
 from foregrad.ir.types import (
     BOOL,
     FLOAT32,
@@ -18,10 +19,11 @@ from foregrad.ir.types import (
     TensorType,
     broadcast_shapes,
     broadcast_strides,
+    broadcasts_to,
     dense_strides,
 )
 
-Number = bool | int | float
+Number = bool | int | float | Formula
 Dims = int | Sequence[int] | None
 
 
@@ -56,7 +58,7 @@ class Term:
         return self.builder.apply("bitwise_not", self)
 
     def __bool__(self) -> bool:
-        raise TypeError("a tensor has no truth value while compiling; use where")
+        raise Undecided("a tensor has no truth value while compiling; use where")
 
     def apply(self, function: str, *others: Term | Number) -> Term:
         return self.builder.apply(function, self, *others)
@@ -107,7 +109,7 @@ class Term:
     def index(self, dims: Dims) -> Term:
         """Each element's position among those that a reduction over `dims` combines."""
         count = self.count(dims)
-        positions = self.builder.iota(count, INT32 if count < 2**31 else INT64)
+        positions = self.builder.iota(count, INT32 if isinstance(count, int) and count < 2**31 else INT64)
         return positions.reshape([size if dim in self.dims(dims) else 1 for dim, size in enumerate(self.shape)])
 
     def reduce(self, function: str, dims: Dims) -> Term:
@@ -167,6 +169,8 @@ class Builder:
             return
         if result.type.numel == value.type.numel:
             result = result.reshape(value.type.shape)
+        if not broadcasts_to(result.shape, value.type.shape):
+            raise Undecided(f"whether {result.shape} is {value.type.shape}")
         last = self.nodes[-1] if self.nodes and self.nodes[-1].output is result.value else None
         fits = (result.shape, result.dtype) == (value.type.shape, value.type.dtype)
         if last and last.op in prims.FUSABLE and fits and is_only_result:
@@ -185,13 +189,17 @@ class Builder:
     def _pointwise(self, op: str, operands: Sequence[Any], dtype: DType) -> Term:
         types = [operand.type for operand in operands if isinstance(operand, Term)]
         shape = broadcast_shapes([type.shape for type in types])
-        leader = max((type for type in types if type.shape == shape), key=lambda type: type.extent, default=None)
+        leader = max((type for type in types if type.shape == shape), key=_extent, default=None)
         type = TensorType(shape, dense_strides(shape, leader.dim_order if leader else None), dtype, self.device)
         return self.emit(op, tuple(item.value if isinstance(item, Term) else item for item in operands), type)
 
 
 # Operands that change nothing, bit for bit. Adding 0 is not among them: it turns -0.0 into 0.0.
 _NEUTRAL = {"mul": 1, "bitwise_or": 0}
+
+
+def _extent(type: TensorType) -> int:
+    return evaluate(type).extent
 
 
 def _is_truth_value(operand: Term | Number) -> bool:

@@ -8,6 +8,7 @@ from enum import Enum
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from foregrad.ir.sizes import Formula
 from foregrad.ir.types import DType, TensorType
 
 
@@ -20,9 +21,9 @@ class Value:
 
 @dataclass(frozen=True, slots=True)
 class Scalar:
-    """A typed literal operand of a primitive."""
+    """A typed number as an operand of a primitive."""
 
-    value: bool | int | float = field(compare=False)
+    value: bool | int | float | Formula = field(compare=False)
     dtype: DType
     _text: str = field(init=False)  # compared in place of the value, which would equate 0.0 and -0.0
 

@@ -3,8 +3,7 @@
 Operands of a pointwise primitive are values or `Scalar`s of one computing type, and broadcast to its output.
 """
 
-from foregrad.ir.graph import Node, Origin, Value
-from foregrad.ir.types import TensorType
+from foregrad.ir.graph import Node, Value
 
 VIEW = "prim.view"  # (root, offset): the memory of root, from its first element plus offset, as the output's type
 WRITE = "prim.write"  # (root, source, type, offset): root, with the view at (type, offset) replaced by source
@@ -16,6 +15,9 @@ IOTA = "prim.iota"  # (): 0, 1, 2, ...
 COPY = "prim.copy"  # (x): x in the output's shape, layout and dtype
 CHECK = "prim.check"  # (x, ok, error): x; raises ERRORS[error] unless ok holds everywhere
 WHERE = "prim.where"
+MEASURE = "prim.measure"  # (x, dim, symbol): from here on the symbol is that size of x, or with no dim its one element
+ASSUME = "prim.assume"  # (condition): gives the call up, for another variant, unless the condition holds
+FENCES = frozenset({MEASURE, ASSUME})  # no work moves across them
 
 ERRORS: dict[str, tuple[type[Exception], str]] = {
     "zero_division": (RuntimeError, "ZeroDivisionError"),
@@ -43,11 +45,7 @@ POINTWISE = (
 # (x, dims): reduced dimensions stay, with size 1. Each maps to the pointwise function that combines two elements.
 REDUCTIONS = {"prim.sum": "add", "prim.prod": "mul", "prim.amax": "maximum", "prim.amin": "minimum"}
 FUSABLE = POINTWISE | REDUCTIONS.keys()
-ALL = FUSABLE | {VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY}
-
-
-def view(root: Value, type: TensorType, offset: int, origin: Origin) -> Node:
-    return Node(VIEW, (root, offset), (Value(type),), origin)
+ALL = FUSABLE | FENCES | {VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY}
 
 
 def view_roots(nodes: tuple[Node, ...] | list[Node]) -> dict[Value, Value]:

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from foregrad.ir.graph import Graph, Node, Origin, Scalar, Value
+from foregrad.ir.sizes import Formula
 from foregrad.ir.types import TensorType
 
 
@@ -58,7 +59,7 @@ def _literal(item: Any, names: Names) -> str:
             return f"[{', '.join(_literal(part, names) for part in item)}]"
         case float() if not math.isfinite(item):
             return f'float("{item}")'
-        case None | int() | float() | complex() | str():
+        case None | int() | float() | complex() | str() | Formula():
             return repr(item)
     text = " ".join(str(item).split())
     return text if all(part.isidentifier() for part in text.split(".")) else repr(text)

@@ -1,105 +1,276 @@
-"""Sizes: plain integers, or polynomials over symbols that are bound at run time."""
+"""Sizes and other numbers that are known only at run time: formulas over symbols.
+
+An integer formula is a polynomial in normal form, so `==` tells whether two are *always* equal. Any other question has
+an answer only if it can be proved, or while a trace is recorded, which can assume today's answer and check it later.
+A formula's text is Python.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from types import CodeType
+from typing import Any, TypeAlias
 
-_DIVISIONS = {"//": operator.floordiv, "%": operator.mod}
+SYMBOL = re.compile(r"\bs\d+\b")
+FUNCTIONS = {"math": math, "inf": math.inf, "nan": math.nan}  # what a formula may name, beside Python's built-ins
+_COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 
-
-@dataclass(frozen=True)
-class _Division:
-    """A quotient or remainder that does not simplify, kept whole as one factor."""
-
-    sign: str
-    dividend: Size
-    divisor: Size
-
-    def __str__(self) -> str:
-        return f"(({self.dividend}) {self.sign} ({self.divisor}))"
+# A product of atoms, and its coefficient. An atom is a symbol, or the text of something that is no polynomial.
+_Term: TypeAlias = tuple[tuple[str, ...], int]
 
 
-_Factor: TypeAlias = str | _Division
-_Term: TypeAlias = tuple[tuple[_Factor, ...], int]
+class Undecided(Exception):
+    """The answer depends on a number that is known only at run time."""
 
 
-@dataclass(frozen=True)
-class SizeExpr:
-    """A sum of products in normal form, so that `==` decides whether two polynomials are equal."""
+class Scope:
+    """The symbols of one trace."""
 
-    terms: tuple[_Term, ...]
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}  # in the call that is being compiled
+        self.lowest: dict[str, int] = {}  # of the atoms for which a bound is known
+        self.bounds: dict[str, int | None] = {}
 
-    def __add__(self, other: Size) -> Size:
-        return _normalize([*self.terms, *_terms(other)])
+    def symbol(self, name: str, value: Any, lowest: int | None = None) -> Formula:
+        self.values[name] = value
+        if lowest is not None:
+            self.lowest[name] = lowest
+        return self.atom(name, type(value))
 
-    def __mul__(self, other: Size) -> Size:
-        return _normalize((f + g, a * b) for f, a in self.terms for g, b in _terms(other))
+    def atom(self, text: str, kind: type = int) -> Formula:
+        return Formula((((text,), 1),), self, kind)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    def assume(self, condition: Formula) -> None:
+        """Makes what is being compiled depend on a condition that holds today."""
+        raise Undecided(str(condition))
 
-    def __sub__(self, other: Size) -> Size:
-        return self + other * -1
 
-    def __rsub__(self, other: Size) -> Size:
-        return self * -1 + other
+def _arithmetic(sign: str, exact: Callable[[Any, Any], Any] | None = None) -> tuple[Callable[..., Any], ...]:
+    def forward(left: Any, right: Any) -> Any:
+        if not (isinstance(left, Formula | int | float) and isinstance(right, Formula | int | float)):
+            return NotImplemented
+        if exact and kind_of(left) is kind_of(right) is int:
+            return exact(left, right)
+        is_float = sign == "/" or float in (kind_of(left), kind_of(right))
+        return apply(f"(({{}}) {sign} ({{}}))", float if is_float else int, left, right)
 
-    def __floordiv__(self, other: Size) -> Size:
-        return _divide("//", self, other)
+    return forward, lambda right, left: forward(left, right)
 
-    def __rfloordiv__(self, other: Size) -> Size:
-        return _divide("//", other, self)
 
-    def __mod__(self, other: Size) -> Size:
-        return _divide("%", self, other)
+def _product(a: Size, b: Size) -> Size:
+    return _normalize(((f + g, x * y) for f, x in terms_of(a) for g, y in terms_of(b)), a, b)
 
-    def __rmod__(self, other: Size) -> Size:
-        return _divide("%", other, self)
+
+def _divide(dividend: Size, divisor: Size) -> tuple[Size, Any]:
+    """A quotient, and the terms that do not divide."""
+    (factors, scale), quotient, left = terms_of(divisor)[0], list[_Term](), dividend
+    if not scale:
+        raise ZeroDivisionError("integer division or modulo by zero")
+    while term := next((t for t in terms_of(left) if t[1] and _divides((factors, scale), t)), None):
+        quotient.append((tuple((Counter(term[0]) - Counter(factors)).elements()), term[1] // scale))
+        left = left - _normalize(quotient[-1:], dividend, divisor) * divisor
+    return _normalize(quotient, dividend, divisor), left
+
+
+def _divides(divisor: _Term, term: _Term) -> bool:
+    return not (term[1] % divisor[1] or Counter(divisor[0]) - Counter(term[0]))
+
+
+def _floor_divide(dividend: Size, divisor: Size) -> Size:
+    quotient, left = _divide(dividend, divisor)
+    if left == 0:
+        return quotient
+    rest = apply("(({}) // ({}))", int, left, divisor)
+    if isinstance(rest, Formula) and isinstance(divisor, int) and divisor > 0 and (bound := lowest(left)) is not None:
+        rest.scope.lowest[rest.text] = bound // divisor
+    return quotient + rest
+
+
+def _remainder(dividend: Size, divisor: Size) -> Size:
+    _, left = _divide(dividend, divisor)
+    return left and apply("(({}) % ({}))", int, left, divisor)
+
+
+class Formula:
+    """It counts as true, since sizes and strides that are symbolic are never 0."""
+
+    __slots__ = ("difference", "kind", "scope", "terms", "text")
+
+    def __init__(self, terms: tuple[_Term, ...], scope: Scope, kind: type = int) -> None:
+        self.terms, self.scope, self.kind = terms, scope, kind
+        products = ([str(scale)] * (scale != 1 or not factors) + [*factors] for factors, scale in terms)
+        self.text = " + ".join("*".join(product) for product in products).replace("+ -", "- ")
+        self.difference: Formula | None = None  # of a condition: the integer that it says is 0, or the float it fixes
+
+    __add__, __radd__ = _arithmetic("+", lambda a, b: _normalize([*terms_of(a), *terms_of(b)], a, b))
+    __sub__, __rsub__ = _arithmetic("-", lambda a, b: a + b * -1)
+    __mul__, __rmul__ = _arithmetic("*", _product)
+    __floordiv__, __rfloordiv__ = _arithmetic("//", _floor_divide)
+    __mod__, __rmod__ = _arithmetic("%", _remainder)
+    __truediv__, __rtruediv__ = _arithmetic("/")
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __abs__(self) -> Any:
+        return apply("abs({})", self.kind, self)
+
+    def __lt__(self, other: Any) -> bool:
+        return holds(compare("<", self, other)) if _is_number(other) else NotImplemented
+
+    def __le__(self, other: Any) -> bool:
+        return holds(compare("<=", self, other)) if _is_number(other) else NotImplemented
+
+    def __gt__(self, other: Any) -> bool:
+        return holds(compare("<", other, self)) if _is_number(other) else NotImplemented
+
+    def __ge__(self, other: Any) -> bool:
+        return holds(compare("<=", other, self)) if _is_number(other) else NotImplemented
+
+    def __eq__(self, other: object) -> bool:
+        return self.text == other.text if isinstance(other, Formula) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __index__(self) -> int:
+        return pin(self)
+
+    def __float__(self) -> float:
+        return float(pin(self))
 
     def __repr__(self) -> str:
-        products = ([str(scale)] * (scale != 1 or not factors) + [*map(str, factors)] for factors, scale in self.terms)
-        return " + ".join("*".join(product) for product in products).replace("+ -", "- ")
+        return self.text
+
+    @property
+    def symbols(self) -> set[str]:
+        return set(SYMBOL.findall(self.text))
 
 
-Size: TypeAlias = int | SizeExpr
+Size: TypeAlias = int | Formula
+Values: TypeAlias = dict[str, Any] | None  # of the symbols in one call; None if there are none
 
 
-def symbol(name: str) -> SizeExpr:
-    return SizeExpr((((name,), 1),))
+def kind_of(number: Any) -> type:
+    return number.kind if isinstance(number, Formula) else type(number)
 
 
-def evaluate(size: Size, bindings: Mapping[str, int]) -> int:
-    def value_of(factor: _Factor) -> int:
-        if isinstance(factor, str):
-            return bindings[factor]
-        return _DIVISIONS[factor.sign](evaluate(factor.dividend, bindings), evaluate(factor.divisor, bindings))
-
-    return sum(scale * math.prod(map(value_of, factors)) for factors, scale in _terms(size))
+def terms_of(size: Size) -> tuple[_Term, ...]:
+    return size.terms if isinstance(size, Formula) else (((), size),)
 
 
-def _terms(size: Size) -> tuple[_Term, ...]:
-    return size.terms if isinstance(size, SizeExpr) else (((), size),)
+def is_symbolic(item: Any) -> bool:
+    """Whether it is a formula, or a tuple with one somewhere inside."""
+    return any(map(is_symbolic, item)) if isinstance(item, tuple) else type(item) is Formula
 
 
-def _normalize(terms: Iterable[_Term]) -> Size:
-    scales: Counter[tuple[_Factor, ...]] = Counter()
+def evaluate(item: Any, values: Mapping[str, Any] | None = None) -> Any:
+    """Puts numbers for the formulas in an item. Without `values` they are today's, which are fit only for estimates."""
+    if type(item) is Formula:
+        return eval(_code(item.text), FUNCTIONS, item.scope.values if values is None else values)
+    if isinstance(item, tuple) and is_symbolic(item):
+        return tuple.__new__(type(item), [evaluate(part, values) for part in item])
+    return item
+
+
+def apply(template: str, kind: type, *operands: Any) -> Any:
+    """A Python expression with a `{}` for each operand, as one atom."""
+    text = template.format(*map(repr, operands))
+    scope = next((operand.scope for operand in operands if isinstance(operand, Formula)), None)
+    return scope.atom(text, kind) if scope else eval(text, FUNCTIONS)
+
+
+def compare(sign: str, left: Any, right: Any) -> bool | Formula:
+    """The answer if it is always the same, or else a condition."""
+    if not (kind_of(left) is kind_of(right) is int):
+        return apply(f"(({{}}) {sign} ({{}}))", bool, left, right)
+    test, difference = _COMPARISONS[sign], left - right
+    if isinstance(difference, int):
+        return test(difference, 0)
+    low, negated_high = lowest(difference), lowest(-difference)
+    if low is not None and (low > 0 or (low == 0 and sign == "<")):
+        return test(1, 0)
+    if negated_high is not None and (negated_high > 0 or (negated_high == 0 and sign == "<=")):
+        return test(-1, 0)
+    condition = apply(f"({{}} {sign} {{}})", bool, left, right)
+    condition.difference = difference if sign in ("==", "!=") else None
+    return condition
+
+
+def holds(condition: bool | Formula) -> bool:
+    if not isinstance(condition, Formula):
+        return bool(condition)
+    answer = bool(evaluate(condition))
+    assumed = condition if answer else apply("(not {})", bool, condition)
+    if condition.difference is not None:
+        is_zero = evaluate(condition.difference) == 0
+        assumed = apply("({} == 0)" if is_zero else "({} != 0)", bool, condition.difference)
+        assumed.difference = condition.difference if is_zero else None
+    condition.scope.assume(assumed)
+    return answer
+
+
+def equal(left: Any, right: Any) -> bool:
+    """Unlike `==`, this asks about today, and assumes the answer."""
+    return left == right or holds(compare("==", left, right))
+
+
+def pin(number: Any) -> Any:
+    """Today's value, which is assumed from now on."""
+    value = evaluate(number)
+    if isinstance(number, Formula) and number.kind is not int:  # by its text, which tells -0.0 and NaN apart
+        condition = apply(f"(repr({{}}) == '{value!r}')", bool, number)
+        condition.difference = number
+        number.scope.assume(condition)
+    else:
+        equal(number, value)
+    return value
+
+
+def checker(conditions: Iterable[Formula]) -> Callable[[Any], bool]:
+    """A function that tells whether all the conditions hold for some values of the symbols."""
+    text = " and ".join(condition.text for condition in conditions)
+    return functools.partial(eval, _code(text), FUNCTIONS) if text else lambda values: True
+
+
+def lowest(size: Size) -> int | None:
+    """A bound from below, if one is evident."""
+    if not isinstance(size, Formula):
+        return size
+    scope = size.scope
+    if size.text not in scope.bounds:
+        if any(atom not in scope.lowest for factors, _ in size.terms for atom in factors):
+            return None
+        # With each atom counted from its own bound, no term may be negative.
+        shifted: Any = sum(
+            math.prod((scope.atom(atom) + scope.lowest[atom] for atom in factors), start=scale)
+            for factors, scale in size.terms
+        )
+        terms = dict(terms_of(shifted))
+        constant = terms.pop((), 0)
+        scope.bounds[size.text] = constant if all(scale > 0 for scale in terms.values()) else None
+    return scope.bounds[size.text]
+
+
+def _is_number(item: Any) -> bool:
+    return isinstance(item, Formula | int | float)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _code(text: str) -> CodeType:
+    return compile(text, "<foregrad formula>", "eval")
+
+
+def _normalize(terms: Iterable[_Term], *sources: Size) -> Size:
+    scales: Counter[tuple[str, ...]] = Counter()
     for factors, scale in terms:
-        scales[tuple(sorted(factors, key=str))] += scale
-    kept = sorted((term for term in scales.items() if term[1]), key=lambda term: (-len(term[0]), [*map(str, term[0])]))
-    return SizeExpr(tuple(kept)) if kept and kept[0][0] else scales[()]
-
-
-def _divide(sign: str, dividend: Size, divisor: Size) -> Size:
-    (common, step), *rest = _terms(divisor)
-    if rest or any(scale % step or Counter(common) - Counter(factors) for factors, scale in _terms(dividend)):
-        return SizeExpr((((_Division(sign, dividend, divisor),), 1),))
-    if sign == "%":
-        return 0
-    return _normalize(
-        (tuple((Counter(factors) - Counter(common)).elements()), scale // step) for factors, scale in _terms(dividend)
-    )
+        scales[tuple(sorted(factors))] += scale
+    kept = sorted((term for term in scales.items() if term[1]), key=lambda term: (-len(term[0]), term[0]))
+    if not (kept and kept[0][0]):
+        return scales[()]
+    return Formula(tuple(kept), next(source.scope for source in sources if isinstance(source, Formula)))

@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-# Elements are `sizes.Size`. They are typed loosely since code that compares sizes applies to static ones only.
-Shape = tuple[Any, ...]
+from foregrad.ir.sizes import Undecided, evaluate
+
+Shape = tuple[Any, ...]  # of `sizes.Size`. A symbolic size is at least 2, so `== 0` and `== 1` are always decided.
 
 FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
 INTEGERS = frozenset({"uint8", "int8", "int16", "int32", "int64"})
@@ -76,13 +77,13 @@ class TensorType(NamedTuple):
 
     @property
     def is_broadcast(self) -> bool:
-        return any(stride == 0 and size > 1 for size, stride in zip(self.shape, self.strides, strict=True))
+        return any(stride == 0 and size not in (0, 1) for size, stride in zip(self.shape, self.strides, strict=True))
 
     @property
     def dim_order(self) -> list[int]:
         """Dimensions from the outermost in memory to the innermost. Broadcast ones keep their place."""
         placed = [dim for dim, stride in enumerate(self.strides) if stride and self.shape[dim] != 1]
-        by_stride = iter(sorted(placed, key=lambda dim: -self.strides[dim]))
+        by_stride = iter(sorted(placed, key=lambda dim: -evaluate(self.strides[dim])))
         return [next(by_stride) if dim in placed else dim for dim in range(len(self.shape))]
 
     def densified(self) -> TensorType:
@@ -106,7 +107,14 @@ def dense_strides(shape: Sequence[Any], dim_order: Iterable[int] | None = None) 
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes), default=0)
     padded = ((1,) * (rank - len(shape)) + shape for shape in shapes)
-    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True))
+    choices = [{*sizes} - {1} or {1} for sizes in zip(*padded, strict=True)]
+    if any(len(sizes) > 1 for sizes in choices):
+        raise Undecided(f"whether the shapes {shapes} broadcast")
+    return tuple(sizes.pop() for sizes in choices)
+
+
+def broadcasts_to(shape: Shape, full: Shape) -> bool:
+    return len(shape) <= len(full) and all(a in (1, b) for a, b in zip(shape[::-1], full[::-1], strict=False))
 
 
 def broadcast_strides(type: TensorType, shape: Shape) -> Shape:

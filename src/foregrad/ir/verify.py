@@ -4,7 +4,7 @@ import os
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
-from foregrad.ir.types import BOOL, TensorType, broadcast_shapes
+from foregrad.ir.types import BOOL, TensorType, broadcasts_to
 
 
 class InvalidGraph(AssertionError):
@@ -38,6 +38,8 @@ def _problem(node: Node, defined: set[Value]) -> str | None:
         return None
     if node.op not in prims.ALL:
         return "is no primitive"
+    if node.op in prims.FENCES:
+        return None if node.ordered else "is not ordered"
     output = node.output.type
     if node.op == prims.WRITE:
         root, source, region, _ = node.args
@@ -56,8 +58,7 @@ def _problem(node: Node, defined: set[Value]) -> str | None:
 
 
 def _pointwise_problem(node: Node, output: TensorType) -> str | None:
-    shapes = [value.type.shape for value in node.inputs]
-    if any(broadcast_shapes([shape, output.shape]) != output.shape for shape in shapes):
+    if not all(broadcasts_to(value.type.shape, output.shape) for value in node.inputs):
         return "has an operand that does not broadcast to its output"
     if node.op in (prims.COPY, prims.IOTA):
         return None

@@ -7,6 +7,7 @@ import numpy as np
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, producers
+from foregrad.ir.sizes import evaluate
 from foregrad.partition.joint import Joint, Partition, split
 
 _CAPACITY_LIMIT = 2**30  # SciPy's capacities and flows are int32
@@ -50,7 +51,7 @@ def min_cut_partition(joint: Joint) -> Partition:
             return 0
         # Reading it back costs its size, and so does writing it, if the forward would not write it anyway.
         is_written = value not in joint.exposed and (value in in_memory or value not in made_by)
-        return value.type.extent * value.type.dtype.itemsize * (1 if is_written else 2)
+        return evaluate(value.type).extent * value.type.dtype.itemsize * (1 if is_written else 2)
 
     cut = _min_cut([cost(value) for value in values], dependencies, roots, range(len(reads)))
     return split(joint, [values[index] for index in cut])

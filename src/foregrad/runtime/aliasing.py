@@ -8,6 +8,7 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.capture.overlap import may_overlap
 from foregrad.errors import Unsupported
+from foregrad.ir.sizes import is_symbolic
 from foregrad.ir.types import TensorType
 from foregrad.tensor_types import type_of
 
@@ -32,17 +33,22 @@ class OverlapFinder:
         """In training, even disjoint views of one base affect each other: they share its history and its version."""
         self.types, self.written, self.trains = types, written, trains
         self.extents = [type.extent * type.dtype.itemsize for type in types]
+        self.varying = [position for position, type in enumerate(types) if is_symbolic(type)]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Overlap]:
+        types, extents = list(self.types), list(self.extents)
+        for position in self.varying:
+            types[position] = type = type_of(tensors[position])
+            extents[position] = type.extent * type.dtype.itemsize
         starts = [tensor.data_ptr() for tensor in tensors]
-        spans = [(start, start + extent) for start, extent in zip(starts, self.extents, strict=True)]
+        spans = [(start, start + extent) for start, extent in zip(starts, extents, strict=True)]
         for position in self.written if self.trains else ():
             if (base := torch_private.base_of(tensors[position])) is not None:
                 spans[position] = base.data_ptr(), base.data_ptr() + type_of(base).extent * base.itemsize
         clusters: list[list[int]] = []
         reach = 0
         for position in sorted(range(len(spans)), key=spans.__getitem__):
-            if self.extents[position]:
+            if extents[position]:
                 if spans[position][0] >= reach:
                     clusters.append([])
                 clusters[-1].append(position)
@@ -50,7 +56,7 @@ class OverlapFinder:
 
         def clash(a: int, b: int) -> bool:
             is_linked = self.trains and _autograd_base(tensors[a]) is _autograd_base(tensors[b])
-            return is_linked or may_overlap(self.types[a], starts[a], self.types[b], starts[b])
+            return is_linked or may_overlap(types[a], starts[a], types[b], starts[b])
 
         return sorted(
             _overlap(tensors, sorted(cluster))

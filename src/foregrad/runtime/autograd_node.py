@@ -7,6 +7,7 @@ on the region's anchor, a hidden output, which makes the engine run the two in o
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,13 +22,17 @@ from foregrad.capture.regions import Region
 from foregrad.capture.trace import Trace, trace_backward
 from foregrad.codegen.decompose import decompose
 from foregrad.ir.graph import Graph, Value
+from foregrad.ir.sizes import Formula, Values, checker, evaluate
+from foregrad.ir.types import TensorType
 from foregrad.partition import Partition, backward_graph
 from foregrad.runtime import support
-from foregrad.runtime.executor import compile_graph, execute
+from foregrad.runtime.executor import Executable, compile_graph, execute
+from foregrad.runtime.layouts import layout_guard, packed, pattern, tangent_type
 from foregrad.runtime.tangents import Gradients, is_plain, with_plain_tangents
 from foregrad.tensor_types import type_of
 
 MAX_VARIANTS = 16  # past this many, tangents are made contiguous and every gradient is computed
+Wanted = tuple[bool, ...] | None  # for each of a node's inputs, whether its gradient is needed; None for all
 
 
 class Route(NamedTuple):
@@ -45,9 +50,10 @@ class Parent:
 
 
 class _Variant(NamedTuple):
-    run: Callable[[list[Tensor]], list[Tensor]]
+    run: Executable
     exits: tuple[Edge, ...]
     saved: Sequence[int]  # which of the saved tensors it takes, before the tangents
+    applies: Callable[[Values], bool]
 
 
 class RegionRunner:
@@ -58,7 +64,7 @@ class RegionRunner:
         partition: Partition,
         held: Collection[Value],
         likeliest: Graph | None,
-        compile_trace: Callable[[Trace, Parent], Callable[[list[Tensor]], list[Tensor]]],
+        compile_trace: Callable[[Trace, Parent], Executable],
     ) -> None:
         self.trace, self.region, self.partition = trace, region, partition
         self.likeliest, self.compile_trace = likeliest, compile_trace
@@ -75,7 +81,7 @@ class RegionRunner:
         ]
         self.routes: dict[Edge, Route] = {}  # filled in as the call is written
         self.carriers = 0
-        self.variants: dict[Any, _Variant] = {}
+        self.variants: dict[Any, list[_Variant]] = {}
         self.saved_guard: Callable[..., bool] | None = None
 
     def backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
@@ -86,10 +92,10 @@ class RegionRunner:
         if not torch_private.backward_needs_everything():
             wanted = tuple([torch_private.backward_needs(node) for node, _ in ctx.next_functions])
         if all(map(is_plain, seeds.values())):
-            gradients = self._run(seeds, wanted, lambda: self._unpack(ctx, release=True)) if seeds else {}
+            gradients = self._run(seeds, wanted, lambda: self._unpack(ctx, release=True), ctx.sizes) if seeds else {}
         else:
             saved = self._unpack(ctx, release=False)
-            gradients = with_plain_tangents(seeds, lambda plain: self._run(plain, wanted, lambda: saved))
+            gradients = with_plain_tangents(seeds, lambda plain: self._run(plain, wanted, lambda: saved, ctx.sizes))
         results: list[Tensor | None] = [None] * (1 + self.carriers)
         for edge, gradient in gradients.items():
             carrier, by_mail = self.routes[edge]
@@ -105,53 +111,67 @@ class RegionRunner:
         if release:
             torch_private.release_saved_tensors(ctx)
         # Saved-tensor hooks, or an assignment to `.data`, can change a layout.
-        if not (self.saved_guard and self.saved_guard(*saved)):
-            saved[: len(self.saved)] = map(support.restore_layout, saved, [value.type for value in self.saved])
+        if not (self.saved_guard and self.saved_guard(saved, ctx.sizes)):
+            types = [value.type for value in self.saved]
+            saved[: len(types)] = map(support.restore_layout, saved, [evaluate(type, ctx.sizes) for type in types])
             if all(tensor is not None for tensor in saved):
-                self.saved_guard = torch_private.tensor_guard(saved)
+                outputs = [self.outputs[position].type for position in self.saved_outputs]
+                self.saved_guard = layout_guard(saved, [*types, *outputs, type_of(saved[-1])])
         return saved
 
-    def _run(self, seeds: Gradients, wanted: tuple[bool, ...] | None, unpack: Callable[[], list[Tensor]]) -> Gradients:
+    def _run(self, seeds: Gradients, wanted: Wanted, unpack: Callable[[], list[Tensor]], sizes: Values) -> Gradients:
         create_graph = torch.is_grad_enabled()
-        layouts = [(edge, tangent.stride(), create_graph and tangent.requires_grad) for edge, tangent in seeds.items()]
+        if sizes is not None:
+            seeds = {edge: packed(tangent) for edge, tangent in seeds.items()}
+        layout = Tensor.stride if sizes is None else pattern
+        layouts = [(edge, layout(tangent), create_graph and tangent.requires_grad) for edge, tangent in seeds.items()]
         key = create_graph, wanted, *layouts
-        variant = self.variants.get(key)
-        if variant is None:
+        for variant in self.variants.get(key, ()):
+            if variant.applies(sizes):
+                break
+        else:
             is_general = wanted is None and all(tangent.is_contiguous() for tangent in seeds.values())
             if len(self.variants) >= MAX_VARIANTS and not is_general:
-                return self._run({edge: tangent.contiguous() for edge, tangent in seeds.items()}, None, unpack)
+                return self._run({edge: tangent.contiguous() for edge, tangent in seeds.items()}, None, unpack, sizes)
             exits = {edge for edge, route in self.routes.items() if wanted is None or wanted[route.carrier]}
-            variant = self.variants[key] = (self._differentiable if create_graph else self._final)(seeds, exits)
+            with self.trace.tracer.today(sizes):
+                types = {edge: tangent_type(edge, tangent, sizes is None) for edge, tangent in seeds.items()}
+                variant = self._differentiable(seeds, types, exits) if create_graph else self._final(types, exits)
+            self.variants.setdefault(key, []).append(variant)
         saved = unpack() if variant.saved else []
         inputs = [*[saved[position] for position in variant.saved], *seeds.values()]
         del saved
-        return dict(zip(variant.exits, variant.run(inputs), strict=False))
+        return dict(zip(variant.exits, variant.run(inputs, sizes), strict=False))
 
-    def _final(self, seeds: Gradients, exits: set[Edge]) -> _Variant:
-        types = {edge: type_of(tangent) for edge, tangent in seeds.items()}
+    def _final(self, types: dict[Edge, TensorType], exits: set[Edge]) -> _Variant:
         backward, lowered = self.trace.backwards.get(self.region), self.likeliest
         if not (backward and lowered and backward.serves(types, exits)):
             backward = record_backward(self.trace.tracer, self.region, types, exits, self.trace.metadata.storages)
             lowered = decompose(backward.graph)
-        graph = backward_graph(self.partition, lowered, [backward.tangents[edge] for edge in seeds])
+        graph = backward_graph(self.partition, lowered, [backward.tangents[edge] for edge in types])
         positions = {value: position for position, value in enumerate(self.saved)}
         saved = [positions[value] for value in graph.inputs if value in positions]
-        return _Variant(_with_write_back(graph, backward), backward.exits, saved)
+        return _Variant(_with_write_back(graph, backward), backward.exits, saved, self._checker(backward.conditions))
 
-    def _differentiable(self, seeds: Gradients, exits: set[Edge]) -> _Variant:
-        trace, reached = trace_backward(self.trace, self.region, seeds, exits)
+    def _differentiable(self, seeds: Gradients, types: dict[Edge, TensorType], exits: set[Edge]) -> _Variant:
+        tangents = {edge: (type, seeds[edge].requires_grad) for edge, type in types.items()}
+        trace, reached = trace_backward(self.trace, self.region, tangents, exits)
         edges: Any = tuple(self.edges[position] for position in self.saved_outputs)
         run = self.compile_trace(trace, Parent(self.region, self.partition, edges))
-        return _Variant(run, reached, range(len(self.saved) + len(edges) + 1))
+        return _Variant(run, reached, range(len(self.saved) + len(edges) + 1), self._checker(trace.conditions))
+
+    def _checker(self, conditions: Sequence[Formula]) -> Callable[[Values], bool]:
+        guarded = set(self.trace.conditions)
+        return checker(condition for condition in conditions if condition not in guarded)
 
 
-def _with_write_back(graph: Graph, backward: Backward) -> Callable[[list[Tensor]], list[Tensor]]:
+def _with_write_back(graph: Graph, backward: Backward) -> Executable:
     step, count = compile_graph(graph), len(backward.exits)
     if len(graph.outputs) == count:
-        return lambda inputs: execute(step, inputs)
+        return functools.partial(execute, step)
 
-    def run(inputs: list[Tensor]) -> list[Tensor]:
-        results = execute(step, inputs)
+    def run(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+        results = execute(step, inputs, sizes)
         for target, contents in zip(results[count::2], results[count + 1 :: 2], strict=True):
             target.copy_(contents)
         return results
@@ -163,8 +183,8 @@ class CompiledFunction(torch.autograd.Function):
     """The forward has already run. This gives its results their history, and saves what the backward needs."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[RegionRunner, list[Tensor], list[Tensor]], *carriers: Tensor) -> Any:
-        ctx.runner, outputs, saved = call
+    def forward(ctx: Any, call: tuple[RegionRunner, list[Tensor], list[Tensor], Values], *carriers: Tensor) -> Any:
+        ctx.runner, outputs, saved, ctx.sizes = call
         ctx.mail = {}
         ctx.set_materialize_grads(False)
         anchor = torch_private.empty_cpu((0,), (1,), torch.float32)

@@ -30,7 +30,7 @@ def write_call(
     partition: Partition,
     runners: Mapping[Region, RegionRunner],
     parent: Parent | None,
-) -> Callable[[list[Tensor]], list[Tensor]]:
+) -> Callable[..., list[Tensor]]:
     return _Writer(trace, partition, runners, parent).function(forward)
 
 
@@ -47,7 +47,7 @@ class _Writer(SourceWriter):
         # For each edge that some tensor of the caller's has, how to get that tensor.
         self.carriers: dict[Edge | None, Callable[[], str]] = {}
 
-    def function(self, forward: Executable) -> Callable[[list[Tensor]], list[Tensor]]:
+    def function(self, forward: Executable) -> Callable[..., list[Tensor]]:
         values, graph, parent = self.values, self.partition.forward, self.parent
         taken = [values[info.input.value] for info in self.trace.metadata.inputs]
         if parent:
@@ -55,9 +55,12 @@ class _Writer(SourceWriter):
             self.carriers |= {edge: name.__str__ for edge, name in zip(parent.edges, histories, strict=True)}
             taken = [*(values[value] for value in parent.partition.saved), *histories, "parent", *taken]
         self.lines.append(f"[{', '.join(taken)}] = inputs")
+        symbols = self.trace.tracer.symbols
+        if symbols.in_use and not parent:
+            self.read_symbols(symbols.readings if symbols.enabled else {}, taken)
         arguments = ", ".join(values[value] for value in graph.inputs)
         results = ", ".join(values[value] for value in graph.outputs)
-        self.lines.append(f"[{results}] = {self.bind(execute)}({self.bind(forward)}, [{arguments}])")
+        self.lines.append(f"[{results}] = {self.bind(execute)}({self.bind(forward)}, [{arguments}], sizes)")
         self._find_carriers()
         # Writes come before anything is saved, since they may advance a version counter that a saved tensor shares.
         changed = [info for info in self.trace.metadata.inputs if info.is_mutated]
@@ -175,7 +178,7 @@ class _Writer(SourceWriter):
         runner.carriers = len(carriers)
         outputs = ", ".join(self._memory(info) for info in runner.outputs)
         saved = ", ".join(self.values[self.partition.saved[value]] for value in runner.saved)
-        call = f"{self.bind(attach)}(({self.bind(runner)}, [{outputs}], [{saved}]), {', '.join(carriers)})"
+        call = f"{self.bind(attach)}(({self.bind(runner)}, [{outputs}], [{saved}], sizes), {', '.join(carriers)})"
         names = [self.done.setdefault(key, f"t{len(self.done)}") for key in (*runner.outputs, region)]
         self.lines.append(f"[{', '.join(names)}] = {self._with_grad(True, call)}")
         for info in runner.outputs:

@@ -5,6 +5,7 @@ the step goes. Call it through `execute`.
 """
 
 import ctypes
+import itertools
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,12 +16,13 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.codegen.cpu.render import render
-from foregrad.codegen.fuse import Kernel, Schedule, fuse
+from foregrad.codegen.fuse import Kernel, Schedule, fuse, unfused
 from foregrad.codegen.lifetimes import Lifetimes
 from foregrad.codegen.simplify import simplify
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value
 from foregrad.ir.printer import Names
+from foregrad.ir.sizes import Values
 from foregrad.ir.types import TensorType
 from foregrad.native.compiler import build, host_target
 from foregrad.native.threads import runtime_address
@@ -28,7 +30,7 @@ from foregrad.runtime import support
 from foregrad.runtime.source import SourceWriter
 from foregrad.tensor_types import allocate, reinterpret, to_torch_dtype
 
-Executable = Callable[[list[Tensor]], list[Tensor]]
+Executable = Callable[[list[Tensor], Values], list[Tensor]]
 log = logging.getLogger(__name__)
 
 # These bindings cost a third of a call through torch.ops, and always give a contiguous result.
@@ -40,16 +42,21 @@ def compile_graph(graph: Graph) -> Executable:
     return _Writer(fuse(simplify(graph))).function()
 
 
-def execute(step: Executable, inputs: list[Tensor]) -> list[Tensor]:
+def interpret(graph: Graph, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+    """Runs a graph as it was traced, with no kernels."""
+    return execute(_Writer(unfused(graph)).function(), inputs, sizes)
+
+
+def execute(step: Executable, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
     """Runs a step with autograd and autocast off: what they do is in the graph already."""
     grad_enabled = torch.is_grad_enabled()
     torch_private.set_grad_enabled(False)
     try:
         with torch_private.below_autograd():
             if not torch_private.any_autocast():
-                return step(inputs)
+                return step(inputs, sizes)
             with torch_private.no_autocast():
-                return step(inputs)
+                return step(inputs, sizes)
     finally:
         torch_private.set_grad_enabled(grad_enabled)
 
@@ -59,7 +66,8 @@ class _Writer(SourceWriter):
         super().__init__()
         self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule), Names()
         self.scope |= {"get_num_threads": torch.get_num_threads, "fail": support.raise_kernel_error}
-        self.builds: dict[str, tuple[str, int, Future[ctypes.CDLL]]] = {}  # a name and a pointer count, by source
+        self.builds: dict[str, tuple[str, list[Any], Future[ctypes.CDLL]]] = {}  # a name and C types, by source
+        self.unchecked: list[Value] = []  # ATen results whose types may name symbols that are yet to be measured
         self.allocated: set[Value] = set()
         graph = schedule.graph
         self.read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
@@ -73,11 +81,15 @@ class _Writer(SourceWriter):
         for value in graph.inputs:
             if value in self.addressed and not value.type.dtype.is_float:
                 self.check_layout(value)  # it may be an ATen result that was saved unchecked
-        for position, step in enumerate(self.schedule.steps):
+        for position, (step, following) in enumerate(itertools.pairwise([*self.schedule.steps, None])):
             if isinstance(step, Kernel):
                 self.kernel(step)
-            else:
+            elif step:
                 self.operator(step, position)
+            if not (isinstance(following, Node) and following.op in prims.FENCES):
+                while self.unchecked:
+                    if self.lifetimes.last_use[value := self.unchecked.pop()] > position:
+                        self.check_layout(value)
             self.lines += [f"del {names[value]}" for value in self.lifetimes.freed_after[position]]
         for value in dict.fromkeys(graph.outputs):
             if value in self.schedule.views:
@@ -85,9 +97,9 @@ class _Writer(SourceWriter):
         self.lines.append(f"return [{', '.join(names[value] for value in graph.outputs)}]")
         log.debug("%s", graph)
         function = self.define("step")
-        for name, pointers, library in self.builds.values():
+        for name, types, library in self.builds.values():
             self.scope[name] = kernel = library.result()["kernel"]
-            kernel.argtypes = [ctypes.c_void_p, ctypes.c_int, *[ctypes.c_void_p] * pointers]
+            kernel.argtypes = [ctypes.c_void_p, ctypes.c_int, *types]
         return function
 
     def allocation(self, type: TensorType) -> str:
@@ -112,15 +124,20 @@ class _Writer(SourceWriter):
         return repr(item) if item is None or type(item) in (int, bool) else self.bind(item)
 
     def kernel(self, kernel: Kernel) -> None:
-        source, pointers = render(kernel, host_target().vector_bytes)
+        source, pointers, numbers = render(kernel, host_target().vector_bytes)
         if source not in self.builds:
-            self.builds[source] = f"kernel{len(self.builds)}", len(pointers), build(source)
+            types = [ctypes.c_double if number.kind is float else ctypes.c_int64 for number in numbers]
+            self.builds[source] = (
+                f"kernel{len(self.builds)}",
+                [*[ctypes.c_void_p] * len(pointers), *types],
+                build(source),
+            )
         for buffer, _ in pointers:
             if buffer in kernel.stored and buffer not in self.allocated:
                 self.allocated.add(buffer)
                 self.lines.append(f"{self.names[buffer]} = {self.allocation(buffer.type)}")
         addresses = (f"{self.names[buffer]}.data_ptr()" + f" + {offset}" * bool(offset) for buffer, offset in pointers)
-        call = f"{self.builds[source][0]}({runtime_address()}, threads, {', '.join(addresses)})"
+        call = f"{self.builds[source][0]}({runtime_address()}, threads, {', '.join([*addresses, *map(str, numbers)])})"
         self.lines.append(f"if error := {call}: fail(error)")
 
     def writable(self, value: Value, node: Node, position: int) -> str:
@@ -132,6 +149,13 @@ class _Writer(SourceWriter):
     def operator(self, node: Node, position: int) -> None:
         if node.op not in prims.ALL:
             self.aten(node, position)
+            return
+        if node.op == prims.MEASURE:
+            value, dim, symbol = node.args
+            self.lines.append(f"{symbol} = {self.expression(value)}.{'item()' if dim is None else f'size({dim})'}")
+            return
+        if node.op == prims.ASSUME:
+            self.lines.append(f"if not {node.args[0]}: raise {self.bind(support.Miss)}")
             return
         target, type = self.names[node.output], node.output.type
         if node.op == prims.WRITE:
@@ -175,7 +199,7 @@ class _Writer(SourceWriter):
             self.lines.append(f"[{', '.join(targets)}] = {self.bind(support.flatten)}({call})")
         for value in outputs:
             if value in self.read and value and node.op not in _DIRECT and not value.type.sparse:
-                self.check_layout(value)
+                self.unchecked.append(value)
 
     def check_layout(self, value: Value) -> None:
         name, type = self.names[value], value.type

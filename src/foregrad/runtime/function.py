@@ -1,29 +1,42 @@
 """The callable that stands in for a user's function: it finds or compiles the variant for each call, or falls back."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from foregrad import torch_private
 from foregrad.capture.inputs import unsupported_kind
+from foregrad.capture.symbols import Labels
 from foregrad.capture.tracer import active_tracer
-from foregrad.errors import FallbackWarning, Unsupported, at_line
+from foregrad.errors import DataDependentError, FallbackWarning, Unsupported, at_line
 from foregrad.ir.graph import Source
 from foregrad.runtime import trees
 from foregrad.runtime.guards import Guard, global_state
 from foregrad.runtime.options import Options
+from foregrad.runtime.support import Miss
 from foregrad.runtime.tangents import is_dual
 from foregrad.runtime.variant import Request, Variant, compile_variant
 
 MAX_VARIANTS = 64
+MAX_MISSES = 8  # variants that one call may start, and give up for its data
 
 
 class Compiled:
     def __init__(
-        self, function: Callable[..., Any], options: Options, source: Source | None, watches_state: bool
+        self,
+        function: Callable[..., Any],
+        options: Options,
+        source: Source | None,
+        watches_state: bool,
+        dynamic: bool | Sequence[Labels] = False,
     ) -> None:
+        """`dynamic` labels the sizes that may vary, for each tensor. If True all may, and so may numbers."""
+        self.dynamic = dynamic
         self.function, self.options, self.source, self.watches_state = function, options, source, watches_state
         self.variants: dict[Hashable, list[Variant]] = {}
         self.has_warned = False
@@ -33,8 +46,8 @@ class Compiled:
         tensors = [item for item in args if isinstance(item, Tensor)]
         arguments = None
         if kwargs or len(tensors) != len(args):
-            arguments = trees.flatten((args, kwargs), tensors := [])
-        key = arguments, global_state()
+            arguments = trees.flatten((args, kwargs), tensors := [], numbers_vary=self.dynamic is True)
+        key, misses = (arguments, global_state()), 0
         for variant in self.variants.get(key, ()):
             everything = tensors
             if variant.state:
@@ -42,15 +55,26 @@ class Compiled:
                     continue
                 everything = tensors + fetched
             if variant.guard(everything):
-                return self._run(variant, everything, args, kwargs)
+                try:
+                    return self._run(variant, everything, args, kwargs)
+                except Miss:
+                    misses += 1
+                if misses == MAX_MISSES:
+                    self.variants[key].insert(0, replace(variant, run=None))
+                    return self._fall_back(self._unstable(), args, kwargs)
         if active_tracer():  # part of a larger function that is being traced
             return self.function(*args, **kwargs)
         if any(map(torch_private.is_zero_tensor, tensors)):
             real = (tensor.clone() if torch_private.is_zero_tensor(tensor) else tensor for tensor in tensors)
             return self.call(*(trees.unflatten(arguments, real) if arguments else (tuple(real), {})))
-        return self._compile_and_run(
-            key, Request(self.function, arguments, tensors, self.watches_state, self.source), args, kwargs
-        )
+        request = Request(self.function, arguments, tensors, self.watches_state, self.source, self._labels(tensors))
+        return self._compile_and_run(key, request, args, kwargs)
+
+    def _labels(self, tensors: list[Tensor]) -> Sequence[Labels]:
+        if self.dynamic is not True:
+            return self.dynamic or ()
+        ranks = (0 if isinstance(tensor, Parameter) else tensor.dim() for tensor in tensors)
+        return [[(position, dim) for dim in range(rank)] for position, rank in enumerate(ranks)]
 
     def _run(self, variant: Variant, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if variant.run is None:
@@ -76,7 +100,15 @@ class Compiled:
             self.variants.setdefault(key, []).append(variant)
             return result
         self.variants.setdefault(key, []).insert(0, variant)
-        return self._run(variant, request.tensors + (variant.state.current() if variant.state else []), args, kwargs)
+        with contextlib.suppress(Miss):  # our kernels may round otherwise than the preview did
+            return self._run(
+                variant, request.tensors + (variant.state.current() if variant.state else []), args, kwargs
+            )
+        return self._fall_back(self._unstable(), args, kwargs)
+
+    def _unstable(self) -> Unsupported:
+        problem = "needs numbers that depend on its data to stay the same, and they keep changing."
+        return DataDependentError(at_line(self.source, problem, "Use torch.where, or pad to a fixed size."))
 
     def _obstacle(self, tensors: list[Tensor]) -> Unsupported | None:
         if torch_private.in_func_transform():
@@ -89,7 +121,7 @@ class Compiled:
             return self._refusal(f"is given {kind}, which cannot be compiled.")
         if sum(map(len, self.variants.values())) >= MAX_VARIANTS:
             problem = f"has been compiled {MAX_VARIANTS} times, for different shapes or constants."
-            return self._refusal(problem, "Pad to a few shapes, and pass numbers that change as tensors.")
+            return self._refusal(problem, "Pass dynamic=True, or pad to a few shapes.")
         return None
 
     def _refusal(self, problem: str, remedy: str = "") -> Unsupported:

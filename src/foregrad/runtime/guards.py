@@ -10,7 +10,7 @@ from foregrad import torch_private
 from foregrad.capture.trace import Trace
 from foregrad.errors import Unsupported
 from foregrad.runtime.aliasing import Overlap, OverlapFinder
-from foregrad.runtime.trees import Literal
+from foregrad.runtime.source import SourceWriter
 from foregrad.runtime.wrappers import Deduplicate, first_positions
 
 
@@ -34,20 +34,27 @@ def _autocast(device: str) -> torch.dtype | None:
 class Guard:
     def __init__(self, tensors: Sequence[Tensor], trace: Trace | None = None) -> None:
         """The trace is one of these tensors, without duplicates, that took them all to be apart in memory."""
-        self.types_match = torch_private.tensor_guard(tensors)
         self.leaves = [tensor.is_leaf for tensor in tensors]
         self.unique = Deduplicate(tensors)
-        self.facts: list[tuple[int, Callable[[Tensor], Any], Any]] = []  # a position, what to read there, and that
+        self.places: dict[int, Any] = {}  # by position, for the tensors whose place in their storage was assumed
+        self.sizes_fit: Callable[[Sequence[Tensor]], bool] | None = None
         self.find_overlaps: OverlapFinder | None = None
         self.overlaps: list[Overlap] = []
+        inputs = dict(zip(self.unique.kept, trace.metadata.inputs, strict=True)) if trace else {}
+        types = [inputs[first].input.value.type for first in self.unique.first if trace]
+        self.types_match = torch_private.tensor_guard(tensors, types)
         if trace is None:
             return
-        inputs = trace.metadata.inputs
-        for position, info in zip(self.unique.kept, inputs, strict=True):
-            readers = [_position] * info.input.reads_position + [_item] * (info.input.assumed_item is not None)
-            self.facts += [(position, read, read(tensors[position])) for read in readers]
-        if written := {index for index, info in enumerate(inputs) if info.is_written}:
-            self.find_overlaps = OverlapFinder([info.input.value.type for info in inputs], written, bool(trace.regions))
+        self.places = {
+            position: _place(tensors[position]) for position in inputs if inputs[position].input.reads_position
+        }
+        if trace.conditions:
+            writer = SourceWriter()
+            writer.read_symbols(trace.tracer.symbols.readings, [f"inputs[{position}]" for position in inputs])
+            writer.lines.append(f"return {' and '.join(map(str, trace.conditions))}")
+            self.sizes_fit = writer.define("guard")
+        if written := {index for index, info in enumerate(inputs.values()) if info.is_written}:
+            self.find_overlaps = OverlapFinder([types[position] for position in inputs], written, bool(trace.regions))
             self.overlaps = self.find_overlaps(self.unique.inputs(tensors))
 
     def __call__(self, tensors: Sequence[Tensor]) -> bool:
@@ -58,7 +65,9 @@ class Guard:
                 return False
         elif first_positions(tensors) != self.unique.first:
             return False
-        if self.facts and any(read(tensors[position]) != fact for position, read, fact in self.facts):
+        if self.places and any(_place(tensors[position]) != place for position, place in self.places.items()):
+            return False
+        if self.sizes_fit and not self.sizes_fit(tensors):
             return False
         try:
             return not self.find_overlaps or self.find_overlaps(self.unique.inputs(tensors)) == self.overlaps
@@ -66,9 +75,5 @@ class Guard:
             return False
 
 
-def _position(tensor: Tensor) -> Any:
+def _place(tensor: Tensor) -> Any:
     return tensor.storage_offset(), tensor.untyped_storage().nbytes()
-
-
-def _item(tensor: Tensor) -> Any:
-    return Literal(tensor.item())

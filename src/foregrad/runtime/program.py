@@ -19,8 +19,9 @@ from foregrad.runtime.executor import compile_graph
 Flat = Callable[[list[Tensor]], list[Tensor]]
 
 
-def compile_trace(trace: Trace, parent: Parent | None = None) -> Flat:
-    """`parent` is the region whose backward this trace is. What that region saved then comes before the inputs."""
+def compile_trace(trace: Trace, parent: Parent | None = None) -> Callable[..., list[Tensor]]:
+    """`parent` is the region whose backward this trace is. What that region saved then comes before the inputs, and
+    the values of the symbols are a second argument."""
     backwards = {region: decompose(backward.graph) for region, backward in trace.backwards.items()}
     joint = _joint(trace, backwards, parent)
     partition = min_cut_partition(joint)

@@ -13,6 +13,10 @@ from foregrad.ir.types import Shape, TensorType
 from foregrad.tensor_types import allocate, reinterpret, to_torch_dtype, type_of, with_layout
 
 
+class Miss(Exception):
+    """A forward found that it assumed something false of its data. It has changed nothing yet."""
+
+
 def raise_kernel_error(code: int) -> NoReturn:
     if code == OUT_OF_MEMORY:
         raise MemoryError("a kernel could not allocate its accumulators")

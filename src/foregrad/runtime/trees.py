@@ -1,7 +1,7 @@
 """Takes the tensors out of nested arguments and results, and puts them back."""
 
 import enum
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,10 +10,15 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.capture.numbers import disguised
+from foregrad.ir.sizes import kind_of
+from foregrad.symbolic import SYMBOLIC, from_torch
 
 MAX_OBJECT_DEPTH = 4  # plain objects nested deeper, as in a cycle, are known only by identity
 _IMMUTABLE = (type(None), bool, int, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.layout)
 _TENSOR = "tensor"
+_NUMBER = "number"  # one that may change from call to call. It travels as a tensor.
+_NUMBER_DTYPES = {int: torch.int64, float: torch.float64}
 
 
 class Literal:
@@ -52,7 +57,18 @@ class Tree(NamedTuple):
     """A structure without its tensors."""
 
     spec: Any
-    leaves: tuple[Any, ...]  # _TENSOR, a Literal, or a plain object as its class and the Tree of its attributes
+    leaves: tuple[
+        Any, ...
+    ]  # _TENSOR, _NUMBER, a Literal, or a plain object as its class and the Tree of its attributes
+
+    def without_numbers(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Of the tensors that were taken out, those that were tensors before."""
+        return [tensor for tensor, leaf in zip(tensors, self._slots(), strict=True) if leaf is _TENSOR]
+
+    def _slots(self) -> Iterator[str]:
+        for leaf in self.leaves:
+            if not isinstance(leaf, Literal):
+                yield from [leaf] if isinstance(leaf, str) else leaf[1]._slots()
 
     @property
     def is_tuple_of_tensors(self) -> bool:
@@ -63,11 +79,11 @@ class Tree(NamedTuple):
         for leaf in self.leaves:
             if isinstance(leaf, Literal):
                 yield leaf
-            elif leaf is not _TENSOR:
+            elif not isinstance(leaf, str):
                 yield from leaf[1].literals()
 
 
-def flatten(item: Any, tensors: list[Tensor], depth: int = 0) -> Tree:
+def flatten(item: Any, tensors: list[Tensor], numbers_vary: bool = False, depth: int = 0) -> Tree:
     """Appends the item's tensors to `tensors`."""
     found, spec = torch_private.tree_flatten(item)
     leaves: list[Any] = []
@@ -75,8 +91,15 @@ def flatten(item: Any, tensors: list[Tensor], depth: int = 0) -> Tree:
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
             leaves.append(_TENSOR)
+        elif isinstance(leaf, torch.SymBool):
+            leaves.append(Literal(bool(leaf)))
+        elif isinstance(leaf, SYMBOLIC) or (numbers_vary and _fits_tensor(leaf)):
+            tensors.append(as_tensor(leaf))
+            leaves.append(_NUMBER)
+        elif isinstance(leaf, torch.Size):
+            leaves.append((torch.Size, flatten(tuple(leaf), tensors, numbers_vary)))
         elif depth < MAX_OBJECT_DEPTH and _is_plain_object(leaf):
-            leaves.append((type(leaf), flatten(vars(leaf), tensors, depth + 1)))
+            leaves.append((type(leaf), flatten(vars(leaf), tensors, depth=depth + 1)))
         else:
             leaves.append(Literal(leaf))
     return Tree(spec, tuple(leaves))
@@ -87,12 +110,24 @@ def unflatten(tree: Tree, tensors: Iterator[Tensor]) -> Any:
     for leaf in tree.leaves:
         if leaf is _TENSOR:
             leaves.append(next(tensors))
+        elif leaf is _NUMBER:
+            leaves.append(disguised(next(tensors).item()))
         elif isinstance(leaf, Literal):
             leaves.append(leaf.value)
+        elif leaf[0] is torch.Size:
+            leaves.append(torch.Size(unflatten(leaf[1], tensors)))
         else:
             leaves.append(leaf[0].__new__(leaf[0]))
             vars(leaves[-1]).update(unflatten(leaf[1], tensors))
     return torch_private.tree_unflatten(leaves, tree.spec)
+
+
+def as_tensor(number: Any) -> Tensor:
+    return torch.scalar_tensor(number, dtype=_NUMBER_DTYPES[kind_of(from_torch(number))], device="cpu")
+
+
+def _fits_tensor(item: Any) -> bool:
+    return type(item) is float or (type(item) is int and abs(item) < 2**63)
 
 
 def _is_plain_object(item: Any) -> bool:

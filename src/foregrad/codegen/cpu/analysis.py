@@ -6,6 +6,7 @@ from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.nest import Access, Axes, Member
 from foregrad.ir import prims
 from foregrad.ir.graph import Scalar
+from foregrad.ir.sizes import apply
 
 TILE = 4096  # elements in one share of a long row
 MANY_ROWS = 64
@@ -47,7 +48,7 @@ class Analysis:
         for axis in self.axes_of(self.outer):
             self.tasks *= self.steps(axis)
         work = sum(nest.size(member.span) * (_cost(member) + 1) for member in nest.members)
-        self.max_threads = max(1, min(self.tasks, work // WORK_PER_THREAD))
+        self.max_threads = apply("max(1, min({}, {}))", int, self.tasks, work // WORK_PER_THREAD)
 
     def _add(self, member: Member) -> None:
         sources = [self.position[access] for access in member.accesses if access in self.position]
@@ -68,9 +69,9 @@ class Analysis:
 
     def _count_tiles(self) -> int:
         by_row = any(m.reduced and (self.loops.along_row(m) or m.span == self.outer) for m in self.members)
-        if by_row or self.loops.inner != self.vector or self.nest.size(self.outer) >= MANY_ROWS:
+        if by_row or self.loops.inner != self.vector or self.nest.likely_size(self.outer) >= MANY_ROWS:
             return 1
-        return -(-self.nest.size(self.vector) // TILE)
+        return (self.nest.size(self.vector) + TILE - 1) // TILE
 
     def varies_along(self, operand: Access | Scalar) -> Axes:
         if isinstance(operand, Scalar):
@@ -87,7 +88,7 @@ class Analysis:
 
     def steps(self, axis: int) -> int:
         size = self.nest.sizes[axis]
-        return -(-size // self.lanes) if axis == self.loops.vector else size
+        return (size + self.lanes - 1) // self.lanes if axis == self.loops.vector else size
 
     @property
     def has_tail(self) -> bool:

@@ -17,6 +17,7 @@ from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.nest import Access, Axes, Member
 from foregrad.ir import prims
 from foregrad.ir.graph import Scalar, Value
+from foregrad.ir.sizes import Formula, Size
 
 OUT_OF_MEMORY = -1  # a kernel returns this, 0, or one more than a position in prims.ERRORS
 WORTH_KEEPING = 8  # a value that costs this much is kept for later stages instead of being computed again
@@ -24,19 +25,24 @@ MAX_KEPT_VECTORS = 2048  # per thread, on its stack
 
 
 class Rendered(NamedTuple):
-    source: str  # defines `int kernel(const fg_runtime *, int threads, pointers...)`
+    source: str  # defines `int kernel(const fg_runtime *, int threads, pointers..., numbers...)`
     pointers: tuple[tuple[Value, int], ...]  # each one's buffer and offset in bytes
+    numbers: tuple[Formula, ...]  # each an i64, or an f64 if it is a float
 
 
 def render(kernel: Kernel, vector_bytes: int) -> Rendered:
     facts = Analysis(kernel, vector_bytes)
-    pointers = _Pointers()
+    parameters = _Parameters()
     stores = [index for index, member in enumerate(facts.members) if member.result.buffer in kernel.stored]
     across = [index for index, member in enumerate(facts.members) if facts.loops.across_rows(member)]
-    rows = _Function(facts, pointers).rows([index for index in stores if not facts.late[index]], across)
-    epilogue = _Function(facts, pointers).epilogue([index for index in stores if facts.late[index]])
+    rows = _Function(facts, parameters, across).rows([index for index in stores if not facts.late[index]])
+    epilogue = _Function(facts, parameters, across).epilogue([index for index in stores if facts.late[index]])
+    most_threads = parameters.number(facts.max_threads)
+    partial_bytes = parameters.number(sum(_partial_bytes(facts, index) for index in across))
+    pointers, numbers = parameters.pointers, parameters.numbers
     declarations = [f"{type} *{name}" for name, type in pointers.values()]
-    names = [name for name, _ in pointers.values()]
+    declarations += [f"{type} {name}" for name, type in numbers.values()]
+    names = [name for name, _ in (*pointers.values(), *numbers.values())]
     uses_math = any(member.node.op in prims.MATH for member in facts.members)
     lines = [
         f"#define FG_LANES {facts.lanes}",
@@ -44,24 +50,23 @@ def render(kernel: Kernel, vector_bytes: int) -> Rendered:
         *['#include "foregrad_math.h"'] * uses_math,
         "",
     ]
-    if across:
-        lines += [*_block("typedef struct", [_partial_field(facts, index) for index in across], "} partial;"), ""]
-    fields = [*declarations, *["partial *partials"] * bool(across), "int threads, error"]
+    fields = [*declarations, *["char *partials"] * bool(across), "int threads, error"]
     lines += [*_block("typedef struct", [f"{item};" for item in fields], "} arguments;"), ""]
     unpack = [f"{type} *restrict {name} = a->{name};" for name, type in pointers.values()]
+    unpack += [f"const {type} {name} = a->{name};" for name, type in numbers.values()]
     header = "static void rows(void *shared, int thread, int threads)"
     lines += [*_block(header, ["arguments *a = shared;", *unpack, *rows]), ""]
     body = [
-        f"if (threads > {facts.max_threads}) threads = {facts.max_threads};",
+        f"if (threads > {most_threads}) threads = {most_threads};",
         f"arguments all = {{{', '.join(names)}}}, *a = &all;",
     ]
     if across:
-        body += [f"if (!(a->partials = calloc(threads, sizeof(partial)))) return {OUT_OF_MEMORY};"]
+        body += [f"if (!(a->partials = calloc(threads, {partial_bytes}))) return {OUT_OF_MEMORY};"]
     body += ["fg_parallel(runtime, threads, rows, a);", *epilogue, *["free(a->partials);"] * bool(across)]
     lines += _block(
         f"int kernel(const fg_runtime *runtime, int threads, {', '.join(declarations)})", [*body, "return a->error;"]
     )
-    return Rendered("\n".join(lines) + "\n", tuple((buffer, offset) for buffer, offset, _ in pointers))
+    return Rendered("\n".join(lines) + "\n", tuple((buffer, offset) for buffer, offset, _ in pointers), tuple(numbers))
 
 
 def _block(header: str, body: Iterable[str], closing: str = "}") -> list[str]:
@@ -72,24 +77,30 @@ def _has_columns(member: Member) -> bool:
     return member.span != member.reduced
 
 
-def _partial_field(facts: Analysis, index: int) -> str:
+def _partial_bytes(facts: Analysis, index: int) -> Size:
+    """Of one thread's accumulators for a reduction across rows. Whole words, so that the next ones are aligned."""
     member = facts.members[index]
     vectors = facts.row_vectors if _has_columns(member) else 1
-    return f"{element_type(Reduction(member).accumulator)} of{index}[{vectors * facts.lanes}];"
+    return vectors * max(8, facts.lanes * Reduction(member).accumulator.itemsize)
 
 
-def _position(strides: Iterable[tuple[int, int]]) -> list[str]:
-    return [f"i{axis}" if stride == 1 else f"i{axis} * {stride}" for axis, stride in strides if stride]
+class _Parameters:
+    """The caller adds offsets and evaluates formulas, so that kernels which differ only in them are one kernel."""
 
+    def __init__(self) -> None:
+        self.pointers: dict[tuple[Value, int, str], tuple[str, str]] = {}  # a name and a type for each
+        self.numbers: dict[Formula, tuple[str, str]] = {}
 
-class _Pointers(dict[tuple[Value, int, str], tuple[str, str]]):
-    """Offsets are added by the caller, so that kernels which differ only in them are one kernel."""
-
-    def name(self, access: Access, qualifier: str) -> str:
+    def pointer(self, access: Access, qualifier: str) -> str:
         assert access.buffer
         type = qualifier + element_type(access.dtype)
         key = access.buffer, access.offset * access.dtype.itemsize, type
-        return self.setdefault(key, (f"{'in' if qualifier else 'out'}{len(self)}", type))[0]
+        return self.pointers.setdefault(key, (f"{'in' if qualifier else 'out'}{len(self.pointers)}", type))[0]
+
+    def number(self, number: Size) -> str:
+        if not isinstance(number, Formula):
+            return str(number)
+        return self.numbers.setdefault(number, (f"p{len(self.numbers)}", "f64" if number.kind is float else "i64"))[0]
 
 
 @dataclass(eq=False)
@@ -101,8 +112,8 @@ class _Pass:
 
 
 class _Function:
-    def __init__(self, facts: Analysis, pointers: _Pointers) -> None:
-        self.facts, self.pointers = facts, pointers
+    def __init__(self, facts: Analysis, parameters: _Parameters, across: list[int]) -> None:
+        self.facts, self.pointer, self.number, self.across = facts, parameters.pointer, parameters.number, across
         self.opening: list[str] = []
         self.row: list[str | _Pass] = []
         self.closing: list[str] = []
@@ -112,8 +123,8 @@ class _Function:
         self.count = 0
         self.lanes = "n" if facts.has_tail else "FG_LANES"
 
-    def rows(self, stores: list[int], across: list[int]) -> list[str]:
-        facts = self.facts
+    def rows(self, stores: list[int]) -> list[str]:
+        facts, across = self.facts, self.across
         along = [index for index, member in enumerate(facts.members) if facts.loops.along_row(member)]
         for stage in range(max(facts.stage) + 1):
             self.current = _Pass()
@@ -129,9 +140,9 @@ class _Function:
                 member = facts.members[index]
                 result = Reduction(member).finish(total, across_lanes=bool(member.reduced & facts.vector))
                 self.names[member.result] = self._declare(Level.ROW, member.result, result)
-        first, last = (f"{facts.tasks}LL * {thread} / threads" for thread in ("thread", "(thread + 1)"))
+        first, last = (f"(i64){self.number(facts.tasks)} * {thread} / threads" for thread in ("thread", "(thread + 1)"))
         header = f"for (i64 task = {first}, last = {last}; task < last; task++)"
-        loop = _block(header, [*self._task_indices(), *self._row_lines(tiled=facts.tiles > 1)])
+        loop = _block(header, [*self._task_indices(), *self._row_lines(tiled=facts.tiles != 1)])
         return [*["if (thread == 0) a->threads = threads;"] * bool(across), *self.opening, *loop, *self.closing]
 
     def epilogue(self, stores: list[int]) -> list[str]:
@@ -142,23 +153,24 @@ class _Function:
 
     def _task_indices(self) -> list[str]:
         facts, lines = self.facts, []
-        step = facts.tasks
-        for axis in facts.axes_of(facts.outer):
-            whole, step = step == facts.tasks, step // facts.steps(axis)
-            index = "task" + f" / {step}" * (step > 1) + f" % {facts.steps(axis)}" * (not whole)
+        step, axes = facts.tiles, facts.axes_of(facts.outer)
+        for axis in reversed(axes):
+            index = "task" if step == 1 else f"task / {self.number(step)}"
+            index += "" if axis == axes[0] else f" % {self.number(facts.steps(axis))}"
+            step *= facts.steps(axis)
             if axis == facts.loops.vector:
                 lines += [f"i64 i{axis} = {index} * FG_LANES;", *self._count_lanes(axis)]
             else:
                 lines.append(f"i64 i{axis} = {index};")
-        if facts.tiles > 1:
-            size = facts.nest.size(facts.vector)
+        if facts.tiles != 1:
+            size, tiles = self.number(facts.nest.size(facts.vector)), self.number(facts.tiles)
             lines.append(
-                f"i64 begin = task % {facts.tiles} * {TILE}, end = begin + {TILE} < {size} ? begin + {TILE} : {size};"
+                f"i64 begin = task % {tiles} * {TILE}, end = begin + {TILE} < {size} ? begin + {TILE} : {size};"
             )
         return lines
 
     def _count_lanes(self, axis: int) -> list[str]:
-        left = f"{self.facts.nest.sizes[axis]} - i{axis}"
+        left = f"{self.number(self.facts.nest.sizes[axis])} - i{axis}"
         return [f"int n = {left} < FG_LANES ? {left} : FG_LANES;"] * self.facts.has_tail
 
     def _row_lines(self, tiled: bool) -> list[str]:
@@ -166,7 +178,7 @@ class _Function:
         for item in self.row:
             body = [item] if isinstance(item, str) else item.lines
             for axis in reversed(facts.axes_of(facts.loops.inner)) if isinstance(item, _Pass) and body else ():
-                begin, end = ("begin", "end") if tiled else (0, facts.nest.sizes[axis])
+                begin, end = ("begin", "end") if tiled else ("0", self.number(facts.nest.sizes[axis]))
                 step = f"i{axis}++"
                 if axis == facts.loops.vector:
                     step, body = f"i{axis} += FG_LANES", [*self._count_lanes(axis), *body]
@@ -188,6 +200,8 @@ class _Function:
 
     def _value(self, operand: Access | Scalar) -> str:
         if isinstance(operand, Scalar):
+            if isinstance(operand.value, Formula):
+                return f"splat_{held(operand.dtype)}({self.number(operand.value)})"
             return expressions.literal(operand)
         facts = self.facts
         index = facts.position.get(operand)
@@ -203,18 +217,21 @@ class _Function:
             names[operand] = self._declare(level, operand, expression)
         return names[operand]
 
-    def _address(self, access: Access, qualifier: str) -> str:
-        return " + ".join([self.pointers.name(access, qualifier), *_position(enumerate(access.strides))])
+    def _position(self, strides: Iterable[tuple[int, Size]]) -> list[str]:
+        return [f"i{axis}" if stride == 1 else f"i{axis} * {self.number(stride)}" for axis, stride in strides if stride]
 
-    def _lane_stride(self, access: Access) -> int:
-        return 0 if self.facts.loops.vector is None else access.strides[self.facts.loops.vector]
+    def _address(self, access: Access, qualifier: str) -> str:
+        return " + ".join([self.pointer(access, qualifier), *self._position(enumerate(access.strides))])
+
+    def _lane_stride(self, access: Access) -> str:
+        return self.number(0 if self.facts.loops.vector is None else access.strides[self.facts.loops.vector])
 
     def _load(self, access: Access) -> str:
         stride = self._lane_stride(access)
         if access.buffer is None:
-            start = " + ".join([str(access.offset), *_position(enumerate(access.strides))])
+            start = " + ".join([self.number(access.offset), *self._position(enumerate(access.strides))])
             return f"iota_{held(access.dtype)}({start}, {stride})"
-        lanes = self.lanes if stride else "FG_LANES"
+        lanes = self.lanes if stride != "0" else "FG_LANES"
         return f"load_{stored(access.dtype)}({self._address(access, 'const ')}, {stride}, {lanes})"
 
     def _compute(self, index: int) -> str:
@@ -229,13 +246,14 @@ class _Function:
         return expressions.pointwise(member, operands)
 
     def _row_position(self) -> str:
-        return " + ".join(_position(self.facts.row_strides.items()))
+        return " + ".join(self._position(self.facts.row_strides.items()))
 
     def _from_earlier_pass(self, index: int) -> str | None:
         facts, result = self.facts, self.facts.members[index].result
         if result not in self.kept:
             earlier = next((item for item in self.row if isinstance(item, _Pass) and result in item.names), None)
-            has_room = (len(self.kept) + 1) * facts.row_vectors <= MAX_KEPT_VECTORS
+            needed = (len(self.kept) + 1) * facts.row_vectors
+            has_room = isinstance(needed, int) and needed <= MAX_KEPT_VECTORS
             if not (earlier and has_room and facts.cost[index] >= WORTH_KEEPING):
                 return None
             name, position = self._fresh("kept"), self._row_position()
@@ -250,7 +268,7 @@ class _Function:
         facts, member = self.facts, self.facts.members[index]
         result, span = member.result, member.span & ~member.reduced
         value, level = self._value(result), max(facts.level_of(span), Level.ROW)
-        stride, lanes = (self._lane_stride(result), self.lanes) if span & facts.vector else (1, "1")
+        stride, lanes = (self._lane_stride(result), self.lanes) if span & facts.vector else ("1", "1")
         statement = f"store_{stored(result.dtype)}({self._address(result, '')}, {stride}, {lanes}, {value});"
         repeated = looped & ~span & (facts.outer if level == Level.ROW else facts.nest.axes)
         if repeated:
@@ -274,9 +292,16 @@ class _Function:
     def _accumulate_along(self, index: int) -> str:
         return self._accumulate(self.facts.members[index], Level.ROW)
 
+    def _partial(self, index: int) -> str:
+        """Where `thread` accumulates a reduction across rows."""
+        sizes = [_partial_bytes(self.facts, other) for other in self.across]
+        stride, offset = self.number(sum(sizes)), self.number(sum(sizes[: self.across.index(index)]))
+        type = element_type(Reduction(self.facts.members[index]).accumulator)
+        return f"({type} *)(a->partials + (i64)thread * {stride} + {offset})"
+
     def _accumulate_across(self, index: int) -> None:
         member, reduction = self.facts.members[index], Reduction(self.facts.members[index])
-        place, suffix = f"a->partials[thread].of{index}", reduction.suffix
+        place, suffix = self._partial(index), reduction.suffix
         if not _has_columns(member):
             self.closing.append(f"store_{suffix}({place}, 1, FG_LANES, {self._accumulate(member, Level.KERNEL)});")
             return
@@ -284,7 +309,7 @@ class _Function:
         self.opening.append(f"{element_type(reduction.accumulator)} *restrict {columns} = {place};")
         if reduction.function != "add":  # calloc has set up a sum
             fill = f"store_{suffix}({columns} + i * FG_LANES, 1, FG_LANES, {reduction.identity()});"
-            self.opening.append(f"for (i64 i = 0; i < {self.facts.row_vectors}; i++) {fill}")
+            self.opening.append(f"for (i64 i = 0; i < {self.number(self.facts.row_vectors)}; i++) {fill}")
         address = f"{columns} + {self._row_position()}, 1, FG_LANES"
         self._emit(Level.ELEMENT, f"store_{suffix}({address}, {self._absorb(member, f'load_{suffix}({address})')});")
 
@@ -292,7 +317,7 @@ class _Function:
         member, level, total = self.facts.members[index], self.facts.level[index], self._fresh("total")
         reduction = Reduction(member)
         column = f" + {self._row_position()}" if _has_columns(member) else ""
-        partial = f"load_{reduction.suffix}(a->partials[thread].of{index}{column}, 1, FG_LANES)"
+        partial = f"load_{reduction.suffix}({self._partial(index)}{column}, 1, FG_LANES)"
         self._emit(level, f"v{reduction.suffix} {total} = {reduction.identity()};")
         self._emit(
             level, f"for (int thread = 0; thread < a->threads; thread++) {total} = {reduction.combine(total, partial)};"

@@ -6,6 +6,7 @@ from typing import Any
 from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Number, Term
 from foregrad.ir import prims
+from foregrad.ir.sizes import Undecided, evaluate, kind_of
 from foregrad.ir.types import INT64, TensorType
 
 
@@ -36,7 +37,7 @@ def full(call: Call, size: Any, number: Number, *options: Any) -> Number:
 
 @decomposes("arange.start_step")
 def arange_step(call: Call, start: Number, end: Number, step: Number, *options: Any) -> Any:
-    if not all(isinstance(number, int) for number in (start, step)) or call.result.dtype.itemsize < 4:
+    if not all(kind_of(number) is int for number in (start, step)) or call.result.dtype.itemsize < 4:
         return NotImplemented
     positions = call.builder.iota(call.result.numel, INT64) * step
     return positions + start if start else positions
@@ -63,7 +64,8 @@ def triu(call: Call, x: Term, diagonal: int) -> Any:
 
 
 def _within(x: Term, diagonal: int) -> int:
-    return max(-x.shape[-2], min(diagonal, x.shape[-1]))
+    """Keeps an enormous offset within the range of the positions."""
+    return diagonal if abs(diagonal) < 2**31 else max(-x.shape[-2], min(diagonal, x.shape[-1]))
 
 
 @decomposes("cat")
@@ -80,10 +82,12 @@ def stack(call: Call, tensors: Sequence[Term], dim: int) -> Term:
 @decomposes("slice_backward")
 def slice_backward(call: Call, grad: Term, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
     dim %= len(sizes)
-    kept = range(sizes[dim])[start:end]
-    if step != 1 or grad.shape != (*sizes[:dim], len(kept), *sizes[dim + 1 :]):
+    length, before = grad.shape[dim], start if start >= 0 else max(start + sizes[dim], 0)
+    if step != 1 or grad.shape != (*sizes[:dim], length, *sizes[dim + 1 :]):
         return NotImplemented
-    return _pad(call, grad, dim, kept.start, sizes[dim] - kept.stop, 0)
+    if evaluate(length) != len(range(evaluate(sizes[dim]))[evaluate(start) : evaluate(end)]):  # ATen would broadcast
+        return NotImplemented
+    return _pad(call, grad, dim, before, sizes[dim] - before - length, 0)
 
 
 @decomposes("select_backward")
@@ -91,7 +95,7 @@ def select_backward(call: Call, grad: Term, sizes: Sequence[int], dim: int, inde
     dim %= len(sizes)
     if grad.shape != (*sizes[:dim], *sizes[dim + 1 :]):
         return NotImplemented
-    index %= sizes[dim]
+    index = index if index >= 0 else index + sizes[dim]
     return _pad(call, grad.reshape((*sizes[:dim], 1, *sizes[dim + 1 :])), dim, index, sizes[dim] - index - 1, 0)
 
 
@@ -118,4 +122,6 @@ def _join(call: Call, pieces: Sequence[Term], dim: int, result: TensorType) -> T
     for piece in pieces:
         offsets.append(position * result.strides[dim])
         position += piece.shape[dim]
+    if sum(piece.type.numel for piece in pieces) != result.numel:
+        raise Undecided("whether the pieces tile the result")
     return call.builder.emit(prims.ASSEMBLE, (tuple(piece.value for piece in pieces), tuple(offsets)), result)

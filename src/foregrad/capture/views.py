@@ -1,0 +1,90 @@
+"""Takes views of placeholders, and changes their strides. No node is recorded until one is read."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.operators import facts_of
+from foregrad.capture.placeholder import Placeholder, ViewCall, make_placeholder
+from foregrad.capture.shapes import Placed, map_results, predict
+from foregrad.ir.graph import Value
+from foregrad.ir.sizes import is_symbolic
+from foregrad.symbolic import to_torch
+from foregrad.tensor_types import offset_of, type_of
+from foregrad.torch_private import Operator
+
+if TYPE_CHECKING:
+    from foregrad.capture.tracer import Tracer
+
+
+def view(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """View kernels touch only metadata, so the real ones serve, unless a size is symbolic."""
+    source = args[0]
+    if facts_of(op).is_foreign or (tracer.memory.storage(source).root.type.sparse and "detach" not in str(op)):
+        raise NotImplementedError("it is a view that only its own kernel understands")
+    call = ViewCall(op, args[1:], kwargs, torch.is_grad_enabled())
+
+    def adopt(result: Any, position: int | None) -> Placeholder:
+        if isinstance(result, Placed):
+            torch_private.share_storage(result := make_placeholder(*result), source)
+        else:
+            result = torch_private.as_subclass(Placeholder, result)
+        result.viewed = source, call._replace(position=position)
+        tracer.memory.storage(result)
+        return result
+
+    results = _places(tracer, op, args, kwargs) if _varies(tracer, args) else None
+    with torch_private.no_dispatch_modes():
+        results = op(*args, **kwargs) if results is None else results
+        if isinstance(results, Tensor | Placed):
+            return adopt(results, None)
+        return [adopt(result, position) for position, result in enumerate(results)]
+
+
+def restride(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Placeholder:
+    tensor = args[0]
+    tracer.memory.storage(tensor)
+    if _varies(tracer, args):
+        type, offset = _places(tracer, torch_private.operator_named(str(op).replace("_.", ".")), args, kwargs)
+        with torch_private.no_dispatch_modes():
+            torch.ops.aten.as_strided_.default(tensor, *to_torch((type.shape, type.strides, offset)))
+    else:
+        with torch_private.no_dispatch_modes():
+            op(*args, **kwargs)
+    tensor.restrided = True
+    if owner := tracer.input_of(tensor):
+        owner.restrides.append(ViewCall(op, args[1:], kwargs, torch.is_grad_enabled()))
+    return tensor
+
+
+def _varies(tracer: Tracer, args: tuple[Any, ...]) -> bool:
+    if not tracer.symbols.in_use:
+        return False
+    return torch_private.has_symbolic_sizes(args[0]) or is_symbolic((args, tracer.memory.storage(args[0]).root.type))
+
+
+def _places(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Each result's type, and its offset in the storage."""
+    source, type, start = args[0], type_of(args[0]), offset_of(args[0])
+    if source.is_conj() or source.is_neg():
+        raise NotImplementedError("it takes a lazily conjugated or negated tensor whose sizes vary")
+    if op is torch.ops.aten.as_strided.default:  # its rule would check against a storage that fits the source alone
+        _, shape, strides, offset = torch_private.bind(str(op), args, kwargs).values()
+        type = tracer.symbols.settled(type._replace(shape=shape, strides=strides))
+        end = tracer.memory.storage(source).start // source.itemsize + tracer.memory.storage(source).root.type.extent
+        if type.numel and (start if offset is None else offset) + type.extent > end:
+            raise RuntimeError("the view does not fit its storage")
+        return Placed(type, start if offset is None else offset)
+
+    def moved(result: Placed) -> Placed:
+        skipped, size = start * type.dtype.itemsize, result.type.dtype.itemsize
+        if skipped % size != 0:
+            raise NotImplementedError("the offset of its source may not suit the new dtype")
+        return Placed(result.type, skipped // size + result.offset)
+
+    operands = tuple(Value(type_of(item)) if isinstance(item, Tensor) else item for item in args)
+    return map_results(moved, predict(op, operands, kwargs, tracer.symbols))
