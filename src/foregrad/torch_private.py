@@ -123,6 +123,18 @@ def overrides_operators(kind: type) -> bool:
     return dispatches or kind.__torch_function__ is not no_torch_function_override  # type: ignore[attr-defined]
 
 
+def finish_collective(tensor: Any) -> None:
+    if type(tensor).__name__ == "AsyncCollectiveTensor" and not overrides_operators(type(tensor.elem)):
+        tensor.trigger_wait()
+
+
+def share_ragged_size(jagged: Any, shape: Sequence[Any]) -> None:
+    """Gives the ragged size in `shape` to jagged tensors that are later built on the same offsets as this one."""
+    from torch.nested._internal.nested_tensor import _tensor_symint_registry
+
+    _tensor_symint_registry[jagged._offsets if jagged._lengths is None else jagged._lengths] = shape[jagged._ragged_idx]
+
+
 def tensor_guard(tensors: Sequence[Tensor], layouts: Sequence[Any] = ()) -> Callable[..., bool]:
     """A check, in C++, that tensors match these in class, dispatch keys, dtype, device, layout and requires_grad.
 
@@ -199,6 +211,10 @@ class SymbolicFakeMode:
         from torch.utils._sympy.reference import PythonReferenceAnalysis
 
         return sympy_interp(PythonReferenceAnalysis, self.meanings, expression)
+
+
+def in_fake_mode() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
 def is_data_dependent(error: Exception) -> bool:
@@ -323,11 +339,17 @@ def outside_vmap(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Call
 # Dynamo
 
 
-def dynamo_symbols(graph_input: Any) -> list[str | None]:
-    """For each size of a graph's input, or for the number that it is, its expression if Dynamo lets it vary."""
-    example = graph_input.meta.get("example_value")
+def example_value(node: Any, default: Any = None) -> Any:
+    """What Dynamo computed for a node of its graph, with fake tensors and its own symbols."""
+    return node.meta.get("example_value", default)
+
+
+def dynamo_symbols(example: Any) -> list[str | None]:
+    """For each size of a tensor, or for a number, its expression if Dynamo lets it vary."""
     numbers = example.shape if isinstance(example, Tensor) else [example]
-    expressions = [number.node.expr if isinstance(number, torch.SymInt) else None for number in numbers]
+    expressions = [
+        getattr(number.node, "expr", None) if isinstance(number, torch.SymInt) else None for number in numbers
+    ]
     return [None if item is None or item.is_number else str(item) for item in expressions]
 
 

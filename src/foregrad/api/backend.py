@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from foregrad import torch_private
 from foregrad.capture.dynamo import run_graph, source_of
+from foregrad.capture.subclasses import with_parts
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.options import parse_options
 from foregrad.runtime.trees import as_tensor
@@ -30,14 +31,15 @@ class _Inputs:
     """Dynamo passes each integer that varies. Most are sizes, and are dropped. The others travel as tensors."""
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any]) -> None:
-        labels = [*map(torch_private.dynamo_symbols, graph.graph.find_nodes(op="placeholder"))]
+        examples = [*map(torch_private.example_value, graph.graph.find_nodes(op="placeholder"), examples)]
+        labels = [*map(torch_private.dynamo_symbols, examples)]
         tensors = [position for position, example in enumerate(examples) if isinstance(example, Tensor)]
         owners = {label: (position, dim) for position in tensors for dim, label in enumerate(labels[position])}
         integers = {position: own[0] for position, own in enumerate(labels) if position not in tensors and own[0]}
         self.sizes = {position: owners[label] for position, label in integers.items() if label in owners}
         self.numbers = [position for position in integers if position not in self.sizes]
         self.kept = [position for position in range(len(labels)) if position not in integers]
-        self.labels = [labels[position] for position in tensors]
+        self.labels = [*map(torch_private.dynamo_symbols, with_parts(examples[position] for position in tensors))]
 
     def without_integers(self, args: Sequence[Any]) -> tuple[Any, ...]:
         return *[args[position] for position in self.kept], *[as_tensor(args[position]) for position in self.numbers]

@@ -17,23 +17,26 @@ from torch.autograd.graph import GradientEdge
 from foregrad import torch_private
 from foregrad.capture.inputs import Edge, Input
 from foregrad.capture.regions import Region
+from foregrad.capture.subclasses import WrapperType, parts_of, shell_of
 from foregrad.capture.tracer import Tracer
 from foregrad.ir.graph import Graph, Phase, Value, free_values, live_nodes
 from foregrad.ir.sizes import Formula, evaluate
 from foregrad.ir.types import TensorType
 from foregrad.ir.verify import checked
 
+Types = Mapping[Edge, TensorType | WrapperType]
+
 
 @dataclass(frozen=True)
 class Backward:
-    graph: Graph  # returns the gradients, then a pair for each input that it writes: that input and its new value
-    tangents: dict[Edge, Value]
-    exits: tuple[Edge, ...]  # where each gradient goes
+    graph: Graph  # returns the gradients' parts, then a pair for each input that it writes: it and its new value
+    tangents: Types
+    seeds: dict[Edge, list[Value]]  # the graph's inputs for each tangent
+    gradients: Types  # by the exit that each goes to
     conditions: tuple[Formula, ...]
 
-    def serves(self, tangents: Mapping[Edge, TensorType], wanted: set[Edge]) -> bool:
-        fits = {edge: value.type for edge, value in self.tangents.items()} == tangents and wanted >= set(self.exits)
-        return fits and all(map(evaluate, self.conditions))
+    def serves(self, tangents: Types, wanted: set[Edge]) -> bool:
+        return self.tangents == tangents and wanted >= set(self.gradients) and all(map(evaluate, self.conditions))
 
 
 class _Finished(Exception):
@@ -43,17 +46,19 @@ class _Finished(Exception):
 def record_backward(
     tracer: Tracer,
     region: Region,
-    tangents: Mapping[Edge, TensorType],
+    tangents: Types,
     wanted: Collection[Edge],
     outputs: Collection[Any],
 ) -> Backward:
     """`outputs` are the storages that the caller holds."""
     memory = tracer.memory
     with torch.inference_mode(False), tracer.recording(Phase.BACKWARD) as nodes, memory.undoing_writes():
-        seeds = {edge: tracer.add_input(type) for edge, type in tangents.items()}
+        seeds = {edge: tracer.add_tangent(edge, type) for edge, type in tangents.items()}
         gradients = run_engine(tracer, region, seeds, wanted, create_graph=False)
         results: dict[int, Value] = {}  # one tensor here is one tensor at run time
-        values = [results.setdefault(id(tensor), memory.read(tensor)) for tensor in gradients.values()]
+        parts = (part for tensor in gradients.values() for part in parts_of(tensor))
+        values = [results.setdefault(id(part), memory.read(part)) for part in parts]
+        types = {edge: _type(tensor, results) for edge, tensor in gradients.items()}
         for storage, before in memory.overwritten.items():
             owner = tracer.input_at.get(storage)
             if owner and owner in tracer.inputs and before is owner.live:
@@ -63,9 +68,13 @@ def record_backward(
                 raise tracer.refuse("overwrites an output, or an input that the forward changed, in the backward.")
     live = live_nodes(nodes, values)
     graph = checked(Graph(tuple(free_values(live, values)), tuple(live), tuple(values)))
-    return Backward(
-        graph, {edge: seed.value for edge, seed in seeds.items()}, tuple(gradients), tuple(tracer.conditions)
-    )
+    taken = {edge: [added.value for added in (*seed.parts, seed)] for edge, seed in seeds.items()}
+    return Backward(graph, tangents, taken, types, tuple(tracer.conditions))
+
+
+def _type(gradient: Tensor, values: Mapping[int, Value]) -> TensorType | WrapperType:
+    shell, types = shell_of(gradient), tuple(values[id(part)].type for part in parts_of(gradient))
+    return WrapperType(shell, types) if shell else types[0]
 
 
 def run_engine(

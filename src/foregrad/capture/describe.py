@@ -13,8 +13,9 @@ from foregrad.capture.inputs import Edge, Input, edge_of
 from foregrad.capture.memory import Storage
 from foregrad.capture.metadata import InputInfo, Metadata, OutputInfo, OutputKind
 from foregrad.capture.overlap import overlaps_itself
-from foregrad.capture.placeholder import ViewCall
+from foregrad.capture.placeholder import Placeholder, ViewCall
 from foregrad.capture.regions import is_leaf
+from foregrad.capture.subclasses import is_wrapper, parts_of, shell_of
 from foregrad.capture.tracer import Tracer
 from foregrad.ir import prims
 from foregrad.ir.graph import Phase, Value
@@ -27,6 +28,7 @@ def describe(tracer: Tracer, inputs: Sequence[Input], results: Sequence[Tensor])
     changes = tuple(map(describer.input, inputs))
     outputs = tuple(map(describer.output, results))
     tensors = [info for _, info in describer.known.values()]
+    tensors += describer.bare_parts
     tensors += [part for change in changes for part in (change.rebound, change.history) if part]
     placeholders = tuple(tensor for tensor, _ in describer.known.values())
     return Metadata(changes, outputs, tuple(tensors), frozenset(describer.storages), placeholders)
@@ -37,11 +39,14 @@ class _Describer:
         self.refuse, self.memory, self.phase = tracer.refuse, tracer.memory, tracer.phase
         self.standing_for = {id(added.tensor): added for added in inputs}
         self.owners = {added.storage: added for added in inputs}
-        visible = {id(tensor): tensor for tensor in (*results, *(added.tensor for added in inputs))}
+        visible = {
+            id(part): part for tensor in (*results, *(added.tensor for added in inputs)) for part in parts_of(tensor)
+        }
         counts = Counter(map(self.memory.storage, visible.values()))
         self.shared = {storage for storage, count in counts.items() if count > 1}
         self.known: dict[int, tuple[Tensor, OutputInfo]] = {}
         self.storages: set[Storage] = set()
+        self.bare_parts: list[OutputInfo] = []
 
     def output(self, tensor: Tensor) -> OutputInfo:
         if id(tensor) not in self.known:
@@ -53,9 +58,11 @@ class _Describer:
         return self.known[id(tensor)][1]
 
     def _output(self, tensor: Tensor) -> OutputInfo:
-        info = OutputInfo(OutputKind.FRESH, type_of(tensor), edge_of(tensor), tensor.retains_grad)
+        info = OutputInfo(OutputKind.FRESH, type_of(parts_of(tensor)[0]), edge_of(tensor), tensor.retains_grad)
         if id(tensor) in self.standing_for:
             return replace(info, kind=OutputKind.INPUT, input=self.standing_for[id(tensor)])
+        if shell := shell_of(tensor):
+            return replace(info, wraps=(shell, tuple(map(self._part, parts_of(tensor)))))
         storage, is_lazy = self.memory.storage(tensor), tensor.is_conj() or tensor.is_neg()
         # Nobody can tell a dense view from a fresh tensor if nothing else shows its memory.
         is_seen_as_view = storage in self.shared or is_lazy or not info.type.is_dense
@@ -69,6 +76,17 @@ class _Describer:
             raise self.refuse("returns a lazily conjugated or negated tensor.", "Call resolve_conj() on it.")
         return replace(info, place=self._place(tensor))
 
+    def _part(self, part: Tensor) -> OutputInfo:
+        """History belongs to the wrapper. A part that has none keeps its identity, which jagged offsets need."""
+        if type(part) is not Placeholder:
+            raise self.refuse(
+                "returns a subclass that it built around a tensor from outside.", "Pass that as an argument."
+            )
+        if id(part) in self.standing_for or not part.requires_grad:
+            return self.output(part)
+        self.bare_parts.append(OutputInfo(OutputKind.FRESH, type_of(part), None, place=self._place(part)))
+        return self.bare_parts[-1]
+
     def _place(self, tensor: Tensor) -> tuple[Value, Any]:
         storage = self.memory.storage(tensor)
         if storage.root.type.sparse and self.phase == Phase.FORWARD:
@@ -80,7 +98,7 @@ class _Describer:
     def _view(self, tensor: Any, edge: Edge | None) -> tuple[OutputInfo, ViewCall] | None:
         """How to take the view again, or None if its history is not that of a view."""
         base: Any = torch_private.base_of(tensor)
-        if base is None or _has_own_history(tensor):
+        if base is None or is_wrapper(base) or _has_own_history(tensor):
             return None
         chain = [tensor]
         while chain[-1] is not base and chain[-1].viewed and not _has_own_history(chain[-1]):
@@ -103,6 +121,10 @@ class _Describer:
             raise self.refuse("puts a hook on one of its inputs, or retains its gradient.", "Do that outside.")
         bumps_version = torch_private.version_of(tensor) != added.version
         info = InputInfo(added, None, bumps_version, tuple(added.restrides), edge=edge_of(tensor))
+        if added.parts:
+            if info.edge != added.edge or not {id(part.tensor) for part in added.parts} <= {*map(id, parts_of(tensor))}:
+                raise self.refuse("changes the history of an input that is a subclass, or replaces what it holds.")
+            return info
         if added.storage.root is not added.value:
             info = replace(info, data=self._contents(added))
         if self._is_rebound(added):

@@ -9,8 +9,9 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.placeholder import Placeholder, ViewCall, with_history
+from foregrad.capture.subclasses import Shell, is_wrapper, parts_of, put_together
 from foregrad.ir.graph import Value
-from foregrad.ir.types import TensorType
+from foregrad.ir.types import FLOAT32, TensorType
 
 
 class Edge(NamedTuple):
@@ -41,12 +42,13 @@ def _is_marked_leaf(view: Tensor) -> bool:
 @dataclass(eq=False)
 class Input:
     value: Value
-    tensor: Placeholder
+    tensor: Any  # a placeholder, or a wrapper of placeholders
     storage: Storage
     edge: Edge | None
     version: int
     live: Value  # what the caller's tensor holds once the forward has run
     restrides: list[ViewCall] = field(default_factory=list)
+    parts: list["Input"] = field(default_factory=list)  # of a wrapper
     written_with_grad: bool = False
     written_in_backward: bool = False
     reads_position: bool = False  # the trace assumed where it lies in its storage
@@ -60,10 +62,26 @@ def make_input(memory: Memory, type: TensorType, offset: int, requires_grad: boo
     return Input(value, tensor, memory.storage(tensor), edge_of(tensor), torch_private.version_of(tensor), value)
 
 
+def make_wrapper_input(shell: Shell, parts: list[Input], requires_grad: bool, is_leaf: bool) -> Input:
+    """Its value is empty, and no node reads it."""
+    value = Value(TensorType((0,), (1,), FLOAT32))
+    tensor = put_together(shell, (part.tensor for part in parts)).requires_grad_(requires_grad and is_leaf)
+    if requires_grad and not is_leaf:
+        tensor = with_history(tensor)
+    version = torch_private.version_of(tensor)
+    return Input(value, tensor, Storage(value, 0, 0), edge_of(tensor), version, value, parts=parts)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    return type(tensor) is Placeholder or (is_wrapper(tensor) and Placeholder in map(type, parts_of(tensor)))
+
+
 def unsupported_kind(tensor: Tensor) -> str | None:
     """What sort of tensor this is, if it is none that a graph can take."""
+    if is_wrapper(tensor) and not torch_private.is_transformed(tensor):
+        return next(filter(None, map(unsupported_kind, parts_of(tensor))), None)
     if torch_private.overrides_operators(type(tensor)):
-        return f"a tensor of the subclass {type(tensor).__name__}"
+        return f"a tensor of the subclass {type(tensor).__name__} without __tensor_flatten__"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         return "a sparse, nested, quantized or meta tensor"
     if torch_private.is_transformed(tensor):

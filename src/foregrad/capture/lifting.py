@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_private
-from foregrad.capture.inputs import edge_of
+from foregrad.capture.inputs import edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
-from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.regions import walk
+from foregrad.capture.subclasses import is_wrapper, parts_of
 from foregrad.capture.tracer import Tracer, tensors_in
 
 MAX_LISTED = 256  # elements that `tolist` turns into a symbol each
@@ -35,10 +35,12 @@ class Lifting(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, swapped = self.tracer, {}
+        if torch_private.in_fake_mode():
+            return function(*args, **kwargs or {})
 
         def lift(item: Any) -> Any:
             if isinstance(item, Tensor):
-                if type(item) is Placeholder or torch_private.is_transformed(item):
+                if is_traced(item) or torch_private.is_transformed(item) or (is_wrapper(item) and item.is_meta):
                     return item
                 swapped[id(placeholder := tracer.lift(item))] = item
                 return placeholder
@@ -60,7 +62,9 @@ class Lifting(TorchFunctionMode):
         elif function is Tensor.register_hook:
             # Recording one part of the backward passes None through the other parts.
             return function(args[0], lambda gradient: None if gradient is None else args[1](gradient))
-        elif function is Tensor.storage_offset and (owner := tracer.input_at.get(tracer.memory.storage(args[0]))):
+        elif function is Tensor.storage_offset and (
+            owner := tracer.input_at.get(tracer.memory.storage(parts_of(args[0])[0]))
+        ):
             owner.reads_position = True
         result = function(*args, **kwargs)
         # `state.total += x` must store the real tensor again, not its placeholder.
@@ -82,11 +86,11 @@ def _truth(tracer: Tracer, tensor: Tensor) -> bool:
 
 def _check_inner_grad(tracer: Tracer, outputs: Sequence[Tensor], targets: Sequence[Any]) -> None:
     """The history of an input is not traced, so a gradient must not need to pass through it to another input."""
-    edges = {edge_of(target) for target in tensors_in(targets) if type(target) is Placeholder}
+    edges = {edge_of(target) for target in tensors_in(targets) if is_traced(target)}
     outside = {added.edge for added in tracer.inputs if added.edge}
     if not (edges & outside):
         return
-    roots = [edge for output in tensors_in(outputs) if type(output) is Placeholder and (edge := edge_of(output))]
+    roots = [edge for output in tensors_in(outputs) if is_traced(output) and (edge := edge_of(output))]
     _, reached = walk(roots, outside.__contains__)
     for edge in reached:
         if edge in outside and torch_private.is_python_node(edge.node) and edges & outside - {edge}:

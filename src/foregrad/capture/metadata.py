@@ -8,6 +8,7 @@ from enum import Enum, auto
 from foregrad.capture.inputs import Edge, Input
 from foregrad.capture.memory import Storage
 from foregrad.capture.placeholder import ViewCall
+from foregrad.capture.subclasses import Shell, WrapperType
 from foregrad.ir.graph import Value
 from foregrad.ir.types import TensorType
 
@@ -21,7 +22,7 @@ class OutputKind(Enum):
 
 @dataclass(frozen=True, eq=False)
 class OutputInfo:
-    """A tensor that is handed to the caller, or that one is rebuilt from. Exactly one of the last three is set."""
+    """A tensor that is handed to the caller, or that one is rebuilt from. Exactly one of the last four is set."""
 
     kind: OutputKind
     type: TensorType
@@ -30,6 +31,18 @@ class OutputInfo:
     input: Input | None = None
     place: tuple[Value, int] | None = None  # a root and an offset; autograd does not know it for a view
     view: tuple[OutputInfo, ViewCall] | None = None  # taken again at run time, so that autograd knows
+    wraps: tuple[Shell, tuple[OutputInfo, ...]] | None = None  # for a subclass, with its parts
+
+    @property
+    def owns_history(self) -> bool:
+        """Its history is that of a region, and does not come from an input or from taking a view again."""
+        return bool(self.edge and (self.place or self.wraps))
+
+    @property
+    def likely_tangent(self) -> TensorType | WrapperType:
+        if self.wraps:
+            return WrapperType(self.wraps[0], tuple(part.type.densified() for part in self.wraps[1]))
+        return self.type.densified()
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,9 @@ class Placeholder(Tensor):
     __torch_function__ = torch_private.no_torch_function_override
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(kind is not cls for kind in types):
+            return NotImplemented
         raise ForegradError(ESCAPED)
 
     def data_ptr(self) -> NoReturn:
@@ -70,7 +72,7 @@ class _NotLeaf(torch.autograd.Function):
         return None, None
 
 
-def with_history(tensor: Placeholder) -> Placeholder:
+def with_history(tensor: Any) -> Any:
     """Makes the tensor a non-leaf that requires grad, so that autograd permits on it what it would on the real one."""
     with torch.enable_grad():
         return _NotLeaf.apply(make_placeholder(TensorType((), (), FLOAT32), requires_grad=True), [tensor])

@@ -65,7 +65,8 @@ class Symbols(Scope):
         return bool(self.measured) and not number.symbols.isdisjoint(self.measured)
 
     def input_type(self, position: int, type: TensorType, labels: Labels) -> TensorType:
-        if not (self.enabled and type.numel) or all(label is None for label in labels):
+        is_odd = not type.numel and max(type.strides) >= SMALLEST  # nothing relates the strides of an empty tensor
+        if not self.enabled or is_odd or all(label is None for label in labels):
             return type
         shape, strides = list(type.shape), list(type.strides)
         for dim, (size, label) in enumerate(zip(type.shape, labels, strict=True)):

@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.backward import Backward, record_backward, run_engine
+from foregrad.capture.backward import Backward, Types, record_backward, run_engine
 from foregrad.capture.describe import describe
-from foregrad.capture.inputs import Edge, Input, edge_of
+from foregrad.capture.inputs import Edge, Input, edge_of, is_traced
 from foregrad.capture.metadata import InputInfo, Metadata
-from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.regions import Region, find_regions, is_leaf
+from foregrad.capture.subclasses import parts_of
 from foregrad.capture.tracer import Tracer, run_traced
 from foregrad.errors import Unsupported
 from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values, live_nodes
 from foregrad.ir.sizes import Formula
-from foregrad.ir.types import TensorType
 from foregrad.ir.verify import checked
 
 
@@ -48,7 +47,7 @@ def trace(tracer: Tracer, function: Callable[[], Sequence[Tensor]], caller: Sour
             with torch_private.marked_as_compiling():
                 results = run_traced(function, caller)
             tracer.source, tracer.leaves_grad_enabled = caller, torch.is_grad_enabled()
-            results = [tensor if type(tensor) is Placeholder else tracer.lift(tensor) for tensor in results]
+            results = [tensor if is_traced(tensor) else tracer.lift(tensor) for tensor in results]
             metadata = describe(tracer, tracer.inputs, results)
         assumed = tracer.conditions
         for info in metadata.inputs:
@@ -66,27 +65,26 @@ def trace(tracer: Tracer, function: Callable[[], Sequence[Tensor]], caller: Sour
 
 
 def trace_backward(
-    earlier: Trace, region: Region, tangents: Mapping[Edge, tuple[TensorType, bool]], wanted: Collection[Edge]
+    earlier: Trace, region: Region, tangents: Types, need_grad: Collection[Edge], wanted: Collection[Edge]
 ) -> tuple[Trace, tuple[Edge, ...]]:
     """A region's backward under `create_graph`, as a trace of its own, and the exit that each of its outputs goes to.
 
-    Its inputs are the tangents, each given as its type and whether it requires grad. Its graphs also read values of
-    the earlier trace.
+    Its inputs are the tangents. Its graphs also read values of the earlier trace.
     """
     tracer, memory = earlier.tracer, earlier.tracer.memory
     older_nodes = {node for known in tracer.regions for node in known.nodes}
     older_edges = {edge for known in tracer.regions for edge in known.exits}
     older_edges.update(added.edge for added in tracer.inputs if added.edge)
     with torch.enable_grad(), tracer.recording(Phase.BACKWARD) as nodes, memory.undoing_writes():
-        seeds = {edge: tracer.add_input(type, 0, needs_grad, False) for edge, (type, needs_grad) in tangents.items()}
+        seeds = {edge: tracer.add_tangent(edge, type, edge in need_grad) for edge, type in tangents.items()}
         gradients = run_engine(tracer, region, seeds, wanted, create_graph=True)
         if memory.overwritten:
             raise tracer.refuse("overwrites a tensor of the forward in a backward that is itself differentiated.")
         results = [
-            tensor.clone() if memory.storage(tensor).recording < memory.recording else tensor
+            tensor.clone() if memory.storage(parts_of(tensor)[0]).recording < memory.recording else tensor
             for tensor in gradients.values()
         ]
-        metadata = describe(tracer, list(seeds.values()), results)
+        metadata = describe(tracer, [added for seed in seeds.values() for added in (*seed.parts, seed)], results)
     assumed = tracer.conditions
     regions = _regions(tracer, metadata, lambda edge: edge.node in older_nodes or edge in older_edges)
     # As in eager, a second derivative that does not exist is an error only once it is needed.
@@ -109,7 +107,7 @@ def _regions(tracer: Tracer, metadata: Metadata, is_older: Callable[[Edge], bool
     def stops(edge: Edge) -> bool:
         return edge in made_elsewhere or is_older(edge)
 
-    outputs = [info.edge for info in metadata.tensors if info.place and info.edge and not is_leaf(info.edge)]
+    outputs = [info.edge for info in metadata.tensors if info.owns_history and info.edge and not is_leaf(info.edge)]
     if any(map(stops, outputs)):
         raise tracer.refuse("returns a tensor that shares its history with another.")
     regions = find_regions(outputs, stops)
@@ -120,7 +118,7 @@ def _regions(tracer: Tracer, metadata: Metadata, is_older: Callable[[Edge], bool
 def _real_edges(tracer: Tracer, regions: list[Region], is_older: Callable[[Edge], bool]) -> dict[Edge, Input]:
     found = {}
     for edge in (edge for region in regions for edge in region.exits):
-        if is_leaf(edge) and type(edge.node.variable) is not Placeholder:
+        if is_leaf(edge) and not is_traced(edge.node.variable):
             real = edge.node.variable
         elif not is_leaf(edge) and is_older(edge):
             real = next((real for real in tracer.reals or () if real.grad_fn and edge_of(real) == edge), None)
@@ -139,9 +137,7 @@ def _record_backwards(
     tracer: Tracer, regions: list[Region], metadata: Metadata, may_fail: bool
 ) -> dict[Region, Backward]:
     """Consumers go first, since the gradients that they pass on are the likeliest tangents of their producers."""
-    likely: dict[Edge, TensorType] = {
-        info.edge: info.type.densified() for info in metadata.tensors if info.place and info.edge
-    }
+    likely = {info.edge: info.likely_tangent for info in metadata.tensors if info.edge and info.owns_history}
     backwards = {}
     for region in reversed(regions):
         tangents = {edge: type for edge, type in likely.items() if region.contains(edge)}
@@ -151,7 +147,7 @@ def _record_backwards(
             if may_fail:
                 continue
             raise
-        likely |= {edge: value.type for edge, value in zip(backward.exits, backward.graph.outputs, strict=False)}
+        likely |= backward.gradients
     return backwards
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.capture import special, views
 from foregrad.capture.draws import Draws
-from foregrad.capture.inputs import Input, make_input, unsupported_kind
+from foregrad.capture.inputs import Edge, Input, make_input, make_wrapper_input, unsupported_kind
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.operators import Facts, facts_of
 from foregrad.capture.overlap import may_overlap, overlaps_itself
@@ -23,6 +24,7 @@ from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.preview import Interpreter, Preview
 from foregrad.capture.regions import Region
 from foregrad.capture.shapes import predict
+from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
 from foregrad.capture.symbols import Labels, Symbols
 from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
 from foregrad.ir import prims
@@ -33,7 +35,12 @@ from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
 from foregrad.tensor_types import offset_of, type_of
 from foregrad.torch_private import Operator
 
-_LIBRARIES = (str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parents[1] / "_")[:-1], "<")
+_LIBRARIES = (
+    str(Path(torch.__file__).parent / "_")[:-1],
+    str(Path(__file__).parents[1] / "_")[:-1],
+    contextlib.__file__,
+    "<",
+)
 _DATA_REMEDY = 'Use torch.where, or torch.compile(backend="foregrad"), which splits the function there.'
 _LOCK = threading.RLock()  # tracing borrows the process's random number generator
 _thread = threading.local()
@@ -85,7 +92,16 @@ class Tracer(torch_private.DispatchMode):
                 yield memory.nodes
             except Exception as error:
                 problem = f"raised {type(error).__name__} in the traced {phase.value}: {error}"
-                raise self.failure or (error if isinstance(error, Unsupported) else self.refuse(problem)) from error
+                lines = [
+                    Source(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
+                ]
+                source = next((line for line in reversed(lines) if not line.file.startswith(_LIBRARIES)), None)
+                own = error if isinstance(error, Unsupported) else None
+                raise (
+                    self.failure
+                    or own
+                    or Unsupported(at_line(source or self.source or self.memory.origin.source, problem))
+                ) from error
             finally:
                 _thread.tracer = outer
             if self.failure:  # the function caught it
@@ -136,18 +152,34 @@ class Tracer(torch_private.DispatchMode):
         self.input_at[added.storage] = added
         return added
 
-    def lift(self, real: Tensor) -> Placeholder:
-        """The placeholder for a real tensor, which becomes an input when it is first met."""
+    def add_tangent(self, edge: Edge, type: TensorType | WrapperType, requires_grad: bool = False) -> Input:
+        if isinstance(type, TensorType):
+            return self.add_input(type, 0, requires_grad, is_leaf=False)
+        parts = [*map(self.add_input, type.parts)]
+        if (first := put_together(type.shell, (part.tensor for part in parts))).is_nested:
+            torch_private.share_ragged_size(first, torch_private.gradient_shape(*edge))
+        return make_wrapper_input(type.shell, parts, requires_grad, is_leaf=False)
+
+    def lift(self, real: Tensor) -> Any:
+        """What stands for a real tensor, which becomes an input when it is first met."""
         self.reached[id(real)] = real
         if self.phase == Phase.BACKWARD:
             self.reached_in_backward[id(real)] = real
+        return self._lift(real, may_vary=True)
+
+    def _lift(self, real: Tensor, may_vary: bool) -> Any:
         if id(real) not in self.lifted:
             if kind := unsupported_kind(real):
                 raise self.refuse(f"uses {kind}, which cannot be compiled.")
             if self.reals is None:
                 raise self.refuse("uses a tensor in this backward that no earlier backward used.")
-            type = self.symbols.input_type(len(self.inputs), type_of(real), self.labels.get(id(real), ()))
-            added = self.add_input(type, offset_of(real), real.requires_grad, real.is_leaf)
+            if shell := shell_of(real):
+                parts: Any = [self.input_of(self._lift(part, shell.is_resizable)) for part in parts_of(real)]
+                added = make_wrapper_input(shell, parts, real.requires_grad, real.is_leaf)
+            else:
+                labels = self.labels.get(id(real), ()) if may_vary else ()
+                type = self.symbols.input_type(len(self.inputs), type_of(real), labels)
+                added = self.add_input(type, offset_of(real), real.requires_grad, real.is_leaf)
             added.storage.recording = 1  # an input belongs to the forward, even if a backward meets it first
             if isinstance(real, torch.nn.Parameter):
                 torch_private.mark_as_parameter(added.tensor)
@@ -164,8 +196,11 @@ class Tracer(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(op), kwargs or {}
-        if op.namespace == "profiler":
+        if op.namespace == "profiler" or torch_private.in_fake_mode():  # DTensor works out shapes in that mode
             return op(*args, **kwargs)
+        if any(map(is_wrapper, types)):
+            self.sources.setdefault(torch_private.next_sequence_number() - 1, self.current_source())
+            return NotImplemented  # the subclass goes first, and calls operators on its parts
         if facts.is_composite:  # only reached where autograd is off altogether, as in inference mode
             with self:
                 return torch_private.call_composite(op, args, kwargs)
@@ -209,14 +244,18 @@ class Tracer(torch_private.DispatchMode):
         return self.call(op, args, kwargs)
 
     def input_of(self, tensor: Tensor) -> Input | None:
-        """The input that this very placeholder stands for."""
+        """The input that this very tensor stands for."""
+        if is_wrapper(tensor):
+            return next((added for added in self.inputs if added.tensor is tensor), None)
         owner = self.input_at.get(self.memory.storage(tensor))
         return owner if owner and owner.tensor is tensor else None
 
     def keep(self, tensors: Sequence[Tensor]) -> None:
         """Lets the results of a checkpoint region be saved, so that a later region need not replay this one."""
         with torch_private.no_function_modes():
-            for storage in {self.memory.storage(tensor) for tensor in tensors} - self.input_at.keys():
+            for storage in {
+                self.memory.storage(part) for tensor in tensors for part in parts_of(tensor)
+            } - self.input_at.keys():
                 self.memory.origin = Origin(self.source, self.phase)
                 storage.root = self.memory.emit(prims.DUPLICATE, (storage.root,), storage.root.type)
 

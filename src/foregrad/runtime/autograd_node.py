@@ -16,19 +16,19 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.backward import Backward, record_backward
+from foregrad.capture.backward import Types, record_backward
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
+from foregrad.capture.subclasses import WrapperType, with_parts
 from foregrad.capture.trace import Trace, trace_backward
 from foregrad.codegen.decompose import decompose
 from foregrad.ir.graph import Graph, Value
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
-from foregrad.ir.types import TensorType
 from foregrad.partition import Partition, backward_graph
 from foregrad.runtime import support
 from foregrad.runtime.executor import Executable, compile_graph, execute
-from foregrad.runtime.layouts import layout_guard, packed, pattern, tangent_type
-from foregrad.runtime.tangents import Gradients, is_plain, with_plain_tangents
+from foregrad.runtime.layouts import TangentLayouts, layout_guard
+from foregrad.runtime.tangents import Gradients, is_plain, rewrapped, with_plain_tangents
 from foregrad.tensor_types import type_of
 
 MAX_VARIANTS = 16  # past this many, tangents are made contiguous and every gradient is computed
@@ -54,6 +54,7 @@ class _Variant(NamedTuple):
     exits: tuple[Edge, ...]
     saved: Sequence[int]  # which of the saved tensors it takes, before the tangents
     applies: Callable[[Values], bool]
+    shells: Sequence[WrapperType | None] = ()  # if any gradient is a wrapper, and is returned in parts
 
 
 class RegionRunner:
@@ -69,7 +70,9 @@ class RegionRunner:
         self.trace, self.region, self.partition = trace, region, partition
         self.likeliest, self.compile_trace = likeliest, compile_trace
         self.outputs = [
-            info for info in trace.metadata.tensors if info.place and info.edge and info.edge.node in region.nodes
+            info
+            for info in trace.metadata.tensors
+            if info.owns_history and info.edge and info.edge.node in region.nodes
         ]
         self.edges = [info.edge for info in self.outputs]
         self.saved = tuple(partition.saved)
@@ -81,6 +84,7 @@ class RegionRunner:
         ]
         self.routes: dict[Edge, Route] = {}  # filled in as the call is written
         self.carriers = 0
+        self.tangents = TangentLayouts(trace.backwards[region].tangents if region in trace.backwards else {})
         self.variants: dict[Any, list[_Variant]] = {}
         self.saved_guard: Callable[..., bool] | None = None
 
@@ -107,7 +111,7 @@ class RegionRunner:
         return results
 
     def _unpack(self, ctx: Any, release: bool) -> list[Tensor]:
-        saved = list(ctx.saved_tensors)
+        saved = list(ctx.saved_tensors[: len(self.saved) + len(self.saved_outputs) + 1])
         if release:
             torch_private.release_saved_tensors(ctx)
         # Saved-tensor hooks, or an assignment to `.data`, can change a layout.
@@ -121,11 +125,8 @@ class RegionRunner:
 
     def _run(self, seeds: Gradients, wanted: Wanted, unpack: Callable[[], list[Tensor]], sizes: Values) -> Gradients:
         create_graph = torch.is_grad_enabled()
-        if sizes is not None:
-            seeds = {edge: packed(tangent) for edge, tangent in seeds.items()}
-        layout = Tensor.stride if sizes is None else pattern
-        layouts = [(edge, layout(tangent), create_graph and tangent.requires_grad) for edge, tangent in seeds.items()]
-        key = create_graph, wanted, *layouts
+        seeds, layouts = self.tangents.classify(seeds, sizes)
+        key = create_graph and tuple([tangent.requires_grad for tangent in seeds.values()]), wanted, *layouts
         for variant in self.variants.get(key, ()):
             if variant.applies(sizes):
                 break
@@ -135,27 +136,32 @@ class RegionRunner:
                 return self._run({edge: tangent.contiguous() for edge, tangent in seeds.items()}, None, unpack, sizes)
             exits = {edge for edge, route in self.routes.items() if wanted is None or wanted[route.carrier]}
             with self.trace.tracer.today(sizes):
-                types = {edge: tangent_type(edge, tangent, sizes is None) for edge, tangent in seeds.items()}
+                types = {edge: self.tangents.type_of(edge, tangent, sizes) for edge, tangent in seeds.items()}
                 variant = self._differentiable(seeds, types, exits) if create_graph else self._final(types, exits)
             self.variants.setdefault(key, []).append(variant)
         saved = unpack() if variant.saved else []
-        inputs = [*[saved[position] for position in variant.saved], *seeds.values()]
+        inputs = [*[saved[position] for position in variant.saved], *with_parts(seeds.values())]
         del saved
-        return dict(zip(variant.exits, variant.run(inputs, sizes), strict=False))
+        results = variant.run(inputs, sizes)
+        if variant.shells:
+            results = rewrapped(variant.shells, results, seeds.values())
+        return dict(zip(variant.exits, results, strict=False))
 
-    def _final(self, types: dict[Edge, TensorType], exits: set[Edge]) -> _Variant:
+    def _final(self, types: Types, exits: set[Edge]) -> _Variant:
         backward, lowered = self.trace.backwards.get(self.region), self.likeliest
         if not (backward and lowered and backward.serves(types, exits)):
             backward = record_backward(self.trace.tracer, self.region, types, exits, self.trace.metadata.storages)
             lowered = decompose(backward.graph)
-        graph = backward_graph(self.partition, lowered, [backward.tangents[edge] for edge in types])
+        graph = backward_graph(self.partition, lowered, [value for edge in types for value in backward.seeds[edge]])
         positions = {value: position for position, value in enumerate(self.saved)}
         saved = [positions[value] for value in graph.inputs if value in positions]
-        return _Variant(_with_write_back(graph, backward), backward.exits, saved, self._checker(backward.conditions))
+        shells = [type if isinstance(type, WrapperType) else None for type in backward.gradients.values()]
+        run = _with_write_back(graph, sum(len(type.parts) if type else 1 for type in shells))
+        return _Variant(run, tuple(backward.gradients), saved, self._checker(backward.conditions), shells * any(shells))
 
-    def _differentiable(self, seeds: Gradients, types: dict[Edge, TensorType], exits: set[Edge]) -> _Variant:
-        tangents = {edge: (type, seeds[edge].requires_grad) for edge, type in types.items()}
-        trace, reached = trace_backward(self.trace, self.region, tangents, exits)
+    def _differentiable(self, seeds: Gradients, types: Types, exits: set[Edge]) -> _Variant:
+        need_grad = [edge for edge, tangent in seeds.items() if tangent.requires_grad]
+        trace, reached = trace_backward(self.trace, self.region, types, need_grad, exits)
         edges: Any = tuple(self.edges[position] for position in self.saved_outputs)
         run = self.compile_trace(trace, Parent(self.region, self.partition, edges))
         return _Variant(run, reached, range(len(self.saved) + len(edges) + 1), self._checker(trace.conditions))
@@ -165,8 +171,9 @@ class RegionRunner:
         return checker(condition for condition in conditions if condition not in guarded)
 
 
-def _with_write_back(graph: Graph, backward: Backward) -> Executable:
-    step, count = compile_graph(graph), len(backward.exits)
+def _with_write_back(graph: Graph, count: int) -> Executable:
+    """The outputs after the first `count` are pairs of an input and its new contents."""
+    step = compile_graph(graph)
     if len(graph.outputs) == count:
         return functools.partial(execute, step)
 
@@ -183,12 +190,14 @@ class CompiledFunction(torch.autograd.Function):
     """The forward has already run. This gives its results their history, and saves what the backward needs."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[RegionRunner, list[Tensor], list[Tensor], Values], *carriers: Tensor) -> Any:
-        ctx.runner, outputs, saved, ctx.sizes = call
+    def forward(
+        ctx: Any, call: tuple[RegionRunner, list[Tensor], list[Tensor], list[Tensor], Values], *carriers: Tensor
+    ) -> Any:
+        ctx.runner, outputs, saved, watched, ctx.sizes = call
         ctx.mail = {}
         ctx.set_materialize_grads(False)
         anchor = torch_private.empty_cpu((0,), (1,), torch.float32)
-        ctx.save_for_backward(*saved, *[outputs[position] for position in ctx.runner.saved_outputs], anchor)
+        ctx.save_for_backward(*saved, *[outputs[position] for position in ctx.runner.saved_outputs], anchor, *watched)
         return *outputs, anchor
 
     @staticmethod

@@ -14,6 +14,7 @@ from foregrad.capture.inputs import Edge, Input
 from foregrad.capture.metadata import InputInfo, OutputInfo
 from foregrad.capture.placeholder import ViewCall
 from foregrad.capture.regions import Region, is_leaf
+from foregrad.capture.subclasses import put_together
 from foregrad.capture.trace import Trace
 from foregrad.errors import Unsupported
 from foregrad.ir.printer import Names
@@ -124,6 +125,9 @@ class _Writer(SourceWriter):
         return name
 
     def _memory(self, info: OutputInfo) -> str:
+        if info.wraps:
+            shell, parts = self.bind(info.wraps[0]), ", ".join(map(self._tensor, info.wraps[1]))
+            return f"{self.bind(put_together)}({shell}, iter([{parts}]))"
         assert info.place
         root, offset = info.place
         name = self.done.get(root) or self.values[root]
@@ -178,7 +182,11 @@ class _Writer(SourceWriter):
         runner.carriers = len(carriers)
         outputs = ", ".join(self._memory(info) for info in runner.outputs)
         saved = ", ".join(self.values[self.partition.saved[value]] for value in runner.saved)
-        call = f"{self.bind(attach)}(({self.bind(runner)}, [{outputs}], [{saved}], sizes), {', '.join(carriers)})"
+        # A write to a wrapper advances its own version counter, and not those of its parts.
+        wrappers = (added for added in self.inputs if any(part.live in runner.saved for part in added.parts))
+        watched = ", ".join(self.values[added.value] for added in wrappers)
+        state = f"{self.bind(runner)}, [{outputs}], [{saved}], [{watched}], sizes"
+        call = f"{self.bind(attach)}(({state}), {', '.join(carriers)})"
         names = [self.done.setdefault(key, f"t{len(self.done)}") for key in (*runner.outputs, region)]
         self.lines.append(f"[{', '.join(names)}] = {self._with_grad(True, call)}")
         for info in runner.outputs:

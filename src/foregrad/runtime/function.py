@@ -11,6 +11,7 @@ from torch.nn import Parameter
 
 from foregrad import torch_private
 from foregrad.capture.inputs import unsupported_kind
+from foregrad.capture.subclasses import with_parts
 from foregrad.capture.symbols import Labels
 from foregrad.capture.tracer import active_tracer
 from foregrad.errors import DataDependentError, FallbackWarning, Unsupported, at_line
@@ -49,12 +50,8 @@ class Compiled:
             arguments = trees.flatten((args, kwargs), tensors := [], numbers_vary=self.dynamic is True)
         key, misses = (arguments, global_state()), 0
         for variant in self.variants.get(key, ()):
-            everything = tensors
-            if variant.state:
-                if (fetched := variant.state.fetch()) is None:
-                    continue
-                everything = tensors + fetched
-            if variant.guard(everything):
+            everything = variant.inputs(tensors)
+            if everything is not None and variant.guard(everything):
                 try:
                     return self._run(variant, everything, args, kwargs)
                 except Miss:
@@ -73,7 +70,9 @@ class Compiled:
     def _labels(self, tensors: list[Tensor]) -> Sequence[Labels]:
         if self.dynamic is not True:
             return self.dynamic or ()
-        ranks = (0 if isinstance(tensor, Parameter) else tensor.dim() for tensor in tensors)
+        ranks = (
+            0 if isinstance(tensor, Parameter) else part.dim() for tensor in tensors for part in with_parts([tensor])
+        )
         return [[(position, dim) for dim in range(rank)] for position, rank in enumerate(ranks)]
 
     def _run(self, variant: Variant, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -101,9 +100,7 @@ class Compiled:
             return result
         self.variants.setdefault(key, []).insert(0, variant)
         with contextlib.suppress(Miss):  # our kernels may round otherwise than the preview did
-            return self._run(
-                variant, request.tensors + (variant.state.current() if variant.state else []), args, kwargs
-            )
+            return self._run(variant, variant.inputs(request.tensors) or [], args, kwargs)
         return self._fall_back(self._unstable(), args, kwargs)
 
     def _unstable(self) -> Unsupported:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.capture.subclasses import is_wrapper
 from foregrad.capture.trace import Trace
 from foregrad.errors import Unsupported
 from foregrad.runtime.aliasing import Overlap, OverlapFinder
@@ -42,7 +43,11 @@ class Guard:
         self.overlaps: list[Overlap] = []
         inputs = dict(zip(self.unique.kept, trace.metadata.inputs, strict=True)) if trace else {}
         types = [inputs[first].input.value.type for first in self.unique.first if trace]
-        self.types_match = torch_private.tensor_guard(tensors, types)
+        layouts = [
+            ([None] * tensor.dim(),) * 2 if is_wrapper(tensor) else type
+            for tensor, type in zip(tensors, types, strict=False)
+        ]
+        self.types_match = torch_private.tensor_guard(tensors, layouts)
         if trace is None:
             return
         self.places = {

@@ -5,9 +5,11 @@ from collections.abc import Callable, Hashable, Sequence
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
-from foregrad.ir.sizes import Values, is_symbolic
-from foregrad.ir.types import TensorType, dense_strides
+from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, shell_of
+from foregrad.ir.sizes import Values, evaluate, is_symbolic
+from foregrad.ir.types import Shape, TensorType, dense_strides
 from foregrad.runtime.source import SourceWriter
 from foregrad.symbolic import from_torch
 from foregrad.tensor_types import type_of, without_broadcast
@@ -23,24 +25,49 @@ def layout_guard(tensors: Sequence[Tensor], types: Sequence[TensorType]) -> Call
     return writer.define("guard")
 
 
-def packed(tangent: Tensor) -> Tensor:
-    """With no gaps between its elements, so that its `pattern` and its shape tell its strides."""
-    return tangent if tangent.is_contiguous() or type_of(without_broadcast(tangent)).is_dense else tangent.contiguous()
+class TangentLayouts:
+    """Tells apart the tangents that need different variants of a backward."""
+
+    def __init__(self, likely: Types) -> None:
+        self.part_shapes = [
+            part.shape for type in likely.values() if isinstance(type, WrapperType) for part in type.parts
+        ]
+
+    def classify(self, tangents: dict[Edge, Tensor], sizes: Values) -> tuple[dict[Edge, Tensor], list[Hashable]]:
+        """The tangents as they are to be passed, and a key for each."""
+        if sizes is not None:
+            tangents = {edge: _packed(tangent) for edge, tangent in tangents.items()}
+        layout = Tensor.stride if sizes is None else _pattern
+        return tangents, [
+            (edge, self.type_of(edge, tangent, sizes) if is_wrapper(tangent) else layout(tangent))
+            for edge, tangent in tangents.items()
+        ]
+
+    def type_of(self, edge: Edge, tangent: Tensor, sizes: Values) -> TensorType | WrapperType:
+        shell, types = shell_of(tangent), [*map(type_of, parts_of(tangent))]
+        if sizes is not None:
+            shapes = [] if tangent.is_nested else [from_torch(tuple(torch_private.gradient_shape(*edge)))]
+            types = [_in_symbols(type, [*shapes, *self.part_shapes], sizes) for type in types]
+        return WrapperType(shell, tuple(types)) if shell else types[0]
 
 
-def pattern(tangent: Tensor) -> Hashable:
+def _packed(tangent: Tensor) -> Tensor:
+    """With no gaps between its elements, so that its `_pattern` and its shape tell its strides."""
+    is_packed = all(part.is_contiguous() or type_of(without_broadcast(part)).is_dense for part in parts_of(tangent))
+    return tangent if is_packed else tangent.contiguous()
+
+
+def _pattern(tangent: Tensor) -> Hashable:
     return None if tangent.is_contiguous() else (*type_of(tangent).dim_order, *map(bool, tangent.stride()))
 
 
-def tangent_type(edge: Edge, tangent: Tensor, is_static: bool) -> TensorType:
-    type = type_of(tangent)
-    if is_static:
-        return type
-    shape = from_torch(tuple(torch_private.gradient_shape(*edge)))
-    if tangent.is_contiguous():
+def _in_symbols(type: TensorType, shapes: list[Shape], sizes: Values) -> TensorType:
+    shape = next((shape for shape in shapes if evaluate(shape, sizes) == type.shape), type.shape)
+    if not type.numel or type.same_layout(type._replace(strides=dense_strides(type.shape))):
         return type._replace(shape=shape, strides=dense_strides(shape))
-    pairs = list(zip(shape, type.strides, strict=True))
-    strides = dense_strides([size if stride else 1 for size, stride in pairs], type.dim_order)
-    return type._replace(
-        shape=shape, strides=tuple(new if old else 0 for new, (_, old) in zip(strides, pairs, strict=True))
+    packed = dense_strides(
+        [size if stride else 1 for size, stride in zip(shape, type.strides, strict=True)], type.dim_order
     )
+    strides = tuple(new if old else 0 for new, old in zip(packed, type.strides, strict=True))
+    symbolic = type._replace(shape=shape, strides=strides)
+    return symbolic if evaluate(symbolic, sizes).same_layout(type) else type

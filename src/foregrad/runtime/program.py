@@ -36,7 +36,7 @@ def _joint(trace: Trace, backwards: Mapping[Region, Graph], parent: Parent | Non
     inputs = [info.input for info in trace.metadata.inputs]
     given = [added.value for added in inputs]
     written = [added.live for added in inputs if added.live is not added.value]
-    tangents = [tangent for backward in trace.backwards.values() for tangent in backward.tangents.values()]
+    tangents = [value for backward in trace.backwards.values() for seed in backward.seeds.values() for value in seed]
     nodes = [node for graph in backwards.values() for node in graph.nodes]
     gradients = [value for graph in backwards.values() for value in graph.outputs]
 

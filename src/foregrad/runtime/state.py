@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from foregrad import torch_private
-from foregrad.capture.placeholder import Placeholder
+from foregrad.capture.inputs import is_traced
 from foregrad.errors import Unsupported
 from foregrad.runtime import trees
 
@@ -104,7 +104,7 @@ class State:
                 self.assigned.append(slot)
                 stored.append(new)
                 _put(slot, old)
-            elif any(isinstance(tensor, Placeholder) for tensor in tensors):
+            elif any(is_traced(tensor) for tensor in tensors):
                 raise Unsupported(f"The function stores a container of tensors in {slot.key or 'its closure'}.")
         return stored
 

@@ -1,6 +1,7 @@
-"""Reduces unusual tangents to plain tensors, which is all that a compiled backward takes."""
+"""Reduces unusual tangents to plain tensors and wrappers of them, which is all that a compiled backward takes."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.autograd import forward_ad
 
 from foregrad import torch_private
 from foregrad.capture.inputs import Edge, unsupported_kind
+from foregrad.capture.subclasses import WrapperType, parts_of, put_together, shell_of
 from foregrad.errors import Unsupported
 
 Gradients = dict[Edge, Tensor]
@@ -26,6 +28,16 @@ def with_plain_tangents(tangents: Gradients, run: Callable[[Gradients], Gradient
     if any(map(torch_private.is_transformed, tangents.values())):
         return _example_by_example(tangents, run)
     return run({edge: _plain(tangent) for edge, tangent in tangents.items()})
+
+
+def rewrapped(types: Sequence[WrapperType | None], parts: list[Tensor], tangents: Iterable[Tensor]) -> list[Tensor]:
+    """The same parts give the same wrapper, since autograd takes over the memory of a gradient that it holds once."""
+    built = {(shell_of(tangent), *map(id, parts_of(tangent))): tangent for tangent in tangents}
+    remaining, gradients = iter(parts), []
+    for type in types:
+        own, shell = [*itertools.islice(remaining, len(type.parts) if type else 1)], type.shell if type else None
+        gradients.append(built.setdefault((shell, *map(id, own)), put_together(shell, iter(own))))
+    return gradients
 
 
 def _plain(tangent: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.capture.lifting import Lifting
 from foregrad.capture.numbers import take_back_numbers
+from foregrad.capture.subclasses import Shell, shell_of, with_parts
 from foregrad.capture.symbols import Labels, Symbols
 from foregrad.capture.trace import Trace, trace
 from foregrad.capture.tracer import Tracer
@@ -38,6 +39,17 @@ class Variant:
     guard: Guard
     run: Flat | None  # None if such calls run eagerly
     results: trees.Tree | None = None  # None if they are a tuple of tensors
+    shells: Sequence[Shell | None] = ()  # for each tensor, if any is a wrapper
+
+    def inputs(self, arguments: list[Tensor]) -> list[Tensor] | None:
+        """All the tensors that it takes, or None if it was compiled for other Python state."""
+        if self.state:
+            if (fetched := self.state.fetch()) is None:
+                return None
+            arguments = arguments + fetched
+        if not self.shells:
+            return arguments
+        return with_parts(arguments) if [*map(shell_of, arguments)] == self.shells else None
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,7 @@ class Request:
     tensors: list[Tensor]
     watches_state: bool  # Dynamo has already made the state into arguments and guards
     caller: Source | None
-    labels: Sequence[Labels]  # for each tensor, if any size may vary
+    labels: Sequence[Labels]  # for each tensor and each part of one, if any size may vary
 
 
 def compile_variant(request: Request) -> Variant:
@@ -75,10 +87,17 @@ def _compile(request: Request, state: State, symbols: Symbols) -> Variant:
     traced, results = _settled_trace(request, state, symbols)
     # Only now is it known which other tensors the function reaches, and which ones it writes.
     tracer = traced.tracer
-    tensors = [*request.tensors, *state.locate(real for real in tracer.reals or () if id(real) in tracer.reached)]
+    given = [*request.tensors, *state.locate(real for real in tracer.reals or () if id(real) in tracer.reached)]
+    tensors, shells = with_parts(given), [*map(shell_of, given)]
+    if [*map(id, Deduplicate(tensors).inputs(tensors))] != [*map(id, tracer.reals or ())]:
+        raise Unsupported(at_line(request.caller, "changes which tensors a subclass among its inputs holds."))
     unique, guard = Deduplicate(tensors), Guard(tensors, traced)
     bases = SyntheticBases(unique.inputs(tensors), guard.overlaps)
     if guard.overlaps:
+        if any(shells):
+            raise Unsupported(
+                at_line(request.caller, "takes a subclass, and writes to an input that overlaps another.")
+            )
         if symbols.enabled and symbols.in_use:
             raise Undecided("how inputs overlap")
         state.undo()
@@ -89,7 +108,13 @@ def _compile(request: Request, state: State, symbols: Symbols) -> Variant:
     traced.tracer.forget_reals()
     state.settle()
     is_stateful = request.watches_state or state.sources
-    return Variant(state if is_stateful else None, guard, run, None if results.is_tuple_of_tensors else results)
+    return Variant(
+        state if is_stateful else None,
+        guard,
+        run,
+        None if results.is_tuple_of_tensors else results,
+        shells * any(shells),
+    )
 
 
 def _settled_trace(request: Request, state: State, symbols: Symbols) -> tuple[Trace, trees.Tree]:
@@ -116,7 +141,7 @@ def _trace(
 ) -> tuple[Trace, trees.Tree]:
     """`known` are the tensors that the function takes, starting with its arguments. It may reach more."""
     symbols.start_trace()
-    labels = dict(zip(map(id, request.tensors), request.labels, strict=False))
+    labels = dict(zip(map(id, with_parts(request.tensors)), request.labels, strict=False))
     tracer, result_trees = Tracer(symbols, labels, interpret), []
 
     def flat(placeholders: list[Any]) -> list[Tensor]:

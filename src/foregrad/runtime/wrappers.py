@@ -46,7 +46,7 @@ class SyntheticBases:
     """Overlapping inputs are replaced by one base, of which the traced function takes them as views."""
 
     def __init__(self, tensors: Sequence[Tensor], overlaps: Sequence[Overlap]) -> None:
-        self.overlaps, self.types = overlaps, [*map(type_of, tensors)]
+        self.overlaps, self.types = overlaps, [*map(type_of, tensors)] if overlaps else []
         merged = {position for overlap in overlaps for position in overlap.members}
         self.alone = [position for position in range(len(tensors)) if position not in merged]
         self.unlinked = [position for overlap in overlaps if not overlap.is_linked for position in overlap.members]

@@ -1,0 +1,141 @@
+"""Subclasses that follow `__tensor_flatten__` are compiled through the plain tensors inside them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import ENTRIES, as_eager, check_scenario, compiled_variants, directly, leaf, outcome
+from torch.testing._internal.two_tensor import TwoTensor
+
+
+def pair(*shape):
+    return TwoTensor(torch.randn(shape), torch.randn(shape)).requires_grad_()
+
+
+def opened(item):
+    if isinstance(item, list | tuple):
+        return [*map(opened, item)]
+    if isinstance(item, TwoTensor):
+        return ["pair", item.requires_grad, item.shape, opened([item.a, item.b])]
+    return ["jagged", item.values(), item.offsets()] if item is not None and item.is_nested else item
+
+
+@as_eager
+def test_outputs_and_gradients_are_rebuilt(wrap):
+    function, seen = wrap(lambda x, w: ((x @ w).tanh().softmax(1), w.sum())), []
+    for _ in range(2):
+        x, w = pair(4, 3), leaf(3, 5)
+        y, total = function(x, w)
+        seen += [y, total, torch.autograd.grad(y, (x, w), pair(4, 5).detach())]
+    return opened(seen)
+
+
+@as_eager
+def test_nested_wrappers(wrap):
+    x = TwoTensor(pair(3).detach(), pair(3).detach()).requires_grad_()
+    y = wrap(lambda x: x.sin() * x)(x)
+    return opened([y, torch.autograd.grad(y.sum(), x)])
+
+
+@as_eager
+def test_a_tangent_may_be_plain_or_share_a_part_with_an_input(wrap):
+    x = pair(3)
+    y = wrap(lambda x: x.exp() * 2)(x)
+    tangents = torch.randn(3), TwoTensor(x.b, x.a), TwoTensor(x.a, x.a), x.detach()
+    return opened([torch.autograd.grad(y, x, tangent, retain_graph=True) for tangent in tangents])
+
+
+@as_eager
+def test_a_plain_output_takes_a_wrapped_tangent(wrap):
+    x = leaf(3)
+    return opened(torch.autograd.grad(wrap(torch.cos)(x), x, pair(3).detach()))
+
+
+@as_eager
+def test_gradients_that_are_one_tensor_do_not_come_to_share_memory(wrap):
+    a, b, tangent = pair(3), pair(3), pair(3).detach()
+    function = wrap(lambda a, b: (a + b) * 2)
+    function(a, b).backward(tangent)
+    wrap(lambda a: a + 1)(a).backward(tangent)
+    return opened([a.grad, b.grad, tangent])
+
+
+@as_eager
+def test_second_derivative(wrap):
+    x = pair(4)
+    (first,) = torch.autograd.grad(wrap(lambda x: x.tanh().square())(x).sum(), x, create_graph=True)
+    return opened([first, torch.autograd.grad(first.square().sum(), x)])
+
+
+@as_eager
+def test_a_write_reaches_the_caller_and_its_version(wrap):
+    x = pair(3).detach()
+    before = x._version
+    result = wrap(lambda x: x.mul_(2))(x)
+    return opened(x), result is x, x._version > before
+
+
+@as_eager
+def test_overwriting_a_saved_wrapper_is_an_error(wrap):
+    x = pair(3)
+    y = wrap(torch.sin)(x)
+    with torch.no_grad():
+        x.add_(1)
+    return outcome(lambda: y.sum().backward())
+
+
+@directly
+def test_a_parameter_that_is_a_wrapper(wrap):
+    layer, seen = torch.nn.Linear(3, 2), []
+    compiled = wrap(layer)
+    for _ in range(2):
+        layer.weight = torch.nn.Parameter(pair(2, 3).detach())
+        compiled(torch.randn(4, 3)).sum().backward()
+        seen.append(layer.weight.grad)
+    return opened(seen)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_wrappers_of_varying_size(entry):
+    def scenario(wrap):
+        function, inputs = wrap(lambda x: x.cos().sum(0)), [pair(size, size + 3) for size in (3, 5, 8)]
+        return opened([(y := function(x), torch.autograd.grad(y, x, y.detach())) for x in inputs])
+
+    with compiled_variants() as variants:
+        check_scenario(scenario, entry, dynamic=True)
+    assert len(variants) == 1
+
+
+def jagged(lengths):
+    return torch.nested.nested_tensor([torch.randn(n, 8) for n in lengths], layout=torch.jagged, requires_grad=True)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_jagged_batches_share_one_compilation(entry):
+    def scenario(wrap):
+        weight, seen = torch.nn.Parameter(torch.randn(8, 8)), []
+        function = wrap(lambda x: F.layer_norm(F.gelu(F.linear(x, weight)) + x, (8,)))
+        for lengths in ([2, 5, 3], [4, 4, 9], [7, 2, 2, 6]):
+            y = function(x := jagged(lengths))
+            seen += [y + x, torch.autograd.grad(y.values().sin().sum(), (x, weight))]
+        return opened(seen)
+
+    with compiled_variants() as variants:
+        check_scenario(scenario, entry, dynamic=True)
+    assert len(variants) == 1
+
+
+@as_eager
+def test_jagged_padding_and_pooling(wrap):
+    def pool(x):
+        return (x * x.sigmoid()).to_padded_tensor(0.0).sum(1) + x.unflatten(-1, (2, 4)).values().sum()
+
+    x = jagged([2, 5, 3])
+    y = wrap(pool)(x)
+    return opened([y, torch.autograd.grad(y.square().sum(), x)])
+
+
+@as_eager
+def test_a_jagged_tensor_that_is_made_inside(wrap):
+    values, offsets = leaf(7, 3), torch.tensor([0, 2, 7])
+    y = wrap(lambda values, offsets: torch.nested.nested_tensor_from_jagged(values * 2, offsets).sin())(values, offsets)
+    return opened([y, torch.autograd.grad(y.values().sum(), values)])
