@@ -233,6 +233,17 @@ def marked_as_compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
+def without_dynamo(function: Callable[[], Any]) -> Any:
+    """Calls the function with `torch.compile` doing nothing, and with torchbind methods shown to function modes."""
+    from torch._higher_order_ops.torchbind import enable_torchbind_tracing
+
+    def call() -> Any:
+        with torch.compiler.set_stance("force_eager"), enable_torchbind_tracing():
+            return function()
+
+    return torch.compiler.disable(call)()
+
+
 @contextlib.contextmanager
 def no_saved_tensor_hooks() -> Iterator[None]:
     stack = []
@@ -344,11 +355,22 @@ def example_value(node: Any, default: Any = None) -> Any:
     return node.meta.get("example_value", default)
 
 
+def is_torchbind_object(example: Any) -> bool:
+    return isinstance(getattr(example, "real_obj", example), torch.ScriptObject)
+
+
+def checkpoint_policy(body: Any) -> Callable[..., Any] | None:
+    """That of a selective checkpoint, which Dynamo leaves on the module that is its body."""
+    make_contexts = body.meta.get("_checkpoint_context_fn")
+    return getattr(make_contexts()[0], "policy_fn", None) if make_contexts else None
+
+
 def dynamo_symbols(example: Any) -> list[str | None]:
     """For each size of a tensor, or for a number, its expression if Dynamo lets it vary."""
     numbers = example.shape if isinstance(example, Tensor) else [example]
     expressions = [
-        getattr(number.node, "expr", None) if isinstance(number, torch.SymInt) else None for number in numbers
+        getattr(number.node, "expr", None) if isinstance(number, torch.SymInt | torch.SymFloat) else None
+        for number in numbers
     ]
     return [None if item is None or item.is_number else str(item) for item in expressions]
 

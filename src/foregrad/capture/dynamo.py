@@ -1,13 +1,16 @@
 """Runs a graph from Dynamo under the tracer, with our own meaning for its higher-order operators."""
 
+import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
 from foregrad import torch_private
+from foregrad.capture.control_flow import CONTROL_FLOW
 from foregrad.capture.tracer import Tracer, active_tracer, tensors_in
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Source
@@ -19,6 +22,19 @@ _TORCH = torch.__path__[0]
 def run_graph(module: fx.GraphModule, *args: Any) -> Any:
     """With no tracer active, this is the eager fallback."""
     return _Interpreter(module, garbage_collect_values=True).run(*args)
+
+
+def higher_order_name(target: Any) -> str:
+    return target.name() if isinstance(target, torch_private.HigherOrderOperator) else ""
+
+
+def trace_higher_order(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """For one that the function calls itself, or whose bodies are no concern of ours."""
+    if op.name() in CONTROL_FLOW:
+        return CONTROL_FLOW[op.name()](*args, **kwargs)
+    if op.name() != "print":
+        raise tracer.refuse(f"uses the higher-order operator {op.name()}, which is not compiled.")
+    return tracer.call_later(op, args, kwargs)
 
 
 def source_of(node: fx.Node) -> Source | None:
@@ -37,11 +53,14 @@ class _Interpreter(fx.Interpreter):
         if self.tracer and node.op.startswith("call"):
             self.tracer.source = source_of(node) or self.tracer.source
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if isinstance(node.target, torch_private.HigherOrderOperator):
-            if handler := _HIGHER_ORDER.get(node.target.name()):
-                return handler(self.tracer, *args, **kwargs)
-            if self.tracer and node.target.name() not in _PLAIN_PYTHON:
-                raise self.tracer.refuse(f"uses the higher-order operator {node.target.name()}, which is not compiled.")
+        name = higher_order_name(node.target)
+        if name in _WITH_BODIES:
+            return _WITH_BODIES[name](self.tracer, *args, **kwargs)
+        if name in CONTROL_FLOW:
+            args = tuple(functools.partial(run_graph, arg) if isinstance(arg, fx.GraphModule) else arg for arg in args)
+            return CONTROL_FLOW[name](*args, **kwargs)
+        if name and self.tracer and name not in PLAIN_PYTHON:
+            return trace_higher_order(self.tracer, node.target, args, kwargs)
         return getattr(self, node.op)(node.target, args, kwargs)
 
 
@@ -49,11 +68,17 @@ def _checkpoint(tracer: Tracer | None, body: fx.GraphModule, *args: Any, **optio
     """Dynamo's own version forgets the random state, so its backward would draw another dropout mask."""
     if tracer is None:
         return torch.utils.checkpoint.checkpoint(run_graph, body, *args, use_reentrant=False)
-    outer, tracer.recompute = tracer.recompute, True
+    policy = torch_private.checkpoint_policy(body)
+
+    def is_recomputed(op: torch_private.Operator, args: Any, kwargs: Any) -> bool:
+        choice = policy and policy(SelectiveCheckpointContext(is_recompute=False), op, *args, **kwargs)
+        return choice not in (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+
+    outer, tracer.is_recomputed = tracer.is_recomputed, is_recomputed
     try:
         results = run_graph(body, *args)
     finally:
-        tracer.recompute = outer
+        tracer.is_recomputed = outer
     if not outer:
         tracer.keep([tensor for tensor in tensors_in([results]) if not torch_private.is_transformed(tensor)])
     return results
@@ -111,10 +136,11 @@ def _not_twice_differentiable(body: fx.GraphModule) -> Exception:
     )
 
 
-_HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+_WITH_BODIES: dict[str, Callable[..., Any]] = {
     "tag_activation_checkpoint": _checkpoint,
     "wrap_activation_checkpoint": _checkpoint,
     "autograd_function_apply": _custom_function,
+    "invoke_subgraph": lambda tracer, body, identifier, *args: run_graph(body, *args),
 }
 # These only call their body, in Python.
-_PLAIN_PYTHON = frozenset({"register_hook", "wrap", "wrap_with_set_grad_enabled", "wrap_with_autocast"})
+PLAIN_PYTHON = frozenset({"register_hook", "wrap", "wrap_with_set_grad_enabled", "wrap_with_autocast"})

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_private
+from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
 from foregrad.capture.inputs import edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
 from foregrad.capture.regions import walk
@@ -44,9 +45,16 @@ class Lifting(TorchFunctionMode):
                     return item
                 swapped[id(placeholder := tracer.lift(item))] = item
                 return placeholder
-            return type(item)([lift(part) for part in item]) if type(item) in (list, tuple) else undisguised(item)
+            if isinstance(item, list):
+                return [*map(lift, item)]
+            if type(item) is tuple or (isinstance(item, tuple) and any(isinstance(part, Tensor) for part in item)):
+                return tuple(map(lift, item))
+            return undisguised(item)
 
         args, kwargs = lift(args), {name: lift(item) for name, item in kwargs.items()} if kwargs else {}
+        if higher_order_name(function) not in ("", *PLAIN_PYTHON):
+            with self:
+                return trace_higher_order(tracer, function, args, kwargs)
         if function is Tensor.tolist and args[0].numel() <= MAX_LISTED:
             return _listed(args[0])
         if function is Tensor.item:

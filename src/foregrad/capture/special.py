@@ -24,12 +24,16 @@ if TYPE_CHECKING:
 
 Arguments = tuple[Any, ...]
 Handler = Callable[["Tracer", Operator, Arguments, dict[str, Any]], Any]
-HANDLERS: dict[str, Handler] = {}  # a handler may give NotImplemented, for the usual treatment
+_HANDLERS: dict[str, Handler] = {}  # a handler may give NotImplemented, for the usual treatment
+
+
+def handler_for(packet: str) -> Handler | None:
+    return _for_each if packet.startswith("aten._foreach_") else _HANDLERS.get(packet)
 
 
 def _handles(names: str) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
-        HANDLERS.update({name if "." in name else f"aten.{name}": handler for name in names.split()})
+        _HANDLERS.update({name if "." in name else f"aten.{name}": handler for name in names.split()})
         return handler
 
     return register
@@ -183,6 +187,40 @@ def _add_sparse(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str,
     first, second = sorted(tracer.values(args), key=lambda value: value.type.sparse)
     type = first.type._replace(strides=dense_strides(first.type.shape))
     return tracer.memory.new_tensor(tracer.memory.emit(str(op), (first, second), type))
+
+
+def _for_each(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """One call for each tensor, as the CPU kernels make. Those calls can fuse."""
+    name = op.overloadpacket.__name__.removeprefix("_foreach_")
+    name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
+    lists = [item for item in args if isinstance(item, tuple)]
+    if "out" in kwargs or name in ("norm", "powsum", "max", "mm") or isinstance((*args, None, None, None)[3], Tensor):
+        return NotImplemented
+    if not all(tensor.is_cpu for tensor in lists[0]):
+        return NotImplemented
+    rows = zip(*(item if isinstance(item, tuple) else [item] * len(lists[0]) for item in args), strict=True)
+    function = getattr(Tensor if name.endswith("_") else torch, name)
+    options = {key: to_torch(item) for key, item in kwargs.items()}
+    with tracer:
+        results = [function(*row[:3], **options, **{"value": row[3]} if row[3:] else {}) for row in map(to_torch, rows)]
+    if not name.endswith("_"):
+        return results
+    torch.autograd.graph.increment_version(args[0])
+    return None
+
+
+@_handles("_c10d_functional.wait_tensor _c10d_functional._wrap_tensor_autograd")
+def _wait(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """A compiled step waits for each collective that it starts, so only an input can still be on its way."""
+    owner = tracer.input_at.get(tracer.memory.storage(args[0]))
+    if owner and owner.storage.root is owner.value and "wait" in str(op):
+        return NotImplemented
+    return views.view(tracer, torch.ops.aten.alias.default, args, {})
+
+
+@_handles("_c10d_functional.isend _c10d_functional.irecv _c10d_functional.batch_p2p_ops")
+def _point_to_point(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    raise NotImplementedError("waiting for it at once could block both sides")
 
 
 @_handles("prims.fma")

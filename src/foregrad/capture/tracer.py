@@ -26,6 +26,7 @@ from foregrad.capture.regions import Region
 from foregrad.capture.shapes import predict
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
 from foregrad.capture.symbols import Labels, Symbols
+from foregrad.codegen.random import MAX_ELEMENTS
 from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Phase, Source, Value, producers
@@ -53,7 +54,9 @@ def active_tracer() -> Tracer | None:
 class Tracer(torch_private.DispatchMode):
     """It outlives the forward's recording: each backward is recorded later, on the autograd graph that is left."""
 
-    def __init__(self, symbols: Symbols, labels: Mapping[int, Labels], interpret: Interpreter) -> None:
+    def __init__(
+        self, symbols: Symbols, labels: Mapping[int, Labels], interpret: Interpreter, fuses_draws: bool = False
+    ) -> None:
         """`labels` says which sizes of a real tensor may vary, by its identity."""
         super().__init__()
         self.memory, self.draws, self.preview = Memory(), Draws(), Preview(self, interpret)
@@ -70,7 +73,8 @@ class Tracer(torch_private.DispatchMode):
         self.constants: dict[Value, Tensor] = {}
         self.made_by: dict[Value, Node] = {}  # filled in when a draw is repeated
         self.recordings: list[list[Node]] = []
-        self.phase, self.recompute = Phase.FORWARD, False
+        self.phase, self.fuses_draws = Phase.FORWARD, fuses_draws
+        self.is_recomputed: Callable[[Operator, Any, Any], bool] | None = None  # set inside a checkpoint
         self.source: Source | None = None  # set by a front end that knows better than the Python stack
         self.sources: dict[int, Source | None] = {}  # by the sequence number of an autograd node
         self.is_wanted: Callable[[], bool] = lambda: True
@@ -207,7 +211,8 @@ class Tracer(torch_private.DispatchMode):
         with torch_private.no_function_modes(), torch_private.no_python_dispatcher():
             source = self.current_source()
             self.sources.setdefault(torch_private.next_sequence_number() - 1, source)
-            self.memory.origin = Origin(source, self.phase, self.recompute)
+            recompute = bool(self.is_recomputed and self.is_recomputed(op, args, kwargs))
+            self.memory.origin = Origin(source, self.phase, recompute, self.fuses_draws)
             try:
                 if op is torch.ops.aten.lift_fresh.default and not isinstance(args[0], Placeholder):
                     return special.constant(self, args[0])
@@ -231,8 +236,8 @@ class Tracer(torch_private.DispatchMode):
         return tuple([self._placeholders(part) for part in item]) if isinstance(item, list | tuple) else item
 
     def _dispatch(self, op: Operator, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if facts.packet in special.HANDLERS:
-            result = special.HANDLERS[facts.packet](self, op, args, kwargs)
+        if handler := special.handler_for(facts.packet):
+            result = handler(self, op, args, kwargs)
             if result is not NotImplemented:
                 return result
         if facts.is_view:
@@ -313,13 +318,14 @@ class Tracer(torch_private.DispatchMode):
         others = [item for key, item in arguments.items() if key not in writes]
         for position, target in enumerate(targets):
             self.check_writable(target, others + targets[:position], may_be_same=False)
-        if any(isinstance(item, torch.Generator | torch.ScriptObject) for item in others):
+        has_state = any(isinstance(item, torch.Generator | torch.ScriptObject) for item in others)
+        if has_state and facts.returned:
             raise NotImplementedError("it takes a generator or another object with state of its own")
         inputs, options = self.values(args), {name: self.values(item) for name, item in kwargs.items()}
         if any(self.memory.storage(tensor).root.type.sparse for tensor in tensors_in(others)):
             raise NotImplementedError("it reads a sparse tensor")
         try:
-            predicted = predict(op, inputs, options, self.symbols)
+            predicted = predict(op, inputs, options, self.symbols) if facts.returned or not facts.has_effects else None
         except Exception as error:
             if (
                 writes
@@ -341,6 +347,8 @@ class Tracer(torch_private.DispatchMode):
         draws = facts.draws(args, kwargs)
         # A checkpoint's replay serves every region, whichever one sets it off.
         is_replay = draws and not self.draws.undisturbed
+        if draws and self.fuses_draws and not all(type is None or type.numel < MAX_ELEMENTS for type in types):
+            self.memory.origin = self.memory.origin._replace(fuses_draws=False)
         ordered = is_replay or ((draws or not (types or writes)) and self.is_wanted())
         node = Node(
             facts.name,
@@ -368,6 +376,24 @@ class Tracer(torch_private.DispatchMode):
             for name, result in zip(facts.returned, results, strict=True)
         ]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
+
+    def call_later(self, function: Callable[..., None], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Records a Python call that is made for its effect."""
+        with torch_private.no_function_modes():
+            self.memory.origin = Origin(self.current_source(), self.phase)
+            inputs, options = self.values(self._placeholders((args, tuple(kwargs.values()))))
+        if self.is_wanted():
+            self.has_acted = True
+            node = Node(
+                prims.CALL,
+                (function, *inputs),
+                (),
+                self.memory.origin,
+                dict(zip(kwargs, options, strict=True)),
+                (),
+                True,
+            )
+            self.memory.nodes.append(node)
 
     def record(self, node: Node, draws: bool) -> Node:
         if draws and not self.draws.undisturbed:

@@ -5,6 +5,7 @@ from typing import Any
 from foregrad import torch_private
 from foregrad.codegen.bodies import evaluate_entry, fits
 from foregrad.codegen.decompositions import RULES, Call
+from foregrad.codegen.random import fused_draw
 from foregrad.codegen.terms import Builder, Term
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes, map_values
@@ -34,6 +35,12 @@ def _decompose(node: Node) -> list[Node] | None:
 
 
 def _primitives(node: Node) -> list[Node] | None:
+    if (
+        node.origin.fuses_draws
+        and all(has_kernels(value.type) for value in node.results)
+        and (nodes := fused_draw(node))
+    ):
+        return nodes
     if node.op == "aten.bernoulli_.float":
         return _draw_as_bool(node)
     table = builtin_table()

@@ -1,31 +1,68 @@
 """When each buffer of a schedule is last used, so that it can be freed then, or overwritten in place."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 from foregrad.codegen.fuse import Kernel, Schedule
+from foregrad.codegen.nest import Nest
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 
 
 class Lifetimes:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, updates: Mapping[int, Value]) -> None:
+        """`updates` gives the input that an output is the new contents of, by that output's position."""
         self.schedule, graph = schedule, schedule.graph
         self.last_use = {
             buffer: position for position, step in enumerate(schedule.steps) for buffer in self._buffers(step)
         }
         self.last_use |= dict.fromkeys(map(schedule.root, graph.outputs), len(schedule.steps))
+        self.in_place = self._in_place(updates) if updates else {}
+        self.last_use |= dict.fromkeys(self.in_place.values(), len(schedule.steps))
         self.freed_after: defaultdict[int, list[Value]] = defaultdict(list)
         for buffer, position in self.last_use.items():
             self.freed_after[position].append(buffer)
         self.borrowed = {*graph.inputs, *(node.output for node in graph.nodes if node.op == prims.CONSTANT)}
+        for node in graph.nodes:
+            if node.op == prims.CALL or not node.op.startswith(("aten.", "prim.")):  # it may keep what it sees
+                self.borrowed.update(map(schedule.root, node.inputs), node.results)
 
     def _buffers(self, step: Kernel | Node) -> list[Value]:
         if isinstance(step, Kernel):
             return [*step.nest.reads, *step.stored]
         return [*map(self.schedule.root, step.inputs), *step.results]
 
+    def _in_place(self, updates: Mapping[int, Value]) -> dict[Value, Value]:
+        """The input for each buffer that its kernel may store straight into that input."""
+        schedule, found = self.schedule, {}
+        roots = Counter(map(schedule.root, schedule.graph.outputs))
+        makers = defaultdict(list)
+        for position, step in enumerate(schedule.steps):
+            if isinstance(step, Kernel):
+                for buffer in step.stored:
+                    makers[buffer].append((position, step.nest))
+            elif step.op == prims.ASSUME:  # a call that is given up must have written nothing
+                makers.clear()
+        for index, target in updates.items():
+            output = schedule.graph.outputs[index]
+            buffer, offset = schedule.views.get(output, (output, 0))
+            is_alike = not offset and buffer.type.dtype == target.type.dtype and buffer.type.same_layout(target.type)
+            if is_alike and roots[buffer] == 1 and len(makers[buffer]) == 1:
+                position, nest = makers[buffer][0]
+                if self.last_use.get(target, 0) <= position and _reads_only_where_it_writes(nest, target, buffer):
+                    found[buffer] = target
+        return found
+
     def may_overwrite(self, value: Value, node: Node, position: int) -> bool:
         """Whether nothing else would see the value change."""
         root = self.schedule.root(value)
         is_read_once = [*map(self.schedule.root, node.inputs)].count(root) == 1
         return is_read_once and self.last_use[root] == position and root not in self.borrowed
+
+
+def _reads_only_where_it_writes(nest: Nest, source: Value, result: Value) -> bool:
+    writer = next(member for member in nest.members if member.result.buffer is result)
+    same_place = writer.result._replace(buffer=source)
+    reads = (access for member in nest.members for access in member.accesses if access.buffer is source)
+    is_one_pass = writer.span == nest.axes and not any(member.reduced for member in nest.members)
+    return is_one_pass and nest.size(nest.axes) == result.type.numel and all(access == same_place for access in reads)

@@ -47,6 +47,7 @@ class Origin(NamedTuple):
     source: Source | None = None
     phase: Phase = Phase.FORWARD
     recompute: bool = False  # inside the user's checkpoint region
+    fuses_draws: bool = False  # random numbers need not be those that eager draws
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -17,6 +17,8 @@ CHECK = "prim.check"  # (x, ok, error): x; raises ERRORS[error] unless ok holds 
 WHERE = "prim.where"
 MEASURE = "prim.measure"  # (x, dim, symbol): from here on the symbol is that size of x, or with no dim its one element
 ASSUME = "prim.assume"  # (condition): gives the call up, for another variant, unless the condition holds
+CALL = "prim.call"  # (function, ...): a Python call, for its effect
+PHILOX = "prim.philox"  # (counter, stream, key): 32 random bits
 FENCES = frozenset({MEASURE, ASSUME})  # no work moves across them
 
 ERRORS: dict[str, tuple[type[Exception], str]] = {
@@ -33,7 +35,7 @@ MATH = _prims(
     "exp exp2 expm1 log log2 log10 log1p sin cos tan tanh sinh cosh asin acos atan atan2 asinh acosh atanh "
     "erf erfc pow sigmoid"
 )
-EXPENSIVE = MATH | _prims("div sqrt fmod truncdiv")
+EXPENSIVE = MATH | _prims("div sqrt fmod truncdiv") | {PHILOX}
 PREDICATES = _prims("eq ne lt le gt ge signbit")
 POINTWISE = (
     EXPENSIVE
@@ -45,7 +47,7 @@ POINTWISE = (
 # (x, dims): reduced dimensions stay, with size 1. Each maps to the pointwise function that combines two elements.
 REDUCTIONS = {"prim.sum": "add", "prim.prod": "mul", "prim.amax": "maximum", "prim.amin": "minimum"}
 FUSABLE = POINTWISE | REDUCTIONS.keys()
-ALL = FUSABLE | FENCES | {VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY}
+ALL = FUSABLE | FENCES | {CALL, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY}
 
 
 def view_roots(nodes: tuple[Node, ...] | list[Node]) -> dict[Value, Value]:

@@ -38,7 +38,7 @@ def _problem(node: Node, defined: set[Value]) -> str | None:
         return None
     if node.op not in prims.ALL:
         return "is no primitive"
-    if node.op in prims.FENCES:
+    if node.op in (*prims.FENCES, prims.CALL):
         return None if node.ordered else "is not ordered"
     output = node.output.type
     if node.op == prims.WRITE:

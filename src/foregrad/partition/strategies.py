@@ -79,7 +79,7 @@ def _in_memory(joint: Joint) -> set[Value]:
         if not fusable:
             found.update(node.results, sources)
         if node in forward:
-            level = max((depth[source] for source in sources), default=0) + (not fusable)
+            level = max((depth[source] for source in sources), default=0) + (not fusable and bool(sources))
             depth.update(dict.fromkeys(node.results, level))
             found.update(source for source in sources if 0 < depth[source] < level)
     return found

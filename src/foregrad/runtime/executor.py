@@ -7,7 +7,7 @@ the step goes. Call it through `execute`.
 import ctypes
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -37,14 +37,14 @@ log = logging.getLogger(__name__)
 _DIRECT = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "aten.bmm.default": torch.bmm}
 
 
-def compile_graph(graph: Graph) -> Executable:
-    """`graph` must be decomposed."""
-    return _Writer(fuse(simplify(graph))).function()
+def compile_graph(graph: Graph, updates: Mapping[int, Value] | None = None) -> Executable:
+    """`graph` must be decomposed. An output whose position is in `updates` may be stored straight into that input."""
+    return _Writer(fuse(simplify(graph)), updates or {}).function()
 
 
 def interpret(graph: Graph, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
     """Runs a graph as it was traced, with no kernels."""
-    return execute(_Writer(unfused(graph)).function(), inputs, sizes)
+    return execute(_Writer(unfused(graph), {}).function(), inputs, sizes)
 
 
 def execute(step: Executable, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
@@ -62,9 +62,9 @@ def execute(step: Executable, inputs: list[Tensor], sizes: Values) -> list[Tenso
 
 
 class _Writer(SourceWriter):
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, updates: Mapping[int, Value]) -> None:
         super().__init__()
-        self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule), Names()
+        self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule, updates), Names()
         self.scope |= {"get_num_threads": torch.get_num_threads, "fail": support.raise_kernel_error}
         self.builds: dict[str, tuple[str, list[Any], Future[ctypes.CDLL]]] = {}  # a name and C types, by source
         self.unchecked: list[Value] = []  # ATen results whose types may name symbols that are yet to be measured
@@ -124,7 +124,7 @@ class _Writer(SourceWriter):
         return repr(item) if item is None or type(item) in (int, bool) else self.bind(item)
 
     def kernel(self, kernel: Kernel) -> None:
-        source, pointers, numbers = render(kernel, host_target().vector_bytes)
+        source, pointers, numbers = render(kernel, host_target().vector_bytes, self.lifetimes.in_place)
         if source not in self.builds:
             types = [ctypes.c_double if number.kind is float else ctypes.c_int64 for number in numbers]
             self.builds[source] = (
@@ -135,7 +135,10 @@ class _Writer(SourceWriter):
         for buffer, _ in pointers:
             if buffer in kernel.stored and buffer not in self.allocated:
                 self.allocated.add(buffer)
-                self.lines.append(f"{self.names[buffer]} = {self.allocation(buffer.type)}")
+                target = self.lifetimes.in_place.get(buffer)
+                self.lines.append(
+                    f"{self.names[buffer]} = {self.names[target] if target else self.allocation(buffer.type)}"
+                )
         addresses = (f"{self.names[buffer]}.data_ptr()" + f" + {offset}" * bool(offset) for buffer, offset in pointers)
         call = f"{self.builds[source][0]}({runtime_address()}, threads, {', '.join([*addresses, *map(str, numbers)])})"
         self.lines.append(f"if error := {call}: fail(error)")
@@ -149,6 +152,10 @@ class _Writer(SourceWriter):
     def operator(self, node: Node, position: int) -> None:
         if node.op not in prims.ALL:
             self.aten(node, position)
+            return
+        if node.op == prims.CALL:
+            options = f"dict(zip({self.bind([*node.kwargs])}, {self.expression((*node.kwargs.values(),))}))"
+            self.lines.append(f"{self.bind(node.args[0])}(*{self.expression(node.args[1:])}, **{options})")
             return
         if node.op == prims.MEASURE:
             value, dim, symbol = node.args
@@ -190,6 +197,8 @@ class _Writer(SourceWriter):
         if node.op == "aten.mkldnn_rnn_layer.default" and outputs[-1] in self.read:
             function = torch.enable_grad()(function)  # only then does it make the workspace for its backward
         call = f"{self.bind(function)}({', '.join(listed)})"
+        if node.op.startswith(("_c10d_functional", "_dtensor")):
+            call = f"{self.bind(support.finished)}({call})"
         targets = ["_" if value is None else self.names[value] for value in outputs]
         if not targets:
             self.lines.append(call)

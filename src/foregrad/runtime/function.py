@@ -64,16 +64,10 @@ class Compiled:
         if any(map(torch_private.is_zero_tensor, tensors)):
             real = (tensor.clone() if torch_private.is_zero_tensor(tensor) else tensor for tensor in tensors)
             return self.call(*(trees.unflatten(arguments, real) if arguments else (tuple(real), {})))
-        request = Request(self.function, arguments, tensors, self.watches_state, self.source, self._labels(tensors))
+        labels = _every_size(tensors) if self.dynamic is True else self.dynamic or ()
+        request = Request(
+            self.function, arguments, tensors, self.watches_state, self.source, self.options, labels)
         return self._compile_and_run(key, request, args, kwargs)
-
-    def _labels(self, tensors: list[Tensor]) -> Sequence[Labels]:
-        if self.dynamic is not True:
-            return self.dynamic or ()
-        ranks = (
-            0 if isinstance(tensor, Parameter) else part.dim() for tensor in tensors for part in with_parts([tensor])
-        )
-        return [[(position, dim) for dim in range(rank)] for position, rank in enumerate(ranks)]
 
     def _run(self, variant: Variant, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if variant.run is None:
@@ -132,3 +126,12 @@ class Compiled:
             self.has_warned = True
             warnings.warn(f"foregrad runs this eagerly. {reason}", FallbackWarning, stacklevel=2)
         return result
+
+
+def _every_size(tensors: list[Tensor]) -> list[Labels]:
+    """A label of its own for each size but a parameter's. torch needs those after a ragged one to be constants."""
+    return [
+        [None if isinstance(tensor, Parameter) or (tensor.is_nested and dim) else object() for dim in range(part.dim())]
+        for tensor in tensors
+        for part in with_parts([tensor])
+    ]

@@ -29,7 +29,10 @@ def compile_trace(trace: Trace, parent: Parent | None = None) -> Callable[..., l
     for region in trace.regions:
         share = _share(partition, backwards.get(region), joint)
         runners[region] = RegionRunner(trace, region, share, joint.held, backwards.get(region), compile_trace)
-    return write_call(trace, compile_graph(partition.forward), partition, runners, parent)
+    positions = {value: position for position, value in enumerate(partition.forward.outputs)}
+    written = (info for info in trace.metadata.inputs if not (info.history or info.restrides or info.rebound))
+    updates = {positions[info.data]: info.input.value for info in written if info.data}
+    return write_call(trace, compile_graph(partition.forward, updates), partition, runners, parent)
 
 
 def _joint(trace: Trace, backwards: Mapping[Region, Graph], parent: Parent | None) -> Joint:

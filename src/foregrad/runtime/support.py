@@ -38,6 +38,13 @@ def flatten(results: Any) -> list[Any]:
     return [item for result in results for item in flatten(result)]
 
 
+def finished(results: Any) -> Any:
+    """A collective returns before its results are there."""
+    for tensor in flatten(results):
+        torch_private.operator_named("_c10d_functional.wait_tensor.default")(tensor)
+    return results
+
+
 def conform(result: Tensor | None, type: TensorType, addressed: bool) -> Tensor | None:
     """An ATen result with the layout that was predicted for it."""
     actual = None if result is None else type_of(result)
@@ -68,7 +75,8 @@ def restride(base: Tensor, shape: Shape, strides: Shape, shift: int) -> Tensor:
 
 def write_back(memory: Tensor, contents: Tensor) -> None:
     """Unseen by autograd and by the version counter."""
-    torch_private.reinterpret(memory, contents.shape, contents.stride(), 0).copy_(contents)
+    if contents.data_ptr() != memory.data_ptr():
+        torch_private.reinterpret(memory, contents.shape, contents.stride(), 0).copy_(contents)
 
 
 class KeepHistory(torch.autograd.Function):

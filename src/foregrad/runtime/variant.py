@@ -24,6 +24,7 @@ from foregrad.native.compiler import find_compiler
 from foregrad.runtime import trees
 from foregrad.runtime.executor import interpret
 from foregrad.runtime.guards import Guard
+from foregrad.runtime.options import Options
 from foregrad.runtime.program import Flat, compile_trace
 from foregrad.runtime.state import State
 from foregrad.runtime.support import Miss
@@ -59,6 +60,7 @@ class Request:
     tensors: list[Tensor]
     watches_state: bool  # Dynamo has already made the state into arguments and guards
     caller: Source | None
+    options: Options
     labels: Sequence[Labels]  # for each tensor and each part of one, if any size may vary
 
 
@@ -70,7 +72,7 @@ def compile_variant(request: Request) -> Variant:
     except (Unsupported, Undecided) as error:
         if not symbols.in_use or isinstance(error, CompilerMissing):
             raise
-        log.info("Compiling for today's sizes alone. %s", error)
+        log.info("Compiling for today's sizes alone. %s", error, exc_info=error.__cause__)
     return _compile_or_undo(request, Symbols(enabled=False))
 
 
@@ -142,7 +144,7 @@ def _trace(
     """`known` are the tensors that the function takes, starting with its arguments. It may reach more."""
     symbols.start_trace()
     labels = dict(zip(map(id, with_parts(request.tensors)), request.labels, strict=False))
-    tracer, result_trees = Tracer(symbols, labels, interpret), []
+    tracer, result_trees = Tracer(symbols, labels, interpret, request.options.random == "fused"), []
 
     def flat(placeholders: list[Any]) -> list[Tensor]:
         tracer.lifted |= {id(real): placeholder for real, placeholder in zip(known, placeholders, strict=True)}
@@ -170,7 +172,8 @@ def _call(request: Request, state: State, tracer: Tracer, placeholders: list[Ten
     before = _contents((args, kwargs))
     roots = [request.function, *(literal.value for literal in tree.literals())]
     with state.watching(roots) if request.watches_state else contextlib.nullcontext(), Lifting(tracer):
-        result = request.function(*args, **kwargs)
+        call = functools.partial(request.function, *args, **kwargs)
+        result = torch_private.without_dynamo(call) if request.watches_state else call()
     if _contents((args, kwargs)) != before:
         raise Unsupported(at_line(request.caller, "changes a list, dict or object among its arguments."))
     return result

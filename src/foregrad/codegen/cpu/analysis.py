@@ -113,4 +113,4 @@ class Analysis:
 
 def _cost(member: Member) -> int:
     op = member.node.op
-    return 16 if op in prims.MATH else 8 if op in prims.EXPENSIVE else 2 if member.reduced else 1
+    return 16 if op in prims.MATH or op == prims.PHILOX else 8 if op in prims.EXPENSIVE else 2 if member.reduced else 1

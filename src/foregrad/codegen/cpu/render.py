@@ -6,7 +6,7 @@ outermost level where they can be computed. Nothing that a user wrote reaches th
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,9 +30,10 @@ class Rendered(NamedTuple):
     numbers: tuple[Formula, ...]  # each an i64, or an f64 if it is a float
 
 
-def render(kernel: Kernel, vector_bytes: int) -> Rendered:
+def render(kernel: Kernel, vector_bytes: int, in_place: Mapping[Value, Value]) -> Rendered:
+    """`in_place` gives the input whose memory a stored buffer takes over."""
     facts = Analysis(kernel, vector_bytes)
-    parameters = _Parameters()
+    parameters = _Parameters({in_place[buffer]: buffer for buffer in kernel.stored if buffer in in_place})
     stores = [index for index, member in enumerate(facts.members) if member.result.buffer in kernel.stored]
     across = [index for index, member in enumerate(facts.members) if facts.loops.across_rows(member)]
     rows = _Function(facts, parameters, across).rows([index for index in stores if not facts.late[index]])
@@ -87,11 +88,14 @@ def _partial_bytes(facts: Analysis, index: int) -> Size:
 class _Parameters:
     """The caller adds offsets and evaluates formulas, so that kernels which differ only in them are one kernel."""
 
-    def __init__(self) -> None:
+    def __init__(self, overwritten: dict[Value, Value]) -> None:
+        self.overwritten = overwritten  # read through the pointer of what replaces them, so that `restrict` is true
         self.pointers: dict[tuple[Value, int, str], tuple[str, str]] = {}  # a name and a type for each
         self.numbers: dict[Formula, tuple[str, str]] = {}
 
     def pointer(self, access: Access, qualifier: str) -> str:
+        if access.buffer in self.overwritten:
+            access, qualifier = access._replace(buffer=self.overwritten[access.buffer]), ""
         assert access.buffer
         type = qualifier + element_type(access.dtype)
         key = access.buffer, access.offset * access.dtype.itemsize, type
@@ -114,6 +118,7 @@ class _Pass:
 class _Function:
     def __init__(self, facts: Analysis, parameters: _Parameters, across: list[int]) -> None:
         self.facts, self.pointer, self.number, self.across = facts, parameters.pointer, parameters.number, across
+        self.loads_first = bool(parameters.overwritten)
         self.opening: list[str] = []
         self.row: list[str | _Pass] = []
         self.closing: list[str] = []
@@ -128,6 +133,8 @@ class _Function:
         along = [index for index, member in enumerate(facts.members) if facts.loops.along_row(member)]
         for stage in range(max(facts.stage) + 1):
             self.current = _Pass()
+            for index in stores if self.loads_first else ():
+                self._value(facts.members[index].result)
             for index in stores:
                 if facts.stage[index] == stage:
                     self._store(index, facts.nest.axes)

@@ -18,4 +18,5 @@
 #include "integer.h"
 #include "memory.h"
 #include "parallel.h"
+#include "philox.h"
 #include "reduce.h"
