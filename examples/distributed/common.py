@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-VOCABULARY, WIDTH, HEAD = 128, 64, 16
+VOCABULARY, WIDTH, HEAD = 128, 256, 32
 STRICT = {"fallback": False}  # an error, and no warning, if anything is left uncompiled
 
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def replicated() -> DistributedDataParallel:
-    return DistributedDataParallel(Model(), bucket_cap_mb=0.1)  # small buckets, since the model is small
+    return DistributedDataParallel(Model(), bucket_cap_mb=2)  # small buckets, since the model is small
 
 
 if __name__ == "__main__":

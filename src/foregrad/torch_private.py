@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -166,10 +165,14 @@ no_python_dispatcher = _C._DisablePythonDispatcher
 SymNode: Any = sym_node.SymNode
 
 
-def python_dispatcher() -> Any:
-    """Some composite operators, such as matmul, take symbolic sizes only in their Python versions."""
-    importlib.import_module("torch._decomp")
-    return _C._EnablePythonDispatcher()
+@contextlib.contextmanager
+def taking_symbolic_sizes() -> Iterator[None]:
+    """Some composite operators, such as matmul, take them only in their Python versions. FakeTensor's cache, which
+    DTensor's shape rules go through, takes only torch's own kind."""
+    from torch._dynamo import config
+
+    with _C._EnablePythonDispatcher(), config.patch(fake_tensor_cache_enabled=False):
+        yield
 
 
 @functools.cache

@@ -24,6 +24,7 @@ _READS_DATA = frozenset(
     | {Tensor.storage, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
     | {Tensor.apply_, Tensor.map_, Tensor.map2_}
 )
+_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "broadcast", "reduce")  # each fills its first argument
 _ACCUMULATES = frozenset({Tensor.backward, torch.autograd.backward})
 _GRAD: Any = Tensor.grad
 _TOUCHES_GRAD = frozenset({_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__})
@@ -55,6 +56,8 @@ class Lifting(TorchFunctionMode):
         if higher_order_name(function) not in ("", *PLAIN_PYTHON):
             with self:
                 return trace_higher_order(tracer, function, args, kwargs)
+        if _is_collective(function) and not kwargs.get("async_op"):
+            return tracer.call_later(function, args, kwargs, writes=True)
         if function is Tensor.tolist and args[0].numel() <= MAX_LISTED:
             return _listed(args[0])
         if function is Tensor.item:
@@ -77,6 +80,11 @@ class Lifting(TorchFunctionMode):
         result = function(*args, **kwargs)
         # `state.total += x` must store the real tensor again, not its placeholder.
         return swapped.get(id(result), result)
+
+
+def _is_collective(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return name.startswith(_COLLECTIVES) and getattr(torch.distributed, name, None) is function
 
 
 def _listed(tensor: Tensor) -> Any:

@@ -151,7 +151,7 @@ class _SymbolicFakes(_Fakes):
             shape, strides = (tuple(map(self._stand_in, numbers)) for numbers in type[:2])
             return allocate(type._replace(shape=shape, strides=strides))
 
-        with self.fake.mode, torch_private.python_dispatcher():
+        with self.fake.mode, torch_private.taking_symbolic_sizes():
             results = call.run(make, self._stand_in)
         for assumption in self.fake.assumptions():
             bool(assumption)  # asking is assuming

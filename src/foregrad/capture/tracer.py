@@ -84,7 +84,7 @@ class Tracer(torch_private.DispatchMode):
 
     @contextlib.contextmanager
     def recording(self, phase: Phase) -> Iterator[list[Node]]:
-        dispatcher = torch_private.python_dispatcher if self.symbols.has_integers else contextlib.nullcontext
+        dispatcher = torch_private.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
         assuming = self.symbols.sending(self._assume)
         with _LOCK, torch_private.no_saved_tensor_hooks(), self.draws.watching(), assuming, dispatcher(), self:
             memory = self.memory
@@ -377,23 +377,23 @@ class Tracer(torch_private.DispatchMode):
         ]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
-    def call_later(self, function: Callable[..., None], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Records a Python call that is made for its effect."""
+    def call_later(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], writes: bool = False) -> None:
+        """Records a Python call that is made for its effect. It may overwrite its first argument."""
+        if not self.is_wanted():
+            return
         with torch_private.no_function_modes():
-            self.memory.origin = Origin(self.current_source(), self.phase)
+            self.memory.origin, self.has_acted = Origin(self.current_source(), self.phase), True
+            targets = list(tensors_in(self._placeholders(args[:writes])))
             inputs, options = self.values(self._placeholders((args, tuple(kwargs.values()))))
-        if self.is_wanted():
-            self.has_acted = True
-            node = Node(
-                prims.CALL,
-                (function, *inputs),
-                (),
-                self.memory.origin,
+            outputs, keywords = (
+                tuple(Value(type_of(target)) for target in targets),
                 dict(zip(kwargs, options, strict=True)),
-                (),
-                True,
             )
-            self.memory.nodes.append(node)
+            self.memory.nodes.append(
+                Node(prims.CALL, (function, *inputs), outputs, self.memory.origin, keywords, (1,) * writes, True)
+            )
+            for target, value in zip(targets, outputs, strict=True):
+                self.write(target, value)
 
     def record(self, node: Node, draws: bool) -> Node:
         if draws and not self.draws.undisturbed:

@@ -150,12 +150,8 @@ class _Writer(SourceWriter):
         return f"{self.bind(support.duplicate)}({self.expression(value)})"
 
     def operator(self, node: Node, position: int) -> None:
-        if node.op not in prims.ALL:
-            self.aten(node, position)
-            return
-        if node.op == prims.CALL:
-            options = f"dict(zip({self.bind([*node.kwargs])}, {self.expression((*node.kwargs.values(),))}))"
-            self.lines.append(f"{self.bind(node.args[0])}(*{self.expression(node.args[1:])}, **{options})")
+        if node.op == prims.CALL or node.op not in prims.ALL:
+            self.call(node, position)
             return
         if node.op == prims.MEASURE:
             value, dim, symbol = node.args
@@ -180,7 +176,7 @@ class _Writer(SourceWriter):
             elif node.args:
                 self.lines.append(f"{target}.fill_({self.bind(node.args[0].value)})")
 
-    def aten(self, node: Node, position: int) -> None:
+    def call(self, node: Node, position: int) -> None:
         outputs, arguments = list(node.outputs), dict([*enumerate(node.args), *node.kwargs.items()])
         texts = {key: self.expression(item) for key, item in arguments.items()}
         for key in reversed(node.writes):
@@ -192,11 +188,9 @@ class _Writer(SourceWriter):
                 copies.insert(0, self.names[written])
                 self.lines.append(f"{copies[0]} = {self.writable(value, node, position)}")
             texts[key] = f"[{', '.join(copies)}]" if is_list else copies[0]
+        function = texts.pop(0) if node.op == prims.CALL else self.bind(self.callee(node))
         listed = [text if isinstance(key, int) else f"**{{{self.bind(key)}: {text}}}" for key, text in texts.items()]
-        function: Any = _DIRECT.get(node.op) or torch_private.callable_for(node.op, node.args)
-        if node.op == "aten.mkldnn_rnn_layer.default" and outputs[-1] in self.read:
-            function = torch.enable_grad()(function)  # only then does it make the workspace for its backward
-        call = f"{self.bind(function)}({', '.join(listed)})"
+        call = f"{function}({', '.join(listed)})"
         if node.op.startswith(("_c10d_functional", "_dtensor")):
             call = f"{self.bind(support.finished)}({call})"
         targets = ["_" if value is None else self.names[value] for value in outputs]
@@ -209,6 +203,12 @@ class _Writer(SourceWriter):
         for value in outputs:
             if value in self.read and value and node.op not in _DIRECT and not value.type.sparse:
                 self.unchecked.append(value)
+
+    def callee(self, node: Node) -> Callable[..., Any]:
+        function: Any = _DIRECT.get(node.op) or torch_private.callable_for(node.op, node.args)
+        if node.op == "aten.mkldnn_rnn_layer.default" and node.outputs[-1] in self.read:
+            return torch.enable_grad()(function)  # only then does it make the workspace for its backward
+        return function
 
     def check_layout(self, value: Value) -> None:
         name, type = self.names[value], value.type

@@ -65,8 +65,7 @@ class Compiled:
             real = (tensor.clone() if torch_private.is_zero_tensor(tensor) else tensor for tensor in tensors)
             return self.call(*(trees.unflatten(arguments, real) if arguments else (tuple(real), {})))
         labels = _every_size(tensors) if self.dynamic is True else self.dynamic or ()
-        request = Request(
-            self.function, arguments, tensors, self.watches_state, self.source, self.options, labels)
+        request = Request(self.function, arguments, tensors, self.watches_state, self.source, self.options, labels)
         return self._compile_and_run(key, request, args, kwargs)
 
     def _run(self, variant: Variant, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,55 @@
+"""Two processes on gloo over loopback."""
+
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from foregrad.native.compiler import find_compiler
+
+
+def run_on_two_ranks(job, **environment):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    result = subprocess.run(
+        [sys.executable, *launcher, Path(__file__).with_name("distributed_worker.py"), job],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)} | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def compilations(output):
+    assert "matched eager's at every step" in output
+    first, second = map(int, re.findall(r"compiled (\d+) variants", output))
+    assert first == second
+    return first
+
+
+def test_ddp_compiles_each_bucket_for_the_first_length_and_once_more_for_all_others():
+    buckets = 4
+    assert compilations(run_on_two_ranks("ddp")) == 2 * buckets
+
+
+def test_fsdp2_and_ranks_that_share_a_cache_build_each_kernel_once(tmp_path):
+    counting = tmp_path / "counting-cc"
+    counting.write_text(f'#!/bin/sh\necho >> "{tmp_path}/runs"\nexec {shlex.join(find_compiler())} "$@"\n')
+    counting.chmod(0o755)
+    output = run_on_two_ranks("fsdp2", CC=str(counting), FOREGRAD_CACHE_DIR=str(tmp_path / "cache"))
+    assert compilations(output) == 2
+    assert len((tmp_path / "runs").read_text()) == len(list(tmp_path.glob("cache/**/*.so"))) > 0
+
+
+def test_tensor_parallelism():
+    assert compilations(run_on_two_ranks("tensor_parallel")) == 2
+
+
+def test_dtensors_and_collectives():
+    run_on_two_ranks("scenarios")
