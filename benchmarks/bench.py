@@ -1,7 +1,8 @@
 """Compare step time, compile time and peak memory of eager PyTorch, Inductor and foregrad.
 
 Every backend runs through ``torch.compile(dynamic=False)``, eager included, so all pay for Dynamo's guards;
-the backend "uncompiled" is the bare module. A step sets the gradients to None, then runs forward and backward.
+the backend "uncompiled" is the bare module, and "foregrad-dynamic" has ``dynamic=True``. A step sets the gradients to
+None, then runs forward and backward.
 
 Step time. One process per workload holds all backends. Each round takes one sample from each backend, in an
 order that rotates, because a shared machine's speed drifts. A sample is the mean of as many steps as fill a

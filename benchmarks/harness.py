@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-COMPILERS = ["inductor", "foregrad"]
+COMPILERS = ["inductor", "foregrad", "foregrad-dynamic"]
 BACKENDS = ["uncompiled", "eager", *COMPILERS]
 MEASUREMENTS = ["step", "cold", "warm", "memory"]
 WORKER = Path(__file__).with_name("worker.py")

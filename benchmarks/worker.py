@@ -56,7 +56,8 @@ def compile_step(built: Built, backend: str) -> Step:
     forward: Callable[..., torch.Tensor] = module
     if backend != "uncompiled":
         # Static, or the shapes that one backend saw could make the next one's graphs dynamic.
-        forward = torch.compile(module, backend=backend, dynamic=False, options=OPTIONS.get(backend))
+        name = backend.removesuffix("-dynamic")
+        forward = torch.compile(module, backend=name, dynamic=name != backend, options=OPTIONS.get(name))
 
     def step() -> None:
         for leaf in leaves:

@@ -1,6 +1,6 @@
 """Hypothesis strategies for small programs. Each statement is tried eagerly as it is drawn, so programs are valid."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +11,16 @@ SCOPE = {"torch": torch, "F": F}
 
 @dataclass
 class Program:
+    sizes: list[int]  # known to the set-up as `n`
     setup: list[str]  # defines the arguments, from `sample(...)` calls
     arguments: list[str]
     body: list[str]
     results: list[str]
 
     def __repr__(self):
-        return "\n" + "\n".join([*self.setup, self.definition, f"function({', '.join(self.arguments)})"])
+        return "\n" + "\n".join(
+            [f"n = {self.sizes}", *self.setup, self.definition, f"function({', '.join(self.arguments)})"]
+        )
 
     @property
     def definition(self):
@@ -34,15 +37,15 @@ class Program:
             leaves.append(numbers.to(dtype or own_dtype).requires_grad_(requires_grad))
             return leaves[-1]
 
-        scope = SCOPE | {"sample": sample}
+        scope = SCOPE | {"sample": sample, "n": self.sizes}
         exec("\n".join([*self.setup, self.definition]), scope)
         arguments = [scope[name] for name in self.arguments]
         return scope["function"], arguments, [leaf for leaf in leaves if leaf.requires_grad], scope
 
 
 class Draft:
-    def __init__(self, draw, setup, arguments):
-        self.draw, self.program = draw, Program(setup, arguments, [], [])
+    def __init__(self, draw, sizes, setup, arguments):
+        self.draw, self.program = draw, Program(sizes, setup, arguments, [], [])
         self.names = [f"x{position}" for position in range(len(arguments))]
         self._replay()
 
@@ -91,7 +94,7 @@ ARGUMENT_VIEWS = [
     "{}[:, ::2]",
     "{}[1]",
     "{}[:, 2]",
-    "{}.view(2, 8)",
+    "{}.view(2, -1)",
     "{}[1:, 1:]",
 ]
 VIEWS = [
@@ -111,7 +114,7 @@ RESTRIDES = ["{a}.t_()", "{a}.unsqueeze_({d})", "{a}.squeeze_()"]
 @st.composite
 def views_and_writes(draw):
     setup = [
-        f"base{position} = sample((4, 4), torch.float32, {draw(st.booleans())}) * 1"
+        f"base{position} = sample(n, torch.float32, {draw(st.booleans())}) * 1"
         for position in range(draw(st.integers(1, 2)))
     ]
     bases, arguments = [f"base{position}" for position in range(len(setup))], []
@@ -119,7 +122,7 @@ def views_and_writes(draw):
         source = draw(st.sampled_from(ARGUMENT_VIEWS)).format(draw(st.sampled_from(bases)))
         setup.append(f"given{position} = {source}")
         arguments.append(f"given{position}")
-    draft = Draft(draw, setup, arguments)
+    draft = Draft(draw, [4, 4], setup, arguments)
     kinds = [(VIEWS, "{new} = %s")] * 4 + [(WRITES, "%s")] * 4 + [(FRESH, "{new} = %s")] * 2
     kinds += [(WRITES, "with torch.no_grad(): %s"), (RESTRIDES, "%s")]
     for _ in range(draw(st.integers(2, 9))):
@@ -130,13 +133,13 @@ def views_and_writes(draw):
 
 
 SIZES = [1, 2, 3, 5, 16, 17, 33]
-LAYOUTS = {  # how the memory is larger or ordered otherwise, and the view that gives the wanted shape
-    "{}": lambda shape: shape,
-    "{}.permute(*range({rank})[::-1])": lambda shape: shape[::-1],
-    "{}[..., ::2]": lambda shape: (*shape[:-1], 2 * shape[-1]),
-    "{}[..., 1:]": lambda shape: (*shape[:-1], shape[-1] + 1),
-    "{}.expand({shape})": lambda shape: (1, *shape[1:]),
-}
+LAYOUTS = [  # a view that has the wanted shape, of memory that is larger or ordered otherwise
+    ("{}", "shape"),
+    ("{}.permute(*range(len(shape))[::-1])", "shape[::-1]"),
+    ("{}[..., ::2]", "(*shape[:-1], 2 * shape[-1])"),
+    ("{}[..., 1:]", "(*shape[:-1], shape[-1] + 1)"),
+    ("{}.expand(shape)", "(1, *shape[1:])"),
+]
 # These keep a result exact, if their operands are.
 EXACT = [
     *("{a} + {b}", "{a} - {b}", "-{a}", "{a} * 2", "{a}.sum({d}, keepdim={keep})", "{a}.sum()", "{a}.sum((0, {d}))"),
@@ -162,12 +165,11 @@ def pointwise_and_reductions(draw):
     dtype, trains = draw(st.sampled_from([torch.float32] * 3 + [torch.float64])), draw(st.sampled_from([0, 0, 1]))
     setup = []
     for position in range(draw(st.integers(1, 3))):
-        own = shape[draw(st.integers(0, len(shape) - 1)) :] if position else shape
-        own = tuple(1 if position and draw(st.booleans()) else size for size in own)
-        view = draw(st.sampled_from(list(LAYOUTS)))
-        memory = f"sample({LAYOUTS[view](own)}, {dtype}, {bool(trains)})"
-        setup.append(f"given{position} = {view.format(memory, rank=len(own), shape=own)}")
-    draft = Draft(draw, setup, [f"given{position}" for position in range(len(setup))])
+        dims = range(draw(st.integers(0, len(shape) - 1)) if position else 0, len(shape))
+        setup.append(f"shape = [{', '.join('1' if position and draw(st.booleans()) else f'n[{dim}]' for dim in dims)}]")
+        view, memory = draw(st.sampled_from(LAYOUTS))
+        setup.append(f"given{position} = {view.format(f'sample({memory}, {dtype}, {bool(trains)})')}")
+    draft = Draft(draw, shape, setup, [f"given{position}" for position in range(len(setup) // 2)])
     exact = set(draft.names)
 
     def is_tame(tensor):
@@ -181,3 +183,12 @@ def pointwise_and_reductions(draw):
         if added and has_exact_operands and templates is not SMOOTH:
             exact.add(fields["new"])
     return draft.finish()
+
+
+@st.composite
+def at_other_sizes(draw, programs):
+    """A program, and then the same one with larger sizes, and with sizes that may be 0 or 1."""
+    program = draw(programs)
+    larger = [size + draw(st.sampled_from([2, 4, 14])) * (size > 1) for size in program.sizes]
+    smaller = [draw(st.sampled_from([0, 1, size])) for size in program.sizes]
+    return [replace(program, sizes=sizes) for sizes in (program.sizes, larger, smaller)]

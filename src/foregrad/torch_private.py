@@ -75,7 +75,7 @@ make_wrapper: Any = Tensor._make_wrapper_subclass
 as_subclass: Any = Tensor._make_subclass
 no_torch_function_override = _C._disabled_torch_function_impl
 tree_flatten, tree_unflatten = pytree.tree_flatten, pytree.tree_unflatten
-share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+share_storage = torch._functionalize_unsafe_set
 
 
 def has_symbolic_sizes(tensor: Tensor) -> bool:
@@ -207,7 +207,8 @@ class SymbolicFakeMode:
 
     def assumptions(self) -> Iterator[Any]:
         asserted = (check for checks in self.env.deferred_runtime_asserts.values() for check in checks)
-        return (self._translate(guard.expr) for guard in (*self.env.guards, *asserted))
+        guards: Any = (*self.env.guards, *asserted)
+        return (self._translate(guard.expr) for guard in guards)
 
     def _translate(self, expression: Any) -> Any:
         from torch.utils._sympy.interp import sympy_interp

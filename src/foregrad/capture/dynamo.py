@@ -143,4 +143,6 @@ _WITH_BODIES: dict[str, Callable[..., Any]] = {
     "invoke_subgraph": lambda tracer, body, identifier, *args: run_graph(body, *args),
 }
 # These only call their body, in Python.
-PLAIN_PYTHON = frozenset({"register_hook", "wrap", "wrap_with_set_grad_enabled", "wrap_with_autocast"})
+PLAIN_PYTHON = frozenset(
+    {"custom_function_call", "register_hook", "wrap", "wrap_with_set_grad_enabled", "wrap_with_autocast"}
+)

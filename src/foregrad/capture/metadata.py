@@ -10,6 +10,7 @@ from foregrad.capture.memory import Storage
 from foregrad.capture.placeholder import ViewCall
 from foregrad.capture.subclasses import Shell, WrapperType
 from foregrad.ir.graph import Value
+from foregrad.ir.sizes import Size
 from foregrad.ir.types import TensorType
 
 
@@ -29,7 +30,7 @@ class OutputInfo:
     edge: Edge | None
     retains_grad: bool = False
     input: Input | None = None
-    place: tuple[Value, int] | None = None  # a root and an offset; autograd does not know it for a view
+    place: tuple[Value, Size] | None = None  # a root and an offset; autograd does not know it for a view
     view: tuple[OutputInfo, ViewCall] | None = None  # taken again at run time, so that autograd knows
     wraps: tuple[Shell, tuple[OutputInfo, ...]] | None = None  # for a subclass, with its parts
 

@@ -63,7 +63,7 @@ def predict(op: torch_private.Operator, args: tuple[Any, ...], kwargs: Mapping[s
         return _predict_static(call)
     results, conditions = symbols.predictions.get(key, (None, None))
     if conditions is None or not all(map(sizes.evaluate, conditions)):
-        with symbols.sending((conditions := []).append):
+        with symbols.sending((conditions := list[Formula]()).append):
             results = _predict(call, symbols)
         symbols.predictions[key] = results, conditions
     for condition in conditions:

@@ -325,7 +325,9 @@ class Tracer(torch_private.DispatchMode):
         if any(self.memory.storage(tensor).root.type.sparse for tensor in tensors_in(others)):
             raise NotImplementedError("it reads a sparse tensor")
         try:
-            predicted = predict(op, inputs, options, self.symbols) if facts.returned or not facts.has_effects else None
+            predicted: Any = (
+                predict(op, inputs, options, self.symbols) if facts.returned or not facts.has_effects else None
+            )
         except Exception as error:
             if (
                 writes

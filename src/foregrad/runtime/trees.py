@@ -106,7 +106,7 @@ def flatten(item: Any, tensors: list[Tensor], numbers_vary: bool = False, depth:
 
 
 def unflatten(tree: Tree, tensors: Iterator[Tensor]) -> Any:
-    leaves = []
+    leaves: list[Any] = []
     for leaf in tree.leaves:
         if leaf is _TENSOR:
             leaves.append(next(tensors))
