@@ -8,52 +8,19 @@ import shutil
 import stat
 import subprocess
 import sys
+import tempfile
 
 import pytest
+from cache_workspace import Workspace, answer, returning
 
 from foregrad.errors import CompilerMissing, Unsupported
-from foregrad.native import cache, compiler
-
-REAL_COMPILER = shlex.join(compiler.find_compiler())
-
-
-def returning(number):
-    return f"int answer(void) {{ return {number}; }}\n"
-
-
-def answer(number):
-    return compiler.build(returning(number)).result(timeout=60).answer()
-
-
-class Workspace:
-    """An empty cache, and a compiler that counts its runs."""
-
-    def __init__(self, root):
-        self.root = root
-        self.kernels = root / "cache" / "kernels"
-        self.compiler = root / "counting-cc"
-        self.install_compiler()
-
-    def install_compiler(self, preamble=""):
-        self.compiler.write_text(f'#!/bin/sh\necho >> "{self.root}/runs"\n{preamble}\nexec {REAL_COMPILER} "$@"\n')
-        self.compiler.chmod(0o755)
-
-    @property
-    def runs(self):
-        log = self.root / "runs"
-        return len(log.read_text()) if log.exists() else 0
-
-    def only(self, suffix):
-        (path,) = self.kernels.glob(f"*{suffix}")
-        return path
+from foregrad.native import compiler, disk
+from foregrad.native.identity import identity
 
 
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
-    workspace = Workspace(tmp_path)
-    monkeypatch.setenv("FOREGRAD_CACHE_DIR", str(workspace.kernels.parent))
-    monkeypatch.setenv("CC", shlex.quote(str(workspace.compiler)))
-    return workspace
+    return Workspace(tmp_path, monkeypatch)
 
 
 def in_children(check, count=1):
@@ -88,30 +55,34 @@ def test_the_cache_is_private_and_keeps_the_source(workspace):
     answer(1)
     assert stat.S_IMODE(workspace.kernels.stat().st_mode) == 0o700
     assert workspace.only(".c").read_text() == returning(1)
-    assert all(path.is_file() for path in workspace.kernels.iterdir())
+    assert workspace.only(".c").stem == workspace.only(".so").stem
+    assert stat.S_IMODE(workspace.only(".so").stat().st_mode) == 0o600
+    assert {path.suffix for path in workspace.kernels.iterdir()} == {".c", ".so", ".tally"}
 
 
 def test_the_default_folder_is_the_users_cache(monkeypatch, tmp_path):
     monkeypatch.delenv("FOREGRAD_CACHE_DIR", raising=False)
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert cache.folder().is_relative_to(tmp_path)
+    assert disk.folder().is_relative_to(tmp_path)
 
 
 DAMAGE = {
-    "truncated": (".so", lambda path: os.truncate(path, 1000)),
-    "altered": (".so", lambda path: path.write_bytes(path.read_bytes()[:-1] + b"!")),
-    "missing": (".so", os.remove),
-    "checksum garbled": (".sha256", lambda path: path.write_bytes(b"\xff\xfe")),
-    "checksum missing": (".sha256", os.remove),
+    "empty": lambda path: os.truncate(path, 0),
+    "truncated": lambda path: os.truncate(path, 1000),
+    "altered": lambda path: path.write_bytes(path.read_bytes().replace(b"answer", b"ANSWER")),
+    "missing": os.remove,
+    "checksum garbled": lambda path: path.write_bytes(path.read_bytes()[:-2] + b"\xff\xfe"),
+    "checksum missing": lambda path: path.write_bytes(disk.read(path.name)),
+    "writable by others": lambda path: path.chmod(0o666),
+    "intact but not loadable": lambda path: disk.write(path.name, b"for another system"),
 }
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_a_damaged_entry_is_rebuilt_once(workspace, kind):
-    suffix, damage = DAMAGE[kind]
     in_children(lambda: answer(1) == 1)
-    damage(workspace.only(suffix))
+    DAMAGE[kind](workspace.only(".so"))
     in_children(lambda: answer(1) == 1)
     assert answer(1) == 1
     assert workspace.runs == 2
@@ -122,9 +93,86 @@ def test_one_entry_cannot_pass_for_another(workspace):
     first = workspace.only(".so")
     in_children(lambda: answer(2) == 2)
     (second,) = set(workspace.kernels.glob("*.so")) - {first}
-    for suffix in (".so", ".sha256"):
-        shutil.copy(second.with_suffix(suffix), first.with_suffix(suffix))
+    shutil.copy(second, first)
     assert answer(1) == 1
+
+
+def test_a_loaded_kernel_outlives_its_entry(workspace):
+    loaded = compiler.build(returning(1)).result()
+    stored = disk.read(workspace.only(".so").name)
+    os.truncate(workspace.only(".so"), 0)
+    assert loaded.answer() == 1
+    assert compiler.binary(returning(1)) == stored
+
+
+def test_a_copy_of_the_compiler_elsewhere_is_the_same_compiler(workspace, monkeypatch):
+    in_children(lambda: answer(1) == 1)
+    (workspace.root / "elsewhere").mkdir()
+    copy = shutil.copy(workspace.compiler, workspace.root / "elsewhere")
+    os.utime(copy, (0, 0))
+    monkeypatch.setenv("CC", shlex.quote(copy))
+    assert answer(1) == 1
+    assert workspace.runs == 1
+
+
+def test_the_compiler_behind_a_launcher_counts(workspace, monkeypatch):
+    links = workspace.root / "links"
+    links.mkdir()
+    (links / "counting-cc").symlink_to(shutil.copy(workspace.compiler, workspace.root / "ccache"))
+    monkeypatch.setenv("PATH", f"{links}:{workspace.root}")
+    commands = [("counting-cc",), ("ccache", "counting-cc")]
+    before = [identity(command) for command in commands]
+    workspace.install_compiler("# a newer release")
+    assert all(identity(command) not in before for command in commands)
+
+
+def test_code_for_one_processor_is_not_shared(monkeypatch):
+    plain, native = identity(("cc",)), identity(("cc", "-march=native"))
+    monkeypatch.setattr("platform.node", lambda: "another machine")
+    assert identity(("cc",)) == plain
+    assert identity(("cc", "-march=native")) != native
+
+
+def test_a_portable_name_covers_the_system_but_not_the_compiler(monkeypatch):
+    names = [compiler.portable_name(returning(1))]
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert compiler.portable_name(returning(1)) == names[0]
+    names.append(compiler.portable_name(returning(2)))
+    for setting, value in {
+        "platform.machine": lambda: "riscv64",
+        "foregrad.native.compiler.host_target": lambda: compiler.Target("other", 16, ()),
+        "foregrad.native.compiler._prelude_digest": lambda: "edited",
+        "foregrad.native.compiler.COMPILE_FLAGS": ("-g",),
+    }.items():
+        monkeypatch.setattr(setting, value)
+        names.append(compiler.portable_name(returning(1)))
+    assert len(set(names)) == len(names)
+
+
+def test_a_supplied_binary_needs_no_compiler_and_is_not_cached(workspace, monkeypatch):
+    data = compiler.binary(returning(1))
+    disk.clear()
+    monkeypatch.setenv("CC", "no-such-compiler")
+    compiler.supply(compiler.portable_name(returning(1)), data)
+    assert answer(1) == answer(1) == 1
+    assert compiler.binary(returning(1)) == data
+    assert not list(workspace.kernels.iterdir())
+
+
+def test_a_supplied_binary_that_cannot_be_loaded_is_built(workspace, monkeypatch):
+    name = compiler.portable_name(returning(1))
+    compiler.supply(name, b"for another system")
+    assert answer(1) == 1
+    compiler.supply(name, b"for another system")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(CompilerMissing):
+        answer(1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can load a library from memory")
+def test_kernels_need_no_temporary_folder(workspace, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(workspace.root / "missing"))
+    assert [answer(number) for number in range(4)] == [0, 1, 2, 3]
 
 
 def test_the_key_covers_the_compiler_the_target_the_flags_and_the_prelude(workspace, monkeypatch):
@@ -136,18 +184,23 @@ def test_the_key_covers_the_compiler_the_target_the_flags_and_the_prelude(worksp
     answer(1)
     monkeypatch.setattr(compiler, "_prelude_digest", lambda: "edited")
     answer(1)
-    assert workspace.runs == 5
+    monkeypatch.setenv("CC", f"{os.environ['CC']} -g")
+    answer(1)
+    assert workspace.runs == 6
 
 
 def test_a_folder_that_cannot_be_made_is_not_needed(workspace):
     workspace.kernels.parent.write_text("a file is in the way")
-    assert answer(1) == 1
+    with pytest.warns(RuntimeWarning, match="FOREGRAD_CACHE_DIR"):
+        assert answer(1) == 1
+    assert compiler.binary(returning(1))
 
 
 def test_a_folder_that_others_can_write_is_not_used(workspace):
     workspace.kernels.mkdir(parents=True)
     workspace.kernels.chmod(0o777)
-    assert answer(1) == 1
+    with pytest.warns(RuntimeWarning, match="other users can write"):
+        assert answer(1) == 1
     assert not list(workspace.kernels.iterdir())
 
 

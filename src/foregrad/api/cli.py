@@ -1,7 +1,10 @@
 """The `foregrad` command."""
 
 import argparse
+import sys
 from importlib.metadata import version
+
+from foregrad.native import disk, remote
 
 
 def step_count(text: str) -> int:
@@ -11,6 +14,32 @@ def step_count(text: str) -> int:
     return int(text)
 
 
+def show_cache() -> None:
+    files = disk.files()
+    suffixes = [path.suffix for path in files]
+    print(f"folder   {disk.folder()}")
+    print(f"kernels  {suffixes.count('.so')}")
+    print(f"steps    {suffixes.count('.json')}")
+    print(f"size     {_megabytes(sum(status.st_size for status in files.values()))} of {_megabytes(disk.limit())}")
+    server = remote.configured()
+    print(f"redis    {len(server.keys(remote.team_prefix()))} entries" if server else "redis    not set")
+
+
+def clear_cache(redis: bool) -> None:
+    server = remote.configured()
+    if redis and not server:
+        raise ValueError("--redis needs FOREGRAD_REDIS_URL.")
+    size = sum(status.st_size for status in disk.files().values())
+    disk.clear()
+    print(f"Removed {_megabytes(size)} from {disk.folder()}")
+    if redis and server:
+        print(f"Removed {server.clear()} entries from Redis")
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 2**20:.1f}M"
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="foregrad", description="An ahead-of-time compiler for PyTorch training.")
     parser.add_argument("--version", action="version", version=f"foregrad {version('foregrad')}")
@@ -18,7 +47,25 @@ def main(argv: list[str] | None = None) -> int:
     summary = "train a small transformer eagerly and compiled, and compare the two"
     demo_parser = commands.add_parser("demo", help=summary, description=summary)
     demo_parser.add_argument("--steps", type=step_count, default=100, help="training steps (default: %(default)s)")
+    summary = "show or empty the cache of compiled code"
+    actions = commands.add_parser("cache", help=summary, description=summary).add_subparsers(
+        dest="action", required=True
+    )
+    actions.add_parser("info", help="show where the cache is and what it holds")
+    clear_parser = actions.add_parser("clear", help="remove what foregrad has stored on disk")
+    clear_parser.add_argument("--redis", action="store_true", help="also remove its entries from Redis, for everyone")
     arguments = parser.parse_args(argv)
+
+    if arguments.command == "cache":
+        try:
+            if arguments.action == "info":
+                show_cache()
+            else:
+                clear_cache(arguments.redis)
+        except (OSError, ValueError, remote.Unavailable) as error:
+            print(f"foregrad: {error}", file=sys.stderr)
+            return 1
+        return 0
 
     from foregrad.api import demo  # loads torch, which --help should not wait for
 

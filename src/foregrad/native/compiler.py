@@ -1,6 +1,7 @@
 """Builds C kernels into loaded libraries, in the background and at most once."""
 
 import concurrent.futures
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -10,15 +11,19 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from foregrad.errors import CompilerMissing, Unsupported
-from foregrad.native import cache
+from foregrad.native import cache, disk
+from foregrad.native.identity import identity
+from foregrad.native.library import Library, load
 
 PRELUDE_FOLDER = Path(__file__).parent / "c"
 
@@ -38,6 +43,9 @@ COMPILE_FLAGS = (
     "-Werror=implicit-function-declaration",
 )
 LINK_FLAGS = ("-shared", "-lm")
+
+_SCRATCH_BYTES = 32 * 2**20
+_IN_MEMORY = "/dev/shm"
 
 _INSTALL_ADVICE = (
     "Install one with `apt install gcc` (Debian, Ubuntu), `dnf install gcc` (Fedora) or `xcode-select --install` "
@@ -75,15 +83,33 @@ def host_target() -> Target:
 def build(source: str, target: Target | None = None) -> Future[ctypes.CDLL]:
     """Starts building `source` for `target`, which defaults to the host's.
 
-    Raises `CompilerMissing` at once if there is no compiler. If the compiler fails, the future raises `Unsupported`.
+    Raises `CompilerMissing` at once if there is no compiler and no supplied binary that loads. If the compiler fails,
+    the future raises `Unsupported`.
     """
     target = target or host_target()
+    name = portable_name(source, target)
+    if supplied := _builds.supplied(name):
+        return supplied
     compiler = find_compiler()
-    flags = (*COMPILE_FLAGS, *target.flags)
+    key = _digest(name, identity(compiler))
+    return _builds.start(key, source, (*compiler, *COMPILE_FLAGS, *target.flags))
+
+
+def portable_name(source: str, target: Target | None = None) -> str:
+    """A digest of all that decides whether a binary of `source` is of use here. Who compiled it does not."""
+    target = target or host_target()
     system = (sys.platform, platform.machine(), target.name)
-    inputs = (source, _prelude_digest(), flags, LINK_FLAGS, _identity(compiler), system)
-    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:40]
-    return _builds.start(key, source, (*compiler, *flags))
+    return _digest(source, _prelude_digest(), COMPILE_FLAGS, target.flags, LINK_FLAGS, system)
+
+
+def binary(source: str) -> bytes:
+    """The bytes of the library that `build(source)` loads."""
+    return cast(Library, build(source).result()).data
+
+
+def supply(name: str, data: bytes) -> None:
+    """Offers `build` a binary for the source whose portable name is `name`. It stays out of the cache."""
+    _builds.offers[name] = data
 
 
 def find_compiler() -> tuple[str, ...]:
@@ -98,13 +124,8 @@ def find_compiler() -> tuple[str, ...]:
     raise CompilerMissing(f"foregrad needs a C compiler, but PATH has no cc, gcc or clang. {_INSTALL_ADVICE}")
 
 
-def _identity(compiler: tuple[str, ...]) -> list[object]:
-    """Changes when the compiler is replaced. Asking it for its version would cost a process on every warm start."""
-    identity: list[object] = [compiler]
-    for program in filter(None, map(shutil.which, compiler)):
-        status = os.stat(program)
-        identity.append((os.path.realpath(program), status.st_size, status.st_mtime_ns))
-    return identity
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
 @functools.cache
@@ -113,29 +134,78 @@ def _prelude_digest() -> str:
     return hashlib.sha256(repr(headers).encode()).hexdigest()
 
 
-def _compile(command: tuple[str, ...], source: Path, binary: Path) -> None:
-    arguments = [*command, "-I", str(PRELUDE_FOLDER), str(source), "-o", str(binary), *LINK_FLAGS]
+def _load_or_compile(key: str, source: str, command: tuple[str, ...]) -> ctypes.CDLL:
+    name = f"{key}.so"
+    if library := _try_load(key, cache.get(name)):
+        if not os.path.exists(disk.folder() / f"{key}.c"):  # the binary came from Redis
+            disk.write_source(key, source)
+        return library
+    with disk.building(key):
+        if library := _try_load(key, disk.read(name)):
+            return library
+        kept = disk.write_source(key, source)
+        try:
+            library = load(key, _compile(command, source, kept))
+        except OSError as error:
+            raise Unsupported(f"A kernel could not be built and loaded: {error}") from error
+        cache.put(name, library.data)
+        return library
+
+
+def _try_load(name: str, data: bytes | None) -> Library | None:
     try:
+        return load(name, data) if data else None
+    except OSError:  # built against another C library, perhaps
+        return None
+
+
+def _compile(command: tuple[str, ...], source: str, kept: Path | None) -> bytes:
+    with _scratch_folder() as scratch:
+        text, output = Path(scratch, "kernel.c"), Path(scratch, "kernel.so")
+        text.write_text(source, encoding="utf-8")
+        arguments = [*command, "-I", str(PRELUDE_FOLDER), str(text), "-o", str(output), *LINK_FLAGS]
         result = subprocess.run(
-            arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "TMPDIR": scratch},
+            check=False,
         )
-    except OSError as error:
-        raise Unsupported(f"The C compiler could not be started: {error}") from error
-    if result.returncode != 0:
-        output = result.stdout.decode(errors="replace")
-        raise Unsupported(f"The C compiler failed on a kernel.\n    {shlex.join(arguments)}\n{output}")
+        if result.returncode == 0:
+            return output.read_bytes()
+    report = f"{shlex.join(arguments)}\n{result.stdout.decode(errors='replace')}"
+    # The copy in the cache is the one that is still there to be read.
+    raise Unsupported(f"The C compiler failed on a kernel.\n    {report.replace(str(text), str(kept or text))}")
+
+
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """The temporary folder often shares the cache's disk, so it may be full too. Then memory will do."""
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage(tempfile.gettempdir()).free > _SCRATCH_BYTES or not os.access(_IN_MEMORY, os.W_OK):
+            return tempfile.TemporaryDirectory(prefix="foregrad-")
+    return tempfile.TemporaryDirectory(prefix="foregrad-", dir=_IN_MEMORY)
 
 
 class _Builds:
     """The builds that this process has started, and the threads that run them."""
 
     def __init__(self) -> None:
+        self.offers: dict[str, bytes] = {}
         self._futures: dict[str, Future[ctypes.CDLL]] = {}
         self._lock = threading.Lock()
         self._pool: ThreadPoolExecutor | None = None
         os.register_at_fork(
             before=self._finish_and_hold, after_in_parent=self._lock.release, after_in_child=self._restart
         )
+
+    def supplied(self, name: str) -> Future[ctypes.CDLL] | None:
+        """Loads an offer when it is first asked for, so that one for another machine is never loaded."""
+        with self._lock:
+            if name not in self._futures and (library := _try_load(name, self.offers.pop(name, None))):
+                self._futures[name] = Future()
+                self._futures[name].set_result(library)
+            return self._futures.get(name)
 
     def start(self, key: str, source: str, command: tuple[str, ...]) -> Future[ctypes.CDLL]:
         with self._lock:
@@ -144,8 +214,7 @@ class _Builds:
             if future is None or future.cancelled() or (future.done() and future.exception()):
                 if self._pool is None:
                     self._pool = ThreadPoolExecutor(_core_count(), thread_name_prefix="foregrad-build")
-                compile_ = functools.partial(_compile, command)
-                future = self._futures[key] = self._pool.submit(cache.load, cache.folder(), key, source, compile_)
+                future = self._futures[key] = self._pool.submit(_load_or_compile, key, source, command)
             return future
 
     def _finish_and_hold(self) -> None:
