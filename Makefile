@@ -22,6 +22,7 @@ demo: $(VENV)/.package
 	$(BIN)/foregrad demo $(ARGS)
 
 test: $(VENV)/.dev
+	@command -v redis-server >/dev/null || echo "The shared cache's tests will fail until you install redis-server (apt install redis-server, or brew install redis)."
 	$(PYTEST) $(ARGS)
 
 opinfo: $(VENV)/.dev
