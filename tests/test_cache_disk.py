@@ -101,7 +101,7 @@ def interrupt_writing(signal_number):
     def interrupted(draft, path):
         if str(path).endswith(".so"):
             os.truncate(draft, 1000)
-            os.kill(os.getpid(), signal_number)
+            signal.raise_signal(signal_number)  # to this thread, which would run on for a moment if another took it
         replace(draft, path)
 
     os.replace = interrupted
