@@ -1,24 +1,63 @@
 """Eager PyTorch is the oracle: a scenario runs once plainly and once compiled, and must observe the same things."""
 
 import contextlib
+import json
+import os
 from unittest import mock
 
 import pytest
 import torch
 
 import foregrad
+from foregrad.api import direct
+from foregrad.capture.variants import variants_of
 from foregrad.codegen.fuse import Kernel
-from foregrad.runtime import executor, function
+from foregrad.runtime import executor, function, step_cache
+from foregrad.runtime.plan import FusedPlan
+from foregrad.runtime.request import Toolchain
+from foregrad.saving.traces import TraceReader, TraceWriter, read_symbols, write_symbols
 
 ENTRIES = ("direct", "dynamo")
 
 
+_handed_over = []  # for each `compiled_graphs` that is open, its list
+
+
 def strict(target, entry="direct", fallback=False, dynamic=None, **options):
+    """Beside ENTRIES, "fx" goes through FX graphs that run as they are, and "stored" through a saved program's format."""
     options["fallback"] = fallback
+    entry = os.environ.get("XENTRY", entry) if entry == "direct" else entry
     if entry == "dynamo":
         return torch.compile(target, backend="foregrad", dynamic=dynamic, options=options)
     compiler = foregrad.aot_module if isinstance(target, torch.nn.Module) else foregrad.aot_function
-    return compiler(target, dynamic=bool(dynamic), options=options)
+    if entry == "stored":
+        with mock.patch.object(direct, "toolchain_for", return_value=Toolchain(_plan_after_storing)):
+            return compiler(target, dynamic=bool(dynamic), options=options)
+    return compiler(target, as_it_is if entry == "fx" else None, dynamic=bool(dynamic), options=options)
+
+
+def as_it_is(module, examples):
+    """A compiler that checks what it is given, and changes nothing."""
+    module.graph.lint()
+    for node in module.graph.nodes:
+        assert "val" in node.meta or node.op == "output"
+        is_operator = isinstance(node.target, torch._ops.OpOverload)
+        assert not (is_operator and node.target._schema.is_mutable) or node.target is torch.ops.aten.copy_.default
+    for graphs in _handed_over:
+        graphs.append(module)
+    return module
+
+
+def _plan_after_storing(captured):
+    trace, writer = captured.trace, TraceWriter()
+    if captured.shells:
+        return FusedPlan(trace)
+    variants = variants_of(trace)
+    for own in variants.values():
+        own.anticipate()
+    encoded, others = json.loads(json.dumps([writer.trace(trace), writer.variants(trace, variants)]))
+    reader = TraceReader(read_symbols(write_symbols(trace.symbols)), writer.tables())
+    return FusedPlan(stored := reader.trace(encoded), reader.variants(stored, lambda: others))
 
 
 @contextlib.contextmanager
@@ -43,8 +82,12 @@ def compiled_graphs():
         schedules.append(fuse(graph))
         return schedules[-1]
 
-    with mock.patch.object(executor, "fuse", spy):
-        yield schedules
+    with mock.patch.object(executor, "fuse", spy), mock.patch.object(step_cache.StepCache, "get", return_value=None):
+        _handed_over.append(schedules)
+        try:
+            yield schedules
+        finally:
+            _handed_over.pop()
 
 
 def steps(schedule):

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from oracle import ENTRIES, check_scenario, compiled_graphs, leaf, steps, strict
 from torch.utils.checkpoint import checkpoint
 
+import foregrad
 from foregrad.ir.graph import Phase
-from foregrad.partition import default_partition
-from foregrad.runtime import program
+from foregrad.runtime import plan
 
 
 def saved_by(function, *inputs):
@@ -32,19 +32,18 @@ def test_min_cut_saves_one_tensor_where_eager_saves_two():
 
 
 def test_default_partition_saves_what_eager_saves():
-    def scenario(wrap):
-        inputs = leaf(64), leaf(64), leaf(64)
-        function = wrap(double_cosine)
-        return len(saved_by(function, *inputs)), torch.autograd.grad(function(*inputs).sum(), inputs)
-
-    with mock.patch.object(program, "min_cut_partition", default_partition):
-        check_scenario(scenario, "direct")
+    inputs = leaf(64), leaf(64), leaf(64)
+    function = foregrad.aot_function(
+        double_cosine, partition_fn=foregrad.default_partition, options={"fallback": False}
+    )
+    assert len(saved_by(function, *inputs)) == len(saved_by(double_cosine, *inputs))
+    torch.testing.assert_close(*(torch.autograd.grad(own(*inputs).sum(), inputs) for own in (function, double_cosine)))
 
 
 def test_the_joint_graph_is_tagged_by_phase():
-    with mock.patch.object(program, "min_cut_partition", wraps=default_partition) as partition:
+    with compiled_graphs(), mock.patch.object(plan, "split", wraps=plan.split) as split:
         strict(torch.sin)(leaf(3))
-    (joint,) = partition.call_args.args
+    joint = split.call_args.args[0]
     assert [(node.op, node.origin.phase) for node in joint.graph.nodes] == [
         ("prim.sin", Phase.FORWARD),
         ("prim.cos", Phase.BACKWARD),

@@ -1,9 +1,75 @@
 """foregrad: an ahead-of-time compiler for PyTorch training."""
 
 from foregrad.api import hugging_face as _hugging_face
-from foregrad.api.direct import aot_function, aot_module
+from foregrad.api.backend import aot_module_simplified
+from foregrad.api.direct import aot_function, aot_module, load, save
+from foregrad.api.export import (
+    aot_compile_joint_with_descriptors,
+    aot_export_joint_simple,
+    aot_export_joint_with_descriptors,
+    aot_export_module,
+)
+from foregrad.api.stages import aot_capture, aot_compile
+from foregrad.api.toolchains import make_boxed_func
+from foregrad.descriptors import (
+    AOTInput,
+    AOTOutput,
+    BufferAOTInput,
+    ClosureAOTInput,
+    DifferentiableAOTInput,
+    DifferentiableAOTOutput,
+    DummyAOTOutput,
+    GradAOTOutput,
+    InputMutationAOTOutput,
+    IntermediateBaseAOTOutput,
+    ParamAOTInput,
+    PlainAOTInput,
+    PlainAOTOutput,
+    SavedForBackwardsAOTOutput,
+    SubclassGetAttrAOTInput,
+    SubclassGetAttrAOTOutput,
+    SyntheticBaseAOTInput,
+    TangentAOTInput,
+)
 from foregrad.errors import DataDependentError, FallbackWarning, ForegradError
+from foregrad.interop.partitioners import default_partition, min_cut_rematerialization_partition
 
-__all__ = ["DataDependentError", "FallbackWarning", "ForegradError", "aot_function", "aot_module"]
+__all__ = [
+    "AOTInput",
+    "AOTOutput",
+    "BufferAOTInput",
+    "ClosureAOTInput",
+    "DataDependentError",
+    "DifferentiableAOTInput",
+    "DifferentiableAOTOutput",
+    "DummyAOTOutput",
+    "FallbackWarning",
+    "ForegradError",
+    "GradAOTOutput",
+    "InputMutationAOTOutput",
+    "IntermediateBaseAOTOutput",
+    "ParamAOTInput",
+    "PlainAOTInput",
+    "PlainAOTOutput",
+    "SavedForBackwardsAOTOutput",
+    "SubclassGetAttrAOTInput",
+    "SubclassGetAttrAOTOutput",
+    "SyntheticBaseAOTInput",
+    "TangentAOTInput",
+    "aot_capture",
+    "aot_compile",
+    "aot_compile_joint_with_descriptors",
+    "aot_export_joint_simple",
+    "aot_export_joint_with_descriptors",
+    "aot_export_module",
+    "aot_function",
+    "aot_module",
+    "aot_module_simplified",
+    "default_partition",
+    "load",
+    "make_boxed_func",
+    "min_cut_rematerialization_partition",
+    "save",
+]
 
 _hugging_face.register_with_accelerate()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental import sym_node
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _python_dispatch
 
 from foregrad.ir.sizes import Formula
 
@@ -41,14 +41,19 @@ def bind(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str,
     }
 
 
-def callable_for(name: str, args: Sequence[Any]) -> Callable[..., Any]:
+def wraps_numbers(name: str, args: Sequence[Any]) -> bool:
     """A dispatch mode is shown numbers where C++ had wrapped them as tensors. Those calls need another overload."""
-    op = operator_named(name)
-    pairs = zip(op._schema.arguments, args, strict=False)
+    pairs = zip(operator_named(name)._schema.arguments, args, strict=False)
     numbers = int | float | complex | Formula
-    if any(str(parameter.type) == "Tensor" and isinstance(item, numbers) for parameter, item in pairs):
-        return op.overloadpacket
-    return op._op
+    return any(isinstance(item, numbers) and str(parameter.type) == "Tensor" for parameter, item in pairs)
+
+
+def entry_point(name: str, wraps_numbers: bool) -> Callable[..., Any]:
+    return operator_named(name).overloadpacket if wraps_numbers else operator_named(name)._op
+
+
+def callable_for(name: str, args: Sequence[Any]) -> Callable[..., Any]:
+    return entry_point(name, wraps_numbers(name, args))
 
 
 def returns_one_tensor(name: str) -> bool:
@@ -75,6 +80,10 @@ make_wrapper: Any = Tensor._make_wrapper_subclass
 as_subclass: Any = Tensor._make_subclass
 no_torch_function_override = _C._disabled_torch_function_impl
 tree_flatten, tree_unflatten = pytree.tree_flatten, pytree.tree_unflatten
+tree_flatten_with_path, key_text = pytree.tree_flatten_with_path, pytree.keystr
+map_tensors = functools.partial(pytree.tree_map_only, Tensor)
+register_container = pytree.register_pytree_node
+is_container = pytree.SUPPORTED_NODES.__contains__
 share_storage = torch._functionalize_unsafe_set
 
 
@@ -147,13 +156,14 @@ def tensor_guard(tensors: Sequence[Tensor], layouts: Sequence[Any] = ()) -> Call
 # Modes
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Dynamo is already off, and the wrapper would import it
 
 
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
+without_mode = _python_dispatch._pop_mode_temporarily
 no_autocast = _C._DisableAutocast
 no_dispatch_modes = _C._DisableTorchDispatch
 no_function_modes = _C.DisableTorchFunction
@@ -211,10 +221,37 @@ class SymbolicFakeMode:
         return (self._translate(guard.expr) for guard in guards)
 
     def _translate(self, expression: Any) -> Any:
-        from torch.utils._sympy.interp import sympy_interp
-        from torch.utils._sympy.reference import PythonReferenceAnalysis
+        return _interpret(expression, self.meanings)
 
-        return sympy_interp(PythonReferenceAnalysis, self.meanings, expression)
+
+def worked_out(number: Any, operands: Mapping[Any, Any]) -> Any:
+    """One of torch's symbolic numbers, computed from a stand-in for each of its symbols."""
+    return _interpret(number.node._expr, operands) if hasattr(number, "node") else number
+
+
+def _interpret(expression: Any, operands: Any) -> Any:
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, operands, expression)
+
+
+def symbol_of(number: Any) -> Any:
+    return number.node._expr
+
+
+def hint_of(number: Any) -> int:
+    return (number.node.hint or 1) if isinstance(number, torch.SymInt) else number
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "FakeTensor"
+
+
+def outside_fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()
 
 
 def in_fake_mode() -> bool:
@@ -351,6 +388,26 @@ def outside_vmap(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Call
         functorch.push_dynamic_layer_stack(layer)
 
 
+# FX
+
+
+def take_two_lists(graph: Any, primals: int, tangents: int, outputs: Any) -> None:
+    """Makes a flat graph's code take `primals, tangents`, and return its outputs nested like `outputs`."""
+    from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
+
+    inputs = tree_flatten(([0] * primals, [0] * tangents))[1]
+    graph.set_codegen(_PyTreeCodeGen(_PyTreeInfo(["primals", "tangents"], inputs, tree_flatten(outputs)[1])))
+
+
+def is_boxed(function: Any) -> bool:
+    return getattr(function, "_boxed_call", False)
+
+
+def mark_as_boxed(function: Function) -> Function:
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
 # Dynamo
 
 
@@ -395,3 +452,8 @@ def child_table(module: torch.nn.Module) -> dict[str, Any]:
 
 def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, vars(module)]
+
+
+def transient_buffers(module: torch.nn.Module) -> set[str]:
+    """Those that its `state_dict` leaves out."""
+    return module._non_persistent_buffers_set

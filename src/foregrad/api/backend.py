@@ -5,14 +5,20 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from foregrad import torch_private
+from foregrad.api.direct import aot_function
 from foregrad.api.segments import compile_in_segments, needs_python
+from foregrad.api.toolchains import Partitioner, toolchain_for
 from foregrad.capture.dynamo import run_graph, source_of
 from foregrad.capture.subclasses import with_parts
+from foregrad.interop.plan import Compiler
+from foregrad.interop.recorder import Decompositions
+from foregrad.interop.signature import announcing
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.options import Options, parse_options
+from foregrad.runtime.request import Toolchain
 from foregrad.runtime.trees import as_tensor
 
 
@@ -20,16 +26,49 @@ def backend(
     graph: fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, **settings: Any
 ) -> Callable[..., Any]:
     """The graph is traced when it is first called, with real tensors. `settings` has Dynamo's `mode` and `name`."""
-    return _compile(graph, parse_options(options), example_inputs)
+    return _compile(graph, parse_options(options), Toolchain(), example_inputs)
 
 
-def _compile(graph: fx.GraphModule, options: Options, examples: Sequence[Any] = ()) -> Callable[..., Any]:
+def aot_module_simplified(
+    mod: nn.Module,
+    args: Sequence[Any],
+    fw_compiler: Compiler | None = None,
+    bw_compiler: Compiler | None = None,
+    partition_fn: Partitioner | None = None,
+    decompositions: Decompositions | None = None,
+    keep_inference_input_mutations: bool = False,
+    inference_compiler: Compiler | None = None,
+    *,
+    pre_grad_passes: Callable[[fx.GraphModule, Sequence[Any]], fx.GraphModule] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compiles the graph that Dynamo gives a backend, or any other module, when the result is first called."""
+    module: Any = mod
+    nodes = module.graph.nodes if isinstance(mod, fx.GraphModule) else ()
+    is_dynamos = any(torch_private.example_value(node) is not None for node in nodes)
+    if nodes and pre_grad_passes:
+        module = pre_grad_passes(module, args)
+    tools, keeps = (fw_compiler, bw_compiler, partition_fn, decompositions), keep_inference_input_mutations
+    compiled: Any
+    if is_dynamos:
+        settings = parse_options(options)
+        compiled = _compile(module, settings, toolchain_for(*tools, keeps, inference_compiler, settings), args)
+    else:
+        compiled = aot_function(module, *tools, 0, keeps, inference_compiler, options=options)
+    for name in ("zero_grad", "named_parameters", "named_buffers"):
+        setattr(compiled, name, getattr(module, name))
+    return compiled
+
+
+def _compile(
+    graph: fx.GraphModule, options: Options, toolchain: Toolchain, examples: Sequence[Any] = ()
+) -> Callable[..., Any]:
     if any(map(needs_python, graph.graph.nodes)):
-        return compile_in_segments(graph, functools.partial(_compile, options=options))
+        return compile_in_segments(graph, functools.partial(_compile, options=options, toolchain=toolchain))
     source = next(filter(None, map(source_of, graph.graph.nodes)), None)
     inputs = _Inputs(graph, examples)
-    function = functools.partial(inputs.call, functools.partial(run_graph, graph))
-    compiled = Compiled(function, options, source, watches_state=False, dynamic=inputs.labels)
+    function = functools.partial(inputs.call, functools.partial(announcing, functools.partial(run_graph, graph), ()))
+    compiled = Compiled(function, options, source, watches_state=False, dynamic=inputs.labels, toolchain=toolchain)
     if not (inputs.sizes or inputs.numbers):
         return lambda *args: compiled.call(args, {})
     return lambda *args: compiled.call(inputs.without_numbers(args), {})

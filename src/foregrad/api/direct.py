@@ -2,61 +2,125 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from torch import nn
 
 from foregrad import torch_private
+from foregrad.api.toolchains import Partitioner, toolchain_for
+from foregrad.interop.plan import Compiler
+from foregrad.interop.recorder import Decompositions
+from foregrad.interop.signature import announcing
 from foregrad.ir.graph import Source
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.options import parse_options
+from foregrad.saving import program
+from foregrad.saving.archive import File
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
+_compiled: weakref.WeakKeyDictionary[Callable[..., Any], Compiled] = weakref.WeakKeyDictionary()
+
+
 def aot_function(
-    fn: Callable[Parameters, Result], *, dynamic: bool = False, options: Mapping[str, Any] | None = None
+    fn: Callable[Parameters, Result],
+    fw_compiler: Compiler | None = None,
+    bw_compiler: Compiler | None = None,
+    partition_fn: Partitioner | None = None,
+    decompositions: Decompositions | None = None,
+    num_params_buffers: int = 0,
+    keep_inference_input_mutations: bool = False,
+    inference_compiler: Compiler | None = None,
+    *,
+    dynamic: bool = False,
+    options: Mapping[str, Any] | None = None,
 ) -> Callable[Parameters, Result]:
     """Compiles `fn` and its backward when it is first called, and again for each call that is unlike the earlier ones.
 
     Arguments and results may be nested. Tensors that `fn` reaches through closures or modules get gradients too.
     Python state other than arguments, training flags, module hooks, grad mode and autocast is frozen at the trace.
-    With `dynamic`, one compilation serves arguments of other sizes, and other integers and floats.
+    With `dynamic`, one compilation serves arguments of other sizes, and other integers and floats. The first
+    `num_params_buffers` tensors keep their sizes even then. docs/api.md describes the other arguments.
     """
     if not callable(fn):
         raise TypeError(f"aot_function needs a callable, not {type(fn).__name__}")
-    compiled = Compiled(fn, parse_options(options), _definition(fn), watches_state=True, dynamic=bool(dynamic))
+    settings, keeps = parse_options(options), keep_inference_input_mutations
+    toolchain = toolchain_for(
+        fw_compiler, bw_compiler, partition_fn, decompositions, keeps, inference_compiler, settings
+    )
+    function = functools.partial(announcing, fn, ()) if toolchain.for_fx else fn
+    compiled = Compiled(function, settings, definition(fn), True, bool(dynamic), toolchain, num_params_buffers)
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         return compiled.call(args, kwargs)
 
+    _compiled[call] = compiled
     return torch_private.hidden_from_dynamo(call)
 
 
-def aot_module(mod: nn.Module, *, dynamic: bool = False, options: Mapping[str, Any] | None = None) -> nn.Module:
+def aot_module(
+    mod: nn.Module,
+    fw_compiler: Compiler | None = None,
+    bw_compiler: Compiler | None = None,
+    partition_fn: Partitioner | None = None,
+    decompositions: Decompositions | None = None,
+    num_params_buffers: int = 0,
+    keep_inference_input_mutations: bool = False,
+    inference_compiler: Compiler | None = None,
+    *,
+    dynamic: bool = False,
+    options: Mapping[str, Any] | None = None,
+) -> nn.Module:
     """A module that runs `mod` compiled, as `aot_function` would. It holds `mod` itself as `orig_module`."""
     if not isinstance(mod, nn.Module):
         raise TypeError(f"aot_module needs a torch.nn.Module, not {type(mod).__name__}; use aot_function for functions")
-    return _CompiledModule(mod, {"dynamic": dynamic, "options": options})
+    keeps = keep_inference_input_mutations
+    arguments = fw_compiler, bw_compiler, partition_fn, decompositions, num_params_buffers, keeps, inference_compiler
+    return _CompiledModule(mod, arguments, {"dynamic": dynamic, "options": options})
+
+
+def save(compiled: Callable[..., Any], path: File) -> None:
+    """Writes what `aot_function`, `aot_module` or `load` gave to one file, with all that it has compiled so far.
+
+    `path` may be a binary file too.
+    """
+    if isinstance(compiled, program.SavedProgram):
+        program.write(compiled.program, compiled, path)
+    elif isinstance(compiled, _CompiledModule):
+        program.write(_compiled[compiled._call], compiled, path)
+    elif compiled in _compiled:
+        program.write(_compiled[compiled], None, path)
+    else:
+        raise TypeError(f"save needs the result of aot_function or aot_module, not a {type(compiled).__name__}.")
+
+
+def load(path: File) -> nn.Module:
+    """A module that is called as the saved function was, and holds its parameters.
+
+    The file carries native code, which runs in this process. Load only what you trust.
+    """
+    return program.read(path)
 
 
 class _CompiledModule(nn.Module):
-    def __init__(self, module: nn.Module, settings: Mapping[str, Any]) -> None:
+    def __init__(self, module: nn.Module, arguments: tuple[Any, ...], settings: Mapping[str, Any]) -> None:
         super().__init__()
         self.orig_module, self.training = module, module.training
-        self._settings, self._call = settings, aot_function(module, **settings)
+        self._recipe, self._call = (arguments, settings), aot_function(module, *arguments, **settings)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles again, for its own parameters."""
-        return _CompiledModule, (self.orig_module, self._settings)
+        return _CompiledModule, (self.orig_module, *self._recipe)
 
 
-def _definition(function: Any) -> Source | None:
+def definition(function: Any) -> Source | None:
     code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
     return code and Source(code.co_filename, code.co_firstlineno)

@@ -34,9 +34,11 @@ class Backward:
     seeds: dict[Edge, list[Value]]  # the graph's inputs for each tangent
     gradients: Types  # by the exit that each goes to
     conditions: tuple[Formula, ...]
+    wanted: frozenset[Edge]  # the exits that it was recorded for
 
     def serves(self, tangents: Types, wanted: set[Edge]) -> bool:
-        return self.tangents == tangents and wanted >= set(self.gradients) and all(map(evaluate, self.conditions))
+        is_alike = self.tangents == tangents and self.wanted >= wanted >= set(self.gradients)
+        return is_alike and all(map(evaluate, self.conditions))
 
 
 class _Finished(Exception):
@@ -69,7 +71,7 @@ def record_backward(
     live = live_nodes(nodes, values)
     graph = checked(Graph(tuple(free_values(live, values)), tuple(live), tuple(values)))
     taken = {edge: [added.value for added in (*seed.parts, seed)] for edge, seed in seeds.items()}
-    return Backward(graph, tangents, taken, types, tuple(tracer.conditions))
+    return Backward(graph, tangents, taken, types, tuple(tracer.conditions), frozenset(wanted))
 
 
 def _type(gradient: Tensor, values: Mapping[int, Value]) -> TensorType | WrapperType:

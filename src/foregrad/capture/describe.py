@@ -47,6 +47,11 @@ class _Describer:
         self.known: dict[int, tuple[Tensor, OutputInfo]] = {}
         self.storages: set[Storage] = set()
         self.bare_parts: list[OutputInfo] = []
+        # An FX graph returns a lone view itself, and not the memory behind it.
+        pairs = zip(results, tracer.results, strict=False) if tracer.phase == Phase.FORWARD else ()
+        self.shown = {
+            id(part): value for tensor, own in pairs for part, value in zip(parts_of(tensor), own, strict=True)
+        }
 
     def output(self, tensor: Tensor) -> OutputInfo:
         if id(tensor) not in self.known:
@@ -65,7 +70,7 @@ class _Describer:
             return replace(info, wraps=(shell, tuple(map(self._part, parts_of(tensor)))))
         storage, is_lazy = self.memory.storage(tensor), tensor.is_conj() or tensor.is_neg()
         # Nobody can tell a dense view from a fresh tensor if nothing else shows its memory.
-        is_seen_as_view = storage in self.shared or is_lazy or not info.type.is_dense
+        is_seen_as_view = storage in self.shared or is_lazy or not (info.type.is_dense or id(tensor) in self.shown)
         if storage in self.owners:
             info = replace(info, kind=OutputKind.VIEW_OF_INPUT)
         elif is_seen_as_view and torch_private.base_of(tensor) is not None:
@@ -93,6 +98,8 @@ class _Describer:
             raise self.refuse("returns a sparse tensor.")
         self.storages.add(storage)
         owner = self.owners.get(storage)
+        if id(tensor) in self.shown and not (owner or storage in self.shared):
+            return self.shown[id(tensor)], 0
         return owner.value if owner else storage.root, self.memory.offset(tensor, storage)
 
     def _view(self, tensor: Any, edge: Edge | None) -> tuple[OutputInfo, ViewCall] | None:
@@ -139,7 +146,7 @@ class _Describer:
         if overlaps_itself(type):
             raise self.refuse("writes to an input whose elements share memory.")
         has_grown = root.type.extent > type.extent
-        return root if has_grown else self.memory.emit(prims.VIEW, (root, 0), type)
+        return root if has_grown or root.type == type else self.memory.emit(prims.VIEW, (root, 0), type)
 
     def _is_rebound(self, added: Input) -> bool:
         """By `set_` or by assigning to `.data`."""

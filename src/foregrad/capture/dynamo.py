@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
 from foregrad import torch_private
 from foregrad.capture.control_flow import CONTROL_FLOW
+from foregrad.capture.operators import facts_of
 from foregrad.capture.tracer import Tracer, active_tracer, tensors_in
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Source
@@ -32,9 +33,19 @@ def trace_higher_order(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: Map
     """For one that the function calls itself, or whose bodies are no concern of ours."""
     if op.name() in CONTROL_FLOW:
         return CONTROL_FLOW[op.name()](*args, **kwargs)
+    if op.name() == "auto_functionalized":
+        return _on_copies(args[0], dict(kwargs))
     if op.name() != "print":
         raise tracer.refuse(f"uses the higher-order operator {op.name()}, which is not compiled.")
     return tracer.call_later(op, args, kwargs)
+
+
+def _on_copies(op: torch_private.Operator, arguments: dict[str, Any]) -> tuple[Any, ...]:
+    """How an FX graph calls another library's operator that writes: its results, then the written copies."""
+    written = facts_of(op).written
+    arguments |= {name: torch_private.map_tensors(torch.clone, arguments[name]) for name in written}
+    results = op(**arguments)
+    return *(results if isinstance(results, tuple) else [results]), *map(arguments.get, written)
 
 
 def source_of(node: fx.Node) -> Source | None:

@@ -10,7 +10,7 @@ from foregrad import torch_private
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.placeholder import Placeholder, ViewCall, with_history
 from foregrad.capture.subclasses import Shell, is_wrapper, parts_of, put_together
-from foregrad.ir.graph import Value
+from foregrad.ir.graph import Source, Value
 from foregrad.ir.types import FLOAT32, TensorType
 
 
@@ -51,6 +51,8 @@ class Input:
     parts: list["Input"] = field(default_factory=list)  # of a wrapper
     written_with_grad: bool = False
     written_in_backward: bool = False
+    written_at: Source | None = None
+    restrided_at: Source | None = None
     reads_position: bool = False  # the trace assumed where it lies in its storage
 
 

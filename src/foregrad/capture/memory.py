@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.placeholder import ESCAPED, Placeholder, make_placeholder
+from foregrad.capture.placeholder import ESCAPED, Placeholder, ViewCall, make_placeholder
 from foregrad.errors import ForegradError
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Value
@@ -31,7 +31,9 @@ class Storage:
 
 
 class Memory:
-    def __init__(self) -> None:
+    def __init__(self, keeps_views: bool = False) -> None:
+        # For a `prim.view` or a `prim.write`, the view operators that led from the root to the tensor.
+        self.view_calls: dict[Value, list[ViewCall]] | None = {} if keeps_views else None
         self.storages: dict[int, Storage] = {}
         self.handles: list[torch.UntypedStorage] = []  # held so that no identity is used twice
         self.nodes: list[Node] = []
@@ -98,7 +100,7 @@ class Memory:
         if offset or type != value.type._replace(sparse=False):
             if value.type.sparse:
                 raise NotImplementedError("it takes a view of a sparse tensor")
-            value = self.emit(prims.VIEW, (value, offset), type)
+            value = self._note_views(self.emit(prims.VIEW, (value, offset), type), tensor, storage)
         return self._apply_lazy_bits(tensor, value)
 
     def write(self, tensor: Tensor, value: Value) -> None:
@@ -119,12 +121,24 @@ class Memory:
         if tensor.is_conj() or tensor.is_neg():
             value = self._apply_lazy_bits(tensor, self.emit(prims.COPY, (value,), type.densified()))
         rearranged = type.is_dense and root.type.is_dense and type.numel == root.type.numel
+        rearranged = rearranged and self.view_calls is None  # those start from the root as it was
         if offset == 0 and type.dtype == root.type.dtype and (rearranged or type.same_layout(root.type)):
             storage.root = self.emit(prims.COPY, (value,), type)
             return
         if (value.type.shape, value.type.dtype, value.type.device) != (type.shape, type.dtype, type.device):
             value = self.emit(prims.COPY, (value,), type.densified())
-        storage.root = self.emit(prims.WRITE, (root, value, type, offset), root.type)
+        storage.root = self._note_views(self.emit(prims.WRITE, (root, value, type, offset), root.type), tensor, storage)
+
+    def _note_views(self, value: Value, tensor: Any, storage: Storage) -> Value:
+        if self.view_calls is not None:
+            calls: list[ViewCall] = []
+            while tensor.viewed and not tensor.restrided:
+                tensor, call = tensor.viewed
+                calls.insert(0, call)
+            is_root = self.storage(tensor) is storage and type_of(tensor).same_layout(storage.root.type)
+            if is_root and not tensor.restrided and offset_of(tensor) * tensor.itemsize == storage.start:
+                self.view_calls[value] = calls
+        return value
 
     def _apply_lazy_bits(self, tensor: Tensor, value: Value) -> Value:
         """A conjugated or negated view holds other numbers than its memory does. Either change undoes itself."""

@@ -68,6 +68,11 @@ class InputInfo:
         return bool(self.data or self.restrides or self.rebound or self.bumps_version)
 
     @property
+    def is_plain_update(self) -> bool:
+        """Its new contents may be stored straight into it."""
+        return bool(self.data and not (self.history or self.restrides or self.rebound))
+
+    @property
     def is_mutated(self) -> bool:
         return self.changes_contents_or_layout or self.edge != self.input.edge
 

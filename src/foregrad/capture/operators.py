@@ -97,17 +97,9 @@ def _is_pointwise(op: Operator) -> bool:
 def _pure_counterpart(op: Operator) -> Operator | None:
     """For an `out=` form, or an in-place form that could be fused. Other in-place operators are run on a copy."""
 
-    def signature(candidate: Operator) -> list[tuple[str, bool]]:
-        parameters = torch_private.schema_of(candidate).arguments
-        return [(str(parameter.type), parameter.kwarg_only) for parameter in parameters if not parameter.is_out]
-
     has_out = any(parameter.is_out for parameter in torch_private.schema_of(op).arguments)
     name = op.overloadpacket.__name__
-    packet = getattr(torch.ops.aten, name if has_out else name.removesuffix("_"), None)
-    for overload in packet.overloads() if packet else ():
-        candidate = getattr(packet, overload)
-        if torch_private.schema_of(candidate).is_mutable or signature(candidate) != signature(op):
-            continue
+    for candidate in pure_overloads(op, name if has_out else name.removesuffix("_")):
         if (
             _is_pointwise(candidate)
             or str(candidate) in builtin_table().operators
@@ -115,6 +107,20 @@ def _pure_counterpart(op: Operator) -> Operator | None:
         ):
             return candidate
     return None
+
+
+def pure_overloads(op: Operator, name: str) -> list[Operator]:
+    """ATen's operators of that name that write nothing, and take the arguments of `op`, less any `out`."""
+
+    def signature(candidate: Operator) -> list[tuple[str, bool]]:
+        parameters = torch_private.schema_of(candidate).arguments
+        return [(str(parameter.type), parameter.kwarg_only) for parameter in parameters if not parameter.is_out]
+
+    packet = getattr(torch.ops.aten, name, None)
+    candidates = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [
+        own for own in candidates if not torch_private.schema_of(own).is_mutable and signature(own) == signature(op)
+    ]
 
 
 # For others, the dtype of `out` can change what is computed.

@@ -20,6 +20,14 @@ class Region:
         return edge.node in self.nodes and edge not in self.exits
 
 
+class StoredNode:
+    """Stands for an autograd node in a trace that was read from a file."""
+
+
+class StoredLeaf(StoredNode):
+    pass
+
+
 def edges_from(node: Any) -> list[Edge | None]:
     return [None if target is None else Edge(target, index) for target, index in node.next_functions]
 
@@ -43,15 +51,15 @@ def walk(roots: Iterable[Edge], stops: Callable[[Edge], bool]) -> tuple[dict[Any
 
 
 def is_leaf(edge: Edge) -> bool:
-    return type(edge.node).__name__ == "AccumulateGrad"
+    return type(edge.node).__name__ in ("AccumulateGrad", "StoredLeaf")
 
 
-def find_regions(outputs: Sequence[Edge], stops: Callable[[Edge], bool]) -> list[Region]:
+def find_regions(outputs: Sequence[Edge], stops: Callable[[Edge], bool], as_one: bool = False) -> list[Region]:
     """Roughly producers first."""
     nodes, stopped = walk(outputs, stops)
     reached_by = dict.fromkeys(nodes, 0)
     for position, node in enumerate(dict.fromkeys(edge.node for edge in outputs)):
-        reached_by[node] |= 1 << position
+        reached_by[node] |= 1 if as_one else 1 << position
     for node, edges in reversed(nodes.items()):
         for edge in edges:
             if edge and edge not in stopped:

@@ -6,6 +6,7 @@ kernels fuse only over sizes that are equal in form.
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from foregrad.ir.types import TensorType
 
 Labels = Sequence[Hashable]  # for each dimension, None if it is static. Equal labels promise equal sizes.
 SMALLEST = 2  # 0 and 1 broadcast and lie in memory in ways of their own, so they are never symbolic
+COMPILING = threading.RLock()  # that borrows the process's random number generator, and sets today's values
 
 
 class Reading(NamedTuple):
@@ -60,6 +62,17 @@ class Symbols(Scope):
             yield
         finally:
             self.on_assume = outer
+
+    @contextlib.contextmanager
+    def today(self, values: sizes.Values) -> Iterator[None]:
+        """For compiling later, with values that may not be those of the trace."""
+        with COMPILING:
+            before = dict(self.values)
+            self.values.update(values or {})
+            try:
+                yield
+            finally:
+                self.values.update(before)
 
     def depends_on_data(self, number: Formula) -> bool:
         return bool(self.measured) and not number.symbols.isdisjoint(self.measured)

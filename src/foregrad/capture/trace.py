@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from foregrad.capture.inputs import Edge, Input, edge_of, is_traced
 from foregrad.capture.metadata import InputInfo, Metadata
 from foregrad.capture.regions import Region, find_regions, is_leaf
 from foregrad.capture.subclasses import parts_of
+from foregrad.capture.symbols import Symbols
 from foregrad.capture.tracer import Tracer, run_traced
 from foregrad.errors import Unsupported
 from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values, live_nodes
@@ -24,17 +26,29 @@ from foregrad.ir.verify import checked
 
 @dataclass(frozen=True)
 class Trace:
-    tracer: Tracer
-    grad_enabled: bool  # when it is called
+    tracer: Tracer | None  # None if it was read from a file
+    symbols: Symbols
+    grad_enabled: tuple[bool, bool]  # when it is called, and when it returns
     forward: Graph  # returns the memory of the outputs, and the new contents of inputs
     metadata: Metadata
     regions: Sequence[Region]
     backwards: Mapping[Region, Backward]  # with every tangent present
     real_edges: Mapping[Edge, Input]  # a custom Function that is given a real tensor links to its real history
+    input_edges: Collection[Edge | None]  # those of the function's own inputs, even if this is one of its backwards
     conditions: tuple[Formula, ...]  # to be checked before it is called
 
 
-def trace(tracer: Tracer, function: Callable[[], Sequence[Tensor]], caller: Source | None) -> Trace:
+class Division(Enum):
+    """How the backward is cut into regions."""
+
+    FINE = auto()
+    COARSE = auto()  # not at all, unless one output feeds another
+    NONE = auto()
+
+
+def trace(
+    tracer: Tracer, function: Callable[[], Sequence[Tensor]], caller: Source | None, division: Division = Division.FINE
+) -> Trace:
     """The function gets its inputs from `tracer.lift`, or uses real tensors under `Lifting`."""
     grad_enabled, first_node = torch.is_grad_enabled(), torch_private.next_sequence_number()
 
@@ -46,35 +60,37 @@ def trace(tracer: Tracer, function: Callable[[], Sequence[Tensor]], caller: Sour
         with tracer.recording(Phase.FORWARD) as nodes:
             with torch_private.marked_as_compiling():
                 results = run_traced(function, caller)
-            tracer.source, tracer.leaves_grad_enabled = caller, torch.is_grad_enabled()
+            tracer.source, modes = caller, (grad_enabled, torch.is_grad_enabled())
             results = [tensor if is_traced(tensor) else tracer.lift(tensor) for tensor in results]
+            if tracer.for_fx:
+                tracer.results = [[*map(tracer.values, tracer.placeholders(parts_of(tensor)))] for tensor in results]
             metadata = describe(tracer, tracer.inputs, results)
         assumed = tracer.conditions
         for info in metadata.inputs:
             if info.data and not (info.history or info.restrides):
                 # The caller's tensor now holds the new contents, so a backward reads them there, as eager's does.
                 info.input.live = info.input.storage.root = Value(info.input.value.type)
-        regions = _regions(tracer, metadata, is_older)
+        regions = _regions(tracer, metadata, is_older, division)
         real_edges = _real_edges(tracer, regions, is_older)
         backwards = _record_backwards(tracer, regions, metadata, may_fail=False)
     met_later = (InputInfo(added, edge=added.edge) for added in tracer.inputs[len(metadata.inputs) :])
     metadata = replace(metadata, inputs=(*metadata.inputs, *met_later))
     conditions = tuple(item for item in _conditions(assumed, backwards) if not tracer.symbols.depends_on_data(item))
-    forward = _forward(nodes, metadata, backwards)
-    return Trace(tracer, grad_enabled, forward, metadata, regions, backwards, real_edges, conditions)
+    forward, edges = _forward(nodes, metadata, backwards), [added.edge for added in tracer.inputs]
+    return Trace(tracer, tracer.symbols, modes, forward, metadata, regions, backwards, real_edges, edges, conditions)
 
 
 def trace_backward(
-    earlier: Trace, region: Region, tangents: Types, need_grad: Collection[Edge], wanted: Collection[Edge]
+    tracer: Tracer, region: Region, tangents: Types, need_grad: Collection[Edge], wanted: Collection[Edge]
 ) -> tuple[Trace, tuple[Edge, ...]]:
     """A region's backward under `create_graph`, as a trace of its own, and the exit that each of its outputs goes to.
 
-    Its inputs are the tangents. Its graphs also read values of the earlier trace.
+    Its inputs are the tangents. Its graphs also read values of the trace that the region belongs to.
     """
-    tracer, memory = earlier.tracer, earlier.tracer.memory
+    memory, edges = tracer.memory, [added.edge for added in tracer.inputs]
     older_nodes = {node for known in tracer.regions for node in known.nodes}
     older_edges = {edge for known in tracer.regions for edge in known.exits}
-    older_edges.update(added.edge for added in tracer.inputs if added.edge)
+    older_edges.update(filter(None, edges))
     with torch.enable_grad(), tracer.recording(Phase.BACKWARD) as nodes, memory.undoing_writes():
         seeds = {edge: tracer.add_tangent(edge, type, edge in need_grad) for edge, type in tangents.items()}
         gradients = run_engine(tracer, region, seeds, wanted, create_graph=True)
@@ -86,11 +102,12 @@ def trace_backward(
         ]
         metadata = describe(tracer, [added for seed in seeds.values() for added in (*seed.parts, seed)], results)
     assumed = tracer.conditions
-    regions = _regions(tracer, metadata, lambda edge: edge.node in older_nodes or edge in older_edges)
+    regions = _regions(tracer, metadata, lambda edge: edge.node in older_nodes or edge in older_edges, Division.FINE)
     # As in eager, a second derivative that does not exist is an error only once it is needed.
     backwards = _record_backwards(tracer, regions, metadata, may_fail=True)
     forward, conditions = _forward(nodes, metadata, backwards), _conditions(assumed, backwards)
-    return Trace(tracer, True, forward, metadata, regions, backwards, {}, conditions), tuple(gradients)
+    traced = Trace(tracer, tracer.symbols, (True, True), forward, metadata, regions, backwards, {}, edges, conditions)
+    return traced, tuple(gradients)
 
 
 def _conditions(assumed: Iterable[Formula], backwards: Mapping[Region, Backward]) -> tuple[Formula, ...]:
@@ -98,9 +115,9 @@ def _conditions(assumed: Iterable[Formula], backwards: Mapping[Region, Backward]
     return tuple(dict.fromkeys([*assumed, *(item for backward in backwards.values() for item in backward.conditions)]))
 
 
-def _regions(tracer: Tracer, metadata: Metadata, is_older: Callable[[Edge], bool]) -> list[Region]:
+def _regions(tracer: Tracer, metadata: Metadata, is_older: Callable[[Edge], bool], division: Division) -> list[Region]:
     """They hold all history but what the run time gets from inputs, or by repeating views and restrides."""
-    made_elsewhere = {info.edge for info in metadata.tensors if info.view}
+    made_elsewhere = {info.edge for info in metadata.tensors if info.view and division is not Division.NONE}
     for change in metadata.inputs:
         made_elsewhere |= {change.input.edge, None if change.history else change.edge}
 
@@ -111,6 +128,10 @@ def _regions(tracer: Tracer, metadata: Metadata, is_older: Callable[[Edge], bool
     if any(map(stops, outputs)):
         raise tracer.refuse("returns a tensor that shares its history with another.")
     regions = find_regions(outputs, stops)
+    visible = {info.edge for info in metadata.tensors if not (info.input and info.edge == info.input.edge)}
+    feeds = any(not visible.isdisjoint(region.exits) for region in regions)
+    if len(regions) > 1 and (division is Division.NONE or (division is Division.COARSE and not feeds)):
+        regions = find_regions(outputs, stops, as_one=True)
     tracer.regions += regions
     return regions
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.capture import special, views
+from foregrad.capture.decompositions import decomposed
 from foregrad.capture.draws import Draws
 from foregrad.capture.inputs import Edge, Input, make_input, make_wrapper_input, unsupported_kind
 from foregrad.capture.memory import Memory, Storage
@@ -25,12 +26,12 @@ from foregrad.capture.preview import Interpreter, Preview
 from foregrad.capture.regions import Region
 from foregrad.capture.shapes import predict
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
-from foregrad.capture.symbols import Labels, Symbols
+from foregrad.capture.symbols import COMPILING, Labels, Symbols
 from foregrad.codegen.random import MAX_ELEMENTS
 from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Phase, Source, Value, producers
-from foregrad.ir.sizes import Formula, Values
+from foregrad.ir.sizes import Formula
 from foregrad.ir.types import TensorType
 from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
 from foregrad.tensor_types import offset_of, type_of
@@ -43,7 +44,6 @@ _LIBRARIES = (
     "<",
 )
 _DATA_REMEDY = 'Use torch.where, or torch.compile(backend="foregrad"), which splits the function there.'
-_LOCK = threading.RLock()  # tracing borrows the process's random number generator
 _thread = threading.local()
 
 
@@ -55,12 +55,18 @@ class Tracer(torch_private.DispatchMode):
     """It outlives the forward's recording: each backward is recorded later, on the autograd graph that is left."""
 
     def __init__(
-        self, symbols: Symbols, labels: Mapping[int, Labels], interpret: Interpreter, fuses_draws: bool = False
+        self,
+        symbols: Symbols,
+        labels: Mapping[int, Labels],
+        interpret: Interpreter,
+        fuses_draws: bool = False,
+        decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+        for_fx: bool = False,
     ) -> None:
         """`labels` says which sizes of a real tensor may vary, by its identity."""
         super().__init__()
-        self.memory, self.draws, self.preview = Memory(), Draws(), Preview(self, interpret)
-        self.symbols, self.labels = symbols, labels
+        self.memory, self.draws, self.preview = Memory(for_fx), Draws(), Preview(self, interpret)
+        self.symbols, self.labels, self.decompositions = symbols, labels, decompositions or {}
         self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
         self.may_measure = True
         self.has_acted = False  # it has recorded an effect that could be neither previewed nor undone
@@ -80,13 +86,14 @@ class Tracer(torch_private.DispatchMode):
         self.is_wanted: Callable[[], bool] = lambda: True
         self.failure: Unsupported | None = None
         self.regions: list[Region] = []  # of every order so far
-        self.leaves_grad_enabled = False
+        # Only for FX: the caller's flat arguments, and the values of each result's parts.
+        self.for_fx, self.arguments, self.results = for_fx, list[Any](), list[list[Value]]()
 
     @contextlib.contextmanager
     def recording(self, phase: Phase) -> Iterator[list[Node]]:
         dispatcher = torch_private.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
         assuming = self.symbols.sending(self._assume)
-        with _LOCK, torch_private.no_saved_tensor_hooks(), self.draws.watching(), assuming, dispatcher(), self:
+        with COMPILING, torch_private.no_saved_tensor_hooks(), self.draws.watching(), assuming, dispatcher(), self:
             memory = self.memory
             memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
             self.recordings.append(memory.nodes)
@@ -112,13 +119,6 @@ class Tracer(torch_private.DispatchMode):
                 raise self.failure
             if not self.draws.undisturbed:
                 raise self.refuse("was followed by seeding or restoring the random number generator.")
-
-    @contextlib.contextmanager
-    def today(self, values: Values) -> Iterator[None]:
-        """For compiling a backward, in a call whose sizes may not be those of the first."""
-        with _LOCK:
-            self.symbols.values.update(values or {})
-            yield
 
     def _assume(self, condition: Formula) -> None:
         if condition in self.conditions:
@@ -217,8 +217,8 @@ class Tracer(torch_private.DispatchMode):
                 if op is torch.ops.aten.lift_fresh.default and not isinstance(args[0], Placeholder):
                     return special.constant(self, args[0])
                 args, kwargs = (
-                    self._placeholders(args),
-                    {name: self._placeholders(item) for name, item in kwargs.items()},
+                    self.placeholders(args),
+                    {name: self.placeholders(item) for name, item in kwargs.items()},
                 )
                 return self._dispatch(op, facts, args, kwargs)
             except ForegradError:
@@ -228,14 +228,18 @@ class Tracer(torch_private.DispatchMode):
                     raise self.refuse_reading(f"the result of {facts.packet}") from error
                 raise self.refuse(f"calls {facts.packet}, which cannot be traced: {error}") from error
 
-    def _placeholders(self, item: Any) -> Any:
+    def placeholders(self, item: Any) -> Any:
         if isinstance(item, Tensor):
             return item if type(item) is Placeholder else self.lift(item)
         if isinstance(item, SYMBOLIC):
             return from_torch(item)
-        return tuple([self._placeholders(part) for part in item]) if isinstance(item, list | tuple) else item
+        return tuple([self.placeholders(part) for part in item]) if isinstance(item, list | tuple) else item
 
     def _dispatch(self, op: Operator, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if facts.changes_metadata and (owner := self.input_of(args[0])):
+            owner.restrided_at = owner.restrided_at or self.memory.origin.source
+        if op in self.decompositions and (result := decomposed(self, op, args, kwargs)) is not NotImplemented:
+            return result
         if handler := special.handler_for(facts.packet):
             result = handler(self, op, args, kwargs)
             if result is not NotImplemented:
@@ -274,6 +278,7 @@ class Tracer(torch_private.DispatchMode):
             self.memory.write(tensor, value)
             if owner := self.input_at.get(self.memory.storage(tensor)):
                 owner.written_with_grad |= torch.is_grad_enabled()
+                owner.written_at = owner.written_at or self.memory.origin.source
 
     def check_writable(self, target: Tensor, operands: Sequence[Any], may_be_same: bool) -> None:
         """Where memory overlaps, eager raises or gives a result that depends on the order of its loop."""
@@ -292,7 +297,8 @@ class Tracer(torch_private.DispatchMode):
         assert facts.pure
         has_out = facts.written[0] in kwargs
         targets = [kwargs.pop(name) for name in facts.written] if has_out else [args[0]]
-        results = self.call(facts.pure, args, kwargs)
+        results = decomposed(self, facts.pure, args, kwargs) if facts.pure in self.decompositions else NotImplemented
+        results = self.call(facts.pure, args, kwargs) if results is NotImplemented else results
         is_pointwise = facts_of(facts.pure).is_pointwise
         for target, result in zip(targets, tensors_in([results]), strict=True):
             if not (
@@ -385,8 +391,8 @@ class Tracer(torch_private.DispatchMode):
             return
         with torch_private.no_function_modes():
             self.memory.origin, self.has_acted = Origin(self.current_source(), self.phase), True
-            targets = list(tensors_in(self._placeholders(args[:writes])))
-            inputs, options = self.values(self._placeholders((args, tuple(kwargs.values()))))
+            targets = list(tensors_in(self.placeholders(args[:writes])))
+            inputs, options = self.values(self.placeholders((args, tuple(kwargs.values()))))
             outputs, keywords = (
                 tuple(Value(type_of(target)) for target in targets),
                 dict(zip(kwargs, options, strict=True)),

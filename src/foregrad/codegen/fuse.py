@@ -66,7 +66,7 @@ def fuse(graph: Graph) -> Schedule:
 
 
 def unfused(graph: Graph) -> Schedule:
-    """For a graph as it was traced, with every step left to ATen."""
+    """With every step left to ATen. `graph` must be simplified."""
     steps = tuple(node for node in graph.nodes if node.op != prims.VIEW)
     return Schedule(graph, steps, {node.output: node.args for node in graph.nodes if node.op == prims.VIEW})
 

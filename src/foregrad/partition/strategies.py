@@ -1,4 +1,4 @@
-"""The partitioners. Both save only values that own their memory, and take views of them again in the backward."""
+"""The partitioners. Each gives the values to save: only ones that own their memory, since views are taken again."""
 
 import math
 from collections import defaultdict
@@ -8,12 +8,12 @@ import numpy as np
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, producers
 from foregrad.ir.sizes import evaluate
-from foregrad.partition.joint import Joint, Partition, split
+from foregrad.partition.joint import Joint
 
 _CAPACITY_LIMIT = 2**30  # SciPy's capacities and flows are int32
 
 
-def default_partition(joint: Joint) -> Partition:
+def default_partition(joint: Joint) -> list[Value]:
     """Saves what the backward reads, as eager does. Only the user's checkpoint regions are computed again."""
     made_by, stack = producers(joint.forward.nodes), joint.backward_reads[::-1]
     saved: dict[Value, None] = {}
@@ -25,10 +25,10 @@ def default_partition(joint: Joint) -> Partition:
             seen.update(made_by[value].inputs)
         else:
             saved[value] = None
-    return split(joint, list(saved))
+    return list(saved)
 
 
-def min_cut_partition(joint: Joint) -> Partition:
+def min_cut_partition(joint: Joint) -> list[Value]:
     """Saves the values that cost the least memory traffic, of those from which fused kernels can rebuild the rest."""
     made_by, in_memory = producers(joint.forward.nodes), _in_memory(joint)
     reads = joint.backward_reads
@@ -54,7 +54,7 @@ def min_cut_partition(joint: Joint) -> Partition:
         return evaluate(value.type).extent * value.type.dtype.itemsize * (1 if is_written else 2)
 
     cut = _min_cut([cost(value) for value in values], dependencies, roots, range(len(reads)))
-    return split(joint, [values[index] for index in cut])
+    return [values[index] for index in cut]
 
 
 def _must_recompute(node: Node) -> bool:

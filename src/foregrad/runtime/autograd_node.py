@@ -7,29 +7,25 @@ on the region's anchor, a hidden output, which makes the engine run the two in o
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.backward import Types, record_backward
+from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType, with_parts
-from foregrad.capture.trace import Trace, trace_backward
-from foregrad.codegen.decompose import decompose
-from foregrad.ir.graph import Graph, Value
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
-from foregrad.partition import Partition, backward_graph
 from foregrad.runtime import support
-from foregrad.runtime.executor import Executable, compile_graph, execute
 from foregrad.runtime.layouts import TangentLayouts, layout_guard
+from foregrad.runtime.lowering import Parent
+from foregrad.runtime.plan import FusedPlan, Plan
+from foregrad.runtime.step import Executable
 from foregrad.runtime.tangents import Gradients, is_plain, rewrapped, with_plain_tangents
-from foregrad.tensor_types import type_of
+from foregrad.tensor_types import allocate, type_of
 
 MAX_VARIANTS = 16  # past this many, tangents are made contiguous and every gradient is computed
 Wanted = tuple[bool, ...] | None  # for each of a node's inputs, whether its gradient is needed; None for all
@@ -38,15 +34,6 @@ Wanted = tuple[bool, ...] | None  # for each of a node's inputs, whether its gra
 class Route(NamedTuple):
     carrier: int  # position among the node's inputs
     by_mail: bool
-
-
-@dataclass(frozen=True)
-class Parent:
-    """A differentiable backward gets the saved values, a saved output for each of `edges`, and the anchor."""
-
-    region: Region
-    partition: Partition
-    edges: tuple[Edge, ...]
 
 
 class _Variant(NamedTuple):
@@ -58,33 +45,22 @@ class _Variant(NamedTuple):
 
 
 class RegionRunner:
-    def __init__(
-        self,
-        trace: Trace,
-        region: Region,
-        partition: Partition,
-        held: Collection[Value],
-        likeliest: Graph | None,
-        compile_trace: Callable[[Trace, Parent], Executable],
-    ) -> None:
-        self.trace, self.region, self.partition = trace, region, partition
-        self.likeliest, self.compile_trace = likeliest, compile_trace
+    def __init__(self, plan: Plan, region: Region, write_call: Callable[[Plan, Parent], Executable]) -> None:
+        self.plan, self.region, self.write_call, trace = plan, region, write_call, plan.trace
         self.outputs = [
             info
             for info in trace.metadata.tensors
             if info.owns_history and info.edge and info.edge.node in region.nodes
         ]
         self.edges = [info.edge for info in self.outputs]
-        self.saved = tuple(partition.saved)
+        self.saved = plan.saved[region]
         # An output that eager saves is saved with its history, so that a second derivative passes through it.
         self.saved_outputs = [
-            position
-            for position, info in enumerate(self.outputs)
-            if info.place and info.place[0] in held and info.place[0] in partition.saved
+            position for position, info in enumerate(self.outputs) if info.place and info.place[0] in self.saved
         ]
         self.routes: dict[Edge, Route] = {}  # filled in as the call is written
         self.carriers = 0
-        self.tangents = TangentLayouts(trace.backwards[region].tangents if region in trace.backwards else {})
+        self.tangents = TangentLayouts(plan.variants[region])
         self.variants: dict[Any, list[_Variant]] = {}
         self.saved_guard: Callable[..., bool] | None = None
 
@@ -103,11 +79,10 @@ class RegionRunner:
         results: list[Tensor | None] = [None] * (1 + self.carriers)
         for edge, gradient in gradients.items():
             carrier, by_mail = self.routes[edge]
-            if by_mail:
-                mailbox = ctx.next_functions[carrier][0].mail
-                mailbox.setdefault(torch_private.current_backward_id(), []).append((edge, gradient))
-            else:
+            if not by_mail:
                 results[1 + carrier] = gradient
+            elif receiver := ctx.next_functions[carrier][0]:
+                receiver.mail.setdefault(torch_private.current_backward_id(), []).append((edge, gradient))
         return results
 
     def _unpack(self, ctx: Any, release: bool) -> list[Tensor]:
@@ -135,7 +110,7 @@ class RegionRunner:
             if len(self.variants) >= MAX_VARIANTS and not is_general:
                 return self._run({edge: tangent.contiguous() for edge, tangent in seeds.items()}, None, unpack, sizes)
             exits = {edge for edge, route in self.routes.items() if wanted is None or wanted[route.carrier]}
-            with self.trace.tracer.today(sizes):
+            with self.plan.trace.symbols.today(sizes):
                 types = {edge: self.tangents.type_of(edge, tangent, sizes) for edge, tangent in seeds.items()}
                 variant = self._differentiable(seeds, types, exits) if create_graph else self._final(types, exits)
             self.variants.setdefault(key, []).append(variant)
@@ -148,42 +123,38 @@ class RegionRunner:
         return dict(zip(variant.exits, results, strict=False))
 
     def _final(self, types: Types, exits: set[Edge]) -> _Variant:
-        backward, lowered = self.trace.backwards.get(self.region), self.likeliest
-        if not (backward and lowered and backward.serves(types, exits)):
-            backward = record_backward(self.trace.tracer, self.region, types, exits, self.trace.metadata.storages)
-            lowered = decompose(backward.graph)
-        graph = backward_graph(self.partition, lowered, [value for edge in types for value in backward.seeds[edge]])
-        positions = {value: position for position, value in enumerate(self.saved)}
-        saved = [positions[value] for value in graph.inputs if value in positions]
-        shells = [type if isinstance(type, WrapperType) else None for type in backward.gradients.values()]
-        run = _with_write_back(graph, sum(len(type.parts) if type else 1 for type in shells))
-        return _Variant(run, tuple(backward.gradients), saved, self._checker(backward.conditions), shells * any(shells))
+        run, gradients, saved, conditions = self.plan.final(self.region, types, exits)
+        shells = [type if isinstance(type, WrapperType) else None for type in gradients.values()]
+        return _Variant(run, tuple(gradients), saved, self._checker(conditions), shells * any(shells))
 
     def _differentiable(self, seeds: Gradients, types: Types, exits: set[Edge]) -> _Variant:
-        need_grad = [edge for edge, tangent in seeds.items() if tangent.requires_grad]
-        trace, reached = trace_backward(self.trace, self.region, types, need_grad, exits)
         edges: Any = tuple(self.edges[position] for position in self.saved_outputs)
-        run = self.compile_trace(trace, Parent(self.region, self.partition, edges))
-        return _Variant(run, reached, range(len(self.saved) + len(edges) + 1), self._checker(trace.conditions))
+        parent = Parent(self.region, self.plan.partition(self.region), edges)
+        need_grad = frozenset(edge for edge, tangent in seeds.items() if tangent.requires_grad)
+        found = self.plan.variants[self.region].differentiable(types, need_grad, exits)
+        self.plan.nested.append(FusedPlan(found.trace, found.variants, parent))
+        run = self.write_call(self.plan.nested[-1], parent)
+        if [*found.tangents.items()] != [*types.items()]:
+            run = _rearranging(run, [*types], found.tangents)
+        saved = range(len(self.saved) + len(edges) + 1)
+        return _Variant(run, found.exits, saved, self._checker(found.trace.conditions))
 
     def _checker(self, conditions: Sequence[Formula]) -> Callable[[Values], bool]:
-        guarded = set(self.trace.conditions)
+        guarded = set(self.plan.trace.conditions)
         return checker(condition for condition in conditions if condition not in guarded)
 
 
-def _with_write_back(graph: Graph, count: int) -> Executable:
-    """The outputs after the first `count` are pairs of an input and its new contents."""
-    step = compile_graph(graph)
-    if len(graph.outputs) == count:
-        return functools.partial(execute, step)
+def _rearranging(run: Executable, given: Sequence[Edge], taken: Any) -> Executable:
+    """Copies tangents into the order and the layouts that a backward from a file takes."""
 
-    def run(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
-        results = execute(step, inputs, sizes)
-        for target, contents in zip(results[count::2], results[count + 1 :: 2], strict=True):
-            target.copy_(contents)
-        return results
+    def rearranging(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+        tangents = dict(zip(given, inputs[-len(given) :], strict=True))
+        for position, (edge, type) in enumerate(taken.items(), -len(given)):
+            type, tangent = evaluate(type, sizes), tangents[edge]
+            inputs[position] = tangent if type_of(tangent) == type else allocate(type).copy_(tangent)
+        return run(inputs, sizes)
 
-    return run
+    return rearranging
 
 
 class CompiledFunction(torch.autograd.Function):

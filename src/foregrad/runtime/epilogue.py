@@ -4,7 +4,7 @@ It writes changed inputs back, gives outputs their history and rebuilds views. E
 generated code, written only where the trace's metadata calls for it, and placed after whatever it depends on.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,32 +15,25 @@ from foregrad.capture.metadata import InputInfo, OutputInfo
 from foregrad.capture.placeholder import ViewCall
 from foregrad.capture.regions import Region, is_leaf
 from foregrad.capture.subclasses import put_together
-from foregrad.capture.trace import Trace
 from foregrad.errors import Unsupported
 from foregrad.ir.printer import Names
-from foregrad.partition import Partition
 from foregrad.runtime import support
-from foregrad.runtime.autograd_node import Parent, RegionRunner, Route, attach
-from foregrad.runtime.executor import Executable, execute
+from foregrad.runtime.autograd_node import RegionRunner, Route, attach
+from foregrad.runtime.lowering import Parent
+from foregrad.runtime.plan import Plan
 from foregrad.runtime.source import SourceWriter
 
 
-def write_call(
-    trace: Trace,
-    forward: Executable,
-    partition: Partition,
-    runners: Mapping[Region, RegionRunner],
-    parent: Parent | None,
-) -> Callable[..., list[Tensor]]:
-    return _Writer(trace, partition, runners, parent).function(forward)
+def write_call(plan: Plan, parent: Parent | None = None) -> Callable[..., list[Tensor]]:
+    """`parent` is the region whose backward the plan's trace is. What that region saved then comes before the inputs,
+    and the values of the symbols are a second argument."""
+    return _Writer(plan, parent).function()
 
 
 class _Writer(SourceWriter):
-    def __init__(
-        self, trace: Trace, partition: Partition, runners: Mapping[Region, RegionRunner], parent: Parent | None
-    ) -> None:
+    def __init__(self, plan: Plan, parent: Parent | None) -> None:
         super().__init__()
-        self.trace, self.partition, self.runners, self.parent = trace, partition, runners, parent
+        self.plan, self.parent, self.trace = plan, parent, (trace := plan.trace)
         self.values = Names()
         self.inputs = {info.input: info for info in trace.metadata.inputs}
         self.done: dict[Any, str] = {}  # the variable for each tensor, finished input and region so far
@@ -48,20 +41,20 @@ class _Writer(SourceWriter):
         # For each edge that some tensor of the caller's has, how to get that tensor.
         self.carriers: dict[Edge | None, Callable[[], str]] = {}
 
-    def function(self, forward: Executable) -> Callable[..., list[Tensor]]:
-        values, graph, parent = self.values, self.partition.forward, self.parent
+    def function(self) -> Callable[..., list[Tensor]]:
+        values, plan, parent = self.values, self.plan, self.parent
         taken = [values[info.input.value] for info in self.trace.metadata.inputs]
         if parent:
             histories = [f"history{position}" for position in range(len(parent.edges))]
             self.carriers |= {edge: name.__str__ for edge, name in zip(parent.edges, histories, strict=True)}
             taken = [*(values[value] for value in parent.partition.saved), *histories, "parent", *taken]
         self.lines.append(f"[{', '.join(taken)}] = inputs")
-        symbols = self.trace.tracer.symbols
+        symbols = self.trace.symbols
         if symbols.in_use and not parent:
             self.read_symbols(symbols.readings if symbols.enabled else {}, taken)
-        arguments = ", ".join(values[value] for value in graph.inputs)
-        results = ", ".join(values[value] for value in graph.outputs)
-        self.lines.append(f"[{results}] = {self.bind(execute)}({self.bind(forward)}, [{arguments}], sizes)")
+        arguments = ", ".join(values[value] for value in plan.inputs)
+        results = ", ".join(values[value] for value in plan.outputs)
+        self.lines.append(f"[{results}] = {self.bind(plan.forward)}([{arguments}], sizes)")
         self._find_carriers()
         # Writes come before anything is saved, since they may advance a version counter that a saved tensor shares.
         changed = [info for info in self.trace.metadata.inputs if info.is_mutated]
@@ -82,7 +75,7 @@ class _Writer(SourceWriter):
         return self.done[key]
 
     def _with_grad(self, enabled: bool, expression: str) -> str:
-        if enabled == self.trace.grad_enabled:
+        if enabled == self.trace.grad_enabled[0]:
             return expression
         return f"{self.bind(_in_grad_mode)}({enabled}, lambda: {expression})"
 
@@ -167,7 +160,7 @@ class _Writer(SourceWriter):
         """Makes the region's autograd node, and gives its anchor."""
         if region in self.done:
             return self.done[region]
-        runner, carriers, anchors = self.runners[region], list[str](), dict[str, int]()
+        runner, carriers, anchors = RegionRunner(self.plan, region, write_call), list[str](), dict[str, int]()
         for edge in region.exits:
             if edge in self.carriers:
                 runner.routes[edge] = Route(len(carriers), by_mail=False)
@@ -181,7 +174,7 @@ class _Writer(SourceWriter):
             carriers.append(self.bind(torch.empty(0, device="cpu", requires_grad=True)))
         runner.carriers = len(carriers)
         outputs = ", ".join(self._memory(info) for info in runner.outputs)
-        saved = ", ".join(self.values[self.partition.saved[value]] for value in runner.saved)
+        saved = ", ".join(self.values[value] for value in runner.saved)
         # A write to a wrapper advances its own version counter, and not those of its parts.
         wrappers = (added for added in self.inputs if any(part.live in runner.saved for part in added.parts))
         watched = ", ".join(self.values[added.value] for added in wrappers)
@@ -199,7 +192,7 @@ class _Writer(SourceWriter):
             return self._attach(self.region_of[edge.node])
         if self.parent and (edge.node in self.parent.region.nodes or edge in self.parent.region.exits):
             return "parent"
-        if is_leaf(edge) and all(edge != added.edge for added in self.trace.tracer.inputs):
+        if is_leaf(edge) and edge not in self.trace.input_edges:
             return None
         raise Unsupported("Under create_graph, a backward uses a tensor that its own forward was not given.")
 

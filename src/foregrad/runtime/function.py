@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +19,14 @@ from foregrad.ir.graph import Source
 from foregrad.runtime import trees
 from foregrad.runtime.guards import Guard, global_state
 from foregrad.runtime.options import Options
+from foregrad.runtime.request import Request, Toolchain
 from foregrad.runtime.support import Miss
 from foregrad.runtime.tangents import is_dual
-from foregrad.runtime.variant import Request, Variant, compile_variant
+from foregrad.runtime.variant import Variant, compile_variant
 
 MAX_VARIANTS = 64
 MAX_MISSES = 8  # variants that one call may start, and give up for its data
+Key = tuple[trees.Tree | None, tuple[Any, ...]]  # the arguments, and the global state
 
 
 class Compiled:
@@ -35,19 +37,19 @@ class Compiled:
         source: Source | None,
         watches_state: bool,
         dynamic: bool | Sequence[Labels] = False,
+        toolchain: Toolchain | None = None,
+        static_count: int = 0,
     ) -> None:
-        """`dynamic` labels the sizes that may vary, for each tensor. If True all may, and so may numbers."""
-        self.dynamic = dynamic
+        """`dynamic` labels the sizes that may vary, for each tensor. If True all may, and so may numbers, except in
+        parameters and in the first `static_count` tensors."""
+        self.dynamic, self.static_count, self.toolchain = dynamic, static_count, toolchain or Toolchain()
         self.function, self.options, self.source, self.watches_state = function, options, source, watches_state
-        self.variants: dict[Hashable, list[Variant]] = {}
+        self.variants: dict[Key, list[Variant]] = {}
         self.has_warned = False
 
     @torch_private.hidden_from_dynamo
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = [item for item in args if isinstance(item, Tensor)]
-        arguments = None
-        if kwargs or len(tensors) != len(args):
-            arguments = trees.flatten((args, kwargs), tensors := [], numbers_vary=self.dynamic is True)
+        arguments, tensors = self.take_apart(args, kwargs)
         key, misses = (arguments, global_state()), 0
         for variant in self.variants.get(key, ()):
             everything = variant.inputs(tensors)
@@ -64,9 +66,18 @@ class Compiled:
         if any(map(torch_private.is_zero_tensor, tensors)):
             real = (tensor.clone() if torch_private.is_zero_tensor(tensor) else tensor for tensor in tensors)
             return self.call(*(trees.unflatten(arguments, real) if arguments else (tuple(real), {})))
-        labels = _every_size(tensors) if self.dynamic is True else self.dynamic or ()
-        request = Request(self.function, arguments, tensors, self.watches_state, self.source, self.options, labels)
-        return self._compile_and_run(key, request, args, kwargs)
+        return self._compile_and_run(key, self.request(arguments, tensors), args, kwargs)
+
+    def take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[trees.Tree | None, list[Tensor]]:
+        tensors = [item for item in args if isinstance(item, Tensor)]
+        if kwargs or len(tensors) != len(args):
+            return trees.flatten((args, kwargs), tensors := [], numbers_vary=self.dynamic is True), tensors
+        return None, tensors
+
+    def request(self, arguments: trees.Tree | None, tensors: list[Tensor]) -> Request:
+        labels = _every_size(tensors, self.static_count) if self.dynamic is True else self.dynamic or ()
+        settings = self.watches_state, self.source, self.options, self.toolchain
+        return Request(self.function, arguments, tensors, *settings, labels)
 
     def _run(self, variant: Variant, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if variant.run is None:
@@ -78,8 +89,8 @@ class Compiled:
         results = variant.run(tensors)
         return tuple(results) if variant.results is None else trees.unflatten(variant.results, iter(results))
 
-    def _compile_and_run(self, key: Hashable, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        reason = self._obstacle(request.tensors)
+    def _compile_and_run(self, key: Key, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        reason = self.obstacle(request.tensors) or self._exhaustion()
         if reason:
             return self._fall_back(reason, args, kwargs)
         guard = Guard(request.tensors)
@@ -100,7 +111,7 @@ class Compiled:
         problem = "needs numbers that depend on its data to stay the same, and they keep changing."
         return DataDependentError(at_line(self.source, problem, "Use torch.where, or pad to a fixed size."))
 
-    def _obstacle(self, tensors: list[Tensor]) -> Unsupported | None:
+    def obstacle(self, tensors: list[Tensor]) -> Unsupported | None:
         if torch_private.in_func_transform():
             return self._refusal(
                 "is called inside a torch.func transform.", "Compile the transformed function instead."
@@ -109,10 +120,13 @@ class Compiled:
             return self._refusal("is called under a TorchDispatchMode, which must see every operator.")
         if kind := next(filter(None, map(unsupported_kind, tensors)), None):
             return self._refusal(f"is given {kind}, which cannot be compiled.")
-        if sum(map(len, self.variants.values())) >= MAX_VARIANTS:
-            problem = f"has been compiled {MAX_VARIANTS} times, for different shapes or constants."
-            return self._refusal(problem, "Pass dynamic=True, or pad to a few shapes.")
         return None
+
+    def _exhaustion(self) -> Unsupported | None:
+        if sum(map(len, self.variants.values())) < MAX_VARIANTS:
+            return None
+        problem = f"has been compiled {MAX_VARIANTS} times, for different shapes or constants."
+        return self._refusal(problem, "Pass dynamic=True, or pad to a few shapes.")
 
     def _refusal(self, problem: str, remedy: str = "") -> Unsupported:
         return Unsupported(at_line(self.source, problem, remedy))
@@ -127,10 +141,11 @@ class Compiled:
         return result
 
 
-def _every_size(tensors: list[Tensor]) -> list[Labels]:
+def _every_size(tensors: list[Tensor], static_count: int) -> list[Labels]:
     """A label of its own for each size but a parameter's. torch needs those after a ragged one to be constants."""
+    is_static = [position < static_count or isinstance(tensor, Parameter) for position, tensor in enumerate(tensors)]
     return [
-        [None if isinstance(tensor, Parameter) or (tensor.is_nested and dim) else object() for dim in range(part.dim())]
-        for tensor in tensors
+        [None if is_static[position] or (tensor.is_nested and dim) else object() for dim in range(part.dim())]
+        for position, tensor in enumerate(tensors)
         for part in with_parts([tensor])
     ]

@@ -1,6 +1,6 @@
 """Checks, on each call, what a variant assumed about its tensors."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,22 +10,28 @@ from foregrad import torch_private
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.capture.trace import Trace
 from foregrad.errors import Unsupported
+from foregrad.ir.sizes import Formula
 from foregrad.runtime.aliasing import Overlap, OverlapFinder
 from foregrad.runtime.source import SourceWriter
 from foregrad.runtime.wrappers import Deduplicate, first_positions
 
 
-def global_state() -> Hashable:
-    """The modes that change what a function traces to."""
+def global_state() -> tuple[Any, ...]:
+    """The modes that change what a function traces to. `numeric_modes` reads the first three."""
     return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
         torch_private.any_autocast() and (_autocast("cpu"), _autocast("cuda")),
         torch_private.function_mode_count() and torch.get_default_device(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
         torch_private.dispatch_mode_count(),
         torch_private.in_func_transform(),
     )
+
+
+def numeric_modes(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The default dtype, the autocast dtypes of the CPU and of CUDA, and the default device."""
+    return state[0], *(state[1] or (None, None)), state[2] or torch.device("cpu")
 
 
 def _autocast(device: str) -> torch.dtype | None:
@@ -53,14 +59,17 @@ class Guard:
         self.places = {
             position: _place(tensors[position]) for position in inputs if inputs[position].input.reads_position
         }
-        if trace.conditions:
-            writer = SourceWriter()
-            writer.read_symbols(trace.tracer.symbols.readings, [f"inputs[{position}]" for position in inputs])
-            writer.lines.append(f"return {' and '.join(map(str, trace.conditions))}")
-            self.sizes_fit = writer.define("guard")
         if written := {index for index, info in enumerate(inputs.values()) if info.is_written}:
             self.find_overlaps = OverlapFinder([types[position] for position in inputs], written, bool(trace.regions))
             self.overlaps = self.find_overlaps(self.unique.inputs(tensors))
+
+    def assume(self, trace: Trace, others: Sequence[Formula]) -> None:
+        """Adds the trace's conditions, and others on its symbols."""
+        if conditions := (*trace.conditions, *others):
+            writer = SourceWriter()
+            writer.read_symbols(trace.symbols.readings, [f"inputs[{position}]" for position in self.unique.kept])
+            writer.lines.append(f"return {' and '.join(map(str, conditions))}")
+            self.sizes_fit = writer.define("guard")
 
     def __call__(self, tensors: Sequence[Tensor]) -> bool:
         if not self.types_match(*tensors) or [tensor.is_leaf for tensor in tensors] != self.leaves:

@@ -5,13 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, shell_of
+from foregrad.capture.variants import Variants
 from foregrad.ir.sizes import Values, evaluate, is_symbolic
 from foregrad.ir.types import Shape, TensorType, dense_strides
 from foregrad.runtime.source import SourceWriter
-from foregrad.symbolic import from_torch
 from foregrad.tensor_types import type_of, without_broadcast
 
 
@@ -28,7 +27,8 @@ def layout_guard(tensors: Sequence[Tensor], types: Sequence[TensorType]) -> Call
 class TangentLayouts:
     """Tells apart the tangents that need different variants of a backward."""
 
-    def __init__(self, likely: Types) -> None:
+    def __init__(self, variants: Variants) -> None:
+        self.variants, likely = variants, variants.finals[0].tangents if variants.finals else {}
         self.part_shapes = [
             part.shape for type in likely.values() if isinstance(type, WrapperType) for part in type.parts
         ]
@@ -46,7 +46,7 @@ class TangentLayouts:
     def type_of(self, edge: Edge, tangent: Tensor, sizes: Values) -> TensorType | WrapperType:
         shell, types = shell_of(tangent), [*map(type_of, parts_of(tangent))]
         if sizes is not None:
-            shapes = [] if tangent.is_nested else [from_torch(tuple(torch_private.gradient_shape(*edge)))]
+            shapes = [] if tangent.is_nested else [self.variants.tangent_shape(edge)]
             types = [_in_symbols(type, [*shapes, *self.part_shapes], sizes) for type in types]
         return WrapperType(shell, tuple(types)) if shell else types[0]
 

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 class SourceWriter:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.scope: dict[str, Any] = {**sizes.FUNCTIONS, "evaluate": sizes.evaluate}
+        self.constants: dict[str, Any] = {}
         self._bound: dict[int, str] = {}
 
     def bind(self, item: Any) -> str:
@@ -22,7 +22,7 @@ class SourceWriter:
             return f"({item})"
         if id(item) not in self._bound:
             self._bound[id(item)] = f"c{len(self._bound)}"
-            self.scope[self._bound[id(item)]] = item
+            self.constants[self._bound[id(item)]] = item
         return f"evaluate({self._bound[id(item)]}, sizes)" if sizes.is_symbolic(item) else self._bound[id(item)]
 
     def read_symbols(self, readings: Mapping[str, Reading], tensors: Sequence[str]) -> None:
@@ -31,8 +31,14 @@ class SourceWriter:
             self.lines.append(f"{name} = {tensors[position]}.{method}({'' if dim is None else dim})")
 
     def define(self, name: str) -> Callable[..., Any]:
-        source = "\n    ".join([f"def {name}(inputs, sizes=None):", *self.lines])
-        source = sizes.SYMBOL.sub(r"sizes['\g<0>']", source)
-        log.debug("%s", source)
-        exec(compile(source, f"<foregrad {name}>", "exec"), self.scope)
-        return self.scope.pop(name)
+        return define(name, self.lines, self.constants)
+
+
+def define(name: str, lines: Sequence[str], scope: dict[str, Any]) -> Callable[..., Any]:
+    """`scope` becomes the function's globals."""
+    source = "\n    ".join([f"def {name}(inputs, sizes=None):", *lines])
+    source = sizes.SYMBOL.sub(r"sizes['\g<0>']", source)
+    log.debug("%s", source)
+    scope |= {**sizes.FUNCTIONS, "evaluate": sizes.evaluate}
+    exec(compile(source, f"<foregrad {name}>", "exec"), scope)
+    return scope.pop(name)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -38,6 +38,12 @@ class _Cell:
 class Slot(NamedTuple):
     table: Any
     key: str
+
+    @property
+    def identity(self) -> tuple[int, str]:
+        """Equal for two slots that are the same place."""
+        is_own = not self.key and isinstance(self.table, dict)  # made for a tensor whose place is unknown
+        return id(self.table[""] if is_own else getattr(self.table, "cell", self.table)), self.key
 
 
 class State:
@@ -127,6 +133,32 @@ class State:
     def settle(self) -> None:
         self.before, self.tables = [], []
         self.expected = self._fingerprint()
+
+    @staticmethod
+    def restored(
+        modules: Sequence[tuple[nn.Module, bool]], sources: list[Slot], assigned: Sequence[tuple[Slot, bool]]
+    ) -> "State":
+        """From what `flags` and `assignments` gave."""
+        state = State()
+        for module, _ in modules:
+            state._watch_module(module)
+        state.sources, state.assigned = sources, [slot for slot, _ in assigned]
+        state.settle()
+        state.expected = ([flag for _, flag in modules], *state.expected[1:3], [held for _, held in assigned])
+        return state
+
+    def flags(self) -> list[tuple[nn.Module, bool]]:
+        """Each module, and the training flag that it must have."""
+        return [*zip(self.modules.values(), self.expected[0], strict=True)]
+
+    def assignments(self) -> list[tuple[Slot, bool]]:
+        """Each slot that a call assigns, and whether it must hold a tensor before."""
+        return [*zip(self.assigned, self.expected[3], strict=True)]
+
+    @property
+    def is_current(self) -> bool:
+        """Its modules still have the children and hooks that it was traced with."""
+        return self._fingerprint()[1:3] == self.expected[1:3]
 
     def _fingerprint(self) -> Any:
         return (

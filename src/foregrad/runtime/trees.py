@@ -16,9 +16,14 @@ from foregrad.symbolic import SYMBOLIC, from_torch
 
 MAX_OBJECT_DEPTH = 4  # plain objects nested deeper, as in a cycle, are known only by identity
 _IMMUTABLE = (type(None), bool, int, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.layout)
-_TENSOR = "tensor"
-_NUMBER = "number"  # one that may change from call to call. It travels as a tensor.
 _NUMBER_DTYPES = {int: torch.int64, float: torch.float64}
+
+
+class Hole(enum.Enum):
+    """Stands where `flatten` takes something out."""
+
+    TENSOR = enum.auto()
+    NUMBER = enum.auto()  # one that may change from call to call. It travels as a tensor.
 
 
 class Literal:
@@ -57,30 +62,28 @@ class Tree(NamedTuple):
     """A structure without its tensors."""
 
     spec: Any
-    leaves: tuple[
-        Any, ...
-    ]  # _TENSOR, _NUMBER, a Literal, or a plain object as its class and the Tree of its attributes
+    leaves: tuple[Any, ...]  # a Hole, a Literal, or a plain object as its class and the Tree of its attributes
 
     def without_numbers(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Of the tensors that were taken out, those that were tensors before."""
-        return [tensor for tensor, leaf in zip(tensors, self._slots(), strict=True) if leaf is _TENSOR]
+        holes = (leaf for leaf in self._walk() if isinstance(leaf, Hole))
+        return [tensor for tensor, hole in zip(tensors, holes, strict=True) if hole is Hole.TENSOR]
 
-    def _slots(self) -> Iterator[str]:
+    def _walk(self) -> Iterator[Any]:
         for leaf in self.leaves:
-            if not isinstance(leaf, Literal):
-                yield from [leaf] if isinstance(leaf, str) else leaf[1]._slots()
+            yield from leaf[1]._walk() if isinstance(leaf, tuple) else [leaf]
+
+    def flat_leaves(self) -> Iterator[Literal | None]:
+        """None stands for each of the tensors."""
+        return (leaf if isinstance(leaf, Literal) else None for leaf in self._walk())
 
     @property
     def is_tuple_of_tensors(self) -> bool:
         plain = torch_private.tree_flatten((0,) * len(self.leaves))[1]
-        return self.spec == plain and all(leaf is _TENSOR for leaf in self.leaves)
+        return self.spec == plain and all(leaf is Hole.TENSOR for leaf in self.leaves)
 
     def literals(self) -> Iterator[Literal]:
-        for leaf in self.leaves:
-            if isinstance(leaf, Literal):
-                yield leaf
-            elif not isinstance(leaf, str):
-                yield from leaf[1].literals()
+        return filter(None, self.flat_leaves())
 
 
 def flatten(item: Any, tensors: list[Tensor], numbers_vary: bool = False, depth: int = 0) -> Tree:
@@ -90,32 +93,35 @@ def flatten(item: Any, tensors: list[Tensor], numbers_vary: bool = False, depth:
     for leaf in found:
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
-            leaves.append(_TENSOR)
+            leaves.append(Hole.TENSOR)
+        elif isinstance(leaf, Hole):
+            leaves.append(leaf)
         elif isinstance(leaf, torch.SymBool):
             leaves.append(Literal(bool(leaf)))
         elif isinstance(leaf, SYMBOLIC) or (numbers_vary and _fits_tensor(leaf)):
             tensors.append(as_tensor(leaf))
-            leaves.append(_NUMBER)
+            leaves.append(Hole.NUMBER)
         elif isinstance(leaf, torch.Size):
             leaves.append((torch.Size, flatten(tuple(leaf), tensors, numbers_vary)))
-        elif depth < MAX_OBJECT_DEPTH and _is_plain_object(leaf):
+        elif depth < MAX_OBJECT_DEPTH and is_plain_object(leaf):
             leaves.append((type(leaf), flatten(vars(leaf), tensors, depth=depth + 1)))
         else:
             leaves.append(Literal(leaf))
     return Tree(spec, tuple(leaves))
 
 
-def unflatten(tree: Tree, tensors: Iterator[Tensor]) -> Any:
+def unflatten(tree: Tree, tensors: Iterator[Tensor] | None) -> Any:
+    """With no tensors, the holes stay."""
     leaves: list[Any] = []
     for leaf in tree.leaves:
-        if leaf is _TENSOR:
-            leaves.append(next(tensors))
-        elif leaf is _NUMBER:
-            leaves.append(disguised(next(tensors).item()))
+        if type(leaf) is Hole and tensors is None:
+            leaves.append(leaf)
+        elif type(leaf) is Hole and tensors:
+            leaves.append(next(tensors) if leaf is Hole.TENSOR else disguised(next(tensors).item()))
         elif isinstance(leaf, Literal):
             leaves.append(leaf.value)
         elif leaf[0] is torch.Size:
-            leaves.append(torch.Size(unflatten(leaf[1], tensors)))
+            leaves.append((torch.Size if tensors else tuple)(unflatten(leaf[1], tensors)))
         else:
             leaves.append(leaf[0].__new__(leaf[0]))
             vars(leaves[-1]).update(unflatten(leaf[1], tensors))
@@ -130,7 +136,7 @@ def _fits_tensor(item: Any) -> bool:
     return type(item) is float or (type(item) is int and abs(item) < 2**63)
 
 
-def _is_plain_object(item: Any) -> bool:
+def is_plain_object(item: Any) -> bool:
     """Such as a dataclass: all that it holds is in its `__dict__`."""
     if type(item) is SimpleNamespace:
         return True

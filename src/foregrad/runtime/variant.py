@@ -1,37 +1,31 @@
-"""Traces and compiles one call of a function."""
+"""A variant: the compiled form of a function for one kind of call."""
 
-import contextlib
-import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.lifting import Lifting
-from foregrad.capture.numbers import take_back_numbers
 from foregrad.capture.subclasses import Shell, shell_of, with_parts
-from foregrad.capture.symbols import Labels, Symbols
-from foregrad.capture.trace import Trace, trace
-from foregrad.capture.tracer import Tracer
-from foregrad.errors import CompilerMissing, Unsupported, at_line
-from foregrad.ir.graph import Source
+from foregrad.capture.symbols import Symbols
+from foregrad.capture.trace import Trace
+from foregrad.errors import CompilerMissing, Unsupported
 from foregrad.ir.sizes import Undecided
 from foregrad.native.compiler import find_compiler
 from foregrad.runtime import trees
-from foregrad.runtime.executor import interpret
+from foregrad.runtime.epilogue import write_call
 from foregrad.runtime.guards import Guard
-from foregrad.runtime.options import Options
-from foregrad.runtime.program import Flat, compile_trace
+from foregrad.runtime.plan import Plan
+from foregrad.runtime.request import Capture, Request, capture
 from foregrad.runtime.state import State
 from foregrad.runtime.support import Miss
-from foregrad.runtime.wrappers import Deduplicate, SyntheticBases
+from foregrad.runtime.wrappers import Flat
 
-MAX_TRACES = 4
 log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -41,6 +35,7 @@ class Variant:
     run: Flat | None  # None if such calls run eagerly
     results: trees.Tree | None = None  # None if they are a tuple of tensors
     shells: Sequence[Shell | None] = ()  # for each tensor, if any is a wrapper
+    made_from: tuple[Capture, Plan] | None = None
 
     def inputs(self, arguments: list[Tensor]) -> list[Tensor] | None:
         """All the tensors that it takes, or None if it was compiled for other Python state."""
@@ -53,136 +48,46 @@ class Variant:
         return with_parts(arguments) if [*map(shell_of, arguments)] == self.shells else None
 
 
-@dataclass(frozen=True)
-class Request:
-    function: Callable[..., Any]
-    arguments: trees.Tree | None  # None if they are all positional tensors
-    tensors: list[Tensor]
-    watches_state: bool  # Dynamo has already made the state into arguments and guards
-    caller: Source | None
-    options: Options
-    labels: Sequence[Labels]  # for each tensor and each part of one, if any size may vary
-
-
 def compile_variant(request: Request) -> Variant:
-    find_compiler()  # a backward is built when it is first needed, which is too late to fall back
+    if not request.toolchain.for_fx:
+        find_compiler()  # a backward is built when it is first needed, which is too late to fall back
+    return with_capture(request, lambda captured: assemble(captured, request.toolchain.plan(captured)))
+
+
+def with_capture(request: Request, finish: Callable[[Capture], Result]) -> Result:
+    """If symbols are in the way of tracing or of `finish`, both are tried again without any."""
     symbols = Symbols(has_integers=any(label is not None for labels in request.labels for label in labels))
     try:
-        return _compile_or_undo(request, symbols)
+        return _finish_or_undo(capture(request, symbols), finish)
     except (Unsupported, Undecided) as error:
         if not symbols.in_use or isinstance(error, CompilerMissing):
             raise
         log.info("Compiling for today's sizes alone. %s", error, exc_info=error.__cause__)
-    return _compile_or_undo(request, Symbols(enabled=False))
+    return _finish_or_undo(capture(request, Symbols(enabled=False)), finish)
 
 
-def _compile_or_undo(request: Request, symbols: Symbols) -> Variant:
-    state = State()
+def _finish_or_undo(captured: Capture, finish: Callable[[Capture], Result]) -> Result:
     try:
-        return _compile(request, state, symbols)
+        result = finish(captured)
     except BaseException:
-        state.undo()
+        if captured.state:
+            captured.state.undo()
         raise
-
-
-def _compile(request: Request, state: State, symbols: Symbols) -> Variant:
-    traced, results = _settled_trace(request, state, symbols)
-    # Only now is it known which other tensors the function reaches, and which ones it writes.
-    tracer = traced.tracer
-    given = [*request.tensors, *state.locate(real for real in tracer.reals or () if id(real) in tracer.reached)]
-    tensors, shells = with_parts(given), [*map(shell_of, given)]
-    if [*map(id, Deduplicate(tensors).inputs(tensors))] != [*map(id, tracer.reals or ())]:
-        raise Unsupported(at_line(request.caller, "changes which tensors a subclass among its inputs holds."))
-    unique, guard = Deduplicate(tensors), Guard(tensors, traced)
-    bases = SyntheticBases(unique.inputs(tensors), guard.overlaps)
-    if guard.overlaps:
-        if any(shells):
-            raise Unsupported(
-                at_line(request.caller, "takes a subclass, and writes to an input that overlaps another.")
-            )
-        if symbols.enabled and symbols.in_use:
-            raise Undecided("how inputs overlap")
-        state.undo()
-        traced, results = _trace(request, state, Symbols(enabled=False), tensors, [unique, bases])
-    if traced.regions and torch.is_inference_mode_enabled():
-        raise Unsupported(at_line(request.caller, "turns grad mode on inside inference mode."))
-    run = state.after(unique.after(bases.after(_setting_grad_mode(_rewinding(compile_trace(traced), traced), traced))))
-    traced.tracer.forget_reals()
-    state.settle()
-    is_stateful = request.watches_state or state.sources
-    return Variant(
-        state if is_stateful else None,
-        guard,
-        run,
-        None if results.is_tuple_of_tensors else results,
-        shells * any(shells),
-    )
-
-
-def _settled_trace(request: Request, state: State, symbols: Symbols) -> tuple[Trace, trees.Tree]:
-    """Traces again while that shows symbols to be needless."""
-    attempt = functools.partial(_trace, request, state, symbols, request.tensors, [Deduplicate(request.tensors)])
-    for _ in range(MAX_TRACES - 1):
-        try:
-            traced = attempt()
-            if not symbols.has_learnt:
-                return traced
-        except Unsupported:
-            if not symbols.has_learnt:
-                raise
-        state.undo()
-    return attempt()
-
-
-def _trace(
-    request: Request,
-    state: State,
-    symbols: Symbols,
-    known: Sequence[Tensor],
-    wrappers: Sequence[Deduplicate | SyntheticBases],
-) -> tuple[Trace, trees.Tree]:
-    """`known` are the tensors that the function takes, starting with its arguments. It may reach more."""
-    symbols.start_trace()
-    labels = dict(zip(map(id, with_parts(request.tensors)), request.labels, strict=False))
-    tracer, result_trees = Tracer(symbols, labels, interpret, request.options.random == "fused"), []
-
-    def flat(placeholders: list[Any]) -> list[Tensor]:
-        tracer.lifted |= {id(real): placeholder for real, placeholder in zip(known, placeholders, strict=True)}
-        tracer.reached.clear()
-        results: list[Tensor] = []
-        result_trees.append(trees.flatten(_call(request, state, tracer, placeholders[: len(request.tensors)]), results))
-        if request.watches_state and take_back_numbers(symbols):
-            raise tracer.refuse_reading("to store the value of a tensor")
-        for literal in result_trees[0].literals():
-            if literal.may_hide_tensors:
-                problem = f"returns a {type(literal.value).__name__}, which cannot be rebuilt on each call."
-                raise Unsupported(at_line(request.caller, problem, "Return tensors, or plain containers of them."))
-        return results + state.take_assignments()
-
-    function: Flat = flat
-    inputs = known
-    for wrapper in wrappers:
-        function, inputs = wrapper.before(function), wrapper.inputs(inputs)
-    return trace(tracer, lambda: function([*map(tracer.lift, inputs)]), request.caller), result_trees[0]
-
-
-def _call(request: Request, state: State, tracer: Tracer, placeholders: list[Tensor]) -> Any:
-    tree = request.arguments or trees.flatten((tuple(placeholders), {}), [])
-    args, kwargs = trees.unflatten(tree, iter(placeholders))
-    before = _contents((args, kwargs))
-    roots = [request.function, *(literal.value for literal in tree.literals())]
-    with state.watching(roots) if request.watches_state else contextlib.nullcontext(), Lifting(tracer):
-        call = functools.partial(request.function, *args, **kwargs)
-        result = torch_private.without_dynamo(call) if request.watches_state else call()
-    if _contents((args, kwargs)) != before:
-        raise Unsupported(at_line(request.caller, "changes a list, dict or object among its arguments."))
+    if captured.state:
+        captured.state.settle()
+    if captured.trace.tracer:
+        captured.trace.tracer.forget_reals()
     return result
 
 
-def _contents(arguments: Any) -> Any:
-    tensors: list[Tensor] = []
-    tree = trees.flatten(arguments, tensors)
-    return tree, [*map(id, tree.without_numbers(tensors))]
+def assemble(captured: Capture, plan: Plan) -> Variant:
+    traced, state, guard, results = captured.trace, captured.state, captured.guard, captured.results
+    guard.assume(traced, plan.conditions)
+    run = guard.unique.after(captured.bases.after(_setting_grad_mode(_rewinding(write_call(plan), traced), traced)))
+    run = state.after(run) if state else run
+    return Variant(
+        state, guard, run, None if results.is_tuple_of_tensors else results, captured.shells, (captured, plan)
+    )
 
 
 def _rewinding(compiled: Flat, traced: Trace) -> Flat:
@@ -196,16 +101,17 @@ def _rewinding(compiled: Flat, traced: Trace) -> Flat:
             torch.default_generator.set_state(state)
             raise
 
-    return rewinding if traced.tracer.symbols.measured and traced.tracer.draws.nodes else compiled
+    may_draw = any(node.ordered and node.results for node in traced.forward.nodes)
+    return rewinding if traced.symbols.measured and may_draw else compiled
 
 
 def _setting_grad_mode(compiled: Flat, traced: Trace) -> Flat:
     """A function may leave grad mode changed, as a graph does that Dynamo cut inside `no_grad`."""
-    final = traced.tracer.leaves_grad_enabled
+    initial, final = traced.grad_enabled
 
     def setting(tensors: list[Tensor]) -> list[Tensor]:
         results = compiled(tensors)
         torch_private.set_grad_enabled(final)
         return results
 
-    return compiled if final == traced.grad_enabled else setting
+    return compiled if final == initial else setting

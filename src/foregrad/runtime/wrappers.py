@@ -4,7 +4,7 @@
 `after` adapts the compiled inner function back. A wrapper with nothing to do returns the function that it was given.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor
 from foregrad.errors import Unsupported
 from foregrad.runtime import support
 from foregrad.runtime.aliasing import Overlap
-from foregrad.runtime.program import Flat
 from foregrad.tensor_types import type_of
+
+Flat = Callable[[list[Tensor]], list[Tensor]]
 
 
 def first_positions(tensors: Sequence[Tensor]) -> list[int]:

@@ -1,41 +1,28 @@
-"""Compiles a trace into a callable from a list of tensors to a list of tensors."""
+"""Decomposes a trace's graphs, and joins them for the partitioner."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-from torch import Tensor
-
+from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.trace import Trace
 from foregrad.codegen.decompose import decompose
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Value, free_values
 from foregrad.ir.verify import checked
-from foregrad.partition import Joint, Partition, backward_graph, min_cut_partition
-from foregrad.runtime.autograd_node import Parent, RegionRunner
-from foregrad.runtime.epilogue import write_call
-from foregrad.runtime.executor import compile_graph
-
-Flat = Callable[[list[Tensor]], list[Tensor]]
+from foregrad.partition import Joint, Partition, backward_graph
 
 
-def compile_trace(trace: Trace, parent: Parent | None = None) -> Callable[..., list[Tensor]]:
-    """`parent` is the region whose backward this trace is. What that region saved then comes before the inputs, and
-    the values of the symbols are a second argument."""
-    backwards = {region: decompose(backward.graph) for region, backward in trace.backwards.items()}
-    joint = _joint(trace, backwards, parent)
-    partition = min_cut_partition(joint)
-    runners = {}
-    for region in trace.regions:
-        share = _share(partition, backwards.get(region), joint)
-        runners[region] = RegionRunner(trace, region, share, joint.held, backwards.get(region), compile_trace)
-    positions = {value: position for position, value in enumerate(partition.forward.outputs)}
-    written = (info for info in trace.metadata.inputs if not (info.history or info.restrides or info.rebound))
-    updates = {positions[info.data]: info.input.value for info in written if info.data}
-    return write_call(trace, compile_graph(partition.forward, updates), partition, runners, parent)
+@dataclass(frozen=True)
+class Parent:
+    """A differentiable backward gets the saved values, a saved output for each of `edges`, and the anchor."""
+
+    region: Region
+    partition: Partition
+    edges: tuple[Edge, ...]
 
 
-def _joint(trace: Trace, backwards: Mapping[Region, Graph], parent: Parent | None) -> Joint:
+def join(trace: Trace, backwards: Mapping[Region, Graph], parent: Parent | None) -> Joint:
     inputs = [info.input for info in trace.metadata.inputs]
     given = [added.value for added in inputs]
     written = [added.live for added in inputs if added.live is not added.value]
@@ -65,7 +52,7 @@ def _saved_by_eager(trace: Trace, forward: Graph) -> set[Value]:
     return saved.difference(info.input.value for info in trace.metadata.inputs if info.changes_contents_or_layout)
 
 
-def _share(partition: Partition, backward: Graph | None, joint: Joint) -> Partition:
+def share(partition: Partition, backward: Graph | None, joint: Joint) -> Partition:
     """The partition with only the saved values that one region's backward needs."""
     needed: tuple[Value, ...] = ()
     if backward:

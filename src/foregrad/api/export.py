@@ -1,0 +1,306 @@
+"""Exports a module or a function as one functional FX graph, with what PyTorch's entry points of these names give."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from foregrad import descriptors as d
+from foregrad import torch_private
+from foregrad.api.stages import Captured, aot_compile
+from foregrad.api.toolchains import Partitioner
+from foregrad.capture.subclasses import is_wrapper
+from foregrad.errors import ForegradError, at_line
+from foregrad.interop.partitioners import effects_of, extract, outputs_of
+from foregrad.interop.plan import Compiler
+from foregrad.interop.recorder import Decompositions
+from foregrad.interop.signature import named_state
+from foregrad.runtime.support import KeepHistory
+
+
+@dataclass
+class BackwardSignature:
+    gradients_to_parameters: dict[str, str]
+    gradients_to_user_inputs: dict[str, str]
+    loss_output: str
+
+
+@dataclass
+class GraphSignature:
+    """The graph takes parameters, buffers and user inputs, and returns new contents, user outputs and gradients."""
+
+    parameters: list[str]
+    buffers: list[str]
+    user_inputs: list[str]
+    user_outputs: list[str]
+    inputs_to_parameters: dict[str, str]
+    inputs_to_buffers: dict[str, str]
+    buffers_to_mutate: dict[str, str]
+    parameters_to_mutate: dict[str, str]
+    user_inputs_to_mutate: dict[str, str]
+    in_spec: Any
+    out_spec: Any
+    backward_signature: BackwardSignature | None
+    input_tokens: list[str] = field(default_factory=list)  # effects keep their order without any
+    output_tokens: list[str] = field(default_factory=list)
+
+
+class JointWithDescriptors(Captured):
+    """A captured call of a module, as a function of its parameters, its buffers and then its arguments."""
+
+    def __init__(
+        self,
+        module: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        decompositions: Decompositions | None,
+        keeps_mutations: bool = False,
+        dynamic: bool = False,
+    ) -> None:
+        if isinstance(args, Tensor):
+            raise TypeError("The arguments must be given in a tuple, as in (x,).")
+        state = named_state(module) if isinstance(module, nn.Module) else []
+        names = [vars(desc)["target"] for desc, _ in state]
+        self.params_spec = [name for name, (desc, _) in zip(names, state, strict=True) if desc.is_param()]
+        self.buffers_spec = names[len(self.params_spec) :]
+        self._names = _argument_names(module, args, kwargs or {})
+
+        def functional(*flat: Any, **keywords: Any) -> Any:
+            if not isinstance(module, nn.Module):
+                return module(*flat, **keywords)
+            given = dict(zip(names, flat, strict=False))
+            results = torch.func.functional_call(module, given, flat[len(names) :], keywords, tie_weights=False)
+            for before, after in zip(flat, given.values(), strict=False):
+                if after is not before:  # the module assigned to a buffer
+                    before.copy_(after)
+            return results
+
+        with torch_private.outside_fake_mode():
+            tied: dict[int, Tensor] = {}
+            flat = [tied.setdefault(id(tensor), _stand_in(tensor)) for _, tensor in state]
+            args, kwargs = torch_private.map_tensors(_stand_in, (tuple(args), dict(kwargs or {})))
+            leading = [desc for desc, _ in state]
+            super().__init__(
+                functional, (*flat, *args), kwargs, decompositions, keeps_mutations, dynamic, leading, module
+            )
+        self.in_spec = torch_private.tree_flatten(([*flat, *args], kwargs))[1]
+        self.out_spec = self._capture.results.spec
+        self._flat = (*flat, *args), kwargs
+
+    def _name_of(self, desc: Any) -> str:
+        return self._names[desc.idx] if isinstance(desc, d.PlainAOTInput) else getattr(desc, "target", desc.expr())
+
+    def _forbid(self, is_forbidden: Callable[[Any], Any], problem: str, remedy: str) -> None:
+        for metadata in filter(is_forbidden, self.inputs):
+            added = self._changes[metadata.desc].input
+            source = (metadata.mutates_metadata and added.restrided_at) or added.written_at or self._source
+            raise ForegradError(at_line(source, problem.format(repr(self._name_of(metadata.desc))), remedy))
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    """A real tensor that overlaps no other, so that the graph holds for any inputs. Its memory is seldom touched."""
+    if is_wrapper(tensor) or tensor.layout != torch.strided:
+        return tensor
+    blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    if not torch_private.is_fake(tensor) and tensor.numel() == 1:  # a trace may read it
+        blank.copy_(tensor.detach())
+    is_leaf = isinstance(tensor, nn.Parameter) or not tensor.requires_grad
+    # A later call may pass a tensor with a history, which may be written to.
+    return blank.requires_grad_(tensor.requires_grad) if is_leaf else _with_history(blank)
+
+
+def _with_history(blank: Tensor) -> Tensor:
+    with torch.enable_grad():
+        return KeepHistory.apply(blank.requires_grad_())
+
+
+def _argument_names(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+    """One for each flat argument."""
+    named: list[str] = []
+    with contextlib.suppress(ValueError):  # a built-in may have no signature
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        named = [own.name for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
+    named = [*named, *(f"args[{position}]" for position in range(len(named), len(args)))]
+    return [
+        name + torch_private.key_text(path)
+        for name, item in (*zip(named, args, strict=False), *kwargs.items())
+        for path, _ in torch_private.tree_flatten_with_path(item)[0]
+    ]
+
+
+def aot_export_joint_with_descriptors(
+    stack: contextlib.ExitStack,
+    mod: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    decompositions: Decompositions | None = None,
+    keep_inference_input_mutations: bool = False,
+) -> JointWithDescriptors:
+    """Captures the joint graph, whose inputs and outputs carry `meta["desc"]`. Nothing is left open on `stack`."""
+    return JointWithDescriptors(mod, args, kwargs, decompositions, keep_inference_input_mutations)
+
+
+def aot_compile_joint_with_descriptors(
+    jd: JointWithDescriptors,
+    *,
+    partition_fn: Partitioner | None = None,
+    fw_compiler: Compiler | None = None,
+    bw_compiler: Compiler | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compiles `jd.graph_module` as it now stands. The result takes the parameters, the buffers and the arguments."""
+    compiled, order = aot_compile(jd, fw_compiler, bw_compiler, partition_fn, options=options), jd._flat[1]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return compiled(*args, **{name: kwargs[name] for name in order if name in kwargs} | kwargs)
+
+    return torch_private.hidden_from_dynamo(call)
+
+
+def aot_export_joint_simple(
+    func: Callable[..., Any],
+    args: Sequence[Any],
+    *,
+    trace_joint: bool,
+    num_params_buffers: int = 0,
+    decompositions: Decompositions | None = None,
+) -> fx.GraphModule:
+    """The graph of a function from flat tensors to flat fresh tensors. A joint one takes `primals, tangents`."""
+    with torch.set_grad_enabled(trace_joint and torch.is_grad_enabled()):
+        joint = JointWithDescriptors(func, args, None, decompositions)
+    remedy = "Use aot_export_module or aot_export_joint_with_descriptors."
+    problem = "changes the input {}, which aot_export_joint_simple does not allow."
+    joint._forbid(lambda own: own.mutates_data or own.mutates_metadata, problem, remedy)
+    if alias := next((own for own in joint.outputs if own.base), None):
+        problem = f"returns an alias of an input or of another output, as output {alias.desc.idx}."
+        raise ForegradError(at_line(joint._source, problem, f"Clone it. {remedy}"))
+    if not (_is_flat(joint.out_spec) and _is_flat(torch_private.tree_flatten(tuple(args))[1])):
+        raise ForegradError(
+            at_line(joint._source, "must take flat arguments, and return a flat tuple or list.", remedy)
+        )
+    return joint.graph_module
+
+
+def _is_flat(spec: Any) -> bool:
+    return spec.num_nodes == spec.num_leaves + 1
+
+
+def aot_export_module(
+    mod: nn.Module,
+    args: Sequence[Any],
+    *,
+    decompositions: Decompositions | None = None,
+    trace_joint: bool,
+    output_loss_index: int | None = None,
+    pre_dispatch: bool = False,
+    dynamic_shapes: bool | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> tuple[fx.GraphModule, GraphSignature]:
+    """With `trace_joint`, the graph also returns the gradients of the scalar output at `output_loss_index`."""
+    if pre_dispatch:
+        raise ForegradError("foregrad exports below autograd only. For a pre-dispatch graph, use torch.export.export.")
+    if trace_joint and output_loss_index is None:
+        raise ForegradError("With trace_joint=True, output_loss_index must say which output is the scalar loss.")
+    with torch.set_grad_enabled(trace_joint):
+        joint = JointWithDescriptors(mod, args, kwargs, decompositions, dynamic=bool(dynamic_shapes))
+    problem = "changes the shape, strides or storage of the input {}, which an exported graph cannot express."
+    joint._forbid(lambda own: own.mutates_metadata, problem, "Use the out-of-place operator, or clone the input first.")
+    module, loss = joint.graph_module, None
+    if output_loss_index is not None and trace_joint:
+        problem = "writes to the input {}, which requires grad. A joint graph cannot express that."
+        needs_grad = {desc for desc, info in joint._changes.items() if info.edge or info.input.edge}
+        joint._forbid(lambda own: own.mutates_data and own.desc in needs_grad, problem, "Clone the input first.")
+        module, loss = _with_gradients(joint, output_loss_index)
+    return module, _signature(joint, module, loss)
+
+
+def _with_gradients(joint: JointWithDescriptors, index: int) -> tuple[fx.GraphModule, fx.Node]:
+    """The graph in which the loss has the tangent 1, and that loss."""
+    module, count = joint.graph_module, joint.out_spec.num_leaves
+    if not -count <= index < count:
+        raise ForegradError(f"output_loss_index is {index}, but the module has {count} outputs.")
+    wanted, descs = d.PlainAOTOutput(index % count), module.graph.output_node().meta["desc"]
+    differentiable = [own.desc for own in joint.outputs if own.requires_grad]
+    if wanted not in differentiable:
+        raise ForegradError(at_line(joint._source, f"returns a loss at index {index} that does not require grad."))
+    if other := next((desc for desc in differentiable if desc != wanted), None):
+        problem = f"returns an output at index {other.idx} that requires grad, and is not the loss."
+        raise ForegradError(at_line(joint._source, problem, "Call detach() on it."))
+    results = dict(zip(descs, outputs_of(module), strict=True))
+    loss, (*primals, tangent) = results[wanted], module.graph.find_nodes(op="placeholder")
+    if loss.meta["val"].numel() != 1 or tangent.meta["desc"] != d.TangentAOTInput(wanted):
+        raise ForegradError(
+            at_line(joint._source, f"returns a loss at index {index} that is no newly computed scalar.")
+        )
+    with module.graph.inserting_after(loss):
+        ones = module.graph.create_node("call_function", torch.ops.aten.ones_like.default, (loss,), name="ones_like")
+    ones.meta = {**loss.meta, "val": tangent.meta["val"]}
+    tangent.replace_all_uses_with(ones)
+    outputs: dict[Any, Any] = {
+        desc: node for desc, node in results.items() if isinstance(desc, d.InputMutationAOTOutput | d.PlainAOTOutput)
+    }
+    owners = joint._joint.signature.desc_of
+    by_value = {added.value: desc for added, desc in owners.items() if added.edge}
+    for desc, item in joint._joint.signature.primals:
+        if item in by_value:
+            if (gradient := results.get(d.GradAOTOutput(by_value[item]))) is None:
+                problem = f"returns a loss that does not depend on {joint._name_of(desc)!r}, which requires grad."
+                raise ForegradError(at_line(joint._source, problem, "Call requires_grad_(False) on it."))
+            outputs[d.GradAOTOutput(desc)] = gradient
+    names = [f"arg{position}_1" for position in range(len(primals))]
+    exported = extract(module, primals, [*outputs.values()], effects_of(module), [*outputs], names)
+    return exported, outputs_of(exported)[[*outputs].index(wanted)]
+
+
+def _signature(joint: JointWithDescriptors, module: fx.GraphModule, loss: fx.Node | None) -> GraphSignature:
+    graph = module.graph
+    inputs = {node.meta["desc"]: node.name for node in graph.find_nodes(op="placeholder")}
+    listed = zip(graph.output_node().meta["desc"], outputs_of(module), strict=True)
+    outputs = {desc: own for desc, own in listed if isinstance(desc, _EXPORTED)}
+    _give_own_names(graph, outputs)
+    graph.output_node().args, graph.output_node().meta["desc"] = (tuple(outputs.values()),), [*outputs]
+    module.recompile()
+
+    def mapping(wrapper: type | None, *kinds: type) -> dict[str, str]:
+        """From the name of each such input, or of the output that `wrapper` makes of it, to the input's own name."""
+        found = {desc: getattr(desc, "target", name) for desc, name in inputs.items() if isinstance(desc, kinds)}
+        if wrapper is None:
+            return {inputs[desc]: name for desc, name in found.items()}
+        return {outputs[wrapper(desc)].name: name for desc, name in found.items() if wrapper(desc) in outputs}
+
+    state, plain = (d.ParamAOTInput, d.BufferAOTInput), d.PlainAOTInput
+    return GraphSignature(
+        joint.params_spec,
+        joint.buffers_spec,
+        [*mapping(None, plain)],
+        [getattr(own, "name", own) for desc, own in outputs.items() if isinstance(desc, d.PlainAOTOutput)],
+        mapping(None, d.ParamAOTInput),
+        mapping(None, d.BufferAOTInput),
+        mapping(d.InputMutationAOTOutput, d.BufferAOTInput),
+        mapping(d.InputMutationAOTOutput, d.ParamAOTInput),
+        mapping(d.InputMutationAOTOutput, plain),
+        torch_private.tree_flatten(joint._flat)[1],
+        joint.out_spec,
+        BackwardSignature(mapping(d.GradAOTOutput, *state), mapping(d.GradAOTOutput, plain), loss.name)
+        if loss
+        else None,
+    )
+
+
+_EXPORTED = (d.InputMutationAOTOutput, d.PlainAOTOutput, d.GradAOTOutput)
+
+
+def _give_own_names(graph: fx.Graph, outputs: dict[Any, Any]) -> None:
+    """The signature is keyed by name, so two inputs that have one gradient need a node each."""
+    seen = set()
+    for desc, node in outputs.items():
+        if isinstance(desc, d.GradAOTOutput) and node in seen:
+            with graph.inserting_before(graph.output_node()):
+                outputs[desc] = graph.create_node("call_function", torch.ops.aten.clone.default, (node,), name="clone")
+            outputs[desc].meta = dict(node.meta)
+        seen.add(node if isinstance(desc, d.GradAOTOutput) else None)

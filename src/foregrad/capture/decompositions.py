@@ -1,0 +1,48 @@
+"""Applies the user's `decompositions` while tracing. They are below autograd, so derivatives stay as they were."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.operators import facts_of
+from foregrad.capture.shapes import predict
+from foregrad.ir import prims
+from foregrad.symbolic import to_torch
+from foregrad.tensor_types import type_of
+
+if TYPE_CHECKING:
+    from foregrad.capture.tracer import Tracer
+
+
+def decomposed(tracer: Tracer, op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Results keep the operator's own layout, and are tensors of their own. Views and writes are no work, and stay."""
+    facts = facts_of(op)
+    if facts.is_view or facts.written:
+        return NotImplemented
+    with tracer:
+        results = tracer.decompositions[op](*_as_torch(args), **{name: _as_torch(kwargs[name]) for name in kwargs})
+    if results is NotImplemented:
+        return results
+    try:
+        types = predict(op, tracer.values(args), {name: tracer.values(kwargs[name]) for name in kwargs}, tracer.symbols)
+    except RuntimeError:  # the rule may be all that the operator has
+        types = None
+
+    def separate(result: Any, type: Any) -> Any:
+        if isinstance(result, list | tuple):
+            return result.__class__(map(separate, result, type or [None] * len(result)))
+        if not isinstance(result, Tensor):
+            return result
+        own = type_of(result).densified()
+        fits = type and (type.shape, type.dtype) == (own.shape, own.dtype) and type.is_dense
+        value = tracer.values(tracer.placeholders(result))
+        return tracer.memory.new_tensor(tracer.memory.emit(prims.COPY, (value,), type if fits else own))
+
+    return separate(results, types)
+
+
+def _as_torch(item: Any) -> Any:
+    return [*map(_as_torch, item)] if type(item) is tuple else to_torch(item)

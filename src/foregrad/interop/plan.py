@@ -1,0 +1,254 @@
+"""A plan whose steps come from the user's partitioner and compilers."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from foregrad import torch_private
+from foregrad.capture.backward import Types
+from foregrad.capture.inputs import Edge
+from foregrad.capture.regions import Region
+from foregrad.capture.subclasses import WrapperType
+from foregrad.codegen.decompose import decompose
+from foregrad.errors import ForegradError, Unsupported
+from foregrad.interop.joint import VALUE, JointGraph
+from foregrad.interop.partitioners import OWN, effects_of, extract, outputs_of
+from foregrad.interop.translate import EFFECT
+from foregrad.ir.graph import Graph, Value, free_values, producers
+from foregrad.ir.sizes import Values, evaluate
+from foregrad.ir.types import TensorType
+from foregrad.partition import Partition
+from foregrad.runtime import support
+from foregrad.runtime.executor import fused_step
+from foregrad.runtime.plan import Final, Plan, finished, with_replay
+from foregrad.tensor_types import type_of
+
+Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+Boxed = Callable[[list[Any]], list[Any]]
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Compilers:
+    forward: Compiler
+    backward: Compiler
+    inference: Compiler
+    partition: Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+
+
+class FxPlan(Plan):
+    def __init__(self, joint: JointGraph, compilers: Compilers, may_be_edited: bool = False) -> None:
+        super().__init__(joint.trace)
+        self.joint, self.signature, self.fakes, self.compilers = joint, joint.signature, joint.fakes, compilers
+        self.is_as_traced = not (may_be_edited or joint.recorder.decompositions) and compilers.partition in OWN
+        self.steps: dict[Any, tuple[Boxed, list[Any]]] = {}
+        if may_be_edited:
+            self._check_edits(joint.module)
+        module = self._partition() if self.trace.regions else joint.module
+        self._find_saved(module)
+        self.step = self._compile(compilers.forward if self.trace.regions else compilers.inference, module)
+        if self.fakes.stand_ins:  # what a compiler assumes of sizes must be guarded before the forward runs
+            for region in self.trace.regions:
+                self._backward(region, frozenset(self.trace.backwards[region].seeds))
+        self.conditions = self.fakes.conditions()
+        self.forward = self._forward
+
+    def _check_edits(self, module: fx.GraphModule) -> None:
+        signature = self.signature
+        counts = len(module.graph.find_nodes(op="placeholder")), len(outputs_of(module))
+        expected = len(signature.primals + signature.tangents), len(signature.outputs + signature.gradients)
+        if counts != expected:
+            problem = "The graph was captured with {} inputs and {} outputs, and now has {} and {}."
+            raise ForegradError(f"{problem.format(*expected, *counts)} An edit must keep them.")
+        module.recompile()
+        self.fakes.annotate(module)
+
+    def _partition(self) -> fx.GraphModule:
+        module, count = self.joint.module, len(self.signature.primals)
+        examples, effects = _examples(module), _count_effects(module)
+        forward, self.backward_module = self.compilers.partition(
+            module,
+            (examples[:count], examples[count:]),
+            num_fwd_outputs=len(self.signature.outputs),
+            static_lifetime_input_indices=[],
+        )
+        if _count_effects(forward) + _count_effects(self.backward_module) != effects:
+            raise Unsupported("The partitioner dropped or repeated an operator that has a side effect.")
+        if any("val" not in node.meta for node in outputs_of(forward) if isinstance(node, fx.Node)):
+            self.fakes.annotate(forward)
+        return forward
+
+    def _find_saved(self, forward: fx.GraphModule) -> None:
+        signature, nodes = self.signature, outputs_of(forward)
+        self.inputs = [info.input.value for info in self.trace.metadata.inputs]
+        places = {value: place for place, value in enumerate(self.inputs)}
+        self.arguments = [places.get(item) if type(item) is Value else None for _, item in signature.primals]
+        self.written = [
+            places[info.input.value] for info in self.trace.metadata.inputs if info.changes_contents_or_layout
+        ]
+        self.kept = {info.data: places[info.input.value] for info in signature.kept}
+        listed = {slot.item: place for place, slot in reversed([*enumerate(signature.outputs)])}
+        self.results = [listed.get(value) for value in self.trace.forward.outputs]
+
+        handed = [*enumerate(nodes)][len(signature.outputs) :]
+        self.saved_nodes = {place: node for place, node in handed if isinstance(node.meta["val"], Tensor)}
+        self.numbers = [
+            self.fakes.meaning_of(node.meta["val"]) for place, node in handed if place not in self.saved_nodes
+        ]
+        saved = [Value(self.fakes.type_of(node.meta["val"])) for node in self.saved_nodes.values()]
+        self.outputs = (*self.trace.forward.outputs, *saved)
+        # Compiled code may return an alias with a version counter of its own, so what the caller holds is saved too.
+        shown = [*zip((slot.item for slot in signature.primals), _examples(forward), strict=True)]
+        shown += [(value, nodes[listed[value]].meta["val"]) for value in self.trace.forward.outputs if value in listed]
+        storages = {torch_private.storage_id(node.meta["val"]) for node in self.saved_nodes.values()}
+        changed = {self.inputs[place] for place in self.written}
+        watched = (own for own, fake in shown if type(own) is Value and torch_private.storage_id(fake) in storages)
+        self.saved = dict.fromkeys(self.trace.regions, (*saved, *(value for value in watched if value not in changed)))
+
+    def _compile(self, compiler: Compiler, module: fx.GraphModule) -> Boxed:
+        with torch_private.no_autocast():
+            compiled = compiler(module, _examples(module))
+        if not callable(compiled):
+            raise TypeError(f"A compiler must return a callable, but {compiler!r} gave {compiled!r}.")
+
+        def run(args: list[Any]) -> list[Any]:
+            with torch.no_grad(), torch_private.no_autocast():
+                return support.flatten(compiled(args) if torch_private.is_boxed(compiled) else compiled(*args))
+
+        return run
+
+    def _forward(self, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+        for kept in self.kept.values():
+            inputs[kept] = inputs[kept].data  # the epilogue advances the version, if eager would
+        pairs = zip(self.arguments, self.signature.primals, strict=True)
+        results = self.step([evaluate(slot.item, sizes) if place is None else inputs[place] for place, slot in pairs])
+        # The inputs are about to be overwritten, so nothing may go on showing their memory.
+        doomed = {torch_private.storage_id(inputs[place]) for place in self.written}
+        places, outputs = [*self.results, *self.saved_nodes], []
+        for value, place in zip(self.outputs, places, strict=True):
+            tensor = inputs[self.kept[value]] if place is None else _conformed(results[place], value.type, sizes)
+            is_doomed = place is not None and doomed and torch_private.storage_id(tensor) in doomed
+            outputs.append(support.duplicate(tensor) if is_doomed else tensor)
+        return outputs
+
+    def final(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
+        backward = self.trace.backwards[region]
+        if not backward.seeds.keys() >= tangents.keys():  # they come from a second derivative
+            own = self.variants[region].final(tangents, wanted)
+            seeds = [value for edge in tangents for value in own.seeds[edge]]
+            graph, saved = with_replay(self.partition(region), decompose(own.graph), seeds)
+            return finished(own, fused_step(graph, {}).link(), saved)
+        if any(_shell(type) != _shell(backward.tangents[edge]) for edge, type in tangents.items()):
+            raise Unsupported(
+                "A backward from another compiler was given a tangent of a subclass that it did not expect."
+            )
+        step, results = self._backward(region, frozenset(tangents))
+        given = [value for edge in tangents for value in backward.seeds[edge]]
+        taken = [(given.index(slot.item), slot.item.type) for slot in self.signature.tangents if slot.item in given]
+        positions, gradients, remaining = list[int](), {}, iter(self.signature.positions[region])
+        for edge, type in backward.gradients.items():
+            own_positions = [next(remaining) for _ in getattr(type, "parts", [type])]
+            if edge in wanted and results[own_positions[0]] is not None:
+                gradients[edge], positions = type, positions + own_positions
+        writes, count = [*remaining], len(self.saved_nodes)
+
+        def run(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+            args = [*evaluate(tuple(self.numbers), sizes), *inputs[:count]]
+            args += [_conformed(inputs[count + place], type, sizes) for place, type in taken]
+            inputs.clear()
+            outputs = step(args)
+            for target, contents in zip(writes[::2], writes[1::2], strict=True):
+                if outputs[contents] is not None:
+                    outputs[target].data.copy_(outputs[contents])
+            return [outputs[position] for position in positions]
+
+        return Final(run, gradients, range(count))
+
+    def _backward(self, region: Region, present: frozenset[Edge]) -> tuple[Boxed, list[Any]]:
+        """The compiled graph, and its outputs."""
+        if (region, present) not in self.steps:
+            seeds = {value for edge in present for value in self.trace.backwards[region].seeds[edge]}
+            module, tangents = self.backward_module, [slot.item in seeds for slot in self.signature.tangents]
+            if not all(tangents):
+                module = _pruned(module, tangents, self.signature.positions[region])
+            before, results = self.fakes.conditions(), outputs_of(module)
+            step = self._compile(self.compilers.backward, _copy_of(module) if self.fakes.stand_ins else module)
+            if hasattr(self, "forward") and self.fakes.conditions() != before:
+                log.info("A backward runs on ATen, since its compiler assumed more of the sizes than is guarded.")
+                step = self._compile(lambda own, examples: own, module)
+            self.steps[region, present] = step, results
+        return self.steps[region, present]
+
+    def partition(self, region: Region) -> Partition:
+        values: list[Any] = [node.meta.get(VALUE) for node in self.saved_nodes.values()]
+        if not (self.is_as_traced and all(values)):
+            raise Unsupported(
+                "create_graph=True needs the graph as it was traced, and a partitioner, a decomposition or an edit "
+                "may have changed it. Leave those out, or take the gradient inside the function."
+            )
+        values += [Value(value.type) for value in self.saved[region][len(values) :]]
+        return Partition(self.trace.forward, dict(zip(values, values, strict=True)), self._replayable)
+
+    @functools.cached_property
+    def _replayable(self) -> Any:
+        nodes = tuple(self.joint.forward_nodes)
+        whole = decompose(Graph(tuple(free_values(nodes)), nodes, tuple(producers(nodes))))
+        return producers(node for node in whole.nodes if not node.ordered)
+
+
+def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    inputs, descs = module.graph.find_nodes(op="placeholder"), module.graph.output_node().meta.get("desc")
+    return extract(module, inputs, outputs_of(module), effects_of(module), descs)
+
+
+def _pruned(module: fx.GraphModule, present: Sequence[bool], wanted: Sequence[int]) -> fx.GraphModule:
+    """Drops what only absent tangents feed. Where such a value meets a present one, it counts as zeros."""
+    module = _copy_of(module)
+    inputs = module.graph.find_nodes(op="placeholder")
+    carrying = set(inputs[-len(present) :])
+    absent = {node for node, is_given in zip(inputs[-len(present) :], present, strict=True) if not is_given}
+    for node in [node for node in module.graph.nodes if node.op.startswith("call")]:
+        sources = [source for source in node.all_input_nodes if source in carrying]
+        carrying.update([node] if sources else ())
+        if sources and absent.issuperset(sources):
+            absent.add(node)
+        for source in absent.intersection(sources) if node not in absent else ():
+            node.replace_input_with(source, _zeros(node, source.meta["val"], inputs))
+    outputs = [own if place in wanted and own not in absent else None for place, own in enumerate(outputs_of(module))]
+    effects = [node for node in effects_of(module) if node not in absent]
+    return extract(module, [node for node in inputs if node not in absent], outputs, effects, None)
+
+
+def _zeros(reader: fx.Node, like: Tensor, inputs: Sequence[fx.Node]) -> fx.Node:
+    graph = reader.graph
+    symbols = [node for node in inputs if isinstance(node.meta["val"], torch.SymInt)]
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    proxies = {torch_private.symbol_of(node.meta["val"]): fx.Proxy(node, tracer) for node in symbols}
+    with graph.inserting_before(reader):
+        shape = [torch_private.worked_out(size, proxies) for size in like.shape]
+        args = [getattr(size, "node", size) for size in shape], 0
+        node = graph.call_function(torch.ops.aten.full.default, args, {"dtype": like.dtype, "device": like.device})
+    node.meta["val"] = like
+    return node
+
+
+def _examples(module: fx.GraphModule) -> list[Any]:
+    return [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+
+
+def _count_effects(module: fx.GraphModule) -> int:
+    return sum(EFFECT in node.meta for node in module.graph.nodes)
+
+
+def _shell(type: TensorType | WrapperType) -> Any:
+    return type.shell if isinstance(type, WrapperType) else None
+
+
+def _conformed(tensor: Tensor, type: TensorType, sizes: Values) -> Any:
+    type = evaluate(type, sizes)
+    return tensor if tensor is not None and type_of(tensor) == type else support.conform(tensor, type, addressed=False)

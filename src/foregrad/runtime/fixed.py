@@ -1,0 +1,168 @@
+"""A function that cannot be traced again, because its source is elsewhere or its graph was edited.
+
+It serves every call that one of its traces is right for, and says what is wrong with any other.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from foregrad.capture.metadata import OutputKind
+from foregrad.capture.subclasses import is_wrapper
+from foregrad.capture.trace import Trace
+from foregrad.errors import Unsupported
+from foregrad.ir.sizes import Values, checker, evaluate
+from foregrad.ir.types import TensorType
+from foregrad.runtime import trees
+from foregrad.runtime.function import Compiled, Key
+from foregrad.runtime.guards import Guard, numeric_modes
+from foregrad.runtime.options import Options
+from foregrad.runtime.plan import Plan
+from foregrad.runtime.request import Capture, Request
+from foregrad.runtime.state import State
+from foregrad.runtime.support import Miss
+from foregrad.runtime.variant import Variant, assemble
+from foregrad.runtime.wrappers import SyntheticBases
+from foregrad.tensor_types import allocate, type_of
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A trace whose inputs are plain tensors that do not overlap, with all that its calls are checked against."""
+
+    arguments: Any  # as `Fixed.describe` gives them
+    modes: tuple[Any, ...]  # numeric ones
+    state: State | None
+    first: Sequence[int]  # for each tensor, where that same object first stands
+    places: dict[int, Any]
+    trace: Trace
+    results: trees.Tree
+    plan: Callable[[], Plan]
+
+
+def prepared_from(captured: Capture, arguments: Any, state: tuple[Any, ...], plan: Plan) -> Prepared:
+    """`state` is the global one."""
+    guard, modes = captured.guard, numeric_modes(state)
+    return Prepared(
+        arguments, modes, captured.state, guard.unique.first, guard.places, plan.trace, captured.results, lambda: plan
+    )
+
+
+class _Mismatch(Exception):
+    pass
+
+
+class Fixed(Compiled):
+    def __init__(
+        self,
+        prepared: Sequence[Prepared],
+        dynamic: bool,
+        describe: Callable[[trees.Tree | None], Any],
+        name: str,
+        remedy: str,
+    ) -> None:
+        super().__init__(self._refuse_tracing, Options(fallback=False), None, watches_state=False, dynamic=dynamic)
+        self.prepared, self.describe, self.name, self.remedy = prepared, describe, name, remedy
+
+    def _refuse_tracing(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Unsupported(f"{self.name} cannot be traced as part of another function.")
+
+    def _compile_and_run(self, key: Key, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if obstacle := self.obstacle(request.tensors):
+            raise obstacle
+        if any(map(is_wrapper, request.tensors)):
+            raise Unsupported(f"{self.name} was not made for these tensor subclasses.\n{self.remedy}")
+        arguments, reasons = self.describe(request.arguments), list[str]()
+        for prepared in sorted(self.prepared, key=lambda own: own.trace.grad_enabled[0] != torch.is_grad_enabled()):
+            try:
+                if prepared.arguments != arguments:
+                    raise _Mismatch("the arguments are nested otherwise, or one that is no tensor has another value")
+                if prepared.modes != numeric_modes(key[1]):
+                    raise _Mismatch("autocast, the default dtype or the default device is set otherwise")
+                if (fetched := prepared.state.fetch() if prepared.state else []) is None:
+                    raise _Mismatch("a module has another training flag, other hooks or other children")
+                variant = _adopt(prepared, tensors := request.tensors + fetched)
+                result = self._run(variant, tensors, args, kwargs)
+            except (_Mismatch, Miss) as error:
+                reasons.append(str(error) or "a number that depends on the data is not as it was")
+            else:
+                self.variants.setdefault(key, []).append(variant)
+                return result
+        listed = "".join(f"\n- {reason}" for reason in dict.fromkeys(reasons))
+        raise Unsupported(f"{self.name} was not made for this call:{listed}\n{self.remedy}")
+
+
+def _adopt(prepared: Prepared, tensors: list[Tensor]) -> Variant:
+    trace, first = prepared.trace, prepared.first
+    if len(tensors) != len(first):
+        raise _Mismatch(f"it is given {len(tensors) - len(first):+} tensors")
+    if any(tensor is not tensors[position] for tensor, position in zip(tensors, first, strict=True)):
+        raise _Mismatch("two tensors that were one and the same are now different ones")
+    kept = sorted(set(first))
+    types = _checked_types(trace, {position: tensors[position] for position in kept})
+    taken = _converted(tensors, first, types)
+    guard = Guard(taken, trace)
+    if guard.overlaps or guard.places != prepared.places:
+        raise _Mismatch("a tensor that it writes overlaps another, or lies elsewhere in its storage")
+    captured = Capture(trace, prepared.results, prepared.state, guard, SyntheticBases(taken, []), ())
+    variant = assemble(captured, prepared.plan())
+    if all(a is b for a, b in zip(taken, tensors, strict=True)) and guard(tensors):
+        return variant
+    run: Any = variant.run
+
+    def converting(tensors: list[Tensor]) -> list[Tensor]:
+        if not guard(taken := _converted(tensors, first, types)):
+            raise Miss
+        return run(taken)
+
+    return replace(variant, guard=Guard(tensors), run=converting)
+
+
+def _checked_types(trace: Trace, tensors: dict[int, Tensor]) -> dict[int, TensorType]:
+    """The layout in which each tensor must be passed."""
+    infos, given = trace.metadata.inputs, [*tensors.values()]
+    for (position, tensor), info in zip(tensors.items(), infos, strict=True):
+        expected, actual = info.input.value.type, type_of(tensor)
+        if (len(expected.shape), *expected[2:]) != (len(actual.shape), *actual[2:]):
+            raise _Mismatch(f"tensor {position} is {actual}, and not {expected}")
+        if tensor.requires_grad and torch.is_grad_enabled() and not (info.input.edge and trace.grad_enabled[0]):
+            raise _Mismatch(f"tensor {position} needs a gradient, and none was traced for it")
+    values = _symbol_values(trace, given)
+    has_aliases = any(info.kind in (OutputKind.INPUT, OutputKind.VIEW_OF_INPUT) for info in trace.metadata.tensors)
+    types = {}
+    for (position, tensor), info in zip(tensors.items(), infos, strict=True):
+        type, actual = evaluate(info.input.value.type, values), type_of(tensor)
+        is_pinned = has_aliases or info.is_mutated or info.is_written or not type.is_dense
+        if type.shape != actual.shape or (is_pinned and type != actual):
+            raise _Mismatch(f"tensor {position} is {actual}, and not {type}")
+        types[position] = type
+    if not checker(trace.conditions)(values):
+        raise _Mismatch(f"its sizes or numbers break an assumption: {' and '.join(map(str, trace.conditions))}")
+    return types
+
+
+def _symbol_values(trace: Trace, tensors: Sequence[Tensor]) -> Values:
+    """Strides are those that the tensors would have in the traced layout."""
+    values = {}
+    for name, (position, method, dim) in trace.symbols.readings.items():
+        values[name] = getattr(tensors[position], method)(*[dim] * (dim is not None))
+    for name, (position, method, dim) in trace.symbols.readings.items():
+        if method == "stride" and dim is not None:
+            values[name] = evaluate(trace.metadata.inputs[position].input.value.type.strides[dim], values)
+    return values
+
+
+def _converted(tensors: list[Tensor], first: Sequence[int], types: dict[int, TensorType]) -> list[Tensor]:
+    """Each in its traced layout, and an object of its own."""
+    taken: dict[int, Tensor] = {}
+    seen: set[int] = set()
+    for position, type in types.items():
+        tensor = tensors[position]
+        if tensor.stride() != type.strides:
+            tensor = allocate(type).copy_(tensor)
+        taken[position] = tensor.view_as(tensor) if id(tensor) in seen else tensor
+        seen.add(id(tensor))
+    return [taken[position] for position in first]

@@ -1,0 +1,206 @@
+"""A plan: the steps that run a trace's graphs, and what its forward saves for each region."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foregrad.capture.backward import Backward, Types
+from foregrad.capture.inputs import Edge
+from foregrad.capture.regions import Region
+from foregrad.capture.subclasses import WrapperType
+from foregrad.capture.trace import Trace
+from foregrad.capture.variants import Variants, variants_of
+from foregrad.codegen.decompose import decompose
+from foregrad.errors import FallbackWarning, Unsupported
+from foregrad.ir.graph import Graph, Value
+from foregrad.ir.sizes import Formula, Values
+from foregrad.partition import Joint, Partition, backward_graph, min_cut_partition, split
+from foregrad.runtime.executor import aten_step, fused_step
+from foregrad.runtime.lowering import Parent, join, share
+from foregrad.runtime.step import Executable, Step, execute
+from foregrad.runtime.step_cache import Entry, StepCache
+from foregrad.serial import Decoder, Encoder
+
+Partitioner = Callable[[Joint], list[Value]]
+
+
+class Final(NamedTuple):
+    """A backward that will not be differentiated."""
+
+    run: Executable
+    gradients: Types
+    saved: Sequence[int]  # which of the saved tensors it takes, before the tangents
+    conditions: Sequence[Formula] = ()
+
+
+class Plan:
+    forward: Executable
+    inputs: Sequence[Value]  # of the forward
+    outputs: Sequence[Value]  # those of the trace's forward, then the saved values that it computes
+    saved: Mapping[Region, Sequence[Value]]
+    conditions: Sequence[Formula] = ()  # that the steps assume, beyond the trace's
+
+    def __init__(self, trace: Trace, variants: Mapping[Region, Variants] | None = None) -> None:
+        self.trace, self.variants = trace, variants or variants_of(trace)
+        self.nested: list[FusedPlan] = []  # of its backwards under `create_graph`
+
+    def final(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
+        raise NotImplementedError
+
+    def partition(self, region: Region) -> Partition:
+        """How to get any value of the forward from `saved[region]`, which it lists in the same order."""
+        raise NotImplementedError
+
+
+class FusedPlan(Plan):
+    """Our own. A step that is in the cache needs no lowering, so that is put off until one is missing."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        variants: Mapping[Region, Variants] | None = None,
+        parent: Parent | None = None,
+        bundled: dict[str, bytes] | None = None,
+        partitioner: Partitioner = min_cut_partition,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """`dtype` is the default one that the trace was made under, if that is not today's."""
+        super().__init__(trace, variants)
+        self.parent, self.partitioner = parent, partitioner
+        self.steps, self.dtype = list[Step](), dtype or torch.get_default_dtype()
+        self.cache = StepCache(trace, None if parent else [partitioner.__name__, str(self.dtype)], bundled)
+        self.inputs = tuple(info.input.value for info in trace.metadata.inputs)
+        self.entry = self.cache.get(self.cache.forward_key)
+        if self.entry and (forward := self._linked(Step.decoded(self.entry["step"], trace.symbols))):
+            self.forward = functools.partial(execute, forward)
+            self._adopt(self.entry)
+        else:
+            self._lower_forward()
+
+    @functools.cached_property
+    def _lowered(self) -> tuple[Mapping[Region, Graph], Joint, Partition]:
+        entry = self.entry
+        today = entry and dict(Decoder(self.trace.symbols).item(entry["today"]))
+        with self.trace.symbols.today(today), _default_dtype(self.dtype):
+            backwards = {region: decompose(backward.graph) for region, backward in self.trace.backwards.items()}
+            joint = join(self.trace, backwards, self.parent)
+            cut = [*map(_candidates(joint).__getitem__, entry["cut"])] if entry else self.partitioner(joint)
+            return backwards, joint, split(joint, cut)
+
+    def partition(self, region: Region) -> Partition:
+        backwards, joint, whole = self._lowered
+        return share(whole, backwards.get(region), joint)
+
+    def _lower_forward(self) -> None:
+        _, joint, whole = self._lowered
+        self.inputs, self.outputs = whole.forward.inputs, whole.forward.outputs
+        self.saved = {region: [*self.partition(region).saved.values()] for region in self.trace.regions}
+        written = (info for info in self.trace.metadata.inputs if info.is_plain_update and info.data in self.outputs)
+        updates = {self.outputs.index(info.data): info.input.value for info in written}
+        positions = {value: position for position, value in enumerate(self._holders())}
+        numbers = {value: number for number, value in enumerate(_candidates(joint))}
+        step = self._compiled(
+            whole.forward,
+            updates,
+            self.cache.forward_key,
+            lambda: {
+                "today": Encoder().item(tuple(self.trace.symbols.values.items())),
+                "cut": [numbers[value] for value in whole.saved],
+                "extra": [Encoder().type(value.type) for value in self.outputs[len(self.trace.forward.outputs) :]],
+                "saved": [[positions[value] for value in saved] for saved in self.saved.values()],
+            },
+        )
+        self.forward = functools.partial(execute, step)
+        if not self.steps and not self.parent:
+            message = "foregrad runs this saved program on ATen. Its kernels must be rebuilt here, and that failed."
+            warnings.warn(f"{message} {self.failure}", FallbackWarning, stacklevel=2)
+
+    def _adopt(self, entry: Entry) -> None:
+        extra = (Value(type) for type in map(Decoder(self.trace.symbols).type, entry["extra"]))
+        self.outputs = (*self.trace.forward.outputs, *extra)
+        holders = self._holders()
+        shares = zip(self.trace.regions, entry["saved"], strict=True)
+        self.saved = {region: [holders[position] for position in positions] for region, positions in shares}
+
+    def _holders(self) -> list[Value]:
+        return [*self.inputs, *(info.input.live for info in self.trace.metadata.inputs), *self.outputs]
+
+    def final(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
+        backward = self.variants[region].final(tangents, wanted)
+        seeds = [value for edge in tangents for value in backward.seeds[edge]]
+        key = self.cache.backward_key(self.trace.regions.index(region), backward, seeds)
+        if (entry := self.cache.get(key)) and (step := self._linked(Step.decoded(entry["step"], self.trace.symbols))):
+            return finished(backward, step, entry["saved"])
+        is_likeliest = backward is self.trace.backwards.get(region)
+        with _default_dtype(self.dtype):
+            lowered = self._lowered[0][region] if is_likeliest else decompose(backward.graph)
+        graph, saved = with_replay(self.partition(region), lowered, seeds)
+        return finished(backward, self._compiled(graph, {}, key, lambda: {"saved": saved}), saved)
+
+    def _compiled(
+        self, graph: Graph, updates: Mapping[int, Value], key: str | None, describe: Callable[[], Entry]
+    ) -> Executable:
+        try:
+            step = fused_step(graph, updates)
+            function = step.link()
+        except Unsupported as error:
+            self._tolerate(error)
+            return aten_step(graph).link()
+        self.steps.append(step)
+        if key:
+            self.cache.put(key, {"step": step.encoded(), **describe()})
+        return function
+
+    def _linked(self, step: Step) -> Executable | None:
+        try:
+            function = step.link()
+        except Unsupported as error:
+            return self._tolerate(error)
+        self.steps.append(step)
+        return function
+
+    def _tolerate(self, error: Unsupported) -> Any:
+        """A saved program has no eager function to fall back to, so it goes on without kernels."""
+        if self.trace.tracer:
+            raise error
+        self.failure = str(error)
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _candidates(joint: Joint) -> list[Value]:
+    return [*joint.graph.inputs, *(value for node in joint.forward.nodes for value in node.results)]
+
+
+def with_replay(partition: Partition, backward: Graph, seeds: Sequence[Value]) -> tuple[Graph, list[int]]:
+    """The graph that starts from saved values, and the position of each one that it takes."""
+    graph = backward_graph(partition, backward, seeds)
+    positions = {value: position for position, value in enumerate(partition.saved)}
+    return graph, [positions[value] for value in graph.inputs if value in positions]
+
+
+def finished(backward: Backward, step: Executable, saved: Sequence[int]) -> Final:
+    """The outputs after the gradients are pairs of an input and its new contents."""
+    count = sum(len(type.parts) if isinstance(type, WrapperType) else 1 for type in backward.gradients.values())
+
+    def writing_back(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+        results = execute(step, inputs, sizes)
+        for target, contents in zip(results[count::2], results[count + 1 :: 2], strict=True):
+            target.copy_(contents)
+        return results
+
+    run = functools.partial(execute, step) if len(backward.graph.outputs) == count else writing_back
+    return Final(run, backward.gradients, saved, backward.conditions)

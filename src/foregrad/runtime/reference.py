@@ -1,0 +1,56 @@
+"""The fusable primitives on ATen, for a saved program that needs a kernel where there is no C compiler."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foregrad.ir import prims
+from foregrad.ir.types import TensorType
+from foregrad.tensor_types import allocate, reinterpret, type_of
+
+_WORD = 2**32 - 1
+
+
+def scalar(number: Any, dtype: torch.dtype) -> Tensor:
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+
+def primitive(op: str, type: TensorType, *operands: Any) -> Tensor:
+    result = allocate(type)
+    if op == prims.ASSEMBLE:
+        for piece, offset in zip(*operands, strict=True):
+            reinterpret(result, type._replace(shape=type_of(piece).shape), offset).copy_(piece)
+        return result
+    if op == prims.IOTA:
+        return result.copy_(torch.arange(type.numel, device=type.device).view(type.shape))
+    if op in prims.REDUCTIONS:
+        reduce = getattr(torch, op.removeprefix("prim."))
+        return result.copy_(functools.reduce(lambda x, dim: reduce(x, dim, keepdim=True), operands[1], operands[0]))
+    return result.copy_((_OWN.get(op) or getattr(torch, op.removeprefix("prim.")))(*operands))
+
+
+def _check(x: Tensor, ok: Tensor, error: str) -> Tensor:
+    if not ok.all():
+        kind, message = prims.ERRORS[error]
+        raise kind(message)
+    return x
+
+
+def _philox(counter: Tensor, stream: Tensor, key: Tensor) -> Tensor:
+    """As in native/c/philox.h."""
+    first, second, key = (word.long() & _WORD for word in (counter, stream, key))
+    for _ in range(10):
+        product = first * 0xD256D193
+        first, second, key = (product >> 32 & _WORD) ^ key ^ second, product & _WORD, (key + 0x9E3779B9) & _WORD
+    return first
+
+
+_OWN: dict[str, Callable[..., Tensor]] = {
+    prims.CHECK: _check,
+    prims.PHILOX: _philox,
+    "prim.fma": lambda a, b, c: torch.addcmul(c, a, b),
+    "prim.truncdiv": functools.partial(torch.div, rounding_mode="trunc"),
+}

@@ -1,0 +1,172 @@
+"""Traces one call of a function."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.lifting import Lifting
+from foregrad.capture.numbers import take_back_numbers
+from foregrad.capture.subclasses import Shell, shell_of, with_parts
+from foregrad.capture.symbols import Labels, Symbols
+from foregrad.capture.trace import Division, Trace, trace
+from foregrad.capture.tracer import Tracer
+from foregrad.errors import Unsupported, at_line
+from foregrad.ir.graph import Source
+from foregrad.ir.sizes import Undecided
+from foregrad.runtime import trees
+from foregrad.runtime.executor import interpret
+from foregrad.runtime.guards import Guard
+from foregrad.runtime.options import Options
+from foregrad.runtime.plan import FusedPlan, Plan
+from foregrad.runtime.state import State
+from foregrad.runtime.wrappers import Deduplicate, Flat, SyntheticBases
+
+MAX_TRACES = 4
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """What compiles a trace, and what it needs of the trace."""
+
+    plan: "Callable[[Capture], Plan]" = lambda captured: FusedPlan(captured.trace)
+    decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    division: Division = Division.FINE
+    for_fx: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    function: Callable[..., Any]
+    arguments: trees.Tree | None  # None if they are all positional tensors
+    tensors: list[Tensor]
+    watches_state: bool  # Dynamo has already made the state into arguments and guards
+    caller: Source | None
+    options: Options
+    toolchain: Toolchain
+    labels: Sequence[Labels]  # for each tensor and each part of one, if any size may vary
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A trace, and how a call's tensors become its inputs."""
+
+    trace: Trace
+    results: trees.Tree
+    state: State | None
+    guard: Guard
+    bases: SyntheticBases
+    shells: Sequence[Shell | None]  # for each tensor, if any is a wrapper
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.shells or self.guard.overlaps)
+
+
+def capture(request: Request, symbols: Symbols) -> Capture:
+    """The caller must settle or undo its state."""
+    state = State()
+    try:
+        return _capture(request, state, symbols)
+    except BaseException:
+        state.undo()
+        raise
+
+
+def _capture(request: Request, state: State, symbols: Symbols) -> Capture:
+    traced, results = _settled_trace(request, state, symbols)
+    # Only now is it known which other tensors the function reaches, and which ones it writes.
+    tracer: Any = traced.tracer
+    given = [*request.tensors, *state.locate(real for real in tracer.reals or () if id(real) in tracer.reached)]
+    tensors, shells = with_parts(given), [*map(shell_of, given)]
+    if [*map(id, Deduplicate(tensors).inputs(tensors))] != [*map(id, tracer.reals or ())]:
+        raise Unsupported(at_line(request.caller, "changes which tensors a subclass among its inputs holds."))
+    unique, guard = Deduplicate(tensors), Guard(tensors, traced)
+    bases = SyntheticBases(unique.inputs(tensors), guard.overlaps)
+    if guard.overlaps:
+        if any(shells):
+            raise Unsupported(
+                at_line(request.caller, "takes a subclass, and writes to an input that overlaps another.")
+            )
+        if symbols.enabled and symbols.in_use:
+            raise Undecided("how inputs overlap")
+        state.undo()
+        traced, results = _trace(request, state, Symbols(enabled=False), tensors, [unique, bases])
+    if traced.regions and torch.is_inference_mode_enabled():
+        raise Unsupported(at_line(request.caller, "turns grad mode on inside inference mode."))
+    is_stateful = request.watches_state or state.sources
+    return Capture(traced, results, state if is_stateful else None, guard, bases, shells * any(shells))
+
+
+def _settled_trace(request: Request, state: State, symbols: Symbols) -> tuple[Trace, trees.Tree]:
+    """Traces again while that shows symbols to be needless."""
+    attempt = functools.partial(_trace, request, state, symbols, request.tensors, [Deduplicate(request.tensors)])
+    for _ in range(MAX_TRACES - 1):
+        try:
+            traced = attempt()
+            if not symbols.has_learnt:
+                return traced
+        except Unsupported:
+            if not symbols.has_learnt:
+                raise
+        state.undo()
+    return attempt()
+
+
+def _trace(
+    request: Request,
+    state: State,
+    symbols: Symbols,
+    known: Sequence[Tensor],
+    wrappers: Sequence[Deduplicate | SyntheticBases],
+) -> tuple[Trace, trees.Tree]:
+    """`known` are the tensors that the function takes, starting with its arguments. It may reach more."""
+    symbols.start_trace()
+    labels = dict(zip(map(id, with_parts(request.tensors)), request.labels, strict=False))
+    toolchain, result_trees = request.toolchain, []
+    fuses_draws = request.options.random == "fused"
+    tracer = Tracer(symbols, labels, interpret, fuses_draws, toolchain.decompositions, toolchain.for_fx)
+
+    def flat(placeholders: list[Any]) -> list[Tensor]:
+        tracer.lifted |= {id(real): placeholder for real, placeholder in zip(known, placeholders, strict=True)}
+        tracer.reached.clear()
+        results: list[Tensor] = []
+        result_trees.append(trees.flatten(_call(request, state, tracer, placeholders[: len(request.tensors)]), results))
+        if request.watches_state and take_back_numbers(symbols):
+            raise tracer.refuse_reading("to store the value of a tensor")
+        for literal in result_trees[0].literals():
+            if literal.may_hide_tensors:
+                problem = f"returns a {type(literal.value).__name__}, which cannot be rebuilt on each call."
+                raise Unsupported(at_line(request.caller, problem, "Return tensors, or plain containers of them."))
+        return results + state.take_assignments()
+
+    function: Flat = flat
+    inputs = known
+    for wrapper in wrappers:
+        function, inputs = wrapper.before(function), wrapper.inputs(inputs)
+    traced = trace(tracer, lambda: function([*map(tracer.lift, inputs)]), request.caller, toolchain.division)
+    return traced, result_trees[0]
+
+
+def _call(request: Request, state: State, tracer: Tracer, placeholders: list[Tensor]) -> Any:
+    tree = request.arguments or trees.flatten((tuple(placeholders), {}), [])
+    args, kwargs = trees.unflatten(tree, iter(placeholders))
+    before = _contents((args, kwargs))
+    roots = [request.function, *(literal.value for literal in tree.literals())]
+    with state.watching(roots) if request.watches_state else contextlib.nullcontext(), Lifting(tracer):
+        call = functools.partial(request.function, *args, **kwargs)
+        result = torch_private.without_dynamo(call) if request.watches_state else call()
+    if _contents((args, kwargs)) != before:
+        raise Unsupported(at_line(request.caller, "changes a list, dict or object among its arguments."))
+    return result
+
+
+def _contents(arguments: Any) -> Any:
+    tensors: list[Tensor] = []
+    tree = trees.flatten(arguments, tensors)
+    return tree, [*map(id, tree.without_numbers(tensors))]

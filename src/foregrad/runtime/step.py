@@ -1,0 +1,91 @@
+"""A step: the Python source that calls a graph's kernels and ATen operators in order, as data that can be stored.
+
+Linked, it is a function that takes a list of inputs and empties it, and drops each tensor after its last use, so memory
+is released as the step goes. Call it through `execute`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.ir.sizes import Scope, Values
+from foregrad.native.compiler import build
+from foregrad.native.threads import runtime_address
+from foregrad.runtime import reference, support
+from foregrad.runtime.source import define
+from foregrad.serial import Decoder, Encoder
+from foregrad.tensor_types import allocate, reinterpret
+
+Executable = Callable[[list[Tensor], Values], list[Tensor]]
+
+# These bindings cost a third of a call through torch.ops, and always give a contiguous result.
+DIRECT = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "aten.bmm.default": torch.bmm}
+_C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
+_SCOPE = {
+    "Miss": support.Miss,
+    "allocate": allocate,
+    "conform": support.conform,
+    "duplicate": support.duplicate,
+    "empty_cpu": torch_private.empty_cpu,
+    "enable_grad": torch.enable_grad,
+    "fail": support.raise_kernel_error,
+    "finished": support.finished,
+    "flatten": support.flatten,
+    "get_num_threads": torch.get_num_threads,
+    "primitive": reference.primitive,
+    "reinterpret": reinterpret,
+    "runtime": runtime_address(),
+    "scalar": reference.scalar,
+    "view": torch_private.reinterpret,
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """The last three give the meaning of the names in `lines`."""
+
+    lines: Sequence[str]
+    constants: Mapping[str, Any]
+    operators: Mapping[str, tuple[str, bool]]  # a name, and whether a number stands where its schema has a tensor
+    kernels: Mapping[str, tuple[str, str]]  # C source, and a key of `_C_TYPES` for each argument
+
+    def link(self) -> Executable:
+        builds = {name: build(source) for name, (source, _) in self.kernels.items()}
+        scope: dict[str, Any] = {**_SCOPE, **self.constants}
+        for name, (op, wraps_numbers) in self.operators.items():
+            scope[name] = DIRECT.get(op) or torch_private.entry_point(op, wraps_numbers)
+        function = define("step", self.lines, scope)
+        for name, library in builds.items():
+            scope[name] = kernel = library.result()["kernel"]
+            kernel.argtypes = [ctypes.c_void_p, ctypes.c_int, *(_C_TYPES[key] for key in self.kernels[name][1])]
+        return function
+
+    def encoded(self) -> dict[str, Any]:
+        return {**vars(self), "constants": {name: Encoder().item(item) for name, item in self.constants.items()}}
+
+    @staticmethod
+    def decoded(data: dict[str, Any], scope: Scope) -> Step:
+        decode = Decoder(scope).item
+        constants = {name: decode(item) for name, item in data["constants"].items()}
+        return Step(data["lines"], constants, data["operators"], data["kernels"])
+
+
+def execute(step: Executable, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+    """Runs a step with autograd and autocast off: what they do is in the graph already."""
+    grad_enabled = torch.is_grad_enabled()
+    torch_private.set_grad_enabled(False)
+    try:
+        with torch_private.below_autograd():
+            if not torch_private.any_autocast():
+                return step(inputs, sizes)
+            with torch_private.no_autocast():
+                return step(inputs, sizes)
+    finally:
+        torch_private.set_grad_enabled(grad_enabled)

@@ -1,0 +1,125 @@
+"""The modules and tensors around a function, and the skeleton that stands for them once loaded."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from foregrad import torch_private
+from foregrad.capture.inputs import unsupported_kind
+from foregrad.capture.subclasses import is_wrapper
+from foregrad.ir.sizes import Scope
+from foregrad.runtime.state import Slot, State
+from foregrad.saving.archive import STORAGES
+from foregrad.serial import Decoder, Encoder, NotSerializable
+from foregrad.tensor_types import to_torch_dtype, type_of
+
+_TABLES = ("parameters", "buffers", "attributes")
+
+
+class ModuleWriter:
+    def __init__(self, root: nn.Module | None, states: Iterable[State]) -> None:
+        """Modules and tensors that the root does not hold are given to it, as `module0` or `tensor0` and so on."""
+        self.modules: list[dict[str, Any]] = []
+        self.tensors: list[dict[str, Any]] = []
+        self.storages: list[Tensor] = []
+        self.numbers: dict[Any, int] = {}  # of modules, tensors and storages, by identity
+        self.tables: dict[int, tuple[int, str]] = {}  # the module and the kind of each, by identity
+        self.loose: dict[Any, list[Any]] = {}
+        self.root = root or nn.Module()
+        self._module(self.root)
+        reached = {id(module): module for state in states for module in state.modules.values()}
+        inner = {id(child) for module in reached.values() for child in module.children()}
+        others = [own for key, own in reached.items() if key not in inner and key not in self.numbers]
+        self.modules[0]["children"] |= {f"module{count}": self._module(own) for count, own in enumerate(others)}
+
+    def state(self, state: State) -> dict[str, Any]:
+        return {
+            "modules": [[self._module(module), flag] for module, flag in state.flags()],
+            "reads": [*map(self._slot, state.sources)],
+            "assigns": [[self._slot(slot), held] for slot, held in state.assignments()],
+        }
+
+    def _module(self, module: nn.Module) -> int:
+        if id(module) not in self.numbers:
+            number = self.numbers[id(module)] = len(self.modules)
+            record: dict[str, Any] = {"training": module.training}
+            self.modules.append(record)
+            for kind, table in zip(_TABLES, torch_private.tensor_tables(module), strict=True):
+                self.tables[id(table)] = number, kind
+                record[kind] = {} if kind == "attributes" else {name: self._tensor(own) for name, own in table.items()}
+            record["transient"] = sorted(torch_private.transient_buffers(module))
+            children = torch_private.child_table(module).items()
+            record["children"] = {name: self._module(child) for name, child in children if child is not None}
+        return self.numbers[id(module)]
+
+    def _slot(self, slot: Slot) -> list[Any]:
+        held = slot.table.get(slot.key)
+        held = held if isinstance(held, Tensor) else None
+        place: list[Any]
+        if id(slot.table) in self.tables:
+            place = [*self.tables[id(slot.table)], slot.key]
+        else:
+            kind = "parameters" if held is not None and held.requires_grad else "buffers"
+            place = self.loose.setdefault(slot.identity, [0, kind, f"tensor{len(self.loose)}"])
+        self.modules[place[0]][place[1]][place[2]] = self._tensor(held)
+        return place
+
+    def _tensor(self, tensor: Tensor | None) -> int | None:
+        if tensor is not None and id(tensor) not in self.numbers:
+            if kind := "a tensor subclass" if is_wrapper(tensor) else unsupported_kind(tensor):
+                raise NotSerializable(kind)
+            if not tensor.is_leaf:
+                raise NotSerializable("a tensor with a history, computed outside the function")
+            key = "storage", torch_private.storage_id(tensor)
+            if key not in self.numbers:
+                self.numbers[key] = len(self.storages)
+                self.storages.append(
+                    torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+                )
+            self.numbers[id(tensor)] = len(self.tensors)
+            self.tensors.append(
+                {
+                    "type": Encoder().type(type_of(tensor)),
+                    "storage": self.numbers[key],
+                    "offset": tensor.storage_offset(),
+                    "requires_grad": tensor.requires_grad,
+                }
+            )
+        return None if tensor is None else self.numbers[id(tensor)]
+
+
+class ModuleReader:
+    def __init__(self, root: nn.Module, manifest: Mapping[str, Any], storages: dict[str, Tensor]) -> None:
+        records = manifest["modules"]
+        self.modules = [root, *(nn.Module() for _ in records[1:])]
+        parameters = {number for record in records for number in record["parameters"].values()}
+        tensors = {
+            number: _tensor(record, storages, number in parameters) for number, record in enumerate(manifest["tensors"])
+        }
+        for module, record in zip(self.modules, records, strict=True):
+            module.training = record["training"]
+            for kind, table in zip(_TABLES, torch_private.tensor_tables(module), strict=True):
+                table |= {name: None if number is None else tensors[number] for name, number in record[kind].items()}
+            torch_private.transient_buffers(module).update(record["transient"])
+            torch_private.child_table(module).update({name: self.modules[n] for name, n in record["children"].items()})
+
+    def state(self, data: Mapping[str, Any]) -> State:
+        flags = [(self.modules[number], flag) for number, flag in data["modules"]]
+        assigned = [(self._slot(*place), held) for place, held in data["assigns"]]
+        return State.restored(flags, [self._slot(*place) for place in data["reads"]], assigned)
+
+    def _slot(self, module: int, kind: str, name: str) -> Slot:
+        return Slot(torch_private.tensor_tables(self.modules[module])[_TABLES.index(kind)], name)
+
+
+def _tensor(record: Mapping[str, Any], storages: dict[str, Tensor], is_parameter: bool) -> Tensor:
+    type, name = Decoder(Scope()).type(record["type"]), f"{STORAGES}{record['storage']}"
+    storage = storages[name] = storages[name].to(type.device)
+    if type.numel and (record["offset"] + type.extent) * type.dtype.itemsize > len(storage):
+        raise ValueError("a tensor does not fit its storage")
+    tensor = storage.new_empty(0, dtype=to_torch_dtype(type.dtype))
+    tensor.set_(storage.untyped_storage(), record["offset"], type.shape, type.strides)
+    requires_grad = record["requires_grad"]
+    return nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)

@@ -1,0 +1,156 @@
+"""Writes a compiled function to a file, and reads it back as a module."""
+
+import functools
+import io
+import json
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import nn
+
+from foregrad import torch_private
+from foregrad.errors import ForegradError, Unsupported
+from foregrad.ir.sizes import Scope
+from foregrad.native import compiler
+from foregrad.partition import default_partition, min_cut_partition
+from foregrad.runtime.fixed import Fixed, Prepared, prepared_from
+from foregrad.runtime.function import Compiled
+from foregrad.runtime.plan import FusedPlan
+from foregrad.saving import archive, structures
+from foregrad.saving.modules import ModuleReader, ModuleWriter
+from foregrad.saving.traces import TraceReader, TraceWriter, read_symbols, write_symbols
+from foregrad.serial import Decoder, Encoder, NotSerializable
+
+_PARTITIONERS = {"default": default_partition, "min_cut": min_cut_partition}
+_REMEDY = "Call it once in the same way before saving, or compile it with dynamic=True."
+
+
+class SavedProgram(nn.Module):
+    """It holds the parameters and buffers under the names that they had, in modules that have nothing else."""
+
+    program: Fixed
+
+    @torch_private.hidden_from_dynamo
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.program.call(args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must use its own parameters."""
+        write(self.program, self, file := io.BytesIO())
+        return read, (io.BytesIO(file.getvalue()),)
+
+
+def write(compiled: Compiled, root: nn.Module | None, file: archive.File) -> None:
+    try:
+        prepared = [*(compiled.prepared if isinstance(compiled, Fixed) else _prepared(compiled))]
+        if not prepared:
+            raise ForegradError("There is nothing to save yet. Call it first: what it has compiled by then is saved.")
+        modules = ModuleWriter(root, [own.state for own in prepared if own.state])
+        members: dict[str, bytes] = {}
+        variants = [_write_variant(own, f"variants/{n}/", modules, members) for n, own in enumerate(prepared)]
+    except NotSerializable as error:
+        raise ForegradError(f"This function cannot be saved, since it takes, returns or uses {error}.") from error
+    manifest = {
+        "written_by": {"foregrad": version("foregrad"), "torch": torch.__version__},
+        "dynamic": compiled.dynamic is True,
+        "modules": modules.modules,
+        "tensors": modules.tensors,
+        "variants": variants,
+    }
+    archive.write(file, manifest, members, modules.storages)
+
+
+def _prepared(compiled: Compiled) -> Iterator[Prepared]:
+    for (arguments, state), variants in compiled.variants.items():
+        for captured, plan in (variant.made_from for variant in variants if variant.made_from and variant.run):
+            if not isinstance(plan, FusedPlan):
+                raise NotSerializable("a compiler or a partitioner that is not foregrad's")
+            if not captured.is_plain:
+                raise NotSerializable("a tensor subclass" if captured.shells else "written inputs that overlap")
+            if isinstance(described := structures.describe_arguments(arguments), NotSerializable):
+                raise described
+            if not captured.state or captured.state.is_current:
+                yield prepared_from(captured, described, state, plan)
+
+
+def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, members: dict[str, bytes]) -> Any:
+    trace, writer, plan = prepared.trace, TraceWriter(), prepared.plan()
+    assert isinstance(plan, FusedPlan)
+    encoded = writer.trace(trace)
+    with trace.symbols.today(None):
+        for region, backward in trace.backwards.items():
+            plan.final(region, backward.tangents, {*region.exits})
+            plan.variants[region].anticipate()
+    members[f"{folder}backwards.json"] = _json(writer.variants(trace, plan.variants))
+    members[f"{folder}trace.json"] = _json({"symbols": write_symbols(trace.symbols), **writer.tables(), **encoded})
+    members |= {f"{folder}steps/{key}": entry for key, entry in plan.cache.used.items()}
+    for source in _kernels(plan):
+        name = f"kernels/{compiler.portable_name(source)}"
+        members |= {f"{name}.c": source.encode(), f"{name}.so": compiler.binary(source)}
+    return {
+        "folder": folder,
+        "arguments": prepared.arguments,
+        "results": structures.encode_results(prepared.results),
+        "modes": Encoder().item(prepared.modes),
+        "state": prepared.state and modules.state(prepared.state),
+        "first": prepared.first,
+        "places": [*prepared.places.items()],
+        "partitioner": next(name for name, own in _PARTITIONERS.items() if own is plan.partitioner),
+        "operators": sorted(name for name in writer.operators if not name.startswith("prim.")),
+    }
+
+
+def _kernels(plan: FusedPlan) -> Iterator[str]:
+    cached = (json.loads(entry)["step"]["kernels"] for entry in plan.cache.used.values())
+    for kernels in (*cached, *(step.kernels for step in plan.steps)):
+        yield from (source for source, _ in kernels.values())
+    for nested in plan.nested:
+        yield from _kernels(nested)
+
+
+def _json(data: Any) -> bytes:
+    return json.dumps(data, allow_nan=False, separators=(",", ":")).encode()
+
+
+def read(file: archive.File) -> SavedProgram:
+    manifest, members, storages = archive.read(file)
+    loaded = SavedProgram()
+    try:
+        with torch.inference_mode(False):
+            modules = ModuleReader(loaded, manifest, storages)
+        prepared = [_read_variant(record, modules, members) for record in manifest["variants"]]
+        loaded.program = Fixed(
+            prepared, manifest["dynamic"], structures.describe_arguments, "The saved program", _REMEDY
+        )
+    except (LookupError, TypeError, ValueError) as error:
+        raise archive.damaged(file, error) from error
+    for name, data in members.items():
+        if name.startswith("kernels/") and name.endswith(".so"):
+            compiler.supply(name.removeprefix("kernels/").removesuffix(".so"), data)
+    return loaded
+
+
+def _read_variant(record: Mapping[str, Any], modules: ModuleReader, members: Mapping[str, bytes]) -> Prepared:
+    for name in record["operators"]:
+        try:
+            torch_private.operator_named(name)
+        except AttributeError:
+            raise Unsupported(f"The saved program calls {name}. Import what defines that, before loading.") from None
+    data, others = json.loads(members[f"{record['folder']}trace.json"]), members[f"{record['folder']}backwards.json"]
+    reader = TraceReader(read_symbols(data["symbols"]), data)
+    trace, prefix = reader.trace(data), f"{record['folder']}steps/"
+    variants = reader.variants(trace, functools.cache(lambda: json.loads(others)))
+    steps = {name.removeprefix(prefix): entry for name, entry in members.items() if name.startswith(prefix)}
+    partitioner = _PARTITIONERS[record["partitioner"]]
+    return Prepared(
+        record["arguments"],
+        modes := Decoder(Scope()).item(record["modes"]),
+        record["state"] and modules.state(record["state"]),
+        record["first"],
+        {position: tuple(place) for position, place in record["places"]},
+        trace,
+        structures.decode_results(record["results"]),
+        functools.cache(lambda: FusedPlan(trace, variants, None, steps, partitioner, modes[0])),
+    )
