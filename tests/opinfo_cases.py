@@ -32,6 +32,7 @@ FUSED = {
     for op in database.op_db
     if op.name.removeprefix("nn.functional.").removeprefix("torch.ops.aten.").removesuffix(".default") in _FUSED_NAMES
 }
+_POINTWISE = {name.split(".")[1] for name, entry in builtin_table().operators.items() if "pointwise" in entry.tags}
 
 EXTREMES = (float("inf"), float("-inf"), float("nan"))
 SCALARS = (0, 1, 2, 3, -1, -2, 0.5, -0.5, -0.0, 2.7, 1e20, *EXTREMES)
@@ -86,6 +87,8 @@ def extreme_cases(op, dtype):
         return []
     first = case.tensors[0].detach().contiguous().clone()
     first.view(-1)[torch.randperm(first.numel())[: len(EXTREMES)]] = torch.tensor(EXTREMES, dtype=first.dtype)
+    if op.name.removeprefix("nn.functional.") in _POINTWISE and len(case.tensors) == 1:
+        first, case = first.flatten().repeat(VECTOR), case._replace(is_elementwise=True)
     tensors = [first.requires_grad_(case.tensors[0].requires_grad), *case.tensors[1:]]
     return [case._replace(label=f"{case.label}, with infinities and NaN", tensors=tensors)]
 

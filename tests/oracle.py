@@ -24,7 +24,7 @@ _handed_over = []  # for each `compiled_graphs` that is open, its list
 
 
 def strict(target, entry="direct", fallback=False, dynamic=None, **options):
-    """Beside ENTRIES, "fx" goes through FX graphs that run as they are, and "stored" through a saved program's format."""
+    """Beside ENTRIES, "fx" goes through FX graphs, and "stored" through a saved program's format."""
     options["fallback"] = fallback
     entry = os.environ.get("XENTRY", entry) if entry == "direct" else entry
     if entry == "dynamo":

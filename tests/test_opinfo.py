@@ -21,7 +21,17 @@ SAMPLES = {"float32": 6, "other dtypes": 1}
 SLICE = {"float32": 24, "other dtypes": 24, "extreme values": 16}  # how many tests of each kind a plain run takes
 
 # An operator is listed if any of its cases falls back. Each key is part of the message that it must give.
-FALLS_BACK = {"a sparse, nested, quantized or meta tensor": {"sparse.mm.reduce"}}
+FALLS_BACK = {
+    "a sparse, nested, quantized or meta tensor": {"sparse.mm.reduce", "sparse.sampled_addmm"},
+    "returns a sparse tensor": {"to_sparse"},
+    "calls aten.as_strided_scatter": {"as_strided_scatter"},
+    "the result of aten._unique": {"index_fill"},
+}
+# Derivatives that look at their data in eager, and cannot while traced. docs/semantics.md lists them.
+DIFFERS = {
+    "linalg.eig": "only eager raises: linalg_eig_backward",
+    "prod": "with infinities and NaN: gradient 0 differs",
+}
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -68,6 +78,10 @@ def check_all(name, cases, tally):
             tally["cases compared" if check(case, name in UNINITIALISED) else "cases that both reject"] += 1
         except Unsupported as error:
             reasons.append((case.label, str(error)))
+        except AssertionError as error:
+            if name not in DIFFERS or DIFFERS[name] not in str(error):
+                raise
+            tally["cases that differ as documented"] += 1
     listed = [reason for reason, names in FALLS_BACK.items() if name in names]
     for label, message in reasons:
         assert any(reason in message for reason in listed), f"{label}: falls back: {message}"

@@ -26,6 +26,8 @@ def describe(tracer: Tracer, inputs: Sequence[Input], results: Sequence[Tensor])
     """Call it while the tracer records, since asking a view for its history can call operators."""
     describer = _Describer(tracer, inputs, results)
     changes = tuple(map(describer.input, inputs))
+    if any(added.storage.whole for added in inputs) and any(info.changes_contents_or_layout for info in changes):
+        raise tracer.refuse("writes to an input, and uses as_strided to read between or around the elements of one.")
     outputs = tuple(map(describer.output, results))
     tensors = [info for _, info in describer.known.values()]
     tensors += describer.bare_parts

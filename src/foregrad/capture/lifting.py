@@ -60,6 +60,8 @@ class Lifting(TorchFunctionMode):
             return tracer.call_later(function, args, kwargs, writes=True)
         if function is Tensor.tolist and args[0].numel() <= MAX_LISTED:
             return _listed(args[0])
+        if function in (torch.tensor_split, Tensor.tensor_split) and len(args) > 1 and isinstance(args[1], Tensor):
+            args = args[0], lift(_listed(args[1])), *args[2:]  # ATen would read its memory directly
         if function is Tensor.item:
             return disguised(args[0].item())
         if function is Tensor.__bool__:

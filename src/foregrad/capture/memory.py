@@ -28,6 +28,7 @@ class Storage:
     root: Value
     start: int  # where the root's first element lies, in bytes
     recording: int  # the one that made it
+    whole: Value | None = None  # a copy of all of an input's storage, once `as_strided` has left the input's elements
 
 
 class Memory:
@@ -96,7 +97,9 @@ class Memory:
 
     def read(self, tensor: Tensor) -> Value:
         storage, type = self.storage(tensor), type_of(tensor)
-        value, offset = storage.root, self.offset(tensor, storage)
+        value, offset = (
+            (storage.whole, offset_of(tensor)) if storage.whole else (storage.root, self.offset(tensor, storage))
+        )
         if offset or type != value.type._replace(sparse=False):
             if value.type.sparse:
                 raise NotImplementedError("it takes a view of a sparse tensor")
@@ -135,7 +138,9 @@ class Memory:
             while tensor.viewed and not tensor.restrided:
                 tensor, call = tensor.viewed
                 calls.insert(0, call)
-            is_root = self.storage(tensor) is storage and type_of(tensor).same_layout(storage.root.type)
+            is_root = (
+                self.storage(tensor) is storage and not storage.whole and type_of(tensor).same_layout(storage.root.type)
+            )
             if is_root and not tensor.restrided and offset_of(tensor) * tensor.itemsize == storage.start:
                 self.view_calls[value] = calls
         return value

@@ -210,5 +210,6 @@ def _miniature(type: TensorType) -> Tensor:
         strides[stride] = small = small * (1 if stride == real else 2)
         size = max(size for size, own in zip(type.shape, type.strides, strict=True) if own == stride)
         small, real = small * min(size, 2), stride * size
-    memory = torch.ones(small, dtype=to_torch_dtype(type.dtype), device="cpu")
+    # Dimensions with one stride overlap, and reach further.
+    memory = torch.ones(small * max(len(type.shape), 1), dtype=to_torch_dtype(type.dtype), device="cpu")
     return memory.as_strided([min(size, 2) for size in type.shape], [strides[stride] for stride in type.strides])

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.capture import views
+from foregrad.capture.inputs import Input
 from foregrad.capture.placeholder import Placeholder, ViewCall
 from foregrad.capture.shapes import predict
 from foregrad.ir import prims, sizes
-from foregrad.ir.graph import Value
-from foregrad.ir.types import TensorType, dense_strides
+from foregrad.ir.graph import Phase, Value
+from foregrad.ir.types import FLOAT32, TensorType, dense_strides
 from foregrad.symbolic import to_torch
 from foregrad.tensor_types import offset_of, to_torch_dtype, type_of
 from foregrad.torch_private import Operator
@@ -235,15 +236,29 @@ def _as_strided(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str,
     tensor, name = args[0], op.overloadpacket.__name__
     storage = tracer.memory.storage(tensor)
     if owner := tracer.input_at.get(storage):
-        if not owner.value.type.is_dense:
-            raise NotImplementedError("it readdresses an input that has gaps between its elements")
-        owner.reads_position |= torch_private.bind(str(op), args, kwargs)["storage_offset"] is not None
+        given = torch_private.bind(str(op), args, kwargs)
+        owner.reads_position |= given["storage_offset"] is not None
+        start = offset_of(tensor) if given["storage_offset"] is None else given["storage_offset"]
+        first, extent = storage.start // tensor.itemsize, TensorType(given["size"], given["stride"], FLOAT32).extent
+        if not (owner.value.type.is_dense and first <= start and start + extent <= first + owner.value.type.extent):
+            _copy_whole_storage(tracer, owner, is_read_only=name in ("as_strided", "as_strided_copy"))
     if name == "as_strided_copy" and "out" not in kwargs:
         view = views.view(tracer, torch.ops.aten.as_strided.default, args, kwargs)
         return tracer.call(torch.ops.aten.clone.default, (view,), {"memory_format": torch.contiguous_format})
     if name not in ("as_strided", "as_strided_") and (storage.start or type_of(tensor) != storage.root.type or owner):
         raise NotImplementedError("it copies the whole storage behind a view or an input")
     return NotImplemented
+
+
+def _copy_whole_storage(tracer: Tracer, owner: Input, is_read_only: bool) -> None:
+    type, storage = owner.value.type, owner.storage
+    if storage.whole:
+        return
+    if not (is_read_only and tracer.phase == Phase.FORWARD and tracer.reals) or sizes.is_symbolic(type):
+        raise NotImplementedError("it addresses memory between or around the elements of an input")
+    count = tracer.reals[tracer.inputs.index(owner)].untyped_storage().nbytes() // type.dtype.itemsize
+    flat, owner.reads_position = type._replace(shape=(count,), strides=(1,)), True
+    storage.whole = tracer.memory.emit("aten.as_strided_copy.default", (owner.value, *flat[:2], 0), flat)
 
 
 @_handles("set_")

@@ -311,7 +311,8 @@ class Tracer(torch_private.DispatchMode):
                 special.resize(self, target, type_of(result))
             if target.shape != result.shape:
                 raise NotImplementedError(f"its result has shape {list(result.shape)}, not {list(target.shape)}")
-            self.check_writable(target, (*args, *kwargs.values()), may_be_same=is_pointwise)
+            is_accumulated = facts.packet == "aten.addmm" and args[0] is target
+            self.check_writable(target, (*args[is_accumulated:], *kwargs.values()), may_be_same=is_pointwise)
             self.write(target, self.memory.read(result))
         return targets[0] if len(targets) == 1 else tuple(targets)
 

@@ -62,6 +62,9 @@ def restride(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _varies(tracer: Tracer, args: tuple[Any, ...]) -> bool:
+    """Or the real kernels would check a view against a storage that is too small."""
+    if tracer.memory.storage(args[0]).whole:
+        return True
     if not tracer.symbols.in_use:
         return False
     return torch_private.has_symbolic_sizes(args[0]) or is_symbolic((args, tracer.memory.storage(args[0]).root.type))
@@ -75,7 +78,10 @@ def _places(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[st
     if op is torch.ops.aten.as_strided.default:  # its rule would check against a storage that fits the source alone
         _, shape, strides, offset = torch_private.bind(str(op), args, kwargs).values()
         type = tracer.symbols.settled(type._replace(shape=shape, strides=strides))
-        end = tracer.memory.storage(source).start // source.itemsize + tracer.memory.storage(source).root.type.extent
+        storage = tracer.memory.storage(source)
+        end = (
+            storage.whole.type.extent if storage.whole else storage.start // source.itemsize + storage.root.type.extent
+        )
         if type.numel and (start if offset is None else offset) + type.extent > end:
             raise RuntimeError("the view does not fit its storage")
         return Placed(type, start if offset is None else offset)

@@ -55,6 +55,8 @@ def evaluate_entry(entry: Entry, table: Table, builder: Builder, arguments: dict
                 return _rounded(number, common)
             case "is_floating_point", _:
                 return common.is_float
+            case "is_float16", _:
+                return common.name == "float16"
             case _, (x, dims) if f"prim.{function}" in prims.REDUCTIONS:
                 return x.reduce(function, dims)
             case _ if f"prim.{function}" in prims.POINTWISE:

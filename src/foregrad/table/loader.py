@@ -16,7 +16,7 @@ from foregrad.table.schema import Schema, parse_schema
 
 DTYPE_CLASSES = {"floating": FLOATS, "integer": INTEGERS, "bool": frozenset({"bool"})}
 # Functions that a body may call besides the primitives and the entries above it.
-INTRINSICS = frozenset({"count", "double", "index", "is_floating_point", "rounded"})
+INTRINSICS = frozenset({"count", "double", "index", "is_float16", "is_floating_point", "rounded"})
 TAGS = frozenset({"pointwise", "unrounded_scalar"})
 _KEYS = ("func", "body", "dtypes", "tags")
 

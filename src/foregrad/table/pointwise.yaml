@@ -223,7 +223,9 @@
   tags: pointwise
   body: |
     (1 if exponent == 0 else self if exponent == 1 else self * self if exponent == 2
-     else self * self * self if exponent == 3 else sqrt(self) if exponent == 0.5 else rsqrt(self) if exponent == -0.5
+     else self * self * self if exponent == 3
+     else pow(self, rounded(exponent)) if is_float16(self) and (exponent == 0.5 or exponent == -0.5)
+     else sqrt(self) if exponent == 0.5 else rsqrt(self) if exponent == -0.5
      else 1 / self if exponent == -1 else 1 / (self * self) if exponent == -2 else pow(self, rounded(exponent)))
 
 - func: exp(Tensor self) -> Tensor

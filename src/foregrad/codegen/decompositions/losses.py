@@ -4,7 +4,7 @@ from typing import Any
 
 from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Term
-from foregrad.ir.types import INT64
+from foregrad.ir.types import INT64, dense_strides
 
 NONE, MEAN, SUM = range(3)
 
@@ -49,6 +49,8 @@ def nll_loss_backward(
     ignore_index: int,
     total_weight: Term,
 ) -> Any:
+    if len(x.shape) == 4 and not x.type.densified().same_layout(x.type._replace(strides=dense_strides(x.shape))):
+        return NotImplemented  # ATen refuses it
     chosen, counted = _targets(call, x, target, ignore_index)
     slope = -grad.widened().reshape(counted.shape if reduction == NONE else ())
     if reduction == MEAN:

@@ -5,13 +5,16 @@ from typing import Any
 
 from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Term
+from foregrad.ir.types import dense_strides
 
 
 def _statistics(x: Term, dims: Sequence[int]) -> tuple[Term, Term, Term]:
     """The mean, x less the mean, and the biased variance."""
     mean = x.mean(dims)
     centered = x - mean
-    return mean, centered, (centered * centered).mean(dims)
+    variance = (centered * centered).mean(dims)
+    # ATen's running mean turns NaN after an infinite element, as the variance does.
+    return x.builder.where(variance == variance, mean, variance), centered, variance
 
 
 def _inverse_deviation(variance: Term, eps: float) -> Term:
@@ -58,6 +61,9 @@ def group_norm(
     call: Call, x: Term, weight: Term | None, bias: Term | None, n: int, c: int, hw: int, groups: int, eps: float
 ) -> Any:
     rank = len(x.shape)
+    orders = [range(rank), (0, *range(2, rank), 1)][: 1 + (rank in (4, 5))]
+    if not any(x.type.same_layout(x.type._replace(strides=dense_strides(x.shape, order))) for order in orders):
+        return NotImplemented  # ATen refuses it
     mean, centered, variance = _statistics(x.widened().split_dim(1, groups), range(2, rank + 1))
     rstd = _inverse_deviation(variance, eps)
     return _affine(centered * rstd, _per_group(weight, rank, groups), _per_group(bias, rank, groups)), mean, rstd
