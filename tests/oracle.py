@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from unittest import mock
 
 import pytest
@@ -26,7 +25,6 @@ _handed_over = []  # for each `compiled_graphs` that is open, its list
 def strict(target, entry="direct", fallback=False, dynamic=None, **options):
     """Beside ENTRIES, "fx" goes through FX graphs, and "stored" through a saved program's format."""
     options["fallback"] = fallback
-    entry = os.environ.get("XENTRY", entry) if entry == "direct" else entry
     if entry == "dynamo":
         return torch.compile(target, backend="foregrad", dynamic=dynamic, options=options)
     compiler = foregrad.aot_module if isinstance(target, torch.nn.Module) else foregrad.aot_function
@@ -136,6 +134,8 @@ def as_eager(scenario=None, *, entries=ENTRIES, **tolerance):
 
 
 directly = as_eager(entries=["direct"])
+everywhere = as_eager(entries=[*ENTRIES, "fx", "stored"])
+without_dynamo = as_eager(entries=["direct", "fx", "stored"])
 
 
 def outcome(action):

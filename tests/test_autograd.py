@@ -3,7 +3,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import as_eager, compiled_graphs, directly, leaf, outcome, steps, strict
+from oracle import as_eager, compiled_graphs, everywhere, leaf, outcome, steps, strict, without_dynamo
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -31,7 +31,7 @@ def test_independent_outputs_are_differentiated_and_freed_separately(wrap):
     return a.grad, b.grad, outcome(first.backward)
 
 
-@as_eager
+@everywhere
 def test_hooks_and_retained_gradients_on_logits_beside_their_loss(wrap):
     def model(x, w, y):
         logits = F.linear(x @ w.t(), w.t())
@@ -45,7 +45,7 @@ def test_hooks_and_retained_gradients_on_logits_beside_their_loss(wrap):
     return logits.grad, w.grad
 
 
-@as_eager
+@everywhere
 def test_every_hidden_state_has_its_own_gradient(wrap):
     def layers(x, w):
         states = [x @ w]
@@ -58,7 +58,7 @@ def test_every_hidden_state_has_its_own_gradient(wrap):
     return torch.autograd.grad(states[-1].sum() + states[1].prod(), [*states, w])
 
 
-@as_eager
+@everywhere
 def test_unusual_tangents(wrap):
     x = leaf(3, 3)
     first, second = wrap(lambda x: (x.sin(), x * x))(x)
@@ -72,7 +72,7 @@ def test_unusual_tangents(wrap):
     return [torch.autograd.grad((first, second), x, pair, retain_graph=True) for pair in pairs]
 
 
-@directly
+@without_dynamo
 def test_more_tangent_layouts_than_variants(wrap):
     x = leaf(2, 2)
     y = wrap(torch.sin)(x)
@@ -87,7 +87,7 @@ def test_only_the_gradients_asked_for_are_computed():
     assert steps(graphs[1]) == ["aten.mm.default"]
 
 
-@as_eager
+@everywhere
 def test_saved_tensor_hooks_that_change_the_layout(wrap):
     x, w = leaf(3, 4), leaf(4, 3)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous().double(), lambda t: t.float()):
@@ -116,7 +116,7 @@ class Reverse(torch.autograd.Function):
         return -gradient
 
 
-@as_eager
+@everywhere
 def test_a_custom_derivative_on_a_view_of_an_input(wrap):
     x = leaf(3)
     whole, part = wrap(lambda x: (Reverse.apply(x), Reverse.apply(x)[1:]))(x)
@@ -134,14 +134,14 @@ class Pair(torch.autograd.Function):
         return product * ctx.saved_tensors[0] + total + 1, 7 * product + total
 
 
-@as_eager
+@everywhere
 def test_a_custom_function_of_a_closure_with_one_output_unused(wrap):
     x, w = leaf(3), leaf(3)
     product, _ = wrap(lambda x: Pair.apply(x * w, w))(x)
     return torch.autograd.grad(product.sum(), (x, w))
 
 
-@as_eager
+@everywhere
 def test_a_sparse_gradient_from_two_lookups(wrap):
     table = nn.Embedding(6, 2, sparse=True)
     wrap(lambda a, b: table(a).sum() + table(b).sin().sum())(torch.tensor([1, 2]), torch.tensor([2])).backward()
@@ -159,7 +159,7 @@ def test_autocast_on_some_calls(wrap):
     return seen
 
 
-@as_eager
+@everywhere
 def test_inference_mode_before_and_after_training(wrap):
     net, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), torch.randn(4, 3)
     function = wrap(net)
@@ -170,7 +170,7 @@ def test_inference_mode_before_and_after_training(wrap):
     return before, again, before.is_inference(), gradient, net[1].running_var
 
 
-@as_eager
+@everywhere
 def test_grad_mode_turned_on_inside(wrap):
     def function(x):
         with torch.enable_grad():
@@ -183,7 +183,7 @@ def test_grad_mode_turned_on_inside(wrap):
     return still_off, torch.autograd.grad(results[0].sum() + results[1].sum(), x)
 
 
-@as_eager
+@everywhere
 def test_transforms_inside(wrap):
     def function(x, w):
         per_example = torch.vmap(torch.func.grad(lambda row: (row @ w).tanh().sum()))(x)
@@ -194,7 +194,7 @@ def test_transforms_inside(wrap):
     return result, torch.autograd.grad(result.sum(), w)
 
 
-@as_eager
+@everywhere
 def test_vectorized_jacobian_and_hessian(wrap):
     x = torch.randn(3)
     jacobian = torch.autograd.functional.jacobian(wrap(lambda t: t.sin() * t.sum()), x, vectorize=True)
@@ -243,13 +243,13 @@ class Recomputed(torch.autograd.Function):
             return torch.autograd.grad(Recomputed.body(x), x, gradient)
 
 
-@directly
+@without_dynamo
 def test_autograd_inside_a_custom_backward(wrap):
     x = leaf(3)
     return torch.autograd.grad(wrap(Recomputed.apply)(x).sum(), x)
 
 
-@as_eager
+@everywhere
 def test_one_checkpoint_that_spans_several_outputs(wrap):
     def block(x):
         early = F.dropout(x, 0.5).sin()
@@ -261,7 +261,7 @@ def test_one_checkpoint_that_spans_several_outputs(wrap):
     return torch.autograd.grad(total + shared.sum(), x)
 
 
-@directly
+@without_dynamo
 def test_anomaly_detection_sees_the_compiled_backward(wrap):
     x = torch.zeros(2, requires_grad=True)
     with torch.autograd.set_detect_anomaly(True):

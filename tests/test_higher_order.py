@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workloads
-from oracle import ENTRIES, as_eager, check_scenario, directly, leaf, outcome, steps, strict
+from oracle import ENTRIES, as_eager, check_scenario, everywhere, leaf, outcome, steps, strict, without_dynamo
 from torch.autograd import grad, gradcheck, gradgradcheck
 
 FUNCTIONS = {
@@ -34,7 +34,7 @@ def test_five_orders(wrap):
     return derivatives
 
 
-@as_eager
+@everywhere
 def test_a_penalty_reaches_an_output_that_its_gradient_was_computed_from(wrap):
     x = leaf(3)
     y = wrap(lambda x: (x * 2).tanh())(x)
@@ -42,13 +42,13 @@ def test_a_penalty_reaches_an_output_that_its_gradient_was_computed_from(wrap):
     return grad(slope.square().sum(), (y, x))
 
 
-@as_eager
+@everywhere
 def test_a_gradient_that_is_constant_has_no_history(wrap):
     x = leaf(3)
     return grad(wrap(lambda x: (x * 3).sum())(x), x, create_graph=True)
 
 
-@as_eager
+@everywhere
 def test_a_second_derivative_that_does_not_exist_raises_only_when_it_is_needed(wrap):
     x = leaf(4, 2)
     (slope,) = grad(wrap(lambda x: F.pdist(x).sum())(x), x, create_graph=True)
@@ -71,7 +71,7 @@ def second_derivative(function):
     return grad(grad(function(x).sum(), x, create_graph=True)[0].sum(), x)
 
 
-@directly
+@without_dynamo
 def test_second_derivative_of_a_custom_function(wrap):
     return second_derivative(wrap(lambda x: Cube.apply(x.sin()) + x * x))
 

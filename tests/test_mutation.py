@@ -2,15 +2,17 @@
 
 import pytest
 import torch
-from oracle import as_eager, directly, leaf, outcome, strict
+from oracle import check_scenario, everywhere, leaf, outcome, strict, without_dynamo
 from torch import nn
+
+import foregrad
 
 
 def layout(tensor):
     return tuple(tensor.shape), tensor.stride(), tensor.requires_grad, tensor.is_leaf
 
 
-@as_eager
+@everywhere
 def test_gradient_flows_through_a_write_to_a_view(wrap):
     def function(h, w):
         h[:, 1].mul_(w).sin_()
@@ -22,7 +24,7 @@ def test_gradient_flows_through_a_write_to_a_view(wrap):
     return result, h, torch.autograd.grad(result.square().sum() + h.prod(), (x, w))
 
 
-@as_eager
+@everywhere
 def test_a_written_input_that_is_a_view_updates_its_base(wrap):
     x, w = leaf(4, 3), leaf(3)
     base = x * 1
@@ -30,14 +32,14 @@ def test_a_written_input_that_is_a_view_updates_its_base(wrap):
     return base, torch.autograd.grad(base.square().sum(), (x, w))
 
 
-@as_eager
+@everywhere
 def test_a_write_gives_a_plain_input_history(wrap):
     buffer, w = torch.ones(3), leaf(3)
     wrap(lambda buffer, w: buffer.add_(w.exp()))(buffer, w)
     return buffer, torch.autograd.grad(buffer.sum(), w)
 
 
-@as_eager
+@everywhere
 def test_gradient_of_an_output_by_a_written_input(wrap):
     def function(h):
         before = h.clone().sin()
@@ -49,7 +51,7 @@ def test_gradient_of_an_output_by_a_written_input(wrap):
     return torch.autograd.grad(wrap(function)(h), (h, x))
 
 
-@directly
+@without_dynamo
 def test_version_counters_advance_only_where_eager_advances_them(wrap):
     def function(plain, hidden, read):
         plain[0] = 1
@@ -60,7 +62,7 @@ def test_version_counters_advance_only_where_eager_advances_them(wrap):
     return tensors, [tensor._version > 0 for tensor in tensors]
 
 
-@as_eager
+@everywhere
 def test_an_input_that_eager_does_not_save_may_be_overwritten(wrap):
     w, x = leaf(3), torch.randn(3)
     loss = wrap(lambda w, x: (w + x).sin().sum() + (w * (x * 2)).sum())(w, x)
@@ -68,7 +70,7 @@ def test_an_input_that_eager_does_not_save_may_be_overwritten(wrap):
     return torch.autograd.grad(loss, w)
 
 
-@as_eager
+@everywhere
 def test_an_output_that_eager_does_not_save_may_be_overwritten(wrap):
     def function(w):
         h = w.cumsum(0)
@@ -80,7 +82,7 @@ def test_an_output_that_eager_does_not_save_may_be_overwritten(wrap):
     return torch.autograd.grad(loss + h.sum(), w)
 
 
-@as_eager
+@everywhere
 def test_overwriting_what_eager_saves_is_an_error(wrap):
     w, x = leaf(3), torch.randn(3)
     product, power = wrap(lambda w, x: (w * x, w.exp().view(3, 1)))(w, x)
@@ -99,7 +101,7 @@ def test_a_write_to_a_leaf_raises_as_in_eager(make):
     assert torch.equal(tensor, before)
 
 
-@directly
+@without_dynamo
 def test_restriding_and_writing_an_input_with_history(wrap):
     def function(h):
         early = h * 2
@@ -112,7 +114,7 @@ def test_restriding_and_writing_an_input_with_history(wrap):
     return h, layout(h), torch.autograd.grad(early.sin().sum() + h[0, 2].sum(), x)
 
 
-@directly
+@without_dynamo
 def test_changing_whether_inputs_require_grad(wrap):
     def function(cut, marked):
         used = cut * 2
@@ -125,7 +127,7 @@ def test_changing_whether_inputs_require_grad(wrap):
     return layout(cut), layout(marked), x.grad, marked.grad
 
 
-@as_eager
+@everywhere
 def test_outputs_keep_their_identity(wrap):
     def function(x):
         y = x + 1
@@ -136,7 +138,7 @@ def test_outputs_keep_their_identity(wrap):
     return same is x, also_same is x, first is second
 
 
-@as_eager
+@everywhere
 def test_a_view_of_an_input_can_be_written_afterwards(wrap):
     x = leaf(2, 3)
     h = x * 1
@@ -145,7 +147,7 @@ def test_a_view_of_an_input_can_be_written_afterwards(wrap):
     return h, layout(row), torch.autograd.grad(h.square().sum(), x)
 
 
-@as_eager
+@everywhere
 def test_gradient_by_a_returned_view(wrap):
     def function(x):
         hidden = x.sin()
@@ -157,7 +159,7 @@ def test_gradient_by_a_returned_view(wrap):
     return torch.autograd.grad(loss, (first, hidden, x))
 
 
-@as_eager
+@everywhere
 def test_pieces_of_a_split_share_memory_and_refuse_writes(wrap):
     x = leaf(4, 2)
     top, bottom = wrap(lambda x: (x * 2).chunk(2))(x)
@@ -165,7 +167,7 @@ def test_pieces_of_a_split_share_memory_and_refuse_writes(wrap):
     return shared, torch.autograd.grad((top * bottom).sum(), x), outcome(lambda: top.mul_(2))
 
 
-@as_eager
+@everywhere
 def test_a_copy_that_changes_nothing_is_still_a_copy(wrap):
     x = torch.ones(2, 2)
     results = wrap(lambda x: (x.clone(), x * 1, x.t().clone(), torch.tensor([1.0, 2.0])))
@@ -176,7 +178,7 @@ def test_a_copy_that_changes_nothing_is_still_a_copy(wrap):
     return x, outputs
 
 
-@as_eager
+@everywhere
 def test_equal_gradients_do_not_share_memory(wrap):
     a, b, x = leaf(4), leaf(4), torch.randn(20, 4)
     wrap(lambda a, b, x: ((x + a) + (x + b)).sin().sum())(a, b, x).backward()
@@ -184,7 +186,7 @@ def test_equal_gradients_do_not_share_memory(wrap):
     return a.grad, b.grad
 
 
-@as_eager
+@everywhere
 def test_one_tensor_given_twice_and_then_two_tensors(wrap):
     def function(a, b):
         a.mul_(2)
@@ -196,7 +198,7 @@ def test_one_tensor_given_twice_and_then_two_tensors(wrap):
     return results, torch.autograd.grad(sum(results).sum() + h.sum(), x)
 
 
-@as_eager
+@everywhere
 def test_overlapping_views_with_history_at_changing_offsets(wrap):
     def function(a, b):
         a.mul_(3)
@@ -212,27 +214,27 @@ def test_overlapping_views_with_history_at_changing_offsets(wrap):
     return seen
 
 
-@directly
+@without_dynamo
 def test_an_argument_that_overlaps_a_closure(wrap):
     state = torch.arange(4.0)
     function = wrap(lambda x: x.add_(1).sum() + state.sum())
     return function(torch.ones(2)), function(state[1:3]), function(state.detach()[2:]), function(state), state
 
 
-@as_eager
+@everywhere
 def test_interleaved_inputs_that_do_not_overlap(wrap):
     base = torch.arange(8.0)
     return wrap(lambda even, odd: even.add_(odd) * odd)(base[::2], base[1::2]), base
 
 
-@directly
+@without_dynamo
 def test_as_strided_follows_the_offset_of_each_call(wrap):
     base = torch.arange(8.0)
     function = wrap(lambda x: x.as_strided((2,), (1,), 3) * 2)
     return function(base[1:6]), function(base[2:7])
 
 
-@directly
+@without_dynamo
 def test_a_module_that_assigns_its_state(wrap):
     class Recurrent(nn.Module):
         def __init__(self):
@@ -249,3 +251,35 @@ def test_a_module_that_assigns_its_state(wrap):
     function = wrap(module)
     loss = sum(function(torch.ones(2)) for _ in range(4))
     return module.hidden, module.calls, torch.autograd.grad(loss, module.cell.weight)
+
+
+@without_dynamo
+def test_a_copy_onto_itself_and_a_write_to_nothing_give_a_new_history(wrap):
+    def function(h, empty, w):
+        h.copy_(h)
+        empty.add_(w)
+        return h.t()
+
+    x, w = leaf(2, 3), leaf(1)
+    h, empty = x * 1, leaf(0) * 1
+    return torch.autograd.grad(wrap(function)(h, empty, w).square().sum() + empty.sum(), (x, w))
+
+
+@without_dynamo
+def test_as_strided_reads_between_and_around_the_elements_of_an_input(wrap):
+    function = wrap(lambda x: x.as_strided((2, 3), (1, 2), 0) * 2)
+    return [function(torch.randn(12)[3:9:2]) for _ in range(2)]
+
+
+def test_a_view_whose_base_was_restrided_gets_eagers_gradient():
+    def scenario(wrap):
+        def function(h):
+            row = h[0]
+            h.t_()
+            return row.mul_(2)
+
+        x = leaf(4, 4)
+        return torch.autograd.grad(wrap(function)(x * 1).square().sum(), x)
+
+    with pytest.warns(foregrad.FallbackWarning, match="a change of strides in place"):
+        check_scenario(scenario, "direct", fallback=True)

@@ -19,6 +19,8 @@ KNOWN_REFUSALS = (
     "an input that overlaps another",
     "modified by an inplace operation",
     "modified inplace",
+    "its result has shape",  # an `out` that eager resizes, with a warning that it will stop doing so
+    "a change of strides in place",
 )
 
 

@@ -163,7 +163,6 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
-without_mode = _python_dispatch._pop_mode_temporarily
 no_autocast = _C._DisableAutocast
 no_dispatch_modes = _C._DisableTorchDispatch
 no_function_modes = _C.DisableTorchFunction
@@ -234,6 +233,12 @@ def _interpret(expression: Any, operands: Any) -> Any:
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     return sympy_interp(PythonReferenceAnalysis, operands, expression)
+
+
+@contextlib.contextmanager
+def only_mode(mode: Any) -> Iterator[None]:
+    with _python_dispatch._disable_current_modes(), mode:
+        yield
 
 
 def symbol_of(number: Any) -> Any:

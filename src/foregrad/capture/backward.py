@@ -41,6 +41,15 @@ class Backward:
         return is_alike and all(map(evaluate, self.conditions))
 
 
+def densified(types: Types) -> Types:
+    return {
+        edge: own.densified()
+        if isinstance(own, TensorType)
+        else own._replace(parts=tuple(map(TensorType.densified, own.parts)))
+        for edge, own in types.items()
+    }
+
+
 class _Finished(Exception):
     """Stops the engine before it goes on to nodes outside the region."""
 

@@ -162,12 +162,12 @@ class _Describer:
         added, edge = info.input, info.edge
         if edge is None or is_leaf(edge):
             return replace(info, detached=bool(added.edge and not is_leaf(added.edge)), requires_grad=edge is not None)
-        if info.data and added.written_with_grad:
-            place = info.data, self.memory.offset(added.tensor, added.storage)
-            return replace(info, history=OutputInfo(OutputKind.FRESH, type_of(added.tensor), edge, place=place))
-        if not (added.edge and added.restrides):  # repeating those gives it the same history
-            raise self.refuse("changes the history of an input without writing to it.")
-        return info
+        if added.edge and added.restrides and not added.written_with_grad:
+            return info  # repeating those gives it the same history
+        # An empty tensor, or one that is copied onto itself, gets a new history and no new contents.
+        data = info.data or self.memory.emit(prims.DUPLICATE, (self._contents(added),), added.value.type)
+        place = data, self.memory.offset(added.tensor, added.storage)
+        return replace(info, data=data, history=OutputInfo(OutputKind.FRESH, type_of(added.tensor), edge, place=place))
 
 
 def _has_own_history(view: Tensor) -> bool:

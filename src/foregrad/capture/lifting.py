@@ -17,6 +17,7 @@ from foregrad.capture.numbers import disguised, undisguised
 from foregrad.capture.regions import walk
 from foregrad.capture.subclasses import is_wrapper, parts_of
 from foregrad.capture.tracer import Tracer, tensors_in
+from foregrad.capture.views import check_history
 
 MAX_LISTED = 256  # elements that `tolist` turns into a symbol each
 _READS_DATA = frozenset(
@@ -42,6 +43,7 @@ class Lifting(TorchFunctionMode):
 
         def lift(item: Any) -> Any:
             if isinstance(item, Tensor):
+                check_history(tracer, item)
                 if is_traced(item) or torch_private.is_transformed(item) or (is_wrapper(item) and item.is_meta):
                     return item
                 swapped[id(placeholder := tracer.lift(item))] = item

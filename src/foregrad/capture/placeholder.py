@@ -34,6 +34,8 @@ class Placeholder(Tensor):
 
     viewed: "tuple[Placeholder, ViewCall] | None" = None
     restrided = False  # its metadata was changed in place
+    # The version at which it was taken as a view, and that at which it was last restrided.
+    taken_at, restrided_at = 0, -1
 
     __torch_function__ = torch_private.no_torch_function_override
 

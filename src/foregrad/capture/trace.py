@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.backward import Backward, Types, record_backward, run_engine
+from foregrad.capture.backward import Backward, Types, densified, record_backward, run_engine
 from foregrad.capture.describe import describe
 from foregrad.capture.inputs import Edge, Input, edge_of, is_traced
 from foregrad.capture.metadata import InputInfo, Metadata
@@ -18,6 +18,7 @@ from foregrad.capture.regions import Region, find_regions, is_leaf
 from foregrad.capture.subclasses import parts_of
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.tracer import Tracer, run_traced
+from foregrad.capture.views import check_history
 from foregrad.errors import Unsupported
 from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values, live_nodes
 from foregrad.ir.sizes import Formula
@@ -62,6 +63,8 @@ def trace(
                 results = run_traced(function, caller)
             tracer.source, modes = caller, (grad_enabled, torch.is_grad_enabled())
             results = [tensor if is_traced(tensor) else tracer.lift(tensor) for tensor in results]
+            for tensor in results:
+                check_history(tracer, tensor)
             if tracer.for_fx:
                 tracer.results = [[*map(tracer.values, tracer.placeholders(parts_of(tensor)))] for tensor in results]
             metadata = describe(tracer, tracer.inputs, results)
@@ -168,7 +171,8 @@ def _record_backwards(
             if may_fail:
                 continue
             raise
-        likely |= backward.gradients
+        # An FX graph is not recorded again, so it must take a layout that any tangent can be copied into.
+        likely |= densified(backward.gradients) if tracer.for_fx else backward.gradients
     return backwards
 
 

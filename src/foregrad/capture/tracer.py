@@ -68,7 +68,7 @@ class Tracer(torch_private.DispatchMode):
         self.memory, self.draws, self.preview = Memory(for_fx), Draws(), Preview(self, interpret)
         self.symbols, self.labels, self.decompositions = symbols, labels, decompositions or {}
         self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
-        self.may_measure = True
+        self.may_measure, self.has_restrided = True, False
         self.has_acted = False  # it has recorded an effect that could be neither previewed nor undone
         self.inputs: list[Input] = []
         self.input_at: dict[Storage, Input] = {}
@@ -108,11 +108,12 @@ class Tracer(torch_private.DispatchMode):
                 ]
                 source = next((line for line in reversed(lines) if not line.file.startswith(_LIBRARIES)), None)
                 own = error if isinstance(error, Unsupported) else None
-                raise (
+                reason = (
                     self.failure
                     or own
                     or Unsupported(at_line(source or self.source or self.memory.origin.source, problem))
-                ) from error
+                )
+                raise reason from (reason.__cause__ if reason is error else error)
             finally:
                 _thread.tracer = outer
             if self.failure:  # the function caught it
@@ -236,8 +237,8 @@ class Tracer(torch_private.DispatchMode):
         return tuple([self.placeholders(part) for part in item]) if isinstance(item, list | tuple) else item
 
     def _dispatch(self, op: Operator, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if facts.changes_metadata and (owner := self.input_of(args[0])):
-            owner.restrided_at = owner.restrided_at or self.memory.origin.source
+        if facts.changes_metadata:
+            views.note_restride(self, args[0])
         if op in self.decompositions and (result := decomposed(self, op, args, kwargs)) is not NotImplemented:
             return result
         if handler := special.handler_for(facts.packet):
@@ -274,6 +275,7 @@ class Tracer(torch_private.DispatchMode):
         return tuple([self.values(part) for part in item]) if type(item) is tuple else item
 
     def write(self, tensor: Tensor, value: Value) -> None:
+        views.check_history(self, tensor, is_written=True)
         if self.memory.storage(tensor).recording == self.memory.recording or self.is_wanted():
             self.memory.write(tensor, value)
             if owner := self.input_at.get(self.memory.storage(tensor)):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from foregrad import torch_private
-from foregrad.capture.backward import Backward, Types, record_backward
+from foregrad.capture.backward import Backward, Types, densified, record_backward
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.trace import Trace, trace_backward
@@ -68,20 +68,25 @@ class Variants:
         return self
 
     def anticipate(self) -> None:
-        """Records what a second derivative would need, while that is still possible."""
+        """Records what tangents of any layout and a second derivative would need, while that is still possible."""
         likeliest, region = self.trace.backwards.get(self.region), self.region
         if not (likeliest and self.trace.tracer) or self._has_anticipated:
             return
         self._has_anticipated = True
+        tangents, exits = densified(likeliest.tangents), {*region.exits}
         with contextlib.suppress(Unsupported, Undecided):  # it is an error only once it is needed
-            second = self.differentiable(likeliest.tangents, frozenset(likeliest.tangents), {*region.exits})
+            self.final(tangents, exits)
+            second = self.differentiable(tangents, frozenset(tangents), exits)
             mail = {
-                edge: type.densified()
+                edge: type
                 for backward in second.trace.backwards.values()
                 for edge, type in backward.gradients.items()
-                if isinstance(type, TensorType) and (edge.node in region.nodes or edge in region.exits)
+                if edge.node in region.nodes or edge in exits
             }
-            self.final({**mail, **likeliest.tangents}, {*region.exits})
+            self.final({**densified(mail), **tangents}, exits)
+            for own in second.variants.values():
+                if held := second.trace.backwards.get(own.region):
+                    own.final(densified(held.tangents), {*own.region.exits})
 
 
 def variants_of(trace: Trace) -> dict[Region, Variants]:

@@ -34,6 +34,7 @@ def view(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, 
         else:
             result = torch_private.as_subclass(Placeholder, result)
         result.viewed = source, call._replace(position=position)
+        result.taken_at = torch_private.version_of(source)
         tracer.memory.storage(result)
         return result
 
@@ -59,6 +60,36 @@ def restride(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[s
     if owner := tracer.input_of(tensor):
         owner.restrides.append(ViewCall(op, args[1:], kwargs, torch.is_grad_enabled()))
     return tensor
+
+
+def note_restride(tracer: Tracer, tensor: Any) -> None:
+    check_history(tracer, tensor, is_written=True)
+    tracer.has_restrided, tensor.restrided_at = True, torch_private.version_of(tensor)
+    if owner := tracer.input_of(tensor):
+        owner.restrided_at = owner.restrided_at or tracer.memory.origin.source
+
+
+def check_history(tracer: Tracer, tensor: Any, is_written: bool = False) -> None:
+    """After a write, autograd works out a view's history again. For a placeholder it does so by repeating the view
+    calls, and that goes wrong if strides were changed in place along the way."""
+    if not (tracer.has_restrided and type(tensor) is Placeholder):
+        return
+    with torch_private.no_function_modes():
+        base, settled = torch_private.base_of(tensor), max(tensor.taken_at, tensor.restrided_at + 1)
+        if base is None or not (is_written or torch_private.version_of(tensor) > settled):
+            return
+        if not (
+            base.requires_grad or (is_written and torch.is_grad_enabled() and any(own.edge for own in tracer.inputs))
+        ):
+            return
+        link: Any = tensor
+        while link is not base and link.viewed:
+            child, link = link, link.viewed[0]
+            if child.restrided_at >= 0 or link.restrided_at >= child.taken_at:
+                raise tracer.refuse(
+                    "uses a view that needs a gradient, after a write and a change of strides in place.",
+                    "Use the out-of-place operator, such as t() for t_().",
+                )
 
 
 def _varies(tracer: Tracer, args: tuple[Any, ...]) -> bool:

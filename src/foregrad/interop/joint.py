@@ -8,13 +8,13 @@ from torch import Tensor, fx
 
 from foregrad import torch_private
 from foregrad.capture.operators import facts_of
+from foregrad.errors import DataDependentError, at_line
 from foregrad.interop.recorder import Decompositions, Fakes, Recorder
 from foregrad.interop.signature import Signature
 from foregrad.interop.translate import EFFECT, Translator
+from foregrad.ir import prims
 from foregrad.ir.graph import Value, live_nodes
 from foregrad.ir.sizes import Undecided
-
-VALUE = "foregrad_value"  # in the meta of a node: the value of the trace that it computes
 
 
 class JointGraph:
@@ -25,6 +25,9 @@ class JointGraph:
         self.signature, self.trace, self.fakes = signature, signature.trace, Fakes(signature.trace.symbols)
         self.recorder, tracer = Recorder(self.fakes, decompositions), self.trace.tracer
         assert tracer
+        if fence := next((node for node in tracer.recordings[0] if node.op in prims.FENCES), None):
+            problem = "needs a number that depends on data, which foregrad hands to no other compiler."
+            raise DataDependentError(at_line(fence.origin.source, problem, "Use torch.where, or a fixed size."))
         self.backward_nodes = [node for own in self.trace.backwards.values() for node in own.graph.nodes]
         slots = [*signature.outputs, *signature.gradients]
         results: list[Any] = [
@@ -88,9 +91,6 @@ class JointGraph:
                 EFFECT: True,
                 "val": operands[0],
             }
-        for value, tensor in tensors.items():
-            if tensor is not None and value not in self.current:
-                self.recorder.argument(tensor).meta.setdefault(VALUE, value)
 
     def _result(self, item: Any) -> Any:
         return self.recorder.argument(self.translator.tensors[item]) if type(item) is Value else item

@@ -16,10 +16,11 @@ from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType
 from foregrad.codegen.decompose import decompose
 from foregrad.errors import ForegradError, Unsupported
-from foregrad.interop.joint import VALUE, JointGraph
+from foregrad.interop.joint import JointGraph
 from foregrad.interop.partitioners import OWN, effects_of, extract, outputs_of
 from foregrad.interop.translate import EFFECT
-from foregrad.ir.graph import Graph, Value, free_values, producers
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Value, free_values, producers
 from foregrad.ir.sizes import Values, evaluate
 from foregrad.ir.types import TensorType
 from foregrad.partition import Partition
@@ -138,15 +139,15 @@ class FxPlan(Plan):
 
     def final(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
         backward = self.trace.backwards[region]
-        if not backward.seeds.keys() >= tangents.keys():  # they come from a second derivative
+        if not all(
+            edge in backward.seeds and _shell(type) == _shell(backward.tangents[edge])
+            for edge, type in tangents.items()
+        ):
+            # The joint graph has no place for those of a second derivative, or of another subclass.
             own = self.variants[region].final(tangents, wanted)
             seeds = [value for edge in tangents for value in own.seeds[edge]]
             graph, saved = with_replay(self.partition(region), decompose(own.graph), seeds)
             return finished(own, fused_step(graph, {}).link(), saved)
-        if any(_shell(type) != _shell(backward.tangents[edge]) for edge, type in tangents.items()):
-            raise Unsupported(
-                "A backward from another compiler was given a tangent of a subclass that it did not expect."
-            )
         step, results = self._backward(region, frozenset(tangents))
         given = [value for edge in tangents for value in backward.seeds[edge]]
         taken = [(given.index(slot.item), slot.item.type) for slot in self.signature.tangents if slot.item in given]
@@ -185,20 +186,32 @@ class FxPlan(Plan):
         return self.steps[region, present]
 
     def partition(self, region: Region) -> Partition:
-        values: list[Any] = [node.meta.get(VALUE) for node in self.saved_nodes.values()]
-        if not (self.is_as_traced and all(values)):
+        if not self.is_as_traced:
             raise Unsupported(
-                "create_graph=True needs the graph as it was traced, and a partitioner, a decomposition or an edit "
-                "may have changed it. Leave those out, or take the gradient inside the function."
+                "create_graph=True, or a tangent of an unexpected subclass, needs the graph as it was traced. A "
+                "partitioner, a decomposition or an edit may have changed it, so leave those out."
             )
-        values += [Value(value.type) for value in self.saved[region][len(values) :]]
-        return Partition(self.trace.forward, dict(zip(values, values, strict=True)), self._replayable)
+        return self._as_traced
 
     @functools.cached_property
-    def _replayable(self) -> Any:
+    def _as_traced(self) -> Partition:
+        """Each value of the trace that lies in a saved tensor's memory is a view of that tensor."""
         nodes = tuple(self.joint.forward_nodes)
         whole = decompose(Graph(tuple(free_values(nodes)), nodes, tuple(producers(nodes))))
-        return producers(node for node in whole.nodes if not node.ordered)
+        replayable = producers(node for node in whole.nodes if not node.ordered)
+        saved = [Value(value.type) for value in self.saved[self.trace.regions[0]]]
+        fakes = (node.meta["val"] for node in self.saved_nodes.values())
+        holders = {torch_private.storage_id(fake): (own, fake) for own, fake in zip(saved, fakes, strict=False)}
+        for value, tensor in self.joint.translator.tensors.items():
+            if (
+                tensor is not None
+                and not value.type.sparse
+                and (found := holders.get(torch_private.storage_id(tensor)))
+            ):
+                start = found[1].storage_offset() * found[1].itemsize // tensor.itemsize
+                offset = self.fakes.meaning_of(tensor.storage_offset() - start)
+                replayable[value] = Node(prims.VIEW, (found[0], offset), (value,))
+        return Partition(self.trace.forward, dict(zip(saved, saved, strict=True)), replayable)
 
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:

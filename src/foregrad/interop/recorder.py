@@ -17,9 +17,10 @@ from foregrad.ir.graph import Source
 from foregrad.ir.sizes import Formula
 from foregrad.ir.types import TensorType
 from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
-from foregrad.tensor_types import allocate, from_torch_dtype
+from foregrad.tensor_types import allocate, from_torch_dtype, type_of
 
 Decompositions = Mapping[Any, Callable[..., Any]]
+_SYMBOLIC_FUNCTIONS = {"float": torch.sym_float, "max": torch.sym_max, "min": torch.sym_min}
 
 
 class Fakes:
@@ -44,7 +45,7 @@ class Fakes:
             yield
 
     def number(self, item: Any) -> Any:
-        return sizes.evaluate(item, self.stand_ins)
+        return sizes.evaluate(item, _SYMBOLIC_FUNCTIONS | self.stand_ins)
 
     def tensor(self, type: TensorType) -> Tensor:
         return allocate(self.number(type))
@@ -93,8 +94,8 @@ class Recorder(torch_private.DispatchMode):
     def constant(self, real: Tensor) -> Tensor:
         name = f"_tensor_constant{len([*self.root.named_buffers(remove_duplicate=False)])}"
         self.root.register_buffer(name, real)
-        with torch_private.no_dispatch_modes():
-            fake = self.fakes.mode.from_tensor(real, static_shapes=True)
+        with torch_private.only_mode(self.fakes.mode):
+            fake = self.fakes.tensor(type_of(real))
         self._track(self.graph.create_node("get_attr", name), fake)
         return fake
 

@@ -41,7 +41,8 @@ def announcing(function: Callable[..., Any], leading: Sequence[d.AOTInput], /, *
         state = named_state(function) if isinstance(function, nn.Module) else []
         leaves = torch_private.tree_flatten((args, kwargs))[0]
         plain = (d.PlainAOTInput(position) for position in range(len(leaves) - len(leading)))
-        tracer.arguments = [(desc, tracer.lift(real)) for desc, real in state]
+        with torch_private.no_function_modes():
+            tracer.arguments = [(desc, tracer.lift(real)) for desc, real in state]
         tracer.arguments += zip([*leading, *plain], (from_torch(undisguised(leaf)) for leaf in leaves), strict=True)
     return function(*args, **kwargs)
 
@@ -141,7 +142,7 @@ class Signature:
         backward, start = self.trace.backwards[region], len(self.gradients)
         self.gradients += [Slot(None, None)] * len(self.primals)
         owners = {added.edge: added for added in self.desc_of if added.edge} | dict(self.trace.real_edges)
-        places = {own.item: place for place, own in reversed([*enumerate(self.primals)]) if type(own.item) is Value}
+        places = {own.item: place for place, own in reversed([*enumerate(self.primals)]) if isinstance(own.item, Value)}
         labels: list[tuple[Any, int | None]] = []
         for edge, type in backward.gradients.items():
             added, shell = owners.get(edge), type.shell if isinstance(type, WrapperType) else None

@@ -72,6 +72,8 @@ class Translator:
                 self.tensors[value] = self._conform(result, value.type)
 
     def _operands(self, item: Any) -> Any:
+        if isinstance(item, torch.ScriptObject | torch.Generator):
+            raise NotImplementedError("it passes an object that has state")
         if type(item) is tuple:
             return [*map(self._operands, item)]
         return self.number(map_values(self.tensors.__getitem__, item))
@@ -81,7 +83,7 @@ class Translator:
         if any(facts.returned):
             raise NotImplementedError(f"{op} returns an argument that it writes")
         target = torch.ops.higher_order.auto_functionalized
-        with torch_private.without_mode():
+        with torch_private.only_mode(self.recorder.fakes.mode):
             results = target(op, **arguments)
         return self.recorder.call(target, [op], arguments, results).meta["val"]
 
@@ -94,8 +96,8 @@ class Translator:
         return tensor if fits else laid_out(tensor, wanted, tensor.dtype)
 
     def _primitive(self, node: Node) -> Tensor:
-        if node.op in (*prims.FENCES, prims.CALL):
-            raise NotImplementedError("it calls Python" if node.op == prims.CALL else "a number depends on data")
+        if node.op == prims.CALL:
+            raise NotImplementedError("it calls Python")
         type = self.number(node.output.type)
         options = {"dtype": to_torch_dtype(type.dtype), "device": torch.device(type.device)}
         is_contiguous = node.output.type.strides == dense_strides(node.output.type.shape)
@@ -106,6 +108,8 @@ class Translator:
                 return aten.empty.memory_format(type.shape, **options)
             case prims.EMPTY:
                 return aten.empty_strided.default(type.shape, type.strides, **options)
+            case prims.DUPLICATE if node.args[0] not in self.made_by:
+                return laid_out(self.tensors[node.args[0]], type, to_torch_dtype(type.dtype))
             case prims.DUPLICATE:  # the result of a checkpoint, which may be saved
                 self.recorder.argument(self.tensors[node.args[0]]).meta.pop("recompute", None)
                 return self.tensors[node.args[0]]
@@ -155,6 +159,10 @@ def _purely(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     name, arguments = op.overloadpacket.__name__, torch_private.bind(str(op), args, kwargs)
     if name == "native_batch_norm":
         return aten._native_batch_norm_legit_functional.default(*arguments.values())
+    if op is aten.bernoulli_.float and not args[0].is_contiguous():  # it draws in the order of memory
+        order = sorted(range(args[0].dim()), key=lambda dim: -torch_private.hint_of(args[0].stride(dim)))
+        drawn = aten.bernoulli.p(args[0].permute(order), arguments["p"])
+        return drawn.permute(sorted(range(len(order)), key=order.__getitem__))
     stem = name.removesuffix("_")
     pure = next(iter(pure_overloads(op, f"{stem}_functional") + pure_overloads(op, stem)), None)
     if pure is None or facts_of(pure).written_keys(args, kwargs):
