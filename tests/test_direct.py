@@ -9,7 +9,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from oracle import compiled_graphs, directly, leaf, strict
+from oracle import compare, compiled_graphs, compiled_variants, directly, leaf, strict
 from torch import nn
 
 import foregrad
@@ -148,3 +148,13 @@ def test_bad_arguments():
         foregrad.aot_module(torch.sin)
     with pytest.raises(TypeError, match="needs a callable"):
         foregrad.aot_function(3)
+
+
+def test_tied_weights_and_a_repeated_argument_compile_once():
+    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    net[1].weight = net[0].weight
+    compiled, x, y = strict(lambda a, b: net(a) * b), torch.randn(3), torch.randn(3)
+    with compiled_variants() as variants:
+        for a, b in [(x, x), (x, y), (y, y), (y, x)]:
+            compare(net(a) * b, compiled(a, b))
+    assert len(variants) == 2

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -146,7 +147,8 @@ def share_ragged_size(jagged: Any, shape: Sequence[Any]) -> None:
 def tensor_guard(tensors: Sequence[Tensor], layouts: Sequence[Any] = ()) -> Callable[..., bool]:
     """A check, in C++, that tensors match these in class, dispatch keys, dtype, device, layout and requires_grad.
 
-    `layouts` gives each one's shape and strides. Those that are formulas are not checked.
+    `layouts` gives each one's shape and strides. Those that are formulas are not checked. It fails if one tensor
+    is given twice.
     """
     layouts = layouts or [(tensor.shape, tensor.stride()) for tensor in tensors]
     sizes, strides = ([[n if type(n) is int else None for n in layout[part]] for layout in layouts] for part in (0, 1))
@@ -230,9 +232,16 @@ def worked_out(number: Any, operands: Mapping[Any, Any]) -> Any:
 
 def _interpret(expression: Any, operands: Any) -> Any:
     from torch.utils._sympy.interp import sympy_interp
+
+    return sympy_interp(_python_arithmetic(), operands, expression)
+
+
+@functools.cache
+def _python_arithmetic() -> Any:
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-    return sympy_interp(PythonReferenceAnalysis, operands, expression)
+    # The inherited division takes only sympy's numbers.
+    return type("Arithmetic", (PythonReferenceAnalysis,), {"int_truediv": staticmethod(operator.truediv)})
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ from foregrad.ir.verify import checked
 Types = Mapping[Edge, TensorType | WrapperType]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Backward:
     graph: Graph  # returns the gradients' parts, then a pair for each input that it writes: it and its new value
     tangents: Types

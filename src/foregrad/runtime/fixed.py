@@ -3,6 +3,7 @@
 It serves every call that one of its traces is right for, and says what is wrong with any other.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ from torch import Tensor
 from foregrad.capture.metadata import OutputKind
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.capture.trace import Trace
-from foregrad.errors import Unsupported
+from foregrad.errors import FallbackWarning, Unsupported
 from foregrad.ir.sizes import Values, checker, evaluate
 from foregrad.ir.types import TensorType
 from foregrad.runtime import trees
@@ -90,6 +91,9 @@ class Fixed(Compiled):
                 reasons.append(str(error) or "a number that depends on the data is not as it was")
             else:
                 self.variants.setdefault(key, []).append(variant)
+                if (reason := prepared.plan().why_no_kernels) and not self.has_warned:
+                    self.has_warned, problem = True, "runs on ATen, since its kernels could not be built again here."
+                    warnings.warn(f"{self.name} {problem} {reason}", FallbackWarning, stacklevel=2)
                 return result
         listed = "".join(f"\n- {reason}" for reason in dict.fromkeys(reasons))
         raise Unsupported(f"{self.name} was not made for this call:{listed}\n{self.remedy}")

@@ -48,20 +48,21 @@ class Guard:
         self.find_overlaps: OverlapFinder | None = None
         self.overlaps: list[Overlap] = []
         inputs = dict(zip(self.unique.kept, trace.metadata.inputs, strict=True)) if trace else {}
-        types = [inputs[first].input.value.type for first in self.unique.first if trace]
+        types = [info.input.value.type for info in inputs.values()]
+        unique = self.unique.inputs(tensors)
         layouts = [
             ([None] * tensor.dim(),) * 2 if is_wrapper(tensor) else type
-            for tensor, type in zip(tensors, types, strict=False)
+            for tensor, type in zip(unique, types, strict=False)
         ]
-        self.types_match = torch_private.tensor_guard(tensors, layouts)
+        self.types_match = torch_private.tensor_guard(unique, layouts)
         if trace is None:
             return
         self.places = {
             position: _place(tensors[position]) for position in inputs if inputs[position].input.reads_position
         }
         if written := {index for index, info in enumerate(inputs.values()) if info.is_written}:
-            self.find_overlaps = OverlapFinder([types[position] for position in inputs], written, bool(trace.regions))
-            self.overlaps = self.find_overlaps(self.unique.inputs(tensors))
+            self.find_overlaps = OverlapFinder(types, written, bool(trace.regions))
+            self.overlaps = self.find_overlaps(unique)
 
     def assume(self, trace: Trace, others: Sequence[Formula]) -> None:
         """Adds the trace's conditions, and others on its symbols."""
@@ -72,19 +73,19 @@ class Guard:
             self.sizes_fit = writer.define("guard")
 
     def __call__(self, tensors: Sequence[Tensor]) -> bool:
-        if not self.types_match(*tensors) or [tensor.is_leaf for tensor in tensors] != self.leaves:
+        if [tensor.is_leaf for tensor in tensors] != self.leaves:
             return False
-        if len(self.unique.kept) == len(tensors):
-            if len(set(map(id, tensors))) != len(tensors):
-                return False
-        elif first_positions(tensors) != self.unique.first:
+        if self.unique.is_needed and first_positions(tensors) != self.unique.first:
+            return False
+        unique = self.unique.inputs(tensors) if self.unique.is_needed else tensors
+        if not self.types_match(*unique):
             return False
         if self.places and any(_place(tensors[position]) != place for position, place in self.places.items()):
             return False
         if self.sizes_fit and not self.sizes_fit(tensors):
             return False
         try:
-            return not self.find_overlaps or self.find_overlaps(self.unique.inputs(tensors)) == self.overlaps
+            return not self.find_overlaps or self.find_overlaps(unique) == self.overlaps
         except Unsupported:
             return False
 

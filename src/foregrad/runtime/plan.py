@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from foregrad.capture.subclasses import WrapperType
 from foregrad.capture.trace import Trace
 from foregrad.capture.variants import Variants, variants_of
 from foregrad.codegen.decompose import decompose
-from foregrad.errors import FallbackWarning, Unsupported
+from foregrad.errors import Unsupported
 from foregrad.ir.graph import Graph, Value
 from foregrad.ir.sizes import Formula, Values
 from foregrad.partition import Joint, Partition, backward_graph, min_cut_partition, split
@@ -44,6 +43,7 @@ class Plan:
     outputs: Sequence[Value]  # those of the trace's forward, then the saved values that it computes
     saved: Mapping[Region, Sequence[Value]]
     conditions: Sequence[Formula] = ()  # that the steps assume, beyond the trace's
+    why_no_kernels: str | None = None  # if a saved program's forward runs on ATen
 
     def __init__(self, trace: Trace, variants: Mapping[Region, Variants] | None = None) -> None:
         self.trace, self.variants = trace, variants or variants_of(trace)
@@ -74,6 +74,7 @@ class FusedPlan(Plan):
         self.parent, self.partitioner = parent, partitioner
         self.steps, self.dtype = list[Step](), dtype or torch.get_default_dtype()
         self.cache = StepCache(trace, None if parent else [partitioner.__name__, str(self.dtype)], bundled)
+        self.finals: dict[Any, Final] = {}
         self.inputs = tuple(info.input.value for info in trace.metadata.inputs)
         self.entry = self.cache.get(self.cache.forward_key)
         if self.entry and (forward := self._linked(Step.decoded(self.entry["step"], trace.symbols))):
@@ -116,9 +117,7 @@ class FusedPlan(Plan):
             },
         )
         self.forward = functools.partial(execute, step)
-        if not self.steps and not self.parent:
-            message = "foregrad runs this saved program on ATen. Its kernels must be rebuilt here, and that failed."
-            warnings.warn(f"{message} {self.failure}", FallbackWarning, stacklevel=2)
+        self.why_no_kernels = None if self.steps else self.failure
 
     def _adopt(self, entry: Entry) -> None:
         extra = (Value(type) for type in map(Decoder(self.trace.symbols).type, entry["extra"]))
@@ -133,6 +132,11 @@ class FusedPlan(Plan):
     def final(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
         backward = self.variants[region].final(tangents, wanted)
         seeds = [value for edge in tangents for value in backward.seeds[edge]]
+        if (backward, *seeds) not in self.finals:
+            self.finals[backward, *seeds] = self._final(region, backward, seeds)
+        return self.finals[backward, *seeds]
+
+    def _final(self, region: Region, backward: Backward, seeds: list[Value]) -> Final:
         key = self.cache.backward_key(self.trace.regions.index(region), backward, seeds)
         if (entry := self.cache.get(key)) and (step := self._linked(Step.decoded(entry["step"], self.trace.symbols))):
             return finished(backward, step, entry["saved"])

@@ -27,7 +27,7 @@ class StepCache:
         self.encoder, self.forward_key = Encoder(), None
         if settings:
             self.forward_key = _digest(
-                self.encoder, (settings, _environment()), lambda encoder: _describe(encoder, trace)
+                self.encoder, (settings, environment()), lambda encoder: _describe(encoder, trace)
             )
         # A saved program takes these along.
         self.used = dict(bundled) if bundled and self.forward_key in bundled else {}
@@ -80,8 +80,8 @@ def _graph(encoder: Encoder, graph: Graph) -> Any:
     return encoder.graph(graph), [str(torch_private.schema_of(torch_private.operator_named(op))) for op in foreign]
 
 
-def _environment() -> Any:
-    return _package_digest(), torch.__version__, host_target().name
+def environment() -> list[str]:
+    return [_package_digest(), torch.__version__, host_target().name]
 
 
 @functools.cache

@@ -1,11 +1,16 @@
 """The container: a zip file whose checksums are all verified when it is read."""
 
+import contextlib
+import functools
 import json
 import os
+import shutil
+import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +22,19 @@ from foregrad.errors import ForegradError
 FORMAT, VERSION = "foregrad program", 1
 MANIFEST, STORAGES = "program.json", "storages/"
 File = str | os.PathLike[str] | IO[bytes]
-_CHUNK = 1 << 20
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    LookupError,
+    ValueError,
+    TypeError,
+    EOFError,
+    OSError,
+    RuntimeError,
+)
+_READERS, _LONGEST_READ = 16, 1 << 30
+_HEADER = struct.Struct("<26xHH")  # of a member. It ends with the lengths of the two fields that come before the data.
 
 
 def write(file: File, manifest: dict[str, Any], members: Mapping[str, bytes], storages: list[Tensor]) -> None:
@@ -36,27 +53,34 @@ def write(file: File, manifest: dict[str, Any], members: Mapping[str, bytes], st
             archive.writestr(f"{STORAGES}{number}", storage.cpu().numpy().data, zipfile.ZIP_STORED)
 
 
-def read(file: File) -> tuple[dict[str, Any], dict[str, bytes], dict[str, Tensor]]:
-    """The manifest, the other members, and the storages as bytes on the CPU."""
-    if isinstance(file, str | os.PathLike):
-        with open(file, "rb") as opened:
-            return read(opened)
-    try:
-        with zipfile.ZipFile(file) as archive:
+@contextlib.contextmanager
+def reading(file: File) -> Iterator[tuple[dict[str, Any], dict[str, bytes], dict[str, Tensor]]]:
+    """Gives the manifest, the other members, and the storages as bytes on the CPU.
+
+    The storages are filled in the background, and are complete when the block ends.
+    """
+    with contextlib.ExitStack() as stack:
+        if isinstance(file, str | os.PathLike):
+            opened: IO[bytes] = stack.enter_context(open(file, "rb"))
+        else:
+            shutil.copyfileobj(file, opened := stack.enter_context(tempfile.TemporaryFile()))
+        try:
+            archive = stack.enter_context(zipfile.ZipFile(opened))
             manifest = json.loads(archive.read(MANIFEST))
             _check_version(file, manifest)
-            infos = archive.infolist()
-            members = {info.filename: archive.read(info) for info in infos if not info.filename.startswith(STORAGES)}
-            storages = {info.filename: _storage(archive, info) for info in infos if info.filename not in members}
-    except ForegradError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, LookupError, ValueError, EOFError, OSError, RuntimeError) as error:
-        raise damaged(file, error) from error
-    return manifest, members, storages
-
-
-def damaged(file: File, error: Exception) -> ForegradError:
-    return ForegradError(f"{_name(file)} is damaged, or was not written by foregrad.save: {error!r}")
+            large = [info for info in archive.infolist() if info.filename.startswith(STORAGES)]
+            members = {name: archive.read(name) for name in archive.namelist() if not name.startswith(STORAGES)}
+            if sum(info.file_size for info in large) > opened.seek(0, os.SEEK_END):
+                raise ValueError("its tensors are larger than itself")
+            storages = {info.filename: torch.empty(info.file_size, dtype=torch.uint8, device="cpu") for info in large}
+            pool = stack.enter_context(ThreadPoolExecutor(_READERS))
+            filling = pool.map(functools.partial(_fill, opened.fileno()), large, storages.values())
+            yield manifest, members, storages
+            list(filling)  # raises what they raised
+        except ForegradError:
+            raise
+        except _DAMAGE as error:
+            raise ForegradError(f"{_name(file)} is damaged, or was not written by foregrad.save: {error!r}") from error
 
 
 def _name(file: File) -> str:
@@ -71,13 +95,11 @@ def _check_version(file: File, manifest: Any) -> None:
         raise ForegradError(f"{_name(file)} {problem}. Upgrade foregrad.")
 
 
-def _storage(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Tensor:
-    storage = torch.empty(info.file_size, dtype=torch.uint8, device="cpu")
-    memory, filled = storage.numpy().data, 0
-    with archive.open(info) as member:
-        while chunk := member.read(_CHUNK):
-            memory[filled : filled + len(chunk)] = chunk
-            filled += len(chunk)
-    if filled != info.file_size:
-        raise EOFError(info.filename)
-    return storage
+def _fill(descriptor: int, info: zipfile.ZipInfo, storage: Tensor) -> None:
+    """In a few long calls that need no interpreter lock. `zipfile` would copy, in many short ones."""
+    skipped = _HEADER.size + sum(_HEADER.unpack(os.pread(descriptor, _HEADER.size, info.header_offset)))
+    memory = storage.numpy().data
+    for start in range(0, len(memory), _LONGEST_READ):
+        os.preadv(descriptor, [memory[start : start + _LONGEST_READ]], info.header_offset + skipped + start)
+    if zlib.crc32(memory) != info.CRC:
+        raise ValueError(f"the checksum of {info.filename} is wrong")

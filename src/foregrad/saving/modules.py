@@ -10,6 +10,7 @@ from foregrad import torch_private
 from foregrad.capture.inputs import unsupported_kind
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.ir.sizes import Scope
+from foregrad.ir.types import TensorType
 from foregrad.runtime.state import Slot, State
 from foregrad.saving.archive import STORAGES
 from foregrad.serial import Decoder, Encoder, NotSerializable
@@ -95,15 +96,26 @@ class ModuleReader:
         records = manifest["modules"]
         self.modules = [root, *(nn.Module() for _ in records[1:])]
         parameters = {number for record in records for number in record["parameters"].values()}
-        tensors = {
-            number: _tensor(record, storages, number in parameters) for number, record in enumerate(manifest["tensors"])
-        }
+        self.types = [Decoder(Scope()).type(record["type"]) for record in manifest["tensors"]]
+        tensors = self.tensors = [
+            _tensor(record, type, storages[f"{STORAGES}{record['storage']}"], number in parameters)
+            for number, (record, type) in enumerate(zip(manifest["tensors"], self.types, strict=True))
+        ]
         for module, record in zip(self.modules, records, strict=True):
             module.training = record["training"]
             for kind, table in zip(_TABLES, torch_private.tensor_tables(module), strict=True):
                 table |= {name: None if number is None else tensors[number] for name, number in record[kind].items()}
             torch_private.transient_buffers(module).update(record["transient"])
             torch_private.child_table(module).update({name: self.modules[n] for name, n in record["children"].items()})
+
+    def move_to_devices(self) -> None:
+        moved: dict[int, torch.UntypedStorage] = {}
+        for tensor, type in zip(self.tensors, self.types, strict=True):
+            if type.device != "cpu":
+                if (key := torch_private.storage_id(tensor)) not in moved:
+                    moved[key] = tensor.untyped_storage().to(device=torch.device(type.device))
+                blank = tensor.new_empty(0, device=type.device)
+                tensor.data = blank.set_(moved[key], tensor.storage_offset(), type.shape, type.strides)
 
     def state(self, data: Mapping[str, Any]) -> State:
         flags = [(self.modules[number], flag) for number, flag in data["modules"]]
@@ -114,9 +126,7 @@ class ModuleReader:
         return Slot(torch_private.tensor_tables(self.modules[module])[_TABLES.index(kind)], name)
 
 
-def _tensor(record: Mapping[str, Any], storages: dict[str, Tensor], is_parameter: bool) -> Tensor:
-    type, name = Decoder(Scope()).type(record["type"]), f"{STORAGES}{record['storage']}"
-    storage = storages[name] = storages[name].to(type.device)
+def _tensor(record: Mapping[str, Any], type: TensorType, storage: Tensor, is_parameter: bool) -> Tensor:
     if type.numel and (record["offset"] + type.extent) * type.dtype.itemsize > len(storage):
         raise ValueError("a tensor does not fit its storage")
     tensor = storage.new_empty(0, dtype=to_torch_dtype(type.dtype))

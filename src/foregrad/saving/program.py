@@ -17,7 +17,8 @@ from foregrad.native import compiler
 from foregrad.partition import default_partition, min_cut_partition
 from foregrad.runtime.fixed import Fixed, Prepared, prepared_from
 from foregrad.runtime.function import Compiled
-from foregrad.runtime.plan import FusedPlan
+from foregrad.runtime.plan import FusedPlan, Plan
+from foregrad.runtime.step_cache import environment
 from foregrad.saving import archive, structures
 from foregrad.saving.modules import ModuleReader, ModuleWriter
 from foregrad.saving.traces import TraceReader, TraceWriter, read_symbols, write_symbols
@@ -54,6 +55,7 @@ def write(compiled: Compiled, root: nn.Module | None, file: archive.File) -> Non
         raise ForegradError(f"This function cannot be saved, since it takes, returns or uses {error}.") from error
     manifest = {
         "written_by": {"foregrad": version("foregrad"), "torch": torch.__version__},
+        "environment": environment(),
         "dynamic": compiled.dynamic is True,
         "modules": modules.modules,
         "tensors": modules.tensors,
@@ -80,9 +82,9 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
     assert isinstance(plan, FusedPlan)
     encoded = writer.trace(trace)
     with trace.symbols.today(None):
-        for region, backward in trace.backwards.items():
-            plan.final(region, backward.tangents, {*region.exits})
-            plan.variants[region].anticipate()
+        _prepare_backwards(plan)
+        for variants in plan.variants.values():
+            variants.anticipate()
     members[f"{folder}backwards.json"] = _json(writer.variants(trace, plan.variants))
     members[f"{folder}trace.json"] = _json({"symbols": write_symbols(trace.symbols), **writer.tables(), **encoded})
     members |= {f"{folder}steps/{key}": entry for key, entry in plan.cache.used.items()}
@@ -115,21 +117,23 @@ def _json(data: Any) -> bytes:
 
 
 def read(file: archive.File) -> SavedProgram:
-    manifest, members, storages = archive.read(file)
     loaded = SavedProgram()
-    try:
-        with torch.inference_mode(False):
-            modules = ModuleReader(loaded, manifest, storages)
+    with torch.inference_mode(False), archive.reading(file) as (manifest, members, storages):
+        for name, data in members.items():
+            if name.startswith("kernels/") and name.endswith(".so"):
+                compiler.supply(name.removeprefix("kernels/").removesuffix(".so"), data)
+        modules = ModuleReader(loaded, manifest, storages)
         prepared = [_read_variant(record, modules, members) for record in manifest["variants"]]
-        loaded.program = Fixed(
-            prepared, manifest["dynamic"], structures.describe_arguments, "The saved program", _REMEDY
-        )
-    except (LookupError, TypeError, ValueError) as error:
-        raise archive.damaged(file, error) from error
-    for name, data in members.items():
-        if name.startswith("kernels/") and name.endswith(".so"):
-            compiler.supply(name.removeprefix("kernels/").removesuffix(".so"), data)
+        if manifest["environment"] == environment():  # its steps are of use, and can be linked while the tensors load
+            _prepare_backwards(prepared[0].plan())
+    modules.move_to_devices()
+    loaded.program = Fixed(prepared, manifest["dynamic"], structures.describe_arguments, "The saved program", _REMEDY)
     return loaded
+
+
+def _prepare_backwards(plan: Plan) -> None:
+    for region, backward in plan.trace.backwards.items():
+        plan.final(region, backward.tangents, {*region.exits})
 
 
 def _read_variant(record: Mapping[str, Any], modules: ModuleReader, members: Mapping[str, bytes]) -> Prepared:

@@ -1,0 +1,264 @@
+import copy
+import dataclasses
+import io
+import json
+import pickle
+import random
+import subprocess
+import sys
+import warnings
+import zipfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import as_it_is, compare, compiled_graphs, leaf, strict
+from saved_sample import Sample, exercise
+from torch import nn
+
+import foregrad
+from foregrad.native import compiler
+from foregrad.runtime import step_cache
+from foregrad.saving import program
+
+SAMPLES = sorted(Path(__file__).with_name("data").glob("format_*.fg"))
+
+
+def reloaded(compiled):
+    foregrad.save(compiled, file := io.BytesIO())
+    return foregrad.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.fixture
+def bare_machine(monkeypatch, tmp_path):
+    """Call it to take away the C compiler, the cache and the kernels that are loaded."""
+
+    def strip():
+        monkeypatch.setenv("CC", "no-such-compiler")
+        monkeypatch.setenv("FOREGRAD_CACHE_DIR", str(tmp_path / "empty"))
+        monkeypatch.setattr(compiler._builds, "_futures", {})
+        monkeypatch.setattr(compiler._builds, "offers", {})
+
+    return strip
+
+
+def test_it_trains_in_a_process_with_no_source_and_no_compiler(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=64, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, use_cache=False
+    )
+    compiled, tokens = strict(LlamaForCausalLM(config)), torch.arange(24).view(2, 12)
+    compiled(tokens, labels=tokens).loss.backward()
+    foregrad.save(compiled, tmp_path / "llama.fg")
+    script = """
+def train(model):
+    optimizer, tokens, losses = torch.optim.AdamW(model.parameters(), lr=0.01), torch.arange(24).view(2, 12), []
+    for step in range(3):
+        optimizer.zero_grad()
+        output = model(batch := tokens + step, labels=batch)
+        output.loss.backward()
+        optimizer.step()
+        losses += [output["loss"].item(), output[1].sum().item()]
+    return losses
+"""
+    main = "print(train(foregrad.load('llama.fg'))); assert 'transformers' not in sys.modules"
+    command = [sys.executable, "-Werror::UserWarning", "-c", f"import sys, torch, foregrad\n{script}\n{main}"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env={"PATH": "", "FOREGRAD_CACHE_DIR": "cache"})
+    exec(script, scope := {"torch": torch})
+    assert json.loads(printed) == pytest.approx(scope["train"](compiled.orig_module), rel=1e-3)
+
+
+def test_nothing_is_lowered_or_built_again(bare_machine):
+    compiled = strict(Sample(), dynamic=True)
+    exercise(compiled, 6)
+    foregrad.save(compiled, file := io.BytesIO())
+    bare_machine()
+    with mock.patch("foregrad.runtime.plan.decompose", side_effect=AssertionError):
+        loaded = foregrad.load(io.BytesIO(file.getvalue()))
+        assert [*loaded.state_dict()] == [*compiled.state_dict()] and not loaded.training
+        assert loaded.orig_module.head.weight is loaded.orig_module.embed.weight
+        compare(exercise(compiled.orig_module, 9), exercise(loaded, 9))
+
+
+@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_the_sample_of_each_format_opens_and_trains(path, has_compiler, bare_machine):
+    if not has_compiler:
+        bare_machine()
+    with warnings.catch_warnings(action="error" if has_compiler else "ignore", category=foregrad.FallbackWarning):
+        compare(exercise(Sample(), 7), exercise(foregrad.load(path), 7))
+
+
+def test_todays_format_has_a_sample():
+    assert SAMPLES[-1].name == f"format_{program.archive.VERSION}.fg"
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_another_machine_rebuilds_or_runs_on_aten(has_compiler, bare_machine, monkeypatch):
+    compiled = strict(Sample())
+    exercise(compiled, 6)
+    foregrad.save(compiled, file := io.BytesIO())
+    monkeypatch.setattr(step_cache, "_package_digest", lambda: "another release")
+    monkeypatch.setattr(compiler, "_prelude_digest", lambda: "another prelude")
+    if not has_compiler:
+        bare_machine()
+    with warnings.catch_warnings(record=True) as caught, compiled_graphs() as graphs:
+        warnings.simplefilter("always", foregrad.FallbackWarning)
+        compare(exercise(compiled.orig_module, 6), exercise(foregrad.load(io.BytesIO(file.getvalue())), 6))
+    assert graphs and ["on ATen" in str(warning.message) for warning in caught] == [True] * (not has_compiler)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+@pytest.mark.parametrize("random_numbers", ["eager", "fused"])
+def test_backwards_that_were_never_built_run_on_aten(random_numbers, bare_machine):
+    def function(x, w, labels):
+        hidden = F.dropout(F.layer_norm(torch.cat([x, x.erf()], 1) @ w, (4,)), 0.5)
+        top, bottom = (hidden * Reversed.apply(hidden)).chunk(2)
+        return F.cross_entropy(hidden, labels), top.softmax(1), bottom.amax(1), x.abs().sqrt()
+
+    def observe(run):
+        torch.manual_seed(1)
+        loss, top, _, _ = run(x, w, labels)
+        strided = torch.autograd.grad(top, (x, w), torch.arange(12.0).view(4, 3).t(), retain_graph=True)
+        (first,) = torch.autograd.grad(loss, x, create_graph=True)
+        return loss, strided, torch.autograd.grad(first.square().sum(), w)
+
+    x, w, labels = leaf(6, 2), leaf(4, 4), torch.arange(6) % 4
+    x.data[0] = 0
+    compiled = strict(function, random=random_numbers)
+    compiled(x, w, labels)
+    foregrad.save(compiled, file := io.BytesIO())
+    want = observe(function if random_numbers == "eager" else compiled)
+    bare_machine()
+    with warnings.catch_warnings(action="error"):
+        compare(want, observe(foregrad.load(io.BytesIO(file.getvalue()))), rtol=1e-3, atol=1e-4)
+
+
+def test_a_third_derivative_must_have_run_before_saving():
+    def third(run):
+        result = run(x)
+        for _ in range(3):
+            (result,) = torch.autograd.grad(result.sum(), x, create_graph=True)
+        return result
+
+    compiled, x = strict(lambda x: x.sin() * x), leaf(3)
+    compiled(x)
+    with pytest.raises(foregrad.ForegradError, match="before saving"):
+        third(reloaded(compiled))
+    compare(third(compiled), third(reloaded(compiled)))
+
+
+def test_a_function_brings_the_tensors_that_it_reaches():
+    net, scale, total = nn.Linear(3, 2), leaf(2), torch.zeros(2)
+
+    def function(x):
+        total.add_(1)
+        return net(x) * scale + total
+
+    compiled, x = strict(function), torch.randn(4, 3)
+    compiled(x)
+    loaded = reloaded(compiled)
+    assert sorted(loaded.state_dict()) == ["module0.bias", "module0.weight", "tensor0", "tensor1"]
+    want, got = function(x), loaded(x)
+    compare(want, got)
+    compare(
+        torch.autograd.grad(want.sum(), [scale, *net.parameters()]),
+        torch.autograd.grad(got.sum(), [*loaded.parameters()]),
+    )
+
+
+def test_a_loaded_program_can_be_copied_trained_and_saved_again():
+    compiled = strict(Sample())
+    exercise(compiled, 6)
+    loaded = reloaded(compiled)
+    twin = copy.deepcopy(loaded)
+    compare(exercise(compiled, 6), exercise(loaded, 6))
+    exercise(twin, 6)
+    compare(exercise(compiled, 6), exercise(reloaded(loaded), 6))
+    compare([*loaded.parameters()], [*twin.parameters()])
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+    scale: float
+
+
+def test_calls_are_checked():
+    compiled, x = strict(lambda batch: Batch(batch.x.t().sort(0) * 1, batch.scale)), torch.randn(2, 3)
+    compiled(Batch(x, 1.0))
+    loaded, other = reloaded(compiled), torch.randn(3, 2).t()
+    result = loaded(Batch(other, 1.0))
+    assert type(result) is Batch
+    compare([*other.t().sort(0), 1.0], [*result.x, result.scale])
+    for batch, message in [
+        (Batch(x, 1), "another value"),
+        (Batch(x[:1], 1.0), r"\[1, 3\]"),
+        (Batch(x.double(), 1.0), "64"),
+    ]:
+        with pytest.raises(foregrad.ForegradError, match=message):
+            loaded(batch)
+    with torch.autocast("cpu"), pytest.raises(foregrad.ForegradError, match="autocast"):
+        loaded(Batch(x, 1.0))
+
+
+def test_a_mode_or_an_overlap_that_was_not_traced_is_refused():
+    compiled = strict(nn.Dropout())
+    compiled(torch.ones(3))
+    with pytest.raises(foregrad.ForegradError, match="training flag"):
+        reloaded(compiled).eval()(torch.ones(3))
+    compiled, x = strict(lambda a, b: a.add_(1) * b), torch.ones(3)
+    compiled(x, x.clone())
+    with pytest.raises(foregrad.ForegradError, match="overlaps"):
+        reloaded(compiled)(x, x)
+
+
+def test_what_cannot_be_saved_leaves_the_old_file(tmp_path):
+    (path := tmp_path / "program.fg").write_text("old")
+    foreign, passing = foregrad.aot_function(torch.sin, as_it_is), strict(lambda f, x: f(x))
+    foreign(torch.ones(2)), passing(torch.sin, torch.ones(2))
+    for compiled, message in [(strict(torch.sin), "Call it first"), (foreign, "compiler"), (passing, "function")]:
+        with pytest.raises(foregrad.ForegradError, match=message):
+            foregrad.save(compiled, path)
+    with pytest.raises(TypeError, match="aot_function"):
+        foregrad.save(nn.Linear(2, 2), path)
+    assert [own.read_text() for own in tmp_path.iterdir()] == ["old"]
+
+
+def test_damage_is_a_clear_error_or_touches_nothing_that_is_used():
+    compiled, x = strict(nn.Linear(30, 30)), torch.randn(2, 30)
+    want = compiled(x)
+    foregrad.save(compiled, file := io.BytesIO())
+    data, generator = file.getvalue(), random.Random(0)
+    for broken in (b"", b"text", pickle.dumps(x), data[: len(data) // 2], data[:-1]):
+        with pytest.raises(foregrad.ForegradError, match="damaged"):
+            foregrad.load(io.BytesIO(broken))
+    refused = 0
+    for place in [*generator.sample(range(len(data)), 60), *generator.sample(range(len(data) - 600, len(data)), 120)]:
+        try:
+            compare(want, foregrad.load(io.BytesIO(data[:place] + bytes([data[place] ^ 16]) + data[place + 1 :]))(x))
+        except foregrad.ForegradError as error:
+            refused += "damaged" in str(error)
+    assert refused > 60
+
+
+def test_the_file_is_json_c_and_bytes_and_a_later_version_is_refused():
+    with zipfile.ZipFile(SAMPLES[-1]) as sample:
+        assert {Path(name).suffix for name in sample.namelist()} == {"", ".json", ".c", ".so"}
+        manifest = json.loads(sample.read("program.json"))
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as later:
+        later.writestr("program.json", json.dumps(manifest | {"version": 99}))
+    with pytest.raises(foregrad.ForegradError, match="Upgrade foregrad"):
+        foregrad.load(io.BytesIO(file.getvalue()))
