@@ -1,0 +1,1 @@
+"""Custom operators and devices, registered with torch's dispatcher."""
