@@ -471,3 +471,144 @@ def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
 def transient_buffers(module: torch.nn.Module) -> set[str]:
     """Those that its `state_dict` leaves out."""
     return module._non_persistent_buffers_set
+
+
+# New devices
+
+custom_device_name = _C._get_privateuse1_backend_name
+register_device_module = torch._register_device_module
+set_conjugate_bit, set_negative_bit = _C._set_conj, _C._set_neg
+has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+dispatched_names = _C._dispatch_get_all_op_names
+_CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
+
+
+def call_cpu_kernel(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    """Wherever the arguments are."""
+    return op.redispatch(_CPU_KEYS, *args, **kwargs)
+
+
+def empty_on_custom_device(dtype: torch.dtype) -> Tensor:
+    """Made without the dispatcher. Its storage is not from the device's allocator."""
+    return _C._acc.create_empty_tensor((0,), dtype)
+
+
+def address_of_impl(tensor: Tensor) -> int:
+    return tensor._cdata
+
+
+class DeviceModule:
+    """What torch asks of `torch.<device>` by a private name."""
+
+    def _is_in_bad_fork(self) -> bool:
+        return False
+
+
+# Registering and inspecting operators
+
+Packet = torch._ops.OpOverloadPacket
+parse_native_schema = _C.parse_schema
+is_in_alias_key = _C._dispatch_is_included_in_alias
+registrations_of = _C._dispatch_dump
+dispatcher_names = _C._dispatch_get_all_op_names
+DISPATCH_KEYS: dict[str, Any] = {
+    name: key for name, key in _C.DispatchKey.__members__.items() if _C._parse_dispatch_key(name) is not None
+}
+# The dispatcher remembers an operator's first Python object without owning it, so that object is kept and reused.
+_handles: dict[str, tuple[Operator, Any, Any]] = {}
+
+
+def registrar(namespace: str, file: str, line: int) -> Any:
+    """What it registers is credited to that line, and lasts until its `reset()`."""
+    return _C._dispatch_library("FRAGMENT", namespace, "", file, line)
+
+
+def register_kernel(registrar: Any, name: str, key: str, kernel: Callable[..., Any], takes_keys: bool) -> None:
+    registrar.impl(name, key, kernel, takes_keys)
+
+
+def is_defined(name: str) -> bool:
+    """`name` is like "aten::add.Tensor"."""
+    packet, _, overload = name.partition(".")
+    return any(schema.overload_name == overload for schema in _C._jit_get_schemas_for_operator(packet))
+
+
+def lasting_handle(name: str) -> Operator:
+    """The handle of an operator that was just defined. It is the same for every definition of that name."""
+    qualified, _, overload = name.partition(".")
+    namespace, own = qualified.split("::")
+    space = getattr(torch.ops, namespace)
+    if name in _handles:
+        op, call, _ = _handles[name]
+        vars(space).setdefault(own, op.overloadpacket)
+    packet = getattr(space, own)
+    torch._ops._refresh_packet(packet)
+    if name in _handles:
+        for attribute in set(vars(op)) - {"_op_dk"}:
+            delattr(op, attribute)
+        Operator.__init__(op, packet, call, op._op_dk, _C._get_schema(qualified, overload), [])
+        setattr(packet, overload or "default", op)
+    else:
+        op = getattr(packet, overload or "default")
+        # Handles point into the dispatcher's entry, which is freed with its last registration. This one never runs.
+        anchor = registrar(namespace, __file__, 0)
+        anchor.impl(name, "TESTING_ONLY_GenericMode", torch.library.fallthrough_kernel, False)
+        _handles[name] = op, op._op, anchor
+    op._defined_in_python = True
+    operator_named.cache_clear()
+    return op
+
+
+def retire_handle(op: Operator, refuse: Callable[..., Any]) -> None:
+    """Takes an operator whose definition is gone out of `torch.ops`. Its handles call `refuse` from now on."""
+    packet, space = op.overloadpacket, getattr(torch.ops, op.namespace)
+    op._op = refuse
+    vars(packet).pop(op._overloadname, None)
+    packet._dir[:] = [name for name in packet._dir if name != op._overloadname]
+    if _C._jit_get_schemas_for_operator(op._schema.name):
+        torch._ops._refresh_packet(packet)
+    else:
+        packet._op, packet._overload_names = refuse, []
+        vars(space).pop(packet.__name__, None)
+        space._dir[:] = [name for name in space._dir if name != packet.__name__]
+    operator_named.cache_clear()
+
+
+def call_after_autograd(op: Operator, keys: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _C._after_autograd_keyset, *args, **kwargs)
+
+
+def call_after_versioning(op: Operator, keys: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return op.redispatch(keys & _C._after_ADInplaceOrView_keyset, *args, **kwargs)
+
+
+any_requires_grad = _C._any_requires_grad
+is_forward_grad_enabled = _C._is_fwd_grad_enabled
+forward_grad_mode = forward_ad._set_fwd_grad_enabled
+
+
+def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """For an Autograd kernel, which torch.func calls once for each of its levels."""
+    allowed = _C._functorch.get_single_level_autograd_function_allowed()
+    _C._functorch.set_single_level_autograd_function_allowed(True)
+    try:
+        return native_apply(function)(*args)
+    finally:
+        _C._functorch.set_single_level_autograd_function_allowed(allowed)
+
+
+def forward_mode_depth() -> int:
+    levels = _C._functorch.get_interpreter_stack() or ()
+    return sum(level.key() == _C._functorch.TransformType.Jvp for level in levels)
+
+
+def operator_behind(item: Any) -> Any:
+    """That of a `torch.library.custom_op`. Anything else is given back."""
+    return item._opoverload if isinstance(item, torch.library.CustomOpDef) else item
+
+
+def lacks_shape_rule(error: Exception) -> bool:
+    from torch._subclasses.fake_tensor import UnsupportedOperatorException
+
+    return isinstance(error, UnsupportedOperatorException) or "no fake impl registered" in str(error)
