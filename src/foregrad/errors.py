@@ -1,6 +1,8 @@
 """What foregrad raises and warns."""
 
+import difflib
 import linecache
+from collections.abc import Iterable
 
 from foregrad.ir.graph import Source
 
@@ -35,3 +37,8 @@ def at_line(source: Source | None, problem: str, remedy: str = "") -> str:
         return f"The function {problem}\n{remedy}".strip()
     code = linecache.getline(source.file, source.line).strip()
     return "\n".join(filter(None, [f"{source.file}:{source.line} {problem}", code and f"    {code}", remedy]))
+
+
+def suggestion(given: str, known: Iterable[str]) -> str:
+    """A sentence to append, or nothing if no known name is close."""
+    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(given, list(known), n=1))

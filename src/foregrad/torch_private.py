@@ -82,7 +82,7 @@ as_subclass: Any = Tensor._make_subclass
 no_torch_function_override = _C._disabled_torch_function_impl
 tree_flatten, tree_unflatten = pytree.tree_flatten, pytree.tree_unflatten
 tree_flatten_with_path, key_text = pytree.tree_flatten_with_path, pytree.keystr
-map_tensors = functools.partial(pytree.tree_map_only, Tensor)
+map_leaves, map_tensors = pytree.tree_map, functools.partial(pytree.tree_map_only, Tensor)
 register_container = pytree.register_pytree_node
 is_container = pytree.SUPPORTED_NODES.__contains__
 share_storage = torch._functionalize_unsafe_set
@@ -256,6 +256,13 @@ def symbol_of(number: Any) -> Any:
 
 def hint_of(number: Any) -> int:
     return (number.node.hint or 1) if isinstance(number, torch.SymInt) else number
+
+
+def tensor_meta(tensor: Tensor) -> Any:
+    """What FX's passes find in a node's meta. Asking about contiguity would assume things of symbolic sizes."""
+    from torch.fx.passes.shape_prop import _extract_tensor_metadata
+
+    return _extract_tensor_metadata(tensor, include_contiguity=False)
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -479,7 +486,6 @@ custom_device_name = _C._get_privateuse1_backend_name
 register_device_module = torch._register_device_module
 set_conjugate_bit, set_negative_bit = _C._set_conj, _C._set_neg
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-dispatched_names = _C._dispatch_get_all_op_names
 _CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
 
 
@@ -612,3 +618,84 @@ def lacks_shape_rule(error: Exception) -> bool:
     from torch._subclasses.fake_tensor import UnsupportedOperatorException
 
     return isinstance(error, UnsupportedOperatorException) or "no fake impl registered" in str(error)
+
+
+# Operators in C
+
+# For `torch_functions` in native/c/operators/runtime.c. The C++ functions are for what the stable shim lacks. Where
+# there are two spellings, the first that exists is used.
+NATIVE_FUNCTIONS = (
+    *("aoti_torch_is_defined", "aoti_torch_get_dim", "aoti_torch_get_dtype", "aoti_torch_get_device_type"),
+    *("aoti_torch_get_sizes", "aoti_torch_get_strides", "aoti_torch_is_contiguous"),
+    *("torch_get_const_data_ptr", "torch_get_mutable_data_ptr", "aoti_torch_empty_strided"),
+    *("aoti_torch_copy_", "aoti_torch_new_tensor_handle", "aoti_torch_delete_tensor_object"),
+    "torch_delete_stable_ivalue _ZdlPv",
+    *("torch_new_list_reserve_size", "torch_list_push_back", "torch_delete_list"),
+    *("torch_list_size", "torch_list_get_item", "aoti_torch_call_dispatcher", "torch_get_num_threads"),
+    "aoti_torch_check",
+    "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
+    "_ZN2at26assert_no_internal_overlapERKNS_10TensorBaseE",
+    "_ZN2at25assert_no_partial_overlapERKNS_10TensorBaseES2_",
+    "_ZN2at18get_overlap_statusERKNS_10TensorBaseES2_",
+    " ".join(f"_ZN2at6native13resize_outputERKNS_6TensorEN3c108ArrayRefI{int64}EE" for int64 in "lx"),
+    "_ZN5torch8autograd30autogradNotImplementedFallbackEv",
+    "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE",
+    "_ZN5torch11CppFunctionD1Ev",
+)
+parse_native_schema = _C.parse_schema
+some_require_grad = _C._any_requires_grad
+
+
+def withdraw_library(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def uses_cxx11_strings() -> bool:
+    return _C._GLIBCXX_USE_CXX11_ABI
+
+
+def defined_operators(namespace: str) -> set[str]:
+    """Their qualified names, with overloads."""
+    found = set()
+    for name in _C._dispatch_get_all_op_names():
+        if name.startswith(f"{namespace}::"):
+            with contextlib.suppress(RuntimeError):  # it has kernels but no schema
+                _C._dispatch_find_schema_or_throw(*name.partition(".")[::2])
+                found.add(name)
+    return found
+
+
+def is_operator(namespace: str, name: str) -> bool:
+    return isinstance(getattr(getattr(torch.ops, namespace, None), name, None), torch._ops.OpOverloadPacket)
+
+
+def refresh_operators(names: set[str]) -> None:
+    """Makes `torch.ops` look these qualified names up again."""
+    torch.library._clear_torch_ops_cache(names)
+    operator_named.cache_clear()
+
+
+# Table operators
+
+without_autograd = _C._AutoDispatchBelowAutograd
+_PLAIN_CPU_KEYS = _C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr()
+_PLAIN_AUTOGRAD_KEYS = (_C.DispatchKeySet(_C.DispatchKey.CPU) | _C.DispatchKeySet(_C.DispatchKey.AutogradCPU)).raw_repr()
+
+
+def is_plain_cpu(tensor: Tensor) -> bool:
+    return _C._dispatch_keys(tensor).raw_repr() == _PLAIN_CPU_KEYS
+
+
+def are_plain_cpu_keys(keys: Any) -> bool:
+    """In an Autograd kernel: whether only the CPU's is left to run."""
+    return keys.raw_repr() == _PLAIN_AUTOGRAD_KEYS
+
+
+@contextlib.contextmanager
+def as_at_top_level() -> Iterator[None]:
+    """Undoes, for a while, whatever modes and kernels further up the stack have switched."""
+    included = _C.DispatchKeySet(_C.DispatchKey.BackendSelect) | _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
+    with _python_dispatch._disable_current_modes(), torch.inference_mode(False), torch.no_grad(), no_function_modes():
+        excluded = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU) | _C.DispatchKeySet(_C.DispatchKey.AutocastCUDA)
+        with _C._ForceDispatchKeyGuard(included, excluded):
+            yield

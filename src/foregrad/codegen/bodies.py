@@ -61,9 +61,10 @@ def evaluate_entry(entry: Entry, table: Table, builder: Builder, arguments: dict
                 return x.reduce(function, dims)
             case _ if f"prim.{function}" in prims.POINTWISE:
                 return builder.apply(function, *operands)
-        callee = table.functions[function]
+        callee: Any = table.functions[function]
         return callee.body.evaluate(callee.schema.bind(operands, {}), call)
 
+    assert entry.body
     return entry.body.evaluate({name: operand(name, item) for name, item in arguments.items()}, call)
 
 

@@ -1,9 +1,10 @@
 """The `options` that `torch.compile`, `aot_function` and `aot_module` accept."""
 
-import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
+
+from foregrad.errors import suggestion
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ def parse_options(given: Mapping[str, Any] | None) -> Options:
     known = {field.name: field for field in fields(Options)}
     for name, value in (given or {}).items():
         if name not in known:
-            hint = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(str(name), known, n=1))
+            hint = suggestion(str(name), known)
             raise ValueError(f"foregrad has no option {name!r}.{hint} Its options are: {', '.join(known)}.")
         kind, choices = type(known[name].default), get_args(known[name].type)
         if not isinstance(value, kind):

@@ -1,38 +1,79 @@
-"""Reads operator tables from YAML."""
+"""Reads operator tables, in the format of PyTorch's native_functions.yaml with `body` and `derivatives` added."""
 
+import codecs
+import contextlib
 import functools
-from collections.abc import Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from foregrad.errors import TableError
+from foregrad.errors import TableError, suggestion
 from foregrad.ir import prims
 from foregrad.ir.types import FLOATS, INTEGERS
+from foregrad.table import document
 from foregrad.table.body import Body
+from foregrad.table.document import Fields, Items, Located, Text
 from foregrad.table.schema import Schema, parse_schema
 
-DTYPE_CLASSES = {"floating": FLOATS, "integer": INTEGERS, "bool": frozenset({"bool"})}
-# Functions that a body may call besides the primitives and the entries above it.
+_COMPLEX = frozenset({"complex64", "complex128"})
+DTYPE_CLASSES = {
+    "floating": FLOATS,
+    "integer": INTEGERS,
+    "bool": frozenset({"bool"}),
+    "complex": _COMPLEX | {"complex32"},
+}
+_SINGLE = "Byte:uint8 Char:int8 Short:int16 Int:int32 Long:int64 Half:float16 Float:float32 Double:float64 Bool:bool"
+_SINGLE += " BFloat16:bfloat16 ComplexHalf:complex32 ComplexFloat:complex64 ComplexDouble:complex128"
+_WIDE = frozenset({"float32", "float64"})
+_UFUNC_DTYPES = {name: frozenset({dtype}) for name, dtype in (pair.split(":") for pair in _SINGLE.split())} | {
+    "Integral": INTEGERS,
+    "Floating": _WIDE,
+    "Complex": _COMPLEX,
+    "FloatingAndComplex": _WIDE | _COMPLEX,
+    "All": INTEGERS | _WIDE,
+    "AllAndComplex": INTEGERS | _WIDE | _COMPLEX,
+}
+_UFUNC_LOOPS = (
+    "Generic",
+    "ScalarOnly",
+    "CPUScalar",
+    "CPUVector",
+    "CUDAFunctor",
+    "CUDAFunctorOnOther",
+    "CUDAFunctorOnSelf",
+)
+# Functions that a built-in body may call besides the primitives and the entries above it.
 INTRINSICS = frozenset({"count", "double", "index", "is_float16", "is_floating_point", "rounded"})
-TAGS = frozenset({"pointwise", "unrounded_scalar"})
-_KEYS = ("func", "body", "dtypes", "tags")
+_KEYS = "func body derivatives dtypes tags variants dispatch structured structured_delegate structured_inherits"
+_KEYS += " ufunc_inner_loop device_check"
+# These steer only PyTorch's C++ generator, and have no effect here.
+_KEYS += " autogen category_override cpp_no_default_args device_guard manual_cpp_binding manual_kernel_registration"
+_KEYS += " precomputed python_module use_const_ref_for_mutable_tensors"
 
 
 @dataclass(frozen=True)
 class Entry:
     schema: Schema
-    body: Body
-    dtypes: frozenset[str]  # what the body is valid for; other dtypes are left to the operator's own kernel
+    place: str  # "file:line"
+    text: str  # as it was written
+    body: Body | None
+    dtypes: frozenset[str]  # what the body is valid for
     tags: frozenset[str]
+    derivatives: Mapping[str, Body]  # by argument
+    variants: frozenset[str]
+    dispatch: Mapping[str, str]  # a kernel's name for each key
+    structured: bool
+    delegate: str | None
+    inherits: str | None
+    checks_device: bool
 
 
 @dataclass(frozen=True)
 class Table:
-    operators: dict[str, Entry]  # by name in the IR, such as "aten.add.Tensor"
-    functions: dict[str, Entry]  # by the name that bodies call them by: the first overload of each
+    operators: dict[str, Entry] = field(default_factory=dict)  # by name in the IR, such as "aten.add.Tensor"
+    functions: dict[str, Entry] = field(default_factory=dict)  # by the name that bodies call: the first with a body
 
 
 @functools.cache
@@ -41,55 +82,160 @@ def builtin_table() -> Table:
     return load_table([folder / f"{name}.yaml" for name in ("pointwise", "activations", "reductions")], "aten")
 
 
-def load_table(paths: Iterable[Path], namespace: str) -> Table:
-    table = Table({}, {})
+def _is_builtin(function: str) -> bool:
+    return f"prim.{function}" in prims.FUSABLE or function in INTRINSICS
+
+
+def load_table(paths: Iterable[Path], namespace: str, is_function: Callable[[str], bool] = _is_builtin) -> Table:
+    """`is_function` says which names a body may call, besides the entries above it."""
+    table = Table()
     for path in paths:
-        for line, fields in _read(path):
-            try:
-                entry = _entry(fields, table)
+        try:
+            data = document.read_bytes(path)
+            entries = document.parse(data)
+            is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            lines = data.decode("utf-16" if is_wide else "utf-8-sig").splitlines()
+            if not (isinstance(entries, Items) and entries):
+                raise Located(getattr(entries, "line", 1), "a table is a list of entries. Start each with '- func:'")
+            for fields in entries:
+                entry = _EntryReader(fields, table, is_function).entry(path, lines)
                 name = f"{namespace}.{entry.schema.name}.{entry.schema.overload or 'default'}"
                 if name in table.operators:
-                    raise TableError(f"{name} is defined twice")
-            except TableError as error:
-                raise TableError(f"{path}:{line}: {error}") from None
-            table.operators[name] = entry
-            table.functions.setdefault(entry.schema.name, entry)
+                    problem = f"{name} is defined twice, first at {table.operators[name].place}."
+                    raise Located(fields.line, f"{problem} Give one an overload name, as in 'f.scalar(...)'")
+                table.operators[name] = entry
+                if entry.body:
+                    table.functions.setdefault(entry.schema.name, entry)
+        except Located as error:
+            raise TableError(f"{path}:{error.line}: {error}") from None
+    for entry in table.operators.values():
+        _check_delegate(entry, table, namespace)
     return table
 
 
-def _read(path: Path) -> list[tuple[int, Any]]:
-    """Each entry's line and fields. Every scalar stays text, so a body such as `0` or `no` is read as written."""
-    loader = yaml.CBaseLoader(path.read_bytes())
+def _check_delegate(entry: Entry, table: Table, namespace: str) -> None:
+    if entry.delegate and not getattr(table.operators.get(f"{namespace}.{entry.delegate}"), "structured", False):
+        others = [own.schema.full_name for own in table.operators.values() if own.structured]
+        hint = suggestion(entry.delegate, others) or " Add that entry, with 'structured: True'."
+        raise TableError(
+            f"{entry.place}: structured_delegate names {entry.delegate!r}, which is no structured entry.{hint}"
+        )
+
+
+@contextlib.contextmanager
+def _at(item: Any) -> Iterator[None]:
     try:
-        document = loader.get_single_node()
-        if not isinstance(document, yaml.SequenceNode):
-            raise TableError(f"{path}:1: a table is a list of entries, each starting with '- func:'")
-        return [(item.start_mark.line + 1, loader.construct_object(item, deep=True)) for item in document.value]
-    except yaml.YAMLError as error:
-        raise TableError(f"{path}: not valid YAML: {error}") from None
+        yield
+    except TableError as error:
+        raise Located(getattr(error, "line", item.line), str(error)) from None
 
 
-def _entry(fields: Any, table: Table) -> Entry:
-    if not isinstance(fields, dict) or not all(isinstance(text, str) for text in fields.values()):
-        raise TableError("an entry maps keys to text")
-    _known(fields, _KEYS, "key")
-    if "func" not in fields or "body" not in fields:
-        raise TableError("an entry needs both 'func' and 'body'")
-    schema = parse_schema(fields["func"])
-    body = Body(fields["body"], {parameter.name for parameter in schema.parameters})
-    for function in body.functions:
-        if f"prim.{function}" not in prims.FUSABLE and function not in INTRINSICS and function not in table.functions:
-            raise TableError(f"the body calls {function!r}, which is neither built in nor an earlier entry")
-    classes = _known(_words(fields.get("dtypes", "")), DTYPE_CLASSES, "dtype class") or DTYPE_CLASSES
-    dtypes = frozenset(dtype for name in classes for dtype in DTYPE_CLASSES[name])
-    return Entry(schema, body, dtypes, _known(_words(fields.get("tags", "")), TAGS, "tag"))
+class _EntryReader:
+    def __init__(self, fields: Any, table: Table, is_function: Callable[[str], bool]) -> None:
+        if not isinstance(fields, Fields):
+            raise Located(fields.line, "an entry has keys and values. Start it with '- func:'")
+        self.fields: Any = fields
+        self.table, self.is_function = table, is_function
+        for key in fields:
+            _known(key, [key], _KEYS.split(), "key")
+        if "func" not in fields:
+            raise Located(fields.line, "the entry has no 'func'. Give its schema, as in 'func: f(Tensor x) -> Tensor'")
+
+    def entry(self, path: Path, lines: list[str]) -> Entry:
+        fields = self.fields
+        with _at(text := self._text("func")):
+            schema = parse_schema(text or "")
+        names = [parameter.name for parameter in schema.parameters if not parameter.is_out]
+        structured = self._choice("structured", ["True", "False", "true", "false"]) in ("True", "true")
+        if structured and not any(parameter.is_out for parameter in schema.parameters):
+            raise Located(fields.line, "a structured entry is an out= form. End its arguments with '*, Tensor(a!) out'")
+        if "body" in fields and "structured_delegate" in fields:
+            raise Located(fields.line, "the entry has both a body and a structured_delegate. Keep one")
+        return Entry(
+            schema,
+            f"{path}:{fields.line}",
+            "\n".join(line for line in lines[fields.line - 1 : fields.end - 1] if line.strip() and line[0] != "#"),
+            self._body(self._text("body"), names) if "body" in fields else None,
+            self._dtypes(),
+            frozenset(self._words("tags")),
+            self._derivatives(schema, names),
+            _known(fields.get("variants"), self._words("variants") or ["function"], ["function", "method"], "variant"),
+            self._mapping("dispatch"),
+            structured,
+            self._text("structured_delegate"),
+            self._choice("structured_inherits", ["TensorIteratorBase"]),
+            self._choice("device_check", ["NoCheck", "ExactSame"]) != "NoCheck",
+        )
+
+    def _text(self, key: str) -> Text | None:
+        if not isinstance(value := self.fields.get(key), Text | None):
+            raise Located(value.line, f"{key} takes text. Put it in quotes, on the same line")
+        return value
+
+    def _choice(self, key: str, allowed: Collection[str]) -> str | None:
+        text = self._text(key)
+        return None if text is None else min(_known(text, [text], allowed, f"{key} value"))
+
+    def _words(self, key: str) -> list[str]:
+        value = self.fields.get(key)
+        is_list = isinstance(value, Items) and all(isinstance(item, Text) for item in value)
+        return list(value) if is_list else _split(self._text(key) or "")
+
+    def _mapping(self, key: str) -> dict[Text, Text]:
+        """Several names may share a value, as in 'CPU, CUDA: kernel'."""
+        value, mapping = self.fields.get(key, Fields()), dict[Text, Text]()
+        if not (isinstance(value, Fields) and all(isinstance(item, Text) for item in value.values())):
+            raise Located(value.line, f"{key} takes lines of 'name: text'. Put them below it, indented")
+        for names, text in value.items():
+            for name in map(Text, _split(names)):
+                if name in mapping:
+                    raise Located(names.line, f"{key} has {name!r} twice. Remove one")
+                name.line, mapping[name] = names.line, text
+        return mapping
+
+    def _body(self, text: Any, names: list[str]) -> Body:
+        with _at(text):
+            body = Body(text, set(names))
+            for function in sorted(body.functions):
+                if not (self.is_function(function) or function in self.table.functions):
+                    known = [
+                        *self.table.functions,
+                        *(() if self.is_function is _is_builtin else builtin_table().functions),
+                    ]
+                    hint = suggestion(function, known) or " Use torch's pointwise functions, where, sum, mean or amax."
+                    raise TableError(
+                        f"the body calls {function!r}, which is neither built in nor an earlier entry.{hint}"
+                    )
+        return body
+
+    def _derivatives(self, schema: Schema, names: list[str]) -> dict[str, Body]:
+        stated = self._mapping("derivatives")
+        tensors = [own.name for own in schema.parameters if own.type.base == "Tensor" and own.type.length is None]
+        for name in stated:
+            _known(name, [name], [own for own in tensors if own in names], "tensor argument")
+        if stated and (len(schema.returns) != 1 or "grad" in names or "result" in names):
+            problem = "derivatives need one result, and use the names 'grad' and 'result' for it."
+            raise Located(self.fields["derivatives"].line, f"{problem} Rename the argument, or split the operator")
+        return {name: self._body(text, [*names, "grad", "result"]) for name, text in stated.items()}
+
+    def _dtypes(self) -> frozenset[str]:
+        classes = _known(self.fields.get("dtypes"), self._words("dtypes"), DTYPE_CLASSES, "dtype class")
+        sets = [DTYPE_CLASSES[name] for name in classes]
+        for loop, text in self._mapping("ufunc_inner_loop").items():
+            _known(loop, [loop], _UFUNC_LOOPS, "kind of loop")
+            if not (match := re.fullmatch(r"\w+ *\(([^()]+)\)", text)):
+                raise Located(text.line, f"{text!r} is no loop. Write it like 'my_add (AllAndComplex, Half)'")
+            sets += [_UFUNC_DTYPES[name] for name in _known(text, _split(match[1]), _UFUNC_DTYPES, "dtype")]
+        return frozenset().union(*(sets or DTYPE_CLASSES.values()))
 
 
-def _words(text: str) -> list[str]:
+def _split(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-def _known(given: Iterable[str], allowed: Iterable[str], kind: str) -> frozenset[str]:
-    if unknown := set(given) - set(allowed):
-        raise TableError(f"unknown {kind} {min(unknown)!r}; expected one of {', '.join(sorted(allowed))}")
+def _known(place: Any, given: Collection[str], allowed: Collection[str], kind: str) -> frozenset[str]:
+    for name in given:
+        if name not in allowed:
+            hint = suggestion(name, allowed) or f" Use one of: {', '.join(allowed)}."
+            raise Located(place.line, f"unknown {kind} {name!r}.{hint}")
     return frozenset(given)
