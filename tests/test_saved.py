@@ -102,7 +102,7 @@ def test_another_machine_rebuilds_or_runs_on_aten(has_compiler, bare_machine, mo
     exercise(compiled, 6)
     foregrad.save(compiled, file := io.BytesIO())
     monkeypatch.setattr(step_cache, "_package_digest", lambda: "another release")
-    monkeypatch.setattr(compiler, "_prelude_digest", lambda: "another prelude")
+    monkeypatch.setattr(compiler, "prelude_digest", lambda: "another prelude")
     if not has_compiler:
         bare_machine()
     with warnings.catch_warnings(record=True) as caught, compiled_graphs() as graphs:

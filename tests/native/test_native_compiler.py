@@ -141,7 +141,7 @@ def test_a_portable_name_covers_the_system_but_not_the_compiler(monkeypatch):
     for setting, value in {
         "platform.machine": lambda: "riscv64",
         "foregrad.native.compiler.host_target": lambda: compiler.Target("other", 16, ()),
-        "foregrad.native.compiler._prelude_digest": lambda: "edited",
+        "foregrad.native.compiler.prelude_digest": lambda: "edited",
         "foregrad.native.compiler.COMPILE_FLAGS": ("-g",),
     }.items():
         monkeypatch.setattr(setting, value)
@@ -182,7 +182,7 @@ def test_the_key_covers_the_compiler_the_target_the_flags_and_the_prelude(worksp
     compiler.build(returning(1), compiler.Target("other", 16, ())).result()
     monkeypatch.setattr(compiler, "COMPILE_FLAGS", (*compiler.COMPILE_FLAGS, "-g"))
     answer(1)
-    monkeypatch.setattr(compiler, "_prelude_digest", lambda: "edited")
+    monkeypatch.setattr(compiler, "prelude_digest", lambda: "edited")
     answer(1)
     monkeypatch.setenv("CC", f"{os.environ['CC']} -g")
     answer(1)

@@ -80,6 +80,13 @@ def host_target() -> Target:
     return {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability(), GENERIC)
 
 
+def architecture_targets() -> tuple[Target, ...]:
+    """Each target that `host_target` may give on a machine of this architecture."""
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return AVX512, AVX2, GENERIC
+    return (host_target(),)
+
+
 def build(source: str, target: Target | None = None) -> Future[ctypes.CDLL]:
     """Starts building `source` for `target`, which defaults to the host's.
 
@@ -91,7 +98,7 @@ def build(source: str, target: Target | None = None) -> Future[ctypes.CDLL]:
     if supplied := _builds.supplied(name):
         return supplied
     compiler = find_compiler()
-    key = _digest(name, identity(compiler))
+    key = digest(name, identity(compiler))
     return _builds.start(key, source, (*compiler, *COMPILE_FLAGS, *target.flags))
 
 
@@ -99,7 +106,7 @@ def portable_name(source: str, target: Target | None = None) -> str:
     """A digest of all that decides whether a binary of `source` is of use here. Who compiled it does not."""
     target = target or host_target()
     system = (sys.platform, platform.machine(), target.name)
-    return _digest(source, _prelude_digest(), COMPILE_FLAGS, target.flags, LINK_FLAGS, system)
+    return digest(source, prelude_digest(), COMPILE_FLAGS, target.flags, LINK_FLAGS, system)
 
 
 def binary(source: str) -> bytes:
@@ -124,12 +131,12 @@ def find_compiler() -> tuple[str, ...]:
     raise CompilerMissing(f"foregrad needs a C compiler, but PATH has no cc, gcc or clang. {_INSTALL_ADVICE}")
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
 @functools.cache
-def _prelude_digest() -> str:
+def prelude_digest() -> str:
     headers = [(path.name, path.read_bytes()) for path in sorted(PRELUDE_FOLDER.glob("*.h"))]
     return hashlib.sha256(repr(headers).encode()).hexdigest()
 
@@ -160,26 +167,31 @@ def _try_load(name: str, data: bytes | None) -> Library | None:
 
 
 def _compile(command: tuple[str, ...], source: str, kept: Path | None) -> bytes:
-    with _scratch_folder() as scratch:
+    with scratch_folder() as scratch:
         text, output = Path(scratch, "kernel.c"), Path(scratch, "kernel.so")
         text.write_text(source, encoding="utf-8")
         arguments = [*command, "-I", str(PRELUDE_FOLDER), str(text), "-o", str(output), *LINK_FLAGS]
-        result = subprocess.run(
-            arguments,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env={**os.environ, "TMPDIR": scratch},
-            check=False,
-        )
-        if result.returncode == 0:
+        if (report := run(arguments, scratch)) is None:
             return output.read_bytes()
-    report = f"{shlex.join(arguments)}\n{result.stdout.decode(errors='replace')}"
+    report = f"{shlex.join(arguments)}\n{report}"
     # The copy in the cache is the one that is still there to be read.
     raise Unsupported(f"The C compiler failed on a kernel.\n    {report.replace(str(text), str(kept or text))}")
 
 
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+def run(arguments: list[str], scratch: str) -> str | None:
+    """Runs the compiler. Gives what it printed if it failed."""
+    result = subprocess.run(
+        arguments,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={**os.environ, "TMPDIR": scratch},
+        check=False,
+    )
+    return result.stdout.decode(errors="replace") if result.returncode else None
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """The temporary folder often shares the cache's disk, so it may be full too. Then memory will do."""
     with contextlib.suppress(OSError):
         if shutil.disk_usage(tempfile.gettempdir()).free > _SCRATCH_BYTES or not os.access(_IN_MEMORY, os.W_OK):

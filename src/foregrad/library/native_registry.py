@@ -1,0 +1,130 @@
+"""Registers the operators of built libraries, all or none, in place of the ones that they supersede."""
+
+import contextlib
+import ctypes
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+import torch
+
+from foregrad import torch_private
+from foregrad.errors import ForegradError
+from foregrad.library import boxed, c_autograd, c_meta
+from foregrad.native import units
+
+
+class _COperator:
+    def __init__(self, kernel: boxed.Kernel, namespace: str, origin: object, siblings: Collection[str]) -> None:
+        self.kernel, self.namespace, self.origin = kernel, namespace, origin
+        self.names = {f"{namespace}::{kernel.name}"}
+        self.derivatives = c_autograd.Derivatives(kernel, namespace, siblings) if kernel.derivatives else None
+
+    def register(self) -> None:
+        kernel = self.kernel
+        if self.names & torch_private.defined_operators(self.namespace):
+            raise kernel.error(f"{self.namespace}::{kernel.name} is already defined, and not by a C or C++ source.")
+        with contextlib.ExitStack() as undo:
+            library = torch.library.Library(self.namespace, "FRAGMENT")
+            undo.callback(torch_private.withdraw_library, library)
+            undo.callback(kernel.withdraw)
+            try:
+                library.define(kernel.text)
+            except (RuntimeError, ValueError) as error:
+                raise kernel.error(f"torch refuses the schema. {error}") from None
+            torch_private.refresh_operators(self.names)
+            op = torch_private.operator_named(
+                f"{self.namespace}.{kernel.schema.name}.{kernel.schema.overload_name or 'default'}"
+            )
+            kernel.register(self.namespace)
+            library.impl(kernel.name, c_meta.meta_kernel(op, kernel), "Meta")
+            if self.derivatives:
+                library.impl(kernel.name, c_autograd.differentiating_kernel(op, self.derivatives), "Autograd")
+            elif kernel.written and (not kernel.schema.returns or kernel.homes != kernel.written or kernel.homes[1:]):
+                library.impl(kernel.name, c_autograd.refusing_kernel(op), "Autograd")
+            else:
+                kernel.forbid_derivatives(self.namespace)
+            self.withdraw = undo.pop_all().close
+
+
+class _CppLibrary:
+    """See native/c/operators/deferred.hpp. Its operators' names are known only once it has been registered."""
+
+    def __init__(self, binary: bytes, namespace: str, origin: object) -> None:
+        self.library, self.namespace, self.origin = units.load(binary), namespace, origin
+        self.library.fg_register.restype = ctypes.c_char_p
+        self.names: set[str] = set()
+
+    def register(self) -> None:
+        before = torch_private.defined_operators(self.namespace)
+        if reason := self.library.fg_register(self.namespace.encode()):
+            raise ForegradError(f"The C++ operators cannot be registered: {reason.decode(errors='replace')}")
+        self.names = torch_private.defined_operators(self.namespace) - before
+
+    def withdraw(self) -> None:
+        self.library.fg_withdraw()
+
+
+_Entry = _COperator | _CppLibrary
+_entries: dict[str, list[_Entry]] = defaultdict(list)
+_retired: list[_Entry] = []  # another thread may still be running one
+_anchors: dict[str, torch.library.Library] = {}
+_lock = threading.Lock()
+
+
+def register(namespace: str, origin: object, *, c: bytes | None, cpp: bytes | None) -> None:
+    """`origin` tells which files the libraries came from, or is None."""
+    with _lock:
+        kernels = boxed.kernels_in(c) if c else []
+        if not kernels and not cpp:
+            raise ForegradError("The source defines no operator. Use FG_OPERATOR, or TORCH_LIBRARY in C++.")
+        counts = Counter(kernel.name for kernel in kernels)
+        if twice := [kernel for kernel in kernels if counts[kernel.name] > 1]:
+            raise twice[-1].error(f"{twice[-1].name} is defined twice. Give one an overload name, as in `f.out`.")
+        siblings = {kernel.schema.name for kernel in kernels}
+        new: list[_Entry] = [_COperator(kernel, namespace, origin, siblings) for kernel in kernels]
+        if cpp:
+            new.append(_CppLibrary(cpp, namespace, origin))
+            _rehearse(new[-1], _entries[namespace])
+        old = [e for e in _entries[namespace] if (origin and e.origin == origin) or _packets([e]) & _packets(new)]
+        _swap(old, new)
+        _entries[namespace] = [entry for entry in _entries[namespace] if entry not in old] + new
+        _retired.extend(old)
+
+
+def _rehearse(entry: _Entry, present: list[_Entry]) -> None:
+    """Learns an entry's names, by registering it while those that it may clash with are withdrawn."""
+    if present:
+        _swap(present, [entry])
+        _swap([entry], present)
+
+
+def _swap(old: list[_Entry], new: list[_Entry]) -> None:
+    with contextlib.ExitStack() as undo:
+        undo.callback(_refresh, [*old, *new])
+        for entry in reversed(old):
+            for name in entry.names:
+                _anchor(name)
+            entry.withdraw()
+            undo.callback(entry.register)
+        for entry in new:
+            entry.register()
+            undo.callback(entry.withdraw)
+        undo.pop_all()
+    _refresh([*old, *new])
+
+
+def _anchor(name: str) -> None:
+    """Python may still hold the old operator, which points into the dispatcher's table. A kernel for a key that
+    nothing uses keeps that entry alive, so the old object calls the new operator, or raises if there is none."""
+    if name not in _anchors:
+        _anchors[name] = torch.library.Library(name.partition("::")[0], "IMPL")
+        _anchors[name].impl(name, torch.library.fallthrough_kernel, "FPGA")
+
+
+def _packets(entries: list[_Entry]) -> set[str]:
+    return {name.partition(".")[0] for entry in entries for name in entry.names}
+
+
+def _refresh(entries: list[_Entry]) -> None:
+    torch_private.refresh_operators(_packets(entries))
