@@ -93,7 +93,15 @@ class Tracer(torch_private.DispatchMode):
     def recording(self, phase: Phase) -> Iterator[list[Node]]:
         dispatcher = torch_private.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
         assuming = self.symbols.sending(self._assume)
-        with COMPILING, torch_private.no_saved_tensor_hooks(), self.draws.watching(), assuming, dispatcher(), self:
+        with (
+            COMPILING,
+            torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
+            torch_private.no_saved_tensor_hooks(),
+            self.draws.watching(),
+            assuming,
+            dispatcher(),
+            self,
+        ):
             memory = self.memory
             memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
             self.recordings.append(memory.nodes)
