@@ -522,6 +522,12 @@ DISPATCH_KEYS: dict[str, Any] = {
 }
 # The dispatcher remembers an operator's first Python object without owning it, so that object is kept and reused.
 _handles: dict[str, tuple[Operator, Any, Any]] = {}
+redefinitions = 0  # a trace from before the latest may hold an operator's old shapes and derivative
+
+
+def note_redefinition() -> None:
+    global redefinitions
+    redefinitions += 1
 
 
 def registrar(namespace: str, file: str, line: int) -> Any:
@@ -539,7 +545,7 @@ def is_defined(name: str) -> bool:
     return any(schema.overload_name == overload for schema in _C._jit_get_schemas_for_operator(packet))
 
 
-def lasting_handle(name: str) -> Operator:
+def lasting_handle(name: str, tags: list[Any]) -> Operator:
     """The handle of an operator that was just defined. It is the same for every definition of that name."""
     qualified, _, overload = name.partition(".")
     namespace, own = qualified.split("::")
@@ -552,7 +558,8 @@ def lasting_handle(name: str) -> Operator:
     if name in _handles:
         for attribute in set(vars(op)) - {"_op_dk"}:
             delattr(op, attribute)
-        Operator.__init__(op, packet, call, op._op_dk, _C._get_schema(qualified, overload), [])
+        Operator.__init__(op, packet, call, op._op_dk, _C._get_schema(qualified, overload), tags)
+        note_redefinition()
         setattr(packet, overload or "default", op)
     else:
         op = getattr(packet, overload or "default")
@@ -667,6 +674,17 @@ def defined_operators(namespace: str) -> set[str]:
 
 def is_operator(namespace: str, name: str) -> bool:
     return isinstance(getattr(getattr(torch.ops, namespace, None), name, None), torch._ops.OpOverloadPacket)
+
+
+class _DirectPacket(torch._ops.OpOverloadPacket):
+    __call__: Any = property(operator.attrgetter("_op"))
+
+
+def call_directly(namespace: str, name: str) -> None:
+    """Spares calls of `torch.ops.<namespace>.<name>` a Python frame, which serves only torchbind arguments."""
+    packet = getattr(getattr(torch.ops, namespace), name)
+    if not packet._has_torchbind_op_overload:
+        packet.__class__ = _DirectPacket
 
 
 def refresh_operators(names: set[str]) -> None:
