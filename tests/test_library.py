@@ -232,7 +232,6 @@ def test_compiled_without_a_backward_raises(lib, compile):
         compiled(x.requires_grad_()).backward()
 
 
-@pytest.mark.xfail(strict=True, reason="guards.global_state does not read torch_private.redefinitions")
 def test_a_compiled_function_follows_a_new_definition(lib):
     define_cube(lib)
     compiled, x = direct(lambda x: lib.cube(x) + 1), torch.ones(3, requires_grad=True)

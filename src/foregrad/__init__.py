@@ -1,5 +1,8 @@
 """foregrad: an ahead-of-time compiler for PyTorch training."""
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from foregrad.api import hugging_face as _hugging_face
 from foregrad.api.backend import aot_module_simplified
 from foregrad.api.direct import aot_function, aot_module, load, save
@@ -71,5 +74,14 @@ __all__ = [
     "min_cut_rematerialization_partition",
     "save",
 ]
+
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """`ops` and `devices` are imported when they are first used."""
+    if name not in ("ops", "devices"):
+        raise AttributeError(f"module 'foregrad' has no attribute {name!r}")
+    return _import_module(f"foregrad.{name}")
+
 
 _hugging_face.register_with_accelerate()

@@ -697,7 +697,9 @@ def refresh_operators(names: set[str]) -> None:
 
 without_autograd = _C._AutoDispatchBelowAutograd
 _PLAIN_CPU_KEYS = _C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr()
-_PLAIN_AUTOGRAD_KEYS = (_C.DispatchKeySet(_C.DispatchKey.CPU) | _C.DispatchKeySet(_C.DispatchKey.AutogradCPU)).raw_repr()
+_PLAIN_AUTOGRAD_KEYS = (
+    _C.DispatchKeySet(_C.DispatchKey.CPU) | _C.DispatchKeySet(_C.DispatchKey.AutogradCPU)
+).raw_repr()
 
 
 def is_plain_cpu(tensor: Tensor) -> bool:

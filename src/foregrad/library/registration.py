@@ -45,7 +45,7 @@ class Library:
         self._namespace, self._is_closed = namespace, False
         self._fallbacks: dict[str, Kernel] = {}
 
-    def check_definable(self, schema: str) -> str:
+    def _check_definable(self, schema: str) -> str:
         """Raises what `define` would, and changes nothing. Gives the operator's full name."""
         self._require_open()
         parsed = schemas.parse(schema)
@@ -62,7 +62,7 @@ class Library:
 
     def define(self, schema: str, *, tags: Sequence[torch.Tag] = ()) -> Operator:
         """Defines an operator. One of that name from any `Library` is replaced, with its kernels and its backward."""
-        name, caller = self.check_definable(schema), sys._getframe(1)
+        name, caller = self._check_definable(schema), sys._getframe(1)
         if not (isinstance(tags, Sequence) and all(isinstance(tag, torch.Tag) for tag in tags)):
             raise ForegradError(f"{tags!r} is not a list of tags. Pass one like [torch.Tag.pointwise].")
         if name in _DEFINITIONS:
@@ -143,7 +143,7 @@ class Library:
         definition.register()
         return function
 
-    def take_over(self, op: Operator, kernels: Mapping[str, Kernel], autograd: Kernel, source: tuple[str, int]) -> None:
+    def _take_over(self, op: Operator, kernels: Mapping[str, Kernel], autograd: Kernel, source: tuple[str, int]) -> None:
         """For tables: sets all of an operator's kernels, credited to that file and line. `autograd` stands in for
         the usual Autograd kernel, and takes the call's dispatch keys first."""
         definition = self._find(op)

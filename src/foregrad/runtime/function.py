@@ -123,6 +123,8 @@ class Compiled:
         return None
 
     def _exhaustion(self) -> Unsupported | None:
+        # Those from before an operator was last defined again can never match.
+        self.variants = {key: own for key, own in self.variants.items() if key[1][-1] == torch_private.redefinitions}
         if sum(map(len, self.variants.values())) < MAX_VARIANTS:
             return None
         problem = f"has been compiled {MAX_VARIANTS} times, for different shapes or constants."

@@ -181,7 +181,7 @@ class _EntryReader:
         is_list = isinstance(value, Items) and all(isinstance(item, Text) for item in value)
         return list(value) if is_list else _split(self._text(key) or "")
 
-    def _mapping(self, key: str) -> dict[Text, Text]:
+    def _mapping(self, key: str) -> dict[Any, Text]:
         """Several names may share a value, as in 'CPU, CUDA: kernel'."""
         value, mapping = self.fields.get(key, Fields()), dict[Text, Text]()
         if not (isinstance(value, Fields) and all(isinstance(item, Text) for item in value.values())):

@@ -1,0 +1,134 @@
+"""A user's body as calls of torch's own functions. That one meaning gives shapes, derivatives, batching and fusion."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foregrad.table.body import Body
+from foregrad.table.loader import Entry
+
+_REDUCTIONS = frozenset({"sum", "mean", "amax", "amin"})
+# Pointwise, though torch does not tag them so, or has them only in torch.nn.functional.
+_UNTAGGED = "where clip gelu relu6 elu selu celu leaky_relu softplus softsign silu mish hardtanh hardsigmoid hardswish"
+_UNTAGGED += " logsigmoid isinf isfinite floor_divide absolute negative subtract multiply divide fix square"
+_TAKE_ONLY_TENSORS = frozenset({"maximum", "minimum", "atan2", "hypot", "logaddexp", "fmax", "fmin"})
+
+
+def is_function(name: str) -> bool:
+    if name in _REDUCTIONS or name in _UNTAGGED.split():
+        return True
+    if name.startswith("_") or name.endswith("_") or not (hasattr(torch, name) and hasattr(torch.ops.aten, name)):
+        return False
+    packet = getattr(torch.ops.aten, name)
+    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())
+
+
+class Formula:
+    """What an entry with a body computes, from its arguments in order."""
+
+    def __init__(
+        self, entry: Entry, names: Sequence[str], earlier: Mapping[str, Callable[..., Any]], reduces: bool
+    ) -> None:
+        """`earlier` has the entries above it, and `reduces` says whether any that it calls does."""
+        self.entry, self.names, self.earlier = entry, names, earlier
+        self.reduces = reduces or bool(entry.body and entry.body.functions & _REDUCTIONS)
+
+    def __call__(self, values: Sequence[Any], common: torch.dtype | None = None) -> Any:
+        """Sixteen-bit floats are computed in 32 bits, and rounded once."""
+        assert self.entry.body
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        common = common or common_dtype(tensors)
+        if str(common).removeprefix("torch.") not in self.entry.dtypes and tensors:
+            raise NotImplementedError(f"{self.entry.schema.name} is not implemented for {common}")
+        results = self.evaluate(self.entry.body, dict(zip(self.names, values, strict=True)), common)
+
+        def finish(result: Any) -> Tensor:
+            if not isinstance(result, Tensor):
+                raise TypeError(f"the body of {self.entry.schema.name} gives {result!r}, which is no tensor")
+            result = result.to(common) if _is_narrow(common) and result.dtype == torch.float32 else result
+            return result.clone() if any(result is tensor for tensor in taken) else result
+
+        taken, finished = list(tensors), []
+        for result in results if isinstance(results, tuple) else [results]:
+            taken.append(own := finish(result))
+            finished.append(own)
+        if len(finished) != len(self.entry.schema.returns):
+            raise TypeError(f"the body of {self.entry.schema.name} gives {len(finished)} results, unlike its schema")
+        return tuple(finished) if len(finished) > 1 else finished[0]
+
+    def evaluate(self, body: Body, arguments: Mapping[str, Any], common: torch.dtype) -> Any:
+        device = next((value.device for value in arguments.values() if isinstance(value, Tensor)), None)
+
+        def as_tensor(item: Any) -> Tensor:
+            if isinstance(item, Tensor):
+                return item
+            is_float = isinstance(item, float | torch.SymFloat)
+            dtype = torch.float64 if is_float and common == torch.float64 else None
+            return torch.full((), item, dtype=dtype, device=device)
+
+        def call(name: str, *args: Any, **kwargs: Any) -> Any:
+            if name in self.earlier:
+                return self.earlier[name](*args, **kwargs)
+            if name in _REDUCTIONS:
+                return _reduce(name, *args, **kwargs)
+            if name in _TAKE_ONLY_TENSORS:
+                args = tuple(map(as_tensor, args))
+            elif args and name != "pow":
+                args = as_tensor(args[0]).bool() if name == "where" else as_tensor(args[0]), *args[1:]
+            return (getattr(torch, name, None) or getattr(F, name))(*args, **kwargs)
+
+        is_narrow = {name: isinstance(own, Tensor) and _is_narrow(own.dtype) for name, own in arguments.items()}
+        return body.evaluate({name: own.float() if is_narrow[name] else own for name, own in arguments.items()}, call)
+
+
+def _reduce(name: str, x: Tensor, dim: Any = None, keepdim: bool = True) -> Tensor:
+    if not keepdim:
+        raise TypeError("a reduction in a body keeps its dimension")
+    return getattr(torch, name)(x, tuple(range(x.dim())) if dim is None else dim, keepdim=True)
+
+
+def _is_narrow(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16)
+
+
+def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    """As in torch, a tensor with no dimensions counts only if it is of a higher kind."""
+
+    def kind(dtype: torch.dtype) -> int:
+        return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+    full, single = (
+        functools.reduce(torch.promote_types, [own.dtype for own in tensors if bool(own.dim()) == side], torch.bool)
+        for side in (True, False)
+    )
+    return torch.promote_types(full, single) if kind(single) > kind(full) else full
+
+
+def blank_like(shape: Sequence[int], dtype: torch.dtype, tensors: Sequence[Tensor]) -> Tensor | None:
+    """Memory in the layout of the first input that has the whole shape, as the strided iterator chooses it."""
+    for tensor in tensors:
+        pairs = zip(tensor.shape, tensor.stride(), strict=True)
+        if tensor.shape == shape and all(stride != 0 or size <= 1 for size, stride in pairs):
+            return torch.empty_like(tensor, dtype=dtype)
+    return None
+
+
+def laid_out(results: Any, values: Sequence[Any]) -> Any:
+    """Every kernel of an operator, and its shape rule, must agree on strides."""
+    if isinstance(results, tuple):
+        return tuple(laid_out(result, values) for result in results)
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if any(tensor.layout != torch.strided or tensor.is_nested for tensor in (results, *tensors)):
+        return results
+    blank = blank_like(results.shape, results.dtype, tensors)
+    return (
+        results.contiguous()
+        if blank is None
+        else results
+        if blank.stride() == results.stride()
+        else blank.copy_(results)
+    )

@@ -1,0 +1,194 @@
+"""The kernels of one table operator, and of the in-place and out= forms that follow from it."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.tracer import active_tracer, tensors_in
+from foregrad.library.table_autograd import Derivatives
+from foregrad.library.table_formula import Formula, blank_like, common_dtype, laid_out
+from foregrad.library.table_loops import Loops
+from foregrad.runtime.tangents import is_dual
+from foregrad.table.schema import Parameter, Schema
+
+Kernels = Mapping[str, Callable[..., Any]]  # by dispatch key
+
+
+class Signature:
+    """The dispatcher leaves out arguments that equal their defaults. Kernels here take all of them, in order."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.names = [own.name for own in schema.parameters]
+        self.defaults = tuple(None if own.default is None else _default(own) for own in schema.parameters)
+        self.count = sum(not own.keyword_only for own in schema.parameters)
+
+    def values(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        rest = self.defaults[len(args) :]
+        return args + (tuple(map(kwargs.get, self.names[len(args) :], rest)) if kwargs else rest)
+
+    def call(self, function: Callable[..., Any], values: Sequence[Any], **more: Any) -> Any:
+        keywords = zip(self.names[self.count :], values[self.count :], strict=True)
+        return function(*values[: self.count], **dict(keywords), **more)
+
+    def taking(self, kernel: Callable[[Sequence[Any]], Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: kernel(self.values(args, kwargs))
+
+
+def _default(parameter: Parameter) -> Any:
+    value, type = parameter.default_value, parameter.type
+    if value is None:
+        return None
+    if type.base in ("ScalarType", "Layout", "MemoryFormat"):
+        return getattr(torch, value)
+    if type.length and not isinstance(value, list):
+        return [value] * int(type.length)
+    return float(value) if type.base == "float" and type.length is None else value
+
+
+class TableOperator:
+    def __init__(self, name: str, schema: Schema, formula: Formula, own: Kernels, outs: Sequence[str]) -> None:
+        """`schema` writes nothing. `own` has the user's kernels, which fill the arguments `outs` if there are any."""
+        self.name, self.signature, self.formula, self.entry = name, Signature(schema), formula, formula.entry
+        self.own, self.outs = own, outs
+        self.loops, self.derivatives = Loops(formula), Derivatives(formula, self._below_autograd)
+        self.is_looped = bool(self.entry.body) and own.keys().isdisjoint(["CPU", "CompositeExplicitAutograd"])
+        self.op: Any = None  # once it is defined
+
+    def kernels(self) -> dict[str, Callable[..., Any]]:
+        found: dict[str, Callable[[Sequence[Any]], Any]] = {}
+        if self.entry.body:
+            found = dict.fromkeys(["CompositeExplicitAutograd", "Meta"], lambda own: laid_out(self.formula(own), own))
+            found["FuncTorchDynamicLayerFrontMode"] = self.derivatives.transparent
+        if self.is_looped:
+            found["CPU"] = self.loops.run
+        if self.outs and not self.entry.body:
+            found["Meta"] = self._blanks
+        for key in self.own:
+            found[key] = self._blanks if key == "Meta" and self.outs else self._own(key)
+        return {key: self.signature.taking(kernel) for key, kernel in found.items()}
+
+    def autograd(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        values = self.signature.values(args, kwargs)
+        if torch_private.in_forward_mode() and any(map(is_dual, tensors_in(values))):
+            return self.derivatives.transparent(values)
+        if torch_private.dispatch_mode_count() and active_tracer() and self.entry.body:
+            return self._traced(values)
+        if torch.is_grad_enabled() and torch_private.any_requires_grad(*args, **kwargs):
+            return self.derivatives.recorded(values)
+        if self.is_looped and torch_private.are_plain_cpu_keys(keys):  # spares a second trip through the dispatcher
+            return self.loops.run(values)
+        return self._below_autograd(values)
+
+    def inlined(self, *args: Any, **kwargs: Any) -> Any:
+        """As another body calls it, with its stated derivatives."""
+        if len(args) > len(self.signature.names) or not kwargs.keys() <= {*self.signature.names}:
+            raise TypeError(f"{self.name} takes only {', '.join(self.signature.names)}")
+        return self.derivatives.transparent(self.signature.values(args, kwargs))
+
+    def _traced(self, values: Sequence[Any]) -> Any:
+        return laid_out(self.derivatives.transparent(values), values)
+
+    def _below_autograd(self, values: Sequence[Any]) -> Any:
+        if self.is_looped and _are_plain(values):
+            return self.loops.run(values)
+        with torch_private.without_autograd():
+            return self.signature.call(self.op, values)
+
+    def _own(self, key: str) -> Callable[[Sequence[Any]], Any]:
+        def kernel(values: Sequence[Any]) -> Any:
+            if self.entry.checks_device:
+                check_devices(self.name, values)
+            if not self.outs:
+                return self.signature.call(self.own[key], values)
+            blanks = self._blanks(values)
+            self.signature.call(self.own[key], values, **dict(zip(self.outs, tensors_in([blanks]), strict=True)))
+            return blanks
+
+        return kernel
+
+    def _blanks(self, values: Sequence[Any]) -> Any:
+        """The shape rule of a structured kernel, and the allocation of its outputs."""
+        tensors = [*tensors_in(values)]
+        if "Meta" in self.own or self.entry.body:
+            shapes = torch_private.map_tensors(lambda own: own.to("meta"), list(values))
+            results = self.signature.call(self.own["Meta"], shapes) if "Meta" in self.own else self.formula(shapes)
+            results = results if "Meta" in self.own else laid_out(results, shapes)
+            return torch_private.map_tensors(lambda own: torch.empty_like(own, device=tensors[0].device), results)
+        shape, dtype = torch.broadcast_shapes(*(tensor.shape for tensor in tensors)), common_dtype(tensors)
+        blank = blank_like(shape, dtype, tensors)
+        return tensors[0].new_empty(shape, dtype=dtype) if blank is None else blank
+
+    def in_place(self, *args: Any, **kwargs: Any) -> Tensor:
+        target, *rest = values = self.signature.values(args, kwargs)
+        if self._loop_into(values, target):
+            return target
+        if torch.is_grad_enabled() and torch_private.any_requires_grad(*args, **kwargs):
+            # The backward needs the old contents.
+            old = target.clone()
+            values = old, *(old if value is target else value for value in rest)
+        result = self.signature.call(self.op, values)
+        if result.shape != target.shape:
+            raise RuntimeError(
+                f"{self.name}_: the result's shape {list(result.shape)} is not that of its target, {list(target.shape)}"
+            )
+        return self._store(result, target)
+
+    def out_form(self, names: Sequence[str]) -> Callable[..., Any]:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            if torch.is_grad_enabled() and torch_private.any_requires_grad(*args, **kwargs):
+                raise RuntimeError(
+                    f"{self.name}: out= has no derivative, but an argument requires grad. Leave out= out."
+                )
+            outs = [kwargs.pop(name) for name in names]
+            values = self.signature.values(args, kwargs)
+            if not (len(outs) == 1 and self._loop_into(values, outs[0])):
+                for result, out in zip(tensors_in([self.signature.call(self.op, values)]), outs, strict=True):
+                    self._store(result, out)
+            return tuple(outs) if len(outs) > 1 else outs[0]
+
+        return kernel
+
+    def _loop_into(self, values: Sequence[Any], out: Tensor) -> bool:
+        tensors = [*tensors_in(values)]
+        is_tracked = torch_private.in_forward_mode() or (
+            torch.is_grad_enabled() and torch_private.any_requires_grad(out, *values)
+        )
+        if is_tracked or not (
+            self.is_looped and _are_plain([out, *values]) and (kernel := self.loops.kernel_for(values))
+        ):
+            return False
+        shapes = {tensor.shape for tensor in tensors}
+        if kernel.dtype != out.dtype or out.shape != (
+            shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
+        ):
+            return False
+        kernel.into(*[values[position] for position in kernel.operands], out)
+        return True
+
+    def _store(self, result: Tensor, out: Tensor) -> Tensor:
+        if not torch.can_cast(result.dtype, out.dtype) or result.device != out.device:
+            problem = f"is {result.dtype} on {result.device}, and can't be cast to {out.dtype} on {out.device}"
+            raise RuntimeError(f"{self.name}: its result {problem}")
+        if out.shape != result.shape:
+            if out.numel():
+                problem = f"was resized from {list(out.shape)} to {list(result.shape)}, though it had elements"
+                warnings.warn(f"The output of {self.name} {problem}. Call resize_(0) on it first.", stacklevel=2)
+            out.resize_(result.shape)
+        return out.copy_(result)
+
+
+def _are_plain(values: Sequence[Any]) -> bool:
+    """Nothing stands between the call and its CPU kernel."""
+    if torch_private.dispatch_mode_count() or torch_private.in_func_transform():
+        return False
+    return all(torch_private.is_plain_cpu(value) for value in values if isinstance(value, Tensor))
+
+
+def check_devices(name: str, values: Sequence[Any]) -> None:
+    devices = {str(tensor.device) for tensor in tensors_in(values) if tensor.dim() or not tensor.is_cpu}
+    if len(devices) > 1:
+        raise RuntimeError(f"{name} needs its tensors on one device, but they are on {' and '.join(sorted(devices))}")
