@@ -14,7 +14,8 @@ FG_FLOATS(ADD)
 
 FG_OPERATOR("my_add(Tensor self, Tensor other, *, float alpha=1) -> Tensor", .loops = add_loops,
             .derivatives = "self: grad; other: alpha * grad");
-FG_OPERATOR("my_add.out(Tensor self, Tensor other, *, float alpha=1, Tensor(a!) out) -> Tensor(a!)", .loops = add_loops);
+FG_OPERATOR("my_add.out(Tensor self, Tensor other, *, float alpha=1, Tensor(a!) out) -> Tensor(a!)",
+            .loops = add_loops);
 FG_OPERATOR("my_add_(Tensor(a!) self, Tensor other, *, float alpha=1) -> Tensor(a!)", .loops = add_loops);
 
 #define RELU(S, V) \

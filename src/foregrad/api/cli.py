@@ -3,7 +3,10 @@
 import argparse
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
+from foregrad.errors import ForegradError
+from foregrad.library import show, tables, wheel
 from foregrad.native import disk, remote
 
 
@@ -40,6 +43,30 @@ def _megabytes(size: int) -> str:
     return f"{size / 2**20:.1f}M"
 
 
+def add_ops_actions(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    summary = "build a wheel of operators that installs and runs with no compiler"
+    build = actions.add_parser("build", help=summary, description=summary)
+    build.add_argument("files", nargs="+", type=Path, help="YAML tables, and C or C++ sources")
+    build.add_argument("--namespace", required=True, help="the operators will be torch.ops.NAMESPACE")
+    build.add_argument("--name", help="what to install and import it as (default: the namespace)")
+    build.add_argument("--version", default="0.1.0", help="the wheel's version (default: %(default)s)")
+    build.add_argument("--out", type=Path, default="dist", help="the folder to write to (default: %(default)s)")
+    summary = "print an operator's schema, table entry and kernels, and whether foregrad fuses it"
+    actions.add_parser("show", help=summary, description=summary).add_argument("name", help="such as aten::relu")
+    summary = "print Python type stubs for a table's operators"
+    actions.add_parser("stubs", help=summary, description=summary).add_argument("table", type=Path)
+
+
+def run_ops_action(arguments: argparse.Namespace) -> object:
+    if arguments.action == "show":
+        return show.describe(arguments.name)
+    if arguments.action == "stubs":
+        return tables.stubs(arguments.table).rstrip()
+    name = arguments.name or arguments.namespace
+    return wheel.build(arguments.files, arguments.namespace, name, arguments.version, arguments.out)
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="foregrad", description="An ahead-of-time compiler for PyTorch training.")
     parser.add_argument("--version", action="version", version=f"foregrad {version('foregrad')}")
@@ -54,7 +81,17 @@ def main(argv: list[str] | None = None) -> int:
     actions.add_parser("info", help="show where the cache is and what it holds")
     clear_parser = actions.add_parser("clear", help="remove what foregrad has stored on disk")
     clear_parser.add_argument("--redis", action="store_true", help="also remove its entries from Redis, for everyone")
+    summary = "build or look up operators"
+    add_ops_actions(commands.add_parser("ops", help=summary, description=summary))
     arguments = parser.parse_args(argv)
+
+    if arguments.command == "ops":
+        try:
+            print(run_ops_action(arguments))
+        except (OSError, ForegradError) as error:
+            print(f"foregrad: {error}", file=sys.stderr)
+            return 1
+        return 0
 
     if arguments.command == "cache":
         try:

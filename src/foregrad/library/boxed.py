@@ -160,4 +160,4 @@ def _address(spellings: list[str]) -> c_void_p:
 
 @functools.cache
 def _torch_cpu() -> ctypes.CDLL:
-    return ctypes.CDLL(units.TORCH_FOLDER / "lib" / f"libtorch_cpu.{'dylib' if sys.platform == 'darwin' else 'so'}")
+    return ctypes.CDLL(f"{units.TORCH_FOLDER}/lib/libtorch_cpu.{'dylib' if sys.platform == 'darwin' else 'so'}")

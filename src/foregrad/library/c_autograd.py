@@ -114,10 +114,9 @@ def differentiating_kernel(op: torch_private.Operator, derivatives: Derivatives)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(title, (torch.autograd.Function,), methods)
 
-    def autograd(*args: Any, **kwargs: Any) -> Any:
+    def autograd(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _is_differentiated(op, args, kwargs):
-            with torch_private.below_autograd():
-                return op(*args, **kwargs)
+            return _pass_on(op, keys, args, kwargs)
         return function.apply(*args, *(kwargs.get(name, defaults[name]) for name in names[len(args) :]))
 
     return autograd
@@ -126,16 +125,22 @@ def differentiating_kernel(op: torch_private.Operator, derivatives: Derivatives)
 def refusing_kernel(op: torch_private.Operator) -> Callable[..., Any]:
     """Autograd sees a write only in a tensor that is returned, so a later backward could not tell that it is wrong."""
 
-    def autograd(*args: Any, **kwargs: Any) -> Any:
+    def autograd(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _is_differentiated(op, args, kwargs):
             raise RuntimeError(
                 f"{op.name()} writes to its arguments and has no derivative, but an argument requires grad. "
                 "Call it under torch.no_grad(), or detach the argument."
             )
-        with torch_private.below_autograd():
-            return op(*args, **kwargs)
+        return _pass_on(op, keys, args, kwargs)
 
     return autograd
+
+
+def _pass_on(op: torch_private.Operator, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch_private.are_plain_cpu_keys(keys):
+        return torch_private.call_cpu_kernel(op, *args, **kwargs)
+    with torch_private.below_autograd():
+        return op(*args, **kwargs)
 
 
 def _is_differentiated(op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -39,9 +39,11 @@ class _COperator:
             kernel.register(self.namespace)
             library.impl(kernel.name, c_meta.meta_kernel(op, kernel), "Meta")
             if self.derivatives:
-                library.impl(kernel.name, c_autograd.differentiating_kernel(op, self.derivatives), "Autograd")
+                library.impl(
+                    kernel.name, c_autograd.differentiating_kernel(op, self.derivatives), "Autograd", with_keyset=True
+                )
             elif kernel.written and (not kernel.schema.returns or kernel.homes != kernel.written or kernel.homes[1:]):
-                library.impl(kernel.name, c_autograd.refusing_kernel(op), "Autograd")
+                library.impl(kernel.name, c_autograd.refusing_kernel(op), "Autograd", with_keyset=True)
             else:
                 kernel.forbid_derivatives(self.namespace)
             self.withdraw = undo.pop_all().close
@@ -75,14 +77,7 @@ _lock = threading.Lock()
 def register(namespace: str, origin: object, *, c: bytes | None, cpp: bytes | None) -> None:
     """`origin` tells which files the libraries came from, or is None."""
     with _lock:
-        kernels = boxed.kernels_in(c) if c else []
-        if not kernels and not cpp:
-            raise ForegradError("The source defines no operator. Use FG_OPERATOR, or TORCH_LIBRARY in C++.")
-        counts = Counter(kernel.name for kernel in kernels)
-        if twice := [kernel for kernel in kernels if counts[kernel.name] > 1]:
-            raise twice[-1].error(f"{twice[-1].name} is defined twice. Give one an overload name, as in `f.out`.")
-        siblings = {kernel.schema.name for kernel in kernels}
-        new: list[_Entry] = [_COperator(kernel, namespace, origin, siblings) for kernel in kernels]
+        new = checked_operators(c, namespace, origin, may_be_empty=bool(cpp)) if c else []
         if cpp:
             new.append(_CppLibrary(cpp, namespace, origin))
             _rehearse(new[-1], _entries[namespace])
@@ -90,6 +85,20 @@ def register(namespace: str, origin: object, *, c: bytes | None, cpp: bytes | No
         _swap(old, new)
         _entries[namespace] = [entry for entry in _entries[namespace] if entry not in old] + new
         _retired.extend(old)
+        for entry in _entries[namespace]:
+            if isinstance(entry, _COperator):
+                torch_private.call_directly(namespace, entry.kernel.schema.name)
+
+
+def checked_operators(binary: bytes, namespace: str, origin: object, may_be_empty: bool = False) -> list[_Entry]:
+    """Those of a C library, not yet registered."""
+    if not (kernels := boxed.kernels_in(binary)) and not may_be_empty:
+        raise ForegradError("The source defines no operator. Use FG_OPERATOR, or TORCH_LIBRARY in C++.")
+    counts = Counter(kernel.name for kernel in kernels)
+    if twice := [kernel for kernel in kernels if counts[kernel.name] > 1]:
+        raise twice[-1].error(f"{twice[-1].name} is defined twice. Give one an overload name, as in `f.out`.")
+    siblings = {kernel.schema.name for kernel in kernels}
+    return [_COperator(kernel, namespace, origin, siblings) for kernel in kernels]
 
 
 def _rehearse(entry: _Entry, present: list[_Entry]) -> None:

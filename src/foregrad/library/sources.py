@@ -50,7 +50,7 @@ def units_of(paths: Sequence[Path], namespace: str, flags: Sequence[str] = ()) -
     for path in map(Path, paths):
         if path.suffix not in SUFFIXES:
             raise ForegradError(f"{path} is not a source file. Those end in {', '.join(SUFFIXES)}.")
-    files = {os.path.realpath(path): Path(path).read_bytes() for path in paths}
+    files = {os.path.abspath(path): Path(path).read_bytes() for path in paths}
     headers: dict[str, bytes] = {}
     pending = list(files.items())
     while pending:

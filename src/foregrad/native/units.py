@@ -10,7 +10,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -42,9 +42,18 @@ class Unit:
     is_cpp: bool = False
     is_vectorised: bool = True  # if not, one binary serves every target
 
+    def moved(self, old: str, new: str) -> "Unit":
+        """With the files that are under the folder `old` under `new`."""
+        sources, headers = (
+            tuple((os.path.join(new, os.path.relpath(path, old)), text) for path, text in files)
+            for files in (self.sources, self.headers)
+        )
+        return replace(self, sources=sources, headers=headers)
+
 
 def portable_name(unit: Unit, target: Target | None = None) -> str:
-    """As `compiler.portable_name`."""
+    """As `compiler.portable_name`. The folder that the files are in has no part in it."""
+    unit = unit.moved(os.path.commonpath([os.path.dirname(path) for path, _ in (*unit.sources, *unit.headers)]), "/")
     target = _target_of(unit, target)
     system = (sys.platform, platform.machine(), target, torch.__version__ if unit.is_cpp else None)
     return compiler.digest(unit, compiler.prelude_digest(), _own_digest(), _C_FLAGS, _CPP_FLAGS, system)
@@ -86,7 +95,8 @@ def _binary(unit: Unit, target: Target | None) -> bytes:
     if name in _offers:
         return _offers[name]
     program = _find_cpp_compiler() if unit.is_cpp else compiler.find_compiler()
-    key = compiler.digest(name, identity(program), platform.libc_ver())
+    paths = [path for path, _ in unit.sources]  # the binary tells where each operator is defined
+    key = compiler.digest(name, paths, identity(program), platform.libc_ver())
     if data := cache.get(f"{key}.so"):
         return data
     with disk.building(key):

@@ -102,8 +102,7 @@ FG_OUTLINE void raise_failure(state *s) {
     if (s->failed) torch.check(0, s->op->name, s->op->file, s->op->line, s->message);
 }
 
-#define REQUIRE(condition, ...) \
-    if (!(condition)) fail(&s->call, __VA_ARGS__), raise_failure(s)
+#define REQUIRE(condition, ...) ((condition) ? (void)0 : (fail(&s->call, __VA_ARGS__), raise_failure(s)))
 
 static fg_tensor *input(state *s, int i) {
     int kind = s->op->kinds[i];
@@ -269,8 +268,8 @@ static void resize(state *s, fg_tensor *out, const plan *p) {
 
 // Checks the argument that a result is written to. Tells whether the kernel may write straight into it.
 static int prepare_home(state *s, fg_tensor *home, const plan *p) {
-    REQUIRE(category(p->dtype) <= category(home->dtype), "a result of dtype %s cannot be written to a tensor of dtype %s",
-            DTYPE_NAMES[p->dtype], DTYPE_NAMES[home->dtype]);
+    REQUIRE(category(p->dtype) <= category(home->dtype),
+            "a result of dtype %s cannot be written to a tensor of dtype %s", DTYPE_NAMES[p->dtype], DTYPE_NAMES[home->dtype]);
     if (!has_shape(home, p->rank, p->sizes)) {
         EACH_INPUT(tensor) {
             REQUIRE(*(void **)tensor->handle != *(void **)home->handle,
@@ -374,8 +373,18 @@ static void compute(state *s, void **finals) {
     else op->kernel(&s->call);
     raise_failure(s);
     for (int r = 0; r < op->result_count; r++) {
-        if (finals[r] != results[r].handle) REQUIRE(!torch.copy(finals[r], results[r].handle, 0), "copying a result failed");
+        REQUIRE(finals[r] == results[r].handle || !torch.copy(finals[r], results[r].handle, 0), "a copy failed");
     }
+}
+
+static void *hand_over(state *s, void *handle) {
+    for (int k = 0; k < s->temporaries; k++) {
+        if (s->owned[k] != handle) continue;
+        s->owned[k] = s->owned[--s->temporaries];
+        return handle;
+    }
+    torch.share(handle, &handle);
+    return handle;
 }
 
 void fg_run(const fg_operator *op, u64 *stack) {
@@ -390,7 +399,7 @@ void fg_run(const fg_operator *op, u64 *stack) {
         infer(&s);
         provide_results(&s, finals);
         if (s.device == cpu_code) compute(&s, finals);  // meta tensors stop short of it
-        for (int r = 0; r < returned; r++) torch.share(finals[r], &finals[r]);
+        for (int r = 0; r < returned; r++) finals[r] = hand_over(&s, finals[r]);
     }
     for (int r = 0; r < returned; r++) stack[r] = (u64)finals[r];
 }
