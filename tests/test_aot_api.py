@@ -226,6 +226,21 @@ def test_export_with_keywords_a_written_input_and_a_plain_tensor_attribute(api):
 
 
 @as_pytorch
+def test_tied_weights_are_exported_with_a_gradient_each(api):
+    net, x = Net(), torch.randn(5, 2, 4)
+    net.norm.bias = net.conv.bias
+    module, signature = api.aot_export_module(net.eval(), [x], trace_joint=True, output_loss_index=0)
+    with contextlib.ExitStack() as stack:
+        joint = api.aot_export_joint_with_descriptors(stack, net, (x,))
+        descs = [*map(repr, joint.graph_module.graph.output_node().meta["desc"])]
+        compiled = api.aot_compile_joint_with_descriptors(joint)
+    state = [*map(net.get_parameter, signature.parameters), *net.buffers()]
+    with torch.no_grad():
+        results = module(*state, x)
+    return results, by_position(module, signature), descs, trained(net, compiled(*state, x))
+
+
+@as_pytorch
 def test_export_joint_simple(api):
     x, y = leaf(3), torch.randn(3)
     forward = api.aot_export_joint_simple(lambda x, y: (x * y, x.sin()), (x, y), trace_joint=False)

@@ -1,12 +1,15 @@
 """What foregrad's side of the AOTAutograd API does beyond PyTorch's."""
 
 import contextlib
+import copy
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from oracle import as_it_is, check_scenario, compare, compiled_graphs, leaf, steps, strict
 from torch import fx, nn
+from torch._decomp import core_aten_decompositions
 
 import foregrad
 
@@ -43,7 +46,8 @@ def test_nodes_carry_fake_values_and_the_users_line():
         strict(lambda x: x.sin(), "fx")(leaf(2, 3)).sum().backward()
     for module in graphs:
         for node in (node for node in module.graph.nodes if node.op == "call_function"):
-            assert node.meta["val"].shape == (2, 3) and "lambda x: x.sin()" in node.meta["stack_trace"]
+            assert node.meta["val"].shape == node.meta["tensor_meta"].shape == (2, 3)
+            assert "lambda x: x.sin()" in node.meta["stack_trace"]
     assert len(graphs) == 2
 
 
@@ -54,6 +58,75 @@ def test_an_absent_tangent_prunes_the_backward():
         return torch.autograd.grad(first.sum() + third.sum(), (x, y), allow_unused=True)
 
     check_scenario(scenario, "fx")
+
+
+def test_pruning_a_backward_that_takes_no_sizes():
+    from torch._functorch.partitioners import min_cut_rematerialization_partition as partition
+
+    def function(x):
+        return x.sin().unbind(1)
+
+    compiled = foregrad.aot_function(function, as_it_is, None, partition, dynamic=True, options=STRICT)
+    for x in (leaf(3, 2), leaf(5, 2)):
+        compare(*(torch.autograd.grad(own(x)[0].sum(), x) for own in (function, compiled)))
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.LayerNorm(3), nn.GroupNorm(2, 4), nn.BatchNorm1d(4)], ids=["layer", "group", "batch"]
+)
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_norm_under_autocast(norm, is_captured):
+    net, x = nn.Sequential(nn.Linear(3, 3), norm), leaf(2, 4, 3)
+    with torch.autocast("cpu"):
+        compiled = foregrad.aot_compile(foregrad.aot_capture(net, (x,)), as_it_is) if is_captured else strict(net, "fx")
+        results = net(x), compiled(x)
+    compare(*([own, *torch.autograd.grad(own.sin().sum(), [x, *net.parameters()])] for own in results))
+
+
+def test_a_compiler_may_change_the_graph_that_it_is_given():
+    def doubling(module, examples):
+        for node in module.graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+            node.update_arg(1, node.args[1] * 2)
+        module.recompile()
+        return module
+
+    x = leaf(2)
+    first, second = foregrad.aot_function(lambda x: (x * 3, x + 1), as_it_is, doubling)(x)
+    gradients = [torch.autograd.grad(own.sum(), x, retain_graph=True)[0] for own in (first + second, first)]
+    compare([torch.full((2,), 7.0), torch.full((2,), 6.0)], gradients)
+    captured = foregrad.aot_capture(lambda x: x * 3, (x := x.detach(),))
+    compare([x * 6] * 2, [foregrad.aot_compile(captured, doubling)(x) for _ in range(2)])
+
+
+@pytest.mark.parametrize("compiler", [as_it_is, None])
+def test_attention_and_a_loss_train_through_core_atens_decompositions(compiler):
+    def function(x):
+        return F.cross_entropy(F.scaled_dot_product_attention(x, x.sin(), x, is_causal=True)[0, 0], torch.arange(3))
+
+    x = leaf(1, 1, 3, 4)
+    compiled = foregrad.aot_function(function, compiler, decompositions=core_aten_decompositions(), options=STRICT)
+    compare(*([loss := own(x), *torch.autograd.grad(loss, x)] for own in (function, compiled)))
+
+
+def test_attention_is_decomposed_for_inference():
+    args, rules = (torch.randn(1, 1, 3, 4),) * 3, core_aten_decompositions()
+    module = foregrad.aot_capture(F.scaled_dot_product_attention, args, decompositions=rules).graph_module
+    assert "bmm" in module.code and "attention" not in module.code
+
+
+def test_an_lstm_trains_and_exports():
+    class Module(nn.LSTM):
+        def forward(self, x):
+            return [super().forward(x)[0].sum()]
+
+    net, x = Module(3, 2), torch.randn(4, 2, 3)
+    module, _ = foregrad.aot_export_module(net, (x,), trace_joint=True, output_loss_index=0)
+    want, got = (
+        [loss := own(x)[0], *torch.autograd.grad(loss, [*net.parameters()])] for own in (net, strict(net, "fx"))
+    )
+    compare(want, got)
+    with torch.no_grad():
+        compare([own.detach() for own in want], module(*net.parameters(), x))
 
 
 def test_a_saved_view_of_an_overwritten_weight_is_noticed():
@@ -177,6 +250,9 @@ def test_an_edit_may_use_any_torch_function_but_must_keep_the_signature():
     with graph.inserting_before(tanh):
         tanh.args = (graph.call_method("flip", (primal, 0)),)
     compare(x.flip(0).tanh(), foregrad.aot_compile_joint_with_descriptors(joint, options=STRICT)(x))
+    tanh.args[0].target, tanh.args[0].args = "double", (primal,)
+    with pytest.raises(foregrad.ForegradError, match=r"no longer float32\[3\]"):
+        foregrad.aot_compile_joint_with_descriptors(joint)
     graph.output_node().args = (graph.output_node().args[0][:1],)
     with pytest.raises(foregrad.ForegradError, match="An edit must keep them"):
         foregrad.aot_compile_joint_with_descriptors(joint)
@@ -221,26 +297,83 @@ def test_an_exported_graph_holds_for_other_inputs_than_its_examples():
     class Module(nn.Module):
         def __init__(self):
             super().__init__()
-            self.a = self.b = nn.Parameter(torch.randn(3))
+            self.a = self.b = nn.Linear(3, 3, bias=False)
             self.register_buffer("steps", torch.zeros(()))
             self.offset = torch.randn(3)
 
         def forward(self, x, y):
             self.steps = self.steps + 1
-            return [(x * self.a - y * self.b * self.steps + self.offset).square().sum()]
+            return [(self.a(x) - self.b(y) * self.steps + self.offset).square().sum()]
 
     net, x, y = Module(), torch.randn(2, 3), torch.randn(3, 2).t()
     module, signature = foregrad.aot_export_module(net, (x, x), trace_joint=True, output_loss_index=0)
     assert [*signature.buffers_to_mutate.values()] == ["steps"]
-    assert [*signature.backward_signature.gradients_to_parameters.values()] == ["a", "b"]
+    assert [*signature.backward_signature.gradients_to_parameters.values()] == ["a.weight", "b.weight"]
     with torch.no_grad():
-        results = module(net.a, net.b, net.steps, x, y)
+        results = module(net.a.weight, net.b.weight, net.steps, x, y)
     (loss,) = net(x, y)
-    compare([net.steps, loss.detach(), *torch.autograd.grad(loss, net.a) * 2], results)
+    compare([net.steps, loss.detach(), *torch.autograd.grad(loss, net.a.weight), torch.zeros(3, 3)], results)
 
 
-def test_exporting_a_model_that_has_only_fake_tensors():
-    with torch._subclasses.FakeTensorMode():
+class Stateful(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight, self.plain = function, nn.Parameter(torch.randn(2)), torch.ones(2)
+        self.register_buffer("mean", torch.randn(2))
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def test_export_keeps_what_a_buffer_held_before_it_was_assigned_and_drops_other_assignments():
+    def function(self, x):
+        old, self.hidden = self.mean, self.weight * self.mean
+        self.mean = old + x
+        return self.hidden.square().sum(), old
+
+    net, x = Stateful(function), torch.randn(2)
+    module, signature = foregrad.aot_export_module(net, (x,), trace_joint=True, output_loss_index=0)
+    assert len(signature.user_outputs) == 2 and not hasattr(net, "hidden")
+    with torch.no_grad():
+        results = module(*copy.deepcopy([*net.parameters(), *net.buffers()]), x)
+    loss, old = net(x)
+    compare([net.mean, loss.detach(), old, *torch.autograd.grad(loss, net.weight)], results)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda self, x: self.mean * x.item(), "the value of the input 'x'"),
+        (lambda self, x: x * 2 if self.steps else x * 3, "the value of the input 'steps'"),
+        (lambda self, x: setattr(self, "mean", x * 2), "'mean' another shape"),
+        (lambda self, x: setattr(self, "plain", self.plain + x) or self.plain, "assigns the tensor 'plain'"),
+    ],
+)
+def test_export_does_not_freeze_what_changes_between_calls(function, message):
+    with pytest.raises(foregrad.ForegradError, match=message):
+        foregrad.aot_export_module(Stateful(function), (torch.tensor(2.0),), trace_joint=False)
+
+
+def test_a_tied_parameter_that_is_used_under_one_name_only():
+    net, x = Stateful(lambda self, x: [(self.twin * x).sum()]), torch.randn(2)
+    net.twin = net.weight
+    module, _ = foregrad.aot_export_module(net, (x,), trace_joint=True, output_loss_index=0)
+    compare([torch.zeros(2), x], module(net.weight, net.twin, *net.buffers(), x)[1:])
+
+
+def test_exporting_dynamos_symbolic_graph():
+    def backend(module, examples):
+        return foregrad.aot_export_module(module, examples, trace_joint=False)[0]
+
+    compiled = torch.compile(lambda x: x.sin() * x.shape[0], backend=backend, dynamic=True)
+    for x in (torch.randn(3), torch.randn(5)):
+        compare(x.sin() * len(x), compiled(x))
+
+
+@pytest.mark.parametrize("context", [torch._subclasses.FakeTensorMode(), torch.device("meta")], ids=["fake", "meta"])
+def test_exporting_a_model_that_has_no_data(context):
+    with context:
         module, _ = foregrad.aot_export_module(nn.Linear(3, 2), (torch.empty(4, 3),), trace_joint=False)
     net, x = nn.Linear(3, 2), torch.randn(4, 3)
     compare([net(x)], module(net.weight, net.bias, x))

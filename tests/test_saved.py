@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import enum
 import io
 import json
 import pickle
@@ -212,6 +213,48 @@ def test_calls_are_checked():
             loaded(batch)
     with torch.autocast("cpu"), pytest.raises(foregrad.ForegradError, match="autocast"):
         loaded(Batch(x, 1.0))
+
+
+def test_keywords_in_another_order_an_enum_and_a_batch_that_was_a_slice():
+    def function(*, inputs, labels, sign):
+        return inputs - labels * sign.value
+
+    compiled, tokens, sign = strict(function), torch.randn(2, 5), enum.Enum("Sign", {"PLUS": 1, "MINUS": -1})
+    compiled(inputs=tokens[:, :-1], labels=tokens[:, 1:], sign=sign.MINUS)
+    loaded, batch = reloaded(compiled), {"labels": torch.randn(2, 4), "inputs": torch.randn(2, 4)}
+    compare(function(sign=sign.MINUS, **batch), loaded(sign=sign.MINUS, **batch))
+    with pytest.raises(foregrad.ForegradError, match="another value"):
+        loaded(sign=sign.PLUS, **batch)
+
+
+def test_a_module_that_keeps_an_activation_and_a_table_of_tensors():
+    class Module(nn.Linear):
+        def forward(self, x):
+            self.hidden = super().forward(x)
+            return self.hidden * self.table["scale"]
+
+    net, x = Module(3, 2), torch.randn(4, 3)
+    net.table, compiled = {"scale": torch.randn(2)}, strict(net)
+    compiled(x), compiled(x)
+    loaded = reloaded(compiled)
+    assert [*loaded.state_dict()] == [*compiled.state_dict()]
+    compare([net(x + 1), net.hidden], [loaded(x + 1), loaded.orig_module.hidden])
+
+
+def test_calls_that_a_loaded_program_could_not_tell_apart_are_not_saved():
+    compiled = strict(lambda x, settings: x * settings.scale)
+    for scale in (2, 3):
+        compiled(torch.ones(2), type("Settings", (), {"scale": scale})())
+    with pytest.raises(foregrad.ForegradError, match="only in their class"):
+        reloaded(compiled)
+
+
+def test_a_function_that_ran_eagerly_has_nothing_to_save():
+    compiled = foregrad.aot_function(lambda x: x.numpy().sum())
+    with pytest.warns(foregrad.FallbackWarning):
+        compiled(torch.ones(2))
+    with pytest.raises(foregrad.ForegradError, match="ran eagerly"):
+        reloaded(compiled)
 
 
 def test_a_mode_or_an_overlap_that_was_not_traced_is_refused():

@@ -1,7 +1,9 @@
 """Exports a module or a function as one functional FX graph, with what PyTorch's entry points of these names give."""
 
 import contextlib
+import functools
 import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,11 +16,12 @@ from foregrad import torch_private
 from foregrad.api.stages import Captured, aot_compile
 from foregrad.api.toolchains import Partitioner
 from foregrad.capture.subclasses import is_wrapper
-from foregrad.errors import ForegradError, at_line
+from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
 from foregrad.interop.partitioners import effects_of, extract, outputs_of
 from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
-from foregrad.interop.signature import named_state
+from foregrad.interop.signature import Named, named_state
+from foregrad.runtime.state import Slot
 from foregrad.runtime.support import KeepHistory
 
 
@@ -69,27 +72,39 @@ class JointWithDescriptors(Captured):
         self.buffers_spec = names[len(self.params_spec) :]
         self._names = _argument_names(module, args, kwargs or {})
 
-        def functional(*flat: Any, **keywords: Any) -> Any:
-            if not isinstance(module, nn.Module):
-                return module(*flat, **keywords)
-            given = dict(zip(names, flat, strict=False))
-            results = torch.func.functional_call(module, given, flat[len(names) :], keywords, tie_weights=False)
-            for before, after in zip(flat, given.values(), strict=False):
-                if after is not before:  # the module assigned to a buffer
-                    before.copy_(after)
-            return results
-
+        counts = Counter(id(tensor) for _, tensor in state)
+        self._tied = {desc for desc, tensor in state if counts[id(tensor)] > 1}
+        pure = _Pure(module, state)
+        function = functools.partial(pure.call, module)  # in which a trace finds the module, and watches it
         with torch_private.outside_fake_mode():
-            tied: dict[int, Tensor] = {}
-            flat = [tied.setdefault(id(tensor), _stand_in(tensor)) for _, tensor in state]
-            args, kwargs = torch_private.map_tensors(_stand_in, (tuple(args), dict(kwargs or {})))
-            leading = [desc for desc, _ in state]
-            super().__init__(
-                functional, (*flat, *args), kwargs, decompositions, keeps_mutations, dynamic, leading, module
-            )
+            # Tied parameters get a gradient each, as in PyTorch. Tied buffers must see each other's writes.
+            pairs = zip(pure.places, state, strict=True)
+            keys = [place.identity if desc.is_param() else id(own) for place, (desc, own) in pairs]
+            tied: dict[Any, Tensor] = {}
+            flat = [tied.setdefault(key, _stand_in(tensor)) for key, (_, tensor) in zip(keys, state, strict=True)]
+            args, kwargs = torch_private.map_leaves(_stand_in, (tuple(args), dict(kwargs or {})))
+            settings = decompositions, keeps_mutations, dynamic, [desc for desc, _ in state], module
+            super().__init__(function, (*flat, *args), kwargs, *settings)
+            if pure.assigned:
+                pure.written = frozenset(pure.assigned)
+                super().__init__(function, (*flat, *args), kwargs, *settings)
+        self._forbid_constants_that_vary(pure)
         self.in_spec = torch_private.tree_flatten(([*flat, *args], kwargs))[1]
         self.out_spec = self._capture.results.spec
         self._flat = (*flat, *args), kwargs
+
+    def _forbid_constants_that_vary(self, pure: "_Pure") -> None:
+        """An exported graph has no guards."""
+        trace, owners = self._capture.trace, self._joint.signature.desc_of
+        for position, method, _ in trace.symbols.readings.values():
+            desc = owners.get(trace.metadata.inputs[position].input)
+            if method == "item" and desc and not isinstance(desc, d.ClosureAOTInput):
+                problem = f"needs the value of the input {self._name_of(desc)!r}, which an exported graph cannot read."
+                raise DataDependentError(at_line(self._source, problem, "Compute with the tensor, or use torch.where."))
+        for constant in self._joint.recorder.root.buffers():
+            if name := pure.replaced.get(id(constant)):
+                problem = f"reads and then assigns the tensor {name!r}, which is no argument, parameter or buffer."
+                raise ForegradError(at_line(self._source, problem, "Make it one."))
 
     def _name_of(self, desc: Any) -> str:
         return self._names[desc.idx] if isinstance(desc, d.PlainAOTInput) else getattr(desc, "target", desc.expr())
@@ -101,13 +116,55 @@ class JointWithDescriptors(Captured):
             raise ForegradError(at_line(source, problem.format(repr(self._name_of(metadata.desc))), remedy))
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
-    """A real tensor that overlaps no other, so that the graph holds for any inputs. Its memory is seldom touched."""
-    if is_wrapper(tensor) or tensor.layout != torch.strided:
+class _Pure:
+    """A module as a function of its parameters, its buffers and its arguments, which leaves the module as it was."""
+
+    def __init__(self, module: Any, state: Sequence[Named]) -> None:
+        self.places: list[Slot] = []
+        for desc, _ in state:
+            owner, _, key = vars(desc)["target"].rpartition(".")
+            self.places.append(Slot(torch_private.tensor_tables(module.get_submodule(owner))[desc.is_buffer()], key))
+        self.assigned: set[int] = set()  # the positions of those that the module was seen to assign
+        self.written: frozenset[int] = frozenset()  # of those whose assignment becomes a write to the input
+        self.replaced: dict[int, str] = {}  # the other attributes that it assigned, by the identity of what they held
+
+    def call(self, module: Any, /, *flat: Any, **keywords: Any) -> Any:
+        modules = module.modules() if isinstance(module, nn.Module) else ()
+        tables = [(table, dict(table)) for own in modules for table in torch_private.tensor_tables(own)]
+        try:
+            for position, (table, key) in enumerate(self.places):
+                # What the module held before an assignment may still be returned, or saved for the backward.
+                table[key] = flat[position].clone() if position in self.written else flat[position]
+            results = module(*flat[len(self.places) :], **keywords)
+            held = [table.get(key) for table, key in self.places]
+        finally:
+            inputs = {place.identity for place in self.places}
+            for table, before in tables:
+                changed = (key for key in before if table.get(key) is not before[key])
+                self.replaced |= {id(before[key]): key for key in changed if Slot(table, key).identity not in inputs}
+                table.clear()
+                table.update(before)
+        for position, (place, old, new) in enumerate(zip(self.places, flat, held, strict=False)):
+            if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
+                raise Unsupported(f"The module gives {place.key!r} another shape or dtype, which no graph can express.")
+            if position in self.written:
+                old.copy_(new)
+            elif new is not old:
+                self.assigned.add(position)
+        return results
+
+
+def _stand_in(tensor: Any) -> Any:
+    """A real tensor that overlaps no other, so that the graph holds for any inputs. Its memory is seldom touched.
+
+    Dynamo's examples may be symbolic. `int` makes it guard on today's value.
+    """
+    if isinstance(tensor, torch.SymInt):
+        return int(tensor)
+    if not isinstance(tensor, Tensor) or is_wrapper(tensor) or tensor.layout != torch.strided:
         return tensor
-    blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    if not torch_private.is_fake(tensor) and tensor.numel() == 1:  # a trace may read it
-        blank.copy_(tensor.detach())
+    shape, strides, device = [*map(int, tensor.shape)], [*map(int, tensor.stride())], tensor.device
+    blank = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="cpu" if device.type == "meta" else device)
     is_leaf = isinstance(tensor, nn.Parameter) or not tensor.requires_grad
     # A later call may pass a tensor with a history, which may be written to.
     return blank.requires_grad_(tensor.requires_grad) if is_leaf else _with_history(blank)
@@ -154,12 +211,7 @@ def aot_compile_joint_with_descriptors(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Compiles `jd.graph_module` as it now stands. The result takes the parameters, the buffers and the arguments."""
-    compiled, order = aot_compile(jd, fw_compiler, bw_compiler, partition_fn, options=options), jd._flat[1]
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return compiled(*args, **{name: kwargs[name] for name in order if name in kwargs} | kwargs)
-
-    return torch_private.hidden_from_dynamo(call)
+    return aot_compile(jd, fw_compiler, bw_compiler, partition_fn, options=options)
 
 
 def aot_export_joint_simple(
@@ -244,17 +296,25 @@ def _with_gradients(joint: JointWithDescriptors, index: int) -> tuple[fx.GraphMo
     outputs: dict[Any, Any] = {
         desc: node for desc, node in results.items() if isinstance(desc, d.InputMutationAOTOutput | d.PlainAOTOutput)
     }
-    owners = joint._joint.signature.desc_of
-    by_value = {added.value: desc for added, desc in owners.items() if added.edge}
-    for desc, item in joint._joint.signature.primals:
-        if item in by_value:
-            if (gradient := results.get(d.GradAOTOutput(by_value[item]))) is None:
-                problem = f"returns a loss that does not depend on {joint._name_of(desc)!r}, which requires grad."
-                raise ForegradError(at_line(joint._source, problem, "Call requires_grad_(False) on it."))
-            outputs[d.GradAOTOutput(desc)] = gradient
+    differentiable_values = {added.value for added in joint._joint.signature.desc_of if added.edge}
+    for (desc, item), primal in zip(joint._joint.signature.primals, primals, strict=True):
+        if item in differentiable_values:
+            outputs[d.GradAOTOutput(desc)] = results.get(d.GradAOTOutput(desc)) or _no_gradient(joint, primal)
     names = [f"arg{position}_1" for position in range(len(primals))]
     exported = extract(module, primals, [*outputs.values()], effects_of(module), [*outputs], names)
     return exported, outputs_of(exported)[[*outputs].index(wanted)]
+
+
+def _no_gradient(joint: JointWithDescriptors, primal: fx.Node) -> fx.Node:
+    """The gradients for all names of one parameter add up to eager's, so a name that is not used has zeros."""
+    graph, name = primal.graph, joint._name_of(primal.meta["desc"])
+    if primal.meta["desc"] not in joint._tied:
+        problem = f"returns a loss that does not depend on {name!r}, which requires grad."
+        raise ForegradError(at_line(joint._source, problem, "Call requires_grad_(False) on it."))
+    with graph.inserting_before(graph.output_node()), joint.fake_mode:
+        zeros = graph.create_node("call_function", torch.ops.aten.zeros_like.default, (primal,), name="zeros_like")
+        zeros.meta["val"] = torch.zeros_like(primal.meta["val"])
+    return zeros
 
 
 def _signature(joint: JointWithDescriptors, module: fx.GraphModule, loss: fx.Node | None) -> GraphSignature:

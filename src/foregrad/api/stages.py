@@ -74,7 +74,7 @@ class Captured:
             signature = Signature(captured.trace, captured.results, keeps_mutations, takes_closures=leading is None)
             return captured, JointGraph(signature, rules, {} if leading is None else self._constants(signature))
 
-        self._key, self._dynamic = (arguments, global_state()), dynamic
+        self._key, self._dynamic, self._keywords = (arguments, global_state()), dynamic, tuple(kwargs or ())
         self._capture, self._joint = with_capture(compiled.request(arguments, tensors), finish)
         signature, metadata = self._joint.signature, self._capture.trace.metadata
         changes = {info.input: info for info in metadata.inputs}
@@ -153,9 +153,8 @@ def aot_compile(
     capture, (arguments, state) = captured._capture, captured._key
     plan = FxPlan(captured._joint, compilers, may_be_edited=True)
     prepared = [prepared_from(capture, arguments, state, plan)] if capture.is_plain else []
-    compiled = Fixed(
-        prepared, captured._dynamic, lambda tree: tree, "The captured graph", "Capture it again for this one."
-    )
+    wording = "The captured graph", "Capture it again for this one."
+    compiled = Fixed(prepared, captured._dynamic, lambda tree: tree, [captured._keywords], *wording)
     compiled.variants[captured._key] = [assemble(capture, plan)]
 
     def call(*args: Any, **kwargs: Any) -> Any:

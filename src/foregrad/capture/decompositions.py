@@ -10,6 +10,7 @@ from foregrad import torch_private
 from foregrad.capture.operators import facts_of
 from foregrad.capture.shapes import predict
 from foregrad.ir import prims
+from foregrad.ir.types import TensorType
 from foregrad.symbolic import to_torch
 from foregrad.tensor_types import type_of
 
@@ -30,10 +31,12 @@ def decomposed(tracer: Tracer, op: torch_private.Operator, args: tuple[Any, ...]
         types = predict(op, tracer.values(args), {name: tracer.values(kwargs[name]) for name in kwargs}, tracer.symbols)
     except RuntimeError:  # the rule may be all that the operator has
         types = None
+    if types and isinstance(results, list | tuple) and any(map(is_misshapen, results[1:], types[1:])):
+        return NotImplemented
 
     def separate(result: Any, type: Any) -> Any:
         if isinstance(result, list | tuple):
-            return result.__class__(map(separate, result, type or [None] * len(result)))
+            return (list if isinstance(result, list) else tuple)(map(separate, result, type or [None] * len(result)))
         if not isinstance(result, Tensor):
             return result
         own = type_of(result).densified()
@@ -42,6 +45,16 @@ def decomposed(tracer: Tracer, op: torch_private.Operator, args: tuple[Any, ...]
         return tracer.memory.new_tensor(tracer.memory.emit(prims.COPY, (value,), type if fits else own))
 
     return separate(results, types)
+
+
+def is_misshapen(result: Any, type: Any) -> bool:
+    """A rule that was written for inference may return something else for a result that only the backward reads.
+
+    Core ATen's rule for attention does. Reading that would give wrong gradients.
+    """
+    if not (isinstance(result, Tensor) and isinstance(type, TensorType)):
+        return False
+    return bool(result.dim() != len(type.shape) and result.numel() != 0 and type.numel != 0)
 
 
 def _as_torch(item: Any) -> Any:

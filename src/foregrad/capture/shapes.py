@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from foregrad.tensor_types import allocate, from_torch_dtype, to_torch_dtype, ty
 
 MAX_MINIATURE_RANK = 12
 _SIZED_BY_SCALARS = frozenset({"aten.arange", "aten.range"})
+_NORMS = ("aten.native_layer_norm", "aten.native_group_norm", "aten.native_batch_norm", "aten._native_batch_norm")
 
 
 class Placed(NamedTuple):
@@ -50,7 +51,17 @@ class _Call:
 
         args, kwargs = convert(self.args), {name: convert(item) for name, item in self.kwargs.items()}
         function = torch_private.callable_for(str(self.op), self.args)
-        return function(*args, **kwargs), operands
+        return corrected(self.op, args, function(*args, **kwargs)), operands
+
+
+def corrected(op: Any, args: Sequence[Any], fakes: Any) -> Any:
+    """On the CPU, a norm with float32 weights gives float32 statistics of 16-bit data. torch's rules miss that."""
+    if not (isinstance(op, torch_private.Operator) and facts_of(op).packet.startswith(_NORMS)):
+        return fakes
+    has_wide_weights = any(isinstance(item, Tensor) and item.dtype == torch.float32 for item in args)
+    if "backward" in op.name() or not (has_wide_weights and args[0].is_cpu and args[0].itemsize == 2):
+        return fakes
+    return fakes[0], fakes[1].float(), fakes[2].float(), *fakes[3:]
 
 
 def predict(op: torch_private.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], symbols: Symbols) -> Any:

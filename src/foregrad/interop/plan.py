@@ -1,10 +1,12 @@
 """A plan whose steps come from the user's partitioner and compilers."""
 
+import copy
 import functools
 import logging
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -27,7 +29,7 @@ from foregrad.partition import Partition
 from foregrad.runtime import support
 from foregrad.runtime.executor import fused_step
 from foregrad.runtime.plan import Final, Plan, finished, with_replay
-from foregrad.tensor_types import type_of
+from foregrad.tensor_types import to_torch_dtype, type_of
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 Boxed = Callable[[list[Any]], list[Any]]
@@ -42,15 +44,22 @@ class Compilers:
     partition: Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 
 
+class _Backward(NamedTuple):
+    step: Boxed
+    numbers: tuple[Any, ...]  # its first arguments
+    outputs: list[Any]  # of its graph
+
+
 class FxPlan(Plan):
     def __init__(self, joint: JointGraph, compilers: Compilers, may_be_edited: bool = False) -> None:
         super().__init__(joint.trace)
         self.joint, self.signature, self.fakes, self.compilers = joint, joint.signature, joint.fakes, compilers
         self.is_as_traced = not (may_be_edited or joint.recorder.decompositions) and compilers.partition in OWN
-        self.steps: dict[Any, tuple[Boxed, list[Any]]] = {}
+        self.steps: dict[Any, _Backward] = {}
         if may_be_edited:
             self._check_edits(joint.module)
-        module = self._partition() if self.trace.regions else joint.module
+        module = _copy_of(joint.module) if may_be_edited else joint.module  # a capture can be compiled again
+        module = self._partition(module) if self.trace.regions else module
         self._find_saved(module)
         self.step = self._compile(compilers.forward if self.trace.regions else compilers.inference, module)
         if self.fakes.stand_ins:  # what a compiler assumes of sizes must be guarded before the forward runs
@@ -68,10 +77,12 @@ class FxPlan(Plan):
             raise ForegradError(f"{problem.format(*expected, *counts)} An edit must keep them.")
         module.recompile()
         self.fakes.annotate(module)
+        for (desc, item), node in zip(signature.outputs, outputs_of(module), strict=False):
+            if type(item) is Value and not _fits(node, self.fakes.number(item.type)):
+                raise ForegradError(f"The edited graph's {desc} is no longer {item.type}. An edit must keep that.")
 
-    def _partition(self) -> fx.GraphModule:
-        module, count = self.joint.module, len(self.signature.primals)
-        examples, effects = _examples(module), _count_effects(module)
+    def _partition(self, module: fx.GraphModule) -> fx.GraphModule:
+        count, examples, effects = len(self.signature.primals), _examples(module), _count_effects(module)
         forward, self.backward_module = self.compilers.partition(
             module,
             (examples[:count], examples[count:]),
@@ -148,7 +159,7 @@ class FxPlan(Plan):
             seeds = [value for edge in tangents for value in own.seeds[edge]]
             graph, saved = with_replay(self.partition(region), decompose(own.graph), seeds)
             return finished(own, fused_step(graph, {}).link(), saved)
-        step, results = self._backward(region, frozenset(tangents))
+        step, numbers, results = self._backward(region, frozenset(tangents))
         given = [value for edge in tangents for value in backward.seeds[edge]]
         taken = [(given.index(slot.item), slot.item.type) for slot in self.signature.tangents if slot.item in given]
         positions, gradients, remaining = list[int](), {}, iter(self.signature.positions[region])
@@ -159,7 +170,7 @@ class FxPlan(Plan):
         writes, count = [*remaining], len(self.saved_nodes)
 
         def run(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
-            args = [*evaluate(tuple(self.numbers), sizes), *inputs[:count]]
+            args = [*evaluate(numbers, sizes), *inputs[:count]]
             args += [_conformed(inputs[count + place], type, sizes) for place, type in taken]
             inputs.clear()
             outputs = step(args)
@@ -170,19 +181,23 @@ class FxPlan(Plan):
 
         return Final(run, gradients, range(count))
 
-    def _backward(self, region: Region, present: frozenset[Edge]) -> tuple[Boxed, list[Any]]:
-        """The compiled graph, and its outputs."""
+    def _backward(self, region: Region, present: frozenset[Edge]) -> _Backward:
         if (region, present) not in self.steps:
             seeds = {value for edge in present for value in self.trace.backwards[region].seeds[edge]}
             module, tangents = self.backward_module, [slot.item in seeds for slot in self.signature.tangents]
+            numbers = tuple(self.numbers)
             if not all(tangents):
-                module = _pruned(module, tangents, self.signature.positions[region])
+                # Zeros need sizes, and another partitioner passes only the symbols that its own backward needs.
+                symbols = [own for own in self.fakes.stand_ins.values() if isinstance(own, torch.SymInt)]
+                symbols = [own for own in symbols if self.fakes.meaning_of(own) not in numbers]
+                module = _pruned(module, tangents, self.signature.positions[region], symbols)
+                numbers = (*map(self.fakes.meaning_of, symbols), *numbers)
             before, results = self.fakes.conditions(), outputs_of(module)
-            step = self._compile(self.compilers.backward, _copy_of(module) if self.fakes.stand_ins else module)
+            step = self._compile(self.compilers.backward, _copy_of(module))
             if hasattr(self, "forward") and self.fakes.conditions() != before:
                 log.info("A backward runs on ATen, since its compiler assumed more of the sizes than is guarded.")
                 step = self._compile(lambda own, examples: own, module)
-            self.steps[region, present] = step, results
+            self.steps[region, present] = _Backward(step, numbers, results)
         return self.steps[region, present]
 
     def partition(self, region: Region) -> Partition:
@@ -215,13 +230,24 @@ class FxPlan(Plan):
 
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
-    inputs, descs = module.graph.find_nodes(op="placeholder"), module.graph.output_node().meta.get("desc")
-    return extract(module, inputs, outputs_of(module), effects_of(module), descs)
+    """A compiler or a partitioner may change the one that it is given."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch warns of copying its own specs
+        twin = fx.GraphModule(module, copy.deepcopy(module.graph))
+    twin.meta.update(module.meta)
+    return twin
 
 
-def _pruned(module: fx.GraphModule, present: Sequence[bool], wanted: Sequence[int]) -> fx.GraphModule:
-    """Drops what only absent tangents feed. Where such a value meets a present one, it counts as zeros."""
+def _pruned(
+    module: fx.GraphModule, present: Sequence[bool], wanted: Sequence[int], symbols: Sequence[torch.SymInt]
+) -> fx.GraphModule:
+    """Drops what only absent tangents feed. Where such a value meets a present one, it counts as zeros.
+
+    It takes the symbols before its other inputs.
+    """
     module = _copy_of(module)
+    with module.graph.inserting_before(next(iter(module.graph.nodes))):
+        for symbol in symbols:
+            module.graph.placeholder(f"size_{torch_private.symbol_of(symbol)}").meta["val"] = symbol
     inputs = module.graph.find_nodes(op="placeholder")
     carrying = set(inputs[-len(present) :])
     absent = {node for node, is_given in zip(inputs[-len(present) :], present, strict=True) if not is_given}
@@ -252,6 +278,11 @@ def _zeros(reader: fx.Node, like: Tensor, inputs: Sequence[fx.Node]) -> fx.Node:
 
 def _examples(module: fx.GraphModule) -> list[Any]:
     return [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+
+
+def _fits(node: Any, type: TensorType) -> bool:
+    fake = node.meta["val"] if isinstance(node, fx.Node) else None
+    return isinstance(fake, Tensor) and (fake.shape, fake.dtype) == (type.shape, to_torch_dtype(type.dtype))
 
 
 def _count_effects(module: fx.GraphModule) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from foregrad import torch_private
 from foregrad.capture.operators import facts_of
+from foregrad.capture.shapes import corrected
 from foregrad.capture.symbols import SMALLEST, Symbols
 from foregrad.ir import sizes
 from foregrad.ir.graph import Source
@@ -68,11 +69,16 @@ class Fakes:
         """Works out `meta["val"]` again, in a graph that someone has edited."""
         with self.active():
             inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-            interpreter = fx.Interpreter(module, garbage_collect_values=False)
+            interpreter = _Interpreter(module, garbage_collect_values=False)
             interpreter.run(*inputs, enable_io_processing=False)
         for node, value in interpreter.env.items():
             if node.op.startswith("call"):
-                node.meta["val"] = value
+                _describe(node, value)
+
+
+class _Interpreter(fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return corrected(target, args, target(*args, **kwargs))
 
 
 class Recorder(torch_private.DispatchMode):
@@ -111,7 +117,7 @@ class Recorder(torch_private.DispatchMode):
         if op is torch.ops.aten.lift_fresh.default:
             op = torch.ops.aten.lift_fresh_copy.default
         args = torch_private.map_tensors(lambda item: item if id(item) in self.nodes else self.constant(item), args)
-        return self.call(op, args, kwargs, op(*args, **kwargs)).meta["val"]
+        return self.call(op, args, kwargs, corrected(op, args, op(*args, **kwargs))).meta["val"]
 
     def call(self, target: Any, args: Any, kwargs: Mapping[str, Any], result: Any) -> fx.Node:
         name = getattr(target, "overloadpacket", target).__name__
@@ -142,7 +148,8 @@ class Recorder(torch_private.DispatchMode):
         return node.meta["val"]
 
     def _track(self, node: fx.Node, value: Any) -> fx.Node:
-        node.meta = {**self.meta, "val": value}
+        node.meta = dict(self.meta)
+        _describe(node, value)
         if isinstance(value, Tensor):
             self.nodes[id(value)] = node
         elif isinstance(value, list | tuple):
@@ -150,6 +157,12 @@ class Recorder(torch_private.DispatchMode):
                 if isinstance(part, Tensor | list | tuple):
                     self._track(self.graph.call_function(operator.getitem, (node, position)), part)
         return node
+
+
+def _describe(node: fx.Node, value: Any) -> None:
+    node.meta["val"] = value
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        node.meta["tensor_meta"] = torch_private.tensor_meta(value)
 
 
 def stack_trace(source: Source) -> str:

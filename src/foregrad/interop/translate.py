@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
 from foregrad import torch_private
+from foregrad.capture.decompositions import is_misshapen
 from foregrad.capture.operators import facts_of, pure_overloads
 from foregrad.capture.placeholder import ViewCall
 from foregrad.errors import Unsupported, at_line
@@ -65,8 +66,11 @@ class Translator:
             results = (self._on_copies if facts_of(op).is_foreign else _purely)(op, args, kwargs)
             pairs = zip(node.results, [item for item in flatten(results) if item is not None], strict=True)
         else:
-            results = torch_private.callable_for(node.op, node.args)(*args, **kwargs)
-            pairs = zip(node.outputs, flatten(results), strict=False)  # type: ignore[arg-type]
+            results = flatten(torch_private.callable_for(node.op, node.args)(*args, **kwargs))
+            others = zip(node.outputs[1:], results[1:], strict=False)
+            if any(value and self.uses[value] and is_misshapen(result, value.type) for value, result in others):
+                results = flatten(self._as_it_is(op, args, kwargs))
+            pairs = zip(node.outputs, results, strict=False)  # type: ignore[arg-type]
         for value, result in pairs:
             if value:
                 self.tensors[value] = self._conform(result, value.type)
@@ -82,10 +86,13 @@ class Translator:
         facts, arguments = facts_of(op), torch_private.bind(str(op), args, kwargs)
         if any(facts.returned):
             raise NotImplementedError(f"{op} returns an argument that it writes")
-        target = torch.ops.higher_order.auto_functionalized
+        return self._as_it_is(torch.ops.higher_order.auto_functionalized, [op], arguments)
+
+    def _as_it_is(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Records the call, with no decomposition."""
         with torch_private.only_mode(self.recorder.fakes.mode):
-            results = target(op, **arguments)
-        return self.recorder.call(target, [op], arguments, results).meta["val"]
+            results = target(*args, **kwargs)
+        return self.recorder.call(target, args, kwargs, results).meta["val"]
 
     def _conform(self, tensor: Any, type: TensorType) -> Tensor:
         """Later views count on the layout, which a decomposition or a functional form may not keep."""

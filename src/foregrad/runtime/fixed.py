@@ -11,7 +11,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from foregrad import torch_private
 from foregrad.capture.metadata import OutputKind
+from foregrad.capture.overlap import overlaps_itself
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.capture.trace import Trace
 from foregrad.errors import FallbackWarning, Unsupported
@@ -62,11 +64,20 @@ class Fixed(Compiled):
         prepared: Sequence[Prepared],
         dynamic: bool,
         describe: Callable[[trees.Tree | None], Any],
+        keywords: Sequence[tuple[str, ...]],
         name: str,
         remedy: str,
     ) -> None:
+        """`keywords` are those of each traced call, in their order."""
         super().__init__(self._refuse_tracing, Options(fallback=False), None, watches_state=False, dynamic=dynamic)
         self.prepared, self.describe, self.name, self.remedy = prepared, describe, name, remedy
+        self.keywords, self.orders = {(), *keywords}, {frozenset(order): order for order in keywords}
+
+    @torch_private.hidden_from_dynamo
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if tuple(kwargs) not in self.keywords:
+            kwargs = {name: kwargs[name] for name in self.orders.get(frozenset(kwargs), kwargs)}
+        return super().call(args, kwargs)
 
     def _refuse_tracing(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Unsupported(f"{self.name} cannot be traced as part of another function.")
@@ -84,7 +95,7 @@ class Fixed(Compiled):
                 if prepared.modes != numeric_modes(key[1]):
                     raise _Mismatch("autocast, the default dtype or the default device is set otherwise")
                 if (fetched := prepared.state.fetch() if prepared.state else []) is None:
-                    raise _Mismatch("a module has another training flag, other hooks or other children")
+                    raise _Mismatch("a module has another training flag, or other hooks, children or attributes")
                 variant = _adopt(prepared, tensors := request.tensors + fetched)
                 result = self._run(variant, tensors, args, kwargs)
             except (_Mismatch, Miss) as error:
@@ -139,7 +150,7 @@ def _checked_types(trace: Trace, tensors: dict[int, Tensor]) -> dict[int, Tensor
     types = {}
     for (position, tensor), info in zip(tensors.items(), infos, strict=True):
         type, actual = evaluate(info.input.value.type, values), type_of(tensor)
-        is_pinned = has_aliases or info.is_mutated or info.is_written or not type.is_dense
+        is_pinned = has_aliases or info.is_mutated or info.is_written or overlaps_itself(type)
         if type.shape != actual.shape or (is_pinned and type != actual):
             raise _Mismatch(f"tensor {position} is {actual}, and not {type}")
         types[position] = type

@@ -1,6 +1,6 @@
 """The modules and tensors around a function, and the skeleton that stands for them once loaded."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ _TABLES = ("parameters", "buffers", "attributes")
 
 
 class ModuleWriter:
-    def __init__(self, root: nn.Module | None, states: Iterable[State]) -> None:
+    def __init__(self, root: nn.Module | None, states: Sequence[State]) -> None:
         """Modules and tensors that the root does not hold are given to it, as `module0` or `tensor0` and so on."""
         self.modules: list[dict[str, Any]] = []
         self.tensors: list[dict[str, Any]] = []
@@ -28,7 +28,8 @@ class ModuleWriter:
         self.numbers: dict[Any, int] = {}  # of modules, tensors and storages, by identity
         self.tables: dict[int, tuple[int, str]] = {}  # the module and the kind of each, by identity
         self.loose: dict[Any, list[Any]] = {}
-        self.root = root or nn.Module()
+        self.read = {id(tensor) for state in states for tensor in state.current()}
+        self.root, self.keeps_keys = root or nn.Module(), root is not None
         self._module(self.root)
         reached = {id(module): module for state in states for module in state.modules.values()}
         inner = {id(child) for module in reached.values() for child in module.children()}
@@ -64,6 +65,8 @@ class ModuleWriter:
         else:
             kind = "parameters" if held is not None and held.requires_grad else "buffers"
             place = self.loose.setdefault(slot.identity, [0, kind, f"tensor{len(self.loose)}"])
+            if self.keeps_keys and kind == "buffers":  # the module's own `state_dict` did not have it
+                self.modules[0]["transient"] = sorted({*self.modules[0]["transient"], place[2]})
         self.modules[place[0]][place[1]][place[2]] = self._tensor(held)
         return place
 
@@ -71,7 +74,7 @@ class ModuleWriter:
         if tensor is not None and id(tensor) not in self.numbers:
             if kind := "a tensor subclass" if is_wrapper(tensor) else unsupported_kind(tensor):
                 raise NotSerializable(kind)
-            if not tensor.is_leaf:
+            if not tensor.is_leaf and id(tensor) in self.read:
                 raise NotSerializable("a tensor with a history, computed outside the function")
             key = "storage", torch_private.storage_id(tensor)
             if key not in self.numbers:
@@ -85,7 +88,7 @@ class ModuleWriter:
                     "type": Encoder().type(type_of(tensor)),
                     "storage": self.numbers[key],
                     "offset": tensor.storage_offset(),
-                    "requires_grad": tensor.requires_grad,
+                    "requires_grad": tensor.requires_grad and tensor.is_leaf,
                 }
             )
         return None if tensor is None else self.numbers[id(tensor)]

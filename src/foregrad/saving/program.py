@@ -25,7 +25,7 @@ from foregrad.saving.traces import TraceReader, TraceWriter, read_symbols, write
 from foregrad.serial import Decoder, Encoder, NotSerializable
 
 _PARTITIONERS = {"default": default_partition, "min_cut": min_cut_partition}
-_REMEDY = "Call it once in the same way before saving, or compile it with dynamic=True."
+_REMEDY = "Call it once in the same way before saving. With dynamic=True, one call stands for all sizes above 1."
 
 
 class SavedProgram(nn.Module):
@@ -46,6 +46,8 @@ class SavedProgram(nn.Module):
 def write(compiled: Compiled, root: nn.Module | None, file: archive.File) -> None:
     try:
         prepared = [*(compiled.prepared if isinstance(compiled, Fixed) else _prepared(compiled))]
+        if not prepared and compiled.has_warned:
+            raise ForegradError("There is nothing to save: it ran eagerly, for the reason in its FallbackWarning.")
         if not prepared:
             raise ForegradError("There is nothing to save yet. Call it first: what it has compiled by then is saved.")
         modules = ModuleWriter(root, [own.state for own in prepared if own.state])
@@ -65,6 +67,7 @@ def write(compiled: Compiled, root: nn.Module | None, file: archive.File) -> Non
 
 
 def _prepared(compiled: Compiled) -> Iterator[Prepared]:
+    trees: dict[str, Any] = {}
     for (arguments, state), variants in compiled.variants.items():
         for captured, plan in (variant.made_from for variant in variants if variant.made_from and variant.run):
             if not isinstance(plan, FusedPlan):
@@ -73,6 +76,8 @@ def _prepared(compiled: Compiled) -> Iterator[Prepared]:
                 raise NotSerializable("a tensor subclass" if captured.shells else "written inputs that overlap")
             if isinstance(described := structures.describe_arguments(arguments), NotSerializable):
                 raise described
+            if trees.setdefault(repr(described), arguments) != arguments:
+                raise NotSerializable("arguments that differ between two calls only in their class")
             if not captured.state or captured.state.is_current:
                 yield prepared_from(captured, described, state, plan)
 
@@ -127,7 +132,8 @@ def read(file: archive.File) -> SavedProgram:
         if manifest["environment"] == environment():  # its steps are of use, and can be linked while the tensors load
             _prepare_backwards(prepared[0].plan())
     modules.move_to_devices()
-    loaded.program = Fixed(prepared, manifest["dynamic"], structures.describe_arguments, "The saved program", _REMEDY)
+    keywords, wording = [structures.keywords_of(own.arguments) for own in prepared], ("The saved program", _REMEDY)
+    loaded.program = Fixed(prepared, manifest["dynamic"], structures.describe_arguments, keywords, *wording)
     return loaded
 
 

@@ -1,6 +1,7 @@
 """The nesting of arguments and results as JSON data, which needs none of the user's classes to be read."""
 
 import collections
+import enum
 import functools
 import sys
 from collections.abc import Mapping
@@ -41,6 +42,10 @@ def describe_arguments(tree: trees.Tree | None) -> Any:
         return error
 
 
+def keywords_of(described: Any) -> tuple[str, ...]:
+    return tuple(name["literal"] for name, _ in described["tuple"][1]["dict"]) if described else ()
+
+
 def encode_results(tree: trees.Tree) -> Any:
     return _encode(trees.unflatten(tree, None), names_classes=True)
 
@@ -53,6 +58,8 @@ def _encode(item: Any, names_classes: bool) -> Any:
     encode, kind = functools.partial(_encode, names_classes=names_classes), type(item)
     if kind is Hole:
         return item.name.lower()
+    if isinstance(item, enum.Enum) and not names_classes:
+        return {"enum": repr(item)}
     if kind in (tuple, list):
         return {kind.__name__: [*map(encode, item)]}
     if kind in (dict, collections.OrderedDict):
