@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +25,14 @@ from foregrad.runtime.executor import interpret
 from foregrad.tensor_types import type_of
 
 MAX_LOOPS = 64  # for one operator
+_NUMBERS = frozenset({int, float, complex})
 log = logging.getLogger(__name__)
 
 
 class Kernel(NamedTuple):
     fresh: Callable[..., Tensor]
     into: Callable[..., None]  # takes the output last
-    operands: Sequence[int]  # the position of each among the operator's arguments
+    operands: Callable[[Sequence[Any]], Sequence[Any]]  # picks them from the operator's arguments
     dtype: torch.dtype
 
 
@@ -39,15 +41,13 @@ class Loops:
         self.formula, self.kernels = formula, dict[Hashable, Kernel | None]()
 
     def run(self, values: Sequence[Any]) -> Any:
-        if kernel := self.kernel_for(values):
-            return kernel.fresh(*[values[position] for position in kernel.operands])
+        if kernel := self.kernels.get(_key(values)) or self.kernel_for(values):
+            return kernel.fresh(*kernel.operands(values))
         return laid_out(self.formula(values), values)
 
     def kernel_for(self, values: Sequence[Any]) -> Kernel | None:
         """None leaves the call to ATen."""
-        key: Any = tuple([value.dtype if isinstance(value, Tensor) else _kind(value) for value in values])
-        if kernel := self.kernels.get(key):
-            return kernel
+        key = _key(values)
         dtypes = {value.dtype for value in values if isinstance(value, Tensor)}
         if len(dtypes) != 1 or not dtypes.pop().is_floating_point:  # then promotion looks at more
             key += (torch.get_default_dtype(), *(value.dim() > 0 for value in values if isinstance(value, Tensor)))
@@ -57,16 +57,23 @@ class Loops:
 
     def _build(self, values: Sequence[Any]) -> Kernel | None:
         try:
-            loop, operands = loop_for(self.formula, values)
+            loop, positions = loop_for(self.formula, values)
+            operands: Any = (
+                itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(positions[0], positions[0] + 1))
+            )
             return Kernel(*elementwise.operator(loop), operands, getattr(torch, loop.result.name))
         except Unsupported as error:
             log.info("%s runs on ATen for these arguments. %s", self.formula.entry.schema.name, error)
             return None
 
 
-def _kind(value: Any) -> Any:
-    """A number may change from call to call. Anything else is part of the loop."""
-    return type(value) if type(value) in (int, float, complex) else repr(value)
+def _key(values: Sequence[Any]) -> tuple[Any, ...]:
+    """A number may change from call to call. Anything else but a tensor is part of the loop."""
+    key = []
+    for value in values:
+        kind = type(value)
+        key.append(kind if kind in _NUMBERS else value.dtype if isinstance(value, Tensor) else repr(value))
+    return tuple(key)
 
 
 def loop_for(formula: Formula, values: Sequence[Any]) -> tuple[Loop, list[int]]:

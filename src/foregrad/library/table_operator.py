@@ -1,5 +1,7 @@
 """The kernels of one table operator, and of the in-place and out= forms that follow from it."""
 
+import itertools
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +18,7 @@ from foregrad.runtime.tangents import is_dual
 from foregrad.table.schema import Parameter, Schema
 
 Kernels = Mapping[str, Callable[..., Any]]  # by dispatch key
+_DTYPE = operator.attrgetter("dtype")
 
 
 class Signature:
@@ -56,6 +59,9 @@ class TableOperator:
         self.own, self.outs = own, outs
         self.loops, self.derivatives = Loops(formula), Derivatives(formula, self._below_autograd)
         self.is_looped = bool(self.entry.body) and own.keys().isdisjoint(["CPU", "CompositeExplicitAutograd"])
+        # For calls that give just the leading tensors: by their dtypes, the loop and the defaults that it takes.
+        self.usual: dict[tuple[torch.dtype, ...], tuple[Callable[..., Tensor], Sequence[Any]]] = {}
+        self.leading_tensors = len([*itertools.takewhile(lambda own: str(own.type) == "Tensor", schema.parameters)])
         self.op: Any = None  # once it is defined
 
     def kernels(self) -> dict[str, Callable[..., Any]]:
@@ -72,25 +78,33 @@ class TableOperator:
         return {key: self.signature.taking(kernel) for key, kernel in found.items()}
 
     def autograd(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        is_dual_call = torch_private.in_forward_mode() and any(map(is_dual, tensors_in((*args, *kwargs.values()))))
+        is_recorded = torch_private.any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
+        if not (is_dual_call or is_recorded) and self.is_looped and torch_private.are_plain_cpu_keys(keys):
+            # This spares a second trip through the dispatcher.
+            if not kwargs and len(args) == self.leading_tensors and (usual := self.usual.get(tuple(map(_DTYPE, args)))):
+                return usual[0](*args, *usual[1])
+            return self._loop(
+                self.signature.values(args, kwargs), is_usual=not kwargs and len(args) == self.leading_tensors
+            )
         values = self.signature.values(args, kwargs)
-        if torch_private.in_forward_mode() and any(map(is_dual, tensors_in(values))):
+        if is_dual_call:
             return self.derivatives.transparent(values)
         if torch_private.dispatch_mode_count() and active_tracer() and self.entry.body:
-            return self._traced(values)
-        if torch.is_grad_enabled() and torch_private.any_requires_grad(*args, **kwargs):
-            return self.derivatives.recorded(values)
-        if self.is_looped and torch_private.are_plain_cpu_keys(keys):  # spares a second trip through the dispatcher
-            return self.loops.run(values)
-        return self._below_autograd(values)
+            return laid_out(self.derivatives.transparent(values), values)
+        return self.derivatives.recorded(values) if is_recorded else self._below_autograd(values)
+
+    def _loop(self, values: Sequence[Any], is_usual: bool) -> Any:
+        dtypes = tuple(map(_DTYPE, values[: self.leading_tensors])) if is_usual else ()
+        if len(set(dtypes)) == 1 and dtypes[0].is_floating_point and (kernel := self.loops.kernel_for(values)):
+            self.usual[dtypes] = kernel.fresh, kernel.operands(values)[len(dtypes) :]
+        return self.loops.run(values)
 
     def inlined(self, *args: Any, **kwargs: Any) -> Any:
         """As another body calls it, with its stated derivatives."""
         if len(args) > len(self.signature.names) or not kwargs.keys() <= {*self.signature.names}:
             raise TypeError(f"{self.name} takes only {', '.join(self.signature.names)}")
         return self.derivatives.transparent(self.signature.values(args, kwargs))
-
-    def _traced(self, values: Sequence[Any]) -> Any:
-        return laid_out(self.derivatives.transparent(values), values)
 
     def _below_autograd(self, values: Sequence[Any]) -> Any:
         if self.is_looped and _are_plain(values):
@@ -166,7 +180,7 @@ class TableOperator:
             shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
         ):
             return False
-        kernel.into(*[values[position] for position in kernel.operands], out)
+        kernel.into(*kernel.operands(values), out)
         return True
 
     def _store(self, result: Tensor, out: Tensor) -> Tensor:

@@ -146,7 +146,11 @@ class _EntryReader:
         with _at(text := self._text("func")):
             schema = parse_schema(text or "")
         names = [parameter.name for parameter in schema.parameters if not parameter.is_out]
-        structured = self._choice("structured", ["True", "False", "true", "false"]) in ("True", "true")
+        structured = self._choice("structured", ["True", "False", "true", "false", "TRUE", "FALSE"]) in (
+            "True",
+            "true",
+            "TRUE",
+        )
         if structured and not any(parameter.is_out for parameter in schema.parameters):
             raise Located(fields.line, "a structured entry is an out= form. End its arguments with '*, Tensor(a!) out'")
         if "body" in fields and "structured_delegate" in fields:
