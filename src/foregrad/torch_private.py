@@ -645,12 +645,22 @@ NATIVE_FUNCTIONS = (
     "_ZN2at25assert_no_partial_overlapERKNS_10TensorBaseES2_",
     "_ZN2at18get_overlap_statusERKNS_10TensorBaseES2_",
     " ".join(f"_ZN2at6native13resize_outputERKNS_6TensorEN3c108ArrayRefI{int64}EE" for int64 in "lx"),
+    "_ZNK3c1010TensorImpl13requires_gradEv",
+    " ".join(f"_ZNK3c1010TensorImpl8_fw_gradE{uint64}RKN2at10TensorBaseE" for uint64 in "my"),
     "_ZN5torch8autograd30autogradNotImplementedFallbackEv",
+    "_ZN5torch8autograd35basicAutogradNotImplementedFallbackEv",
     "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE",
     "_ZN5torch11CppFunctionD1Ev",
 )
 parse_native_schema = _C.parse_schema
 some_require_grad = _C._any_requires_grad
+
+
+def library_at(namespace: str, file: str, line: int) -> torch.library.Library:
+    """One whose definitions and kernels the dispatcher attributes to that line."""
+    library = torch.library.Library(namespace, "FRAGMENT")
+    library.m = registrar(namespace, file, line)
+    return library
 
 
 def withdraw_library(library: torch.library.Library) -> None:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from ctypes import c_char_p, c_int, c_void_p
@@ -38,7 +37,8 @@ class Kernel:
 
     def __init__(self, address: int) -> None:
         self._op = op = _Operator.from_address(address)
-        self.place = f"{os.fsdecode(op.file)}:{op.line}"
+        self.file, self.line = op.file.decode(errors="replace"), op.line
+        self.place = f"{self.file}:{self.line}"
         self.text, self.derivatives = ((text or b"").decode(errors="replace") for text in (op.schema, op.derivatives))
         self.is_pointwise = bool(op.loops) and not op.meta
         self._libraries: list[c_void_p] = []
@@ -85,7 +85,7 @@ class Kernel:
         handle = c_void_p()
         file = c_void_p.from_buffer(self._op, _Operator.file.offset)  # torch keeps the pointer, so not a copy's
         start = _torch_cpu().aoti_torch_library_init_impl
-        if start(namespace.encode(), key.encode(), file, self._op.line, ctypes.byref(handle)):
+        if start(namespace.encode(), key.encode(), file, self.line, ctypes.byref(handle)):
             raise self.error("torch refused the kernel.")
         self._libraries.append(handle)
         return handle

@@ -70,11 +70,12 @@ def _lines(loop: Loop) -> Iterable[str]:
     for k, dtype in enumerate(loop.numbers):
         number = f"call->args[{len(loop.operands) + k}].{'number' if dtype.is_float else 'integer'}"
         yield f"    v{held(dtype)} a{k} = splat_{held(dtype)}({number});"
-    yield "    FG_VECTORS(i, n) {"
+    yield f"    fg_{stored(loop.result)} *results = out;"
+    yield "    FG_VECTORS_OF(i, n, results, in0) {"
     for k, dtype in enumerate(loop.operands):
         yield f"        v{held(dtype)} x{k} = load_{stored(dtype)}(in{k} + i, 1, n);"
     yield from (f"        {statement}" for statement in loop.statements)
-    yield f"        store_{stored(loop.result)}((fg_{stored(loop.result)} *)out + i, 1, n, result);"
+    yield f"        store_{stored(loop.result)}(results + i, 1, n, result);"
     yield "    }"
     yield "}"
 

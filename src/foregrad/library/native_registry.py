@@ -25,7 +25,7 @@ class _COperator:
         if self.names & torch_private.defined_operators(self.namespace):
             raise kernel.error(f"{self.namespace}::{kernel.name} is already defined, and not by a C or C++ source.")
         with contextlib.ExitStack() as undo:
-            library = torch.library.Library(self.namespace, "FRAGMENT")
+            library = torch_private.library_at(self.namespace, kernel.file, kernel.line)
             undo.callback(torch_private.withdraw_library, library)
             undo.callback(kernel.withdraw)
             try:

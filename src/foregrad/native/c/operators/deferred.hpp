@@ -53,7 +53,7 @@ extern "C" __attribute__((weak)) const char *fg_register(const char *space) {
         for (const auto *note : DeferredLibrary::noted()) {
             bool defines = note->kind != Library::IMPL;
             TORCH_CHECK(!defines || std::string(space) == note->space, "the source defines operators in the namespace ",
-                        note->space, ", not in ", space, ". Pass that namespace, or write TORCH_EXTENSION_NAME for it.");
+                        note->space, ", not in ", space, ". Pass that one, or write TORCH_EXTENSION_NAME.");
             auto &library = DeferredLibrary::registered().emplace_back(std::make_unique<Library>(
                 defines ? Library::FRAGMENT : Library::IMPL, note->space, note->key, note->file, note->line));
             note->fill(*library);

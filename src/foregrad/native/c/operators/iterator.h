@@ -3,6 +3,7 @@
 #pragma once
 
 #define BLOCK 512     // elements in a buffer
+#define AHEAD 256     // elements by which a gather prefetches
 #define SHORT_ROW 32  // rows shorter than this are packed, several to a block
 #define MAX_OPERANDS (FG_MAX_ARGUMENTS + 1)
 
@@ -63,24 +64,39 @@ static void arrange(iterator *it, const fg_tensor *const *tensors) {
 
 typedef struct { char *data; i64 step, row_step; } span;
 
-#define MOVE(T) \
-    for (i64 row = 0; row < rows; row++, to.data += to.row_step, from.data += from.row_step) { \
-        char *target = to.data, *source = from.data; \
-        for (i64 left = count; left; left--, target += to.step, source += from.step) *(T *)target = *(T *)source; \
+#define GATHER(T) \
+    for (T *to = (T *)buffer; rows; rows--, from.data += from.row_step) { \
+        const char *at = from.data; \
+        i64 left = count; \
+        for (; left >= 4; left -= 4, to += 4, at += 4 * step, result += 4 * sizeof(T)) { \
+            __builtin_prefetch(at + ahead); \
+            __builtin_prefetch(result); \
+            to[0] = *(T *)at, to[1] = *(T *)(at + step); \
+            to[2] = *(T *)(at + 2 * step), to[3] = *(T *)(at + 3 * step); \
+        } \
+        for (; left; left--, at += step) *to++ = *(T *)at; \
     }
+#define SCATTER(T) \
+    for (const T *from = (const T *)buffer; rows; rows--, to.data += to.row_step) { \
+        char *at = to.data; \
+        for (i64 left = count; left; left--, at += to.step) *(T *)at = *from++; \
+    }
+#define BY_WIDTH(F) \
+    if (width == 4) F(unsigned) else if (width == 8) F(u64) else if (width == 2) F(unsigned short) else F(char)
 
-FG_OUTLINE void move(span to, span from, i64 rows, i64 count, int width) {
-    if (width == 4) MOVE(unsigned)
-    else if (width == 8) MOVE(u64)
-    else if (width == 2) MOVE(unsigned short)
-    else MOVE(char)
+// A single loop would fetch all of its operands at once. Prefetching this one and the result makes up for that.
+FG_OUTLINE void gather(char *buffer, span from, i64 rows, i64 count, int width, const char *result) {
+    i64 step = from.step, ahead = step <= 64 ? AHEAD * step : 0;
+    BY_WIDTH(GATHER)
 }
+
+FG_OUTLINE void scatter(span to, const char *buffer, i64 rows, i64 count, int width) { BY_WIDTH(SCATTER) }
 
 // Rounds up to 64 bytes, for which a buffer has room.
 static void fill(char *buffer, const char *element, i64 count, int width) {
     typedef u64 pair __attribute__((vector_size(16)));
-    u64 word;
-    for (int byte = 0; byte < 8; byte++) ((char *)&word)[byte] = element[byte & (width - 1)];
+    u64 word = 0;
+    for (int byte = 0; byte < 8; byte++) word |= (u64)(unsigned char)element[byte & (width - 1)] << 8 * byte;
     for (pair *to = (pair *)buffer; (char *)to < buffer + count * width; to += 4) {
         to[0] = to[1] = to[2] = to[3] = (pair){word, word};
     }
@@ -117,15 +133,14 @@ static void walk(const iterator *it, i64 begin, i64 end, const int *stop) {
             if (runs[k] == own.data) continue;
             if (k == 0) {
                 result = own;
-            } else if (held[k].data != own.data || held[k].rows != rows || held[k].count != count) {
+            } else if (held[k].data != own.data || held[k].rows < rows || held[k].count < count) {
                 if (rows == 1 && !own.step) fill(buffers[k], own.data, count, width);
-                else move((span){buffers[k], width, count * width}, own, rows, count, width);
+                else gather(buffers[k], own, rows, count, width, runs[0]);
                 held[k].data = own.data, held[k].rows = rows, held[k].count = count;
             }
         }
         it->loop(it->call, rows * count, runs[0], (const void *const *)runs + 1);
-        int width = it->widths[0];
-        if (result.data) move(result, (span){buffers[0], width, count * width}, rows, count, width);
+        if (result.data) scatter(result, buffers[0], rows, count, it->widths[0]);
         begin += rows * count;
         index[0] += count;
         for (int dim = 0; dim + 1 < it->rank && index[dim] == it->sizes[dim]; dim++) {

@@ -17,7 +17,11 @@ int vsnprintf(char *text, __SIZE_TYPE__ size, const char *format, __builtin_va_l
 
 // torch.
 
-typedef struct { char room[512]; } __attribute__((aligned(16))) cpp_function;
+// The starts of c10::IValue, torch::jit::Stack and torch::CppFunction, and the whole of c10::IntArrayRef.
+typedef struct { void *payload; unsigned tag; } cpp_value;
+typedef struct { cpp_value *begin, *end; } cpp_stack;
+typedef void (*cpp_kernel)(void *functor, const void *op, u64 keys, cpp_stack *stack);
+typedef struct { u64 key; void *functor; cpp_kernel boxed; char room[488]; } cpp_function;
 typedef struct { const i64 *items; u64 length; } cpp_array;
 
 // In the order of NATIVE_FUNCTIONS in torch_private.py. A tensor's handle is the address of an at::Tensor.
@@ -34,11 +38,13 @@ typedef struct {
     void (*bump_version)(void *), (*forbid_internal_overlap)(void *), (*forbid_partial_overlap)(void *, void *);
     int (*overlap)(void *, void *);
     _Bool (*resize)(void *, cpp_array);
-    cpp_function (*no_derivative)(void);
+    _Bool (*requires_grad)(void *implementation);
+    void *(*tangent)(void *implementation, u64 level, void *);
+    cpp_function (*strict_fallback)(void), (*lax_fallback)(void);
     void (*implement)(void *library, const char *name, cpp_function *, int verify), (*drop_function)(cpp_function *);
 } torch_functions;
 
-enum { NO_OVERLAP = 2 };  // of at::MemOverlapStatus
+enum { NO_OVERLAP = 2, TENSOR_TAG = 1 };  // of at::MemOverlapStatus and c10::IValue::Tag
 
 static torch_functions torch;
 static const fg_runtime *openmp;
@@ -51,11 +57,30 @@ void fg_start(const torch_functions *functions, const fg_runtime *threads, const
     for (int dtype = 0; dtype < FG_any; dtype++) dtype_codes[dtype] = dtypes[dtype];
 }
 
-// Makes a backward or a tangent through the operator an error. By default torch only warns, and drops the gradient.
+// For an operator with no derivative, torch has two Autograd kernels. The default only warns, and drops the gradient.
+// The strict one raises, but adds a sixth to a small call. So the strict one runs only if something is differentiated.
+static cpp_kernel strict_kernel, lax_kernel;
+
+static void choose_fallback(void *functor, const void *op, u64 keys, cpp_stack *stack) {
+    _Bool differentiated = 0;
+    for (cpp_value *value = stack->begin; value < stack->end && !differentiated; value++) {
+        if (value->tag != TENSOR_TAG) continue;
+        torch.is_defined(torch.tangent(value->payload, 0, value), &differentiated);
+        differentiated |= torch.requires_grad(value->payload);
+    }
+    (differentiated ? strict_kernel : lax_kernel)(functor, op, keys, stack);
+}
+
 void fg_forbid_derivatives(void *library, const char *name) {
-    cpp_function kernel = torch.no_derivative();
-    torch.implement(library, name, &kernel, 0);
-    torch.drop_function(&kernel);
+    cpp_function strict = torch.strict_fallback(), lax = torch.lax_fallback();
+    // If torch's structure is not as we think, the strict kernel serves alone.
+    if (!strict.functor && !lax.functor && strict.boxed && lax.boxed && strict.boxed != lax.boxed) {
+        strict_kernel = strict.boxed, lax_kernel = lax.boxed;
+        strict.boxed = choose_fallback;
+    }
+    torch.implement(library, name, &strict, 0);
+    torch.drop_function(&strict);
+    torch.drop_function(&lax);
 }
 
 // A call.
@@ -269,7 +294,8 @@ static void resize(state *s, fg_tensor *out, const plan *p) {
 // Checks the argument that a result is written to. Tells whether the kernel may write straight into it.
 static int prepare_home(state *s, fg_tensor *home, const plan *p) {
     REQUIRE(category(p->dtype) <= category(home->dtype),
-            "a result of dtype %s cannot be written to a tensor of dtype %s", DTYPE_NAMES[p->dtype], DTYPE_NAMES[home->dtype]);
+            "a result of dtype %s cannot be written to a tensor of dtype %s",
+            DTYPE_NAMES[p->dtype], DTYPE_NAMES[home->dtype]);
     if (!has_shape(home, p->rank, p->sizes)) {
         EACH_INPUT(tensor) {
             REQUIRE(*(void **)tensor->handle != *(void **)home->handle,
