@@ -12,9 +12,12 @@ def _statistics(x: Term, dims: Sequence[int]) -> tuple[Term, Term, Term]:
     """The mean, x less the mean, and the biased variance."""
     mean = x.mean(dims)
     centered = x - mean
-    variance = (centered * centered).mean(dims)
-    # ATen's running mean turns NaN after an infinite element, as the variance does.
-    return x.builder.where(variance == variance, mean, variance), centered, variance
+    return mean, centered, (centered * centered).mean(dims)
+
+
+def _as_running_mean(mean: Term, variance: Term) -> Term:
+    """In ATen's layer and group norms it turns NaN after an infinite element, as the variance does."""
+    return mean.builder.where(variance == variance, mean, variance)
 
 
 def _inverse_deviation(variance: Term, eps: float) -> Term:
@@ -39,7 +42,7 @@ def _sum_over(x: Term, dims: Sequence[int]) -> Term:
 def layer_norm(call: Call, x: Term, shape: Sequence[int], weight: Term | None, bias: Term | None, eps: float) -> Any:
     mean, centered, variance = _statistics(x.widened(), range(-len(shape), 0))
     rstd = _inverse_deviation(variance, eps)
-    return _affine(centered * rstd, weight, bias), mean, rstd
+    return _affine(centered * rstd, weight, bias), _as_running_mean(mean, variance), rstd
 
 
 @decomposes("native_layer_norm_backward")
@@ -66,7 +69,8 @@ def group_norm(
         return NotImplemented  # ATen refuses it
     mean, centered, variance = _statistics(x.widened().split_dim(1, groups), range(2, rank + 1))
     rstd = _inverse_deviation(variance, eps)
-    return _affine(centered * rstd, _per_group(weight, rank, groups), _per_group(bias, rank, groups)), mean, rstd
+    normalized = _affine(centered * rstd, _per_group(weight, rank, groups), _per_group(bias, rank, groups))
+    return normalized, _as_running_mean(mean, variance), rstd
 
 
 @decomposes("native_group_norm_backward")
