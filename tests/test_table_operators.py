@@ -322,3 +322,23 @@ def test_stubs():
 def test_the_loops_for_a_wheel_are_those_that_calls_need(ops):
     operands = {(len(loop.operands), loop.result.name) for loop in tables.loops(EXAMPLES)}
     assert {(1, "float32"), (2, "float64"), (2, "bfloat16"), (2, "int64")} <= operands
+
+
+def test_repeated_calls_still_notice_modes_gradients_and_other_kinds_of_tensor(ops):
+    class Counting(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args, kwargs):
+            seen.append(op)
+            return op(*args, **kwargs)
+
+    a, b, seen = torch.randn(3), torch.randn(3), []
+    for _ in range(2):
+        compare(a + b, ops.my_add(a, b))
+    with Counting():
+        ops.my_add(a, b)
+    with forward_ad.dual_level():
+        compare(b, forward_ad.unpack_dual(ops.my_add(forward_ad.make_dual(a, b), b)).tangent)
+    assert seen == [ops.my_add.Tensor] and ops.my_add(leaf(3), b).requires_grad
+    for other in (b.double(), b[:1], torch._neg_view(b), torch.randn(6)[::2], b[0], a):
+        compare(a + other, ops.my_add(a, other))
+    with pytest.raises(RuntimeError, match="Tensor"):
+        ops.my_add(a, "b")

@@ -76,7 +76,6 @@ __all__ = [
 ]
 
 
-
 def __getattr__(name: str) -> _ModuleType:
     """`ops` and `devices` are imported when they are first used."""
     if name not in ("ops", "devices"):

@@ -716,6 +716,16 @@ def is_plain_cpu(tensor: Tensor) -> bool:
     return _C._dispatch_keys(tensor).raw_repr() == _PLAIN_CPU_KEYS
 
 
+def are_calls_watched() -> bool:
+    """By something that `tensor_guard` does not see."""
+    return forward_ad._current_level >= 0 or function_mode_count() > 0 or torch.autograd.profiler._is_profiler_enabled
+
+
+def intercept_calls(packet: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """It lasts until an overload is added or removed."""
+    packet._op = functools.wraps(packet._op)(wrap(packet._op))
+
+
 def are_plain_cpu_keys(keys: Any) -> bool:
     """In an Autograd kernel: whether only the CPU's is left to run."""
     return keys.raw_repr() == _PLAIN_AUTOGRAD_KEYS

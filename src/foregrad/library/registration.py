@@ -143,7 +143,9 @@ class Library:
         definition.register()
         return function
 
-    def _take_over(self, op: Operator, kernels: Mapping[str, Kernel], autograd: Kernel, source: tuple[str, int]) -> None:
+    def _take_over(
+        self, op: Operator, kernels: Mapping[str, Kernel], autograd: Kernel, source: tuple[str, int]
+    ) -> None:
         """For tables: sets all of an operator's kernels, credited to that file and line. `autograd` stands in for
         the usual Autograd kernel, and takes the call's dispatch keys first."""
         definition = self._find(op)

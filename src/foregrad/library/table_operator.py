@@ -1,7 +1,6 @@
 """The kernels of one table operator, and of the in-place and out= forms that follow from it."""
 
 import itertools
-import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from foregrad.runtime.tangents import is_dual
 from foregrad.table.schema import Parameter, Schema
 
 Kernels = Mapping[str, Callable[..., Any]]  # by dispatch key
-_DTYPE = operator.attrgetter("dtype")
+MAX_USUAL = 8
 
 
 class Signature:
@@ -59,8 +58,8 @@ class TableOperator:
         self.own, self.outs = own, outs
         self.loops, self.derivatives = Loops(formula), Derivatives(formula, self._below_autograd)
         self.is_looped = bool(self.entry.body) and own.keys().isdisjoint(["CPU", "CompositeExplicitAutograd"])
-        # For calls that give just the leading tensors: by their dtypes, the loop and the defaults that it takes.
-        self.usual: dict[tuple[torch.dtype, ...], tuple[Callable[..., Tensor], Sequence[Any]]] = {}
+        # For calls that give just the leading tensors: a guard, the loop, its defaults, and the default dtype.
+        self.usual: list[tuple[Callable[..., bool], Callable[..., Tensor], Sequence[Any], torch.dtype]] = []
         self.leading_tensors = len([*itertools.takewhile(lambda own: str(own.type) == "Tensor", schema.parameters)])
         self.op: Any = None  # once it is defined
 
@@ -81,12 +80,7 @@ class TableOperator:
         is_dual_call = torch_private.in_forward_mode() and any(map(is_dual, tensors_in((*args, *kwargs.values()))))
         is_recorded = torch_private.any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
         if not (is_dual_call or is_recorded) and self.is_looped and torch_private.are_plain_cpu_keys(keys):
-            # This spares a second trip through the dispatcher.
-            if not kwargs and len(args) == self.leading_tensors and (usual := self.usual.get(tuple(map(_DTYPE, args)))):
-                return usual[0](*args, *usual[1])
-            return self._loop(
-                self.signature.values(args, kwargs), is_usual=not kwargs and len(args) == self.leading_tensors
-            )
+            return self._loop(args, kwargs)  # spares a second trip through the dispatcher
         values = self.signature.values(args, kwargs)
         if is_dual_call:
             return self.derivatives.transparent(values)
@@ -94,11 +88,29 @@ class TableOperator:
             return laid_out(self.derivatives.transparent(values), values)
         return self.derivatives.recorded(values) if is_recorded else self._below_autograd(values)
 
-    def _loop(self, values: Sequence[Any], is_usual: bool) -> Any:
-        dtypes = tuple(map(_DTYPE, values[: self.leading_tensors])) if is_usual else ()
-        if len(set(dtypes)) == 1 and dtypes[0].is_floating_point and (kernel := self.loops.kernel_for(values)):
-            self.usual[dtypes] = kernel.fresh, kernel.operands(values)[len(dtypes) :]
-        return self.loops.run(values)
+    def _loop(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        values = self.signature.values(args, kwargs)
+        result = self.loops.run(values)
+        is_usual = not kwargs and len(args) == self.leading_tensors and not torch_private.any_requires_grad(*args)
+        if is_usual and len(self.usual) < MAX_USUAL and (kernel := self.loops.kernel_for(values)):
+            guard = torch_private.tensor_guard(args, [([None] * own.dim(),) * 2 for own in args])
+            if guard(*args) and not any(known(*args) for known, *_ in self.usual):
+                self.usual.append(
+                    (guard, kernel.fresh, kernel.operands(values)[len(args) :], torch.get_default_dtype())
+                )
+        return result
+
+    def shortcut(self, dispatch: Callable[..., Any]) -> Callable[..., Any]:
+        """A call like one that the dispatcher has sent straight to a loop skips it, and costs half as much."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not (kwargs or len(args) != self.leading_tensors or torch_private.are_calls_watched()):
+                for guard, loop, defaults, dtype in self.usual:
+                    if guard(*args) and dtype is torch.get_default_dtype():
+                        return loop(*args, *defaults)
+            return dispatch(*args, **kwargs)
+
+        return call
 
     def inlined(self, *args: Any, **kwargs: Any) -> Any:
         """As another body calls it, with its stated derivatives."""
