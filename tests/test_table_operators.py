@@ -342,3 +342,25 @@ def test_repeated_calls_still_notice_modes_gradients_and_other_kinds_of_tensor(o
         compare(a + other, ops.my_add(a, other))
     with pytest.raises(RuntimeError, match="Tensor"):
         ops.my_add(a, "b")
+
+
+def test_check_accepts_every_form_and_finds_a_wrong_stated_derivative(ops):
+    assert "reverse derivative, forward derivative" in foregrad.ops.check(ops.swiglu)
+    with pytest.raises(foregrad.ForegradError, match="derivative"):
+        foregrad.ops.check(ops.round_ste)
+
+
+def test_dispatch_names_an_operator_of_a_c_source(tmp_path):
+    (source := tmp_path / "kernels.c").write_text("""
+        #include "foregrad_op.h"
+        FG_LOOP(loops, f64) { for (i64 i = 0; i < count; i++) out[i] = in[0][i] * call->args[1].number; }
+        FG_OPERATOR("scale_kernel(Tensor x, float factor) -> Tensor", .loops = loops);
+    """)
+    (table := tmp_path / "ops.yaml").write_text(
+        "- func: scale(Tensor x, Scalar factor=3) -> Tensor\n"
+        "  dispatch: {'CPU, Meta': scale_kernel}\n"
+        "  derivatives: {x: grad * factor}\n"
+    )
+    scale, (x, _) = foregrad.ops.load([table, source], namespace="table_with_c").scale, doubles()
+    compare([x * 3, x * 0.5], [scale(x), scale(x, 0.5)])
+    assert gradcheck(scale, [x], check_forward_ad=True)

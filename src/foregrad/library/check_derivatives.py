@@ -16,8 +16,10 @@ REVERSE, FORWARD = "reverse derivative", "forward derivative"
 _STEPS = (1e-6, 1e-4, 3e-3)
 _RATIO = 2.3  # of a second step to the first. At 2 their rounding errors could agree
 _TOLERANCE = 1e-4
-# How torch says that there is no derivative. That is loud, and so is no fault.
-_REFUSAL = re.compile(r"no autograd formula|not implemented|not differentiable|(n't|not) support", re.IGNORECASE)
+# How torch, or a table operator, says that there is no derivative. That is loud, and so is no fault.
+_REFUSAL = re.compile(
+    r"no autograd formula|no derivative|not implemented|not differentiable|(n't|not) support", re.IGNORECASE
+)
 
 
 class Verdict(NamedTuple):
