@@ -103,3 +103,21 @@ def test_the_compiler(workspace):
     runs = workspace.runs
     workspace.install_compiler(preamble=": another version")
     assert Child(train).warnings() == [] and workspace.runs == 2 * runs > 0
+
+
+def test_a_backward_is_not_paired_with_a_forward_that_saves_other_values(workspace):
+    def function(*planes):
+        return sum(planes).cos()
+
+    def check_at(size):
+        inputs = [leaf(*shape) for shape in [(size, size, 1), (size, 1, size), (1, size, size)] * 2]
+        compare(
+            *(torch.autograd.grad(run(*inputs).sum(), inputs) for run in (function, strict(function, dynamic=True)))
+        )
+
+    check_at(2)
+    (forward,) = [path for path in workspace.kernels.glob("*.json") if b'"cut"' in path.read_bytes()]
+    before = forward.read_bytes().split(b'"cut"')[1].split(b"]")[0]
+    forward.unlink()
+    check_at(9)
+    assert forward.read_bytes().split(b'"cut"')[1].split(b"]")[0] != before

@@ -122,10 +122,13 @@ class Compiled:
             return self._refusal(f"is given {kind}, which cannot be compiled.")
         return None
 
-    def _exhaustion(self) -> Unsupported | None:
-        # Those from before an operator was last defined again can never match.
+    def current_variants(self) -> dict[Key, list[Variant]]:
+        """Those from before an operator was last defined again can never match, and are dropped."""
         self.variants = {key: own for key, own in self.variants.items() if key[1][-1] == torch_private.redefinitions}
-        if sum(map(len, self.variants.values())) < MAX_VARIANTS:
+        return self.variants
+
+    def _exhaustion(self) -> Unsupported | None:
+        if sum(map(len, self.current_variants().values())) < MAX_VARIANTS:
             return None
         problem = f"has been compiled {MAX_VARIANTS} times, for different shapes or constants."
         return self._refusal(problem, "Pass dynamic=True, or pad to a few shapes.")

@@ -105,21 +105,18 @@ class FusedPlan(Plan):
         updates = {self.outputs.index(info.data): info.input.value for info in written}
         positions = {value: position for position, value in enumerate(self._holders())}
         numbers = {value: number for number, value in enumerate(_candidates(joint))}
-        step = self._compiled(
-            whole.forward,
-            updates,
-            self.cache.forward_key,
-            lambda: {
-                "today": Encoder().item(tuple(self.trace.symbols.values.items())),
-                "cut": [numbers[value] for value in whole.saved],
-                "extra": [Encoder().type(value.type) for value in self.outputs[len(self.trace.forward.outputs) :]],
-                "saved": [[positions[value] for value in saved] for saved in self.saved.values()],
-            },
-        )
+        self.choices = {
+            "today": self.entry["today"] if self.entry else Encoder().item(tuple(self.trace.symbols.values.items())),
+            "cut": [numbers[value] for value in whole.saved],
+            "extra": [Encoder().type(value.type) for value in self.outputs[len(self.trace.forward.outputs) :]],
+            "saved": [[positions[value] for value in saved] for saved in self.saved.values()],
+        }
+        step = self._compiled(whole.forward, updates, self.cache.forward_key, self.choices)
         self.forward = functools.partial(execute, step)
         self.why_no_kernels = None if self.steps else self.failure
 
     def _adopt(self, entry: Entry) -> None:
+        self.choices = {name: item for name, item in entry.items() if name != "step"}
         extra = (Value(type) for type in map(Decoder(self.trace.symbols).type, entry["extra"]))
         self.outputs = (*self.trace.forward.outputs, *extra)
         holders = self._holders()
@@ -137,18 +134,17 @@ class FusedPlan(Plan):
         return self.finals[backward, *seeds]
 
     def _final(self, region: Region, backward: Backward, seeds: list[Value]) -> Final:
-        key = self.cache.backward_key(self.trace.regions.index(region), backward, seeds)
+        # Another process may have chosen to save other values for the same trace, as it would at other sizes.
+        key = self.cache.backward_key((self.trace.regions.index(region), self.choices), backward, seeds)
         if (entry := self.cache.get(key)) and (step := self._linked(Step.decoded(entry["step"], self.trace.symbols))):
             return finished(backward, step, entry["saved"])
         is_likeliest = backward is self.trace.backwards.get(region)
         with _default_dtype(self.dtype):
             lowered = self._lowered[0][region] if is_likeliest else decompose(backward.graph)
         graph, saved = with_replay(self.partition(region), lowered, seeds)
-        return finished(backward, self._compiled(graph, {}, key, lambda: {"saved": saved}), saved)
+        return finished(backward, self._compiled(graph, {}, key, {"saved": saved}), saved)
 
-    def _compiled(
-        self, graph: Graph, updates: Mapping[int, Value], key: str | None, describe: Callable[[], Entry]
-    ) -> Executable:
+    def _compiled(self, graph: Graph, updates: Mapping[int, Value], key: str | None, details: Entry) -> Executable:
         try:
             step = fused_step(graph, updates)
             function = step.link()
@@ -157,7 +153,7 @@ class FusedPlan(Plan):
             return aten_step(graph).link()
         self.steps.append(step)
         if key:
-            self.cache.put(key, {"step": step.encoded(), **describe()})
+            self.cache.put(key, {"step": step.encoded(), **details})
         return function
 
     def _linked(self, step: Step) -> Executable | None:

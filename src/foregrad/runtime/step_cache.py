@@ -32,11 +32,11 @@ class StepCache:
         # A saved program takes these along.
         self.used = dict(bundled) if bundled and self.forward_key in bundled else {}
 
-    def backward_key(self, region: int, backward: Backward, tangents: list[Value]) -> str | None:
+    def backward_key(self, context: Any, backward: Backward, tangents: list[Value]) -> str | None:
         encoder = Encoder()
         encoder.values = dict(self.encoder.values)
         return self.forward_key and _digest(
-            encoder, (self.forward_key, region), lambda own: [_graph(own, backward.graph), own.item(tuple(tangents))]
+            encoder, (self.forward_key, context), lambda own: [_graph(own, backward.graph), own.item(tuple(tangents))]
         )
 
     def get(self, key: str | None) -> Entry | None:

@@ -68,7 +68,7 @@ def write(compiled: Compiled, root: nn.Module | None, file: archive.File) -> Non
 
 def _prepared(compiled: Compiled) -> Iterator[Prepared]:
     trees: dict[str, Any] = {}
-    for (arguments, state), variants in compiled.variants.items():
+    for (arguments, state), variants in compiled.current_variants().items():
         for captured, plan in (variant.made_from for variant in variants if variant.made_from and variant.run):
             if not isinstance(plan, FusedPlan):
                 raise NotSerializable("a compiler or a partitioner that is not foregrad's")
