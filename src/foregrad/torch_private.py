@@ -652,8 +652,6 @@ NATIVE_FUNCTIONS = (
     "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE",
     "_ZN5torch11CppFunctionD1Ev",
 )
-parse_native_schema = _C.parse_schema
-some_require_grad = _C._any_requires_grad
 
 
 def library_at(namespace: str, file: str, line: int) -> torch.library.Library:

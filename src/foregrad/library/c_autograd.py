@@ -148,4 +148,4 @@ def _is_differentiated(op: torch_private.Operator, args: tuple[Any, ...], kwargs
         tensors = (item for item in (*args, *kwargs.values()) if isinstance(item, Tensor))
         if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
             raise NotImplementedError(f"{op.name()} has no forward-mode derivative.")
-    return torch.is_grad_enabled() and torch_private.some_require_grad(*args, **kwargs)
+    return torch.is_grad_enabled() and torch_private.any_requires_grad(*args, **kwargs)
