@@ -34,8 +34,8 @@ class Workspace:
         monkeypatch.setattr(trouble, "_warned", threading.Lock())
         monkeypatch.setattr(remote, "_servers", {})
         monkeypatch.setattr(disk, "_patience", disk._patience)
-        monkeypatch.setattr(compiler._builds, "_futures", {})
-        monkeypatch.setattr(compiler._builds, "offers", {})
+        monkeypatch.setattr(compiler.builds, "_futures", {})
+        monkeypatch.setattr(compiler, "_offers", {})
 
     def install_compiler(self, preamble=""):
         self.compiler.write_text(f'#!/bin/sh\necho >> "{self.root}/runs"\n{preamble}\nexec {REAL_COMPILER} "$@"\n')

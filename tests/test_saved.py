@@ -39,8 +39,8 @@ def bare_machine(monkeypatch, tmp_path):
     def strip():
         monkeypatch.setenv("CC", "no-such-compiler")
         monkeypatch.setenv("FOREGRAD_CACHE_DIR", str(tmp_path / "empty"))
-        monkeypatch.setattr(compiler._builds, "_futures", {})
-        monkeypatch.setattr(compiler._builds, "offers", {})
+        monkeypatch.setattr(compiler.builds, "_futures", {})
+        monkeypatch.setattr(compiler, "_offers", {})
 
     return strip
 

@@ -20,7 +20,7 @@ class DataDependentError(Unsupported):
 
 
 class CompilerMissing(Unsupported):
-    """There is no C compiler to build kernels with."""
+    """There is no C compiler, or for a GPU no NVRTC, to build kernels with."""
 
 
 class TableError(ForegradError):

@@ -1,6 +1,7 @@
 """Two levels of cache for whatever holds code: the disk, then Redis. See docs/cache.md.
 
-A name is a hex digest of at least 32 digits, then `.json` or `.so`. Trouble with a level is a miss, never an error.
+A name is a hex digest of at least 32 digits, then `.json`, `.so` or `.cubin`. Trouble with a level is a miss, never an
+error.
 """
 
 from foregrad.native import disk, remote

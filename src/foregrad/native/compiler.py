@@ -1,8 +1,6 @@
 """Builds C kernels into loaded libraries, in the background and at most once."""
 
-import concurrent.futures
 import contextlib
-import ctypes
 import functools
 import hashlib
 import os
@@ -12,16 +10,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import torch
 
 from foregrad.errors import CompilerMissing, Unsupported
 from foregrad.native import cache, disk
+from foregrad.native.builds import builds
 from foregrad.native.identity import identity
 from foregrad.native.library import Library, load
 
@@ -46,6 +43,7 @@ LINK_FLAGS = ("-shared", "-lm")
 
 _SCRATCH_BYTES = 32 * 2**20
 _IN_MEMORY = "/dev/shm"
+_offers: dict[str, bytes] = {}
 
 _INSTALL_ADVICE = (
     "Install one with `apt install gcc` (Debian, Ubuntu), `dnf install gcc` (Fedora) or `xcode-select --install` "
@@ -87,7 +85,7 @@ def architecture_targets() -> tuple[Target, ...]:
     return (host_target(),)
 
 
-def build(source: str, target: Target | None = None) -> Future[ctypes.CDLL]:
+def build(source: str, target: Target | None = None) -> Future[Library]:
     """Starts building `source` for `target`, which defaults to the host's.
 
     Raises `CompilerMissing` at once if there is no compiler and no supplied binary that loads. If the compiler fails,
@@ -95,11 +93,13 @@ def build(source: str, target: Target | None = None) -> Future[ctypes.CDLL]:
     """
     target = target or host_target()
     name = portable_name(source, target)
-    if supplied := _builds.supplied(name):
+    # An offer is loaded when it is first asked for, so that one for another machine never is.
+    if supplied := builds.at_once(name, lambda: _try_load(name, _offers.pop(name, None))):
         return supplied
     compiler = find_compiler()
     key = digest(name, identity(compiler))
-    return _builds.start(key, source, (*compiler, *COMPILE_FLAGS, *target.flags))
+    command = (*compiler, *COMPILE_FLAGS, *target.flags)
+    return builds.start(key, lambda: _load_or_compile(key, source, command))
 
 
 def portable_name(source: str, target: Target | None = None) -> str:
@@ -111,12 +111,12 @@ def portable_name(source: str, target: Target | None = None) -> str:
 
 def binary(source: str) -> bytes:
     """The bytes of the library that `build(source)` loads."""
-    return cast(Library, build(source).result()).data
+    return build(source).result().data
 
 
 def supply(name: str, data: bytes) -> None:
     """Offers `build` a binary for the source whose portable name is `name`. It stays out of the cache."""
-    _builds.offers[name] = data
+    _offers[name] = data
 
 
 def find_compiler() -> tuple[str, ...]:
@@ -141,7 +141,7 @@ def prelude_digest() -> str:
     return hashlib.sha256(repr(headers).encode()).hexdigest()
 
 
-def _load_or_compile(key: str, source: str, command: tuple[str, ...]) -> ctypes.CDLL:
+def _load_or_compile(key: str, source: str, command: tuple[str, ...]) -> Library:
     name = f"{key}.so"
     if library := _try_load(key, cache.get(name)):
         if not os.path.exists(disk.folder() / f"{key}.c"):  # the binary came from Redis
@@ -197,52 +197,3 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
         if shutil.disk_usage(tempfile.gettempdir()).free > _SCRATCH_BYTES or not os.access(_IN_MEMORY, os.W_OK):
             return tempfile.TemporaryDirectory(prefix="foregrad-")
     return tempfile.TemporaryDirectory(prefix="foregrad-", dir=_IN_MEMORY)
-
-
-class _Builds:
-    """The builds that this process has started, and the threads that run them."""
-
-    def __init__(self) -> None:
-        self.offers: dict[str, bytes] = {}
-        self._futures: dict[str, Future[ctypes.CDLL]] = {}
-        self._lock = threading.Lock()
-        self._pool: ThreadPoolExecutor | None = None
-        os.register_at_fork(
-            before=self._finish_and_hold, after_in_parent=self._lock.release, after_in_child=self._restart
-        )
-
-    def supplied(self, name: str) -> Future[ctypes.CDLL] | None:
-        """Loads an offer when it is first asked for, so that one for another machine is never loaded."""
-        with self._lock:
-            if name not in self._futures and (library := _try_load(name, self.offers.pop(name, None))):
-                self._futures[name] = Future()
-                self._futures[name].set_result(library)
-            return self._futures.get(name)
-
-    def start(self, key: str, source: str, command: tuple[str, ...]) -> Future[ctypes.CDLL]:
-        with self._lock:
-            future = self._futures.get(key)
-            # A failure may have been passing (a full disk, a killed compiler), so it is not remembered.
-            if future is None or future.cancelled() or (future.done() and future.exception()):
-                if self._pool is None:
-                    self._pool = ThreadPoolExecutor(_core_count(), thread_name_prefix="foregrad-build")
-                future = self._futures[key] = self._pool.submit(_load_or_compile, key, source, command)
-            return future
-
-    def _finish_and_hold(self) -> None:
-        # A child inherits no threads, so a future that was pending at the fork would never finish there.
-        self._lock.acquire()
-        concurrent.futures.wait([future for future in self._futures.values() if not future.done()])
-
-    def _restart(self) -> None:
-        self._pool = None
-        self._lock.release()
-
-
-def _core_count() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-_builds = _Builds()

@@ -26,7 +26,7 @@ ABANDONED_AFTER = 3600  # seconds
 
 # One byte is appended for each block that any process writes, so its length tells when the next sweep is due.
 _TALLY = "foregrad.tally"
-_OURS = re.compile(r"[0-9a-f]{32,}\.(so|c|json|sha256|lock|\w+\.tmp)")
+_OURS = re.compile(r"[0-9a-f]{32,}\.(so|c|cu|cubin|json|sha256|lock|\w+\.tmp)")
 _CHECKSUM_BYTES = 66
 
 _patience = 5.0  # seconds to wait for another process's build
@@ -67,9 +67,9 @@ def write(name: str, data: bytes) -> None:
     _store(name, data + _checksum(name, data))
 
 
-def write_source(key: str, source: str) -> Path | None:
-    """Puts C text beside its binary, for people to read. Nothing reads it back, so it has no checksum."""
-    return _store(f"{key}.c", source.encode())
+def write_source(key: str, source: str, suffix: str = "c") -> Path | None:
+    """Puts source text beside its binary, for people to read. Nothing reads it back, so it has no checksum."""
+    return _store(f"{key}.{suffix}", source.encode())
 
 
 @contextlib.contextmanager

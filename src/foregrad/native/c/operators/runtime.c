@@ -24,7 +24,7 @@ typedef void (*cpp_kernel)(void *functor, const void *op, u64 keys, cpp_stack *s
 typedef struct { u64 key; void *functor; cpp_kernel boxed; char room[488]; } cpp_function;
 typedef struct { const i64 *items; u64 length; } cpp_array;
 
-// In the order of NATIVE_FUNCTIONS in torch_private.py. A tensor's handle is the address of an at::Tensor.
+// In the order of NATIVE_FUNCTIONS in torch_private. A tensor's handle is the address of an at::Tensor.
 typedef struct {
     int (*is_defined)(void *, _Bool *), (*rank)(void *, i64 *), (*dtype)(void *, int *), (*device)(void *, int *);
     int (*sizes)(void *, const i64 **), (*strides)(void *, const i64 **), (*is_contiguous)(void *, _Bool *);

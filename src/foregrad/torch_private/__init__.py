@@ -1,4 +1,4 @@
-"""Every private name of torch that foregrad uses, so that a new torch release touches one file."""
+"""Every private name of torch that foregrad uses, so that a new torch release touches one folder."""
 
 import contextlib
 import functools

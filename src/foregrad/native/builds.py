@@ -1,0 +1,57 @@
+"""The builds that this process has started, and the threads that run them."""
+
+import concurrent.futures
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Built = TypeVar("Built")
+
+
+class _Builds:
+    def __init__(self) -> None:
+        self._futures: dict[str, Future[Any]] = {}
+        self._lock = threading.Lock()
+        self._pool: ThreadPoolExecutor | None = None
+        os.register_at_fork(
+            before=self._finish_and_hold, after_in_parent=self._lock.release, after_in_child=self._restart
+        )
+
+    def at_once(self, key: str, attempt: Callable[[], Built | None]) -> Future[Built] | None:
+        """Remembers what an attempt on this thread gives, if anything."""
+        with self._lock:
+            if key not in self._futures and (built := attempt()):
+                self._futures[key] = Future()
+                self._futures[key].set_result(built)
+            return self._futures.get(key)
+
+    def start(self, key: str, work: Callable[[], Built]) -> Future[Built]:
+        with self._lock:
+            future = self._futures.get(key)
+            # A failure may have been passing (a full disk, a killed compiler), so it is not remembered.
+            if future is None or future.cancelled() or (future.done() and future.exception()):
+                if self._pool is None:
+                    self._pool = ThreadPoolExecutor(_core_count(), thread_name_prefix="foregrad-build")
+                future = self._futures[key] = self._pool.submit(work)
+            return future
+
+    def _finish_and_hold(self) -> None:
+        # A child inherits no threads, so a future that was pending at the fork would never finish there.
+        self._lock.acquire()
+        concurrent.futures.wait([future for future in self._futures.values() if not future.done()])
+
+    def _restart(self) -> None:
+        self._pool = None
+        self._lock.release()
+
+
+def _core_count() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+builds = _Builds()
