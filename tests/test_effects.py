@@ -113,7 +113,9 @@ def queue_class():
     """A C++ class from torch's own tests."""
     from torch.testing._internal.torchbind_impls import init_torchbind_implementations
 
-    torch.ops.load_library(str(next(Path(torch.__file__).parent.glob("lib/libtorchbind_test.*"))))
+    if not (library := next(Path(torch.__file__).parent.glob("lib/libtorchbind_test.*"), None)):
+        pytest.skip("this build of torch does not ship its torchbind test classes")
+    torch.ops.load_library(str(library))
     init_torchbind_implementations()
     return torch.classes._TorchScriptTesting._TensorQueue
 

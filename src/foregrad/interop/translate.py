@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from foregrad import torch_private
@@ -45,7 +45,7 @@ class Translator:
             self.recorder.meta["stack_trace"] = stack_trace(origin.source)
         if origin.recompute and not node.ordered:
             self.recorder.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": 0}
-        last = next(reversed(graph.nodes), None)
+        last = _last_node(graph)
         try:
             with self.recorder:
                 if node.op in prims.ALL:
@@ -55,8 +55,8 @@ class Translator:
                     self._operator(node)
         except NotImplementedError as error:
             raise Unsupported(at_line(origin.source, f"cannot be written as an FX graph: {error}.")) from error
-        if node.ordered and not node.results and next(reversed(graph.nodes)) is not last:
-            next(reversed(graph.nodes)).meta |= {EFFECT: True, "partitioner_tag": f"must_be_in_{origin.phase.value}"}
+        if node.ordered and not node.results and _last_node(graph) is not last:
+            _last_node(graph).meta |= {EFFECT: True, "partitioner_tag": f"must_be_in_{origin.phase.value}"}
 
     def _operator(self, node: Node) -> None:
         op = torch_private.operator_named(node.op)
@@ -186,3 +186,7 @@ def _purely(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if any(out.dtype != result.dtype for out, result in zip(flatten(outs), flatten(results), strict=False)):
         raise NotImplementedError(f"{op} is given an out of another dtype")
     return results
+
+
+def _last_node(graph: fx.Graph) -> Any:
+    return next(iter(reversed(graph.nodes)), None)  # in torch 2.11, what `reversed` gives is not an iterator

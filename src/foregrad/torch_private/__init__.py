@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -300,10 +301,21 @@ def without_dynamo(function: Callable[[], Any]) -> Any:
     from torch._higher_order_ops.torchbind import enable_torchbind_tracing
 
     def call() -> Any:
-        with torch.compiler.set_stance("force_eager"), enable_torchbind_tracing():
+        with torch.compiler.set_stance("force_eager"), enable_torchbind_tracing(), _regions_inlined():
             return function()
 
     return torch.compiler.disable(call)()
+
+
+@contextlib.contextmanager
+def _regions_inlined() -> Iterator[None]:
+    """In torch 2.11 a `nested_compile_region` that finds `is_compiling()` true calls itself until Dynamo takes over."""
+    regions: Any = importlib.import_module("torch._higher_order_ops.invoke_subgraph")
+    before, regions.invoke_subgraph_placeholder = regions.invoke_subgraph_placeholder, operator.call
+    try:
+        yield
+    finally:
+        regions.invoke_subgraph_placeholder = before
 
 
 @contextlib.contextmanager
