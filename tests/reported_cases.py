@@ -13,6 +13,8 @@ BROKEN_BY_DYNAMO = {
     "module_hook_added_after_first_call",
     "straight_through_under_func_grad",
 }
+if torch.__version__ < "2.12":  # its graph keeps only one of the two gradients, and its requires_grad misses detach_
+    BROKEN_BY_DYNAMO |= {"function_given_one_tensor_twice", "detach_in_place_cuts_one_branch"}
 
 
 def case(f):

@@ -709,7 +709,10 @@ def call_directly(namespace: str, name: str) -> None:
 
 def refresh_operators(names: set[str]) -> None:
     """Makes `torch.ops` look these qualified names up again."""
-    torch.library._clear_torch_ops_cache(names)
+    for namespace, _, own in (name.partition(".")[0].partition("::") for name in names):
+        space = getattr(torch.ops, namespace)
+        vars(space).pop(own, None)
+        space._dir[:] = [name for name in space._dir if name != own]
     operator_named.cache_clear()
 
 
