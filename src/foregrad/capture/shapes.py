@@ -1,5 +1,6 @@
 """Predicts the types of an operator's results, once for each distinct call."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.capture.operators import facts_of
 from foregrad.capture.symbols import SMALLEST, Symbols
+from foregrad.codegen.targets import target_of
 from foregrad.ir import sizes
 from foregrad.ir.graph import Value, values_in
 from foregrad.ir.sizes import Formula, Size
@@ -106,9 +108,14 @@ def _predict(call: _Call, symbols: Symbols | None) -> Any:
     facts = facts_of(call.op)
     types = [value.type for value in values_in((*call.args, *call.kwargs.values()))]
     if facts.is_pointwise and not facts.written and torch_private.returns_one_tensor(facts.name):
-        ordinary = all(type.device == "cpu" and type.numel and len(type.shape) <= MAX_MINIATURE_RANK for type in types)
-        if ordinary and types:
+        devices = {type.device for type in types if type.shape or type.device != "cpu"} or {"cpu"}
+        ordinary = types and all(type.numel and len(type.shape) <= MAX_MINIATURE_RANK for type in types)
+        if ordinary and devices == {"cpu"}:
             return _from_miniature(call, types)
+        # A GPU's kernels share the CPU's rules for dtypes and layouts, but may take more dtypes.
+        if ordinary and len(devices) == 1 and target_of(device := devices.pop()):
+            with contextlib.suppress(RuntimeError):
+                return _from_miniature(call, types)._replace(device=device)
     fakes = _SymbolicFakes(symbols) if symbols else _Fakes()
     results, operands = fakes.run(call)
     if facts.written and [fakes.type_of(operand).shape for operand in operands] != [type.shape for type in types]:

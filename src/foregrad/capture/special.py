@@ -13,6 +13,7 @@ from foregrad.capture import views
 from foregrad.capture.inputs import Input
 from foregrad.capture.placeholder import Placeholder, ViewCall
 from foregrad.capture.shapes import predict
+from foregrad.codegen.targets import target_of
 from foregrad.ir import prims, sizes
 from foregrad.ir.graph import Phase, Value
 from foregrad.ir.types import FLOAT32, TensorType, dense_strides
@@ -94,9 +95,12 @@ def _assert_scalar(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[s
 
 @_handles("native_dropout")
 def _dropout(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """The steps of its CPU kernel, most of which fuse. With symbolic sizes, torch sends every dropout here."""
+    """The steps of its CPU kernel, most of which fuse. With symbolic sizes, torch sends every dropout here.
+
+    A GPU's kernel draws other numbers than `bernoulli_` does, so there it stays unless they need not be eager's.
+    """
     x, probability, training = args
-    if not x.is_cpu or training is False or probability == 1:
+    if not (x.is_cpu or tracer.fuses_draws) or training is False or probability == 1:
         return NotImplemented
     with tracer:
         mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - probability)
@@ -117,6 +121,23 @@ def _batch_norm(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str,
     given = {"running_mean": None, "running_var": None, "training": False} | torch_private.bind(str(op), args, kwargs)
     plain = torch.ops.aten.native_batch_norm.default
     return tracer.call(plain, tuple(torch_private.bind(str(plain), (), given).values()), {})
+
+
+@_handles("cudnn_batch_norm")
+def _cudnn_batch_norm(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """As the plain one, which fuses. Its last result is a workspace that only cuDNN's backward would read."""
+    if kwargs:
+        return NotImplemented
+    with tracer:
+        return *torch.ops.aten.native_batch_norm(*map(to_torch, args)), args[0].new_empty(0, dtype=torch.uint8)
+
+
+@_handles("cudnn_batch_norm_backward")
+def _cudnn_batch_norm_backward(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    x, grad, *statistics, eps, _ = args
+    return tracer.call(
+        torch.ops.aten.native_batch_norm_backward.default, (grad, x, *statistics, True, eps, (True,) * 3), {}
+    )
 
 
 def _scalar(tracer: Tracer, number: Any, like: TensorType) -> Value:
@@ -197,7 +218,7 @@ def _for_each(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, A
     lists = [item for item in args if isinstance(item, tuple)]
     if "out" in kwargs or name in ("norm", "powsum", "max", "mm") or isinstance((*args, None, None, None)[3], Tensor):
         return NotImplemented
-    if not all(tensor.is_cpu for tensor in lists[0]):
+    if not all(target_of(str(tensor.device)) for tensor in lists[0]):
         return NotImplemented
     rows = zip(*(item if isinstance(item, tuple) else [item] * len(lists[0]) for item in args), strict=True)
     function = getattr(Tensor if name.endswith("_") else torch, name)

@@ -6,32 +6,29 @@ from foregrad import torch_private
 from foregrad.codegen.bodies import evaluate_entry, fits
 from foregrad.codegen.decompositions import RULES, Call
 from foregrad.codegen.random import fused_draw
+from foregrad.codegen.targets import has_kernels, is_on_one_device
 from foregrad.codegen.terms import Builder, Term
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes, map_values
 from foregrad.ir.sizes import Undecided
-from foregrad.ir.types import BOOL, TensorType
+from foregrad.ir.types import BOOL
 from foregrad.ir.verify import checked
 from foregrad.table.loader import builtin_table
 
 
-def decompose(graph: Graph) -> Graph:
-    nodes = [part for node in graph.nodes for part in _decompose(node) or [node]]
+def decompose(graph: Graph, repeatable: bool = True) -> Graph:
+    """With `repeatable`, no sum is taken in an order that can change from run to run."""
+    nodes = [part for node in graph.nodes for part in _decompose(node, repeatable) or [node]]
     return checked(Graph(graph.inputs, tuple(live_nodes(nodes, graph.outputs)), graph.outputs))
 
 
-def has_kernels(type: TensorType) -> bool:
-    """Whether generated kernels can read and write tensors of this type."""
-    known_dtype = type.dtype.is_float or type.dtype.is_integer or type.dtype == BOOL
-    return known_dtype and type.device == "cpu" and not type.sparse and 0 not in type.shape
-
-
-def _decompose(node: Node) -> list[Node] | None:
+def _decompose(node: Node, repeatable: bool) -> list[Node] | None:
     """None leaves the operator to ATen, as when its rule would have to know a number that comes at run time."""
     try:
-        return _primitives(node)
+        nodes = _primitives(node)
     except Undecided:
         return None
+    return None if nodes and repeatable and any(part.op == prims.SCATTER for part in nodes) else nodes
 
 
 def _primitives(node: Node) -> list[Node] | None:
@@ -50,7 +47,7 @@ def _primitives(node: Node) -> list[Node] | None:
     result = node.results[0].type
     if not all(has_kernels(value.type) or _is_unread(node, value) for value in (*node.inputs, *node.results)):
         return None
-    if any(isinstance(item, complex) for item in (*node.args, *node.kwargs.values())):
+    if not is_on_one_device(node) or any(isinstance(item, complex) for item in (*node.args, *node.kwargs.values())):
         return None
     builder = Builder(node.origin, result.device)
     builder.default_dtype = result.dtype.computed_in
@@ -58,7 +55,9 @@ def _primitives(node: Node) -> list[Node] | None:
     if entry:
         results = evaluate_entry(entry, table, builder, entry.schema.bind(call.args, call.kwargs), result)
     elif rule:
-        results = rule(Call(builder, result), *torch_private.bind(node.op, call.args, call.kwargs).values())
+        results = rule(
+            Call(builder, result, bool(node.writes)), *torch_private.bind(node.op, call.args, call.kwargs).values()
+        )
     if results is NotImplemented:
         return None
     for value, term in zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from foregrad.codegen.decompose import has_kernels
-from foregrad.codegen.loops import Loops, choose_loops
+from foregrad.codegen.cpu import loops as cpu_loops
+from foregrad.codegen.cuda import loops as cuda_loops
+from foregrad.codegen.loops import Loops
 from foregrad.codegen.nest import Access, Member, Nest, coalesce, merge
+from foregrad.codegen.targets import CUDA, has_kernels, is_on_one_device, target_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
 from foregrad.ir.sizes import evaluate
-from foregrad.ir.types import Shape, broadcast_strides
+from foregrad.ir.types import INT64, Shape, broadcast_shapes, broadcast_strides
 
 MAX_MEMBERS = 160  # bounds the time that one kernel takes to build
 MAX_BUFFERS = 48
@@ -94,7 +96,13 @@ class _Fuser:
                 for copy, offset in zip(copies, node.args[1], strict=True)
             ]
             self.producer[node.output] = self._new_group([piece.current() for piece in pieces])
-        elif node.op in prims.FUSABLE and all(has_kernels(value.type) for value in (*node.inputs, node.output)):
+        elif node.op == prims.SCATTER:
+            x, index, addends, _ = node.args
+            start = self._add_nest(Node(prims.COPY, (x,), node.outputs, node.origin), node.output.type.shape, 0)
+            shape = broadcast_shapes([index.type.shape, addends.type.shape])
+            added = self._add_nest(node, shape, 0, after=[self._new_group([start.current()])])
+            self.producer[node.output] = self._new_group([added.current()])
+        elif _has_kernel(node):
             shape = (node.args[0] if node.op in prims.REDUCTIONS else node.output).type.shape
             self.producer[node.output] = self._add_nest(node, shape, 0)
             if node.op == prims.IOTA:
@@ -119,11 +127,11 @@ class _Fuser:
         self.groups.append(group)
         return group
 
-    def _add_nest(self, node: Node, shape: Shape, offset: int) -> _Group:
+    def _add_nest(self, node: Node, shape: Shape, offset: int, after: Sequence[_Group] = ()) -> _Group:
         nest = coalesce(Nest(shape, (self._member(node, shape, offset),)))
         buffers = [access.buffer for access in nest.members[0].accesses if access.buffer]
         buffers.sort(key=lambda buffer: -evaluate(buffer.type.numel))
-        group = self._new_group(self._producers(buffers))
+        group = self._new_group([*self._producers(buffers), *after])
         group.nest = nest
         for buffer in buffers:
             for producer in self._producers([buffer]):
@@ -149,12 +157,20 @@ class _Fuser:
         elif node.op in prims.REDUCTIONS:
             reduced = sum(1 << dim for dim in node.args[1])
         result = Access(node.output, type.dtype, offset, broadcast_strides(type, shape))
+        if node.op == prims.GATHER:
+            operands[0], step = _indexed(operands[0], node.args[0], node.args[-1])
+            operands.append(step)
+        elif node.op == prims.SCATTER:
+            result, step = _indexed(result, node.output, node.args[-1])
+            operands = [*operands[1:], step]
         kept = tuple(operand for operand in operands if isinstance(operand, Access | Scalar))
         return Member(node, kept, result, (1 << len(shape)) - 1, reduced)
 
     def _try_merge(self, one: _Group, other: _Group, buffer: Value) -> None:
         first, second = (one, other) if one.rank < other.rank else (other, one)
         if first is second or first.rank < self.fence or not first.nest or not second.nest:
+            return
+        if first.nest.device != second.nest.device:
             return
         if len(first.nest.members) + len(second.nest.members) > MAX_MEMBERS:
             return
@@ -199,6 +215,21 @@ class _Fuser:
                     nest, loops = group.nest, choose_loops(group.nest)
                 assert loops
                 yield Kernel(nest, loops, frozenset(stored))
+
+
+def choose_loops(nest: Nest) -> Loops | None:
+    return (cuda_loops if target_of(nest.device) == CUDA else cpu_loops).choose_loops(nest)
+
+
+def _has_kernel(node: Node) -> bool:
+    is_known = node.op in prims.FUSABLE or node.op == prims.GATHER
+    return is_known and all(has_kernels(value.type) for value in (*node.inputs, node.output)) and is_on_one_device(node)
+
+
+def _indexed(access: Access, value: Value, dim: int) -> tuple[Access, Scalar]:
+    """Where index 0 leads, and how far each further one moves."""
+    strides = (*access.strides[:dim], 0, *access.strides[dim + 1 :])
+    return access._replace(strides=strides), Scalar(value.type.strides[dim], INT64)
 
 
 def _access_to(nest: Nest, buffer: Value) -> Access:

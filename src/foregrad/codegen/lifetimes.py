@@ -46,7 +46,7 @@ class Lifetimes:
         for index, target in updates.items():
             output = schedule.graph.outputs[index]
             buffer, offset = schedule.views.get(output, (output, 0))
-            is_alike = not offset and buffer.type.dtype == target.type.dtype and buffer.type.same_layout(target.type)
+            is_alike = not offset and buffer.type.holds_alike(target.type)
             if is_alike and roots[buffer] == 1 and len(makers[buffer]) == 1:
                 position, nest = makers[buffer][0]
                 if self.last_use.get(target, 0) <= position and _reads_only_where_it_writes(nest, target, buffer):

@@ -50,6 +50,10 @@ class Nest(NamedTuple):
         return (1 << len(self.sizes)) - 1
 
     @property
+    def device(self) -> str:
+        return self.members[0].node.output.type.device
+
+    @property
     def reads(self) -> set[Value]:
         """The buffers that it takes from memory."""
         read = {access.buffer for member in self.members for access in member.accesses if access.buffer}

@@ -21,8 +21,8 @@ _PRECISION = 24  # bits of a float32
 
 class _Source:
     def __init__(self, builder: Builder, type: TensorType) -> None:
-        seed = Value(TensorType((2,), (1,), INT32))
-        options = {"dtype": torch.int32, "device": torch.device("cpu")}
+        seed = Value(TensorType((2,), (1,), INT32, type.device))
+        options = {"dtype": torch.int32, "device": torch.device(type.device)}
         builder.nodes.append(
             Node("aten.randint.low", (-(2**31), 2**31, (2,)), (seed,), builder.origin, options, (), True)
         )

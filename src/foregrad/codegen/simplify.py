@@ -39,7 +39,7 @@ class _Simplifier:
             source, type = node.args[0], node.output.type
             if isinstance(source, Scalar) and source.dtype == type.dtype:
                 self.literals[node.output] = source
-            elif isinstance(source, Value) and source.type.dtype == type.dtype and source.type.same_layout(type):
+            elif isinstance(source, Value) and source.type.holds_alike(type):
                 node = Node(prims.VIEW, (source, 0), node.outputs, node.origin)
         if node.op == prims.DUPLICATE:
             node = Node(prims.VIEW, (node.args[0], 0), node.outputs, node.origin)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from foregrad.codegen.targets import CUDA, target_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Scalar, Value
 from foregrad.ir.sizes import Formula, Undecided, evaluate
@@ -66,7 +67,9 @@ class Term:
     def to(self, dtype: DType) -> Term:
         if dtype == self.dtype:
             return self
-        return self.builder.emit(prims.COPY, (self.value,), self.type.densified()._replace(dtype=dtype))
+        return self.builder.emit(
+            prims.COPY, (self.value,), self.type.densified()._replace(dtype=dtype, device=self.builder.device)
+        )
 
     def widened(self) -> Term:
         return self.to(self.dtype.computed_in)
@@ -131,6 +134,7 @@ class Builder:
     def __init__(self, origin: Origin, device: str) -> None:
         self.origin, self.device = origin, device
         self.nodes: list[Node] = []
+        self.is_cuda = target_of(device) == CUDA
         self.default_dtype = FLOAT32  # of arithmetic on numbers alone
 
     def emit(self, op: str, args: tuple[Any, ...], type: TensorType) -> Term:

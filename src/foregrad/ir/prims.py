@@ -19,11 +19,16 @@ MEASURE = "prim.measure"  # (x, dim, symbol): from here on the symbol is that si
 ASSUME = "prim.assume"  # (condition): gives the call up, for another variant, unless the condition holds
 CALL = "prim.call"  # (function, ...): a Python call, for its effect
 PHILOX = "prim.philox"  # (counter, stream, key): 32 random bits
+# These three are only for GPUs. Operands have the output's rank, and broadcast along every dimension but `dim`.
+GATHER = "prim.gather"  # (x, index, dim): x, with index in place of the position along dim
+SCATTER = "prim.scatter"  # (x, index, addends, dim): x, with each addend added where GATHER would read it, in any order
+DEVIATIONS = "prim.deviations"  # (x, dims): a reduction to the sum of squared differences from the mean, in one pass
 FENCES = frozenset({MEASURE, ASSUME})  # no work moves across them
 
 ERRORS: dict[str, tuple[type[Exception], str]] = {
     "zero_division": (RuntimeError, "ZeroDivisionError"),
     "bad_target": (IndexError, "Target is out of bounds."),
+    "bad_index": (IndexError, "An index is out of range."),
 }
 
 
@@ -46,8 +51,9 @@ POINTWISE = (
 )
 # (x, dims): reduced dimensions stay, with size 1. Each maps to the pointwise function that combines two elements.
 REDUCTIONS = {"prim.sum": "add", "prim.prod": "mul", "prim.amax": "maximum", "prim.amin": "minimum"}
+REDUCTIONS[DEVIATIONS] = "moments"
 FUSABLE = POINTWISE | REDUCTIONS.keys()
-ALL = FUSABLE | FENCES | {CALL, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY}
+ALL = FUSABLE | FENCES | {CALL, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY, GATHER, SCATTER}
 
 
 def view_roots(nodes: tuple[Node, ...] | list[Node]) -> dict[Value, Value]:

@@ -95,6 +95,10 @@ class TensorType(NamedTuple):
             size == 1 or a == b for size, a, b in zip(self.shape, self.strides, other.strides, strict=True)
         )
 
+    def holds_alike(self, other: TensorType) -> bool:
+        """Whether a copy from one to the other would change nothing."""
+        return (self.dtype, self.device) == (other.dtype, other.device) and self.same_layout(other)
+
 
 def dense_strides(shape: Sequence[Any], dim_order: Iterable[int] | None = None) -> Shape:
     strides, step = [0] * len(shape), 1

@@ -50,6 +50,9 @@ def _problem(node: Node, defined: set[Value]) -> str | None:
         return "has an output whose elements overlap"
     if node.op == prims.ASSEMBLE:
         return None if sum(piece.type.numel for piece in node.args[0]) == output.numel else "does not tile its output"
+    if node.op in (prims.GATHER, prims.SCATTER):
+        is_aligned = all(len(value.type.shape) == len(output.shape) for value in node.inputs)
+        return None if is_aligned and node.args[0].type.dtype == output.dtype else "has the wrong rank or dtype"
     if node.op in prims.REDUCTIONS:
         operand, dims = node.args
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(operand.type.shape))

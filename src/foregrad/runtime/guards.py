@@ -26,6 +26,7 @@ def global_state() -> tuple[Any, ...]:
         torch.is_inference_mode_enabled(),
         torch_private.dispatch_mode_count(),
         torch_private.in_func_transform(),
+        torch.are_deterministic_algorithms_enabled(),
         torch_private.redefinitions,
     )
 

@@ -22,7 +22,7 @@ class Parent:
     edges: tuple[Edge, ...]
 
 
-def join(trace: Trace, backwards: Mapping[Region, Graph], parent: Parent | None) -> Joint:
+def join(trace: Trace, backwards: Mapping[Region, Graph], parent: Parent | None, repeatable: bool) -> Joint:
     inputs = [info.input for info in trace.metadata.inputs]
     given = [added.value for added in inputs]
     written = [added.live for added in inputs if added.live is not added.value]
@@ -34,7 +34,7 @@ def join(trace: Trace, backwards: Mapping[Region, Graph], parent: Parent | None)
     arriving_later = {*written, *tangents}
     needed = (*trace.forward.outputs, *(v for v in free_values(nodes, gradients) if v not in arriving_later))
     sources = tuple(dict.fromkeys([*given, *free_values(trace.forward.nodes, needed)]))
-    forward = decompose(Graph(sources, trace.forward.nodes, needed))
+    forward = decompose(Graph(sources, trace.forward.nodes, needed), repeatable)
     if parent:
         forward = backward_graph(parent.partition, forward, given)
     forward = replace(forward, outputs=trace.forward.outputs)

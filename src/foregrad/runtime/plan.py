@@ -68,12 +68,15 @@ class FusedPlan(Plan):
         bundled: dict[str, bytes] | None = None,
         partitioner: Partitioner = min_cut_partition,
         dtype: torch.dtype | None = None,
+        link: Callable[[Step], Executable] = Step.link,
     ) -> None:
         """`dtype` is the default one that the trace was made under, if that is not today's."""
         super().__init__(trace, variants)
-        self.parent, self.partitioner = parent, partitioner
+        self.parent, self.partitioner, self.link = parent, partitioner, link
+        self.repeatable = torch.are_deterministic_algorithms_enabled()
         self.steps, self.dtype = list[Step](), dtype or torch.get_default_dtype()
-        self.cache = StepCache(trace, None if parent else [partitioner.__name__, str(self.dtype)], bundled)
+        settings = [partitioner.__name__, str(self.dtype), str(self.repeatable)]
+        self.cache = StepCache(trace, None if parent else settings, bundled)
         self.finals: dict[Any, Final] = {}
         self.inputs = tuple(info.input.value for info in trace.metadata.inputs)
         self.entry = self.cache.get(self.cache.forward_key)
@@ -88,8 +91,8 @@ class FusedPlan(Plan):
         entry = self.entry
         today = entry and dict(Decoder(self.trace.symbols).item(entry["today"]))
         with self.trace.symbols.today(today), _default_dtype(self.dtype):
-            backwards = {region: decompose(backward.graph) for region, backward in self.trace.backwards.items()}
-            joint = join(self.trace, backwards, self.parent)
+            backwards = {region: decompose(own.graph, self.repeatable) for region, own in self.trace.backwards.items()}
+            joint = join(self.trace, backwards, self.parent, self.repeatable)
             cut = [*map(_candidates(joint).__getitem__, entry["cut"])] if entry else self.partitioner(joint)
             return backwards, joint, split(joint, cut)
 
@@ -140,14 +143,14 @@ class FusedPlan(Plan):
             return finished(backward, step, entry["saved"])
         is_likeliest = backward is self.trace.backwards.get(region)
         with _default_dtype(self.dtype):
-            lowered = self._lowered[0][region] if is_likeliest else decompose(backward.graph)
+            lowered = self._lowered[0][region] if is_likeliest else decompose(backward.graph, self.repeatable)
         graph, saved = with_replay(self.partition(region), lowered, seeds)
         return finished(backward, self._compiled(graph, {}, key, {"saved": saved}), saved)
 
     def _compiled(self, graph: Graph, updates: Mapping[int, Value], key: str | None, details: Entry) -> Executable:
         try:
             step = fused_step(graph, updates)
-            function = step.link()
+            function = self.link(step)
         except Unsupported as error:
             self._tolerate(error)
             return aten_step(graph).link()
@@ -158,7 +161,7 @@ class FusedPlan(Plan):
 
     def _linked(self, step: Step) -> Executable | None:
         try:
-            function = step.link()
+            function = self.link(step)
         except Unsupported as error:
             return self._tolerate(error)
         self.steps.append(step)

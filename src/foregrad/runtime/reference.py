@@ -26,6 +26,19 @@ def primitive(op: str, type: TensorType, *operands: Any) -> Tensor:
         return result
     if op == prims.IOTA:
         return result.copy_(torch.arange(type.numel, device=type.device).view(type.shape))
+    if op == prims.GATHER:
+        return result.copy_(torch.take_along_dim(operands[0], operands[1].long(), operands[2]))
+    if op == prims.SCATTER:
+        x, index, addends, dim = operands
+        place = [
+            torch.arange(size, device=type.device).view(-1, *[1] * later) for later, size in enumerate(x.shape[::-1])
+        ]
+        place[-1 - dim] = index
+        return result.copy_(x).index_put_(tuple(place[::-1]), addends, accumulate=True)
+    if op == prims.DEVIATIONS:
+        x, dims = operands
+        return result.copy_((x - x.mean(dims, keepdim=True)).square().sum(dims, keepdim=True))
+    operands = tuple(item.to(type.device) if isinstance(item, Tensor) else item for item in operands)
     if op in prims.REDUCTIONS:
         reduce = getattr(torch, op.removeprefix("prim."))
         return result.copy_(functools.reduce(lambda x, dim: reduce(x, dim, keepdim=True), operands[1], operands[0]))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from foregrad import torch_private
 from foregrad.ir.sizes import Scope, Values
 from foregrad.native.compiler import build
 from foregrad.native.threads import runtime_address
-from foregrad.runtime import reference, support
+from foregrad.runtime import gpu, reference, support
 from foregrad.runtime.source import define
 from foregrad.serial import Decoder, Encoder
 from foregrad.tensor_types import allocate, reinterpret
@@ -39,6 +39,7 @@ _SCOPE = {
     "finished": support.finished,
     "flatten": support.flatten,
     "get_num_threads": torch.get_num_threads,
+    "gpu": gpu,
     "primitive": reference.primitive,
     "reinterpret": reinterpret,
     "runtime": runtime_address(),
@@ -49,15 +50,19 @@ _SCOPE = {
 
 @dataclass(frozen=True)
 class Step:
-    """The last three give the meaning of the names in `lines`."""
+    """The mappings give the meaning of the names in `lines`."""
 
     lines: Sequence[str]
     constants: Mapping[str, Any]
     operators: Mapping[str, tuple[str, bool]]  # a name, and whether a number stands where its schema has a tensor
     kernels: Mapping[str, tuple[str, str]]  # C source, and a key of `_C_TYPES` for each argument
+    launchers: Mapping[str, tuple[str, str, int, str, str]]  # the arguments of `gpu.Launcher`
+    overwritten: Sequence[int]  # the inputs that it stores into, each of which is an output too
+    is_replayable: bool  # all its work goes to one GPU, and is the same in every call
 
     def link(self) -> Executable:
         builds = {name: build(source) for name, (source, _) in self.kernels.items()}
+        launchers = {name: gpu.Launcher(*arguments) for name, arguments in self.launchers.items()}
         scope: dict[str, Any] = {**_SCOPE, **self.constants}
         for name, (op, wraps_numbers) in self.operators.items():
             scope[name] = DIRECT.get(op) or torch_private.entry_point(op, wraps_numbers)
@@ -65,6 +70,9 @@ class Step:
         for name, library in builds.items():
             scope[name] = kernel = library.result()["kernel"]
             kernel.argtypes = [ctypes.c_void_p, ctypes.c_int, *(_C_TYPES[key] for key in self.kernels[name][1])]
+        for name, launcher in launchers.items():
+            launcher.usual.result()
+            scope[name] = launcher.launch
         return function
 
     def encoded(self) -> dict[str, Any]:
@@ -74,7 +82,7 @@ class Step:
     def decoded(data: dict[str, Any], scope: Scope) -> Step:
         decode = Decoder(scope).item
         constants = {name: decode(item) for name, item in data["constants"].items()}
-        return Step(data["lines"], constants, data["operators"], data["kernels"])
+        return replace(Step(**data), constants=constants)
 
 
 def execute(step: Executable, inputs: list[Tensor], sizes: Values) -> list[Tensor]:

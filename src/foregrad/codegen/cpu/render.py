@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foregrad.codegen.cpu import expressions
-from foregrad.codegen.cpu.analysis import TILE, Analysis, Level
+from foregrad.codegen.cpu.analysis import TILE, Analysis
 from foregrad.codegen.cpu.expressions import Reduction, element_type, held, stored
 from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.nest import Access, Axes, Member
+from foregrad.codegen.stages import Level
+from foregrad.codegen.text import Parameters, block
 from foregrad.ir import prims
 from foregrad.ir.graph import Scalar, Value
 from foregrad.ir.sizes import Formula, Size
@@ -33,7 +35,7 @@ class Rendered(NamedTuple):
 def render(kernel: Kernel, vector_bytes: int, in_place: Mapping[Value, Value]) -> Rendered:
     """`in_place` gives the input whose memory a stored buffer takes over."""
     facts = Analysis(kernel, vector_bytes)
-    parameters = _Parameters({in_place[buffer]: buffer for buffer in kernel.stored if buffer in in_place})
+    parameters = Parameters(kernel, in_place, element_type)
     stores = [index for index, member in enumerate(facts.members) if member.result.buffer in kernel.stored]
     across = [index for index, member in enumerate(facts.members) if facts.loops.across_rows(member)]
     rows = _Function(facts, parameters, across).rows([index for index in stores if not facts.late[index]])
@@ -52,11 +54,11 @@ def render(kernel: Kernel, vector_bytes: int, in_place: Mapping[Value, Value]) -
         "",
     ]
     fields = [*declarations, *["char *partials"] * bool(across), "int threads, error"]
-    lines += [*_block("typedef struct", [f"{item};" for item in fields], "} arguments;"), ""]
+    lines += [*block("typedef struct", [f"{item};" for item in fields], "} arguments;"), ""]
     unpack = [f"{type} *restrict {name} = a->{name};" for name, type in pointers.values()]
     unpack += [f"const {type} {name} = a->{name};" for name, type in numbers.values()]
     header = "static void rows(void *shared, int thread, int threads)"
-    lines += [*_block(header, ["arguments *a = shared;", *unpack, *rows]), ""]
+    lines += [*block(header, ["arguments *a = shared;", *unpack, *rows]), ""]
     body = [
         f"if (threads > {most_threads}) threads = {most_threads};",
         f"arguments all = {{{', '.join(names)}}}, *a = &all;",
@@ -64,14 +66,10 @@ def render(kernel: Kernel, vector_bytes: int, in_place: Mapping[Value, Value]) -
     if across:
         body += [f"if (!(a->partials = calloc(threads, {partial_bytes}))) return {OUT_OF_MEMORY};"]
     body += ["fg_parallel(runtime, threads, rows, a);", *epilogue, *["free(a->partials);"] * bool(across)]
-    lines += _block(
+    lines += block(
         f"int kernel(const fg_runtime *runtime, int threads, {', '.join(declarations)})", [*body, "return a->error;"]
     )
     return Rendered("\n".join(lines) + "\n", tuple((buffer, offset) for buffer, offset, _ in pointers), tuple(numbers))
-
-
-def _block(header: str, body: Iterable[str], closing: str = "}") -> list[str]:
-    return [f"{header} {{", *(f"    {line}" for line in body), closing]
 
 
 def _has_columns(member: Member) -> bool:
@@ -85,28 +83,6 @@ def _partial_bytes(facts: Analysis, index: int) -> Size:
     return vectors * max(8, facts.lanes * Reduction(member).accumulator.itemsize)
 
 
-class _Parameters:
-    """The caller adds offsets and evaluates formulas, so that kernels which differ only in them are one kernel."""
-
-    def __init__(self, overwritten: dict[Value, Value]) -> None:
-        self.overwritten = overwritten  # read through the pointer of what replaces them, so that `restrict` is true
-        self.pointers: dict[tuple[Value, int, str], tuple[str, str]] = {}  # a name and a type for each
-        self.numbers: dict[Formula, tuple[str, str]] = {}
-
-    def pointer(self, access: Access, qualifier: str) -> str:
-        if access.buffer in self.overwritten:
-            access, qualifier = access._replace(buffer=self.overwritten[access.buffer]), ""
-        assert access.buffer
-        type = qualifier + element_type(access.dtype)
-        key = access.buffer, access.offset * access.dtype.itemsize, type
-        return self.pointers.setdefault(key, (f"{'in' if qualifier else 'out'}{len(self.pointers)}", type))[0]
-
-    def number(self, number: Size) -> str:
-        if not isinstance(number, Formula):
-            return str(number)
-        return self.numbers.setdefault(number, (f"p{len(self.numbers)}", "f64" if number.kind is float else "i64"))[0]
-
-
 @dataclass(eq=False)
 class _Pass:
     """One walk along the row."""
@@ -116,7 +92,7 @@ class _Pass:
 
 
 class _Function:
-    def __init__(self, facts: Analysis, parameters: _Parameters, across: list[int]) -> None:
+    def __init__(self, facts: Analysis, parameters: Parameters, across: list[int]) -> None:
         self.facts, self.pointer, self.number, self.across = facts, parameters.pointer, parameters.number, across
         self.loads_first = bool(parameters.overwritten)
         self.opening: list[str] = []
@@ -149,7 +125,7 @@ class _Function:
                 self.names[member.result] = self._declare(Level.ROW, member.result, result)
         first, last = (f"(i64){self.number(facts.tasks)} * {thread} / threads" for thread in ("thread", "(thread + 1)"))
         header = f"for (i64 task = {first}, last = {last}; task < last; task++)"
-        loop = _block(header, [*self._task_indices(), *self._row_lines(tiled=facts.tiles != 1)])
+        loop = block(header, [*self._task_indices(), *self._row_lines(tiled=facts.tiles != 1)])
         return [*["if (thread == 0) a->threads = threads;"] * bool(across), *self.opening, *loop, *self.closing]
 
     def epilogue(self, stores: list[int]) -> list[str]:
@@ -189,7 +165,7 @@ class _Function:
                 step = f"i{axis}++"
                 if axis == facts.loops.vector:
                     step, body = f"i{axis} += FG_LANES", [*self._count_lanes(axis), *body]
-                body = _block(f"for (i64 i{axis} = {begin}; i{axis} < {end}; {step})", body)
+                body = block(f"for (i64 i{axis} = {begin}; i{axis} < {end}; {step})", body)
             lines += body
         return lines
 

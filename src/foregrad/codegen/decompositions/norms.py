@@ -1,18 +1,22 @@
-"""Layer, group and batch normalization. They differ only in which dimensions they normalize over."""
+"""Layer, RMS, group and batch normalization. They differ only in which dimensions they normalize over."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Term
 from foregrad.ir.types import dense_strides
+from foregrad.tensor_types import to_torch_dtype
 
 
-def _statistics(x: Term, dims: Sequence[int]) -> tuple[Term, Term, Term]:
-    """The mean, x less the mean, and the biased variance."""
+def _statistics(x: Term, dims: Sequence[int], in_one_pass: bool = False) -> tuple[Term, Term, Term]:
+    """The mean, x less the mean, and the biased variance. One pass is for rows too long to stay in registers."""
     mean = x.mean(dims)
     centered = x - mean
-    return mean, centered, (centered * centered).mean(dims)
+    deviations = x.reduce("deviations", dims) if in_one_pass else (centered * centered).sum(dims)
+    return mean, centered, deviations / x.count(dims)
 
 
 def _as_running_mean(mean: Term, variance: Term) -> Term:
@@ -55,6 +59,24 @@ def layer_norm_backward(
     return grad_x, _sum_over(grad * normal, rows), _sum_over(grad, rows)
 
 
+@decomposes("_fused_rms_norm")
+def rms_norm(call: Call, x: Term, shape: Sequence[int], weight: Term | None, eps: float | None) -> Any:
+    x = x.widened()
+    eps = torch.finfo(to_torch_dtype(x.dtype)).eps if eps is None else eps
+    rstd = _inverse_deviation((x * x).mean(range(-len(shape), 0)), eps)
+    return _affine(x * rstd, weight, None), rstd
+
+
+@decomposes("_fused_rms_norm_backward")
+def rms_norm_backward(
+    call: Call, grad: Term, x: Term, shape: Sequence[int], rstd: Term, weight: Term | None, output_mask: Any
+) -> Any:
+    rows = range(len(x.shape) - len(shape))
+    rstd = rstd.reshape((*x.shape[: len(rows)], *[1] * len(shape)))
+    normal, scaled = x * rstd, _affine(grad.widened(), weight, None)
+    return (scaled - normal * (scaled * normal).mean(range(-len(shape), 0))) * rstd, _sum_over(grad * normal, rows)
+
+
 def _per_group(parameter: Term | None, rank: int, groups: int) -> Term | None:
     return None if parameter is None else parameter.reshape((groups, parameter.type.numel // groups, *[1] * (rank - 2)))
 
@@ -67,7 +89,7 @@ def group_norm(
     orders = [range(rank), (0, *range(2, rank), 1)][: 1 + (rank in (4, 5))]
     if not any(x.type.same_layout(x.type._replace(strides=dense_strides(x.shape, order))) for order in orders):
         return NotImplemented  # ATen refuses it
-    mean, centered, variance = _statistics(x.widened().split_dim(1, groups), range(2, rank + 1))
+    mean, centered, variance = _statistics(x.widened().split_dim(1, groups), range(2, rank + 1), call.builder.is_cuda)
     rstd = _inverse_deviation(variance, eps)
     normalized = _affine(centered * rstd, _per_group(weight, rank, groups), _per_group(bias, rank, groups))
     return normalized, _as_running_mean(mean, variance), rstd
@@ -110,7 +132,7 @@ def batch_norm(
     count = x.count(dims)
     if count == 1:
         return NotImplemented
-    mean, centered, variance = _statistics(x.widened(), dims)
+    mean, centered, variance = _statistics(x.widened(), dims, call.builder.is_cuda)
     rstd = _inverse_deviation(variance, eps)
     pairs = ((old_mean, mean), (old_variance, variance * (count / (count - 1))))
     updated = [momentum * new + (1 - momentum) * old for old, new in pairs if old is not None]

@@ -11,6 +11,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 class Call(NamedTuple):
     builder: Builder
     result: TensorType  # of the first output
+    writes: bool  # whether the operator overwrites an argument
 
 
 def decomposes(*overloads: str) -> Callable[[Rule], Rule]:

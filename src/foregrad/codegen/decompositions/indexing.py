@@ -1,0 +1,133 @@
+"""Gathers and scatters with one tensor of indices. Only the CUDA target has kernels for them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from foregrad.codegen.decompositions.registry import Call, decomposes
+from foregrad.codegen.terms import Number, Term
+from foregrad.ir import prims
+from foregrad.ir.types import BOOL, INT32, INT64, Shape, broadcast_shapes, dense_strides
+
+
+def _is_indexable(call: Call, shape: Shape, dim: int, index: Term) -> bool:
+    return call.builder.is_cuda and index.dtype in (INT32, INT64) and bool(shape) and shape[dim] != 1
+
+
+def _checked(index: Term, size: int) -> Term:
+    return index.builder.check(index, (index >= 0) & (index < size), "bad_index")
+
+
+def _wrapped(index: Term, size: int) -> Term:
+    return index.builder.where(index < 0, index + size, index)
+
+
+def _gather(x: Term, index: Term, dim: int) -> Term:
+    shape = broadcast_shapes([(*x.shape[:dim], 1, *x.shape[dim + 1 :]), index.shape])
+    type = x.type._replace(shape=shape, strides=dense_strides(shape))
+    return x.builder.emit(prims.GATHER, (x.value, _checked(index, x.shape[dim]).value, dim), type)
+
+
+def _scatter(x: Term, index: Term, addends: Term, dim: int) -> Term:
+    x, index = x.widened(), _checked(index, x.shape[dim])
+    return x.builder.emit(prims.SCATTER, (x.value, index.value, addends.to(x.dtype).value, dim), x.type.densified())
+
+
+def _in_place_of(dim: int, x: Term, index: Term) -> tuple[Term, Term]:
+    """Both with the rank of a result in which the dimensions of `index` stand for `dim`."""
+    before, after = x.shape[: dim + 1], x.shape[dim + 1 :]
+    return (
+        x.reshape((*before, *[1] * (len(index.shape) - 1), *after)),
+        index.reshape((*[1] * dim, *(index.shape or [1]), *[1] * len(after))),
+    )
+
+
+def _without_repeats(index: Term) -> Term:
+    """An expanded index is read and checked once, and its lanes then move together."""
+    shape = tuple(size if stride else 1 for size, stride in zip(index.shape, index.type.strides, strict=True))
+    return index.view(shape, index.type.strides)
+
+
+def _only_index(indices: Sequence[Term | None]) -> tuple[int, Term] | None:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    return given[0] if len(given) == 1 else None
+
+
+def _results(call: Call, result: Term) -> Any:
+    """An operator that writes its first argument also returns it, and that is no output of its node."""
+    return (None, result) if call.writes else result
+
+
+@decomposes("index_select")
+def index_select(call: Call, x: Term, dim: int, index: Term) -> Any:
+    if not _is_indexable(call, x.shape, dim, index):
+        return NotImplemented
+    dim %= len(x.shape)
+    return _gather(*_in_place_of(dim, x, index), dim)
+
+
+@decomposes("embedding")
+def embedding(call: Call, weight: Term, index: Term, *options: Any) -> Any:
+    return index_select(call, weight, 0, index)
+
+
+@decomposes("index.Tensor")
+def index(call: Call, x: Term, indices: Sequence[Term | None]) -> Any:
+    if not (only := _only_index(indices)) or not _is_indexable(call, x.shape, *only):
+        return NotImplemented
+    dim, index = only
+    return index_select(call, x, dim, _wrapped(index, x.shape[dim]))
+
+
+@decomposes("gather")
+def gather(call: Call, x: Term, dim: int, index: Term, sparse_grad: bool) -> Any:
+    if not _is_indexable(call, x.shape, dim, index) or len(index.shape) != len(x.shape):
+        return NotImplemented
+    dim %= len(x.shape)
+    shape = (*index.shape[:dim], x.shape[dim], *index.shape[dim + 1 :])
+    return _gather(x.view(shape, x.type.strides), _without_repeats(index), dim)
+
+
+@decomposes("scatter_add", "scatter_add_")
+def scatter_add(call: Call, x: Term, dim: int, index: Term, source: Term) -> Any:
+    if not _is_indexable(call, x.shape, dim, index) or x.dtype == BOOL:
+        return NotImplemented
+    dim %= len(x.shape)
+    if x.shape != (*index.shape[:dim], x.shape[dim], *index.shape[dim + 1 :]) or len(source.shape) != len(x.shape):
+        return NotImplemented
+    return _results(call, _scatter(x, _without_repeats(index), source.view(index.shape, source.type.strides), dim))
+
+
+def _add_at(call: Call, x: Term, dim: int, index: Term, addends: Term) -> Term:
+    x, index = _in_place_of(dim, x, index)
+    shape = broadcast_shapes([(*x.shape[:dim], 1, *x.shape[dim + 1 :]), index.shape])
+    return _scatter(x, index, addends.expand(shape), dim)
+
+
+@decomposes("index_add", "index_add_")
+def index_add(call: Call, x: Term, dim: int, index: Term, source: Term, alpha: Number) -> Any:
+    if not _is_indexable(call, x.shape, dim, index) or x.dtype == BOOL:
+        return NotImplemented
+    dim %= len(x.shape)
+    if source.shape != (*x.shape[:dim], index.type.numel, *x.shape[dim + 1 :]):
+        return NotImplemented
+    return _results(call, _add_at(call, x, dim, index, source * alpha))
+
+
+@decomposes("index_put", "index_put_", "_index_put_impl_")
+def index_put(call: Call, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool, *rest: Any) -> Any:
+    only = _only_index(indices)
+    if not (accumulate and only and only[1].shape and _is_indexable(call, x.shape, *only)) or x.dtype == BOOL:
+        return NotImplemented
+    dim, index = only
+    if len(values.shape) >= len(x.shape) + len(index.shape):
+        return NotImplemented
+    return _results(call, _add_at(call, x, dim, _wrapped(index, x.shape[dim]), values))
+
+
+@decomposes("embedding_dense_backward")
+def embedding_backward(call: Call, grad: Term, index: Term, rows: int, padding: int, scale_by_frequency: bool) -> Any:
+    if scale_by_frequency or not (index.shape and _is_indexable(call, call.result.shape, 0, index)):
+        return NotImplemented
+    if padding >= 0:
+        grad = call.builder.where(index.reshape((*index.shape, 1)) != padding, grad, 0)
+    return _add_at(call, call.builder.full(call.result.shape, 0, grad.dtype.computed_in), 0, index, grad)
