@@ -155,6 +155,7 @@ def test_dynamic_sizes_and_static_parameters(api):
     return results, torch.autograd.grad(results[1].sum(), weight), varies[0], varies[1][0], len(record.seen)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11's own function, the oracle, has no pre_grad_passes")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_dynamo_backend(dynamic):
     def program(api):

@@ -157,6 +157,8 @@ def test_derivatives_can_be_skipped(lib):
     "name", ["relu.default", "add_.Tensor", "mm.default", "split.Tensor", "cat.default", "log.default", "sort.default"]
 )
 def test_atens_pass_on_made_examples(name):
+    if name == "split.Tensor" and torch.__version__ < "2.12":
+        pytest.skip("torch 2.11 has no shape rule for splitting an empty tensor, and `check` rightly says so")
     assert check(f"aten::{name}").endswith(EVERYTHING)
 
 
