@@ -3,6 +3,7 @@
 #   make demo                         train a small transformer eagerly and compiled
 #   make test ARGS="-k softmax"       ARGS goes to the program that the target runs
 #   make bench ARGS="--help"
+#   make gpu-check PYTHON=python      on a GPU, in that Python's own environment
 #   make test TORCH=torch==2.14.1     another torch than the CPU build; it stays until you name the next
 
 PYTHON ?= python3
@@ -16,7 +17,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 DEFAULT_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test opinfo fuzz bench lint
+.PHONY: demo test opinfo fuzz bench cuda-check gpu-check lint
 
 demo: $(VENV)/.package
 	$(BIN)/foregrad demo $(ARGS)
@@ -33,6 +34,13 @@ fuzz: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+cuda-check: $(VENV)/.dev
+	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/cuda --cuda-report $(ARGS)
+
+# It installs nothing, so $(PYTHON) must have a CUDA build of torch and the packages of the extra "dev".
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

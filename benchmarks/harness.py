@@ -15,6 +15,7 @@ from typing import Any
 
 COMPILERS = ["inductor", "foregrad", "foregrad-dynamic"]
 BACKENDS = ["uncompiled", "eager", *COMPILERS]
+GRAPHED = "-reduce-overhead"  # after a backend's name, it selects that mode
 MEASUREMENTS = ["step", "cold", "warm", "memory"]
 WORKER = Path(__file__).with_name("worker.py")
 

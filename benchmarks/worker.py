@@ -3,6 +3,8 @@
 The answer maps each backend to its readings, or to its failure. bench.py describes the method.
 """
 
+import contextlib
+import functools
 import gc
 import json
 import statistics
@@ -14,10 +16,11 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from harness import GRAPHED
 from machine import read_memory_mib, reset_peak_memory
 from workloads import WORKLOADS, Built, Loss
 
-Step = Callable[[], None]
+Step = Callable[[], torch.Tensor]  # gives the loss
 Readings = dict[str, Any]
 
 OPTIONS: dict[str, Any] = {"foregrad": {"fallback": False}}
@@ -49,20 +52,41 @@ def unrelated_model() -> Built:
     return Loss(torch.nn.Identity(), lambda _, x: x.cos().sin().sum()), (torch.randn(77, requires_grad=True),)
 
 
-def compile_step(built: Built, backend: str) -> Step:
-    """Compiles the workload and takes its first step."""
-    module, args = built
-    leaves = [tensor for tensor in (*module.parameters(), *args) if tensor.requires_grad]
-    forward: Callable[..., torch.Tensor] = module
-    if backend != "uncompiled":
-        # Static, or the shapes that one backend saw could make the next one's graphs dynamic.
-        name = backend.removesuffix("-dynamic")
-        forward = torch.compile(module, backend=name, dynamic=name != backend, options=OPTIONS.get(name))
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
-    def step() -> None:
+
+def compile_with(backend: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    if backend == "uncompiled":
+        return function
+    name, mode = backend.partition("-")[0], "reduce-overhead" if backend.endswith(GRAPHED) else None
+    # Static, or the shapes that one backend saw could make the next one's graphs dynamic.
+    dynamic = backend.endswith("-dynamic")
+    if mode and name in OPTIONS:  # torch.compile refuses a mode together with options
+        with_options = functools.partial(torch._dynamo.lookup_backend(name), options=OPTIONS[name])
+        return torch.compile(function, backend=with_options, dynamic=dynamic, mode=mode)
+    return torch.compile(function, backend=name, dynamic=dynamic, mode=mode, options=OPTIONS.get(name))
+
+
+def leaves_of(built: Built) -> list[torch.Tensor]:
+    module, args = built
+    return [tensor for tensor in (*module.parameters(), *args) if tensor.requires_grad]
+
+
+def compile_step(built: Built, backend: str, autocast: torch.dtype | None = None) -> Step:
+    """Compiles the workload and takes its first step."""
+    (module, args), leaves = built, leaves_of(built)
+    forward = compile_with(backend, module)
+    precision = torch.autocast(args[0].device.type, autocast) if autocast else contextlib.nullcontext()
+
+    def step() -> torch.Tensor:
         for leaf in leaves:
             leaf.grad = None
-        forward(*args).backward()
+        with precision:
+            loss = forward(*args)
+        loss.backward()
+        return loss
 
     graphs_before = len(dynamo_durations(BACKEND_TIMER))
     step()
@@ -72,20 +96,25 @@ def compile_step(built: Built, backend: str) -> Step:
 
 
 def seconds_per_step(step: Step, count: int = 1) -> float:
+    synchronize()
     start = time.perf_counter()
     for _ in range(count):
         step()
+    synchronize()
     return (time.perf_counter() - start) / count
 
 
-def measure_start(built: Built, backend: str, track_memory: bool) -> Readings:
+def measure_start(
+    built: Built, backend: str, track_memory: bool, autocast: torch.dtype | None = None
+) -> tuple[Step, Readings]:
     track_memory = track_memory and sys.platform == "linux"
     gc.collect()
     idle_mib = read_memory_mib("VmRSS") if track_memory else 0.0
     frames_before, graphs_before = len(dynamo_durations(FRAME_TIMER)), len(dynamo_durations(BACKEND_TIMER))
 
     start = time.perf_counter()
-    step = compile_step(built, backend)
+    step = compile_step(built, backend, autocast)
+    synchronize()
     first_step = time.perf_counter() - start
     in_dynamo = sum(dynamo_durations(FRAME_TIMER)[frames_before:])
     backend_calls = dynamo_durations(BACKEND_TIMER)[graphs_before:]
@@ -95,7 +124,7 @@ def measure_start(built: Built, backend: str, track_memory: bool) -> Readings:
         reset_peak_memory()
     steady_step = statistics.median(seconds_per_step(step) for _ in range(STEADY_STEPS))
     put_off = max(0.0, first_step - in_dynamo - steady_step)
-    return {
+    return step, {
         "compile_s": sum(backend_calls) + put_off,
         "backend_call_s": sum(backend_calls),
         "dynamo_s": in_dynamo - sum(backend_calls),
@@ -106,11 +135,11 @@ def measure_start(built: Built, backend: str, track_memory: bool) -> Readings:
     }
 
 
-def count_steps_in_sample(step: Step) -> int:
+def count_steps_in_sample(step: Step, seconds: float = SAMPLE_SECONDS) -> int:
     """Also the warm-up: it runs the step for as long as a sample lasts."""
-    count, deadline = 0, time.perf_counter() + SAMPLE_SECONDS
+    count, deadline = 0, time.perf_counter() + seconds
     while time.perf_counter() < deadline:
-        step()
+        seconds_per_step(step)
         count += 1
     return count
 
@@ -125,6 +154,11 @@ def measure_steps(built: Built, backends: list[str], rounds: int) -> dict[str, R
             steps[backend] = step
         except Exception as error:
             answer[backend] = describe_failure(error)
+    take_samples(steps, answer, rounds)
+    return answer
+
+
+def take_samples(steps: dict[str, Step], answer: dict[str, Readings], rounds: int) -> None:
     # Otherwise a full collection of what the compilers left behind lands in some backend's sample.
     gc.collect()
     gc.freeze()
@@ -134,7 +168,6 @@ def measure_steps(built: Built, backends: list[str], rounds: int) -> dict[str, R
             readings = answer[backend]
             readings["samples_ms"].append(1e3 * seconds_per_step(steps[backend], readings["steps_per_sample"]))
         order = order[1:] + order[:1]
-    return answer
 
 
 def describe_failure(error: Exception) -> Readings:
@@ -152,7 +185,7 @@ def serve(job: str, workload: str, backends: list[str], track_memory: bool, roun
     (backend,) = backends
     try:
         if job == "start":
-            return {backend: measure_start(built, backend, track_memory)}
+            return {backend: measure_start(built, backend, track_memory)[1]}
         compile_step(built, backend)
         return {backend: {}}
     except Exception as error:

@@ -3,13 +3,25 @@ import tempfile
 
 import pytest
 import torch
+from on_device import OnDevice, Outcomes
 
 os.environ["FOREGRAD_VERIFY"] = "1"
 pytest.register_assert_rewrite("oracle")
+collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], help="make the tests' tensors there: --device=cuda")
+    parser.addoption("--outcomes", metavar="FILE", help="add a line of JSON to it as each test ends")
 
 
 def pytest_configure(config):
-    """One empty kernel cache for the run, which its workers share. Set FOREGRAD_CACHE_DIR to keep one between runs."""
+    config.addinivalue_line("markers", "cpu_only: it is about the CPU, and is deselected under --device=cuda")
+    if device := config.getoption("--device"):
+        config.pluginmanager.register(OnDevice(device))
+    if (path := config.getoption("--outcomes")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Outcomes(path))
+    # One empty kernel cache for the run, which its workers share. Set FOREGRAD_CACHE_DIR to keep one between runs.
     if "FOREGRAD_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="foregrad-tests-")
         os.environ["FOREGRAD_CACHE_DIR"] = folder.name

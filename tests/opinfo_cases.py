@@ -67,9 +67,9 @@ def laid_out(case, layout):
     return case._replace(label=f"{case.label}, {layout.__name__}", tensors=tensors)
 
 
-def sample_cases(op, dtype, limit):
+def sample_cases(op, dtype, limit, device="cpu"):
     """Up to `limit` of the operator's samples, chosen by a fixed seed. The layouts take turns."""
-    samples = _samples(op, dtype)
+    samples = _samples(op, dtype, device)
     layouts = [as_given, spaced, transposed]
     if limit < len(layouts):
         random.Random(f"{op.full_name} {dtype}").shuffle(layouts)
@@ -77,25 +77,25 @@ def sample_cases(op, dtype, limit):
     return [laid_out(_case(op, *samples[position]), layouts[turn]) for position, turn in turns[:limit]]
 
 
-def extreme_cases(op, dtype):
+def extreme_cases(op, dtype, device="cpu"):
     if isinstance(op, core.UnaryUfuncInfo | core.BinaryUfuncInfo):
-        return _elementwise_extremes(op, dtype)
+        return _elementwise_extremes(op, dtype, device)
     # Any other operator gets infinities and NaN among the elements of an ordinary sample.
-    cases = (_case(op, *sample) for sample in _samples(op, dtype))
+    cases = (_case(op, *sample) for sample in _samples(op, dtype, device))
     case = next((case for case in cases if case.tensors and case.tensors[0].numel() >= 2 * len(EXTREMES)), None)
     if case is None or not case.tensors[0].is_floating_point():
         return []
     first = case.tensors[0].detach().contiguous().clone()
-    first.view(-1)[torch.randperm(first.numel())[: len(EXTREMES)]] = torch.tensor(EXTREMES, dtype=first.dtype)
+    first.view(-1)[torch.randperm(first.numel())[: len(EXTREMES)]] = first.new_tensor(EXTREMES)
     if op.name.removeprefix("nn.functional.") in _POINTWISE and len(case.tensors) == 1:
         first, case = first.flatten().repeat(VECTOR), case._replace(is_elementwise=True)
     tensors = [first.requires_grad_(case.tensors[0].requires_grad), *case.tensors[1:]]
     return [case._replace(label=f"{case.label}, with infinities and NaN", tensors=tensors)]
 
 
-def _elementwise_extremes(op, dtype):
+def _elementwise_extremes(op, dtype, device):
     """OpInfo's small, large and non-finite values in one tensor, each paired with every other and with `SCALARS`."""
-    values, needs_grad = _extreme_values(op, dtype), _is_differentiable(op, dtype)
+    values, needs_grad = _extreme_values(op, dtype).to(device), _is_differentiable(op, dtype, device)
     if isinstance(op, core.UnaryUfuncInfo):
         columns = [values]
     else:
@@ -105,7 +105,7 @@ def _elementwise_extremes(op, dtype):
         columns = torch.cartesian_prod(values, others).unbind(1)
     length = -(-len(columns[0]) // VECTOR) * VECTOR
     tensors = [column[torch.arange(length) % len(column)].requires_grad_(needs_grad) for column in columns]
-    kwargs = op.sample_kwargs("cpu", dtype, tensors[0])[0]
+    kwargs = op.sample_kwargs(device, dtype, tensors[0])[0]
     cases = [Case("extreme values", lambda *operands: op(*operands, **kwargs), tensors, is_elementwise=True)]
     if isinstance(op, core.BinaryUfuncInfo) and op.supports_rhs_python_scalar:
         scalars = [scalar for scalar in SCALARS if _accepts(op, values, scalar, **kwargs)]
@@ -136,16 +136,16 @@ def _accepts(op, *args, **kwargs):
     return True
 
 
-def _is_differentiable(op, dtype):
+def _is_differentiable(op, dtype, device):
     is_inexact = dtype.is_floating_point or dtype.is_complex
-    return is_inexact and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    return is_inexact and op.supports_autograd and dtype in op.supported_backward_dtypes(device)
 
 
-def _samples(op, dtype):
+def _samples(op, dtype, device):
     """Each sample with its position in the database, shuffled."""
     torch.manual_seed(0)
     random.seed(0)
-    samples = list(enumerate(op.sample_inputs_func(op, "cpu", dtype, _is_differentiable(op, dtype))))
+    samples = list(enumerate(op.sample_inputs_func(op, device, dtype, _is_differentiable(op, dtype, device))))
     random.Random(f"{op.full_name} {dtype}").shuffle(samples)
     return samples
 

@@ -41,7 +41,7 @@ def check(case, by_type_alone=False):
 
 
 def observe(function, tensors, in_float64=False):
-    """The outputs, the inputs afterwards, their gradients and the generator's state, by name."""
+    """The outputs, the inputs afterwards, their gradients and the generators' states, by name."""
     inputs = [_copy(tensor, in_float64) for tensor in tensors]
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
@@ -53,7 +53,8 @@ def observe(function, tensors, in_float64=False):
             gradients = torch.autograd.grad(roots, [*leaves.values()], [*map(_tangent, roots)], allow_unused=True)
             seen |= zip(leaves, gradients, strict=True)
     seen |= {f"input {position}": tensor for position, tensor in enumerate(inputs)}
-    return seen | {"generator": torch.get_rng_state()}
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return seen | {"generator": torch.cat(states)}
 
 
 def _copy(tensor, in_float64):
@@ -70,12 +71,12 @@ def _tangent(output):
     if output.layout != torch.strided:
         return output.detach()
     generator = torch.Generator().manual_seed(output.numel())
-    return (torch.randint(-64, 64, output.shape, generator=generator) / 32 + 1 / 64).to(output.dtype)
+    return (torch.randint(-64, 64, output.shape, generator=generator) / 32 + 1 / 64).to(output.device, output.dtype)
 
 
 def _type(item):
     if isinstance(item, torch.Tensor):
-        return item.shape, item.dtype, item.layout, item.requires_grad
+        return item.shape, item.dtype, item.device, item.layout, item.requires_grad
     return repr(item)
 
 

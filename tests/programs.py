@@ -33,8 +33,8 @@ class Program:
 
         def sample(shape, own_dtype, requires_grad):
             # Eighths, so that sums and products are exact and ties are common.
-            numbers = torch.randint(-16, 17, shape, generator=generator) / 8
-            leaves.append(numbers.to(dtype or own_dtype).requires_grad_(requires_grad))
+            numbers = torch.randint(-16, 17, shape, generator=generator, device="cpu") / 8
+            leaves.append(numbers.to(torch.get_default_device(), dtype or own_dtype).requires_grad_(requires_grad))
             return leaves[-1]
 
         scope = SCOPE | {"sample": sample, "n": self.sizes}

@@ -529,11 +529,11 @@ def full_precision_island_in_autocast(wrap):
     """A matmul that opts out of autocast also gets full precision gradients."""
 
     def f(x, w):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             return x @ w
 
     x, w = torch.randn(4, 8), torch.randn(8, 3, requires_grad=True)
-    with torch.autocast("cpu", dtype=torch.bfloat16):
+    with torch.autocast(x.device.type, dtype=torch.bfloat16):
         y = wrap(f)(x, w)
     y.square().sum().backward()
     return {"y": y, "grad": w.grad}
@@ -635,7 +635,7 @@ def wrapper_subclass_with_plain_tangent(wrap):
 
     class Boxed(torch.Tensor):
         def __new__(cls, t):
-            return cls._make_wrapper_subclass(cls, t.shape, strides=t.stride(), dtype=t.dtype)
+            return cls._make_wrapper_subclass(cls, t.shape, strides=t.stride(), dtype=t.dtype, device=t.device)
 
         def __init__(self, t):
             self.inner = t

@@ -153,7 +153,7 @@ def test_autocast_on_some_calls(wrap):
     net, x, seen = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(4, 8), []
     function = wrap(net)
     for enabled in (True, False, True):
-        with torch.autocast("cpu", enabled=enabled):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=enabled):
             y = function(x)
         seen.append((y, torch.autograd.grad(y.float().sum(), net[0].weight)))
     return seen

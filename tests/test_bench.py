@@ -1,12 +1,17 @@
 import json
+import os
 import statistics
+import subprocess
 import sys
 
 import bench
+import gpu_check
 import harness
 import pytest
 import report
+import suites
 import torch
+import turns
 from harness import Harness, Result
 from rich.console import Console
 
@@ -70,3 +75,71 @@ def test_means_leave_out_pinn_and_failures_and_say_so():
     shown = console.export_text()
     assert "(2/7) 4.00" in shown
     assert "foregrad failed on bert: Unsupported: [some] reason" in shown
+
+
+def test_the_gpu_check_runs_each_part_on_the_cpu(tmp_path, capsys):
+    selection = ["--workloads", "mlp", "--precisions", "bfloat16", "--backends", "uncompiled", "foregrad"]
+    selection += ["--tests", "tests/test_numerics.py", "-k", "signed_zeros or samples[gather-float32]", "--jobs=1"]
+    output = tmp_path / "check.json"
+    status = gpu_check.main([*selection, "--device", "cpu", "--rounds", "2", "--kernels", "3", "--json", str(output)])
+
+    document = json.loads(output.read_text())
+    assert (status, document["finished"], capsys.readouterr().out.splitlines()[-1]) == (0, True, "All passed")
+    assert [document[part]["passed"] for part in ("exactness", "opinfo")] == [1, 1]
+    rows = document["bench"]["mlp bfloat16"]
+    assert [*rows] == ["uncompiled", "foregrad", "foregrad-reduce-overhead"]
+    for row in rows.values():
+        assert row["step_ms"] == statistics.median(row["samples_ms"]) > 0 and len(row["top_kernels"]) == 3
+    ours = rows["foregrad"]
+    assert ours["cold_compile_s"] > 0 and ours["start_up_s"] > 0
+    assert 1e-4 < ours["agreement"]["errors"]["gradients"] <= ours["agreement"]["bound"] < 0.1
+    assert document["bandwidth"]["full sum: foregrad"]["least_bytes"] == 4 * 2**18 + 4
+    assert all(row["share_of_copy"] > 0 for row in document["bandwidth"].values())
+
+
+def test_the_gpu_check_fails_without_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert gpu_check.main([]) == 1
+    assert "sees no GPU" in capsys.readouterr().err
+
+
+def test_turns_wait_for_all_compiles_and_outlive_a_crash_and_a_hang(tmp_path, monkeypatch, capsys):
+    (worker := tmp_path / "worker.py").write_text(
+        "import json, pathlib, sys, time\n"
+        "name, path, row = json.loads(sys.argv[1])['workload'], pathlib.Path(sys.argv[2]), {}\n"
+        "def write(stage):\n"
+        "    row[stage] = time.time()\n"
+        "    path.with_suffix('').write_text(json.dumps({'stage': stage, 'rows': {'foregrad': row}}))\n"
+        "    path.with_suffix('').replace(path)\n"
+        "name == 'lstm' and sys.exit('no memory')\n"
+        "time.sleep({'bert': 0.5, 'gpt2': 60}.get(name, 0))\n"
+        "write('compiled'), input(), write('timing'), time.sleep(0.2), write('done')\n"
+    )
+    monkeypatch.setattr(turns, "WORKER", worker)
+    selection = ["--parts", "bench", "--workloads", "mlp", "lstm", "bert", "gpt2", "--precisions", "float32"]
+    output = tmp_path / "check.json"
+    status = gpu_check.main([*selection, "--device=cpu", "--jobs=4", "--compile-limit=4", f"--json={output}"])
+
+    document = json.loads(output.read_text())
+    first, second = (document["bench"][f"{name} float32"]["foregrad"] for name in ("mlp", "bert"))
+    assert second["compiled"] < first["timing"] < first["done"] < second["timing"]
+    shown = capsys.readouterr().out
+    assert status == 1 and "status 1: no memory" in shown and "gpt2 float32: starting: it ran out of time" in shown
+
+
+def test_a_test_that_ruins_the_gpu_context_costs_only_its_worker(tmp_path):
+    (tmp_path / "conftest.py").write_text((suites.ROOT / "tests" / "conftest.py").read_text())
+    (tmp_path / "test_fault.py").write_text(
+        "import pytest, torch\n"
+        "def fail():\n"
+        "    raise RuntimeError('device-side assert triggered')\n"
+        "@pytest.mark.parametrize('position', range(4))\n"
+        "def test_it(position):\n"
+        "    if position == 1:\n"
+        "        torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, fail\n"
+    )
+    command = suites.pytest_command(["test_fault.py"], "cpu", 1, path := tmp_path / "outcomes", None)
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(suites.ROOT / "tests")})
+    summary = suites.summarise(suites.read_outcomes(path), "exactness")
+    assert summary["passed"] == 3
+    assert summary["failures"] == {"test_fault.py::test_it[1]": "RuntimeError: device-side assert triggered"}

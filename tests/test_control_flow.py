@@ -75,7 +75,7 @@ def test_scan(entry):
 
 def test_modes_reach_across_control_flow():
     def function(x, choose):
-        with torch.no_grad(), torch.autocast("cpu"):
+        with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16):
             inside = choose(x.sum() > 0, lambda h: h @ h, lambda h: -(h @ h), (x + 1,)) @ x
         return inside * (x @ x)
 

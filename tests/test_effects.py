@@ -96,6 +96,7 @@ def test_printing(entry, capfd):
     check_scenario(scenario, entry)
 
 
+@pytest.mark.cpu_only
 @as_eager
 def test_a_failed_assertion_stops_what_follows_it(wrap):
     def function(x):
@@ -120,6 +121,7 @@ def queue_class():
     return torch.classes._TorchScriptTesting._TensorQueue
 
 
+@pytest.mark.cpu_only
 def test_torchbind_methods(queue_class):
     def function(queue, x):
         queue.push(x.sin())
@@ -133,6 +135,7 @@ def test_torchbind_methods(queue_class):
     check_scenario(scenario, "dynamo")
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_operators_on_torchbind_objects(queue_class, entry):
     def function(queue, x):
@@ -147,6 +150,7 @@ def test_operators_on_torchbind_objects(queue_class, entry):
     check_scenario(scenario, entry)
 
 
+@pytest.mark.cpu_only
 def test_torchbind_methods_in_a_direct_trace_fall_back(queue_class):
     def scenario(wrap):
         queue = queue_class(torch.zeros(3))

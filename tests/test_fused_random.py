@@ -44,7 +44,7 @@ def test_distribution(draw, distribution):
     with compiled_graphs() as graphs:
         numbers = fused(draw)(torch.empty(COUNT))
     assert steps(graphs[0]) == ["aten.randint.low", "kernel"]
-    assert stats.kstest(numbers, distribution.cdf).pvalue > SIGNIFICANCE
+    assert stats.kstest(numbers.cpu(), distribution.cdf).pvalue > SIGNIFICANCE
 
 
 def test_dropout_keeps_its_share():
@@ -59,7 +59,7 @@ def test_draws_are_independent_between_elements_operators_kernels_and_calls():
     pairs = list(itertools.combinations(samples, 2))
     for a, b in pairs:
         cells = torch.bincount((a * 16).long() * 16 + (b * 16).long(), minlength=256)
-        assert stats.chisquare(cells).pvalue > SIGNIFICANCE / len(pairs)
+        assert stats.chisquare(cells.cpu()).pvalue > SIGNIFICANCE / len(pairs)
 
 
 def test_one_seed_gives_the_same_numbers_at_any_thread_count_and_with_symbolic_sizes():

@@ -66,6 +66,7 @@ def test_operators_outside_the_table_are_called_in_aten():
     assert forward == ["kernel", "aten.cumsum.default", "kernel"]
 
 
+@pytest.mark.cpu_only
 def test_equal_layers_share_their_kernels():
     def layers(x, w):
         for _ in range(6):

@@ -61,6 +61,7 @@ def test_sums_down_long_columns_and_variances_far_from_zero(wrap):
     return wrap(lambda x, y: (x.sum(0), y.var(1), y.std()))(x, torch.randn(3, 5000) + 1e4)
 
 
+@pytest.mark.cpu_only
 @as_eager
 def test_bad_targets_and_divisors_raise_and_leave_the_function_usable(wrap):
     loss, remainder, x = wrap(F.cross_entropy), wrap(lambda a, b: a % b), torch.randn(2, 5)

@@ -52,6 +52,7 @@ def test_a_scheduled_learning_rate_does_not_compile_again(name, foreach):
     assert len(variants) <= 2
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("name", ["momentum", "adamw"])
 def test_a_step_allocates_nothing_as_large_as_a_parameter(name, foreach):

@@ -30,7 +30,8 @@ def for_all(programs, shard, check, examples=EXAMPLES):
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate, Phase.shrink],
+        # Shrinking can take minutes, which a run on a GPU does not have.
+        phases=[Phase.generate] + [Phase.shrink] * (torch.get_default_device().type == "cpu"),
     )
     seed(shard)(run(given(programs)(lambda program: check(program))))()
 
@@ -38,7 +39,8 @@ def for_all(programs, shard, check, examples=EXAMPLES):
 def gradients(tensors, leaves):
     generator = torch.Generator().manual_seed(1)
     tensors = [tensor for tensor in tensors if tensor.grad_fn]
-    tangents = [(torch.randint(-4, 5, tensor.shape, generator=generator) / 4).to(tensor.dtype) for tensor in tensors]
+    draws = [torch.randint(-4, 5, tensor.shape, generator=generator, device="cpu") / 4 for tensor in tensors]
+    tangents = [draw.to(tensor.device, tensor.dtype) for draw, tensor in zip(draws, tensors, strict=True)]
     return torch.autograd.grad(tensors, leaves, tangents, materialize_grads=True) if tensors else ()
 
 

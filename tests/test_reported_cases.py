@@ -6,7 +6,14 @@ import foregrad
 
 FALL_BACK = {"dual_input_keeps_tangent"}
 DIRECT_ONLY = BROKEN_BY_DYNAMO | {"retained_grad_of_returned_intermediate"}  # Dynamo hands over no graph for that one
-RUNS = [(name, entry) for name in CASES for entry in ENTRIES if entry == "direct" or name not in DIRECT_ONLY]
+# On a GPU, eager stops the process at a bad index, and its own variance overflows.
+CPU_ONLY = {"bad_indices_are_rejected", "deviation_at_extreme_scales"}
+RUNS = [
+    pytest.param(name, entry, marks=[pytest.mark.cpu_only] * (name in CPU_ONLY))
+    for name in CASES
+    for entry in ENTRIES
+    if entry == "direct" or name not in DIRECT_ONLY
+]
 
 
 @pytest.mark.parametrize(("name", "entry"), RUNS)

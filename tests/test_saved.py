@@ -45,6 +45,7 @@ def bare_machine(monkeypatch, tmp_path):
     return strip
 
 
+@pytest.mark.cpu_only
 def test_it_trains_in_a_process_with_no_source_and_no_compiler(tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -84,6 +85,7 @@ def test_nothing_is_lowered_or_built_again(bare_machine):
         compare(exercise(compiled.orig_module, 9), exercise(loaded, 9))
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("path", SAMPLES, ids=lambda path: path.name)
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_the_sample_of_each_format_opens_and_trains(path, has_compiler, bare_machine):
@@ -97,6 +99,7 @@ def test_todays_format_has_a_sample():
     assert SAMPLES[-1].name == f"format_{program.archive.VERSION}.fg"
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_another_machine_rebuilds_or_runs_on_aten(has_compiler, bare_machine, monkeypatch):
     compiled = strict(Sample())
@@ -211,7 +214,7 @@ def test_calls_are_checked():
     ]:
         with pytest.raises(foregrad.ForegradError, match=message):
             loaded(batch)
-    with torch.autocast("cpu"), pytest.raises(foregrad.ForegradError, match="autocast"):
+    with torch.autocast(x.device.type), pytest.raises(foregrad.ForegradError, match="autocast"):
         loaded(Batch(x, 1.0))
 
 
@@ -249,6 +252,7 @@ def test_calls_that_a_loaded_program_could_not_tell_apart_are_not_saved():
         reloaded(compiled)
 
 
+@pytest.mark.cpu_only
 def test_a_function_that_ran_eagerly_has_nothing_to_save():
     compiled = foregrad.aot_function(lambda x: x.numpy().sum())
     with pytest.warns(foregrad.FallbackWarning):
