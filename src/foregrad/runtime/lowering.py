@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.trace import Trace
+from foregrad.codegen.channels_last import prefer_channels_last
 from foregrad.codegen.decompose import decompose
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Value, free_values
@@ -35,6 +36,7 @@ def join(trace: Trace, backwards: Mapping[Region, Graph], parent: Parent | None,
     needed = (*trace.forward.outputs, *(v for v in free_values(nodes, gradients) if v not in arriving_later))
     sources = tuple(dict.fromkeys([*given, *free_values(trace.forward.nodes, needed)]))
     forward = decompose(Graph(sources, trace.forward.nodes, needed), repeatable)
+    forward = prefer_channels_last(forward)
     if parent:
         forward = backward_graph(parent.partition, forward, given)
     forward = replace(forward, outputs=trace.forward.outputs)

@@ -14,6 +14,7 @@ from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType
 from foregrad.capture.trace import Trace
 from foregrad.capture.variants import Variants, variants_of
+from foregrad.codegen.channels_last import prefer_channels_last
 from foregrad.codegen.decompose import decompose
 from foregrad.errors import Unsupported
 from foregrad.ir.graph import Graph, Value
@@ -145,7 +146,7 @@ class FusedPlan(Plan):
         with _default_dtype(self.dtype):
             lowered = self._lowered[0][region] if is_likeliest else decompose(backward.graph, self.repeatable)
         graph, saved = with_replay(self.partition(region), lowered, seeds)
-        return finished(backward, self._compiled(graph, {}, key, {"saved": saved}), saved)
+        return finished(backward, self._compiled(prefer_channels_last(graph), {}, key, {"saved": saved}), saved)
 
     def _compiled(self, graph: Graph, updates: Mapping[int, Value], key: str | None, details: Entry) -> Executable:
         try:

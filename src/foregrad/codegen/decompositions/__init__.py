@@ -4,7 +4,8 @@ A rule takes a `Call` and the operator's arguments in schema order, with tensors
 number for each output, or `NotImplemented` to leave this call to ATen.
 """
 
-from foregrad.codegen.decompositions import indexing, layout, losses, norms  # noqa: F401  (importing registers the rules)
+# Importing them registers their rules.
+from foregrad.codegen.decompositions import indexing, layout, losses, norms, products  # noqa: F401
 from foregrad.codegen.decompositions.registry import RULES, Call
 
 __all__ = ["RULES", "Call"]

@@ -7,7 +7,7 @@ from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Number, Term
 from foregrad.ir import prims
 from foregrad.ir.sizes import Undecided, evaluate, kind_of
-from foregrad.ir.types import INT64, TensorType
+from foregrad.ir.types import INT32, INT64, TensorType
 
 
 @decomposes("clone", "_to_copy")
@@ -87,7 +87,7 @@ def slice_backward(call: Call, grad: Term, sizes: Sequence[int], dim: int, start
         return NotImplemented
     if evaluate(length) != len(range(evaluate(sizes[dim]))[evaluate(start) : evaluate(end)]):  # ATen would broadcast
         return NotImplemented
-    return _pad(call, grad, dim, before, sizes[dim] - before - length, 0)
+    return pad(call, grad, dim, before, sizes[dim] - before - length, 0)
 
 
 @decomposes("select_backward")
@@ -96,19 +96,19 @@ def select_backward(call: Call, grad: Term, sizes: Sequence[int], dim: int, inde
     if grad.shape != (*sizes[:dim], *sizes[dim + 1 :]):
         return NotImplemented
     index = index if index >= 0 else index + sizes[dim]
-    return _pad(call, grad.reshape((*sizes[:dim], 1, *sizes[dim + 1 :])), dim, index, sizes[dim] - index - 1, 0)
+    return pad(call, grad.reshape((*sizes[:dim], 1, *sizes[dim + 1 :])), dim, index, sizes[dim] - index - 1, 0)
 
 
 @decomposes("constant_pad_nd")
-def constant_pad(call: Call, x: Term, pad: Sequence[int], number: Number) -> Any:
-    padded = [position for position in range(0, len(pad), 2) if pad[position] or pad[position + 1]]
-    if len(padded) != 1 or min(pad) < 0:
+def constant_pad(call: Call, x: Term, widths: Sequence[int], number: Number) -> Any:
+    padded = [position for position in range(0, len(widths), 2) if widths[position] or widths[position + 1]]
+    if len(padded) != 1 or min(widths) < 0:
         return NotImplemented
     (position,) = padded
-    return _pad(call, x, len(x.shape) - 1 - position // 2, pad[position], pad[position + 1], number)
+    return pad(call, x, len(x.shape) - 1 - position // 2, widths[position], widths[position + 1], number)
 
 
-def _pad(call: Call, x: Term, dim: int, before: int, after: int, number: Number) -> Term:
+def pad(call: Call, x: Term, dim: int, before: int, after: int, number: Number) -> Term:
     def margin(width: int) -> list[Term]:
         return [call.builder.full((*x.shape[:dim], width, *x.shape[dim + 1 :]), number, x.dtype)] if width else []
 
@@ -118,6 +118,13 @@ def _pad(call: Call, x: Term, dim: int, before: int, after: int, number: Number)
 def _join(call: Call, pieces: Sequence[Term], dim: int, result: TensorType) -> Term:
     if len(pieces) == 1:
         return pieces[0]
+    if (
+        call.builder.is_cuda
+        and len(pieces) == 2
+        and pieces[0].shape == pieces[1].shape
+        and dim == len(result.shape) - 1
+    ):
+        return _halves(call, *pieces)
     offsets, position = [], 0
     for piece in pieces:
         offsets.append(position * result.strides[dim])
@@ -125,3 +132,12 @@ def _join(call: Call, pieces: Sequence[Term], dim: int, result: TensorType) -> T
     if sum(piece.type.numel for piece in pieces) != result.numel:
         raise Undecided("whether the pieces tile the result")
     return call.builder.emit(prims.ASSEMBLE, (tuple(piece.value for piece in pieces), tuple(offsets)), result)
+
+
+def _halves(call: Call, first: Term, second: Term) -> Term:
+    """As a choice along a new axis, which fuses with what reads it. Rotary embeddings join and pad in this way."""
+    *leading, half = first.shape
+    is_first = call.builder.iota(2, INT32).reshape((2, 1)) == 0
+    return call.builder.where(
+        is_first, *(x.to(call.result.dtype).reshape((*leading, 1, half)) for x in (first, second))
+    )

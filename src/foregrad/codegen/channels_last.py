@@ -1,0 +1,85 @@
+"""Keeps images channels-last from one convolution on a GPU to the next, as its matrix units want them.
+
+No value changes its type. Instead it gets a channels-last twin, and becomes a copy of that. Later nodes read the twin,
+so most of those copies are dead. They are marked for recomputation, so that the partitioner saves the twins.
+"""
+
+from dataclasses import replace
+
+from foregrad.codegen.targets import CUDA, target_of
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Value, live_nodes
+from foregrad.ir.types import FLOAT64, TensorType, dense_strides
+from foregrad.ir.verify import checked
+
+# With the position of `groups`.
+_CONVOLUTIONS = {"aten.convolution.default": 8, "aten.convolution_backward.default": 9}
+# Their results follow the layout of their operands.
+_RESAMPLERS = frozenset(
+    f"aten.{name}{suffix}.default"
+    for name in ("max_pool2d_with_indices", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d")
+    for suffix in ("", "_backward")
+)
+
+
+def prefer_channels_last(graph: Graph) -> Graph:
+    """`graph` must be decomposed."""
+    if not any(node.op in _CONVOLUTIONS or _is_copy_of_twin(node) for node in graph.nodes):
+        return graph
+    twins = _Twins()
+    for node in graph.nodes:
+        twins.add(node)
+    return checked(replace(graph, nodes=tuple(live_nodes(twins.nodes, graph.outputs))))
+
+
+def _is_image(type: TensorType) -> bool:
+    return len(type.shape) == 4 and type.numel != 0 and target_of(type.device) == CUDA
+
+
+def _channels_last(type: TensorType) -> TensorType:
+    return type._replace(strides=dense_strides(type.shape, (0, 2, 3, 1)))
+
+
+def _is_copy_of_twin(node: Node) -> bool:
+    if node.op != prims.COPY or not node.inputs or not _is_image(type := node.output.type):
+        return False
+    return node.inputs[0].type == _channels_last(type) != type
+
+
+class _Twins:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.twins: dict[Value, Value] = {}
+
+    def add(self, node: Node) -> None:
+        follows = not self.twins.keys().isdisjoint(node.inputs)
+        if _is_copy_of_twin(node):
+            self.twins[node.output] = node.inputs[0]
+            self.nodes.append(node)
+        elif self._leads(node) or (follows and (node.op in _RESAMPLERS or node.op in _CONVOLUTIONS)):
+            self._add_with_twins(node.with_inputs(lambda value: self._converted(value, node)))
+        elif follows and node.op in prims.FUSABLE:
+            node = node.with_inputs(lambda value: self.twins.get(value, value))
+            self._add_with_twins(node)
+        else:
+            self.nodes.append(node)
+
+    def _leads(self, node: Node) -> bool:
+        if node.op not in _CONVOLUTIONS or node.args[_CONVOLUTIONS[node.op]] != 1:
+            return False
+        type = node.args[0].type
+        return _is_image(type) and type.dtype.is_float and type.dtype != FLOAT64
+
+    def _converted(self, value: Value, reader: Node) -> Value:
+        if value in self.twins or not _is_image(value.type) or value.type == _channels_last(value.type):
+            return self.twins.get(value, value)
+        self.nodes.append(Node(prims.COPY, (value,), (Value(_channels_last(value.type)),), reader.origin))
+        return self.nodes[-1].output
+
+    def _add_with_twins(self, node: Node) -> None:
+        images = [value for value in node.results if _is_image(value.type) and value.type != _channels_last(value.type)]
+        made = {value: Value(_channels_last(value.type)) for value in images}
+        self.nodes.append(replace(node, outputs=tuple(value and made.get(value, value) for value in node.outputs)))
+        origin = node.origin._replace(recompute=True)
+        self.nodes += [Node(prims.COPY, (twin,), (value,), origin) for value, twin in made.items()]
+        self.twins |= made

@@ -1,0 +1,15 @@
+"""Generated CUDA source, built by NVRTC and run on the host, gives eager's results."""
+
+import os
+
+import pytest
+from kernel_cases import CASES, check_case
+
+IS_FULL = bool(os.environ.get("FOREGRAD_TEST_FULL"))
+
+
+@pytest.mark.parametrize("dynamic", [False, True][: 1 + IS_FULL])
+@pytest.mark.parametrize("name", CASES)
+def test_kernel(launched, name, dynamic):
+    check_case(name, "cpu", dynamic)
+    assert launched

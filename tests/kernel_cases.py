@@ -1,0 +1,129 @@
+"""Functions that between them need every shape of CUDA kernel. They run under emulation, and on a GPU."""
+
+import torch
+import torch.nn.functional as F
+from oracle import compiled_graphs, steps, strict
+
+f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+def numbers(*shape, dtype=f32, view=lambda x: x):
+    return lambda device: view(torch.randn(shape, device=device).to(dtype)).requires_grad_()
+
+
+def indices(high, *shape, low=0, dtype=torch.int64):
+    return lambda device: torch.randint(low, high, shape, dtype=dtype, device=device)
+
+
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def batch_norm(x, weight, bias):
+    return F.batch_norm(x + 1, None, None, weight, bias, training=True).sin()
+
+
+def spread_far_from_zero(x):
+    return torch.native_batch_norm(x.detach() + 300, None, None, None, None, True, 0.1, 1e-5)[2]
+
+
+def layer_norm(x, weight, bias):
+    return F.layer_norm(x, weight.shape, weight, bias)
+
+
+def rotate_half(x, scale):
+    first, second = x.chunk(2, -1)
+    return x + torch.cat([-second, first], -1) * scale
+
+
+def norm_of(function, *shape, dim=-1, **options):
+    return function, numbers(*shape, **options), numbers(shape[dim]), numbers(shape[dim])
+
+
+CASES = {
+    "one element": (lambda x, y: x * y + 1, numbers(), numbers(1)),
+    "packed": (lambda x, y: x * y.tanh(), numbers(1 << 16), numbers(1 << 16)),
+    "packed with a tail": (lambda x: x.exp() + 1, numbers(40_003)),
+    "bfloat16": (lambda x, y: F.gelu(x + y), numbers(130, 512, dtype=bf16), numbers(512, dtype=bf16)),
+    "float16 and float32": (lambda x, y: (x.float() * y).half(), numbers(40_002, dtype=f16), numbers(40_002)),
+    "float64": (lambda x: x.sigmoid().softmax(1), numbers(100, 402, dtype=f64)),
+    "misaligned input": (lambda x: x.cos() * 2, numbers(40_001, view=lambda x: x[1:])),
+    "odd rows": (lambda x, y: x * y, numbers(45, 1001), numbers(1001)),
+    "odd offset": (lambda x: x[:, 1:513] * x[:, :512], numbers(80, 516)),
+    "every other element": (lambda x: x.sin(), numbers(70, 1000, view=lambda x: x[:, ::2])),
+    "transposed": (lambda x, y: x + y.t(), numbers(200, 260), numbers(260, 200)),
+    "transposed bfloat16": (lambda x: x.t().contiguous() * 2, numbers(264, 136, dtype=bf16)),
+    "three channels": (lambda x: channels_last(x).sin(), numbers(4, 3, 60, 60)),
+    "five axes": (lambda x, y: x.permute(3, 0, 2, 4, 1) * y, numbers(6, 7, 8, 9, 12), numbers(8, 1, 7)),
+    "booleans": (lambda x: (x > 0, (x > 3).any(1), (x > -3).all(0), x * 2), numbers(128, 400)),
+    "integers": (lambda i: (i * i // 7, i.sum(1), i.amax(0), i.to(torch.int8) + 100), indices(999, 90, 400, low=-999)),
+    "argmax": (lambda x: (x.argmax(1), x.argmin(0), x.argmax(), x * 2), numbers(150, 260)),
+    "rows within a warp": (lambda x: x.softmax(1), numbers(4099, 12)),
+    "rows of a warp": (lambda x: x.log_softmax(1), numbers(301, 128)),
+    "rows of several warps": (lambda x: x.softmax(1), numbers(50, 772)),
+    "odd rows in registers": (lambda x: x.softmax(1), numbers(35, 1003)),
+    "rows beyond registers": (lambda x: x.softmax(1), numbers(3, 30_001)),
+    "split rows": (lambda x: x.log_softmax(1), numbers(2, 70_000)),
+    "columns": (lambda x: x.softmax(0), numbers(130, 300)),
+    "short columns": (lambda x: x.softmax(1), numbers(100, 3, 132)),
+    "split columns": (lambda x: (x.sum(0), x.amax(0)), numbers(1500, 44)),
+    "split odd columns": (lambda x: x.mean(0).exp(), numbers(1100, 251)),
+    "everything": (lambda x: (x.square().mean(), x.max()), numbers(333, 301)),
+    "product": (lambda x: (x / 100 + 1).detach().prod(1) + x[:, 0], numbers(200, 200)),
+    "rows then everything": (lambda x: x.logsumexp(1).mean(), numbers(400, 100)),
+    "variance": (lambda x: x.var(1), numbers(130, 300)),
+    "layer norm": norm_of(layer_norm, 5, 37, 256),
+    "narrow layer norm": norm_of(layer_norm, 1001, 40),
+    "wide odd layer norm": norm_of(layer_norm, 19, 4099),
+    "batch norm": norm_of(batch_norm, 6, 16, 20, 20, dim=1),
+    "split batch norm": norm_of(batch_norm, 9, 2, 61, 61, dim=1),
+    "channels-last batch norm": norm_of(batch_norm, 5, 24, 19, 19, dim=1, view=channels_last),
+    "spread far from zero": (spread_far_from_zero, numbers(9, 2, 61, 61)),
+    "group norm": norm_of(lambda x, *rest: F.group_norm(x, 4, *rest), 4, 16, 24, 24, dim=1),
+    "cross entropy": (lambda x, y: F.cross_entropy(x, y, ignore_index=3), numbers(40, 1001), indices(1001, 40)),
+    "joined": (lambda x, y: torch.cat([x.sin(), y, x], 1), numbers(100, 400), numbers(100, 333)),
+    "rotated": (rotate_half, numbers(8, 70, 64), numbers(70, 64)),
+    "positions": (lambda x: x.triu(3) + torch.arange(400, device=x.device), numbers(100, 400)),
+    "embedding": (lambda w, i: F.embedding(i, w, padding_idx=2).sin(), numbers(50, 256), indices(50, 4, 40)),
+    "embedding and norm": (lambda w, i: F.embedding(i, w).softmax(-1), numbers(50, 255), indices(50, 170)),
+    "index": (lambda x, i: x[:, i] * 2, numbers(60, 90), indices(90, 20, 31, low=-90, dtype=torch.int32)),
+    "index_select": (lambda x, i: x.index_select(1, i), numbers(7, 30, 200), indices(30, 33)),
+    "gather": (lambda x, i: x.sin().gather(1, i) + 1, numbers(130, 50), indices(50, 130, 301)),
+    "expanded scatter": (
+        lambda x, i, y: x.scatter_add(0, i[:, None].expand(-1, 128), y * 2),
+        *(numbers(20, 128), indices(20, 300), numbers(300, 128)),
+    ),
+    "index_add": (
+        lambda x, i, y: (x * 2).index_add_(1, i, y, alpha=3).cos(),
+        *(numbers(40, 9, 100), indices(9, 11), numbers(40, 11, 100)),
+    ),
+}
+
+
+def results_and_gradients(function, inputs):
+    results = function(*inputs)
+    results = list(results) if isinstance(results, tuple) else [results]
+    roots = [result for result in results if result.requires_grad]
+    tangents = [torch.arange(root.numel(), device=root.device).remainder(7).sub(2).view(root.shape) for root in roots]
+    tangents = [tangent.to(root.dtype) for tangent, root in zip(tangents, roots, strict=True)]
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    return [*results, *(torch.autograd.grad(roots, leaves, tangents) if roots else ())]
+
+
+def check_against_eager(function, inputs, compiled):
+    """Sums are taken in another order, so the bound follows eager's own error and the largest element."""
+    wide = [x.detach().double().requires_grad_() if x.is_floating_point() else x for x in inputs]
+    runs = ((function, inputs), (compiled, inputs), (function, wide))
+    for want, got, truth in zip(*(results_and_gradients(*run) for run in runs), strict=True):
+        bound = 0
+        if want.is_floating_point():
+            steps = 1 if want.itemsize == 2 else 16
+            bound = 4 * (want - truth).abs().max() + steps * torch.finfo(want.dtype).eps * truth.abs().max()
+        torch.testing.assert_close(got, want, rtol=0, atol=float(bound.detach()) if bound else 0)
+
+
+def check_case(name, device, dynamic):
+    function, *makers = CASES[name]
+    with compiled_graphs() as graphs:
+        check_against_eager(function, [make(device) for make in makers], strict(function, dynamic=dynamic))
+    assert {step for graph in graphs for step in steps(graph)} == {"kernel"}
