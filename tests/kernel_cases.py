@@ -78,6 +78,7 @@ CASES = {
     "batch norm": norm_of(batch_norm, 6, 16, 20, 20, dim=1),
     "split batch norm": norm_of(batch_norm, 9, 2, 61, 61, dim=1),
     "channels-last batch norm": norm_of(batch_norm, 5, 24, 19, 19, dim=1, view=channels_last),
+    "bfloat16 batch norm": norm_of(batch_norm, 5, 32, 19, 19, dim=1, view=channels_last, dtype=bf16),
     "spread far from zero": (spread_far_from_zero, numbers(9, 2, 61, 61)),
     "group norm": norm_of(lambda x, *rest: F.group_norm(x, 4, *rest), 4, 16, 24, 24, dim=1),
     "cross entropy": (lambda x, y: F.cross_entropy(x, y, ignore_index=3), numbers(40, 1001), indices(1001, 40)),

@@ -10,6 +10,7 @@ import workloads
 from oracle import compiled_graphs, strict
 from programs import at_other_sizes, pointwise_and_reductions, views_and_writes
 
+from foregrad.codegen import repeat
 from foregrad.codegen.cuda import geometry, loops
 
 IS_FULL = bool(os.environ.get("FOREGRAD_TEST_FULL"))
@@ -31,6 +32,7 @@ def sizes(request, monkeypatch):
     if request.param == "as if large":
         monkeypatch.setattr(geometry, "SMALL", 0)
         monkeypatch.setattr(geometry, "ENOUGH_THREADS", 256)
+        monkeypatch.setattr(repeat, "MIN_BYTES", 0)
         monkeypatch.setattr(loops, "BLOCK_ELEMENTS", 512)
 
 

@@ -33,12 +33,13 @@ def traffic_of(nest: Nest) -> list[Access]:
     return traffic + [member.result for member in nest.members if member.result.buffer not in consumed]
 
 
-def vector_axis(nest: Nest) -> int:
+def vector_axis(nest: Nest, store_weight: float = 1) -> int:
     """The axis along which most memory is contiguous and fewest lanes go unused."""
     if len(nest.sizes) == 1:
         return 0
     traffic = traffic_of(nest)
-    shares = [nest.likely_size(access.axes) / nest.likely_size(nest.axes) for access in traffic]
+    results, whole = {member.result for member in nest.members}, nest.likely_size(nest.axes)
+    shares = [nest.likely_size(access.axes) / whole * (store_weight if access in results else 1) for access in traffic]
 
     def cost(axis: int) -> float:
         size = nest.likely_size(1 << axis)

@@ -12,6 +12,7 @@ from foregrad.codegen.cpu import render as cpu
 from foregrad.codegen.cuda import render as cuda
 from foregrad.codegen.fuse import Kernel, Schedule, fuse, unfused
 from foregrad.codegen.lifetimes import Lifetimes
+from foregrad.codegen.repeat import repeat_cheap_work
 from foregrad.codegen.simplify import simplify
 from foregrad.codegen.targets import CUDA, target_of
 from foregrad.ir import prims, sizes
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 def fused_step(graph: Graph, updates: Mapping[int, Value]) -> Step:
     """`graph` must be decomposed. An output whose position is in `updates` may be stored straight into that input."""
-    return _Writer(fuse(simplify(graph)), updates).step()
+    return _Writer(repeat_cheap_work(fuse(simplify(graph))), updates).step()
 
 
 def aten_step(graph: Graph) -> Step:

@@ -16,12 +16,13 @@ BLOCK_ELEMENTS = 1 << 15  # one block walks this many in about the time that a s
 COLUMNS_PER_BLOCK = 32  # where neighbouring threads take neighbouring rows
 MAX_COLUMNS = 8192  # of accumulators in a block's registers
 MIN_ACCUMULATED_ROWS = 16
+STORE_WEIGHT = 1.5  # scattered loads meet again in the first-level cache, but stores pass through it
 
 
 def choose_loops(nest: Nest) -> Loops | None:
     if not nest.sizes:
         return Loops(0, None, False)
-    vector = vector_axis(nest)
+    vector = vector_axis(nest, STORE_WEIGHT)
     inners = dict.fromkeys(member.reduced for member in nest.members if member.reduced) or [0]
     options = (Loops(inner, vector, _is_split(nest, inner, vector)) for inner in inners)
     return next((loops for loops in options if _works(nest, loops)), None)
