@@ -13,8 +13,10 @@ from foregrad.capture.tracer import active_tracer, tensors_in
 from foregrad.library.table_autograd import Derivatives
 from foregrad.library.table_formula import Formula, blank_like, common_dtype, laid_out
 from foregrad.library.table_loops import Loops
+from foregrad.library.table_steps import Steps
 from foregrad.runtime.tangents import is_dual
 from foregrad.table.schema import Parameter, Schema
+from foregrad.torch_private.keys import are_plain_cuda_keys, is_plain_cuda
 
 Kernels = Mapping[str, Callable[..., Any]]  # by dispatch key
 MAX_USUAL = 8
@@ -56,8 +58,13 @@ class TableOperator:
         """`schema` writes nothing. `own` has the user's kernels, which fill the arguments `outs` if there are any."""
         self.name, self.signature, self.formula, self.entry = name, Signature(schema), formula, formula.entry
         self.own, self.outs = own, outs
-        self.loops, self.derivatives = Loops(formula), Derivatives(formula, self._below_autograd)
-        self.is_looped = bool(self.entry.body) and own.keys().isdisjoint(["CPU", "CompositeExplicitAutograd"])
+        self.loops, self.steps = Loops(formula), Steps(formula)
+        self.derivatives = Derivatives(formula, self._below_autograd)
+        # Whether the body gives the kernel for the CPU, and for a GPU.
+        self.is_looped, self.is_stepped = (
+            bool(self.entry.body) and own.keys().isdisjoint([key, "CompositeExplicitAutograd"])
+            for key in ("CPU", "CUDA")
+        )
         # For calls that give just the leading tensors: a guard, the loop, its defaults, and the default dtype.
         self.usual: list[tuple[Callable[..., bool], Callable[..., Tensor], Sequence[Any], torch.dtype]] = []
         self.leading_tensors = len([*itertools.takewhile(lambda own: str(own.type) == "Tensor", schema.parameters)])
@@ -70,6 +77,8 @@ class TableOperator:
             found["FuncTorchDynamicLayerFrontMode"] = self.derivatives.transparent
         if self.is_looped:
             found["CPU"] = self.loops.run
+        if self.is_stepped:
+            found["CUDA"] = self.steps.run
         if self.outs and not self.entry.body:
             found["Meta"] = self._blanks
         for key in self.own:
@@ -81,6 +90,8 @@ class TableOperator:
         is_recorded = torch_private.any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
         if not (is_dual_call or is_recorded) and self.is_looped and torch_private.are_plain_cpu_keys(keys):
             return self._loop(args, kwargs)  # spares a second trip through the dispatcher
+        if not (is_dual_call or is_recorded) and self.is_stepped and are_plain_cuda_keys(keys):
+            return self._step(args, kwargs)
         values = self.signature.values(args, kwargs)
         if is_dual_call:
             return self.derivatives.transparent(values)
@@ -91,14 +102,25 @@ class TableOperator:
     def _loop(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         values = self.signature.values(args, kwargs)
         result = self.loops.run(values)
-        is_usual = not kwargs and len(args) == self.leading_tensors and not torch_private.any_requires_grad(*args)
-        if is_usual and len(self.usual) < MAX_USUAL and (kernel := self.loops.kernel_for(values)):
-            guard = torch_private.tensor_guard(args, [([None] * own.dim(),) * 2 for own in args])
-            if guard(*args) and not any(known(*args) for known, *_ in self.usual):
-                self.usual.append(
-                    (guard, kernel.fresh, kernel.operands(values)[len(args) :], torch.get_default_dtype())
-                )
+        if self._is_usual(args, kwargs) and (kernel := self.loops.kernel_for(values)):
+            self._remember(args, kernel.fresh, kernel.operands(values)[len(args) :])
         return result
+
+    def _step(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        values = self.signature.values(args, kwargs)
+        result = self.steps.run(values)
+        if self._is_usual(args, kwargs):
+            self._remember(args, lambda *values: self.steps.run(values), values[len(args) :])
+        return result
+
+    def _is_usual(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+        is_plain = not kwargs and len(args) == self.leading_tensors and not torch_private.any_requires_grad(*args)
+        return is_plain and len(self.usual) < MAX_USUAL
+
+    def _remember(self, args: tuple[Any, ...], kernel: Callable[..., Tensor], defaults: Sequence[Any]) -> None:
+        guard = torch_private.tensor_guard(args, [([None] * own.dim(),) * 2 for own in args])
+        if guard(*args) and not any(known(*args) for known, *_ in self.usual):
+            self.usual.append((guard, kernel, defaults, torch.get_default_dtype()))
 
     def shortcut(self, dispatch: Callable[..., Any]) -> Callable[..., Any]:
         """A call like one that the dispatcher has sent straight to a loop skips it, and costs half as much."""
@@ -121,6 +143,8 @@ class TableOperator:
     def _below_autograd(self, values: Sequence[Any]) -> Any:
         if self.is_looped and _are_plain(values):
             return self.loops.run(values)
+        if self.is_stepped and _are_plain_on_gpu(values):
+            return self.steps.run(values)
         with torch_private.without_autograd():
             return self.signature.call(self.op, values)
 
@@ -156,7 +180,7 @@ class TableOperator:
             # The backward needs the old contents.
             old = target.clone()
             values = old, *(old if value is target else value for value in rest)
-        result = self.signature.call(self.op, values)
+        result = self._result_for(values, target)
         if result.shape != target.shape:
             raise RuntimeError(
                 f"{self.name}_: the result's shape {list(result.shape)} is not that of its target, {list(target.shape)}"
@@ -171,19 +195,23 @@ class TableOperator:
                 )
             outs = [kwargs.pop(name) for name in names]
             values = self.signature.values(args, kwargs)
-            if not (len(outs) == 1 and self._loop_into(values, outs[0])):
-                for result, out in zip(tensors_in([self.signature.call(self.op, values)]), outs, strict=True):
-                    self._store(result, out)
-            return tuple(outs) if len(outs) > 1 else outs[0]
+            if len(outs) > 1:
+                pairs = zip(self.signature.call(self.op, values), outs, strict=True)
+                return tuple([self._store(result, out) for result, out in pairs])
+            (out,) = outs
+            return out if self._loop_into(values, out) else self._store(self._result_for(values, out), out)
 
         return kernel
 
+    def _result_for(self, values: Sequence[Any], out: Tensor) -> Tensor:
+        """On a GPU, that may be `out` itself."""
+        if self.is_stepped and _are_plain_on_gpu([out, *values]) and not _is_tracked([out, *values]):
+            return self.steps.run(values, out)
+        return self.signature.call(self.op, values)
+
     def _loop_into(self, values: Sequence[Any], out: Tensor) -> bool:
         tensors = [*tensors_in(values)]
-        is_tracked = torch_private.in_forward_mode() or (
-            torch.is_grad_enabled() and torch_private.any_requires_grad(out, *values)
-        )
-        if is_tracked or not (
+        if _is_tracked([out, *values]) or not (
             self.is_looped and _are_plain([out, *values]) and (kernel := self.loops.kernel_for(values))
         ):
             return False
@@ -196,6 +224,8 @@ class TableOperator:
         return True
 
     def _store(self, result: Tensor, out: Tensor) -> Tensor:
+        if result is out:
+            return out
         if not torch.can_cast(result.dtype, out.dtype) or result.device != out.device:
             problem = f"is {result.dtype} on {result.device}, and can't be cast to {out.dtype} on {out.device}"
             raise RuntimeError(f"{self.name}: its result {problem}")
@@ -212,6 +242,17 @@ def _are_plain(values: Sequence[Any]) -> bool:
     if torch_private.dispatch_mode_count() or torch_private.in_func_transform():
         return False
     return all(torch_private.is_plain_cpu(value) for value in values if isinstance(value, Tensor))
+
+
+def _are_plain_on_gpu(values: Sequence[Any]) -> bool:
+    if torch_private.dispatch_mode_count() or torch_private.in_func_transform():
+        return False
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return bool(tensors) and all(map(is_plain_cuda, tensors))
+
+
+def _is_tracked(values: Sequence[Any]) -> bool:
+    return torch_private.in_forward_mode() or (torch.is_grad_enabled() and torch_private.any_requires_grad(*values))
 
 
 def check_devices(name: str, values: Sequence[Any]) -> None:

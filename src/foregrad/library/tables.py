@@ -67,8 +67,9 @@ def load(path: Path, namespace: str, kernels: Callable[[str], Any]) -> None:
             for dispatch_key, kernel in definition.kernels.items():
                 library.impl(op, kernel, dispatch_key)
         _add_method(definition, key)
-    for operator in (own.operator for own in definitions if own.operator and own.operator.is_looped):
-        if sum(own.operator is not None and own.operator.name == operator.name for own in definitions) == 1:
+    operators = [own.operator for own in definitions if own.operator]
+    for operator in operators:
+        if (operator.is_looped or operator.is_stepped) and sum(own.name == operator.name for own in operators) == 1:
             torch_private.intercept_calls(operator.op.overloadpacket, operator.shortcut)
 
 
