@@ -452,15 +452,20 @@ def test_a_built_source_needs_no_second_build(namespace, monkeypatch):
 
 def test_cpp_with_torch_library():
     source = """
+        #include <Python.h>
         #include <ATen/ops/add.h>
         #include <torch/library.h>
         at::Tensor twice(const at::Tensor &x) { return at::add(x, x); }
         TORCH_LIBRARY(cpp_tests, m) { m.def("twice(Tensor x) -> Tensor"); }
         TORCH_LIBRARY_IMPL(cpp_tests, CPU, m) { m.impl("twice", twice); }
+        PyModuleDef module = {PyModuleDef_HEAD_INIT, "cpp_tests", "its own text"};
+        PyMODINIT_FUNC PyInit_cpp_tests() { return PyModule_Create(&module); }
     """
     load_inline(scaling(3, "twice(Tensor x) -> Tensor"), namespace="cpp_tests")
     for _ in range(2):  # torch itself aborts on a second TORCH_LIBRARY for one namespace
         assert load_inline(source, namespace="cpp_tests").twice(torch.ones(1)) == 2
+    assert load_inline(source, name="cpp_tests", is_python_module=False).twice(torch.ones(1)) == 2
+    assert load_inline(source, name="cpp_tests").__doc__ == "its own text"
     assert load_inline(scaling(3, "twice(Tensor x) -> Tensor"), namespace="cpp_tests").twice(torch.ones(1)) == 3
 
 

@@ -1,4 +1,4 @@
-"""Custom operators: from a table, from C, or from Python. docs/operators.md is the place to start."""
+"""Custom operators: from a table, from C or CUDA, or from Python. docs/operators.md is the place to start."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,6 @@ from foregrad.library.sources import load_inline
 __all__ = ["Library", "check", "load", "load_inline", "stubs"]
 
 _Path = str | os.PathLike[str]
-_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
 
 
 def load(
@@ -26,7 +25,7 @@ def load(
     kernels: Mapping[str, Callable[..., Any]] | ModuleType | None = None,
     **build_options: Any,
 ) -> Any:
-    """Registers the operators of YAML tables and of C or C++ sources, and gives `torch.ops.<namespace>`.
+    """Registers the operators of YAML tables and of C, C++ or CUDA sources, and gives `torch.ops.<namespace>`.
 
     A table's `dispatch` names functions in `kernels`, or operators in the sources beside it, which are then its kernels
     and no operators of the namespace. Loading a file again replaces its operators.
@@ -34,11 +33,11 @@ def load(
     files = [Path(paths)] if isinstance(paths, str | os.PathLike) else [*map(Path, paths)]
     if not files:
         raise ValueError("load needs at least one file.")
-    native = [path for path in files if path.suffix.lower() in _SOURCE_SUFFIXES]
+    native = [path for path in files if path.suffix.lower() in sources.SUFFIXES]
     if len(native) == len(files):
         return sources.load_sources(native, namespace=namespace, **build_options)
     if build_options and not native:
-        raise TypeError(f"load takes {', '.join(build_options)} only with C or C++ sources.")
+        raise TypeError(f"load takes {', '.join(build_options)} only with C, C++ or CUDA sources.")
     built = sources.load_sources(native, namespace=f"{namespace}_kernels", **build_options) if native else None
 
     def find(name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from foregrad import torch_private
 from foregrad.errors import ForegradError, Unsupported
+from foregrad.library.launches import Launcher
 from foregrad.native import threads, units
 
 MAX_ARGUMENTS, MAX_RESULTS = 32, 8
@@ -25,9 +26,10 @@ class _Operator(ctypes.Structure):
     """`fg_operator` in native/c/operators/interface.h."""
 
     _fields_ = (
-        *(("schema", c_char_p), ("meta", c_void_p), ("kernel", c_void_p), ("loops", c_void_p)),
-        *(("derivatives", c_char_p), ("file", c_char_p), ("line", c_int), ("boxed", c_void_p), ("next", c_void_p)),
-        *(("run", c_void_p), ("name", c_char_p), ("kinds", c_char_p)),
+        *(("schema", c_char_p), ("meta", c_void_p), ("kernel", c_void_p), ("cuda", c_void_p), ("loops", c_void_p)),
+        *(("pointwise", c_int), ("derivatives", c_char_p), ("file", c_char_p), ("line", c_int)),
+        *(("boxed", c_void_p), ("boxed_cuda", c_void_p), ("next", c_void_p)),
+        *(("run", c_void_p), ("launch", c_void_p), ("name", c_char_p), ("kinds", c_char_p)),
         *(("result_count", c_int), ("returns_results", c_int), ("homes", c_int * MAX_RESULTS)),
     )
 
@@ -35,12 +37,12 @@ class _Operator(ctypes.Structure):
 class Kernel:
     """One FG_OPERATOR, checked and ready to be registered. It must outlive its registration."""
 
-    def __init__(self, address: int) -> None:
+    def __init__(self, address: int, launcher: Launcher) -> None:
         self._op = op = _Operator.from_address(address)
         self.file, self.line = op.file.decode(errors="replace"), op.line
         self.place = f"{self.file}:{self.line}"
         self.text, self.derivatives = ((text or b"").decode(errors="replace") for text in (op.schema, op.derivatives))
-        self.is_pointwise = bool(op.loops) and not op.meta
+        self.is_pointwise, self._launcher = bool(op.loops or op.pointwise) and not op.meta, launcher
         self._libraries: list[c_void_p] = []
         try:
             self.schema: Any = torch_private.parse_native_schema(self.text)
@@ -49,30 +51,36 @@ class Kernel:
         self.name = ".".join(filter(None, (self.schema.name, self.schema.overload_name)))
         if "::" in self.name:
             raise self.error("the schema names a namespace. Leave it out: it is given when the source is loaded.")
-        if bool(op.kernel) == bool(op.loops):
-            raise self.error("an operator needs either `.kernel` or `.loops`.")
+        if (op.kernel and op.loops) or not (op.kernel or op.loops or op.cuda):
+            raise self.error("an operator needs either `.kernel` or `.loops`, unless it has only `.cuda`.")
+        if op.pointwise and op.meta:
+            raise self.error("`.pointwise` takes the place of `.meta`. Leave it out, and call fg_broadcast there.")
         kinds = "".join(map(self._kind, self.schema.arguments))
         if len(kinds) > MAX_ARGUMENTS or not {*kinds} & {*"TUO"}:
             raise self.error(f"an operator takes at most {MAX_ARGUMENTS} arguments, and at least one `Tensor`.")
         self.written = [index for index, kind in enumerate(kinds) if kind in "UO"]
         self.homes = [self._home(result) for result in self.schema.returns] or self.written
-        if len(self.homes) > MAX_RESULTS or (op.loops and len(self.homes) != 1):
-            raise self.error(f"an operator has at most {MAX_RESULTS} results, and one with `.loops` has one.")
-        if -1 in self.homes and not (op.meta or op.loops):
-            raise self.error("an operator that returns new tensors needs `.meta`, to declare them with fg_result.")
+        if len(self.homes) > MAX_RESULTS or ((op.loops or op.pointwise) and len(self.homes) != 1):
+            raise self.error(f"an operator has at most {MAX_RESULTS} results, and a pointwise one has one.")
+        if -1 in self.homes and not (op.meta or self.is_pointwise):
+            raise self.error(
+                "an operator that returns new tensors needs `.meta`, to declare them with fg_result, or `.pointwise`."
+            )
         op.name, op.kinds = self.name.encode(), kinds.encode()
         op.result_count, op.returns_results = len(self.homes), bool(self.schema.returns)
         op.homes[: len(self.homes)] = self.homes
-        op.run = ctypes.cast(_runtime[0].fg_run, c_void_p)
+        op.run, op.launch = ctypes.cast(_runtime[0].fg_run, c_void_p), ctypes.cast(launcher.callback, c_void_p)
 
     def error(self, problem: str) -> ForegradError:
         return ForegradError(f"{self.place}: {problem}\n    {self.text}")
 
     def register(self, namespace: str) -> None:
         self._op.name = f"{namespace}::{self.name}".encode()
-        library = self._library(namespace, "CPU")
-        if _torch_cpu().aoti_torch_library_impl(library, self.name.encode(), c_void_p(self._op.boxed)):
-            raise self.error("torch refused the kernel.")
+        # Every operator has the CPU's entry point, since its meta function is run through that.
+        entries = {"CPU": self._op.boxed} | ({"CUDA": self._op.boxed_cuda} if self._op.cuda else {})
+        for key, entry in entries.items():
+            if _torch_cpu().aoti_torch_library_impl(self._library(namespace, key), self.name.encode(), c_void_p(entry)):
+                raise self.error("torch refused the kernel.")
 
     def forbid_derivatives(self, namespace: str) -> None:
         _runtime[0].fg_forbid_derivatives(self._library(namespace, "Autograd"), self.name.encode())
@@ -115,19 +123,20 @@ class Kernel:
         raise self.error("a result with an alias annotation must be an argument that is written, as in `Tensor(a!)`.")
 
 
-def build(wanted: Sequence[units.Unit]) -> list[bytes]:
+def build(wanted: Sequence[units.Unit], verbose: bool = False) -> list[bytes]:
     """The runtime is built beside the first units that need it."""
     if _runtime or all(unit.is_cpp for unit in wanted):
-        return units.binaries(wanted)
-    runtime, *built = units.binaries([RUNTIME, *wanted])
+        return units.binaries(wanted, verbose=verbose)
+    runtime, *built = units.binaries([RUNTIME, *wanted], verbose=verbose)
     units.supply(units.portable_name(RUNTIME), runtime)
     return built
 
 
-def kernels_in(binary: bytes) -> list[Kernel]:
+def kernels_in(binary: bytes, unit: units.Unit | None = None) -> list[Kernel]:
+    """`unit` has the CUDA kernels, if the library launches any."""
     if not _runtime:
         _runtime.append(_start_runtime())
-    library = units.load(binary)
+    library, launcher = units.load(binary), Launcher(binary, unit)
 
     def addresses() -> Iterator[int]:
         address = hasattr(library, "fg_operators") and c_void_p.in_dll(library, "fg_operators").value
@@ -135,7 +144,7 @@ def kernels_in(binary: bytes) -> list[Kernel]:
             yield address
             address = _Operator.from_address(address).next
 
-    return [Kernel(address) for address in reversed([*addresses()])]
+    return [Kernel(address, launcher) for address in reversed([*addresses()])]
 
 
 def _start_runtime() -> ctypes.CDLL:

@@ -2,9 +2,13 @@
 
 import contextlib
 import ctypes
+import importlib.machinery
+import importlib.util
+import itertools
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from types import ModuleType
 
 import torch
 
@@ -49,37 +53,51 @@ class _COperator:
             self.withdraw = undo.pop_all().close
 
 
-class _CppLibrary:
+class CppLibrary:
     """See native/c/operators/deferred.hpp. Its operators' names are known only once it has been registered."""
 
-    def __init__(self, binary: bytes, namespace: str, origin: object) -> None:
-        self.library, self.namespace, self.origin = units.load(binary), namespace, origin
-        self.library.fg_register.restype = ctypes.c_char_p
+    def __init__(self, binary: bytes, origin: object) -> None:
+        self.library, self.origin = units.load(binary), origin
+        self.library.fg_register.restype = self.library.fg_namespace.restype = ctypes.c_char_p
+        found = itertools.takewhile(bool, map(self.library.fg_namespace, itertools.count()))
+        self.namespaces = [name.decode() for name in dict.fromkeys(found)]  # those that it defines operators in
         self.names: set[str] = set()
 
+    def module(self, name: str) -> ModuleType | None:
+        """Its PYBIND11_MODULE. The file is gone, but the dynamic linker still knows the library by that path."""
+        if not hasattr(self.library, f"PyInit_{name}"):
+            return None
+        loader = importlib.machinery.ExtensionFileLoader(name, self.library._name)
+        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=loader.path))
+        loader.exec_module(module)
+        return module
+
+    def _defined(self) -> set[str]:
+        return {name for namespace in self.namespaces for name in torch_private.defined_operators(namespace)}
+
     def register(self) -> None:
-        before = torch_private.defined_operators(self.namespace)
-        if reason := self.library.fg_register(self.namespace.encode()):
+        before = self._defined()
+        if reason := self.library.fg_register():
             raise ForegradError(f"The C++ operators cannot be registered: {reason.decode(errors='replace')}")
-        self.names = torch_private.defined_operators(self.namespace) - before
+        self.names = self._defined() - before
 
     def withdraw(self) -> None:
         self.library.fg_withdraw()
 
 
-_Entry = _COperator | _CppLibrary
+_Entry = _COperator | CppLibrary
 _entries: dict[str, list[_Entry]] = defaultdict(list)
 _retired: list[_Entry] = []  # another thread may still be running one
 _anchors: dict[str, torch.library.Library] = {}
 _lock = threading.Lock()
 
 
-def register(namespace: str, origin: object, *, c: bytes | None, cpp: bytes | None) -> None:
+def register(namespace: str, origin: object, *, c: tuple[units.Unit, bytes] | None, cpp: CppLibrary | None) -> None:
     """`origin` tells which files the libraries came from, or is None."""
     with _lock:
-        new = checked_operators(c, namespace, origin, may_be_empty=bool(cpp)) if c else []
+        new = checked_operators(*c, namespace, origin, may_be_empty=bool(cpp)) if c else []
         if cpp:
-            new.append(_CppLibrary(cpp, namespace, origin))
+            new.append(cpp)
             _rehearse(new[-1], _entries[namespace])
         old = [e for e in _entries[namespace] if (origin and e.origin == origin) or _packets([e]) & _packets(new)]
         _swap(old, new)
@@ -90,9 +108,11 @@ def register(namespace: str, origin: object, *, c: bytes | None, cpp: bytes | No
                 torch_private.call_directly(namespace, entry.kernel.schema.name)
 
 
-def checked_operators(binary: bytes, namespace: str, origin: object, may_be_empty: bool = False) -> list[_Entry]:
+def checked_operators(
+    unit: units.Unit, binary: bytes, namespace: str, origin: object, may_be_empty: bool = False
+) -> list[_Entry]:
     """Those of a C library, not yet registered."""
-    if not (kernels := boxed.kernels_in(binary)) and not may_be_empty:
+    if not (kernels := boxed.kernels_in(binary, unit)) and not may_be_empty:
         raise ForegradError("The source defines no operator. Use FG_OPERATOR, or TORCH_LIBRARY in C++.")
     counts = Counter(kernel.name for kernel in kernels)
     if twice := [kernel for kernel in kernels if counts[kernel.name] > 1]:

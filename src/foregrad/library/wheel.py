@@ -52,14 +52,14 @@ def build(paths: Sequence[Path], namespace: str, name: str, version: str, folder
     own_namespace = f"{namespace}_kernels" if table_paths else namespace
     native = sources.units_of([path for path in paths if path not in table_paths], own_namespace)
     files = {os.path.abspath(path): path.read_bytes() for path in table_paths}
-    files |= {path: text for unit in native for path, text in (*unit.sources, *unit.headers)}
+    files |= {path: text for unit in native for path, text in unit.files}
     root = os.path.commonpath([*map(os.path.dirname, files)])
 
     # Sources are moved so that the binaries hold no path of this machine.
     moved = [unit.moved(root, f"/{package}/files") for unit in native]
     for unit, binary in zip(moved, boxed.build(moved), strict=True):
         if not unit.is_cpp:
-            native_registry.checked_operators(binary, own_namespace, origin=None, may_be_empty=len(moved) > 1)
+            native_registry.checked_operators(unit, binary, own_namespace, origin=None, may_be_empty=len(moved) > 1)
     loops = {loop: None for path in table_paths for loop in tables.loops(path)}
     wanted = [boxed.RUNTIME, *moved, *map(elementwise.unit, loops)]
 

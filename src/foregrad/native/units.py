@@ -1,15 +1,16 @@
-"""Builds libraries of operators. Unlike a fused kernel, one may have several files, headers of its own, or be C++."""
+"""Builds libraries of operators. Unlike a fused kernel, one may have several files and headers, or be C++ and CUDA."""
 
 import concurrent.futures
 import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import torch
 
 from foregrad import torch_private
 from foregrad.errors import CompilerMissing, ForegradError
-from foregrad.native import cache, compiler, disk, library
+from foregrad.native import cache, compiler, disk, library, toolkit
 from foregrad.native.compiler import Target
 from foregrad.native.identity import identity
 
@@ -27,7 +28,8 @@ TORCH_FOLDER = Path(torch.__file__).parent
 # Authors may include the C library's headers, and leave plain loops to the vectoriser. torch's exceptions pass through.
 _ONLY_FOR_KERNELS = ("-nostdinc", "-fno-tree-vectorize")
 _C_FLAGS = (*(flag for flag in compiler.COMPILE_FLAGS if flag not in _ONLY_FOR_KERNELS), "-fexceptions")
-_CPP_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-pipe", "-DTORCH_API_INCLUDE_EXTENSION_H")
+_CPP_FLAGS = ("-std=c++20", "-O2", "-DTORCH_API_INCLUDE_EXTENSION_H")
+_LOCAL_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n\0]+)"', re.MULTILINE)
 
 _offers: dict[str, bytes] = {}
 
@@ -41,22 +43,39 @@ class Unit:
     flags: tuple[str, ...] = ()
     is_cpp: bool = False
     is_vectorised: bool = True  # if not, one binary serves every target
+    kernels: tuple[tuple[str, bytes], ...] = ()  # the CUDA files that its C launches, which NVRTC builds later
+    cuda_flags: tuple[str, ...] = ()
+
+    @property
+    def files(self) -> tuple[tuple[str, bytes], ...]:
+        return *self.sources, *self.headers, *self.kernels
+
+    @property
+    def needs_nvcc(self) -> bool:
+        return any(path.endswith(".cu") for path, _ in self.sources)
 
     def moved(self, old: str, new: str) -> "Unit":
         """With the files that are under the folder `old` under `new`."""
-        sources, headers = (
+        sources, headers, kernels = (
             tuple((os.path.join(new, os.path.relpath(path, old)), text) for path, text in files)
-            for files in (self.sources, self.headers)
+            for files in (self.sources, self.headers, self.kernels)
         )
-        return replace(self, sources=sources, headers=headers)
+        return replace(self, sources=sources, headers=headers, kernels=kernels)
+
+
+def includes(path: str, text: bytes) -> Iterator[tuple[str, str]]:
+    """Each name that a file includes in quotes, with the path that it has if it lies beside that file."""
+    for name in map(os.fsdecode, _LOCAL_INCLUDE.findall(text)):
+        yield name, os.path.normpath(os.path.join(os.path.dirname(path), name))
 
 
 def portable_name(unit: Unit, target: Target | None = None) -> str:
     """As `compiler.portable_name`. The folder that the files are in has no part in it."""
-    unit = unit.moved(os.path.commonpath([os.path.dirname(path) for path, _ in (*unit.sources, *unit.headers)]), "/")
+    unit = unit.moved(os.path.commonpath([os.path.dirname(path) for path, _ in unit.files]), "/")
     target = _target_of(unit, target)
-    system = (sys.platform, platform.machine(), target, torch.__version__ if unit.is_cpp else None)
-    return compiler.digest(unit, compiler.prelude_digest(), _own_digest(), _C_FLAGS, _CPP_FLAGS, system)
+    linked = (torch.__version__, sys.version_info[:2]) if unit.is_cpp else None
+    system = (sys.platform, platform.machine(), target, linked)
+    return compiler.digest(unit, compiler.prelude_digest(), _own_digest(), _C_FLAGS, _CPP_FLAGS, toolkit.FLAGS, system)
 
 
 def supply(name: str, data: bytes) -> None:
@@ -64,12 +83,12 @@ def supply(name: str, data: bytes) -> None:
     _offers[name] = data
 
 
-def binaries(units: Sequence[Unit], target: Target | None = None) -> list[bytes]:
+def binaries(units: Sequence[Unit], target: Target | None = None, verbose: bool = False) -> list[bytes]:
     """Builds side by side those that are neither supplied nor cached, and loads none."""
     if len(units) <= 1:
-        return [_binary(unit, target) for unit in units]
+        return [_binary(unit, target, verbose) for unit in units]
     with concurrent.futures.ThreadPoolExecutor(max(os.cpu_count() or 1, 2), "foregrad-build") as pool:
-        return list(pool.map(_binary, units, [target] * len(units)))
+        return list(pool.map(lambda unit: _binary(unit, target, verbose), units))
 
 
 def load(data: bytes) -> library.Library:
@@ -90,44 +109,70 @@ def _own_digest() -> str:
     return hashlib.sha256(repr(files).encode()).hexdigest()
 
 
-def _binary(unit: Unit, target: Target | None) -> bytes:
+def _binary(unit: Unit, target: Target | None, verbose: bool) -> bytes:
     name = portable_name(unit, target)
     if name in _offers:
         return _offers[name]
+    nvcc = toolkit.find_nvcc() if unit.needs_nvcc else ()
     program = _find_cpp_compiler() if unit.is_cpp else compiler.find_compiler()
+    gpus = toolkit.architecture_flags(unit.cuda_flags) if nvcc else []
     paths = [path for path, _ in unit.sources]  # the binary tells where each operator is defined
-    key = compiler.digest(name, paths, identity(program), platform.libc_ver())
+    key = compiler.digest(name, paths, identity(program), nvcc and toolkit.version(nvcc), gpus, platform.libc_ver())
     if data := cache.get(f"{key}.so"):
+        if verbose:
+            print(f"foregrad: {', '.join(paths)} came from the cache", file=sys.stderr)
         return data
     with disk.building(key):
         if not (data := disk.read(f"{key}.so")):
-            data = _compile(unit, [*program, *_target_of(unit, target).flags])
+            data = _compile(unit, [*program, *_target_of(unit, target).flags], nvcc, gpus, verbose)
             cache.put(f"{key}.so", data)
         return data
 
 
-def _compile(unit: Unit, command: list[str]) -> bytes:
+def _compile(unit: Unit, host: list[str], nvcc: Sequence[str], gpus: Sequence[str], verbose: bool) -> bytes:
     """Builds from copies, so that the binary is that of the text in its key even if a file is saved meanwhile."""
-    flags, libraries = _cpp_options() if unit.is_cpp else ([*_C_FLAGS, f"-I{compiler.PRELUDE_FOLDER}"], [])
     with compiler.scratch_folder() as scratch:
         root, output = os.path.join(scratch, "root"), Path(scratch, "operators.so")
-        for path, text in (*unit.sources, *unit.headers):
+        for path, text in unit.files:
             Path(root + path).parent.mkdir(parents=True, exist_ok=True)
             Path(root + path).write_bytes(text)
-        command += [*flags, f"-I{FOLDER}", f"-ffile-prefix-map={root}=", *(root + path for path, _ in unit.sources)]
-        command += [*unit.flags, "-o", str(output), *compiler.LINK_FLAGS, *libraries]
-        if (report := compiler.run(command, scratch)) is None:
-            return output.read_bytes()
-    raise ForegradError(f"The operators do not compile.\n{report.replace(root, '').rstrip()}")
+
+        def run(command: list[str]) -> None:
+            if verbose:
+                print(f"foregrad: {shlex.join(command).replace(root, '')}", file=sys.stderr)
+            if (report := compiler.run(command, scratch)) is not None:
+                raise ForegradError(f"The operators do not compile.\n{report.replace(root, '').rstrip()}")
+
+        inputs, mapped = [root + path for path, _ in unit.sources], f"-ffile-prefix-map={root}="
+        if not unit.is_cpp:
+            host, libraries = [*host, *_C_FLAGS, f"-I{compiler.PRELUDE_FOLDER}", f"-I{FOLDER}", mapped], []
+        else:
+            # Without OpenMP, at::parallel_for runs on one thread.
+            openmp = ["-fopenmp"] * (sys.platform == "linux" and torch.backends.openmp.is_available())
+            libraries = [f"-L{TORCH_FOLDER / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"]
+            host = [*host, *_cpp_flags(), f"-I{FOLDER}", "-fPIC", "-pipe", *openmp, mapped]
+        if nvcc:
+            # Each file takes tens of seconds, so they are built side by side.
+            folders, objects = toolkit.include_flags(nvcc), [f"{path}.o" for path in inputs]
+            defines = [flag for flag in unit.flags if flag.startswith(("-D", "-I"))]
+            device = [*nvcc, *_cpp_flags(), *toolkit.FLAGS, *gpus, "-Xcompiler", mapped, *defines, *unit.cuda_flags]
+            commands = [
+                [*(device if path.endswith(".cu") else [*host, *unit.flags]), *folders, "-c", path, "-o", f"{path}.o"]
+                for path in inputs
+            ]
+            with concurrent.futures.ThreadPoolExecutor(max(os.cpu_count() or 1, 2), "foregrad-build") as pool:
+                list(pool.map(run, commands))
+            inputs, libraries = objects, [*libraries, "-ltorch_cuda", "-lc10_cuda", *toolkit.runtime_flags(nvcc)]
+        run([*host, *inputs, *unit.flags, "-o", str(output), *compiler.LINK_FLAGS, *libraries])
+        return output.read_bytes()
 
 
-def _cpp_options() -> tuple[list[str], list[str]]:
+def _cpp_flags() -> list[str]:
+    """Those that both the C++ compiler and nvcc take."""
     folders = (TORCH_FOLDER / "include", TORCH_FOLDER / "include/torch/csrc/api/include", sysconfig.get_path("include"))
     flags = [*_CPP_FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={int(torch_private.uses_cxx11_strings())}"]
-    flags += [*(f"-isystem{folder}" for folder in folders), "-include", str(FOLDER / "deferred.hpp")]
-    # Without OpenMP, at::parallel_for runs on one thread.
-    flags += ["-fopenmp"] * (sys.platform == "linux" and torch.backends.openmp.is_available())
-    return flags, [f"-L{TORCH_FOLDER / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"]
+    flags += [word for folder in folders for word in ("-isystem", str(folder))]
+    return [*flags, "-include", str(FOLDER / "deferred.hpp")]
 
 
 def _find_cpp_compiler() -> tuple[str, ...]:

@@ -645,6 +645,7 @@ def lacks_shape_rule(error: Exception) -> bool:
 # there are two spellings, the first that exists is used.
 NATIVE_FUNCTIONS = (
     *("aoti_torch_is_defined", "aoti_torch_get_dim", "aoti_torch_get_dtype", "aoti_torch_get_device_type"),
+    "aoti_torch_get_device_index",
     *("aoti_torch_get_sizes", "aoti_torch_get_strides", "aoti_torch_is_contiguous"),
     *("torch_get_const_data_ptr", "torch_get_mutable_data_ptr", "aoti_torch_empty_strided"),
     *("aoti_torch_copy_", "aoti_torch_new_tensor_handle", "aoti_torch_delete_tensor_object"),

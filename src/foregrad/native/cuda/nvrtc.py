@@ -13,18 +13,25 @@ from foregrad.native.compiler import digest
 
 PRELUDE_FOLDER = Path(__file__).parent
 KERNEL_OPTIONS = ("--fmad=false",)  # a * b + c rounds twice, as it does across two of eager's kernels
+_FILE = "foregrad-source.cu"  # unlike any name that a user's file has
 
 
 def build(
-    source: str, architecture: int, options: Sequence[str] = KERNEL_OPTIONS, headers: Mapping[str, str] | None = None
+    source: str,
+    architecture: int,
+    options: Sequence[str] = KERNEL_OPTIONS,
+    headers: Mapping[str, str] | None = None,
+    kernels: Sequence[str] = (),
 ) -> Future[bytes]:
-    """`architecture` is 90 for sm_90. The source may include the prelude, and `headers` by their names.
+    """`architecture` is 90 for sm_90. The source may include the prelude, and `headers` by their names. For each of
+    `kernels`, such as `add<float>`, the binary is followed by a zero byte and that kernel's mangled name.
 
     Raises `CompilerMissing` at once if there is no NVRTC. If it fails, the future raises `Unsupported`.
     """
     options = ["--std=c++17", *options, _target(architecture)]
-    key = digest(source, options, headers, _prelude_digest(), version())
-    return builds.start(key, lambda: _cached_or_compiled(key, source, options, {**prelude(), **(headers or {})}))
+    key = digest(source, options, headers, kernels, _prelude_digest(), version())
+    included = {**prelude(), **(headers or {})}
+    return builds.start(key, lambda: _cached_or_compiled(key, source, options, included, kernels))
 
 
 @functools.cache
@@ -66,21 +73,25 @@ def _target(architecture: int) -> str:
     return f"--gpu-architecture={'sm' if nearest == architecture else 'compute'}_{nearest}"
 
 
-def _cached_or_compiled(key: str, source: str, options: Sequence[str], headers: Mapping[str, str]) -> bytes:
+def _cached_or_compiled(
+    key: str, source: str, options: Sequence[str], headers: Mapping[str, str], kernels: Sequence[str]
+) -> bytes:
     name = f"{key}.cubin"
     if binary := cache.get(name):
         return binary
     with disk.building(key):
         if not (binary := disk.read(name)):
             kept = disk.write_source(key, source, "cu")
-            cache.put(name, binary := _compile(source, options, headers, kept))
+            cache.put(name, binary := _compile(source, options, headers, kernels, kept))
         return binary
 
 
-def _compile(source: str, options: Sequence[str], headers: Mapping[str, str], kept: Path | None) -> bytes:
+def _compile(
+    source: str, options: Sequence[str], headers: Mapping[str, str], kernels: Sequence[str], kept: Path | None
+) -> bytes:
     nvrtc = _bindings()
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
-    (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(headers), texts, names))
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), _FILE.encode(), len(headers), texts, names))
 
     def fetch(what: str) -> bytes:
         (size,) = _checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
@@ -88,11 +99,14 @@ def _compile(source: str, options: Sequence[str], headers: Mapping[str, str], ke
         return bytes(buffer)
 
     try:
+        for kernel in kernels:
+            _checked(nvrtc.nvrtcAddNameExpression(program, kernel.encode()))
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status:
             report = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace") or status.name
-            raise Unsupported(f"NVRTC failed on a kernel.\n{report.replace('kernel.cu', str(kept or 'kernel.cu'))}")
-        return fetch("PTX" if "=compute_" in options[-1] else "CUBIN")
+            raise Unsupported(f"NVRTC failed on a kernel.\n{report.replace(_FILE, str(kept or _FILE))}")
+        mangled = (_checked(nvrtc.nvrtcGetLoweredName(program, kernel.encode()))[0] for kernel in kernels)
+        return b"\0".join([fetch("PTX" if "=compute_" in options[-1] else "CUBIN"), *mangled])
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -44,16 +44,22 @@ extern "C" __attribute__((weak)) void fg_withdraw() {
     while (!all.empty()) all.pop_back();
 }
 
+// The namespace of each TORCH_LIBRARY and TORCH_LIBRARY_FRAGMENT in turn, and then null.
+extern "C" __attribute__((weak)) const char *fg_namespace(int position) {
+    for (const auto *note : torch::detail::DeferredLibrary::noted()) {
+        if (note->kind != torch::Library::IMPL && !position--) return note->space;
+    }
+    return nullptr;
+}
+
 // Returns null, or the reason why nothing was registered.
-extern "C" __attribute__((weak)) const char *fg_register(const char *space) {
+extern "C" __attribute__((weak)) const char *fg_register() {
     using torch::Library;
     using torch::detail::DeferredLibrary;
     static std::string reason;
     try {
         for (const auto *note : DeferredLibrary::noted()) {
             bool defines = note->kind != Library::IMPL;
-            TORCH_CHECK(!defines || std::string(space) == note->space, "the source defines operators in the namespace ",
-                        note->space, ", not in ", space, ". Pass that one, or write TORCH_EXTENSION_NAME.");
             auto &library = DeferredLibrary::registered().emplace_back(std::make_unique<Library>(
                 defines ? Library::FRAGMENT : Library::IMPL, note->space, note->key, note->file, note->line));
             note->fill(*library);

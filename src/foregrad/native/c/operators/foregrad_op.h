@@ -7,7 +7,7 @@
 #include "foregrad.h"
 #include "interface.h"
 
-// Defines an operator: its schema, then any of `.meta`, `.kernel`, `.loops` and `.derivatives`.
+// Defines an operator: its schema, then any of `.meta`, `.pointwise`, `.kernel`, `.loops`, `.cuda` and `.derivatives`.
 #define FG_OPERATOR(...) FG_NUMBERED_OPERATOR(__COUNTER__, __VA_ARGS__)
 
 // Makes the call raise, and returns from the function that it is in.
@@ -43,6 +43,43 @@ FG_INLINE void fg_contiguous(fg_call *call, int index) { call->services->contigu
 FG_INLINE void fg_split(const fg_call *call, i64 count, i64 cost, fg_range task) {
     call->services->split(call, count, cost, task);
 }
+
+// For `.cuda` functions.
+
+// FG_LAUNCH("kernel", (blocks, threads), a, b) stands for kernel<<<blocks, threads>>>(a, b) on torch's current stream.
+// The loader finds the kernels' names by the text that this leaves in the binary.
+#define FG_LAUNCH(kernel, grid, ...) \
+    do { \
+        fg_value fg_values[] = {FG_UNROLL(FG_VALUES(__VA_ARGS__))}; \
+        call->services->launch(call, "\1FG_LAUNCH\1" kernel "\1" __FILE__ ":" FG_QUOTED(__LINE__), FG_GRID grid, \
+                               sizeof fg_values / sizeof *fg_values, fg_values); \
+    } while (0)
+
+// Blocks or threads in several dimensions.
+FG_INLINE fg_dim3 fg_dims(i64 x, i64 y, i64 z) { return (fg_dim3){x, y, z}; }
+
+FG_INLINE fg_dim3 fg_same_dims(fg_dim3 dims) { return dims; }
+FG_INLINE fg_dim3 fg_one_dim(i64 x) { return fg_dims(x, 1, 1); }
+#define FG_DIMS(n) _Generic(n, fg_dim3: fg_same_dims, default: fg_one_dim)(n)
+#define FG_GRID(blocks, threads, ...) (fg_grid){FG_DIMS(blocks), FG_DIMS(threads), __VA_ARGS__}
+
+FG_INLINE fg_value fg_of_tensor(fg_tensor t) { return (fg_value){t.handle ? t.dtype : FG_any, .data = t.data}; }
+FG_INLINE fg_value fg_of_pointer(const fg_tensor *tensor) { return fg_of_tensor(*tensor); }
+FG_INLINE fg_value fg_of_number(f64 number) { return (fg_value){FG_NUMBER, .number = number}; }
+FG_INLINE fg_value fg_of_integer(i64 integer) { return (fg_value){FG_INTEGER, .integer = integer}; }
+#define FG_VALUE(x) \
+    _Generic(x, fg_tensor: fg_of_tensor, fg_tensor *: fg_of_pointer, const fg_tensor *: fg_of_pointer, \
+             f32: fg_of_number, f64: fg_of_number, default: fg_of_integer)(x)
+
+// A macro cannot call itself, so each scan of FG_UNROLL's argument takes one more value.
+#define FG_VALUES(x, ...) FG_VALUE(x), __VA_OPT__(FG_NEXT_VALUES FG_PARENTHESES(__VA_ARGS__))
+#define FG_NEXT_VALUES() FG_VALUES
+#define FG_PARENTHESES ()
+#define FG_UNROLL(...) FG_SCAN8(FG_SCAN8(FG_SCAN8(FG_SCAN8(__VA_ARGS__))))
+#define FG_SCAN8(...) FG_SCAN(FG_SCAN(FG_SCAN(FG_SCAN(FG_SCAN(FG_SCAN(FG_SCAN(__VA_ARGS__)))))))
+#define FG_SCAN(...) __VA_ARGS__
+#define FG_QUOTED(number) FG_QUOTE(number)
+#define FG_QUOTE(number) #number
 
 // Loops.
 
@@ -80,16 +117,20 @@ typedef void fg_any;
 // The library's operators, last first. It is weak so that all of the library's files share it.
 __attribute__((weak)) fg_operator *fg_operators;
 
-// The dispatcher gives a kernel no context, so each operator needs an entry point of its own.
+// The dispatcher gives a kernel no context, so each operator needs entry points of its own.
 #define FG_NUMBERED_OPERATOR(number, ...) FG_DEFINE_OPERATOR(number, __VA_ARGS__)
 #define FG_DEFINE_OPERATOR(number, ...) \
     static fg_operator fg_operator_##number; \
     static void fg_boxed_##number(u64 *stack, u64 arguments, u64 returns) { \
-        fg_operator_##number.run(&fg_operator_##number, stack); \
+        fg_operator_##number.run(&fg_operator_##number, stack, 0); \
+    } \
+    static void fg_boxed_cuda_##number(u64 *stack, u64 arguments, u64 returns) { \
+        fg_operator_##number.run(&fg_operator_##number, stack, 1); \
     } \
     __attribute__((constructor)) static void fg_list_##number(void) { \
         fg_operator_##number.next = fg_operators; \
         fg_operators = &fg_operator_##number; \
     } \
     static fg_operator fg_operator_##number = { \
-        .boxed = fg_boxed_##number, .file = __FILE__, .line = __LINE__, .schema = __VA_ARGS__}
+        .boxed = fg_boxed_##number, .boxed_cuda = fg_boxed_cuda_##number, .file = __FILE__, .line = __LINE__, \
+        .schema = __VA_ARGS__}

@@ -24,6 +24,13 @@ typedef union {
     struct { long long *items, length; } list;  // `int[]`
 } fg_argument;
 
+typedef struct { long long x, y, z; } fg_dim3;
+typedef struct { fg_dim3 blocks, threads; long long shared_bytes; } fg_grid;
+
+// An argument of a CUDA kernel. The kind of a tensor is its dtype, and FG_any if it is None.
+enum { FG_INTEGER = FG_any + 1, FG_NUMBER };
+typedef struct { int kind; union { const void *data; long long integer; double number; }; } fg_value;
+
 typedef struct fg_call fg_call;
 typedef void (*fg_loop)(const fg_call *call, long long count, void *out, const void *const *in);
 typedef void (*fg_range)(const fg_call *call, long long begin, long long end);
@@ -34,6 +41,7 @@ typedef struct {
     void (*result)(fg_call *call, int index, fg_dtype dtype, int rank, const long long *sizes);
     void (*contiguous)(fg_call *call, int index);
     void (*split)(const fg_call *call, long long count, long long cost, fg_range task);
+    void (*launch)(fg_call *call, const char *site, fg_grid grid, int count, const fg_value *values);
     void (*fail)(const fg_call *call, const char *format, ...) __attribute__((format(printf, 2, 3)));
 } fg_services;
 
@@ -43,21 +51,27 @@ struct fg_call {
     fg_tensor results[FG_MAX_RESULTS];
 };
 
+typedef void (*fg_boxed)(unsigned long long *stack, unsigned long long arguments, unsigned long long returns);
+
 // `_Operator` in library/boxed.py.
 typedef struct fg_operator {
     const char *schema;
     void (*meta)(fg_call *call);
     void (*kernel)(fg_call *call);
+    void (*cuda)(fg_call *call);
     const fg_loop *loops;  // by dtype
+    int pointwise;
     const char *derivatives;
 
     const char *file;
     int line;
-    void (*boxed)(unsigned long long *stack, unsigned long long arguments, unsigned long long returns);
+    fg_boxed boxed, boxed_cuda;
     struct fg_operator *next;
 
     // The loader fills these in from the schema.
-    void (*run)(const struct fg_operator *op, unsigned long long *stack);
+    void (*run)(const struct fg_operator *op, unsigned long long *stack, int on_gpu);
+    // `Launcher` in library/launches.py. It sets `*problem` to null if all went well.
+    void (*launch)(const char *site, const char *kinds, const long long *words, const char **problem);
     const char *name;
     const char *kinds;  // a letter for each argument
     int result_count, returns_results;

@@ -27,6 +27,7 @@ typedef struct { const i64 *items; u64 length; } cpp_array;
 // In the order of NATIVE_FUNCTIONS in torch_private. A tensor's handle is the address of an at::Tensor.
 typedef struct {
     int (*is_defined)(void *, _Bool *), (*rank)(void *, i64 *), (*dtype)(void *, int *), (*device)(void *, int *);
+    int (*device_index)(void *, int *);
     int (*sizes)(void *, const i64 **), (*strides)(void *, const i64 **), (*is_contiguous)(void *, _Bool *);
     int (*readable_data)(void *, void **), (*writable_data)(void *, void **);
     int (*empty)(i64, const i64 *, const i64 *, int dtype, int device, int index, void **);
@@ -94,7 +95,7 @@ typedef struct {
     fg_call call;
     const fg_operator *op;
     const u64 *stack;
-    int unpacked, device, failed, pointwise, temporaries;
+    int unpacked, on_gpu, device, index, is_computing, failed, pointwise, temporaries;
     fg_dtype computed;
     void *owned[2 * FG_MAX_ARGUMENTS + FG_MAX_RESULTS];
     plan plans[FG_MAX_RESULTS];
@@ -157,6 +158,18 @@ FG_OUTLINE void find_data(state *s, fg_tensor *tensor, int written) {
     REQUIRE(!error && (tensor->data || !tensor->numel), "a tensor has no memory");
 }
 
+// One tensor on a GPU is enough for the dispatcher to choose the CUDA kernel.
+FG_OUTLINE void check_devices(state *s) {
+    for (int i = 0, first = -1, kind, device, index; (kind = s->op->kinds[i]); i++) {
+        void *handle = s->call.args[i].tensor.handle;
+        if (!(kind == INPUT || kind == OPTIONAL || kind == UPDATED || kind == OUT) || !handle) continue;
+        torch.device(handle, &device), torch.device_index(handle, &index);
+        if (first < 0) first = i, s->device = device, s->index = index;
+        REQUIRE(device == s->device && index == s->index,
+                "its tensors must be on one GPU, but arguments %d and %d are on different devices", first, i);
+    }
+}
+
 static void unpack(state *s) {
     for (int i = 0, kind; (kind = s->op->kinds[i]); i++) {
         fg_argument *argument = &s->call.args[i];
@@ -177,6 +190,7 @@ static void unpack(state *s) {
         }
         s->unpacked = i + 1;
     }
+    if (s->on_gpu) check_devices(s);
 }
 
 // Shapes and dtypes.
@@ -223,8 +237,8 @@ static void declare_result(fg_call *call, int index, fg_dtype dtype, int rank, c
 
 static void broadcast(fg_call *call, fg_dtype inputs, fg_dtype result) {
     state *s = (state *)call;
-    REQUIRE(s->op->loops && (unsigned)inputs <= FG_any && (unsigned)result < FG_any,
-            "fg_broadcast needs `.loops` and two dtypes");
+    REQUIRE(s->op->result_count == 1 && (unsigned)inputs <= FG_any && (unsigned)result < FG_any,
+            "fg_broadcast needs two dtypes, and an operator with one result");
     i64 sizes[FG_MAX_RANK];
     int rank = 0, order[FG_MAX_RANK], ordered = 0;
     EACH_INPUT(tensor) while (rank < tensor->rank) sizes[rank++] = 1;
@@ -245,20 +259,43 @@ static void broadcast(fg_call *call, fg_dtype inputs, fg_dtype result) {
 
 // Memory.
 
+static int has_memory(const state *s) { return s->on_gpu || s->device == cpu_code; }  // meta tensors have none
+
 FG_OUTLINE void allocate(state *s, fg_tensor *tensor, const plan *p) {
     void *handle;
-    int error = torch.empty(p->rank, p->sizes, p->strides, dtype_codes[p->dtype], s->device, -1, &handle);
+    int error = torch.empty(p->rank, p->sizes, p->strides, dtype_codes[p->dtype], s->device, s->index, &handle);
     REQUIRE(!error, "out of memory");
     describe(s, tensor, s->owned[s->temporaries++] = handle);
-    if (s->device == cpu_code) find_data(s, tensor, 1);
+    if (has_memory(s)) find_data(s, tensor, 1);
+}
+
+FG_OUTLINE void copy_as_planned(state *s, fg_tensor *tensor, const plan *p) {
+    void *original = tensor->handle;
+    allocate(s, tensor, p);
+    REQUIRE(!torch.copy(tensor->handle, original, 0), "an input could not be copied");
 }
 
 FG_OUTLINE void replace_by_copy(state *s, fg_tensor *tensor, fg_dtype dtype, const int *order) {
     plan p;
-    void *original = tensor->handle;
     lay_out(&p, dtype, tensor->rank, tensor->sizes, order);
-    allocate(s, tensor, &p);
-    REQUIRE(!torch.copy(tensor->handle, original, 0), "an input could not be copied");
+    copy_as_planned(s, tensor, &p);
+}
+
+FG_OUTLINE int has_layout(const fg_tensor *tensor, const plan *p) {
+    int same = has_shape(tensor, p->rank, p->sizes);
+    for (int k = 0; same && k < p->rank; k++) same = p->sizes[k] <= 1 || tensor->strides[k] == p->strides[k];
+    return same;
+}
+
+// Without the strided iterator, a pointwise kernel is given all of its tensors in one layout, which has no gaps.
+static int is_iterated(const state *s) { return s->op->loops && !s->on_gpu; }
+
+FG_OUTLINE void align_inputs(state *s) {
+    plan p = s->plans[0];
+    EACH_INPUT(tensor) {
+        p.dtype = s->computed == FG_any ? tensor->dtype : s->computed;
+        if (tensor->dtype != p.dtype || !has_layout(tensor, &p)) copy_as_planned(s, tensor, &p);
+    }
 }
 
 static int is_contiguous(const fg_tensor *tensor) {
@@ -304,7 +341,7 @@ static int prepare_home(state *s, fg_tensor *home, const plan *p) {
         resize(s, home, p);
     }
     torch.forbid_internal_overlap(home->handle);
-    int direct = home->dtype == p->dtype && (s->pointwise || is_contiguous(home));
+    int direct = home->dtype == p->dtype && (is_iterated(s) || has_layout(home, p));
     EACH_INPUT(tensor) {
         if (s->pointwise) torch.forbid_partial_overlap(home->handle, tensor->handle);
         else direct &= torch.overlap(home->handle, tensor->handle) == NO_OVERLAP;
@@ -353,6 +390,20 @@ FG_OUTLINE void iterate(state *s) {
     run_job((job){s, tensors[0]->numel, 0, &it}, tensors[0]->numel);
 }
 
+// GPUs.
+
+static void launch(fg_call *call, const char *site, fg_grid grid, int count, const fg_value *values) {
+    state *s = (state *)call;
+    REQUIRE(s->on_gpu && s->is_computing, "FG_LAUNCH belongs in the function that is given as `.cuda`");
+    REQUIRE(count <= FG_MAX_ARGUMENTS, "FG_LAUNCH takes at most %d arguments for a kernel", FG_MAX_ARGUMENTS);
+    struct { i64 index; fg_grid grid; i64 values[FG_MAX_ARGUMENTS]; } words = {s->index, grid};
+    char kinds[FG_MAX_ARGUMENTS + 1] = {0};
+    for (int k = 0; k < count; k++) kinds[k] = 'a' + values[k].kind, words.values[k] = values[k].integer;
+    const char *problem = "a kernel's launch was interrupted";
+    s->op->launch(site, kinds, &words.index, &problem);
+    if (problem) torch.check(0, s->op->name, s->op->file, s->op->line, problem);
+}
+
 // The stages.
 
 static void infer(state *s) {
@@ -360,13 +411,16 @@ static void infer(state *s) {
     for (int r = 0; r < op->result_count; r++) s->plans[r].declared = 0;
     if (op->meta) {
         op->meta(&s->call);
-    } else if (op->loops) {
+    } else if (op->loops || op->pointwise) {
         fg_dtype common = promote(&s->call);
         broadcast(&s->call, common, common);
     }
     raise_failure(s);
+    int on_cpu = !s->on_gpu && s->device == cpu_code;
+    REQUIRE(!on_cpu || op->loops || op->kernel, "it has only a CUDA kernel, but its tensors are on the CPU");
     if (!op->loops) return;
     REQUIRE(s->pointwise, "the meta function of an operator with `.loops` must call fg_broadcast");
+    if (op->cuda && !on_cpu) return;
     REQUIRE(op->loops[s->computed], "there is no loop for %s", s->computed < FG_any ? DTYPE_NAMES[s->computed] : "any");
 }
 
@@ -395,8 +449,10 @@ static void compute(state *s, void **finals) {
     for (int r = 0; r < op->result_count; r++) {
         if (!results[r].data) find_data(s, &results[r], 1);
     }
-    if (op->loops) iterate(s);
-    else op->kernel(&s->call);
+    s->is_computing = 1;
+    if (s->pointwise && !is_iterated(s)) align_inputs(s);
+    if (is_iterated(s)) iterate(s);
+    else (s->on_gpu ? op->cuda : op->kernel)(&s->call);
     raise_failure(s);
     for (int r = 0; r < op->result_count; r++) {
         REQUIRE(finals[r] == results[r].handle || !torch.copy(finals[r], results[r].handle, 0), "a copy failed");
@@ -413,18 +469,18 @@ static void *hand_over(state *s, void *handle) {
     return handle;
 }
 
-void fg_run(const fg_operator *op, u64 *stack) {
-    static const fg_services services = {promote, broadcast, declare_result, make_contiguous, split, fail};
+void fg_run(const fg_operator *op, u64 *stack, int on_gpu) {
+    static const fg_services services = {promote, broadcast, declare_result, make_contiguous, split, launch, fail};
     void *finals[FG_MAX_RESULTS];
     int returned = op->returns_results ? op->result_count : 0;
     {
         state s __attribute__((cleanup(release)));
-        s.call.services = &services, s.op = op, s.stack = stack, s.device = cpu_code;
-        s.unpacked = s.failed = s.pointwise = s.temporaries = 0;
+        s.call.services = &services, s.op = op, s.stack = stack, s.on_gpu = on_gpu, s.device = cpu_code, s.index = -1;
+        s.unpacked = s.is_computing = s.failed = s.pointwise = s.temporaries = 0;
         unpack(&s);
         infer(&s);
         provide_results(&s, finals);
-        if (s.device == cpu_code) compute(&s, finals);  // meta tensors stop short of it
+        if (has_memory(&s)) compute(&s, finals);
         for (int r = 0; r < returned; r++) finals[r] = hand_over(&s, finals[r]);
     }
     for (int r = 0; r < returned; r++) stack[r] = (u64)finals[r];
