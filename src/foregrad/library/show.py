@@ -87,6 +87,8 @@ def _fusion(op: Operator) -> str:
         return f"through its parts, where {_source(special.handler_for(facts.packet))} makes one call for each tensor"
     if facts.is_view or facts.changes_metadata:
         return "yes. It is a view, which kernels fold into their addressing"
+    if facts.packet in ("aten.mm", "aten.addmm", "aten.addmm_"):  # their rules only pad the operands
+        return "no. It is called in ATen"
     if facts.pure and (_entry(facts.pure) or str(facts.pure) in RULES):
         form = "out=" if any(own.is_out for own in torch_private.schema_of(op).arguments) else "in-place"
         return f"yes, as the {form} form of {facts.pure.name()}"
