@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture import special, views
+from foregrad.capture import special, streams, views
 from foregrad.capture.decompositions import decomposed
 from foregrad.capture.draws import Draws
 from foregrad.capture.inputs import Edge, Input, make_input, make_wrapper_input, unsupported_kind
@@ -85,12 +85,16 @@ class Tracer(torch_private.DispatchMode):
         self.sources: dict[int, Source | None] = {}  # by the sequence number of an autograd node
         self.is_wanted: Callable[[], bool] = lambda: True
         self.failure: Unsupported | None = None
+        self.streams: list[int] = []  # each GPU's, when the latest recording began
         self.regions: list[Region] = []  # of every order so far
         # Only for FX: the caller's flat arguments, and the values of each result's parts.
         self.for_fx, self.arguments, self.results = for_fx, list[Any](), list[list[Value]]()
 
     @contextlib.contextmanager
     def recording(self, phase: Phase) -> Iterator[list[Node]]:
+        if streams.is_capturing():
+            problem = "must be traced, which cannot be done while a CUDA graph is being captured."
+            raise Unsupported(at_line(self.memory.origin.source, problem, "Run the same step once before the capture."))
         dispatcher = torch_private.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
         assuming = self.symbols.sending(self._assume)
         with (
@@ -98,6 +102,7 @@ class Tracer(torch_private.DispatchMode):
             torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
             torch_private.no_saved_tensor_hooks(),
             self.draws.watching(),
+            streams.watching(self._refuse_streams) as self.streams,
             assuming,
             dispatcher(),
             self,
@@ -127,7 +132,11 @@ class Tracer(torch_private.DispatchMode):
             if self.failure:  # the function caught it
                 raise self.failure
             if not self.draws.undisturbed:
-                raise self.refuse("was followed by seeding or restoring the random number generator.")
+                raise self.refuse("was followed by seeding or restoring a random number generator.")
+
+    def _refuse_streams(self) -> None:
+        if active_tracer() is self:
+            raise self.refuse(streams.PROBLEM, streams.REMEDY)
 
     def _assume(self, condition: Formula) -> None:
         if condition in self.conditions:
@@ -211,6 +220,10 @@ class Tracer(torch_private.DispatchMode):
         facts, kwargs = facts_of(op), kwargs or {}
         if op.namespace == "profiler" or torch_private.in_fake_mode():  # DTensor works out shapes in that mode
             return op(*args, **kwargs)
+        # In a backward it is autograd that switches streams.
+        has_switched = self.streams and self.phase == Phase.FORWARD and self.streams != streams.current_streams()
+        if has_switched or op is torch.ops.aten.record_stream.default:
+            self._refuse_streams()
         if any(map(is_wrapper, types)):
             self.sources.setdefault(torch_private.next_sequence_number() - 1, self.current_source())
             return NotImplemented  # the subclass goes first, and calls operators on its parts

@@ -11,6 +11,7 @@ from torch.nn import Parameter
 
 from foregrad import torch_private
 from foregrad.capture.inputs import unsupported_kind
+from foregrad.capture.streams import is_capturing
 from foregrad.capture.subclasses import with_parts
 from foregrad.capture.symbols import Labels
 from foregrad.capture.tracer import active_tracer
@@ -118,6 +119,8 @@ class Compiled:
             )
         if torch_private.dispatch_mode_count():
             return self._refusal("is called under a TorchDispatchMode, which must see every operator.")
+        if is_capturing():
+            return self._refusal("is first called while a CUDA graph is being captured.", "Call it once before that.")
         if kind := next(filter(None, map(unsupported_kind, tensors)), None):
             return self._refusal(f"is given {kind}, which cannot be compiled.")
         return None

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.capture.draws import save_generators
 from foregrad.capture.subclasses import Shell, shell_of, with_parts
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.trace import Trace
@@ -94,11 +94,11 @@ def _rewinding(compiled: Flat, traced: Trace) -> Flat:
     """A call that is given up must leave its random numbers for the next attempt."""
 
     def rewinding(tensors: list[Tensor]) -> list[Tensor]:
-        state = torch.default_generator.get_state()
+        restore = save_generators()
         try:
             return compiled(tensors)
         except Miss:
-            torch.default_generator.set_state(state)
+            restore()
             raise
 
     may_draw = any(node.ordered and node.results for node in traced.forward.nodes)

@@ -1,0 +1,118 @@
+"""The private names behind streams and CUDA graphs. A CPU build lacks some, so they are looked up when called."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+# Streams
+
+
+@contextlib.contextmanager
+def announcing_stream_calls(announce: Callable[[], None]) -> Iterator[None]:
+    """Calls it, on any thread, before a switch, a wait, an event or a synchronisation. Those reach no mode."""
+
+    def announced(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            announce()
+            return function(*args, **kwargs)
+
+        return call
+
+    # The methods of `torch.Stream` and `torch.Event` cannot be replaced, so asking for such a stream counts too.
+    accelerator = "_accelerator_getStream", "_accelerator_setStream", "_accelerator_synchronizeDevice"
+    places = [(_C, name) for name in ("_cuda_setStream", "_cuda_synchronize", *accelerator)]
+    places += [(torch.cuda.Stream, name) for name in ("query", "record_event", "synchronize", "wait_event")]
+    places += [(torch.cuda.Event, name) for name in ("query", "record", "synchronize", "wait")]
+    with contextlib.ExitStack() as stack:
+        for owner, name in places:
+            if original := getattr(owner, name, None):
+                stack.callback(setattr, owner, name, original)
+                setattr(owner, name, announced(original))
+        yield
+
+
+# Streams in Dynamo's graphs
+
+_DEVICE_MODULES = "torch.cuda", "torch.accelerator"
+
+
+def stream_index(node: Any) -> int | None:
+    """That of the stream whose `with` block the node is in, among the external objects."""
+    return node.meta.get("custom", {}).get("stream")
+
+
+def forget_stream(node: Any) -> None:
+    node.meta.pop("custom", None)
+
+
+def external_object(index: int) -> Any:
+    """Dynamo's own code fills this table just before each call of a graph."""
+    from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+
+    return get_external_object_by_index(index)
+
+
+def fetches_external_object(node: Any) -> bool:
+    return getattr(node.target, "__name__", "") == "get_external_object_by_index"
+
+
+def stream_operator_name(target: Any) -> str:
+    """The name of one of `torch.ops.streams`, which take the indices of external objects."""
+    namespace, _, name = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", "").partition("::")
+    return name if namespace == "streams" else ""
+
+
+def is_device_call(target: Any) -> bool:
+    """Apart from `with torch.cuda.device`, whose only effect shows in the devices of a trace's tensors."""
+    name, is_public = getattr(target, "__name__", ""), getattr(target, "__module__", "") in _DEVICE_MODULES
+    return (is_public or name.startswith(("_cuda_", "_accelerator_"))) and "exchange" not in name.lower()
+
+
+def skip_frame(reason: str) -> Exception:
+    """What a backend raises to have Dynamo leave the function to Python."""
+    from torch._dynamo.exc import SkipFrame
+
+    return SkipFrame(reason)
+
+
+# CUDA graphs
+
+storage_use_count = _C._storage_Use_Count
+# The position of the rate, and that of the seed, which the offset follows.
+SEEDED_BY_FORWARD = {
+    "aten._scaled_dot_product_efficient_attention_backward.default": (9, 7),
+    "aten._efficient_attention_backward.default": (11, 12),
+}
+
+
+def storage_handle(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def kernel_settings() -> tuple[Any, ...]:
+    """The global flags by which ATen's libraries choose their kernels."""
+    return (
+        _C._get_fp32_precision_getter("cuda", "matmul"),
+        _C._get_fp32_precision_getter("cuda", "conv"),
+        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        _C._get_cudnn_deterministic(),
+        _C._get_deterministic_algorithms(),
+    )
+
+
+def forget_cublas_workspaces() -> None:
+    _C._cuda_clearCublasWorkspaces()
+
+
+def close_pool(index: int, pool: Any) -> None:
+    """What a capture that could not be ended may have left undone."""
+    for action in (_C._cuda_endAllocateToPool, _C._cuda_releasePool):
+        with contextlib.suppress(RuntimeError):
+            action(index, pool)
