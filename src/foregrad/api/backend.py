@@ -1,5 +1,6 @@
 """The `torch.compile` backend. Dynamo finds it through the package's entry point."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from foregrad import torch_private
+from foregrad.api import streams
 from foregrad.api.direct import aot_function
 from foregrad.api.segments import compile_in_segments, needs_python
 from foregrad.api.toolchains import Partitioner, toolchain_for
@@ -17,16 +19,22 @@ from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import announcing
 from foregrad.runtime.function import Compiled
-from foregrad.runtime.options import Options, parse_options
+from foregrad.runtime.options import Options, options_for_mode, parse_options
 from foregrad.runtime.request import Toolchain
 from foregrad.runtime.trees import as_tensor
 
 
 def backend(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, **settings: Any
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    **settings: Any,
 ) -> Callable[..., Any]:
-    """The graph is traced when it is first called, with real tensors. `settings` has Dynamo's `mode` and `name`."""
-    return _compile(graph, parse_options(options), Toolchain(), example_inputs)
+    """The graph is traced when it is first called, with real tensors. `settings` has Dynamo's `name`."""
+    chosen = parse_options({**options_for_mode(mode or "default"), **(options or {})})
+    return _compile_whole(graph, chosen, Toolchain(), example_inputs)
 
 
 def aot_module_simplified(
@@ -52,7 +60,7 @@ def aot_module_simplified(
     compiled: Any
     if is_dynamos:
         settings = parse_options(options)
-        compiled = _compile(module, settings, toolchain_for(*tools, keeps, inference_compiler, settings), args)
+        compiled = _compile_whole(module, settings, toolchain_for(*tools, keeps, inference_compiler, settings), args)
     else:
         compiled = aot_function(module, *tools, 0, keeps, inference_compiler, options=options)
     for name in ("zero_grad", "named_parameters", "named_buffers"):
@@ -60,10 +68,19 @@ def aot_module_simplified(
     return compiled
 
 
+def _compile_whole(
+    graph: fx.GraphModule, options: Options, toolchain: Toolchain, examples: Sequence[Any]
+) -> Callable[..., Any]:
+    if streams.occur_in(graph, options.fallback):
+        # A replay would not wait for another stream that still reads its last outputs, as the allocator does.
+        options = dataclasses.replace(options, cuda_graphs=False)
+    return _compile(graph, options, toolchain, examples)
+
+
 def _compile(
     graph: fx.GraphModule, options: Options, toolchain: Toolchain, examples: Sequence[Any] = ()
 ) -> Callable[..., Any]:
-    if any(map(needs_python, graph.graph.nodes)):
+    if any(needs_python(node) or streams.concern(node) for node in graph.graph.nodes):
         return compile_in_segments(graph, functools.partial(_compile, options=options, toolchain=toolchain))
     source = next(filter(None, map(source_of, graph.graph.nodes)), None)
     inputs = _Inputs(graph, examples)

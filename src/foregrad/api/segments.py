@@ -1,4 +1,4 @@
-"""Cuts a graph from Dynamo at the nodes that Python runs better than a trace can: control flow and torchbind calls."""
+"""Cuts a graph from Dynamo where Python does better than a trace can: at control flow, torchbind calls and streams."""
 
 import functools
 import itertools
@@ -10,8 +10,10 @@ import torch
 from torch import fx
 
 from foregrad import torch_private
+from foregrad.api import streams
 from foregrad.capture.control_flow import CONTROL_FLOW
 from foregrad.capture.dynamo import higher_order_name
+from foregrad.torch_private.streams import forget_stream, stream_index
 
 Compiler = Callable[[fx.GraphModule], Callable[..., Any]]
 
@@ -19,7 +21,7 @@ Compiler = Callable[[fx.GraphModule], Callable[..., Any]]
 def needs_python(node: fx.Node) -> bool:
     examples = map(torch_private.example_value, node.all_input_nodes)
     takes_object = node.op != "output" and any(map(torch_private.is_torchbind_object, examples))
-    return takes_object or higher_order_name(node.target) in CONTROL_FLOW
+    return takes_object or streams.acts(node) or higher_order_name(node.target) in CONTROL_FLOW
 
 
 def compile_in_segments(module: fx.GraphModule, compile: Compiler) -> Callable[..., Any]:
@@ -27,14 +29,17 @@ def compile_in_segments(module: fx.GraphModule, compile: Compiler) -> Callable[.
     for node in module.graph.find_nodes(op="placeholder"):
         copies[node] = outer.placeholder(node.name)
     calls = [node for node in module.graph.nodes if node.op.startswith("call")]
-    for stays_outside, group in itertools.groupby(calls, _stays_outside):
+    for (stays_outside, stream), group in itertools.groupby(calls, lambda at: (_stays_outside(at), stream_index(at))):
         if stays_outside:
             for node in group:
                 copies[node] = _copy(node, outer, copies, compile)
             continue
         segment, inputs, outputs = _extract(module, list(group))
-        results = _call(outer, compile(segment), [copies[node] for node in inputs])
+        results = _call(outer, streams.on_stream(stream, compile(segment)), [copies[node] for node in inputs])
         copies |= {node: outer.call_function(operator.getitem, (results, index)) for index, node in enumerate(outputs)}
+    if any(map(streams.concern, calls)):
+        # The user's variables kept memory from being reused while another stream read it. FX would free it at once.
+        _call(outer, lambda *values: None, [*copies.values()])
     _copy(module.graph.output_node(), outer, copies, compile)
     return fx.GraphModule(module, outer).forward
 
@@ -56,15 +61,23 @@ def _copy(node: fx.Node, outer: fx.Graph, copies: dict[fx.Node, Any], compile: C
         return _call(outer, lambda: constant, [])
 
     copy = outer.node_copy(node, argument)
-    copy.target = CONTROL_FLOW.get(higher_order_name(node.target), node.target)
+    if node.op == "output":
+        return copy
+    function = CONTROL_FLOW.get(higher_order_name(node.target)) or streams.meaning_of(node)
+    if function is not node.target or stream_index(node) is not None:
+        copy.op, copy.target = "call_function", _named(streams.on_stream(stream_index(node), function))
     return copy
 
 
 def _call(graph: fx.Graph, function: Callable[..., Any], arguments: list[fx.Node]) -> fx.Node:
+    return graph.call_function(_named(function), tuple(arguments))
+
+
+def _named(function: Callable[..., Any]) -> Callable[..., Any]:
     """FX refers to a function by its name."""
     named: Any = functools.partial(function)
     named.__name__, named.__module__ = "compiled", __name__
-    return graph.call_function(named, tuple(arguments))
+    return named
 
 
 def _extract(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
@@ -78,5 +91,6 @@ def _extract(module: fx.GraphModule, nodes: list[fx.Node]) -> tuple[fx.GraphModu
         copies[source].meta = source.meta
     for node in [*(source for source in read if source.op == "get_attr"), *nodes]:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+        forget_stream(copies[node])
     graph.output(tuple(copies[node] for node in outputs))
     return fx.GraphModule(module, graph), inputs, outputs

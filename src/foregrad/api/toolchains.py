@@ -67,7 +67,8 @@ def toolchain_for(
     compilers = compilers_for(fw_compiler, bw_compiler, partition_fn, inference_compiler, options)
     rules = checked_decompositions(decompositions)
     if not (fw_compiler or bw_compiler or inference_compiler) and compilers.partition in OWN:
-        return Toolchain(lambda captured: FusedPlan(captured.trace, partitioner=OWN[compilers.partition]), rules)
+        own = OWN[compilers.partition]
+        return Toolchain(lambda captured: FusedPlan(captured.trace, partitioner=own, link=captured.link), rules)
 
     def plan(captured: Capture) -> Plan:
         return FxPlan(JointGraph(Signature(captured.trace, captured.results, keeps_mutations), rules), compilers)

@@ -19,10 +19,11 @@ from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType, with_parts
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
-from foregrad.runtime import support
+from foregrad.runtime import streams, support
 from foregrad.runtime.layouts import TangentLayouts, layout_guard
 from foregrad.runtime.lowering import Parent
 from foregrad.runtime.plan import FusedPlan, Plan
+from foregrad.runtime.replay import link_beside_replays
 from foregrad.runtime.step import Executable
 from foregrad.runtime.tangents import Gradients, is_plain, rewrapped, with_plain_tangents
 from foregrad.tensor_types import allocate, type_of
@@ -58,6 +59,7 @@ class RegionRunner:
         self.saved_outputs = [
             position for position, info in enumerate(self.outputs) if info.place and info.place[0] in self.saved
         ]
+        self.anchor_gpu, self.other_gpus = streams.gpus_of(trace.backwards.get(region), self.outputs)
         self.routes: dict[Edge, Route] = {}  # filled in as the call is written
         self.carriers = 0
         self.tangents = TangentLayouts(plan.variants[region])
@@ -132,7 +134,7 @@ class RegionRunner:
         parent = Parent(self.region, self.plan.partition(self.region), edges)
         need_grad = frozenset(edge for edge, tangent in seeds.items() if tangent.requires_grad)
         found = self.plan.variants[self.region].differentiable(types, need_grad, exits)
-        self.plan.nested.append(FusedPlan(found.trace, found.variants, parent))
+        self.plan.nested.append(FusedPlan(found.trace, found.variants, parent, link=link_beside_replays))
         run = self.write_call(self.plan.nested[-1], parent)
         if [*found.tangents.items()] != [*types.items()]:
             run = _rearranging(run, [*types], found.tangents)
@@ -165,16 +167,24 @@ class CompiledFunction(torch.autograd.Function):
         ctx: Any, call: tuple[RegionRunner, list[Tensor], list[Tensor], list[Tensor], Values], *carriers: Tensor
     ) -> Any:
         ctx.runner, outputs, saved, watched, ctx.sizes = call
-        ctx.mail = {}
+        ctx.mail, runner = {}, ctx.runner
         ctx.set_materialize_grads(False)
-        anchor = torch_private.empty_cpu((0,), (1,), torch.float32)
-        ctx.save_for_backward(*saved, *[outputs[position] for position in ctx.runner.saved_outputs], anchor, *watched)
+        if runner.anchor_gpu:
+            anchor = torch.empty(0, dtype=torch.float32, device=runner.anchor_gpu)
+        else:
+            anchor = torch_private.empty_cpu((0,), (1,), torch.float32)
+        if runner.other_gpus:
+            ctx.streams = [*map(torch.cuda.current_stream, runner.other_gpus)]
+        ctx.save_for_backward(*saved, *[outputs[position] for position in runner.saved_outputs], anchor, *watched)
         return *outputs, anchor
 
     @staticmethod
     @torch_private.hidden_from_dynamo
     def backward(ctx: Any, *tangents: Tensor | None) -> Any:
-        return tuple(ctx.runner.backward(ctx, tangents))
+        if not ctx.runner.other_gpus:
+            return tuple(ctx.runner.backward(ctx, tangents))
+        with streams.also_on(ctx.streams):
+            return tuple(ctx.runner.backward(ctx, tangents))
 
 
 attach = torch_private.native_apply(CompiledFunction)

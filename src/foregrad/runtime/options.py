@@ -11,6 +11,24 @@ from foregrad.errors import suggestion
 class Options:
     fallback: bool = True  # run eagerly, with a warning, what cannot be compiled
     random: Literal["eager", "fused"] = "eager"  # eager's own numbers, or others that are drawn inside the kernels
+    cuda_graphs: bool = False  # replay static steps
+
+
+_MODES = {
+    "default": False,
+    "lite": False,
+    "max-autotune-no-cudagraphs": False,
+    "max-autotune": True,
+    "reduce-overhead": True,
+}
+
+
+def options_for_mode(mode: str) -> dict[str, Any]:
+    """`torch.compile`'s modes differ here only in whether they replay."""
+    if mode not in _MODES:
+        hint = suggestion(str(mode), _MODES)
+        raise ValueError(f"foregrad has no mode {mode!r}.{hint} Its modes are: {', '.join(_MODES)}.")
+    return {"cuda_graphs": _MODES[mode]}
 
 
 def parse_options(given: Mapping[str, Any] | None) -> Options:

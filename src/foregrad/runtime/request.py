@@ -12,6 +12,7 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.capture.lifting import Lifting
 from foregrad.capture.numbers import take_back_numbers
+from foregrad.capture.streams import gpu_count
 from foregrad.capture.subclasses import Shell, shell_of, with_parts
 from foregrad.capture.symbols import Labels, Symbols
 from foregrad.capture.trace import Division, Trace, trace
@@ -24,7 +25,9 @@ from foregrad.runtime.executor import interpret
 from foregrad.runtime.guards import Guard
 from foregrad.runtime.options import Options
 from foregrad.runtime.plan import FusedPlan, Plan
+from foregrad.runtime.replay import link_replaying
 from foregrad.runtime.state import State
+from foregrad.runtime.step import Executable, Step
 from foregrad.runtime.wrappers import Deduplicate, Flat, SyntheticBases
 
 MAX_TRACES = 4
@@ -34,7 +37,7 @@ MAX_TRACES = 4
 class Toolchain:
     """What compiles a trace, and what it needs of the trace."""
 
-    plan: "Callable[[Capture], Plan]" = lambda captured: FusedPlan(captured.trace)
+    plan: "Callable[[Capture], Plan]" = lambda captured: FusedPlan(captured.trace, link=captured.link)
     decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     division: Division = Division.FINE
     for_fx: bool = False
@@ -62,6 +65,7 @@ class Capture:
     guard: Guard
     bases: SyntheticBases
     shells: Sequence[Shell | None]  # for each tensor, if any is a wrapper
+    link: Callable[[Step], Executable] = Step.link  # as the options ask
 
     @property
     def is_plain(self) -> bool:
@@ -100,16 +104,18 @@ def _capture(request: Request, state: State, symbols: Symbols) -> Capture:
     if traced.regions and torch.is_inference_mode_enabled():
         raise Unsupported(at_line(request.caller, "turns grad mode on inside inference mode."))
     is_stateful = request.watches_state or state.sources
-    return Capture(traced, results, state if is_stateful else None, guard, bases, shells * any(shells))
+    link = link_replaying if request.options.cuda_graphs else Step.link
+    return Capture(traced, results, state if is_stateful else None, guard, bases, shells * any(shells), link)
 
 
 def _settled_trace(request: Request, state: State, symbols: Symbols) -> tuple[Trace, trees.Tree]:
-    """Traces again while that shows symbols to be needless."""
+    """Traces again while that shows symbols to be needless, or brings up GPUs that were not being watched."""
     attempt = functools.partial(_trace, request, state, symbols, request.tensors, [Deduplicate(request.tensors)])
     for _ in range(MAX_TRACES - 1):
+        gpus = gpu_count()
         try:
             traced = attempt()
-            if not symbols.has_learnt:
+            if not symbols.has_learnt and gpus == gpu_count():
                 return traced
         except Unsupported:
             if not symbols.has_learnt:
