@@ -46,8 +46,10 @@ def a_mesh_as_an_argument(wrap):
 
 
 def functional_collectives(wrap):
+    all_gather = getattr(collectives, "all_gather_single", None) or collectives.all_gather_tensor  # its name in 2.11
+
     def function(x):
-        gathered = collectives.all_gather_single(x * (dist.get_rank() + 1), 0, dist.group.WORLD)
+        gathered = all_gather(x * (dist.get_rank() + 1), 0, dist.group.WORLD)
         return collectives.all_reduce(gathered.exp(), "sum", dist.group.WORLD) + 1
 
     x = leaf(2, 3)

@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 from opinfo_cases import FUSED, OPERATORS, extreme_cases, sample_cases
-from test_opinfo import check_all
+from test_opinfo import FALLS_BACK, check_all
 
 SAMPLES = {torch.float32: 3, torch.bfloat16: 2}
 IN_MODELS = [
@@ -17,7 +17,9 @@ IN_MODELS = [
     *(f"nn.functional.{name}" for name in ("embedding", "rms_norm", "batch_norm", "dropout", "conv2d", "max_pool2d")),
     "nn.functional.scaled_dot_product_attention",
 ]
-OTHERS = random.Random(0).sample(sorted(OPERATORS.keys() - FUSED.keys() - {*IN_MODELS}), 16)
+# Those that are documented to fall back do so before a device matters.
+OTHERS = random.Random(0).sample(sorted(set(OPERATORS).difference(FUSED, IN_MODELS, *FALLS_BACK.values())), 16)
+OTHERS = [name for name in OTHERS if not name.startswith("jiterator")]  # these launch without the dispatcher
 EVERY = OPERATORS | FUSED
 
 
