@@ -34,9 +34,9 @@ def evaluate_entry(entry: Entry, table: Table, builder: Builder, arguments: dict
         is_term = isinstance(item, Term)
         if name in _CONDITION_NAMES or not (is_term or name in _OPERAND_NAMES) or item is None:
             return item
-        unrounded = name == "other" and "unrounded_scalar" in entry.tags and common.is_float
+        unrounded = name == "other" and common.is_float and _is_unrounded(entry, item, result.device)
         if is_term:
-            return (item if unrounded and item.type.numel == 1 else item.to(common)).to(common.computed_in)
+            return (item if unrounded else item.to(common)).to(common.computed_in)
         return item if unrounded else _rounded(item, common)
 
     def call(function: str, *operands: Any) -> Any:
@@ -55,6 +55,8 @@ def evaluate_entry(entry: Entry, table: Table, builder: Builder, arguments: dict
                 return _rounded(number, common)
             case "is_floating_point", _:
                 return common.is_float
+            case "is_number_for_gpu", (number,):
+                return result.device != "cpu" and isinstance(number, int | float) and number != 0
             case "is_float16", _:
                 return common.name == "float16"
             case _, (x, dims) if f"prim.{function}" in prims.REDUCTIONS:
@@ -78,6 +80,11 @@ def fits(number: Number, dtype: DType) -> bool:
         return not torch.finfo(to_torch_dtype(dtype)).max < abs(number) < float("inf")
     limits = torch.iinfo(to_torch_dtype(dtype))
     return limits.min <= number <= limits.max and number == int(number)
+
+
+def _is_unrounded(entry: Entry, other: Any, device: str) -> bool:
+    is_scalar = not isinstance(other, Term) or (other.type.numel, other.type.device) == (1, "cpu")
+    return is_scalar and ("unrounded_scalar" in entry.tags or (device != "cpu" and "unrounded_on_gpu" in entry.tags))
 
 
 def _rounded(number: bool | int | float, dtype: DType) -> bool | int | float:

@@ -26,7 +26,7 @@ def prefer_channels_last(graph: Graph) -> Graph:
     """`graph` must be decomposed."""
     if not any(node.op in _CONVOLUTIONS or _is_copy_of_twin(node) for node in graph.nodes):
         return graph
-    twins = _Twins()
+    twins = _Twins({value for node in graph.nodes if _leads(node) for value in node.inputs})
     for node in graph.nodes:
         twins.add(node)
     return checked(replace(graph, nodes=tuple(live_nodes(twins.nodes, graph.outputs))))
@@ -46,8 +46,16 @@ def _is_copy_of_twin(node: Node) -> bool:
     return node.inputs[0].type == _channels_last(type) != type
 
 
+def _leads(node: Node) -> bool:
+    if node.op not in _CONVOLUTIONS or node.args[_CONVOLUTIONS[node.op]] != 1:
+        return False
+    type = node.args[0].type
+    return _is_image(type) and type.dtype.is_float and type.dtype != FLOAT64
+
+
 class _Twins:
-    def __init__(self) -> None:
+    def __init__(self, wanted: set[Value]) -> None:
+        self.wanted = wanted  # by a convolution
         self.nodes: list[Node] = []
         self.twins: dict[Value, Value] = {}
 
@@ -56,19 +64,12 @@ class _Twins:
         if _is_copy_of_twin(node):
             self.twins[node.output] = node.inputs[0]
             self.nodes.append(node)
-        elif self._leads(node) or (follows and (node.op in _RESAMPLERS or node.op in _CONVOLUTIONS)):
+        elif _leads(node) or (follows and (node.op in _RESAMPLERS or node.op in _CONVOLUTIONS)):
             self._add_with_twins(node.with_inputs(lambda value: self._converted(value, node)))
-        elif follows and node.op in prims.FUSABLE:
-            node = node.with_inputs(lambda value: self.twins.get(value, value))
-            self._add_with_twins(node)
+        elif node.op in prims.FUSABLE and (follows or node.output in self.wanted):
+            self._add_with_twins(node.with_inputs(lambda value: self.twins.get(value, value)))
         else:
             self.nodes.append(node)
-
-    def _leads(self, node: Node) -> bool:
-        if node.op not in _CONVOLUTIONS or node.args[_CONVOLUTIONS[node.op]] != 1:
-            return False
-        type = node.args[0].type
-        return _is_image(type) and type.dtype.is_float and type.dtype != FLOAT64
 
     def _converted(self, value: Value, reader: Node) -> Value:
         if value in self.twins or not _is_image(value.type) or value.type == _channels_last(value.type):

@@ -11,11 +11,12 @@ from foregrad.ir.verify import checked
 _NEVER_MERGED = frozenset({prims.EMPTY, prims.CONSTANT})
 
 
-def simplify(graph: Graph) -> Graph:
+def simplify(graph: Graph, hidden: int = 0) -> Graph:
+    """The last `hidden` outputs are never written to, so they may share memory with each other."""
     simplifier = _Simplifier()
     for node in graph.nodes:
         simplifier.add(node)
-    outputs = simplifier.separate_outputs(graph)
+    outputs = simplifier.separate_outputs(graph, len(graph.outputs) - hidden)
     return checked(Graph(graph.inputs, tuple(live_nodes(simplifier.nodes, outputs)), outputs))
 
 
@@ -67,7 +68,7 @@ class _Simplifier:
         start = start * source.type.dtype.itemsize // node.output.type.dtype.itemsize
         return Node(prims.VIEW, (root, start + offset), node.outputs, node.origin)
 
-    def separate_outputs(self, graph: Graph) -> tuple[Value, ...]:
+    def separate_outputs(self, graph: Graph, visible: int) -> tuple[Value, ...]:
         """The outputs, with a copy wherever simplifying has made two that were separate share memory."""
         old_roots = prims.view_roots(graph.nodes)
         definitions = {node.output: node for node in graph.nodes if node.op == prims.VIEW}
@@ -94,7 +95,12 @@ class _Simplifier:
             )
             return self.nodes[-1].output
 
-        return tuple(map(own, graph.outputs))
+        outputs, holders = [*map(own, graph.outputs[:visible])], dict[Value, Value]()
+        for value in graph.outputs[visible:]:
+            if holder := holders.get(self.current(value)):
+                self.nodes.append(self._view_of_root(Node(prims.VIEW, (holder, 0), (Value(value.type),))))
+            outputs.append(self.nodes[-1].output if holder else holders.setdefault(self.current(value), own(value)))
+        return tuple(outputs)
 
 
 def _key(node: Node) -> Hashable:

@@ -30,9 +30,10 @@ from foregrad.tensor_types import to_torch_dtype
 log = logging.getLogger(__name__)
 
 
-def fused_step(graph: Graph, updates: Mapping[int, Value]) -> Step:
-    """`graph` must be decomposed. An output whose position is in `updates` may be stored straight into that input."""
-    return _Writer(repeat_cheap_work(fuse(simplify(graph))), updates).step()
+def fused_step(graph: Graph, updates: Mapping[int, Value], hidden: int = 0) -> Step:
+    """`graph` must be decomposed. An output whose position is in `updates` may be stored straight into that input.
+    The last `hidden` outputs are only for the backward."""
+    return _Writer(repeat_cheap_work(fuse(simplify(graph, hidden))), updates).step()
 
 
 def aten_step(graph: Graph) -> Step:

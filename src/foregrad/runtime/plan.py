@@ -150,7 +150,7 @@ class FusedPlan(Plan):
 
     def _compiled(self, graph: Graph, updates: Mapping[int, Value], key: str | None, details: Entry) -> Executable:
         try:
-            step = fused_step(graph, updates)
+            step = fused_step(graph, updates, len(details.get("extra", ())))
             function = self.link(step)
         except Unsupported as error:
             self._tolerate(error)

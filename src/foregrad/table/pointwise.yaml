@@ -2,32 +2,32 @@
 
 - func: add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
-  tags: pointwise
+  tags: pointwise, unrounded_on_gpu
   body: self + alpha * other
 
 - func: add.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
-  tags: pointwise
+  tags: pointwise, unrounded_on_gpu
   body: self + alpha * other
 
 - func: sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
-  tags: pointwise
+  tags: pointwise, unrounded_on_gpu
   body: self - alpha * other
 
 - func: sub.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
-  tags: pointwise
+  tags: pointwise, unrounded_on_gpu
   body: self - alpha * other
 
 - func: rsub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
-  tags: pointwise
+  tags: pointwise, unrounded_on_gpu
   body: other - alpha * self
 
 - func: rsub.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
-  tags: pointwise
+  tags: pointwise, unrounded_on_gpu
   body: other - alpha * self
 
 - func: mul.Tensor(Tensor self, Tensor other) -> Tensor
@@ -38,15 +38,16 @@
   tags: pointwise, unrounded_scalar
   body: self * other
 
+# On a GPU, ATen multiplies by the reciprocal of a number.
 - func: div.Tensor(Tensor self, Tensor other) -> Tensor
   dtypes: floating
   tags: pointwise, unrounded_scalar
-  body: self / other
+  body: self * (1 / other) if is_number_for_gpu(other) else self / other
 
 - func: div.Scalar(Tensor self, Scalar other) -> Tensor
   dtypes: floating
   tags: pointwise, unrounded_scalar
-  body: self / other
+  body: self * (1 / other) if is_number_for_gpu(other) else self / other
 
 - func: neg(Tensor self) -> Tensor
   dtypes: floating, integer
