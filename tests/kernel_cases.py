@@ -81,6 +81,12 @@ CASES = {
     "bfloat16 batch norm": norm_of(batch_norm, 5, 32, 19, 19, dim=1, view=channels_last, dtype=bf16),
     "spread far from zero": (spread_far_from_zero, numbers(9, 2, 61, 61)),
     "group norm": norm_of(lambda x, *rest: F.group_norm(x, 4, *rest), 4, 16, 24, 24, dim=1),
+    "max pool": (
+        lambda x: F.max_pool2d(x + (x.round() - x).detach(), 3, 2, 1, return_indices=True),
+        numbers(3, 16, 30, 31),
+    ),
+    "max pool with a remainder": (lambda x: F.max_pool2d(x * 2, (2, 3), ceil_mode=True), numbers(5, 7, 9, 11)),
+    "overlapping max pool": (lambda x: F.max_pool2d(x.relu(), 3, 1), numbers(2, 40, 21, 22, view=channels_last)),
     "cross entropy": (lambda x, y: F.cross_entropy(x, y, ignore_index=3), numbers(40, 1001), indices(1001, 40)),
     "joined": (lambda x, y: torch.cat([x.sin(), y, x], 1), numbers(100, 400), numbers(100, 333)),
     "rotated": (rotate_half, numbers(8, 70, 64), numbers(70, 64)),

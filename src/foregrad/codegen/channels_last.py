@@ -9,7 +9,7 @@ from dataclasses import replace
 from foregrad.codegen.targets import CUDA, target_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, live_nodes
-from foregrad.ir.types import FLOAT64, TensorType, dense_strides
+from foregrad.ir.types import CHANNELS_LAST, FLOAT64, TensorType, dense_strides
 from foregrad.ir.verify import checked
 
 # With the position of `groups`.
@@ -37,7 +37,7 @@ def _is_image(type: TensorType) -> bool:
 
 
 def _channels_last(type: TensorType) -> TensorType:
-    return type._replace(strides=dense_strides(type.shape, (0, 2, 3, 1)))
+    return type._replace(strides=dense_strides(type.shape, CHANNELS_LAST))
 
 
 def _is_copy_of_twin(node: Node) -> bool:
@@ -62,8 +62,7 @@ class _Twins:
     def add(self, node: Node) -> None:
         follows = not self.twins.keys().isdisjoint(node.inputs)
         if _is_copy_of_twin(node):
-            self.twins[node.output] = node.inputs[0]
-            self.nodes.append(node)
+            self._define(node.output, node.inputs[0], node)
         elif _leads(node) or (follows and (node.op in _RESAMPLERS or node.op in _CONVOLUTIONS)):
             self._add_with_twins(node.with_inputs(lambda value: self._converted(value, node)))
         elif node.op in prims.FUSABLE and (follows or node.output in self.wanted):
@@ -81,6 +80,9 @@ class _Twins:
         images = [value for value in node.results if _is_image(value.type) and value.type != _channels_last(value.type)]
         made = {value: Value(_channels_last(value.type)) for value in images}
         self.nodes.append(replace(node, outputs=tuple(value and made.get(value, value) for value in node.outputs)))
-        origin = node.origin._replace(recompute=True)
-        self.nodes += [Node(prims.COPY, (twin,), (value,), origin) for value, twin in made.items()]
-        self.twins |= made
+        for value, twin in made.items():
+            self._define(value, twin, node)
+
+    def _define(self, value: Value, twin: Value, source: Node) -> None:
+        self.nodes.append(Node(prims.COPY, (twin,), (value,), source.origin._replace(recompute=True)))
+        self.twins[value] = twin

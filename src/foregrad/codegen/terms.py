@@ -177,6 +177,8 @@ class Builder:
             raise Undecided(f"whether {result.shape} is {value.type.shape}")
         last = self.nodes[-1] if self.nodes and self.nodes[-1].output is result.value else None
         fits = (result.shape, result.dtype) == (value.type.shape, value.type.dtype)
+        if self.is_cuda and last and last.op == prims.COPY:  # a rule may have asked for its layout
+            fits = fits and result.type.same_layout(value.type)
         if last and last.op in prims.FUSABLE and fits and is_only_result:
             self.nodes[-1] = Node(last.op, last.args, (value,), self.origin)
         else:

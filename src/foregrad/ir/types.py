@@ -10,6 +10,7 @@ from foregrad.ir.sizes import Undecided, evaluate
 
 Shape = tuple[Any, ...]  # of `sizes.Size`. A symbolic size is at least 2, so `== 0` and `== 1` are always decided.
 
+CHANNELS_LAST = (0, 2, 3, 1)  # an order of dimensions
 FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
 INTEGERS = frozenset({"uint8", "int8", "int16", "int32", "int64"})
 
