@@ -47,7 +47,7 @@ def add_ops_actions(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     summary = "build a wheel of operators that installs and runs with no compiler"
     build = actions.add_parser("build", help=summary, description=summary)
-    build.add_argument("files", nargs="+", type=Path, help="YAML tables, and C or C++ sources")
+    build.add_argument("files", nargs="+", type=Path, help="YAML tables, and C, C++ or CUDA sources")
     build.add_argument("--namespace", required=True, help="the operators will be torch.ops.NAMESPACE")
     build.add_argument("--name", help="what to install and import it as (default: the namespace)")
     build.add_argument("--version", default="0.1.0", help="the wheel's version (default: %(default)s)")
