@@ -119,7 +119,7 @@ def results_and_gradients(function, inputs):
 
 def check_against_eager(function, inputs, compiled):
     """Sums are taken in another order, so the bound follows eager's own error and the largest element."""
-    wide = [x.detach().double().requires_grad_() if x.is_floating_point() else x for x in inputs]
+    wide = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
     runs = ((function, inputs), (compiled, inputs), (function, wide))
     for want, got, truth in zip(*(results_and_gradients(*run) for run in runs), strict=True):
         bound = 0
