@@ -2,28 +2,23 @@
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.codegen.cpu import render as cpu
-from foregrad.codegen.cuda import render as cuda
+from foregrad.codegen.cpu.routines import with_routines
 from foregrad.codegen.fuse import Kernel, Schedule, fuse, unfused
-from foregrad.codegen.lifetimes import Lifetimes
 from foregrad.codegen.repeat import repeat_cheap_work
 from foregrad.codegen.simplify import simplify
 from foregrad.codegen.targets import CUDA, target_of
-from foregrad.ir import prims, sizes
-from foregrad.ir.graph import Graph, Node, Scalar, Value
-from foregrad.ir.printer import Names
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Value
 from foregrad.ir.sizes import Values
-from foregrad.ir.types import TensorType
-from foregrad.native.compiler import build, host_target
-from foregrad.native.cuda import nvrtc
-from foregrad.runtime import gpu
-from foregrad.runtime.source import SourceWriter
+from foregrad.runtime.buffers import BufferWriter
+from foregrad.runtime.cpu_calls import CpuCalls
+from foregrad.runtime.gpu_calls import GpuCalls
 from foregrad.runtime.step import DIRECT, Step, execute
 from foregrad.tensor_types import to_torch_dtype
 
@@ -33,7 +28,7 @@ log = logging.getLogger(__name__)
 def fused_step(graph: Graph, updates: Mapping[int, Value], hidden: int = 0) -> Step:
     """`graph` must be decomposed. An output whose position is in `updates` may be stored straight into that input.
     The last `hidden` outputs are only for the backward."""
-    return _Writer(repeat_cheap_work(fuse(simplify(graph, hidden))), updates).step()
+    return _Writer(with_routines(repeat_cheap_work(fuse(simplify(graph, hidden)))), updates).step()
 
 
 def aten_step(graph: Graph) -> Step:
@@ -49,125 +44,57 @@ def _by_name(names: Mapping[Any, str]) -> dict[str, Any]:
     return {name: described for described, name in names.items()}
 
 
-class _Writer(SourceWriter):
+class _Writer(BufferWriter):
     def __init__(self, schedule: Schedule, updates: Mapping[int, Value]) -> None:
-        super().__init__()
-        self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule, updates), Names()
-        # The name of each, by what `Step` says of it.
-        self.kernels: dict[tuple[str, str], str] = {}
-        self.launchers: dict[tuple[str, str, int, str, str], str] = {}
-        self.operators: dict[tuple[str, bool], str] = {}
+        super().__init__(schedule, updates)
+        self.cpu, self.gpu = CpuCalls(self), GpuCalls(self)
+        self.operators: dict[tuple[str, bool], str] = {}  # the name of each, by what `Step` says of it
         self.unchecked: list[Value] = []  # ATen results whose types may name symbols that are yet to be measured
-        self.allocated: set[Value] = set()
         graph = schedule.graph
-        self.types = {value.type for node in graph.nodes for value in (*node.inputs, *node.results)}
         self.read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
         # Values whose memory we address ourselves, trusting their type.
         self.addressed = {value for node in graph.nodes if node.op in prims.ALL for value in node.inputs}
 
     def step(self) -> Step:
-        graph, names = self.schedule.graph, self.names
+        graph, names, arena = self.schedule.graph, self.names, self.cpu.arena.size
         taken = (names[value] if value in self.lifetimes.last_use else "_" for value in graph.inputs)
         self.lines += [f"[{', '.join(taken)}] = inputs", "inputs.clear()", "_, threads = None, get_num_threads()"]
-        for index in sorted({gpu.index_of(type.device) for type in self.types if target_of(type.device) == CUDA}):
-            self.lines.append(f"queue{index}, empty{index} = gpu.queue({index}), gpu.allocator({index})")
+        self.lines += [f"block = blocks.take({arena})"] * bool(arena)
+        self.gpu.start()
         for value in graph.inputs:
             if value in self.addressed and not value.type.dtype.is_float:
                 self.check_layout(value)  # it may be an ATen result that was saved unchecked
         for position, (step, following) in enumerate(itertools.pairwise([*self.schedule.steps, None])):
-            if isinstance(step, Kernel):
-                (self.launches if target_of(step.nest.device) == CUDA else self.kernel)(step)
-            elif step:
-                self.operator(step, position)
+            assert step
+            self.add(step, position)
             if not (isinstance(following, Node) and following.op in prims.FENCES):
                 while self.unchecked:
                     if self.lifetimes.last_use[value := self.unchecked.pop()] > position:
                         self.check_layout(value)
-            self.lines += [f"del {names[value]}" for value in self.lifetimes.freed_after[position]]
+            self.cpu.free(self.lifetimes.freed_after[position])
+        self.cpu.finish()
+        self.lines += ["blocks.give_back(block)"] * bool(arena)
         for value in dict.fromkeys(graph.outputs):
             if value in self.schedule.views:
                 self.lines.append(f"{names[value]} = {self.expression(value)}")
         self.lines.append(f"return [{', '.join(names[value] for value in graph.outputs)}]")
         log.debug("%s", graph)
-        tables = _by_name(self.operators), _by_name(self.kernels), _by_name(self.launchers)
+        tables = _by_name(self.operators), _by_name(self.cpu.kernels), self.cpu.sequences, _by_name(self.gpu.launchers)
         taken_over = set(self.lifetimes.in_place.values())
         overwritten = [position for position, value in enumerate(graph.inputs) if value in taken_over]
-        return Step(self.lines, self.constants, *tables, overwritten, self.is_replayable())
+        return Step(self.lines, self.constants, *tables, overwritten, self.gpu.is_replayable())
 
-    def is_replayable(self) -> bool:
-        nodes, devices = self.schedule.graph.nodes, {type.device for type in self.types}
-        if len(devices) != 1 or target_of(*devices) != CUDA:
-            return False
-        is_plain = all(
-            node.op.startswith(("aten.", "prim.")) and node.op not in (prims.CALL, *prims.FENCES) for node in nodes
-        )
-        is_symbolic = sizes.SYMBOL.search(" ".join(self.lines)) or sizes.is_symbolic(tuple(self.constants.values()))
-        return is_plain and not is_symbolic
-
-    def allocation(self, type: TensorType) -> str:
-        if not (target := target_of(type.device)):
-            return f"allocate({self.bind(type)})"
-        function = f"empty{gpu.index_of(type.device)}" if target == CUDA else "empty_cpu"
-        return f"{function}({type.shape}, {type.strides}, {self.bind(to_torch_dtype(type.dtype))})"
-
-    def view(self, root: Value, type: TensorType, offset: int) -> str:
-        if type.dtype != root.type.dtype:
-            return f"reinterpret({self.names[root]}, {self.bind(type)}, {offset})"
-        return f"view({self.names[root]}, {type.shape}, {type.strides}, {offset})"
-
-    def expression(self, item: Any) -> str:
-        if isinstance(item, Value):
-            if item not in self.schedule.views:
-                return self.names[item]
-            root, offset = self.schedule.views[item]
-            return self.view(root, item.type, offset)
-        if isinstance(item, Scalar):
-            return f"scalar({self.bind(item.value)}, {self.bind(to_torch_dtype(item.dtype))})"
-        if type(item) is tuple:
-            return f"[{', '.join(map(self.expression, item))}]"
-        return repr(item) if item is None or type(item) in (int, bool) else self.bind(item)
-
-    def kernel(self, kernel: Kernel) -> None:
-        source, pointers, numbers = cpu.render(kernel, host_target().vector_bytes, self.lifetimes.in_place)
-        key = source, "p" * len(pointers) + "".join("f" if number.kind is float else "i" for number in numbers)
-        if key not in self.kernels:
-            self.kernels[key] = f"kernel{len(self.kernels)}"
-            build(source)  # in the background, while the others are written
-        arguments = [*self.addresses(kernel, pointers), *map(str, numbers)]
-        self.lines.append(f"if error := {self.kernels[key]}(runtime, threads, {', '.join(arguments)}): fail(error)")
-
-    def launches(self, kernel: Kernel) -> None:
-        device, in_place, partials = kernel.nest.device, self.lifetimes.in_place, set[Value]()
-        for launch in cuda.render(kernel, in_place):
-            floats = [*(own.kind is float for own in launch.numbers), *(own.dtype.is_float for own in launch.elements)]
-            codes = "Q" * len(launch.pointers) + "".join("qd"[is_float] for is_float in floats)
-            key = launch.source, launch.name, launch.threads, codes, device
-            if key not in self.launchers:
-                self.launchers[key] = f"launch{len(self.launchers)}"
-                nvrtc.build(launch.source, gpu.architecture_of(device))
-            partials |= {buffer for buffer, _ in launch.pointers if buffer not in self.lifetimes.last_use}
-            arguments = [*self.addresses(kernel, launch.pointers), *map(str, launch.numbers)]
-            for own in launch.elements:
-                assert own.buffer
-                arguments.append(f"{self.view(own.buffer, TensorType((), (), own.dtype), own.offset)}.item()")
-            # What torch's allocator gives is aligned.
-            foreign = [own for own in launch.aligned if own not in self.allocated or own in in_place]
-            misfits = [*(f"{self.names[own]}.data_ptr() & 15" for own in foreign), *map(str, launch.misfits)]
-            settings = f"queue{gpu.index_of(device)}, {(*launch.grid, 1)}, {' or '.join(misfits) or 0}"
-            self.lines.append(f"{self.launchers[key]}({settings}, {launch.needs_widening}, {', '.join(arguments)})")
-        self.lines += sorted(f"del {self.names[buffer]}" for buffer in partials)
-
-    def addresses(self, kernel: Kernel, pointers: Sequence[tuple[Value, int]]) -> list[str]:
-        """First allocates what the kernel writes."""
-        reads = kernel.nest.reads
-        for buffer, _ in pointers:
-            if buffer not in reads and buffer not in self.allocated:
-                self.allocated.add(buffer)
-                target = self.lifetimes.in_place.get(buffer)
-                self.lines.append(
-                    f"{self.names[buffer]} = {self.names[target] if target else self.allocation(buffer.type)}"
-                )
-        return [f"{self.names[buffer]}.data_ptr()" + f" + {offset}" * bool(offset) for buffer, offset in pointers]
+    def add(self, step: Kernel | Node, position: int) -> None:
+        if isinstance(step, Kernel) and target_of(step.nest.device) != CUDA:
+            self.cpu.kernel(step)
+        elif isinstance(step, Kernel):
+            self.cpu.finish()
+            self.gpu.kernel(step)
+        elif step.op == prims.ROUTINE:
+            self.cpu.routine(step)
+        else:
+            self.cpu.finish()
+            self.operator(step, position)
 
     def writable(self, value: Value, node: Node, position: int) -> str:
         """The value itself if nothing else will see it change, or else a copy."""

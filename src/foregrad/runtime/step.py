@@ -6,7 +6,6 @@ is released as the step goes. Call it through `execute`.
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,8 +16,8 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.ir.sizes import Scope, Values
 from foregrad.native.compiler import build
-from foregrad.native.threads import runtime_address
-from foregrad.runtime import gpu, reference, support
+from foregrad.runtime import gpu, memory, reference, support
+from foregrad.runtime.sequence import Calls, linked
 from foregrad.runtime.source import define
 from foregrad.serial import Decoder, Encoder
 from foregrad.tensor_types import allocate, reinterpret
@@ -27,13 +26,13 @@ Executable = Callable[[list[Tensor], Values], list[Tensor]]
 
 # These bindings cost a third of a call through torch.ops, and always give a contiguous result.
 DIRECT = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "aten.bmm.default": torch.bmm}
-_C_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 _SCOPE = {
     "Miss": support.Miss,
     "allocate": allocate,
     "conform": support.conform,
     "duplicate": support.duplicate,
     "empty_cpu": torch_private.empty_cpu,
+    "empty_large": memory.empty_large,
     "enable_grad": torch.enable_grad,
     "fail": support.raise_kernel_error,
     "finished": support.finished,
@@ -42,7 +41,6 @@ _SCOPE = {
     "gpu": gpu,
     "primitive": reference.primitive,
     "reinterpret": reinterpret,
-    "runtime": runtime_address(),
     "scalar": reference.scalar,
     "view": torch_private.reinterpret,
 }
@@ -55,21 +53,21 @@ class Step:
     lines: Sequence[str]
     constants: Mapping[str, Any]
     operators: Mapping[str, tuple[str, bool]]  # a name, and whether a number stands where its schema has a tensor
-    kernels: Mapping[str, tuple[str, str]]  # C source, and a key of `_C_TYPES` for each argument
+    kernels: Mapping[str, str]  # C source
+    sequences: Mapping[str, Calls]
     launchers: Mapping[str, tuple[str, str, int, str, str]]  # the arguments of `gpu.Launcher`
     overwritten: Sequence[int]  # the inputs that it stores into, each of which is an output too
     is_replayable: bool  # all its work goes to one GPU, and is the same in every call
 
     def link(self) -> Executable:
-        builds = {name: build(source) for name, (source, _) in self.kernels.items()}
+        builds = {name: build(source) for name, source in self.kernels.items()}
         launchers = {name: gpu.Launcher(*arguments) for name, arguments in self.launchers.items()}
-        scope: dict[str, Any] = {**_SCOPE, **self.constants}
+        scope: dict[str, Any] = {**_SCOPE, **self.constants, "blocks": memory.shared_blocks()}
         for name, (op, wraps_numbers) in self.operators.items():
             scope[name] = DIRECT.get(op) or torch_private.entry_point(op, wraps_numbers)
         function = define("step", self.lines, scope)
-        for name, library in builds.items():
-            scope[name] = kernel = library.result()["kernel"]
-            kernel.argtypes = [ctypes.c_void_p, ctypes.c_int, *(_C_TYPES[key] for key in self.kernels[name][1])]
+        libraries = {name: library.result() for name, library in builds.items()}
+        scope |= {name: linked(calls, libraries) for name, calls in self.sequences.items()}
         for name, launcher in launchers.items():
             launcher.usual.result()
             scope[name] = launcher.launch

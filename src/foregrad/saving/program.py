@@ -112,7 +112,7 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
 def _kernels(plan: FusedPlan) -> Iterator[str]:
     cached = (json.loads(entry)["step"]["kernels"] for entry in plan.cache.used.values())
     for kernels in (*cached, *(step.kernels for step in plan.steps)):
-        yield from (source for source, _ in kernels.values())
+        yield from kernels.values()
     for nested in plan.nested:
         yield from _kernels(nested)
 

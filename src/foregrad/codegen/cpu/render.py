@@ -27,7 +27,7 @@ MAX_KEPT_VECTORS = 2048  # per thread, on its stack
 
 
 class Rendered(NamedTuple):
-    source: str  # defines `int kernel(const fg_runtime *, int threads, pointers..., numbers...)`
+    source: str  # defines `kernel`, whose arguments are the pointers and then the numbers
     pointers: tuple[tuple[Value, int], ...]  # each one's buffer and offset in bytes
     numbers: tuple[Formula, ...]  # each an i64, or an f64 if it is a float
 
@@ -50,6 +50,7 @@ def render(kernel: Kernel, vector_bytes: int, in_place: Mapping[Value, Value]) -
     lines = [
         f"#define FG_LANES {facts.lanes}",
         '#include "foregrad.h"',
+        '#include "sequence.h"',
         *['#include "foregrad_math.h"'] * uses_math,
         "",
     ]
@@ -59,7 +60,10 @@ def render(kernel: Kernel, vector_bytes: int, in_place: Mapping[Value, Value]) -
     unpack += [f"const {type} {name} = a->{name};" for name, type in numbers.values()]
     header = "static void rows(void *shared, int thread, int threads)"
     lines += [*block(header, ["arguments *a = shared;", *unpack, *rows]), ""]
-    body = [
+    members = [*["pointer"] * len(pointers), *("real" if number.kind is float else "number" for number in numbers)]
+    given = zip(declarations, members, strict=True)
+    body = [f"{declaration} = given[{position}].{member};" for position, (declaration, member) in enumerate(given)]
+    body += [
         f"if (threads > {most_threads}) threads = {most_threads};",
         f"arguments all = {{{', '.join(names)}}}, *a = &all;",
     ]
@@ -67,7 +71,7 @@ def render(kernel: Kernel, vector_bytes: int, in_place: Mapping[Value, Value]) -
         body += [f"if (!(a->partials = calloc(threads, {partial_bytes}))) return {OUT_OF_MEMORY};"]
     body += ["fg_parallel(runtime, threads, rows, a);", *epilogue, *["free(a->partials);"] * bool(across)]
     lines += block(
-        f"int kernel(const fg_runtime *runtime, int threads, {', '.join(declarations)})", [*body, "return a->error;"]
+        "int kernel(const fg_runtime *runtime, int threads, const fg_word *given)", [*body, "return a->error;"]
     )
     return Rendered("\n".join(lines) + "\n", tuple((buffer, offset) for buffer, offset, _ in pointers), tuple(numbers))
 

@@ -1,0 +1,57 @@
+"""The part of a step's writer that names, allocates and views its tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from foregrad.codegen.fuse import Schedule
+from foregrad.codegen.lifetimes import Lifetimes
+from foregrad.codegen.targets import CUDA, target_of
+from foregrad.ir.graph import Scalar, Value
+from foregrad.ir.printer import Names
+from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import TensorType
+from foregrad.runtime import gpu
+from foregrad.runtime.memory import LARGE_BYTES
+from foregrad.runtime.source import SourceWriter
+from foregrad.tensor_types import to_torch_dtype
+
+
+class BufferWriter(SourceWriter):
+    def __init__(self, schedule: Schedule, updates: Mapping[int, Value]) -> None:
+        super().__init__()
+        self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule, updates), Names()
+        self.allocated: set[Value] = set()
+
+    def allocate(self, buffer: Value) -> None:
+        """For a kernel to write, unless an earlier one has begun to."""
+        if buffer not in self.allocated:
+            self.allocated.add(buffer)
+            target = self.lifetimes.in_place.get(buffer)
+            self.lines.append(
+                f"{self.names[buffer]} = {self.names[target] if target else self.allocation(buffer.type)}"
+            )
+
+    def allocation(self, type: TensorType) -> str:
+        if not (target := target_of(type.device)):
+            return f"allocate({self.bind(type)})"
+        function = f"empty{gpu.index_of(type.device)}" if target == CUDA else "empty_cpu"
+        if target != CUDA and evaluate(type.nbytes) >= LARGE_BYTES:
+            function = "empty_large"
+        return f"{function}({type.shape}, {type.strides}, {self.bind(to_torch_dtype(type.dtype))})"
+
+    def view(self, root: Value, type: TensorType, offset: int) -> str:
+        if type.dtype != root.type.dtype:
+            return f"reinterpret({self.names[root]}, {self.bind(type)}, {offset})"
+        return f"view({self.names[root]}, {type.shape}, {type.strides}, {offset})"
+
+    def expression(self, item: Any) -> str:
+        if isinstance(item, Value):
+            if item not in self.schedule.views:
+                return self.names[item]
+            root, offset = self.schedule.views[item]
+            return self.view(root, item.type, offset)
+        if isinstance(item, Scalar):
+            return f"scalar({self.bind(item.value)}, {self.bind(to_torch_dtype(item.dtype))})"
+        if type(item) is tuple:
+            return f"[{', '.join(map(self.expression, item))}]"
+        return repr(item) if item is None or type(item) in (int, bool) else self.bind(item)

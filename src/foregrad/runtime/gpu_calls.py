@@ -1,0 +1,61 @@
+"""The part of a step's writer that launches CUDA kernels."""
+
+from foregrad.codegen.cuda.render import Launch, render
+from foregrad.codegen.fuse import Kernel
+from foregrad.codegen.targets import CUDA, target_of
+from foregrad.ir import prims, sizes
+from foregrad.ir.types import TensorType
+from foregrad.native.cuda import nvrtc
+from foregrad.runtime import gpu
+from foregrad.runtime.buffers import BufferWriter
+
+
+class GpuCalls:
+    def __init__(self, writer: BufferWriter) -> None:
+        self.writer, self.nodes = writer, writer.schedule.graph.nodes
+        self.devices = {value.type.device for node in self.nodes for value in (*node.inputs, *node.results)}
+        self.launchers: dict[tuple[str, str, int, str, str], str] = {}  # the name for each one's arguments
+
+    def start(self) -> None:
+        for index in sorted({gpu.index_of(device) for device in self.devices if target_of(device) == CUDA}):
+            self.writer.lines.append(f"queue{index}, empty{index} = gpu.queue({index}), gpu.allocator({index})")
+
+    def kernel(self, kernel: Kernel) -> None:
+        writer, launches = self.writer, render(kernel, self.writer.lifetimes.in_place)
+        partials = [buffer for buffer, _ in launches[0].pointers if buffer not in writer.lifetimes.last_use]
+        for launch in launches:
+            for buffer, _ in launch.pointers:
+                if buffer in kernel.stored or buffer in partials:
+                    writer.allocate(buffer)
+            self._launch(launch, kernel.nest.device)
+        writer.lines += [f"del {writer.names[buffer]}" for buffer in partials]
+
+    def _launch(self, launch: Launch, device: str) -> None:
+        writer, names = self.writer, self.writer.names
+        floats = [*(own.kind is float for own in launch.numbers), *(own.dtype.is_float for own in launch.elements)]
+        codes = "Q" * len(launch.pointers) + "".join("qd"[is_float] for is_float in floats)
+        key = launch.source, launch.name, launch.threads, codes, device
+        if key not in self.launchers:
+            self.launchers[key] = f"launch{len(self.launchers)}"
+            nvrtc.build(launch.source, gpu.architecture_of(device))  # in the background, while the others are written
+        arguments = [
+            f"{names[buffer]}.data_ptr()" + f" + {offset}" * bool(offset) for buffer, offset in launch.pointers
+        ]
+        arguments += map(str, launch.numbers)
+        for own in launch.elements:
+            assert own.buffer
+            arguments.append(f"{writer.view(own.buffer, TensorType((), (), own.dtype), own.offset)}.item()")
+        # What torch's allocator gives is aligned.
+        foreign = [own for own in launch.aligned if own not in writer.allocated or own in writer.lifetimes.in_place]
+        misfits = [*(f"{names[own]}.data_ptr() & 15" for own in foreign), *map(str, launch.misfits)]
+        settings = f"queue{gpu.index_of(device)}, {(*launch.grid, 1)}, {' or '.join(misfits) or 0}"
+        writer.lines.append(f"{self.launchers[key]}({settings}, {launch.needs_widening}, {', '.join(arguments)})")
+
+    def is_replayable(self) -> bool:
+        """Once the step is written."""
+        if len(self.devices) != 1 or target_of(*self.devices) != CUDA:
+            return False
+        ops, writer = {node.op for node in self.nodes}, self.writer
+        is_plain = all(op.startswith(("aten.", "prim.")) for op in ops) and ops.isdisjoint({prims.CALL, *prims.FENCES})
+        is_symbolic = sizes.SYMBOL.search(" ".join(writer.lines)) or sizes.is_symbolic(tuple(writer.constants.values()))
+        return is_plain and not is_symbolic
