@@ -16,7 +16,7 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.ir.sizes import Scope, Values
 from foregrad.native.compiler import build
-from foregrad.runtime import gpu, memory, reference, support
+from foregrad.runtime import gpu, masks, memory, reference, support
 from foregrad.runtime.sequence import Calls, linked
 from foregrad.runtime.source import define
 from foregrad.serial import Decoder, Encoder
@@ -65,6 +65,8 @@ class Step:
         scope: dict[str, Any] = {**_SCOPE, **self.constants, "blocks": memory.shared_blocks()}
         for name, (op, wraps_numbers) in self.operators.items():
             scope[name] = DIRECT.get(op) or torch_private.entry_point(op, wraps_numbers)
+            if op == masks.OPERATOR:
+                scope[name] = masks.accelerated(scope[name])
         function = define("step", self.lines, scope)
         libraries = {name: library.result() for name, library in builds.items()}
         scope |= {name: linked(calls, libraries) for name, calls in self.sequences.items()}
