@@ -36,6 +36,7 @@ from foregrad.descriptors import (
 )
 from foregrad.errors import DataDependentError, FallbackWarning, ForegradError
 from foregrad.interop.partitioners import default_partition, min_cut_rematerialization_partition
+from foregrad.runtime.profile import kernel_times
 
 __all__ = [
     "AOTInput",
@@ -69,6 +70,7 @@ __all__ = [
     "aot_module",
     "aot_module_simplified",
     "default_partition",
+    "kernel_times",
     "load",
     "make_boxed_func",
     "min_cut_rematerialization_partition",

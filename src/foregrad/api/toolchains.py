@@ -17,7 +17,7 @@ from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import Signature
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.options import Options
-from foregrad.runtime.plan import FusedPlan, Plan
+from foregrad.runtime.plan import Plan
 from foregrad.runtime.request import Capture, Toolchain
 
 Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
@@ -68,7 +68,7 @@ def toolchain_for(
     rules = checked_decompositions(decompositions)
     if not (fw_compiler or bw_compiler or inference_compiler) and compilers.partition in OWN:
         own = OWN[compilers.partition]
-        return Toolchain(lambda captured: FusedPlan(captured.trace, partitioner=own, link=captured.link), rules)
+        return Toolchain(lambda captured: captured.fused_plan(own), rules)
 
     def plan(captured: Capture) -> Plan:
         return FxPlan(JointGraph(Signature(captured.trace, captured.results, keeps_mutations), rules), compilers)

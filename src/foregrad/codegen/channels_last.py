@@ -1,4 +1,4 @@
-"""Keeps images channels-last from one convolution on a GPU to the next, as its matrix units want them.
+"""Keeps images channels-last from one convolution to the next, as oneDNN and cuDNN want them.
 
 No value changes its type. Instead it gets a channels-last twin, and becomes a copy of that. Later nodes read the twin,
 so most of those copies are dead. They are marked for recomputation, so that the partitioner saves the twins.
@@ -6,7 +6,7 @@ so most of those copies are dead. They are marked for recomputation, so that the
 
 from dataclasses import replace
 
-from foregrad.codegen.targets import CUDA, target_of
+from foregrad.codegen.targets import target_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, live_nodes
 from foregrad.ir.types import CHANNELS_LAST, FLOAT64, TensorType, dense_strides
@@ -33,7 +33,7 @@ def prefer_channels_last(graph: Graph) -> Graph:
 
 
 def _is_image(type: TensorType) -> bool:
-    return len(type.shape) == 4 and type.numel != 0 and target_of(type.device) == CUDA
+    return len(type.shape) == 4 and type.numel != 0 and target_of(type.device) is not None
 
 
 def _channels_last(type: TensorType) -> TensorType:

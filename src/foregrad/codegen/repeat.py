@@ -10,7 +10,6 @@ from dataclasses import replace
 from foregrad.codegen.fuse import Kernel, Schedule, choose_loops
 from foregrad.codegen.nest import Member, Nest, coalesce, merge, remap
 from foregrad.codegen.stages import cost_of
-from foregrad.codegen.targets import CUDA, target_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Value
 from foregrad.ir.sizes import evaluate
@@ -20,11 +19,7 @@ MIN_BYTES = 1 << 16  # a smaller value stays in cache
 
 
 def repeat_cheap_work(schedule: Schedule) -> Schedule:
-    positions = [
-        position
-        for position, step in enumerate(schedule.steps)
-        if isinstance(step, Kernel) and target_of(step.nest.device) == CUDA
-    ]
+    positions = [position for position, step in enumerate(schedule.steps) if isinstance(step, Kernel)]
     if not positions:
         return schedule
     repeater = _Repeater(schedule)

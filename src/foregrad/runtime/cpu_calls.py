@@ -6,6 +6,7 @@ from typing import Any
 from foregrad.codegen.arena import plan_arena
 from foregrad.codegen.cpu.render import render
 from foregrad.codegen.fuse import Kernel
+from foregrad.codegen.labels import name_of
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.native.compiler import build, host_target
@@ -25,7 +26,7 @@ class CpuCalls:
 
     def kernel(self, kernel: Kernel) -> None:
         source, pointers, numbers = render(kernel, host_target().vector_bytes, self.writer.lifetimes.in_place)
-        self._call(source, [self._address(*pointer, kernel.stored) for pointer in pointers], numbers)
+        self._call(kernel, source, [self._address(*pointer, kernel.stored) for pointer in pointers], numbers)
 
     def routine(self, node: Node) -> None:
         source, operands, numbers = node.args
@@ -34,7 +35,7 @@ class CpuCalls:
             if value:
                 root, offset = self.writer.schedule.views.get(value, (value, 0))
                 addresses[position] = self._address(root, offset * value.type.dtype.itemsize, node.outputs)
-        self._call(source, addresses, numbers)
+        self._call(node, source, addresses, numbers)
 
     def free(self, buffers: Iterable[Value]) -> None:
         tensors = [buffer for buffer in buffers if buffer not in self.arena.offsets]
@@ -53,9 +54,9 @@ class CpuCalls:
             lines.append(f"del {', '.join(self.writer.names[buffer] for buffer in self.freed)}")
         self.draft, self.freed, self.held = Draft(), [], 0
 
-    def _call(self, source: str, addresses: list[Argument], numbers: Iterable[Any]) -> None:
+    def _call(self, step: Kernel | Node, source: str, addresses: list[Argument], numbers: Iterable[Any]) -> None:
         if source not in self.kernels:
-            self.kernels[source] = f"kernel{len(self.kernels)}"
+            self.kernels[source] = f"{name_of(step)}_{len(self.kernels)}"
             build(source)  # in the background, while the others are written
         self.draft.calls.append((self.kernels[source], [*addresses, *map(self.draft.number, numbers)]))
 

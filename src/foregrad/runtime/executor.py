@@ -10,8 +10,10 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.codegen.cpu.routines import with_routines
 from foregrad.codegen.fuse import Kernel, Schedule, fuse, unfused
+from foregrad.codegen.labels import name_of, origin_of
 from foregrad.codegen.repeat import repeat_cheap_work
 from foregrad.codegen.simplify import simplify
+from foregrad.codegen.summed_products import join_summed_products
 from foregrad.codegen.targets import CUDA, target_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value
@@ -25,10 +27,13 @@ from foregrad.tensor_types import to_torch_dtype
 log = logging.getLogger(__name__)
 
 
-def fused_step(graph: Graph, updates: Mapping[int, Value], hidden: int = 0) -> Step:
+def fused_step(graph: Graph, updates: Mapping[int, Value], hidden: int = 0, is_timed: bool = False) -> Step:
     """`graph` must be decomposed. An output whose position is in `updates` may be stored straight into that input.
     The last `hidden` outputs are only for the backward."""
-    return _Writer(with_routines(repeat_cheap_work(fuse(simplify(graph, hidden)))), updates).step()
+    graph = simplify(graph, hidden)
+    if (joined := join_summed_products(graph)) is not graph:
+        graph = simplify(joined, hidden)
+    return _Writer(with_routines(repeat_cheap_work(fuse(graph))), updates).step(is_timed)
 
 
 def aten_step(graph: Graph) -> Step:
@@ -55,12 +60,13 @@ class _Writer(BufferWriter):
         # Values whose memory we address ourselves, trusting their type.
         self.addressed = {value for node in graph.nodes if node.op in prims.ALL for value in node.inputs}
 
-    def step(self) -> Step:
+    def step(self, is_timed: bool = False) -> Step:
         graph, names, arena = self.schedule.graph, self.names, self.cpu.arena.size
         taken = (names[value] if value in self.lifetimes.last_use else "_" for value in graph.inputs)
         self.lines += [f"[{', '.join(taken)}] = inputs", "inputs.clear()", "_, threads = None, get_num_threads()"]
         self.lines += [f"block = blocks.take({arena})"] * bool(arena)
         self.gpu.start()
+        self.lines += [f"watch = Stopwatch({sorted(self.gpu.devices - {'cpu', 'meta'})})"] * is_timed
         for value in graph.inputs:
             if value in self.addressed and not value.type.dtype.is_float:
                 self.check_layout(value)  # it may be an ATen result that was saved unchecked
@@ -71,6 +77,8 @@ class _Writer(BufferWriter):
                 while self.unchecked:
                     if self.lifetimes.last_use[value := self.unchecked.pop()] > position:
                         self.check_layout(value)
+            if is_timed:
+                self.lap(step)
             self.cpu.free(self.lifetimes.freed_after[position])
         self.cpu.finish()
         self.lines += ["blocks.give_back(block)"] * bool(arena)
@@ -82,7 +90,14 @@ class _Writer(BufferWriter):
         tables = _by_name(self.operators), _by_name(self.cpu.kernels), self.cpu.sequences, _by_name(self.gpu.launchers)
         taken_over = set(self.lifetimes.in_place.values())
         overwritten = [position for position, value in enumerate(graph.inputs) if value in taken_over]
-        return Step(self.lines, self.constants, *tables, overwritten, self.gpu.is_replayable())
+        return Step(self.lines, self.constants, *tables, overwritten, self.gpu.is_replayable() and not is_timed)
+
+    def lap(self, step: Kernel | Node) -> None:
+        self.cpu.finish()
+        source, phase, *_ = origin_of(step)
+        sizes = step.nest.sizes if isinstance(step, Kernel) else next((own.type.shape for own in step.results), ())
+        site = phase.value, f"{name_of(step)}{list(sizes)}", f"{source.file}:{source.line}" if source else ""
+        self.lines.append(f"watch.lap({self.bind(site)})")
 
     def add(self, step: Kernel | Node, position: int) -> None:
         if isinstance(step, Kernel) and target_of(step.nest.device) != CUDA:

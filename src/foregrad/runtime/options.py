@@ -12,6 +12,7 @@ class Options:
     fallback: bool = True  # run eagerly, with a warning, what cannot be compiled
     random: Literal["eager", "fused"] = "eager"  # eager's own numbers, or others that are drawn inside the kernels
     cuda_graphs: bool = False  # replay static steps
+    profile: bool = False  # time each kernel, for `foregrad.kernel_times`
 
 
 _MODES = {

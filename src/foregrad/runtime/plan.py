@@ -44,6 +44,7 @@ class Plan:
     outputs: Sequence[Value]  # those of the trace's forward, then the saved values that it computes
     saved: Mapping[Region, Sequence[Value]]
     conditions: Sequence[Formula] = ()  # that the steps assume, beyond the trace's
+    is_timed = False
     why_no_kernels: str | None = None  # if a saved program's forward runs on ATen
 
     def __init__(self, trace: Trace, variants: Mapping[Region, Variants] | None = None) -> None:
@@ -70,14 +71,15 @@ class FusedPlan(Plan):
         partitioner: Partitioner = min_cut_partition,
         dtype: torch.dtype | None = None,
         link: Callable[[Step], Executable] = Step.link,
+        is_timed: bool = False,
     ) -> None:
         """`dtype` is the default one that the trace was made under, if that is not today's."""
         super().__init__(trace, variants)
-        self.parent, self.partitioner, self.link = parent, partitioner, link
+        self.parent, self.partitioner, self.link, self.is_timed = parent, partitioner, link, is_timed
         self.repeatable = torch.are_deterministic_algorithms_enabled()
         self.steps, self.dtype = list[Step](), dtype or torch.get_default_dtype()
         settings = [partitioner.__name__, str(self.dtype), str(self.repeatable)]
-        self.cache = StepCache(trace, None if parent else settings, bundled)
+        self.cache = StepCache(trace, None if parent or is_timed else settings, bundled)
         self.finals: dict[Any, Final] = {}
         self.inputs = tuple(info.input.value for info in trace.metadata.inputs)
         self.entry = self.cache.get(self.cache.forward_key)
@@ -150,7 +152,7 @@ class FusedPlan(Plan):
 
     def _compiled(self, graph: Graph, updates: Mapping[int, Value], key: str | None, details: Entry) -> Executable:
         try:
-            step = fused_step(graph, updates, len(details.get("extra", ())))
+            step = fused_step(graph, updates, len(details.get("extra", ())), self.is_timed)
             function = self.link(step)
         except Unsupported as error:
             self._tolerate(error)

@@ -20,14 +20,15 @@ from foregrad.capture.tracer import Tracer
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Source
 from foregrad.ir.sizes import Undecided
+from foregrad.partition import min_cut_partition
 from foregrad.runtime import trees
 from foregrad.runtime.executor import interpret
 from foregrad.runtime.guards import Guard
 from foregrad.runtime.options import Options
-from foregrad.runtime.plan import FusedPlan, Plan
+from foregrad.runtime.plan import FusedPlan, Partitioner, Plan
 from foregrad.runtime.replay import link_replaying
 from foregrad.runtime.state import State
-from foregrad.runtime.step import Executable, Step
+from foregrad.runtime.step import Step
 from foregrad.runtime.wrappers import Deduplicate, Flat, SyntheticBases
 
 MAX_TRACES = 4
@@ -37,7 +38,7 @@ MAX_TRACES = 4
 class Toolchain:
     """What compiles a trace, and what it needs of the trace."""
 
-    plan: "Callable[[Capture], Plan]" = lambda captured: FusedPlan(captured.trace, link=captured.link)
+    plan: "Callable[[Capture], Plan]" = lambda captured: captured.fused_plan()
     decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     division: Division = Division.FINE
     for_fx: bool = False
@@ -65,7 +66,11 @@ class Capture:
     guard: Guard
     bases: SyntheticBases
     shells: Sequence[Shell | None]  # for each tensor, if any is a wrapper
-    link: Callable[[Step], Executable] = Step.link  # as the options ask
+    options: Options = field(default_factory=Options)
+
+    def fused_plan(self, partitioner: Partitioner = min_cut_partition) -> FusedPlan:
+        link = link_replaying if self.options.cuda_graphs else Step.link
+        return FusedPlan(self.trace, partitioner=partitioner, link=link, is_timed=self.options.profile)
 
     @property
     def is_plain(self) -> bool:
@@ -104,8 +109,7 @@ def _capture(request: Request, state: State, symbols: Symbols) -> Capture:
     if traced.regions and torch.is_inference_mode_enabled():
         raise Unsupported(at_line(request.caller, "turns grad mode on inside inference mode."))
     is_stateful = request.watches_state or state.sources
-    link = link_replaying if request.options.cuda_graphs else Step.link
-    return Capture(traced, results, state if is_stateful else None, guard, bases, shells * any(shells), link)
+    return Capture(traced, results, state if is_stateful else None, guard, bases, shells * any(shells), request.options)
 
 
 def _settled_trace(request: Request, state: State, symbols: Symbols) -> tuple[Trace, trees.Tree]:

@@ -1,11 +1,15 @@
 """Calls of C kernels that follow each other, as one native call."""
 
 import ctypes
+import itertools
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from foregrad.native.threads import runtime_address
+from foregrad.torch_private import is_profiling
 
 Argument = tuple[int, int]  # a slot, and a number to add to it
 
@@ -40,10 +44,24 @@ class Draft:
 def linked(sequence: Calls, libraries: Mapping[str, ctypes.CDLL]) -> Callable[..., int]:
     """A function of the slots' values. See native/c/sequence.h."""
     codes, calls = sequence
-    words = [runtime_address()]
-    for name, arguments in calls:
-        words += [ctypes.cast(libraries[name]["kernel"], ctypes.c_void_p).value or 0, len(arguments)]
-        words += [word for argument in arguments for word in argument]
-    table, pack = struct.pack(f"{len(words) + 1}q", *words, 0), struct.Struct(codes).pack
-    run = libraries[calls[0][0]]["fg_sequence"]
-    return lambda *slots: run(table, pack(*slots))
+
+    def table_of(calls: Sequence[tuple[str, Sequence[Argument]]]) -> bytes:
+        words = [runtime_address()]
+        for name, arguments in calls:
+            words += [addresses[name], len(arguments), *itertools.chain(*arguments)]
+        return struct.pack(f"{len(words) + 1}q", *words, 0)
+
+    addresses = {name: ctypes.cast(libraries[name]["kernel"], ctypes.c_void_p).value or 0 for name in dict(calls)}
+    table, pack, run = table_of(calls), struct.Struct(codes).pack, libraries[calls[0][0]]["fg_sequence"]
+
+    def call(*slots: Any) -> int:
+        if not is_profiling():
+            return run(table, pack(*slots))
+        for own in calls:
+            single, packed = table_of([own]), pack(*slots)
+            with torch.profiler.record_function(own[0].rpartition("_")[0]):
+                if error := run(single, packed):
+                    return error
+        return 0
+
+    return call

@@ -173,6 +173,7 @@ any_autocast = _C._is_any_autocast_enabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
 function_mode_count = _C._len_torch_function_stack
 set_grad_enabled = _C._set_grad_enabled
+is_profiling = _C._autograd._profiler_enabled
 no_python_dispatcher = _C._DisablePythonDispatcher
 SymNode: Any = sym_node.SymNode
 

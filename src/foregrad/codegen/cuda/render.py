@@ -15,6 +15,7 @@ from foregrad.codegen.cuda.expressions import accumulator, combiner, element_typ
 from foregrad.codegen.cuda.finish import finishing, partial_totals
 from foregrad.codegen.cuda.geometry import WARP, Digit, Geometry, count_of
 from foregrad.codegen.fuse import Kernel
+from foregrad.codegen.labels import name_of
 from foregrad.codegen.nest import Access, Axes, Member
 from foregrad.codegen.text import Parameters, block
 from foregrad.ir import prims
@@ -47,7 +48,7 @@ def render(kernel: Kernel, in_place: Mapping[Value, Value]) -> list[Launch]:
     totals = [index for index, member in enumerate(facts.members) if facts.loops.across_rows(member)]
     partials = {index: partial_totals(facts, facts.members[index]) for index in totals}
     function = _Function(facts, Parameters(kernel, in_place, element_type), partials)
-    first = function.launch([index for index in stores if not facts.late[index]])
+    first = function.launch(name_of(kernel), [index for index in stores if not facts.late[index]])
     return [first, *render(finishing(facts, partials, late), {})] if late else [first]
 
 
@@ -90,15 +91,13 @@ class _Function:
         has_spare = facts.overshoots(facts.across) or count_of(facts.across) % facts.rows_per_block != 0
         self.live = ["live"] * bool(has_spare and facts.loops.inner)
 
-    def launch(self, stores: list[int]) -> Launch:
+    def launch(self, name: str, stores: list[int]) -> Launch:
         facts, parameters = self.facts, self.parameters
         body = self._body(stores)
         pointers, numbers = parameters.pointers, parameters.numbers
         declarations = [f"{type} *__restrict__ {name}" for name, type in pointers.values()]
         declarations += [f"{type} {name}" for name, type in numbers.values()]
         declarations += [f"{'f64' if own.dtype.is_float else 'i64'} {name}" for own, name in self.elements.items()]
-        ops = dict.fromkeys(member.node.op.removeprefix("prim.") for member in facts.members)
-        name = "_".join(["foregrad", *sorted(ops, key=lambda op: f"prim.{op}" not in _NOTABLE)[:4]])
         header = f'extern "C" __global__ void __launch_bounds__({facts.threads}) {name}({", ".join(declarations)})'
         lines = [f"#define FG_LANES {facts.lanes}", '#include "foregrad.cuh"', "", *block(header, body)]
         extents = (buffer.type.extent for buffer, _, _ in pointers)
@@ -376,6 +375,3 @@ class _Function:
             after.tail.append(_guarded([*self.live, "sharer == 0"], self._store_pack(self.partials[index], total)))
         else:
             self.names[member.result] = f"{total}{lane}" + ".deviations" * (member.node.op == prims.DEVIATIONS)
-
-
-_NOTABLE = prims.EXPENSIVE | prims.REDUCTIONS.keys() | {prims.GATHER, prims.SCATTER}

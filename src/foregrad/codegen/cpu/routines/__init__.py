@@ -16,7 +16,8 @@ from foregrad.ir.graph import Node
 
 
 def with_routines(schedule: Schedule) -> Schedule:
-    return replace(schedule, steps=tuple(own for step in schedule.steps for own in _replacement(step)))
+    steps = [own for step in schedule.steps for own in _replacement(step)]
+    return replace(schedule, steps=tuple(products.pack_shared_operands(steps)))
 
 
 def _replacement(step: Kernel | Node) -> Sequence[Kernel | Node]:

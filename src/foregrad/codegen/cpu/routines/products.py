@@ -1,1 +1,72 @@
-"""Products."""
+"""Matrix products in float32. See native/c/product.h."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from foregrad.codegen.cpu.routines.registry import replaces, routine, source_of
+from foregrad.codegen.fuse import Kernel
+from foregrad.ir import prims
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import FLOAT32, Shape, broadcast_strides
+
+MIN_SIDE = 4  # a thinner product is bound by memory, and is left to ATen's routines for vectors unless it is small
+SMALL = 1 << 16  # elements
+FEW_ROWS = 128
+WIDEST_TILE = 64  # a multiple of TILE_COLUMNS on every machine
+
+
+def _strides(value: Value | None, shape: Shape) -> Shape:
+    """For a batch, a row and a column."""
+    if not value:
+        return 0, 0, 0
+    batch, row, column = broadcast_strides(value.type, shape)
+    return batch, row, 1 if shape[2] == 1 else column
+
+
+def _product(node: Node, addend: Value | None, left: Value, right: Value) -> list[Node] | None:
+    count, rows, columns = shape = (1, *node.output.type.shape)[-3:]
+    depth = left.type.shape[-1]
+    operands = left, right, addend, node.output
+    shapes = (count, rows, depth), (count, depth, columns), shape, shape
+    strides = [*map(_strides, operands, shapes)]
+    if node.output.type.dtype != FLOAT32 or strides[3][2] != 1 or (addend and strides[2][2] != 1):
+        return None
+    thinnest, *others = sorted(evaluate((rows, columns, depth)))
+    if thinnest < MIN_SIDE and others[0] * others[1] > SMALL and evaluate(depth) != thinnest:
+        return None
+    numbers = [*(stride for own in strides for stride in own), count, rows, columns, depth, 0]
+    return [routine("product", node, operands[:3], numbers)]
+
+
+@replaces("mm", "bmm")
+def product(node: Node, left: Value, right: Value) -> list[Node] | None:
+    return _product(node, None, left, right)
+
+
+@replaces("addmm", "baddbmm")
+def product_and_sum(node: Node, addend: Value, left: Value, right: Value, beta: Any, alpha: Any) -> list[Node] | None:
+    return _product(node, addend, left, right) if (beta, alpha) == (1, 1) else None
+
+
+def pack_shared_operands(steps: Sequence[Kernel | Node]) -> list[Kernel | Node]:
+    """Packs a right operand once if several products with few rows have it, as in a loop over time steps."""
+    calls = {step: step.args[1][1] for step in steps if isinstance(step, Node) and _gains_from_packing(step)}
+    counts, packed, changed = Counter(calls.values()), dict[Value, Value](), list[Kernel | Node]()
+    for step in steps:
+        if isinstance(step, Node) and step in calls and counts[right := calls[step]] > 1:
+            _, (left, _, addend), numbers = step.args
+            if right not in packed:
+                depth, columns = right.type.shape
+                size = (columns + WIDEST_TILE - 1) // WIDEST_TILE * WIDEST_TILE * depth
+                packed[right] = Value(right.type._replace(shape=(size,), strides=(1,)))
+                changed.append(routine("product", step, (None, right, None), numbers, [packed[right]]))
+            step = routine("product", step, (left, packed[right], addend), (*numbers[:-1], 1))
+        changed.append(step)
+    return changed
+
+
+def _gains_from_packing(node: Node) -> bool:
+    is_product = node.op == prims.ROUTINE and node.args[0] == source_of("product")
+    return is_product and len(node.output.type.shape) == 2 and evaluate(node.output.type.shape[0]) <= FEW_ROWS

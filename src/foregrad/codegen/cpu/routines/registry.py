@@ -17,10 +17,15 @@ def replaces(*overloads: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def source_of(header: str) -> str:
+    includes = "".join(f'#include "{name}.h"\n' for name in ("foregrad", "sequence", header))
+    return f"#define FG_LANES {host_target().vector_bytes // 4}\n{includes}"
+
+
 def routine(
     header: str, like: Node, operands: Sequence[Value | None], numbers: Sequence[Any], outputs: Sequence[Any] = ()
 ) -> Node:
     """A call of the kernel that native/c/<header>.h defines. Its outputs default to those of `like`."""
-    includes = "".join(f'#include "{name}.h"\n' for name in ("foregrad", "sequence", header))
-    source = f"#define FG_LANES {host_target().vector_bytes // 4}\n{includes}"
-    return Node(prims.ROUTINE, (source, tuple(operands), tuple(numbers)), tuple(outputs or like.outputs), like.origin)
+    return Node(
+        prims.ROUTINE, (source_of(header), tuple(operands), tuple(numbers)), tuple(outputs or like.outputs), like.origin
+    )

@@ -1,0 +1,110 @@
+"""Our own matrix product, and what the compiler makes of several."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_cases import check_against_eager
+from oracle import compare, compiled_graphs, leaf, steps, strict
+
+import foregrad
+
+LAYOUTS = {
+    "rows": lambda rows, columns: torch.randn(rows, columns),
+    "columns": lambda rows, columns: torch.randn(columns, rows).t(),
+    "gaps": lambda rows, columns: torch.randn(rows, 2 * columns + 3)[:, 3::2],
+    "part": lambda rows, columns: torch.randn(columns + 1, rows + 200).t()[1 : rows + 1, 1:],
+    "broadcast": lambda rows, columns: torch.randn(columns).expand(rows, columns),
+}
+SIZES = [1, 4, 5, 7, 8, 15, 16, 17, 50, 64, 97, 130, 257, 600]
+
+
+def kernels_of(function, *inputs, **options):
+    """Checks results and gradients, and gives the number of calls of each kernel."""
+    foregrad.kernel_times()
+    check_against_eager(function, inputs, strict(function, profile=True, **options))
+    return {(row.phase, row.kernel): row.calls for row in foregrad.kernel_times()}
+
+
+def is_all_ours(kernels):
+    return any("product" in name for _, name in kernels) and not any("aten" in name for _, name in kernels)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_sizes_and_layouts(seed):
+    choose = random.Random(seed).choice
+    for _ in range(12):
+        rows, depth, columns = choose(SIZES), choose(SIZES), choose(SIZES[1:])
+        left, right = (choose([*LAYOUTS.values()])(*shape) for shape in ((rows, depth), (depth, columns)))
+        addend = torch.randn(choose([(columns,), (rows, columns)]))
+        truth = torch.addmm(addend.double(), left.double(), right.double())
+        with threads(choose([1, 2, 3])):
+            got = strict(lambda *operands: torch.addmm(*operands), profile=True)(addend, left, right)
+        torch.testing.assert_close(got.double(), truth, rtol=0, atol=1e-5 * depth**0.5 + 1e-6 * depth)
+    assert sum(row.calls for row in foregrad.kernel_times() if "product" in row.kernel) >= 10
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_layer_and_a_batch_of_products(dynamic):
+    assert is_all_ours(kernels_of(F.linear, leaf(3, 70, 300), leaf(530, 300), leaf(530), dynamic=dynamic))
+    assert is_all_ours(kernels_of(lambda a, b: a @ b.mT, leaf(2, 3, 40, 24), leaf(3, 33, 24), dynamic=dynamic))
+
+
+def test_the_result_does_not_depend_on_the_threads():
+    left, right, product, results = torch.randn(300, 700), torch.randn(700, 900), strict(torch.mm), []
+    for count in (1, 2, 5):
+        with threads(count):
+            results.append(product(left, right))
+    assert all(torch.equal(results[0], result) for result in results)
+
+
+def test_infinities_and_nan_stay_in_their_rows_and_columns():
+    left, right = torch.randn(20, 30), torch.randn(30, 21)
+    left[3, 4], left[19, 29], right[5, 20] = torch.inf, torch.nan, -torch.inf
+    compare(left @ right, strict(torch.mm)(left, right))
+
+
+def recurrent(xs, weight):
+    state = xs[0]
+    for x in xs[1:]:
+        state = (F.linear(state, weight) + x).tanh()
+    return state
+
+
+def test_a_weight_that_a_loop_uses_is_packed_once_and_gets_its_gradient_from_one_product():
+    weight = (torch.randn(70, 70) / 8).requires_grad_()
+    assert (
+        kernels_of(recurrent, leaf(7, 5, 70), weight).items()
+        >= {
+            ("forward", "foregrad_product[8960]"): 1,
+            ("forward", "foregrad_product[5, 70]"): 6,
+            ("backward", "foregrad_product[70, 70]"): 1,
+        }.items()
+    )
+
+
+def test_a_long_loop_gets_it_from_a_few():
+    weight = (torch.randn(100, 100) / 12).requires_grad_()
+    with compiled_graphs() as graphs:
+        check_against_eager(recurrent, [leaf(61, 40, 100), weight], strict(recurrent))
+    assert steps(graphs[1]).count("aten.mm.default") == 60 + 3
+
+
+def test_a_product_that_is_also_a_result_stays_on_its_own():
+    def function(a, b):
+        terms = [a[i] @ b[i] for i in range(5)]
+        return terms[0] + terms[1] + terms[2].t() + terms[3] + terms[4], terms[3]
+
+    assert is_all_ours(kernels_of(function, leaf(5, 40, 6), leaf(5, 6, 40)))
