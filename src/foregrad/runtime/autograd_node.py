@@ -17,7 +17,7 @@ from foregrad import torch_private
 from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
-from foregrad.capture.subclasses import WrapperType, with_parts
+from foregrad.capture.subclasses import WrapperType, is_wrapper, with_parts
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
 from foregrad.runtime import streams, support
 from foregrad.runtime.layouts import TangentLayouts, layout_guard
@@ -45,6 +45,27 @@ class _Variant(NamedTuple):
     shells: Sequence[WrapperType | None] = ()  # if any gradient is a wrapper, and is returned in parts
 
 
+class _Shortcut(NamedTuple):
+    """For the usual backward, from one loss. On a small model the general way costs more than the kernels do."""
+
+    guard: Callable[[Tensor], bool]
+    variant: _Variant
+    sources: Sequence[int | None]  # for each input of the node, the position of its gradient
+
+    def fits(self, tangents: tuple[Tensor | None, ...]) -> bool:
+        return tangents[0] is not None and self.guard(tangents[0])
+
+    def run(self, saved: list[Tensor], tangents: tuple[Any, ...]) -> list[Tensor | None]:
+        saved[:] = *[saved[position] for position in self.variant.saved], tangents[0]
+        gradients = self.variant.run(saved, None)
+        return [None if source is None else gradients[source] for source in self.sources]
+
+
+def _is_ordinary(ctx: Any) -> bool:
+    is_special = ctx.mail or ctx.sizes is not None or torch.is_grad_enabled() or torch_private.in_forward_mode()
+    return not is_special and torch_private.backward_needs_everything()
+
+
 class RegionRunner:
     def __init__(self, plan: Plan, region: Region, write_call: Callable[[Plan, Parent], Executable]) -> None:
         self.plan, self.region, self.write_call, trace = plan, region, write_call, plan.trace
@@ -65,8 +86,12 @@ class RegionRunner:
         self.tangents = TangentLayouts(plan.variants[region])
         self.variants: dict[Any, list[_Variant]] = {}
         self.saved_guard: Callable[..., bool] | None = None
+        self.shortcut: _Shortcut | None = None
 
     def backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+        if self.shortcut and _is_ordinary(ctx) and self.shortcut.fits(tangents):
+            return self.shortcut.run(self._unpack(ctx, release=True), tangents)
+        is_ordinary = _is_ordinary(ctx)
         seeds: Any = {edge: tangent for edge, tangent in zip(self.edges, tangents, strict=False) if tangent is not None}
         for edge, gradient in ctx.mail.pop(torch_private.current_backward_id(), ()) if ctx.mail else ():
             seeds[edge] = seeds[edge] + gradient if edge in seeds else gradient
@@ -75,6 +100,8 @@ class RegionRunner:
             wanted = tuple([torch_private.backward_needs(node) for node, _ in ctx.next_functions])
         if all(map(is_plain, seeds.values())):
             gradients = self._run(seeds, wanted, lambda: self._unpack(ctx, release=True), ctx.sizes) if seeds else {}
+            if is_ordinary and not self.shortcut and len(seeds) == 1:
+                self.shortcut = self._shortcut_for(seeds)
         else:
             saved = self._unpack(ctx, release=False)
             gradients = with_plain_tangents(seeds, lambda plain: self._run(plain, wanted, lambda: saved, ctx.sizes))
@@ -86,6 +113,19 @@ class RegionRunner:
             elif receiver := ctx.next_functions[carrier][0]:
                 receiver.mail.setdefault(torch_private.current_backward_id(), []).append((edge, gradient))
         return results
+
+    def _shortcut_for(self, seeds: Gradients) -> _Shortcut | None:
+        (tangent,) = seeds.values()
+        variant = next(iter(self.variants.get((False, None, *self.tangents.classify(seeds, None)[1]), ())), None)
+        if not (variant and variant.saved) or variant.shells or is_wrapper(tangent) or len(self.edges) != 1:
+            return None
+        routes = [self.routes[edge] for edge in variant.exits]
+        if any(route.by_mail for route in routes):
+            return None
+        positions = {1 + route.carrier: position for position, route in enumerate(routes)}
+        return _Shortcut(
+            torch_private.tensor_guard([tangent]), variant, [*map(positions.get, range(1 + self.carriers))]
+        )
 
     def _unpack(self, ctx: Any, release: bool) -> list[Tensor]:
         saved = list(ctx.saved_tensors[: len(self.saved) + len(self.saved_outputs) + 1])

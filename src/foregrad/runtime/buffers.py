@@ -1,12 +1,14 @@
 """The part of a step's writer that names, allocates and views its tensors."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from foregrad.codegen.fuse import Schedule
 from foregrad.codegen.lifetimes import Lifetimes
 from foregrad.codegen.targets import CUDA, target_of
-from foregrad.ir.graph import Scalar, Value
+from foregrad.ir import prims
+from foregrad.ir.graph import Node, Scalar, Value
 from foregrad.ir.printer import Names
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import TensorType
@@ -21,15 +23,26 @@ class BufferWriter(SourceWriter):
         super().__init__()
         self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule, updates), Names()
         self.allocated: set[Value] = set()
+        # A buffer that Python needs only as one reshaped output is allocated in that shape, to spare the view.
+        calls = (step for step in schedule.steps if isinstance(step, Node) and step.op != prims.ROUTINE)
+        uses = Counter(map(schedule.root, (*schedule.graph.outputs, *(own for call in calls for own in call.inputs))))
+        self.reshaped = {
+            root: output
+            for output in schedule.graph.outputs
+            if uses[root := schedule.root(output)] == 1 and root not in self.lifetimes.in_place and self._covers(output)
+        }
+
+    def _covers(self, view: Value) -> bool:
+        root, offset = self.schedule.views.get(view, (None, 0))
+        is_whole = root and not offset and (root.type.dtype, root.type.extent) == (view.type.dtype, view.type.numel)
+        return bool(is_whole) and view.type.is_dense
 
     def allocate(self, buffer: Value) -> None:
         """For a kernel to write, unless an earlier one has begun to."""
         if buffer not in self.allocated:
             self.allocated.add(buffer)
-            target = self.lifetimes.in_place.get(buffer)
-            self.lines.append(
-                f"{self.names[buffer]} = {self.names[target] if target else self.allocation(buffer.type)}"
-            )
+            target, type = self.lifetimes.in_place.get(buffer), self.reshaped.get(buffer, buffer).type
+            self.lines.append(f"{self.names[buffer]} = {self.names[target] if target else self.allocation(type)}")
 
     def allocation(self, type: TensorType) -> str:
         if not (target := target_of(type.device)):
@@ -49,6 +62,8 @@ class BufferWriter(SourceWriter):
             if item not in self.schedule.views:
                 return self.names[item]
             root, offset = self.schedule.views[item]
+            if root in self.allocated and self.reshaped.get(root) is item:
+                return self.names[root]
             return self.view(root, item.type, offset)
         if isinstance(item, Scalar):
             return f"scalar({self.bind(item.value)}, {self.bind(to_torch_dtype(item.dtype))})"

@@ -90,7 +90,11 @@ class _Writer(BufferWriter):
         tables = _by_name(self.operators), _by_name(self.cpu.kernels), self.cpu.sequences, _by_name(self.gpu.launchers)
         taken_over = set(self.lifetimes.in_place.values())
         overwritten = [position for position, value in enumerate(graph.inputs) if value in taken_over]
-        return Step(self.lines, self.constants, *tables, overwritten, self.gpu.is_replayable() and not is_timed)
+        is_replayable = self.gpu.is_replayable() and not is_timed
+        is_all_native = all(isinstance(step, Kernel) or step.op == prims.ROUTINE for step in self.schedule.steps)
+        # A view with another dtype is taken through the dispatcher.
+        is_all_native &= not any("reinterpret(" in line for line in self.lines)
+        return Step(self.lines, self.constants, *tables, overwritten, is_replayable, is_all_native)
 
     def lap(self, step: Kernel | Node) -> None:
         self.cpu.finish()

@@ -60,6 +60,7 @@ class Step:
     launchers: Mapping[str, tuple[str, str, int, str, str]]  # the arguments of `gpu.Launcher`
     overwritten: Sequence[int]  # the inputs that it stores into, each of which is an output too
     is_replayable: bool  # all its work goes to one GPU, and is the same in every call
+    is_all_native: bool  # it calls nothing that autograd or autocast could see
 
     def link(self) -> Executable:
         builds = {name: build(source) for name, source in self.kernels.items()}
@@ -75,6 +76,7 @@ class Step:
         for name, launcher in launchers.items():
             launcher.usual.result()
             scope[name] = launcher.launch
+        function.is_all_native = self.is_all_native  # type: ignore[attr-defined]
         return function
 
     def encoded(self) -> dict[str, Any]:
@@ -89,6 +91,8 @@ class Step:
 
 def execute(step: Executable, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
     """Runs a step with autograd and autocast off: what they do is in the graph already."""
+    if getattr(step, "is_all_native", False):
+        return step(inputs, sizes)
     grad_enabled = torch.is_grad_enabled()
     torch_private.set_grad_enabled(False)
     try:
