@@ -1,1 +1,79 @@
-"""Attention."""
+"""float32 attention and its backward, in place of ATen's flash attention. See native/c/attention.h."""
+
+from typing import Any
+
+from foregrad.codegen.cpu.routines.registry import replaces, routine
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import FLOAT32, broadcast_strides, broadcasts_to
+from foregrad.native.compiler import AVX2, AVX512, host_target
+
+MAX_HEAD_SIZE = 256
+
+
+@replaces("_scaled_dot_product_flash_attention_for_cpu")
+def forward(
+    node: Node, query: Value, key: Value, value: Value, dropout: Any, is_causal: Any, mask: Value | None, scale: Any
+) -> list[Node] | None:
+    return _call("attention_forward", node, [query, key, value, mask], dropout, is_causal, scale)
+
+
+@replaces("_scaled_dot_product_flash_attention_for_cpu_backward")
+def backward(
+    node: Node,
+    grad_out: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    out: Value,
+    logsumexp: Value,
+    dropout: Any,
+    is_causal: Any,
+    mask: Value | None,
+    scale: Any,
+) -> list[Node] | None:
+    shape = query.type.shape
+    if (grad_out.type.shape, out.type.shape, logsumexp.type.shape) != (shape, shape, shape[:3]):
+        return None
+    operands = [query, key, value, mask, out, logsumexp, grad_out]
+    return _call("attention_backward", node, operands, dropout, is_causal, scale)
+
+
+def _call(header: str, node: Node, operands: list[Any], dropout: Any, is_causal: Any, scale: Any) -> list[Node] | None:
+    query, key, value, mask = operands[:4]
+    # ATen scales the -inf of its causal mask too, so what it gives for other scales is not attention.
+    if dropout != 0 or not (scale is None or (isinstance(scale, int | float) and 1e-30 < scale < 1e5)):
+        return None
+    if not (_fit(node, query, key, value) and isinstance(is_causal, bool)):
+        return None
+    batch, heads, queries, size = query.type.shape
+    _, key_heads, keys, _ = key.type.shape
+    scores = batch, heads, queries, keys
+    if mask and (is_causal or len(mask.type.shape) not in (2, 4) or not broadcasts_to(mask.type.shape, scores)):
+        return None
+    if not is_faster(*evaluate((queries, keys, size))):
+        return None
+    strides = [(*own.type.strides, 0)[:4] if own else (0,) * 4 for own in (*operands, *node.outputs)]
+    if mask:
+        strides[3] = broadcast_strides(mask.type, scores)
+    numbers = [batch, key_heads, heads // key_heads, queries, keys, size, is_causal, float(scale or 0)]
+    return [routine(header, node, operands, [*numbers, *(stride for own in strides for stride in own)])]
+
+
+def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:
+    if any(own.type.dtype != FLOAT32 or own.type.numel == 0 for own in (*node.inputs, *node.results)):
+        return False
+    if any(len(own.type.shape) != 4 for own in (query, key)) or key.type.shape != value.type.shape:
+        return False
+    in_rows = [own.type for own in (query, key, value, *node.results) if len(own.type.shape) == 4]
+    if any(type.strides[3] != 1 and type.shape[3] != 1 for type in in_rows):
+        return False
+    batch, heads, _, size = query.type.shape
+    key_batch, key_heads, _, key_size = key.type.shape
+    return (batch, size) == (key_batch, key_size) and evaluate(heads % key_heads) == 0
+
+
+def is_faster(queries: int, keys: int, size: int) -> bool:
+    """Portable C loses to ATen's BLAS, and NEON has not been timed."""
+    repays_copies = queries >= 32 or keys <= 4 * queries
+    return host_target() in (AVX512, AVX2) and repays_copies and size <= MAX_HEAD_SIZE

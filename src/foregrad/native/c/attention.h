@@ -1,0 +1,188 @@
+// What attention's forward and backward share: their arguments, their tasks, and the tiles of scores.
+//
+// A task copies one head's keys and values, and then takes BLOCK queries at a time through them. A tile has a row for
+// each key and a lane for each query, so the softmax never adds across lanes.
+#pragma once
+
+#include "attention_copies.h"
+#include "foregrad_math.h"
+
+#define BLOCK 64
+#define DIAGONAL_STEP 16
+#define KEYS_IN_ATEN 512  // in a block. In eager a NaN crosses the diagonal as far as the block reaches
+#define MINUS_INFINITY (-__builtin_inff())
+#define OUT_OF_MEMORY -1
+#define WORK_FOR_A_THREAD (1 << 18)  // in multiplications of one product
+
+void *malloc(__SIZE_TYPE__ size);
+
+// The order of the arguments. The forward's end before GRAD_OUT.
+enum { QUERY, KEY, VALUE, MASK, OUT, LOGSUMEXP, GRAD_OUT, GRAD_QUERY, GRAD_KEY, GRAD_VALUE };
+
+// The numbers that follow the pointers.
+typedef struct {
+    i64 batch, key_heads, group, queries, keys, size, is_causal;  // `group` heads of queries share one of keys
+    f64 scale;                                                    // 0 for the default
+    i64 strides[][4];
+} problem;
+
+typedef struct job job;
+struct job {
+    const fg_word *pointers;
+    const problem *p;
+    void (*task)(const job *j, f32 *scratch, i64 batch, i64 key_head, i64 part);
+    f32 scale;
+    i64 pitch;  // of the copies, whose rows are as long as a head
+    i64 parts;  // tasks for each head of keys
+    f32 *scratch;
+    i64 scratch_length, next_task;
+};
+
+FG_INLINE matrix head_of(const job *j, int tensor, i64 batch, i64 head) {
+    const i64 *strides = j->p->strides[tensor];
+    f32 *data = j->pointers[tensor].pointer;
+    return (matrix){data ? data + batch * strides[0] + head * strides[1] : 0, strides[2], strides[3]};
+}
+
+FG_INLINE matrix take(f32 **scratch, i64 rows, i64 pitch) {
+    const matrix taken = {*scratch, pitch, 1};
+    *scratch += rows * pitch;
+    return taken;
+}
+
+// Blocks are dealt out back and forth, since under a causal mask their work rises or falls steadily.
+FG_INLINE i64 owner(const job *j, i64 block) {
+    return block / j->parts % 2 ? j->parts - 1 - block % j->parts : block % j->parts;
+}
+
+FG_INLINE job new_job(const fg_word *arguments, int tensors) {
+    const problem *p = (const problem *)(arguments + tensors);
+    const i64 padded = round_up(p->size, 16);
+    return (job){
+        .pointers = arguments,
+        .p = p,
+        .scale = p->scale ? p->scale : 1 / __builtin_sqrt(p->size),
+        .pitch = padded % 128 ? padded : padded + 16,  // or a panel would use only some of the cache's sets
+        .parts = 1,
+    };
+}
+
+FG_INLINE int useful_threads(const job *j, int threads) {
+    const problem *p = j->p;
+    const f64 useful = (f64)p->batch * p->key_heads * p->group * p->queries * p->keys * p->size / WORK_FOR_A_THREAD;
+    return useful >= threads ? threads : useful < 1 ? 1 : useful;
+}
+
+// Shares each head among the number of parts that should end soonest. Sharing repeats up to `repeated` of the work,
+// and each part makes its own copies, which cost about half a block.
+FG_INLINE void choose_parts(job *j, int threads, i64 blocks, f64 repeated) {
+    const i64 heads = j->p->batch * j->p->key_heads;
+    f64 soonest = __builtin_inf();
+    for (i64 parts = 1; parts <= least(blocks, threads); parts++) {
+        const f64 each = round_up(blocks, parts) / parts * (1 + repeated * (parts - 1) / parts) + 0.5;
+        const f64 time = round_up(heads * parts, threads) * each;
+        if (time < soonest) soonest = time, j->parts = parts;
+    }
+}
+
+// No result depends on which thread takes a task, or on the number of parts.
+static void take_tasks(void *data, int thread, int threads) {
+    job *j = data;
+    const i64 heads = j->p->key_heads, tasks = j->p->batch * heads * j->parts;
+    for (i64 task; (task = __atomic_fetch_add(&j->next_task, 1, __ATOMIC_RELAXED)) < tasks;) {
+        const i64 head = task / j->parts;
+        j->task(j, j->scratch + thread * j->scratch_length, head / heads, head % heads, task % j->parts);
+    }
+}
+
+FG_INLINE int run_job(job *j, const fg_runtime *runtime, int threads) {
+    threads = least(threads, j->p->batch * j->p->key_heads * j->parts);
+    void *memory = malloc(threads * j->scratch_length * sizeof(f32) + 64);
+    if (!memory) return OUT_OF_MEMORY;
+    j->scratch = (f32 *)round_up((i64)memory, 64);
+    fg_parallel(runtime, threads, take_tasks, j);
+    free(memory);
+    return 0;
+}
+
+// `others` is the sum of the largest magnitudes in the other operands.
+FG_INLINE f32 bound_on_scores(const job *j, f32 largest_query, f32 largest_key, f32 others) {
+    // Nothing is skipped where a product may not be finite, because 0 times that is NaN in eager.
+    if (!(largest_query + largest_key + others < 1e12f)) return __builtin_nanf("");
+    return largest_query * largest_key * j->p->size * j->scale;
+}
+
+typedef struct {
+    i64 start, count;     // of its queries
+    matrix mask;          // from its first query on
+    matrix keys, across;  // copies: all the keys, and its queries transposed
+    f32 score_bound;      // on the magnitude of a score, or NaN if nothing may be skipped
+} query_block;
+
+// Rows `key` to `key + count` and lanes from `first` on. The queries before `first` see none of these keys.
+typedef struct { i64 key, count, first; } tile;
+
+// Steps to the next tile, from one of zeros. Returns 0 after the last.
+FG_INLINE int next_tile(const job *j, const query_block *block, tile *t) {
+    t->key += t->count;
+    i64 end = j->p->keys, height = BLOCK;
+    if (j->p->is_causal && t->key >= block->start) {
+        const int may_skip = !__builtin_isnan(block->score_bound);
+        end = least(end, round_up(block->start + block->count, may_skip ? DIAGONAL_STEP : KEYS_IN_ATEN));
+        if (may_skip) height = DIAGONAL_STEP, t->first = t->key - block->start;
+    }
+    t->count = least(height, end - t->key);
+    return t->count > 0;
+}
+
+enum { MASK_IS_ZERO, MASK_MATTERS, MASK_HIDES_ALL };
+
+// A mask hides a score that it puts so far below the query's level that its weight is 0.
+FG_OUTLINE int classify(matrix mask, const query_block *block, i64 keys, const f32 *levels) {
+    vf32 lowest = splat_f32(-MINUS_INFINITY);
+    for (i64 q = 0; q < block->count; q += FG_LANES) {
+        const vf32 level = *(const vf32 *)(levels + q);
+        lowest = where_f32(first_lanes(least(block->count - q, FG_LANES)) & lt_f32(level, lowest), level, lowest);
+    }
+    lowest = reduce_minimum_f32(lowest);
+    const vf32 hidden = lowest - abs_f32(lowest) * 0x1p-10f - (2 * block->score_bound + 100);
+    vbool shows = splat_bool(0), is_nonzero = splat_bool(0);
+    for (i64 q = 0; q < (mask.row ? block->count : 1); q++) {
+        for (i64 key = 0; key < keys; key += FG_LANES) {
+            const vf32 value = load_padded(mask, q, key, keys);
+            shows |= ~le_f32(value, hidden) & first_lanes(least(keys - key, FG_LANES));
+            is_nonzero |= ne_f32(value, splat_f32(0));
+        }
+        if (any_lane(shows) && any_lane(is_nonzero)) return MASK_MATTERS;
+    }
+    return any_lane(shows) ? MASK_IS_ZERO : MASK_HIDES_ALL;
+}
+
+// Fills a tile with scaled scores plus the mask, unless it finds that all their weights would be 0. No query's level
+// is above its logsumexp.
+FG_INLINE int compute_scores(const job *j, const query_block *block, tile t, matrix scores, const f32 *levels) {
+    const matrix mask = from(block->mask, 0, t.key);
+    const int kind = j->pointers[MASK].pointer ? classify(mask, block, t.count, levels) : MASK_IS_ZERO;
+    if (kind == MASK_HIDES_ALL) return 0;
+    const matrix keys = from(block->keys, t.key, 0), across = from(block->across, 0, t.first);
+    multiply(&(product){from(scores, 0, t.first), keys, across, t.count, j->p->size, j->scale}, block->count - t.first);
+    if (kind == MASK_MATTERS) transpose(scores, mask, block->count, t.count, 1);
+    return 1;
+}
+
+// Overwrites the elements whose key comes after their query.
+FG_INLINE void hide_future(const job *j, const query_block *block, tile t, matrix scores, f32 fill) {
+    if (!j->p->is_causal || t.key < block->start) return;
+    for (i64 row = 0; row < t.count; row++) {
+        const i64 earlier = least(t.key + row - block->start, block->count);
+        for (i64 q = t.first; q < earlier; q += FG_LANES) {
+            vf32 *p = vector_at(scores, row, q);
+            *p = where_f32(first_lanes(least(earlier - q, FG_LANES)), splat_f32(fill), *p);
+        }
+    }
+}
+
+// Subnormal weights would slow the products down many times.
+FG_INLINE vf32 weight_of(vf32 score) {
+    return exp_f32(where_f32(lt_f32(score, splat_f32(-87)), splat_f32(MINUS_INFINITY), score));
+}

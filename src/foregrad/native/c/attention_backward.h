@@ -1,0 +1,125 @@
+// The gradients of attention. The weights are worked out again from the logsumexp.
+//
+// When a head is shared among parts, each owns the gradients of some blocks of queries and some blocks of keys, and
+// visits every tile that adds to one of them. So nothing is summed across threads.
+#pragma once
+
+#include "attention.h"
+
+typedef struct {
+    matrix keys, values, grad_keys, grad_values;              // for the whole head
+    matrix queries, grad_out, grad_queries;                   // for one block
+    matrix queries_across, grad_out_across, weights, slopes;  // with a lane for each query
+    f32 *logsumexp, *offsets;
+} workspace;
+
+// Reads each query's logsumexp, and its offset: its output times that output's gradient. Tells if all are finite.
+FG_INLINE int read_statistics(const job *j, const workspace *w, matrix out, matrix logsumexp, i64 count) {
+    int are_finite = 1;
+    for (i64 q = 0; q < count; q++) {
+        vf32 sum = splat_f32(0);
+        for (i64 column = 0; column < j->p->size; column += FG_LANES) {
+            __builtin_prefetch(from(out, q + ROWS_AHEAD, column).data);
+            sum = multiply_add(load_padded(out, q, column, j->p->size), *vector_at(w->grad_out, q, column), sum);
+        }
+        w->offsets[q] = reduce_add_f32(sum)[0], w->logsumexp[q] = *from(logsumexp, q, 0).data;
+        are_finite &= __builtin_isfinite(w->offsets[q]) && __builtin_isfinite(w->logsumexp[q]);
+    }
+    for (i64 q = count; q < BLOCK; q++) w->offsets[q] = w->logsumexp[q] = 0;
+    return are_finite;
+}
+
+// Leaves the weights in the workspace, and the gradients of the scores as `slopes`.
+FG_INLINE void differentiate(const job *j, const workspace *w, const query_block *block, tile t) {
+    const matrix weights = w->weights, slopes = w->slopes;
+    for (i64 q = t.first; q < block->count; q += FG_LANES) {
+        const vf32 logsumexp = *(vf32 *)(w->logsumexp + q);
+        for (i64 row = 0; row < t.count; row++)
+            *vector_at(weights, row, q) = weight_of(*vector_at(weights, row, q) - logsumexp);
+    }
+    hide_future(j, block, t, weights, 0);
+    const matrix values = from(w->values, t.key, 0), across = from(w->grad_out_across, 0, t.first);
+    multiply(&(product){from(slopes, 0, t.first), values, across, t.count, j->p->size, 1}, block->count - t.first);
+    for (i64 q = t.first; q < block->count; q += FG_LANES) {
+        const vf32 offset = *(vf32 *)(w->offsets + q);
+        for (i64 row = 0; row < t.count; row++)
+            *vector_at(slopes, row, q) = *vector_at(weights, row, q) * (*vector_at(slopes, row, q) - offset);
+    }
+}
+
+static void add_gradients(const job *j, const workspace *w, const query_block *block, int owns_queries, i64 part) {
+    const i64 size = j->p->size;
+    for (tile t = {0}; next_tile(j, block, &t);) {
+        const int owns_keys = owner(j, t.key / BLOCK) == part;
+        if (!(owns_queries || owns_keys) || !compute_scores(j, block, t, w->weights, w->logsumexp)) continue;
+        differentiate(j, w, block, t);
+        const matrix weights = from(w->weights, 0, t.first), slopes = from(w->slopes, 0, t.first);
+        const i64 queries = block->count - t.first;
+        if (owns_keys && j->pointers[GRAD_VALUE].pointer) {
+            const matrix target = from(w->grad_values, t.key, 0), factor = from(w->grad_out, t.first, 0);
+            multiply(&(product){target, weights, factor, t.count, queries, 1, 1}, size);
+        }
+        if (owns_keys && j->pointers[GRAD_KEY].pointer) {
+            const matrix target = from(w->grad_keys, t.key, 0), factor = from(w->queries, t.first, 0);
+            multiply(&(product){target, slopes, factor, t.count, queries, j->scale, 1}, size);
+        }
+        if (owns_queries) {
+            const matrix target = from(w->grad_queries, t.first, 0), factor = from(w->keys, t.key, 0);
+            multiply(&(product){target, transposed(slopes), factor, queries, t.count, j->scale, 1}, size);
+        }
+    }
+}
+
+static void write_key_gradients(const job *j, matrix target, matrix sums, i64 part) {
+    for (i64 key = 0; target.data && key < j->p->keys; key += BLOCK) {
+        if (owner(j, key / BLOCK) == part)
+            unpack(from(target, key, 0), from(sums, key, 0), least(j->p->keys - key, BLOCK), j->p->size);
+    }
+}
+
+static void backward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i64 part) {
+    const problem *p = j->p;
+    const i64 padded_keys = round_up(p->keys, 16);
+    workspace w;
+    w.keys = take(&scratch, padded_keys, j->pitch), w.values = take(&scratch, padded_keys, j->pitch);
+    w.grad_keys = take(&scratch, padded_keys, j->pitch), w.grad_values = take(&scratch, padded_keys, j->pitch);
+    w.queries = take(&scratch, BLOCK, j->pitch), w.queries_across = take(&scratch, j->pitch, BLOCK);
+    w.grad_out = take(&scratch, BLOCK, j->pitch), w.grad_out_across = take(&scratch, j->pitch, BLOCK);
+    w.grad_queries = take(&scratch, BLOCK, j->pitch);
+    w.weights = take(&scratch, BLOCK, BLOCK), w.slopes = take(&scratch, BLOCK, BLOCK);
+    w.logsumexp = take(&scratch, 1, BLOCK).data, w.offsets = take(&scratch, 1, BLOCK).data;
+    const f32 largest_key = pack(w.keys, head_of(j, KEY, batch, key_head), p->keys, p->size);
+    const f32 largest_value = pack(w.values, head_of(j, VALUE, batch, key_head), p->keys, p->size);
+    clear(w.grad_keys, padded_keys), clear(w.grad_values, padded_keys);
+    i64 number = 0;
+    for (i64 head = key_head * p->group; head < (key_head + 1) * p->group; head++) {
+        for (i64 start = 0; start < p->queries; start += BLOCK) {
+            const i64 count = least(p->queries - start, BLOCK);
+#define HERE(tensor) from(head_of(j, tensor, batch, head), start, 0)
+            const f32 largest = pack(w.queries, HERE(QUERY), count, p->size);
+            const f32 largest_gradient = pack(w.grad_out, HERE(GRAD_OUT), count, p->size);
+            transpose(w.queries_across, w.queries, count, round_up(p->size, FG_LANES), 0);
+            transpose(w.grad_out_across, w.grad_out, count, round_up(p->size, FG_LANES), 0);
+            const int are_finite = read_statistics(j, &w, HERE(OUT), HERE(LOGSUMEXP), count);
+            const f32 others = are_finite ? largest_value + largest_gradient : __builtin_inff();
+            const f32 bound = bound_on_scores(j, largest, largest_key, others);
+            const query_block block = {start, count, HERE(MASK), w.keys, w.queries_across, bound};
+            const int owns_queries = owner(j, number++) == part && j->pointers[GRAD_QUERY].pointer;
+            if (owns_queries) clear(w.grad_queries, round_up(count, ROW_MULTIPLE));
+            add_gradients(j, &w, &block, owns_queries, part);
+            if (owns_queries) unpack(HERE(GRAD_QUERY), w.grad_queries, count, p->size);
+        }
+    }
+    write_key_gradients(j, head_of(j, GRAD_KEY, batch, key_head), w.grad_keys, part);
+    write_key_gradients(j, head_of(j, GRAD_VALUE, batch, key_head), w.grad_values, part);
+}
+
+int kernel(const fg_runtime *runtime, int threads, const fg_word *arguments) {
+    job j = new_job(arguments, GRAD_VALUE + 1);
+    j.task = backward_task;
+    j.scratch_length = (4 * round_up(j.p->keys, 16) + 5 * BLOCK) * j.pitch + (2 * BLOCK + 2) * BLOCK;
+    threads = useful_threads(&j, threads);
+    // Of a tile's five products, two are repeated when its queries and its keys have different owners.
+    choose_parts(&j, threads, round_up(j.p->keys, BLOCK) / BLOCK, 0.4);
+    return run_job(&j, runtime, threads);
+}

@@ -1,0 +1,115 @@
+// softmax(scale Q K' + mask) V, and each query's logsumexp.
+#pragma once
+
+#include "attention.h"
+
+// Weights are exp(score - level). A level is raised only by a score this far above it, so sums are seldom rescaled.
+#define HEADROOM 4
+
+typedef struct {
+    f32 levels[BLOCK], totals[BLOCK];
+} __attribute__((aligned(FG_BYTES))) running_softmax;
+
+// A query that has seen only masked keys has weights of 0.
+FG_INLINE vf32 finite_level(vf32 level) {
+    return where_f32(eq_f32(level, splat_f32(MINUS_INFINITY)), splat_f32(0), level);
+}
+
+FG_INLINE vf32 logsumexp_of(vf32 level, vf32 total) {
+#if FG_AVX512 || FG_AVX2
+    // After an infinite score ATen has infinity on these targets, and NaN on others.
+    total = where_f32(eq_f32(level, splat_f32(-MINUS_INFINITY)), level, total);
+#endif
+    return finite_level(level) + log_f32(total);
+}
+
+FG_INLINE vf32 largest_of(matrix scores, i64 rows, i64 q) {
+    vf32 even = splat_f32(MINUS_INFINITY), odd = even;
+    for (i64 row = 0; row < rows; row += 2) {
+        even = maximum_f32(even, *vector_at(scores, row, q));
+        odd = maximum_f32(odd, *vector_at(scores, least(row + 1, rows - 1), q));
+    }
+    return maximum_f32(even, odd);
+}
+
+FG_OUTLINE void scale_rows(matrix m, i64 columns, vf32 factors) {
+    for (int row = 0; row < FG_LANES; row++)
+        for (i64 column = 0; column < columns; column += FG_LANES) *vector_at(m, row, column) *= factors[row];
+}
+
+// Turns the scores of one vector of queries into weights.
+FG_INLINE void weigh(running_softmax *softmax, matrix scores, i64 rows, i64 q, matrix sums, i64 columns) {
+    vf32 *level = (vf32 *)(softmax->levels + q), *total = (vf32 *)(softmax->totals + q);
+    const vf32 largest = largest_of(scores, rows, q);
+    const vbool rises = gt_f32(largest, *level + HEADROOM) | ne_f32(largest, largest);
+    if (any_lane(rises)) {
+        const vf32 factor = where_f32(rises, weight_of(*level - largest), splat_f32(1));
+        *level = where_f32(rises, largest, *level), *total *= factor;
+        scale_rows(from(sums, q, 0), columns, factor);
+    }
+    const vf32 shift = finite_level(*level);
+    vf32 added = splat_f32(0);
+    for (i64 row = 0; row < rows; row++) {
+        vf32 *p = vector_at(scores, row, q);
+        added += *p = weight_of(*p - shift);
+    }
+    *total += added;
+}
+
+static void attend(const job *j, const query_block *block, matrix values, f32 *scratch, matrix out, matrix logsumexp) {
+    const matrix scores = take(&scratch, BLOCK, BLOCK), sums = take(&scratch, BLOCK, j->pitch);
+    running_softmax softmax;
+    for (int q = 0; q < BLOCK; q++) softmax.levels[q] = MINUS_INFINITY, softmax.totals[q] = 0;
+    int has_sums = 0;
+    for (tile t = {0}; next_tile(j, block, &t);) {
+        if (!compute_scores(j, block, t, scores, softmax.levels)) continue;
+        hide_future(j, block, t, scores, MINUS_INFINITY);
+        for (i64 q = t.first; q < block->count; q += FG_LANES)
+            weigh(&softmax, scores, t.count, q, sums, has_sums ? j->p->size : 0);
+        const matrix weights = transposed(from(scores, 0, t.first)), seen = from(values, t.key, 0);
+        const i64 rows = round_up(block->count - t.first, FG_LANES);
+        multiply(&(product){from(sums, t.first, 0), weights, seen, rows, t.count, 1, has_sums}, j->p->size);
+        has_sums = 1;
+    }
+    if (!has_sums) clear(sums, BLOCK);
+    for (i64 q = 0; q < block->count; q += FG_LANES) {
+        vf32 total = *(vf32 *)(softmax.totals + q);
+        total = where_f32(eq_f32(total, splat_f32(0)), splat_f32(1), total);
+        scale_rows(from(sums, q, 0), j->p->size, 1 / total);
+        const vf32 result = logsumexp_of(*(vf32 *)(softmax.levels + q), total);
+        for (int lane = 0; logsumexp.data && lane < least(block->count - q, FG_LANES); lane++)
+            *from(logsumexp, block->start + q + lane, 0).data = result[lane];
+    }
+    if (out.data) unpack(from(out, block->start, 0), sums, block->count, j->p->size);
+}
+
+static void forward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i64 part) {
+    const problem *p = j->p;
+    const i64 padded_keys = round_up(p->keys, 16);
+    const matrix keys = take(&scratch, padded_keys, j->pitch), values = take(&scratch, padded_keys, j->pitch);
+    const matrix queries = take(&scratch, BLOCK, j->pitch), across = take(&scratch, j->pitch, BLOCK);
+    const f32 largest_key = pack(keys, head_of(j, KEY, batch, key_head), p->keys, p->size);
+    const f32 largest_value = pack(values, head_of(j, VALUE, batch, key_head), p->keys, p->size);
+    i64 number = 0;
+    for (i64 head = key_head * p->group; head < (key_head + 1) * p->group; head++) {
+        for (i64 start = 0; start < p->queries; start += BLOCK) {
+            if (owner(j, number++) != part) continue;
+            const i64 count = least(p->queries - start, BLOCK);
+            const f32 largest = pack(queries, from(head_of(j, QUERY, batch, head), start, 0), count, p->size);
+            transpose(across, queries, count, round_up(p->size, FG_LANES), 0);
+            const matrix mask = from(head_of(j, MASK, batch, head), start, 0);
+            const f32 bound = bound_on_scores(j, largest, largest_key, largest_value);
+            const query_block block = {start, count, mask, keys, across, bound};
+            attend(j, &block, values, scratch, head_of(j, OUT, batch, head), head_of(j, LOGSUMEXP, batch, head));
+        }
+    }
+}
+
+int kernel(const fg_runtime *runtime, int threads, const fg_word *arguments) {
+    job j = new_job(arguments, GRAD_OUT);
+    j.task = forward_task;
+    j.scratch_length = (2 * round_up(j.p->keys, 16) + 3 * BLOCK) * j.pitch + BLOCK * BLOCK;
+    threads = useful_threads(&j, threads);
+    choose_parts(&j, threads, j.p->group * round_up(j.p->queries, BLOCK) / BLOCK, 0);
+    return run_job(&j, runtime, threads);
+}

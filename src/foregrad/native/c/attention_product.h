@@ -1,0 +1,79 @@
+// The small matrix products inside attention. Their operands are in cache, and padded so that no edge is partial.
+#pragma once
+
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ROW_MULTIPLE 8
+
+// The register tile has 4 rows of WIDE vectors, or 8 rows of NARROW ones.
+#if FG_AVX512 || FG_NEON
+enum { WIDE = 4, NARROW = 2 };
+#else
+enum { WIDE = 3, NARROW = 1 };
+#endif
+
+typedef struct {
+    f32 *data;
+    i64 row, column;  // strides
+} matrix;
+
+FG_INLINE matrix transposed(matrix m) { return (matrix){m.data, m.column, m.row}; }
+FG_INLINE matrix from(matrix m, i64 row, i64 column) {
+    return (matrix){m.data + row * m.row + column * m.column, m.row, m.column};
+}
+FG_INLINE vf32 *vector_at(matrix m, i64 row, i64 column) { return (vf32 *)(m.data + row * m.row + column); }
+
+FG_INLINE vf32 multiply_add(vf32 a, vf32 b, vf32 c) {
+#if FG_AVX512 || FG_AVX2 || FG_NEON
+    return fma_f32(a, b, c);
+#else
+    return a * b + c;  // `fma` may call libm
+#endif
+}
+
+typedef struct {
+    matrix c, a, b;
+    i64 rows, depth;
+    f32 factor;
+    int accumulates;
+} product;
+
+FG_INLINE void multiply_panel(const product *p, i64 column, const int vectors) {
+    const int height = vectors > NARROW ? 4 : 8;
+    const matrix a = p->a, b = from(p->b, 0, column), c = from(p->c, 0, column);
+    for (i64 row = 0; row < p->rows; row += height) {
+        vf32 sums[8][4];
+        UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat_f32(0);
+        const f32 *left = a.data + row * a.row, *right = b.data;
+        i64 remaining = p->depth;
+        do {
+            UNROLLED for (int r = 0; r < height; r++) {
+                const vf32 element = splat_f32(left[r * a.row]);
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    sums[r][v] = multiply_add(element, ((const vf32 *)right)[v], sums[r][v]);
+            }
+            left += a.column, right += b.row;
+        } while (--remaining);
+        const vf32 factor = splat_f32(p->factor);
+        vf32 *target = vector_at(c, row, 0);
+        if (p->accumulates) {
+            UNROLLED for (int r = 0; r < height; r++, target += c.row / FG_LANES)
+                UNROLLED for (int v = 0; v < vectors; v++) target[v] = multiply_add(sums[r][v], factor, target[v]);
+        } else {
+            UNROLLED for (int r = 0; r < height; r++, target += c.row / FG_LANES)
+                UNROLLED for (int v = 0; v < vectors; v++) target[v] = sums[r][v] * factor;
+        }
+    }
+}
+
+// c = factor a b, or c += that. The rows of b and c are aligned vectors. Only the depth is not rounded up.
+FG_OUTLINE void multiply(const product *p, i64 columns) {
+    for (i64 column = 0; column < columns;) {
+        const i64 remaining = (columns - column + FG_LANES - 1) / FG_LANES;
+        const int vectors = remaining == WIDE + 1 ? WIDE - 1 : remaining < WIDE ? remaining : WIDE;
+        if (WIDE == 4 && vectors == 4) multiply_panel(p, column, 4);
+        else if (vectors == 3) multiply_panel(p, column, 3);
+        else if (vectors == 2) multiply_panel(p, column, 2);
+        else multiply_panel(p, column, 1);
+        column += vectors * FG_LANES;
+    }
+}
