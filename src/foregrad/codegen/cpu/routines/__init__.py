@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from foregrad import torch_private
-from foregrad.codegen.cpu.routines import attention, products  # noqa: F401  (importing registers the rules)
+from foregrad.codegen.cpu.routines import attention, convolutions, products  # noqa: F401  (they register their rules)
 from foregrad.codegen.cpu.routines.registry import RULES
 from foregrad.codegen.fuse import Kernel, Schedule
 from foregrad.codegen.targets import CPU, has_kernels, target_of

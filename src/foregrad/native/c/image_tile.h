@@ -1,0 +1,107 @@
+// What all convolutions share: channels-last images, and the product of a strip and a panel that both lie in cache.
+//
+// The includer defines the strides of the strip, A_ROW and A_STEP.
+#pragma once
+
+#include "product_tile.h"
+
+#define PANEL 64              // columns of a product
+#define DEPTH (FG_LANES * 8)  // the most terms that it adds up at once
+#define SPACED(floats) ((floats) + LINE_FLOATS)  // so that buffers do not share sets of the cache
+#define ALIGNED(memory) ((f32 *)((u64)((memory) + LINE_FLOATS - 1) & -64))
+#define WORK_PER_THREAD (FG_LANES << 16)  // multiplications
+
+typedef struct {
+    f32 *first;
+    i64 channels, height, width, sample, row, column;  // the last three are strides, and that of channels is 1
+} image;
+
+typedef struct {
+    i64 sample, row, column;
+} place;
+
+FG_INLINE image image_from(const fg_word *pointer, const fg_word *n) {
+    return (image){pointer->pointer, n[0].number, n[1].number, n[2].number, n[3].number, n[4].number, n[5].number};
+}
+
+// Null outside the image.
+FG_INLINE f32 *pixel(const image *x, place at, i64 down, i64 across) {
+    const u64 row = at.row + down, column = at.column + across;
+    return row < x->height && column < x->width ? x->first + at.sample * x->sample + row * x->row + column * x->column
+                                                : 0;
+}
+
+// The size of each of the fewest equal parts that are no larger than `most`.
+FG_INLINE i64 even_share(i64 total, i64 most) { return FG_CEIL_DIVIDE(total, FG_CEIL_DIVIDE(total, most)); }
+
+// Into how many pieces to cut each of `tasks`, so that threads get equal numbers of them.
+FG_INLINE i64 cuts_for(i64 tasks, int threads, i64 most) {
+    i64 cuts = 1;
+    while (cuts < most && tasks * cuts % threads && tasks * cuts < 6 * threads) cuts++;
+    return cuts;
+}
+
+// Both sizes are at most FG_LANES, and are those of the source.
+FG_OUTLINE void transpose(const f32 *source, i64 stride, int rows, int columns, f32 *target, i64 target_stride) {
+    vf32 own[FG_LANES], zipped[FG_LANES];
+    FG_UNROLLED for (int i = 0; i < FG_LANES; i++) own[i] = load_f32(source + (i < rows ? i : 0) * stride, 1, columns);
+    FG_UNROLLED for (int round = 1; round < FG_LANES; round *= 2) {
+        FG_UNROLLED for (int i = 0; i < FG_LANES / 2; i++) {
+            zipped[2 * i] = FG_ZIPPED(own[i], own[i + FG_LANES / 2], 0);
+            zipped[2 * i + 1] = FG_ZIPPED(own[i], own[i + FG_LANES / 2], FG_LANES / 2);
+        }
+        FG_UNROLLED for (int i = 0; i < FG_LANES; i++) own[i] = zipped[i];
+    }
+    FG_UNROLLED for (int i = 0; i < FG_LANES; i++) if (i < columns) store_f32(target + i * target_stride, 1, rows, own[i]);
+}
+
+// Lines to fetch during the next products.
+#define MAX_LINES 2048
+typedef struct {
+    const f32 *lines[MAX_LINES];
+    int count, fetched, burst;
+} wishes;
+
+FG_INLINE void wish(wishes *list, const f32 *run, i64 floats) {
+    for (i64 at = 0; at < floats && list->count < MAX_LINES; at += LINE_FLOATS) list->lines[list->count++] = run + at;
+}
+
+// Spreads the lines over the tiles of this many products.
+FG_INLINE void share_wishes(wishes *list, i64 products, i64 rows, i64 columns) {
+    const i64 calls = products * FG_CEIL_DIVIDE(rows, TILE_ROWS) * FG_CEIL_DIVIDE(columns, TILE_COLUMNS);
+    list->burst = FG_CEIL_DIVIDE(list->count, calls);
+}
+
+// Unlike the tile of product_tile.h, this has constant strides and fetches scattered lines.
+FG_INLINE void multiply_tile(const f32 *a, const f32 *b, f32 *c, i64 depth, wishes *list, const int rows,
+                             const int vectors) {
+    vf32 sums[TILE_ROWS][TILE_VECTORS];
+    FG_UNROLLED for (int r = 0; r < rows; r++) FG_UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat_f32(0);
+    const f32 **line = list->lines + list->fetched, **last = FG_MIN(line + list->burst, list->lines + list->count);
+    for (i64 step = 0; step < depth; step++, a += A_STEP, b += PANEL) {
+        if (line < last && step % 2 == 0) __builtin_prefetch(*line++, 0, 2);
+        vf32 across[TILE_VECTORS];
+        FG_UNROLLED for (int v = 0; v < vectors; v++) across[v] = load_f32(b + v * FG_LANES, 1, FG_LANES);
+        FG_UNROLLED for (int r = 0; r < rows; r++) {
+            const vf32 down = splat_f32(a[r * A_ROW]);
+            FG_UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = fma_f32(down, across[v], sums[r][v]);
+        }
+    }
+    list->fetched = line - list->lines;
+    FG_UNROLLED for (int r = 0; r < rows; r++) FG_UNROLLED for (int v = 0; v < vectors; v++)
+        store_f32(c + r * PANEL + v * FG_LANES, 1, FG_LANES, sums[r][v]);
+}
+
+#define TILE_CASE(rows, vectors) \
+    if (TILE_VECTORS >= vectors && height == rows && width > (vectors - 1) * FG_LANES) \
+        multiply_tile(a + row * A_ROW, b + column, c + row * PANEL + column, depth, list, rows, vectors); \
+    else
+
+// Rows of b and c are PANEL apart. It works on whole tiles, so a and c need room for a multiple of 6 rows, or for 4 more.
+FG_OUTLINE void multiply_strip(const f32 *a, const f32 *b, f32 *c, int rows, int columns, i64 depth, wishes *list) {
+    for (int column = 0; column < columns; column += TILE_COLUMNS) for (int row = 0; row < rows; row += TILE_ROWS) {
+        const int height = rows - row > 4 ? 6 : 4, width = columns - column;
+        TILE_CASE(6, 4) TILE_CASE(6, 3) TILE_CASE(6, 2) TILE_CASE(6, 1)
+        TILE_CASE(4, 4) TILE_CASE(4, 3) TILE_CASE(4, 2) TILE_CASE(4, 1) {}
+    }
+}

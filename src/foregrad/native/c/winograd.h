@@ -1,0 +1,75 @@
+// What the 3x3 convolutions share. They use Winograd's F(2x2, 3x3): a patch of 2x2 outputs, its window of 4x4 inputs
+// and a filter are each transformed to 16 points, where the sum over channels or patches is 16 matrix products.
+//
+// Transformed values never leave the second-level cache. Making them again for each panel of channels costs less than
+// fetching them from memory would.
+#pragma once
+
+#include "image_tile.h"
+
+#define POINTS 16
+#define TAPS 9
+#define PANEL_POINT SPACED(DEPTH * PANEL)
+#define SUM_POINT SPACED(STRIP * PANEL)
+
+typedef struct {
+    f32 *first;
+    i64 output, input, tap;  // strides, of which one is 1
+} filters;
+
+FG_INLINE i64 patches_in(const image *y) { return (y->height + 1) / 2 * ((y->width + 1) / 2); }
+
+FG_INLINE place patch_at(const image *y, i64 index) {
+    const i64 across = (y->width + 1) / 2, own = index % patches_in(y);
+    return (place){index / patches_in(y), own / across * 2, own % across * 2};
+}
+
+FG_INLINE void advance(const image *y, place *at) {
+    if ((at->column += 2) < y->width) return;
+    at->column = 0;
+    if ((at->row += 2) >= y->height) at->row = 0, at->sample++;
+}
+
+FG_INLINE int has_nonfinite(vf32 x) { return any_lane(ne_f32(x - x, splat_f32(0))); }
+
+// Transforms some channels of the window whose corner is `down` and `across` from a patch.
+FG_OUTLINE void transform_window(const image *x, place at, i64 down, i64 across, i64 channel, i64 channels, f32 *points,
+                                 i64 stride) {
+    static const f32 padding[DEPTH + PANEL];
+    const f32 *pixels[4][4];
+    FG_UNROLLED for (int i = 0; i < 4; i++) FG_UNROLLED for (int j = 0; j < 4; j++) {
+        const f32 *own = pixel(x, at, down + i, across + j);
+        pixels[i][j] = own ? own + channel : padding;
+    }
+    for (i64 c = 0; c < channels; c += FG_LANES) {
+        const int lanes = FG_MIN(FG_LANES, channels - c);
+        vf32 half[4][4];
+        FG_UNROLLED for (int j = 0; j < 4; j++) {
+            vf32 d[4];
+            FG_UNROLLED for (int i = 0; i < 4; i++) d[i] = load_f32(pixels[i][j] + c, 1, lanes);
+            half[0][j] = d[0] - d[2], half[1][j] = d[1] + d[2], half[2][j] = d[2] - d[1], half[3][j] = d[3] - d[1];
+        }
+        FG_UNROLLED for (int i = 0; i < 4; i++) {
+            const vf32 *d = half[i], whole[4] = {d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]};
+            FG_UNROLLED for (int j = 0; j < 4; j++) store_f32(points + (4 * i + j) * stride + c, 1, FG_LANES, whole[j]);
+        }
+    }
+}
+
+// Wishes for 2x2 pixels from each of `count` patches of y, shifted by `down` and `across`.
+FG_OUTLINE void wish_patches(wishes *list, const image *x, const image *y, i64 first, i64 count, i64 down, i64 across,
+                             i64 channel, i64 channels) {
+    for (place at = patch_at(y, first); count > 0; count--, advance(y, &at))
+        FG_UNROLLED for (int i = 0; i < 4; i++) {
+            const f32 *own = pixel(x, at, down + i / 2, across + i % 2);
+            if (own) wish(list, own + channel, channels);
+        }
+}
+
+FG_INLINE void multiply_points(const f32 *a, i64 a_point, const f32 *b, f32 *c, i64 rows, i64 columns, i64 depth,
+                               wishes *list) {
+    share_wishes(list, POINTS, rows, columns);
+    for (int i = 0; i < POINTS; i++)
+        multiply_strip(a + i * a_point, b + i * PANEL_POINT, c + i * SUM_POINT, rows, columns, depth, list);
+    list->count = list->fetched = 0;
+}

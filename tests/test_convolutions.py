@@ -1,0 +1,95 @@
+"""Our own convolutions."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_cases import channels_last, check_against_eager, results_and_gradients
+from oracle import leaf, strict
+from test_products import kernels_of, threads
+
+import foregrad
+
+CHANNELS = [16, 17, 40, 64, 70, 133]
+SIDES = [6, 7, 10, 13]
+
+
+def padded(padding=1, **options):
+    return lambda *operands: F.conv2d(*operands, padding=padding, **options)
+
+
+def convolutions_in(kernels):
+    return sorted(name.partition("[")[0] for _, name in kernels if "convolution" in name or "filter" in name)
+
+
+ALL_OURS = ["foregrad_convolution", "foregrad_convolution", "foregrad_filter_gradient"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_sizes_and_padding(seed):
+    choose = random.Random(seed).choice
+    inputs, outputs, layout = choose(CHANNELS), choose(CHANNELS), choose([channels_last, torch.clone])
+    image = channels_last(torch.randn(choose([16, 19]), inputs, choose(SIDES), choose(SIDES)))
+    operands = [image, layout(torch.randn(outputs, inputs, 3, 3)), torch.randn(outputs)][: choose([2, 3])]
+    with threads(choose([1, 2, 3])):
+        kernels = kernels_of(padded((seed % 3, seed // 3 % 3)), *(own.requires_grad_() for own in operands))
+    assert convolutions_in(kernels) == ALL_OURS
+
+
+def test_one_large_image_with_gaps():
+    image = channels_last(torch.randn(1, 40, 70, 61)).requires_grad_()
+    kernels = kernels_of(lambda x, *rest: padded()(x[:, 3:35, 1:, ::2], *rest), image, leaf(20, 32, 3, 3), leaf(20))
+    assert convolutions_in(kernels) == ALL_OURS
+
+
+def test_symbolic_sizes():
+    def layer(image, weight, bias):
+        return padded()(image, weight.view(24, 32, 3, 3), bias)
+
+    compiled, weight, bias = strict(layer, dynamic=True, profile=True), leaf(24 * 32 * 9), leaf(24)
+    for batch, height, width in [(9, 30, 21), (2, 4, 5), (5, 17, 8), (2, 2, 2)]:
+        foregrad.kernel_times()
+        check_against_eager(layer, [leaf(batch, 32, height, width), weight, bias], compiled)
+        assert convolutions_in((row.phase, row.kernel) for row in foregrad.kernel_times()) == ALL_OURS
+
+
+@pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)])
+def test_only_some_gradients(wanted):
+    operands = [torch.randn(4, 32, 9, 9), torch.randn(32, 32, 3, 3), torch.randn(32)]
+    names = convolutions_in(kernels_of(padded(), *(own.requires_grad_(i in wanted) for i, own in enumerate(operands))))
+    if 1 in wanted or 2 not in wanted:
+        assert names == ALL_OURS[0 not in wanted : 2 + (1 in wanted)]
+
+
+@pytest.mark.parametrize("options", [{"dilation": 2}, {"groups": 2}, {"padding": 3}])
+def test_other_convolutions_stay_with_aten(options):
+    weight = leaf(32, 32 // options.get("groups", 1), 3, 3)
+    assert all("aten" in name for name in convolutions_in(kernels_of(padded(**options), leaf(4, 32, 12, 12), weight)))
+
+
+def test_the_result_does_not_depend_on_the_threads():
+    operands, compiled, runs = [leaf(6, 70, 30, 30), leaf(80, 70, 3, 3), leaf(80)], strict(padded()), []
+    for count in (1, 2, 7):
+        with threads(count):
+            runs.append(results_and_gradients(compiled, operands))
+    assert all(torch.equal(first, own) for run in runs for first, own in zip(runs[0], run, strict=True))
+
+
+def test_a_window_of_zeros_gives_zero():
+    image, weight = torch.randn(4, 32, 12, 12) * (torch.rand(4, 1, 12, 12) < 0.1), torch.randn(32, 32, 3, 3)
+    assert torch.equal(strict(padded())(image, weight) == 0, padded()(image, weight) == 0)
+
+
+@pytest.mark.parametrize("special", [torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize("place", [(0, 0), (3, 4), (7, 7)])
+def test_infinities_and_nan_go_where_they_do_in_eager(special, place):
+    image, weight, tangent = torch.randn(4, 140, 8, 8), leaf(20, 140, 3, 3), torch.randn(4, 20, 8, 8)
+    image[1, 5][place] = special
+    tangent[2, 3, 4, 3] = special
+    image.requires_grad_()
+    runs = []
+    for function in (padded(), strict(padded())):
+        output = function(image, weight)
+        runs.append([output, *torch.autograd.grad(output, (image, weight), tangent)])
+    torch.testing.assert_close(runs[1], runs[0], rtol=0, atol=1e-3, equal_nan=True)
