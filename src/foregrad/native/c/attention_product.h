@@ -4,11 +4,11 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #define ROW_MULTIPLE 8
 
-// The register tile has 4 rows of WIDE vectors, or 8 rows of NARROW ones.
+// The most vectors in a row of the register tile.
 #if FG_AVX512 || FG_NEON
-enum { WIDE = 4, NARROW = 2 };
+#define WIDE 4
 #else
-enum { WIDE = 3, NARROW = 1 };
+#define WIDE 2
 #endif
 
 typedef struct {
@@ -37,10 +37,9 @@ typedef struct {
     int accumulates;
 } product;
 
-FG_INLINE void multiply_panel(const product *p, i64 column, const int vectors) {
-    const int height = vectors > NARROW ? 4 : 8;
+FG_INLINE void multiply_tiles(const product *p, i64 row, i64 end, i64 column, const int height, const int vectors) {
     const matrix a = p->a, b = from(p->b, 0, column), c = from(p->c, 0, column);
-    for (i64 row = 0; row < p->rows; row += height) {
+    for (; row < end; row += height) {
         vf32 sums[8][4];
         UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat_f32(0);
         const f32 *left = a.data + row * a.row, *right = b.data;
@@ -68,12 +67,19 @@ FG_INLINE void multiply_panel(const product *p, i64 column, const int vectors) {
 // c = factor a b, or c += that. The rows of b and c are aligned vectors. Only the depth is not rounded up.
 FG_OUTLINE void multiply(const product *p, i64 columns) {
     for (i64 column = 0; column < columns;) {
-        const i64 remaining = (columns - column + FG_LANES - 1) / FG_LANES;
-        const int vectors = remaining == WIDE + 1 ? WIDE - 1 : remaining < WIDE ? remaining : WIDE;
-        if (WIDE == 4 && vectors == 4) multiply_panel(p, column, 4);
-        else if (vectors == 3) multiply_panel(p, column, 3);
-        else if (vectors == 2) multiply_panel(p, column, 2);
-        else multiply_panel(p, column, 1);
+        const i64 remaining = (columns - column + FG_LANES - 1) / FG_LANES, rows = p->rows;
+        const int vectors = remaining == WIDE + 1 ? 3 : remaining < WIDE ? remaining : WIDE;  // 1 alone is slow
+        if (vectors == WIDE) {
+            const i64 in_sixes = (rows + 3) / 12 * 12;
+            multiply_tiles(p, 0, in_sixes, column, 6, WIDE);
+            multiply_tiles(p, in_sixes, rows, column, 4, WIDE);
+        } else if (vectors == 3) {
+            multiply_tiles(p, 0, rows, column, 4, 3);
+        } else if (vectors == 2) {
+            multiply_tiles(p, 0, rows, column, 8, 2);
+        } else {
+            multiply_tiles(p, 0, rows, column, 8, 1);
+        }
         column += vectors * FG_LANES;
     }
 }

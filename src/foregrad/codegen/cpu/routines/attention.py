@@ -51,7 +51,7 @@ def _call(header: str, node: Node, operands: list[Any], dropout: Any, is_causal:
     scores = batch, heads, queries, keys
     if mask and (is_causal or len(mask.type.shape) not in (2, 4) or not broadcasts_to(mask.type.shape, scores)):
         return None
-    if not is_faster(*evaluate((queries, keys, size))):
+    if not is_faster(*evaluate((queries, keys, size)), is_causal):
         return None
     strides = [(*own.type.strides, 0)[:4] if own else (0,) * 4 for own in (*operands, *node.outputs)]
     if mask:
@@ -73,7 +73,10 @@ def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:
     return (batch, size) == (key_batch, key_size) and evaluate(heads % key_heads) == 0
 
 
-def is_faster(queries: int, keys: int, size: int) -> bool:
+def is_faster(queries: int, keys: int, size: int, is_causal: bool = False) -> bool:
     """Portable C loses to ATen's BLAS, and NEON has not been timed."""
-    repays_copies = queries >= 32 or keys <= 4 * queries
-    return host_target() in (AVX512, AVX2) and repays_copies and size <= MAX_HEAD_SIZE
+    if size > MAX_HEAD_SIZE or (queries < 64 and keys > 4 * queries):  # too few queries to repay copying the keys
+        return False
+    if host_target() == AVX2:  # both are near its peak, and ATen's larger blocks suit heads that outgrow the cache
+        return is_causal or size < 128 or keys * size <= 1 << 17
+    return host_target() == AVX512
