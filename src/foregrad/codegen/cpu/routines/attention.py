@@ -51,7 +51,7 @@ def _call(header: str, node: Node, operands: list[Any], dropout: Any, is_causal:
     scores = batch, heads, queries, keys
     if mask and (is_causal or len(mask.type.shape) not in (2, 4) or not broadcasts_to(mask.type.shape, scores)):
         return None
-    if not is_faster(*evaluate((queries, keys, size)), is_causal):
+    if not is_faster(evaluate(queries), evaluate(keys), evaluate(size), is_causal):
         return None
     strides = [(*own.type.strides, 0)[:4] if own else (0,) * 4 for own in (*operands, *node.outputs)]
     if mask:
