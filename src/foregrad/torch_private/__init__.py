@@ -394,20 +394,24 @@ def is_transformed(tensor: Tensor) -> bool:
     return _C._functorch.is_functorch_wrapped_tensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor)
 
 
+def _innermost_legacy_level(tensor: Tensor) -> int:
+    """torch counts the levels for each thread, and a GPU's backward runs on a thread whose count is 0."""
+    level = 0
+    while _C._functorch.is_legacy_batchedtensor(tensor):
+        tensor = torch._remove_batch_dim(tensor, level := level + 1, 1, 0)
+    return level
+
+
 @contextlib.contextmanager
 def outside_vmap(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Callable[[Tensor], Tensor]] | None]:
     """Steps out of the innermost vmap. Gives each tensor with that batch as its first dimension (of size 1 if it has
     none), and the way back in. Gives None inside any other transform."""
     functorch = _C._functorch
     if not in_func_transform():  # the older vmap, behind is_grads_batched
-        level = _C._vmapmode_increment_nesting() - 1
-        _C._vmapmode_decrement_nesting()
+        level = max(map(_innermost_legacy_level, tensors))
         unbatched = [torch._remove_batch_dim(tensor, level, 1, 0) for tensor in tensors]
-        _C._vmapmode_decrement_nesting()
-        try:
+        with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))):
             yield unbatched, lambda tensor: torch._add_batch_dim(tensor, 0, level)
-        finally:
-            _C._vmapmode_increment_nesting()
         return
     interpreter = functorch.peek_interpreter_stack()
     if interpreter.key() != functorch.TransformType.Vmap:
