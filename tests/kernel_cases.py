@@ -96,6 +96,8 @@ CASES = {
     "index": (lambda x, i: x[:, i] * 2, numbers(60, 90), indices(90, 20, 31, low=-90, dtype=torch.int32)),
     "index_select": (lambda x, i: x.index_select(1, i), numbers(7, 30, 200), indices(30, 33)),
     "gather": (lambda x, i: x.sin().gather(1, i) + 1, numbers(130, 50), indices(50, 130, 301)),
+    "gather from one number": (lambda x, i: x.exp().expand(50)[i] * 2, numbers(), indices(50, 70)),
+    "gather from one row": (lambda x, i: x.exp().expand(50, -1)[i] * 2, numbers(128), indices(50, 70)),
     "expanded scatter": (
         lambda x, i, y: x.scatter_add(0, i[:, None].expand(-1, 128), y * 2),
         *(numbers(20, 128), indices(20, 300), numbers(300, 128)),
