@@ -59,7 +59,7 @@ def test_one_compilation_serves_all_data(name, entry):
 def test_a_call_that_is_given_up_has_drawn_and_written_nothing(entry):
     def function(x, keep, counter):
         counter += 1
-        return F.dropout(x, 0.5)[keep].sum(0) + torch.rand(3)
+        return F.dropout(x, 0.5)[keep].sum(0) + torch.rand(3, device=x.device)
 
     def scenario(wrap):
         compiled, counter = wrap(function), torch.zeros(())

@@ -51,7 +51,9 @@ ONE_KERNEL_EACH_WAY = {
 
 @pytest.mark.parametrize("name", ONE_KERNEL_EACH_WAY)
 def test_one_kernel_each_way(name):
-    assert train(*ONE_KERNEL_EACH_WAY[name]) == [["kernel"], ["kernel"]]
+    # On a GPU, the mean of the rows' losses is a kernel of its own.
+    forward = 1 + (name == "cross-entropy" and torch.get_default_device().type == "cuda")
+    assert train(*ONE_KERNEL_EACH_WAY[name]) == [["kernel"] * forward, ["kernel"]]
 
 
 def test_views_are_no_steps():

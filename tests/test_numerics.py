@@ -82,8 +82,8 @@ def test_more_than_two_to_the_31_elements():
 @as_eager
 def test_one_seed_gives_the_numbers_that_eager_draws(wrap):
     def function(x):
-        torch.rand(5)  # unused, but it moves the stream
-        noise = torch.randn_like(x) + torch.empty(4, 30).t().normal_() + torch.randperm(4)
+        torch.rand(5, device=x.device)  # unused, but it moves the stream
+        noise = torch.randn_like(x) + torch.empty(4, 30).t().normal_() + torch.randperm(4, device=x.device)
         return F.dropout(x.t(), 0.3).t() * noise + F.dropout(x, 0.3) + torch.bernoulli(x.sigmoid())
 
     function, x = wrap(function), leaf(30, 4)
