@@ -49,6 +49,8 @@ def _primitives(node: Node) -> list[Node] | None:
         return None
     if not is_on_one_device(node) or any(isinstance(item, complex) for item in (*node.args, *node.kwargs.values())):
         return None
+    if "softmax_backward_data" in node.op and node.args[0].type.dtype != node.args[1].type.dtype:
+        return None  # ATen refuses it
     builder = Builder(node.origin, result.device)
     builder.default_dtype = result.dtype.computed_in
     call = node.with_inputs(lambda value: Term(builder, value))

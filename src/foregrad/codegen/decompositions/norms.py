@@ -127,7 +127,8 @@ def batch_norm(
     """In training, the results end with the updated running statistics."""
     weight, bias, old_mean, old_variance = _per_channel(x, weight, bias, running_mean, running_variance)
     if not training:
-        return _affine((x - old_mean) * _inverse_deviation(old_variance, eps), weight, bias), 0, 0
+        rstd = _inverse_deviation(old_variance, eps)
+        return _affine((x - old_mean) * rstd, weight, bias), old_mean, rstd  # on the CPU the last two are empty
     dims = [0, *range(2, len(x.shape))]
     count = x.count(dims)
     if count == 1:
