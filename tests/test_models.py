@@ -3,6 +3,7 @@
 The four large workloads run with fewer and narrower layers here. Set FOREGRAD_TEST_FULL=1 for their real sizes.
 """
 
+import contextlib
 import copy
 import os
 
@@ -13,6 +14,7 @@ import transformers
 import workloads
 from oracle import compiled_graphs, strict
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from workloads import Loss, classify, label_input, model_tokens
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -98,7 +100,9 @@ def check_model(build, dropout, entry, bound=1e-4):
     def train(wrap):
         own, own_inputs = copy.deepcopy((model, inputs))
         torch.manual_seed(1)
-        loss = wrap(own)(*own_inputs)
+        # Only when traced does BERT make a mask, which a GPU's fused attention refuses. Its dropout would differ.
+        with sdpa_kernel(SDPBackend.MATH) if build is bert and dropout else contextlib.nullcontext():
+            loss = wrap(own)(*own_inputs)
         loss.backward()
         return [loss], [t.grad for t in (*own.parameters(), *own_inputs) if t.grad is not None], [*own.buffers(), loss]
 
@@ -125,5 +129,6 @@ def test_other_model_behind_dynamo(build):
 
 
 @pytest.mark.parametrize("build", [llama, gpt2, bert, resnet18, graph_network, assorted_layers])
-def test_model_traced_directly(build):
+def test_model_traced_directly(build, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", build is not assorted_layers)  # its LSTM falls back
     check_model(build, True, "direct")

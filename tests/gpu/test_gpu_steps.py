@@ -10,6 +10,8 @@ from kernel_cases import check_against_eager, numbers, results_and_gradients
 from oracle import compare, compiled_graphs, steps, strict
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import foregrad
+
 
 def operators_left(function, *makers, **options):
     with compiled_graphs() as graphs:
@@ -60,6 +62,12 @@ def test_attention(name, dropout):
 def test_rms_norm_fuses(dtype):
     makers = numbers(7, 50, 256, dtype=dtype), numbers(256, dtype=dtype)
     assert not operators_left(lambda x, weight: F.rms_norm(x, (256,), weight), *makers)
+
+
+def test_cudnns_recurrent_layers_fall_back():
+    net, x = torch.nn.LSTM(4, 8).cuda(), torch.randn(5, 3, 4, device="cuda")
+    with pytest.warns(foregrad.FallbackWarning):
+        compare(net(x), foregrad.aot_module(net)(x))
 
 
 def test_a_number_on_the_cpu_is_an_argument():
