@@ -70,8 +70,12 @@ def test_one_dynamic_kernel_takes_odd_sizes_and_grows_to_64_bit_positions(launch
 @pytest.mark.parametrize("bad", [-1, 5])
 @pytest.mark.parametrize("function", [lambda x, i: F.embedding(i, x), F.cross_entropy])
 def test_a_bad_index_ends_in_an_assertion(launched, function, bad):
+    compiled, x = strict(function), torch.randn(5, 5)
+    with pytest.raises(RuntimeError, match="is out of"):  # from the first call's check
+        compiled(x, torch.tensor([0, 1, bad, 3, 4]))
+    compiled(x, torch.arange(5))
     with pytest.raises(foregrad.ForegradError, match="device-side assert"):
-        strict(function)(torch.randn(5, 5), torch.tensor([0, 1, bad, 3, 4]))
+        compiled(x, torch.tensor([0, 1, bad, 3, 4]))
 
 
 def test_fused_draws_are_those_of_the_cpu(request):

@@ -81,6 +81,7 @@ class _Writer(BufferWriter):
                 self.lap(step)
             self.cpu.free(self.lifetimes.freed_after[position])
         self.cpu.finish()
+        self.gpu.end()
         self.lines += ["blocks.give_back(block)"] * bool(arena)
         for value in dict.fromkeys(graph.outputs):
             if value in self.schedule.views:

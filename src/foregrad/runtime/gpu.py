@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from foregrad.codegen.cuda.render import variant_of
+from foregrad.errors import ForegradError
 from foregrad.ir.types import Shape
 from foregrad.native.cuda import driver, nvrtc
 from foregrad.torch_private import gpu
@@ -46,4 +47,7 @@ class Launcher:
         return driver.device(index_of(self.device)).function(binary, self.name)
 
     def launch(self, queue: driver.Queue, grid: driver.Dimensions, misfit: int, is_wide: bool, *arguments: Any) -> None:
-        queue.launch(self.variant(misfit != 0, is_wide), self.packing, grid, self.block, arguments)
+        try:
+            queue.launch(self.variant(misfit != 0, is_wide), self.packing, grid, self.block, arguments)
+        except ForegradError as error:
+            queue.failed(error)

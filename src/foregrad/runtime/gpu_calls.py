@@ -8,26 +8,38 @@ from foregrad.ir.types import TensorType
 from foregrad.native.cuda import nvrtc
 from foregrad.runtime import gpu
 from foregrad.runtime.buffers import BufferWriter
+from foregrad.runtime.nest_reference import Description, describe
 
 
 class GpuCalls:
     def __init__(self, writer: BufferWriter) -> None:
         self.writer, self.nodes = writer, writer.schedule.graph.nodes
         self.devices = {value.type.device for node in self.nodes for value in (*node.inputs, *node.results)}
+        self.indices = sorted({gpu.index_of(device) for device in self.devices if target_of(device) == CUDA})
+        self.descriptions: dict[str, Description] = {}  # by their text, which tells 0.0 from -0.0
         self.launchers: dict[tuple[str, str, int, str, str], str] = {}  # the name for each one's arguments
 
     def start(self) -> None:
-        for index in sorted({gpu.index_of(device) for device in self.devices if target_of(device) == CUDA}):
-            self.writer.lines.append(f"queue{index}, empty{index} = gpu.queue({index}), gpu.allocator({index})")
+        lines = self.writer.lines
+        lines += ["check = trial.is_open and trial.start()"] * bool(self.indices)
+        for index in self.indices:
+            lines.append(f"queue{index}, empty{index} = gpu.queue({index}), gpu.allocator({index})")
+            lines.append(f"if check: queue{index} = check.watching(queue{index})")
+
+    def end(self) -> None:
+        self.writer.lines += ["if check: check.end()"] * bool(self.indices)
 
     def kernel(self, kernel: Kernel) -> None:
         writer, launches = self.writer, render(kernel, self.writer.lifetimes.in_place)
         partials = [buffer for buffer, _ in launches[0].pointers if buffer not in writer.lifetimes.last_use]
+        description, buffers = describe(kernel)
+        for buffer in (*(own for own in buffers if own in kernel.stored), *partials):
+            writer.allocate(buffer)
+        described = writer.bind(self.descriptions.setdefault(repr(description), description))
+        writer.lines.append(f"if check: check.before({described}, [{', '.join(writer.names[own] for own in buffers)}])")
         for launch in launches:
-            for buffer, _ in launch.pointers:
-                if buffer in kernel.stored or buffer in partials:
-                    writer.allocate(buffer)
             self._launch(launch, kernel.nest.device)
+        writer.lines.append(f"if check: check.after({launches[0].name!r})")
         writer.lines += [f"del {writer.names[buffer]}" for buffer in partials]
 
     def _launch(self, launch: Launch, device: str) -> None:

@@ -1,7 +1,8 @@
 """The fusable primitives on ATen, for a saved program that needs a kernel where there is no C compiler."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,14 +36,22 @@ def primitive(op: str, type: TensorType, *operands: Any) -> Tensor:
         ]
         place[-1 - dim] = index
         return result.copy_(x).index_put_(tuple(place[::-1]), addends, accumulate=True)
-    if op == prims.DEVIATIONS:
-        x, dims = operands
-        return result.copy_((x - x.mean(dims, keepdim=True)).square().sum(dims, keepdim=True))
-    operands = tuple(item.to(type.device) if isinstance(item, Tensor) else item for item in operands)
     if op in prims.REDUCTIONS:
-        reduce = getattr(torch, op.removeprefix("prim."))
-        return result.copy_(functools.reduce(lambda x, dim: reduce(x, dim, keepdim=True), operands[1], operands[0]))
-    return result.copy_((_OWN.get(op) or getattr(torch, op.removeprefix("prim.")))(*operands))
+        return result.copy_(reduction(op, *operands))
+    return result.copy_(
+        pointwise(op, *(item.to(type.device) if isinstance(item, Tensor) else item for item in operands))
+    )
+
+
+def pointwise(op: str, *operands: Any) -> Tensor:
+    return (_OWN.get(op) or getattr(torch, op.removeprefix("prim.")))(*operands)
+
+
+def reduction(op: str, x: Tensor, dims: Sequence[int]) -> Tensor:
+    if op == prims.DEVIATIONS:
+        op, x = "prim.sum", (x - reduction("prim.sum", x, dims) / math.prod(x.shape[dim] for dim in dims)).square()
+    reduce = getattr(torch, op.removeprefix("prim."))
+    return functools.reduce(lambda x, dim: reduce(x, dim, keepdim=True), dims, x)
 
 
 def _check(x: Tensor, ok: Tensor, error: str) -> Tensor:

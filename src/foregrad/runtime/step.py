@@ -20,6 +20,7 @@ from foregrad.runtime import gpu, masks, memory, reference, support
 from foregrad.runtime.profile import Stopwatch
 from foregrad.runtime.sequence import Calls, linked
 from foregrad.runtime.source import define
+from foregrad.runtime.trial import Trial
 from foregrad.serial import Decoder, Encoder
 from foregrad.tensor_types import allocate, reinterpret
 
@@ -65,7 +66,7 @@ class Step:
     def link(self) -> Executable:
         builds = {name: build(source) for name, source in self.kernels.items()}
         launchers = {name: gpu.Launcher(*arguments) for name, arguments in self.launchers.items()}
-        scope: dict[str, Any] = {**_SCOPE, **self.constants, "blocks": memory.shared_blocks()}
+        scope: dict[str, Any] = {**_SCOPE, **self.constants, "blocks": memory.shared_blocks(), "trial": Trial()}
         for name, (op, wraps_numbers) in self.operators.items():
             scope[name] = DIRECT.get(op) or torch_private.entry_point(op, wraps_numbers)
             if op == masks.OPERATOR:

@@ -118,3 +118,7 @@ class Queue:
                 status = self.start(self.memory, function, self.slots, None)
         if status:
             check(status, f"launch a kernel on {grid} blocks of {block} threads")
+
+    def failed(self, error: ForegradError) -> None:
+        """A stand-in for a queue may have another way to go on."""
+        raise error
