@@ -1,6 +1,7 @@
 """Gives a place in one reused block of memory to each buffer that only C kernels touch."""
 
 import bisect
+import functools
 from typing import NamedTuple
 
 from foregrad.codegen.fuse import Kernel
@@ -8,18 +9,19 @@ from foregrad.codegen.lifetimes import Lifetimes
 from foregrad.codegen.targets import CPU, target_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Value
+from foregrad.ir.sizes import Size, evaluate
 
 LINE, PAGE = 64, 4096
 MAX_BYTES = 1 << 25  # of one buffer. The block is kept between steps, so a larger one would raise the peak
 
 
 class Arena(NamedTuple):
-    offsets: dict[Value, int]
-    size: int
+    buffers: dict[Value, int]  # numbered in the order of their births
+    lengths: tuple[Size, ...]  # the distinct ones, in bytes
+    events: tuple[int, ...]  # a birth is the position of a length, and a death is the complement of a buffer's number
 
 
 def plan_arena(lifetimes: Lifetimes) -> Arena:
-    """Each buffer takes the lowest gap that fits, which keeps the block small and its start in cache."""
     schedule = lifetimes.schedule
     made: dict[int, list[Value]] = {}
     tensors = set(map(schedule.root, schedule.graph.outputs))
@@ -30,27 +32,37 @@ def plan_arena(lifetimes: Lifetimes) -> Arena:
             made[position] = step.results
         else:
             tensors.update(map(schedule.root, step.inputs))
-    if any(target_of(value.type.device) != CPU for buffers in made.values() for value in buffers):
-        return Arena({}, 0)
-    offsets, taken, size = dict[Value, int](), list[tuple[int, int]](), 0
+    measures = any(node.op == prims.MEASURE for node in schedule.graph.nodes)  # some sizes are unknown at the start
+    buffers, lengths, events = dict[Value, int](), dict[Size, int](), list[int]()
     for position in range(len(schedule.steps)):
         for buffer in made.get(position, ()):
-            if buffer not in tensors and buffer not in offsets and (length := _length(buffer)):
-                offsets[buffer] = start = _first_gap(taken, length)
-                bisect.insort(taken, (start, start + length))
-                size = max(size, start + length)
-        for buffer in lifetimes.freed_after[position]:
-            if buffer in offsets:
-                del taken[bisect.bisect(taken, (offsets[buffer], 0))]
-    return Arena(offsets, size)
+            length = buffer.type.extent * buffer.type.dtype.itemsize
+            fits = evaluate(length) <= MAX_BYTES and (isinstance(length, int) or not measures)
+            if fits and buffer not in tensors and buffer not in buffers and target_of(buffer.type.device) == CPU:
+                buffers[buffer] = len(buffers)
+                events.append(lengths.setdefault(length, len(lengths)))
+        events += [~buffers[buffer] for buffer in lifetimes.freed_after[position] if buffer in buffers]
+    return Arena(buffers, tuple(lengths), tuple(events))
 
 
-def _length(buffer: Value) -> int | None:
+@functools.lru_cache(maxsize=256)
+def lay_out(lengths: tuple[int, ...], events: tuple[int, ...]) -> tuple[list[int], int]:
+    """Each buffer's offset, and the block's size. The lowest gap that fits keeps the block small and in cache."""
+    offsets, taken, size = list[int](), list[tuple[int, int]](), 0
+    for event in events:
+        if event < 0:
+            del taken[bisect.bisect(taken, (offsets[~event], 0))]
+            continue
+        length = _padded(lengths[event])
+        offsets.append(start := _first_gap(taken, length))
+        bisect.insort(taken, (start, start + length))
+        size = max(size, start + length)
+    return offsets, size
+
+
+def _padded(length: int) -> int:
     """Buffers that lie whole pages apart would compete for the same sets of the cache."""
-    size = buffer.type.extent * buffer.type.dtype.itemsize
-    if not isinstance(size, int) or size > MAX_BYTES:
-        return None
-    return -(-size // LINE) * LINE + (5 * LINE if size % PAGE == 0 else 0)
+    return -(-length // LINE) * LINE + (5 * LINE if length % PAGE == 0 else 0)
 
 
 def _first_gap(taken: list[tuple[int, int]], length: int) -> int:

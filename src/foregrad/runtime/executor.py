@@ -61,10 +61,10 @@ class _Writer(BufferWriter):
         self.addressed = {value for node in graph.nodes if node.op in prims.ALL for value in node.inputs}
 
     def step(self, is_timed: bool = False) -> Step:
-        graph, names, arena = self.schedule.graph, self.names, self.cpu.arena.size
+        graph, names = self.schedule.graph, self.names
         taken = (names[value] if value in self.lifetimes.last_use else "_" for value in graph.inputs)
         self.lines += [f"[{', '.join(taken)}] = inputs", "inputs.clear()", "_, threads = None, get_num_threads()"]
-        self.lines += [f"block = blocks.take({arena})"] * bool(arena)
+        self.cpu.start()
         self.gpu.start()
         self.lines += [f"watch = Stopwatch({sorted(self.gpu.devices - {'cpu', 'meta'})})"] * is_timed
         for value in graph.inputs:
@@ -80,9 +80,8 @@ class _Writer(BufferWriter):
             if is_timed:
                 self.lap(step)
             self.cpu.free(self.lifetimes.freed_after[position])
-        self.cpu.finish()
+        self.cpu.end()
         self.gpu.end()
-        self.lines += ["blocks.give_back(block)"] * bool(arena)
         for value in dict.fromkeys(graph.outputs):
             if value in self.schedule.views:
                 self.lines.append(f"{names[value]} = {self.expression(value)}")

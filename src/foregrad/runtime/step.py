@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.codegen.arena import lay_out
 from foregrad.ir.sizes import Scope, Values
 from foregrad.native.compiler import build
 from foregrad.runtime import gpu, masks, memory, reference, support
@@ -42,6 +43,7 @@ _SCOPE = {
     "flatten": support.flatten,
     "get_num_threads": torch.get_num_threads,
     "gpu": gpu,
+    "lay_out": lay_out,
     "primitive": reference.primitive,
     "reinterpret": reinterpret,
     "scalar": reference.scalar,

@@ -10,6 +10,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, Shape, broadcast_strides
+from foregrad.native.compiler import AVX2, AVX512, host_target
 
 MIN_SIDE = 4  # a thinner product is bound by memory, and is left to ATen's routines for vectors unless it is small
 SMALL = 1 << 16  # elements
@@ -32,6 +33,8 @@ def _product(node: Node, addend: Value | None, left: Value, right: Value) -> lis
     shapes = (count, rows, depth), (count, depth, columns), shape, shape
     strides = [*map(_strides, operands, shapes)]
     if node.output.type.dtype != FLOAT32 or strides[3][2] != 1 or (addend and strides[2][2] != 1):
+        return None
+    if host_target() not in (AVX2, AVX512):  # the only ones on which it has been timed
         return None
     thinnest, *others = sorted(evaluate((rows, columns, depth)))
     if thinnest < MIN_SIDE and others[0] * others[1] > SMALL and evaluate(depth) != thinnest:
