@@ -1,6 +1,7 @@
 """Our own convolutions."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ def padded(padding=1, **options):
 
 
 def convolutions_in(kernels):
-    return sorted(name.partition("[")[0] for _, name in kernels if "convolution" in name or "filter" in name)
+    return sorted(name.partition("[")[0] for _, name in kernels if re.search("conv|filter|product", name))
 
 
 ALL_OURS = ["foregrad_convolution", "foregrad_convolution", "foregrad_filter_gradient"]
@@ -43,23 +44,42 @@ def test_one_large_image_with_gaps():
     assert convolutions_in(kernels) == ALL_OURS
 
 
-def test_symbolic_sizes():
+@pytest.mark.parametrize(("side", "stride", "ours"), [(3, 1, 3), (3, 2, 1), (1, 1, 2)])
+def test_symbolic_sizes(side, stride, ours):
     def layer(image, weight, bias):
-        return padded()(image, weight.view(24, 32, 3, 3), bias)
+        return F.conv2d(image, weight.view(24, 32, side, side), bias, stride, side // 2)
 
-    compiled, weight, bias = strict(layer, dynamic=True, profile=True), leaf(24 * 32 * 9), leaf(24)
+    compiled, weight, bias = strict(layer, dynamic=True, profile=True), leaf(24 * 32 * side**2), leaf(24)
     for batch, height, width in [(9, 30, 21), (2, 4, 5), (5, 17, 8), (2, 2, 2)]:
         foregrad.kernel_times()
         check_against_eager(layer, [leaf(batch, 32, height, width), weight, bias], compiled)
-        assert convolutions_in((row.phase, row.kernel) for row in foregrad.kernel_times()) == ALL_OURS
+        names = convolutions_in((row.phase, row.kernel) for row in foregrad.kernel_times())
+        assert sum("foregrad" in name for name in names) == ours
 
 
 @pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)])
 def test_only_some_gradients(wanted):
     operands = [torch.randn(4, 32, 9, 9), torch.randn(32, 32, 3, 3), torch.randn(32)]
     names = convolutions_in(kernels_of(padded(), *(own.requires_grad_(i in wanted) for i, own in enumerate(operands))))
-    if 1 in wanted or 2 not in wanted:
+    if 1 in wanted or 2 not in wanted:  # ATen makes a lone gradient of the bias
         assert names == ALL_OURS[0 not in wanted : 2 + (1 in wanted)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_filter_gradient_with_a_stride(seed):
+    choose = random.Random(seed).choice
+    inputs, *size = [(3, 7, 7), (64, 1, 1), (17, 3, 3), (133, 3, 3), (1, 8, 9), (40, 2, 5), (64, 3, 3), (5, 4, 4)][seed]
+    outputs, stride = choose([1, 5, *CHANNELS]), choose([2, 3, (1, 2), (4, 1)])
+    function = padded(choose([0, 1, (3, 2)]), stride=stride, dilation=choose([1, (1, 2)]))
+    operands = [leaf(choose([1, 9]), inputs, 23, 30), leaf(outputs, inputs, *size), leaf(outputs)][: choose([2, 3])]
+    with threads(choose([1, 2, 3])):
+        assert "foregrad_strided_filter_gradient" in convolutions_in(kernels_of(function, *operands))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_one_by_one_filters_are_products(bias):
+    operands = [leaf(3, 40, 9, 11), leaf(70, 40, 1, 1), leaf(70)][: 2 + bias]
+    assert convolutions_in(kernels_of(padded(0), *operands)).count("foregrad_product") == 2
 
 
 @pytest.mark.parametrize("options", [{"dilation": 2}, {"groups": 2}, {"padding": 3}])
@@ -68,11 +88,12 @@ def test_other_convolutions_stay_with_aten(options):
     assert all("aten" in name for name in convolutions_in(kernels_of(padded(**options), leaf(4, 32, 12, 12), weight)))
 
 
-def test_the_result_does_not_depend_on_the_threads():
-    operands, compiled, runs = [leaf(6, 70, 30, 30), leaf(80, 70, 3, 3), leaf(80)], strict(padded()), []
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_result_does_not_depend_on_the_threads(stride):
+    operands, compiled, runs = [leaf(16, 70, 30, 30), leaf(80, 70, 3, 3), leaf(80)], strict(padded(stride=stride)), []
     for count in (1, 2, 7):
         with threads(count):
-            runs.append(results_and_gradients(compiled, operands))
+            runs.append(results_and_gradients(compiled, operands)[0 if stride == 1 else 2 :])
     assert all(torch.equal(first, own) for run in runs for first, own in zip(runs[0], run, strict=True))
 
 
@@ -93,3 +114,9 @@ def test_infinities_and_nan_go_where_they_do_in_eager(special, place):
         output = function(image, weight)
         runs.append([output, *torch.autograd.grad(output, (image, weight), tangent)])
     torch.testing.assert_close(runs[1], runs[0], rtol=0, atol=1e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize(("side", "stride"), [(1, 1), (3, 1), (3, 2)])
+def test_an_empty_batch(side, stride):
+    function, operands = padded(side // 2, stride=stride), [leaf(0, 32, 8, 8), leaf(32, 32, side, side)]
+    torch.testing.assert_close(*(results_and_gradients(own, operands) for own in (strict(function), function)))

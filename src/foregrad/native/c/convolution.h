@@ -67,7 +67,8 @@ FG_OUTLINE void repair(const convolution *p, place at, i64 output, i64 outputs) 
             if (y[k] - y[k] == 0) continue;
             f32 sum = p->bias ? p->bias[k] : 0;
             for (int tap = 0; tap < TAPS && sum == sum; tap++) {
-                const f32 *x = pixel(&p->x, at, i / 2 + tap / 3 - p->padding_rows, i % 2 + tap % 3 - p->padding_columns);
+                const i64 down = i / 2 + tap / 3 - p->padding_rows, across = i % 2 + tap % 3 - p->padding_columns;
+                const f32 *x = pixel(&p->x, at, down, across);
                 const f32 *w = p->w.first + k * p->w.output + (p->is_flipped ? TAPS - 1 - tap : tap) * p->w.tap;
                 for (i64 c = 0; x && c < p->x.channels && sum == sum; c++) sum += x[c] * w[c * p->w.input];
             }
@@ -148,8 +149,7 @@ int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
     p.patches *= patches_in(&p.y);
     threads = FG_MIN(threads, 1 + POINTS * p.patches * p.x.channels * p.y.channels / WORK_PER_THREAD);
     // Each cut transforms the filters again. Where that is cheap, spare cuts make up for a thread that is held up.
-    const i64 panels = FG_CEIL_DIVIDE(p.y.channels, PANEL);
-    p.cuts = cuts_for(panels, threads, FG_CEIL_DIVIDE(p.patches, STRIP));
+    p.cuts = cuts_for(FG_CEIL_DIVIDE(p.y.channels, PANEL), threads, FG_CEIL_DIVIDE(p.patches, STRIP));
     if (threads > 1) p.cuts *= FG_MIN(1 + p.patches / p.cuts / 512, 8);
     fg_parallel(runtime, threads, run_tasks, &p);
     return 0;

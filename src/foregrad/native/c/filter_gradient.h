@@ -10,6 +10,7 @@
 #include "winograd.h"
 
 #define PATCH_POINT SPACED(DEPTH * STRIP)
+#define PATCH_SUM 5  // the point that is the sum of a patch
 
 typedef struct {
     image x, y;  // y is the gradient of the output
@@ -28,7 +29,8 @@ FG_INLINE void transform_patch(const image *y, place at, i64 output, i64 outputs
     for (i64 k = 0; k < outputs; k += FG_LANES) {
         const int lanes = FG_MIN(FG_LANES, outputs - k);
         vf32 d[4];
-        FG_UNROLLED for (int i = 0; i < 4; i++) d[i] = pixels[i] ? load_f32(pixels[i] + output + k, 1, lanes) : (vf32){0};
+        FG_UNROLLED for (int i = 0; i < 4; i++)
+            d[i] = pixels[i] ? load_f32(pixels[i] + output + k, 1, lanes) : splat_f32(0);
         const vf32 half[4][2] = {{d[0], d[1]}, {d[0] + d[2], d[1] + d[3]}, {d[0] - d[2], d[1] - d[3]}, {d[2], d[3]}};
         FG_UNROLLED for (int i = 0; i < 4; i++) {
             const vf32 *h = half[i], whole[4] = {h[0], h[0] + h[1], h[0] - h[1], h[1]};
@@ -84,25 +86,19 @@ FG_OUTLINE void finish(const gradient *p, i64 output, i64 input, int lanes, vf32
 }
 
 // Adds the sums of one output channel to those of earlier patches.
-FG_INLINE void add_filters(const gradient *p, f32 *partial, i64 output, i64 input, i64 inputs, int is_first, int is_last,
-                           const f32 *points) {
+FG_INLINE void add_filters(const gradient *p, f32 *partial, i64 output, i64 input, i64 inputs, int is_first,
+                           int is_last, const f32 *points) {
     const i64 row = p->x.channels;
     for (i64 c = 0; c < inputs; c += FG_LANES) {
         const int lanes = FG_MIN(FG_LANES, inputs - c);
         f32 *own = partial + input + c;
         vf32 taps[TAPS];
         transform_back(points + c, taps);
-        if (!is_first) FG_UNROLLED for (int tap = 0; tap < TAPS; tap++) taps[tap] += load_f32(own + tap * row, 1, lanes);
+        if (!is_first)
+            FG_UNROLLED for (int tap = 0; tap < TAPS; tap++) taps[tap] += load_f32(own + tap * row, 1, lanes);
         if (is_last) finish(p, output, input + c, lanes, taps);
         else FG_UNROLLED for (int tap = 0; tap < TAPS; tap++) store_f32(own + tap * row, 1, lanes, taps[tap]);
     }
-}
-
-// Point 5 is the sum of a patch.
-FG_INLINE f32 sum_of_patches(const f32 *points, i64 count) {
-    f64 sum = 0;
-    for (i64 i = 0; i < count; i++) sum += points[5 * PATCH_POINT + i * STRIP];
-    return sum;
 }
 
 static void sum_part(const gradient *p, i64 part, i64 input, i64 low, i64 high, f32 *scratch) {
@@ -129,9 +125,9 @@ static void sum_part(const gradient *p, i64 part, i64 input, i64 low, i64 high, 
             const i64 done = following * strip / strips, share = following * (strip + 1) / strips - done;
             wish_patches(&list, &p->x, &p->y, first + count + done, share, down + 2, across + 1, input, inputs);
             for (i64 k = output; k < output + outputs; k++) {
-                f32 *w = p->w.first + k * p->w.output + input * p->w.input;
+                const f32 *w = p->w.first + k * p->w.output + input * p->w.input, *partial = partial_of(p, part, k);
                 for (int tap = 0; tap < TAPS; tap++) {
-                    if (!is_first || !is_last) wish(&list, partial_of(p, part, k) + tap * p->x.channels + input, inputs);
+                    if (!is_first || !is_last) wish(&list, partial + tap * p->x.channels + input, inputs);
                     if (is_last) wish(&list, w + tap * (p->w.input == 1 ? p->w.tap : inputs), inputs);
                 }
             }
@@ -139,7 +135,7 @@ static void sum_part(const gradient *p, i64 part, i64 input, i64 low, i64 high, 
             for (i64 k = 0; k < outputs; k++) {
                 f32 *partial = partial_of(p, part, output + k), *bias = partial + TAPS * p->x.channels;
                 add_filters(p, partial, output + k, input, inputs, is_first, is_last, sums + k * PANEL);
-                if (p->bias && !input) *bias = (is_first ? 0 : *bias) + sum_of_patches(patches + k, count);
+                if (p->bias && !input) add_steps(bias, patches + PATCH_SUM * PATCH_POINT + k, count, is_first);
             }
         }
     }
@@ -151,7 +147,8 @@ static void run_tasks(void *shared, int thread, int threads) {
     const i64 panels = FG_CEIL_DIVIDE(p->x.channels, PANEL), strips = FG_CEIL_DIVIDE(p->y.channels, STRIP);
     for (i64 task = thread; task < p->parts * panels * p->cuts;) {
         const i64 cut = task / panels % p->cuts, high = FG_MIN(strips * (cut + 1) / p->cuts * STRIP, p->y.channels);
-        sum_part(p, task / panels / p->cuts, task % panels * PANEL, strips * cut / p->cuts * STRIP, high, ALIGNED(memory));
+        sum_part(p, task / panels / p->cuts, task % panels * PANEL, strips * cut / p->cuts * STRIP, high,
+                 ALIGNED(memory));
         task = threads + __atomic_fetch_add(&p->next_task, 1, __ATOMIC_RELAXED);
     }
 }

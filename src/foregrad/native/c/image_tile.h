@@ -41,6 +41,13 @@ FG_INLINE i64 cuts_for(i64 tasks, int threads, i64 most) {
     return cuts;
 }
 
+// Adds the steps of one row of a strip to a total.
+FG_INLINE void add_steps(f32 *total, const f32 *a, i64 depth, int is_first) {
+    f64 sum = is_first ? 0 : *total;
+    for (i64 i = 0; i < depth; i++) sum += a[i * A_STEP];
+    *total = sum;
+}
+
 // Both sizes are at most FG_LANES, and are those of the source.
 FG_OUTLINE void transpose(const f32 *source, i64 stride, int rows, int columns, f32 *target, i64 target_stride) {
     vf32 own[FG_LANES], zipped[FG_LANES];
@@ -52,7 +59,8 @@ FG_OUTLINE void transpose(const f32 *source, i64 stride, int rows, int columns, 
         }
         FG_UNROLLED for (int i = 0; i < FG_LANES; i++) own[i] = zipped[i];
     }
-    FG_UNROLLED for (int i = 0; i < FG_LANES; i++) if (i < columns) store_f32(target + i * target_stride, 1, rows, own[i]);
+    FG_UNROLLED for (int i = 0; i < FG_LANES; i++)
+        if (i < columns) store_f32(target + i * target_stride, 1, rows, own[i]);
 }
 
 // Lines to fetch during the next products.
@@ -97,7 +105,7 @@ FG_INLINE void multiply_tile(const f32 *a, const f32 *b, f32 *c, i64 depth, wish
         multiply_tile(a + row * A_ROW, b + column, c + row * PANEL + column, depth, list, rows, vectors); \
     else
 
-// Rows of b and c are PANEL apart. It works on whole tiles, so a and c need room for a multiple of 6 rows, or for 4 more.
+// Rows of b and c are PANEL apart. Tiles are 6 or 4 rows high, and a and c need room for whole ones.
 FG_OUTLINE void multiply_strip(const f32 *a, const f32 *b, f32 *c, int rows, int columns, i64 depth, wishes *list) {
     for (int column = 0; column < columns; column += TILE_COLUMNS) for (int row = 0; row < rows; row += TILE_ROWS) {
         const int height = rows - row > 4 ? 6 : 4, width = columns - column;

@@ -1,84 +1,132 @@
-"""3x3 convolutions in float32, with a stride of 1. See native/c/winograd.h."""
+"""Two-dimensional convolutions of channels-last float32 images, in the cases where we beat oneDNN.
 
+With a stride of 1, 3x3 filters use native/c/winograd.h and 1x1 filters are matrix products. With a larger stride only
+the gradient of the weight is ours.
+"""
+
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from foregrad.codegen.cpu.routines.registry import replaces, routine
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
-from foregrad.ir.types import FLOAT32, TensorType
+from foregrad.ir.types import CHANNELS_LAST, FLOAT32, TensorType, dense_strides
 
 MIN_CHANNELS = 16
-MIN_PATCHES = 16  # of 2x2 outputs, in the whole batch
+MIN_PIXELS = 64  # of the output, in the whole batch
+MIN_TERMS = 64  # of one filter, for a strided gradient
 MAX_PARTS = 64
-TAPS, LINE_FLOATS = 9, 16
+LINE_FLOATS = 16
 
 
 def suits_winograd(node: Node) -> bool:
-    """Whether a convolution or its backward is one for these routines, once its images are channels-last.
-
-    They take the weight and give its gradient either channels-last or contiguous.
-    """
+    """For a convolution or its backward. The weight and its gradient may then be channels-last or contiguous."""
     start = node.op == "aten.convolution_backward.default"
     image, weight, _, stride, padding, dilation, transposed, _, groups = node.args[start : start + 9]
-    if image.type.dtype != FLOAT32 or weight.type.shape[2:] != (3, 3) or transposed or groups != 1:
+    if not _is_plain(image, weight, transposed, groups) or weight.type.shape[2:] != (3, 3):
         return False
     if {*stride, *dilation} != {1} or not {*padding} <= {0, 1, 2}:
         return False
-    batch, _, height, width = evaluate(image.type.shape)
+    batch, channels, height, width = evaluate(image.type.shape)
     rows, columns = height + 2 * padding[0] - 2, width + 2 * padding[-1] - 2
-    if min(*evaluate(weight.type.shape[:2])) < MIN_CHANNELS or min(height, width, rows, columns) < 2:
-        return False
-    return bool(batch * rows * columns >= 4 * MIN_PATCHES)
+    is_wide = min(channels, evaluate(weight.type.shape[0])) >= MIN_CHANNELS
+    return bool(is_wide and min(height, width, rows, columns) > 1 and batch * rows * columns >= MIN_PIXELS)
 
 
 @replaces("convolution")
 def convolution(
-    node: Node, image: Value, weight: Value, bias: Value | None, stride: Any, padding: Sequence[int], *_: Any
+    node: Node, image: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, *rest: Any
 ) -> list[Node] | None:
-    if not suits_winograd(node) or not _lie_well([image, node.output], [weight], bias):
+    _, transposed, _, groups = rest
+    if not _is_plain(image, weight, transposed, groups) or (bias and bias.type.strides != (1,)):
         return None
-    numbers = _numbers(image, node.output, _filter_strides(weight), padding)
-    return [routine("convolution", node, (image, weight, bias), (*numbers, 0))]
+    if suits_winograd(node) and _lie_well(image, node.output, weight):
+        numbers = _winograd_numbers(image, node.output, _filter_strides(weight), padding)
+        return [routine("convolution", node, (image, weight, bias), (*numbers, 0))]
+    if _is_product(image, node.output, weight, stride, padding):
+        return [_product(node, image, weight, weight.type.strides[1::-1], bias, node.output)]
+    return None
 
 
 @replaces("convolution_backward")
-def convolution_backward(
-    node: Node, gradient: Value, image: Value, weight: Value, bias_sizes: Any, stride: Any, padding: Any, *rest: Any
-) -> list[Node] | None:
-    of_image, of_weight, of_bias = (own if wanted else None for own, wanted in zip(node.outputs, rest[-1], strict=True))
-    if (
-        not suits_winograd(node)
-        or (of_bias and not of_weight)
-        or node.results != [*filter(None, (of_image, of_weight, of_bias))]
-    ):
+def convolution_backward(node: Node, gradient: Value, image: Value, weight: Value, *rest: Any) -> list[Node] | None:
+    _, stride, padding, dilation, transposed, _, groups, mask = rest
+    of_image, of_weight, of_bias = node.outputs
+    if not _is_plain(image, weight, transposed, groups) or [*map(bool, node.outputs)] != [*mask]:
         return None
-    if not _lie_well([gradient, image, of_image], [weight, of_weight], of_bias):
+    first = of_weight and _weight_gradient(node, gradient, image, of_weight, of_bias, stride, padding, dilation)
+    second = of_image and _image_gradient(node, gradient, weight, of_image, stride, padding)
+    if not first and not second:
         return None
-    nodes = []
-    if of_weight:
-        outputs, inputs = weight.type.shape[:2]
-        # Few enough that their sums take much less memory than the images.
-        pixels = evaluate(gradient.type.numel) // evaluate(outputs)
-        parts = min(max(pixels // (16 * max(evaluate((outputs, inputs)))), 1), MAX_PARTS)
-        partial = Value(TensorType((parts * outputs * (TAPS * inputs + LINE_FLOATS),), (1,), FLOAT32))
-        numbers = _numbers(image, gradient, _filter_strides(of_weight), padding)
-        results = of_weight, of_bias, partial
-        nodes.append(routine("filter_gradient", node, (image, gradient), (*numbers, parts), results))
-    if of_image:
+    left = None if second else of_image, *((None, None) if first else (of_weight, of_bias))
+    remainder = replace(node, args=(*node.args[:-1], tuple(map(bool, left))), outputs=left) if any(left) else None
+    return [own for own in (first, second, remainder) if own]
+
+
+def _image_gradient(
+    node: Node, gradient: Value, weight: Value, result: Value, stride: Any, padding: Any
+) -> Node | None:
+    if suits_winograd(node) and _lie_well(gradient, result, weight):
         output, input, tap = _filter_strides(weight)
-        numbers = _numbers(gradient, of_image, (input, output, tap), [2 - own for own in padding])
-        nodes.append(routine("convolution", node, (gradient, weight, None), (*numbers, 1), [of_image]))
-    return nodes
+        numbers = _winograd_numbers(gradient, result, (input, output, tap), [2 - own for own in padding])
+        return routine("convolution", node, (gradient, weight, None), (*numbers, 1), [result])
+    if _is_product(gradient, result, weight, stride, padding):
+        return _product(node, gradient, weight, weight.type.strides[:2], None, result)
+    return None
 
 
-def _lie_well(images: Sequence[Value | None], weights: Sequence[Value | None], bias: Value | None) -> bool:
-    filters = [own.type.strides for own in weights if own]
-    return (
-        all(own.type.strides[1] == 1 for own in images if own)
-        and all(row == 3 * tap and 1 in (input, tap) for _, input, row, tap in filters)
-        and (not bias or bias.type.strides == (1,))
-    )
+def _weight_gradient(
+    node: Node,
+    gradient: Value,
+    image: Value,
+    result: Value,
+    bias: Value | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+) -> Node | None:
+    outputs, inputs, *size = result.type.shape
+    terms = inputs * math.prod(size)
+    if suits_winograd(node) and _lie_well(image, gradient, result):
+        header, numbers = "filter_gradient", _winograd_numbers(image, gradient, _filter_strides(result), padding)
+    elif {*stride} != {1} and evaluate(terms) >= MIN_TERMS and all(map(_is_channels_last, (image, gradient, result))):
+        axes = [own[axis] for axis in (0, -1) for own in (size, stride, padding, dilation)]
+        header, numbers = "strided_filter_gradient", [*_image(image), *_image(gradient), image.type.shape[0], *axes]
+    else:
+        return None
+    # Threads sum parts of the batch, few enough that their sums take much less memory than the images.
+    pixels = evaluate(gradient.type.numel) // evaluate(outputs)
+    parts = min(max(pixels // (16 * max(evaluate((outputs, inputs)))), 1), MAX_PARTS)
+    partial = Value(TensorType((parts * outputs * (terms + LINE_FLOATS),), (1,), FLOAT32))
+    return routine(header, node, (image, gradient), (*numbers, parts), (result, bias, partial))
+
+
+def _is_plain(image: Value, weight: Value, transposed: bool, groups: int) -> bool:
+    is_float = image.type.dtype == weight.type.dtype == FLOAT32
+    return is_float and len(image.type.shape) == 4 and not transposed and groups == 1
+
+
+def _is_channels_last(value: Value) -> bool:
+    return value.type.same_layout(value.type._replace(strides=dense_strides(value.type.shape, CHANNELS_LAST)))
+
+
+def _is_product(source: Value, target: Value, weight: Value, stride: Any, padding: Any) -> bool:
+    if weight.type.shape[2:] != (1, 1) or {*stride} != {1} or {*padding} != {0}:
+        return False
+    return min(evaluate(weight.type.shape[:2])) >= MIN_CHANNELS and all(map(_is_channels_last, (source, target)))
+
+
+def _product(node: Node, source: Value, weight: Value, strides: Any, bias: Value | None, target: Value) -> Node:
+    (batch, depth, height, width), columns = source.type.shape, target.type.shape[1]
+    numbers = 0, depth, 1, 0, *strides, 0, 0, 1, 0, columns, 1, 1, batch * height * width, columns, depth, 0
+    return routine("product", node, (source, weight, bias), numbers, [target])
+
+
+def _lie_well(first: Value, second: Value, weight: Value) -> bool:
+    _, input, row, tap = weight.type.strides
+    return bool(first.type.strides[1] == second.type.strides[1] == 1 and row == 3 * tap and 1 in (input, tap))
 
 
 def _filter_strides(weight: Value) -> tuple[Any, ...]:
@@ -86,6 +134,9 @@ def _filter_strides(weight: Value) -> tuple[Any, ...]:
     return output, input, tap
 
 
-def _numbers(source: Value, target: Value, filters: Sequence[Any], padding: Sequence[int]) -> list[Any]:
-    images = [(*type.shape[1:], type.strides[0], *type.strides[2:]) for type in (source.type, target.type)]
-    return [*images[0], *images[1], *filters, source.type.shape[0], padding[0], padding[-1]]
+def _image(value: Value) -> tuple[Any, ...]:
+    return *value.type.shape[1:], value.type.strides[0], *value.type.strides[2:]
+
+
+def _winograd_numbers(source: Value, target: Value, filters: Sequence[Any], padding: Sequence[int]) -> list[Any]:
+    return [*_image(source), *_image(target), *filters, source.type.shape[0], padding[0], padding[-1]]
