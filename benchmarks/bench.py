@@ -2,11 +2,14 @@
 
 Every backend runs through ``torch.compile(dynamic=False)``, eager included, so all pay for Dynamo's guards;
 the backend "uncompiled" is the bare module, and "foregrad-dynamic" has ``dynamic=True``. A step sets the gradients to
-None, then runs forward and backward.
+None, then runs forward and backward. With --task it is that under bfloat16 autocast, or the forward alone in eval mode,
+or a compiled AdamW step on the workload's parameters.
 
 Step time. One process per workload holds all backends. Each round takes one sample from each backend, in an
 order that rotates, because a shared machine's speed drifts. A sample is the mean of as many steps as fill a
-quarter of a second. The median sample is reported.
+quarter of a second. The median sample is reported. foregrad's is also given as a share of the machine's ceilings,
+measured just after it: eager's arithmetic in products, convolutions and attention against the FMA peak, and the least
+traffic against a large copy.
 
 Compile time. Each backend gets a new process, in which Dynamo has already compiled a trivial function. The
 figure is the time inside the backend call plus the work that the backend put off: the time of ``torch.compile``
@@ -15,8 +18,8 @@ So imports of the backend and a lazily compiled backward count, and Dynamo's tra
 starts from empty caches, Inductor's precompiled headers included; "warm" is the next process, with those caches.
 Each is one sample, as uncertain as the time of one step. Eager's warm figure would ideally be zero, and shows that.
 Much of Inductor's cold start on a small model is work done once per machine (those headers, and probing for vector
-instructions). --primed leaves such work out for every compiler, by first compiling an unrelated function into the
-emptied caches from another process.
+instructions), as is building foregrad's hand-written kernels. --primed leaves such work out for every compiler, by
+first compiling an unrelated function into the emptied caches from another process.
 
 Peak memory. Taken in the warm process, where glibc runs with MALLOC_MMAP_THRESHOLD_=65536 so that freed tensors
 go back to the system: VmHWM over steady steps, less the resident size before the model was compiled. It counts
@@ -31,8 +34,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import chart
 import report
-from harness import BACKENDS, MEASUREMENTS, Harness, Result
+from harness import BACKENDS, MEASUREMENTS, TASKS, Harness, Result
 from machine import describe_machine
 from rich.console import Console
 from workloads import WORKLOADS
@@ -48,6 +52,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add_selection("--workloads", list(WORKLOADS), list(WORKLOADS))
     add_selection("--backends", BACKENDS, ["eager", "inductor", "foregrad"])
     add_selection("--measure", MEASUREMENTS, MEASUREMENTS)
+    parser.add_argument("--task", choices=TASKS, default="train", help="what a step is (default: %(default)s)")
+    parser.add_argument("--chart", type=Path, help="draw the speed against eager as SVG")
     parser.add_argument("--rounds", type=int, default=5, help="samples of step time per backend (default: %(default)s)")
     parser.add_argument(
         "--cache-dir",
@@ -82,16 +88,18 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parse_arguments(argv)
     console, progress = Console(highlight=False), Console(stderr=True, highlight=False, style="dim")
     machine = describe_machine()
-    header = {"machine": machine, "rounds": arguments.rounds, "primed": arguments.primed}
+    header = {"machine": machine, "rounds": arguments.rounds, "primed": arguments.primed, "task": arguments.task}
     results: report.Results = {}
     with tempfile.TemporaryDirectory(prefix="foregrad-bench-") as scratch:
         caches = (arguments.cache_dir or Path(scratch)).resolve()
         for workload in arguments.workloads:
-            harness = Harness(workload, arguments.backends, caches, announce=progress.print)
+            harness = Harness(workload, arguments.backends, caches, progress.print, arguments.task)
             results[workload] = harness.measure(arguments.measure, arguments.rounds, arguments.primed)
             # After each workload, so that an interrupted run keeps what it has.
             write_json(arguments.json, header, results)
     report.show(console, results, machine)
+    if arguments.chart:
+        arguments.chart.write_text(chart.speed_against_eager(results))
     console.print(f"Written to {arguments.json}", markup=False)
     return int(any(by_backend.get("foregrad", Result()).failure for by_backend in results.values()))
 

@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-COMPILERS = ["inductor", "foregrad", "foregrad-dynamic"]
+COMPILERS = ["inductor", "inductor-max-autotune", "foregrad", "foregrad-dynamic"]
 BACKENDS = ["uncompiled", "eager", *COMPILERS]
 GRAPHED = "-reduce-overhead"  # after a backend's name, it selects that mode
 MEASUREMENTS = ["step", "cold", "warm", "memory"]
+TASKS = ["train", "autocast", "inference", "optimizer"]
 WORKER = Path(__file__).with_name("worker.py")
 
 
@@ -38,7 +39,10 @@ class WorkerDied(Exception):
 
 
 class Harness:
-    def __init__(self, workload: str, backends: list[str], caches: Path, announce: Callable[[str], None]) -> None:
+    def __init__(
+        self, workload: str, backends: list[str], caches: Path, announce: Callable[[str], None], task: str = "train"
+    ) -> None:
+        self.task = task
         self.workload, self.caches, self.announce = workload, caches / workload, announce
         # Inductor keeps precompiled headers under the temporary folder, whatever its cache folder is.
         self.headers = caches / "inductor-headers"
@@ -69,10 +73,10 @@ class Harness:
                 result.peak_mib = warm["peak_mib"]
 
     def prepare_cold_caches(self, backend: str, primed: bool) -> None:
-        remove_folder(self.caches / backend)
+        remove_folder(self.caches / (compiler := backend.partition("-")[0]))
         if primed:
             self.run_alone("priming", backend, job="prime")
-        elif backend == "inductor":
+        elif compiler == "inductor":
             remove_folder(self.headers)
 
     def measure_steps(self, rounds: int) -> None:
@@ -117,7 +121,7 @@ class Harness:
         self, purpose: str, backends: list[str], track_memory: bool = False, **request: Any
     ) -> dict[str, Any]:
         self.announce(f"{self.workload}: {purpose} ({', '.join(backends)})")
-        request |= {"workload": self.workload, "backends": backends, "track_memory": track_memory}
+        request |= {"workload": self.workload, "backends": backends, "track_memory": track_memory, "task": self.task}
         with tempfile.TemporaryDirectory() as folder:
             answer_file = Path(folder, "answer.json")
             process = subprocess.run(

@@ -18,6 +18,9 @@ HEADINGS = {
     "warm_compile_s": "warm compile, s",
     "peak_mib": "peak, MiB",
 }
+_SHARES = (
+    "{}: {share_of_fma_peak:.0%} of {peak_gflops:.0f} GFLOP/s, {share_of_bandwidth:.0%} of {copy_gb_per_s:.1f} GB/s"
+)
 PEERS = [backend for backend in BACKENDS if backend != "foregrad"]
 # pinn needs a Dynamo setting that is off by default, so it stands apart.
 AVERAGED_WORKLOADS = [workload for workload in WORKLOADS if workload != "pinn"]
@@ -105,6 +108,8 @@ def show(console: Console, results: Results, machine: dict[str, Any]) -> None:
         console.print(ratios)
     for workload, by_backend in results.items():
         for backend, result in by_backend.items():
+            if "peak_gflops" in (own := result.readings.get("step", {})):
+                console.print(_SHARES.format(workload, **own))
             if result.failure:
                 console.print(f"{backend} failed on {workload}: {result.failure}", style="red", markup=False)
     console.print("{cpu}, {vector_instructions}, {threads} threads, torch {torch}".format(**machine), markup=False)

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 import torch._dynamo
-from harness import GRAPHED
+from ceilings import shares
 from machine import read_memory_mib, reset_peak_memory
-from workloads import WORKLOADS, Built, Loss
+from workloads import WORKLOADS, Built, Loss, burgers_residual
 
 Step = Callable[[], torch.Tensor]  # gives the loss
 Readings = dict[str, Any]
@@ -48,8 +48,15 @@ def prepare_dynamo(workload: str) -> None:
 
 
 def unrelated_model() -> Built:
-    """Compiling it does a backend's once-per-machine work, and builds no kernel that a workload has."""
-    return Loss(torch.nn.Identity(), lambda _, x: x.cos().sin().sum()), (torch.randn(77, requires_grad=True),)
+    """Compiling it does a backend's once-per-machine work, with sizes that no workload has."""
+
+    def loss(convolution: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+        image = convolution(x).cos()
+        heads = image.reshape(3, 2, 24, 196).transpose(2, 3).contiguous()
+        attended = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        return torch.nn.functional.dropout(attended @ attended.mT, 0.3).sum()
+
+    return Loss(torch.nn.Conv2d(48, 48, 3, padding=1), loss), (torch.randn(3, 48, 14, 14, requires_grad=True),)
 
 
 def synchronize() -> None:
@@ -60,13 +67,13 @@ def synchronize() -> None:
 def compile_with(backend: str, function: Callable[..., Any]) -> Callable[..., Any]:
     if backend == "uncompiled":
         return function
-    name, mode = backend.partition("-")[0], "reduce-overhead" if backend.endswith(GRAPHED) else None
+    name, mode = backend.removesuffix("-dynamic").partition("-")[::2]
     # Static, or the shapes that one backend saw could make the next one's graphs dynamic.
     dynamic = backend.endswith("-dynamic")
     if mode and name in OPTIONS:  # torch.compile refuses a mode together with options
         with_options = functools.partial(torch._dynamo.lookup_backend(name), options=OPTIONS[name])
         return torch.compile(function, backend=with_options, dynamic=dynamic, mode=mode)
-    return torch.compile(function, backend=name, dynamic=dynamic, mode=mode, options=OPTIONS.get(name))
+    return torch.compile(function, backend=name, dynamic=dynamic, mode=mode or None, options=OPTIONS.get(name))
 
 
 def leaves_of(built: Built) -> list[torch.Tensor]:
@@ -74,13 +81,23 @@ def leaves_of(built: Built) -> list[torch.Tensor]:
     return [tensor for tensor in (*module.parameters(), *args) if tensor.requires_grad]
 
 
-def compile_step(built: Built, backend: str, autocast: torch.dtype | None = None) -> Step:
+def optimizer_step(module: torch.nn.Module, backend: str) -> Step:
+    """On parameters of its own, with fixed gradients."""
+    parameters = [torch.nn.Parameter(own.detach().clone()) for own in module.parameters()]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    optimizer = torch.optim.AdamW(parameters)
+    return compile_with(backend, lambda: optimizer.step())
+
+
+def compile_step(built: Built, backend: str, autocast: torch.dtype | None = None, task: str = "train") -> Step:
     """Compiles the workload and takes its first step."""
     (module, args), leaves = built, leaves_of(built)
     forward = compile_with(backend, module)
+    autocast = torch.bfloat16 if task == "autocast" else autocast
     precision = torch.autocast(args[0].device.type, autocast) if autocast else contextlib.nullcontext()
 
-    def step() -> torch.Tensor:
+    def train() -> torch.Tensor:
         for leaf in leaves:
             leaf.grad = None
         with precision:
@@ -88,6 +105,13 @@ def compile_step(built: Built, backend: str, autocast: torch.dtype | None = None
         loss.backward()
         return loss
 
+    step = train
+    if task == "inference":
+        module.eval()
+        # A loss that takes derivatives itself needs grad mode even so.
+        step = torch.set_grad_enabled(getattr(module, "loss", None) is burgers_residual)(lambda: forward(*args))
+    elif task == "optimizer":
+        step = optimizer_step(module, backend)
     graphs_before = len(dynamo_durations(BACKEND_TIMER))
     step()
     if backend != "uncompiled" and len(dynamo_durations(BACKEND_TIMER)) == graphs_before:
@@ -105,7 +129,7 @@ def seconds_per_step(step: Step, count: int = 1) -> float:
 
 
 def measure_start(
-    built: Built, backend: str, track_memory: bool, autocast: torch.dtype | None = None
+    built: Built, backend: str, track_memory: bool, autocast: torch.dtype | None = None, task: str = "train"
 ) -> tuple[Step, Readings]:
     track_memory = track_memory and sys.platform == "linux"
     gc.collect()
@@ -113,7 +137,7 @@ def measure_start(
     frames_before, graphs_before = len(dynamo_durations(FRAME_TIMER)), len(dynamo_durations(BACKEND_TIMER))
 
     start = time.perf_counter()
-    step = compile_step(built, backend, autocast)
+    step = compile_step(built, backend, autocast, task)
     synchronize()
     first_step = time.perf_counter() - start
     in_dynamo = sum(dynamo_durations(FRAME_TIMER)[frames_before:])
@@ -144,17 +168,19 @@ def count_steps_in_sample(step: Step, seconds: float = SAMPLE_SECONDS) -> int:
     return count
 
 
-def measure_steps(built: Built, backends: list[str], rounds: int) -> dict[str, Readings]:
+def measure_steps(built: Built, backends: list[str], rounds: int, task: str) -> dict[str, Readings]:
     answer: dict[str, Readings] = {}
     steps: dict[str, Step] = {}
     for backend in backends:
         try:
-            step = compile_step(built, backend)
+            step = compile_step(built, backend, task=task)
             answer[backend] = {"steps_per_sample": count_steps_in_sample(step), "samples_ms": []}
             steps[backend] = step
         except Exception as error:
             answer[backend] = describe_failure(error)
     take_samples(steps, answer, rounds)
+    if task == "train" and "foregrad" in steps:
+        answer["foregrad"] |= shares(built, statistics.median(answer["foregrad"]["samples_ms"]) / 1e3)
     return answer
 
 
@@ -176,17 +202,19 @@ def describe_failure(error: Exception) -> Readings:
     return {"failure": f"{type(cause).__name__}: {first_paragraph}"}
 
 
-def serve(job: str, workload: str, backends: list[str], track_memory: bool, rounds: int = 0) -> dict[str, Readings]:
+def serve(
+    job: str, workload: str, backends: list[str], track_memory: bool, task: str, rounds: int = 0
+) -> dict[str, Readings]:
     torch.manual_seed(0)
     built = unrelated_model() if job == "prime" else WORKLOADS[workload]()
     prepare_dynamo(workload)
     if job == "steps":
-        return measure_steps(built, backends, rounds)
+        return measure_steps(built, backends, rounds, task)
     (backend,) = backends
     try:
         if job == "start":
-            return {backend: measure_start(built, backend, track_memory)[1]}
-        compile_step(built, backend)
+            return {backend: measure_start(built, backend, track_memory, task=task)[1]}
+        compile_step(built, backend, task=task)
         return {backend: {}}
     except Exception as error:
         return {backend: describe_failure(error)}
