@@ -44,7 +44,7 @@ FUNCTIONS = {
     "products": lambda x: (x @ x.t())[None] @ x,
     "reshapes": lambda x: x.t().reshape(-1).view(x.shape[0], -1, 2).flip(2).flatten(1),
     "slices": lambda x: torch.cat([x[1:, : x.shape[1] // 2], x[:-1, x.shape[1] // 2 :] * 2], 1),
-    "sizes_as_numbers": lambda x: x / x.shape[1] ** 0.5 + x.numel() + torch.arange(x.shape[1]),
+    "sizes_as_numbers": lambda x: x / x.shape[1] ** 0.5 + x.numel() + torch.arange(x.shape[1], device=x.device),
     "factories": lambda x: torch.ones(x.shape[0], x.shape[0]).tril() @ x + torch.full(x.shape, 2.0),
     "padding": lambda x: F.pad(x, (1, 2), value=3.0),
     "dropout": lambda x: F.dropout(x, 0.25) * x,

@@ -193,11 +193,13 @@ class _SymbolicFakes(_Fakes):
         if text not in self.atoms:
             atom = self.symbols.atom(text)
             sign = -1 if sizes.evaluate(atom) < 0 else 1
-            size = atom * sign
-            is_free = size >= SMALLEST
-            self.atoms[text] = (
-                sign * self.fake.size_for(to_torch(size), sizes.evaluate(size)) if is_free else sizes.pin(atom)
-            )
+            # torch's symbols are at least 2. A remainder or a count of tiles, as in padded attention, need not be.
+            shift = SMALLEST if "%" in text or "ceil" in text else 0
+            size = atom * sign + shift
+            if size >= SMALLEST:
+                self.atoms[text] = sign * (self.fake.size_for(to_torch(size), sizes.evaluate(size)) - shift)
+            else:
+                self.atoms[text] = sizes.pin(atom)
         return self.atoms[text]
 
 
