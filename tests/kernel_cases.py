@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from oracle import compiled_graphs, steps, strict
 
 f16, bf16, f32, f64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+# They stay with ATen if the sizes of the image vary.
+POOLING = {"aten.max_pool2d_with_indices.default", "aten.max_pool2d_with_indices_backward.default"}
 
 
 def numbers(*shape, dtype=f32, view=lambda x: x):
@@ -96,6 +98,7 @@ CASES = {
     "index": (lambda x, i: x[:, i] * 2, numbers(60, 90), indices(90, 20, 31, low=-90, dtype=torch.int32)),
     "index_select": (lambda x, i: x.index_select(1, i), numbers(7, 30, 200), indices(30, 33)),
     "gather": (lambda x, i: x.sin().gather(1, i) + 1, numbers(130, 50), indices(50, 130, 301)),
+    "gather from a corner": (lambda x, i: x.gather(1, i), numbers(9, 50, 40), indices(50, 1, 70, 33)),
     "gather from one number": (lambda x, i: x.exp().expand(50)[i] * 2, numbers(), indices(50, 70)),
     "gather from one row": (lambda x, i: x.exp().expand(50, -1)[i] * 2, numbers(128), indices(50, 70)),
     "expanded scatter": (
@@ -135,4 +138,5 @@ def check_case(name, device, dynamic):
     function, *makers = CASES[name]
     with compiled_graphs() as graphs:
         check_against_eager(function, [make(device) for make in makers], strict(function, dynamic=dynamic))
-    assert {step for graph in graphs for step in steps(graph)} == {"kernel"}
+    left = {step for graph in graphs for step in steps(graph)} - {"kernel"}
+    assert left == (POOLING if dynamic and "pool" in name else set())

@@ -116,3 +116,13 @@ def test_without_nvrtc_the_function_runs_eagerly(launched):
     nvrtc._bindings.cache_clear()
     with mock.patch.dict("sys.modules", {"cuda.bindings": None}), pytest.warns(foregrad.FallbackWarning, match="extra"):
         compare(x.exp2(), strict(torch.exp2, fallback=True)(x))
+
+
+@pytest.mark.parametrize("function", [torch.gather, lambda x, dim, i: x.scatter_add(dim, i, x)])
+def test_indices_that_outgrow_their_tensor_are_refused_as_in_eager(launched, function):
+    compiled, x = strict(lambda x, i: function(x, 1, i), dynamic=True, fallback=True), torch.randn(6, 9)
+    index = torch.randint(9, (7, 4))
+    compare(function(x, 1, index[:5]), compiled(x, index[:5]))
+    with pytest.raises(RuntimeError, match="index"):
+        compiled(x, index)
+    assert len(launched) in (1, 2)

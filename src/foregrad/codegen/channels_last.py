@@ -4,9 +4,11 @@ No value changes its type. Instead it gets a channels-last twin, and becomes a c
 so most of those copies are dead. They are marked for recomputation, so that the partitioner saves the twins.
 """
 
+from collections.abc import Container
 from dataclasses import replace
 
-from foregrad.codegen.targets import target_of
+from foregrad.codegen.cpu.routines.convolutions import suits_winograd
+from foregrad.codegen.targets import CPU, target_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, live_nodes
 from foregrad.ir.types import CHANNELS_LAST, FLOAT64, TensorType, dense_strides
@@ -26,7 +28,7 @@ def prefer_channels_last(graph: Graph) -> Graph:
     """`graph` must be decomposed."""
     if not any(node.op in _CONVOLUTIONS or _is_copy_of_twin(node) for node in graph.nodes):
         return graph
-    twins = _Twins({value for node in graph.nodes if _leads(node) for value in node.inputs})
+    twins = _Twins({value for node in graph.nodes if _leads(node) for value in {*node.inputs} - _as_they_are(node)})
     for node in graph.nodes:
         twins.add(node)
     return checked(replace(graph, nodes=tuple(live_nodes(twins.nodes, graph.outputs))))
@@ -53,6 +55,17 @@ def _leads(node: Node) -> bool:
     return _is_image(type) and type.dtype.is_float and type.dtype != FLOAT64
 
 
+def _as_they_are(node: Node) -> set[Value]:
+    """Winograd's transforms read a contiguous weight and write its gradient, so copies of those would be wasted."""
+    if not _leads(node) or target_of(node.args[0].type.device) != CPU or not suits_winograd(node):
+        return set()
+    is_forward = node.op == "aten.convolution.default"
+    filters = [node.args[1]] if is_forward else [node.args[2], node.outputs[1]]
+    return {own for own in filters if own and own.type.strides == dense_strides(own.type.shape)} - {
+        *node.args[: 1 if is_forward else 2]
+    }
+
+
 class _Twins:
     def __init__(self, wanted: set[Value]) -> None:
         self.wanted = wanted  # by a convolution
@@ -64,7 +77,8 @@ class _Twins:
         if _is_copy_of_twin(node):
             self._define(node.output, node.inputs[0], node)
         elif _leads(node) or (follows and (node.op in _RESAMPLERS or node.op in _CONVOLUTIONS)):
-            self._add_with_twins(node.with_inputs(lambda value: self._converted(value, node)))
+            kept = _as_they_are(node)
+            self._add_with_twins(node.with_inputs(lambda own: own if own in kept else self._converted(own, node)), kept)
         elif node.op in prims.FUSABLE and (follows or node.output in self.wanted):
             self._add_with_twins(node.with_inputs(lambda value: self.twins.get(value, value)))
         else:
@@ -76,9 +90,9 @@ class _Twins:
         self.nodes.append(Node(prims.COPY, (value,), (Value(_channels_last(value.type)),), reader.origin))
         return self.nodes[-1].output
 
-    def _add_with_twins(self, node: Node) -> None:
+    def _add_with_twins(self, node: Node, kept: Container[Value] = ()) -> None:
         images = [value for value in node.results if _is_image(value.type) and value.type != _channels_last(value.type)]
-        made = {value: Value(_channels_last(value.type)) for value in images}
+        made = {value: Value(_channels_last(value.type)) for value in images if value not in kept}
         self.nodes.append(replace(node, outputs=tuple(value and made.get(value, value) for value in node.outputs)))
         for value, twin in made.items():
             self._define(value, twin, node)

@@ -31,9 +31,8 @@ def primitive(op: str, type: TensorType, *operands: Any) -> Tensor:
         return result.copy_(torch.take_along_dim(operands[0], operands[1].long(), operands[2]))
     if op == prims.SCATTER:
         x, index, addends, dim = operands
-        place = [
-            torch.arange(size, device=type.device).view(-1, *[1] * later) for later, size in enumerate(x.shape[::-1])
-        ]
+        sizes = [*map(min, x.shape, torch.broadcast_shapes(index.shape, addends.shape))][::-1]
+        place = [torch.arange(size, device=type.device).view(-1, *[1] * later) for later, size in enumerate(sizes)]
         place[-1 - dim] = index
         return result.copy_(x).index_put_(tuple(place[::-1]), addends, accumulate=True)
     if op in prims.REDUCTIONS:

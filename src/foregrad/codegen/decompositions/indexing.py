@@ -6,6 +6,7 @@ from typing import Any
 from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Number, Term
 from foregrad.ir import prims
+from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import BOOL, INT32, INT64, Shape, broadcast_shapes, dense_strides
 
 
@@ -13,12 +14,17 @@ def _is_indexable(call: Call, shape: Shape, dim: int, index: Term) -> bool:
     return call.builder.is_cuda and index.dtype in (INT32, INT64) and bool(shape) and shape[dim] != 1
 
 
+def _comparable(index: Term, size: int) -> Term:
+    return index if isinstance(size, int) and size < 2**31 else index.to(INT64)
+
+
 def _checked(index: Term, size: int) -> Term:
+    index = _comparable(index, size)
     return index.builder.check(index, (index >= 0) & (index < size), "bad_index")
 
 
 def _wrapped(index: Term, size: int) -> Term:
-    return index.builder.where(index < 0, index + size, index)
+    return index.builder.where(index < 0, _comparable(index, size) + size, index)
 
 
 def _gather(x: Term, index: Term, dim: int) -> Term:
@@ -45,6 +51,12 @@ def _without_repeats(index: Term) -> Term:
     """An expanded index is read and checked once, and its lanes then move together."""
     shape = tuple(size if stride else 1 for size, stride in zip(index.shape, index.type.strides, strict=True))
     return index.view(shape, index.type.strides)
+
+
+def _lies_within(index: Term, x: Term, but_for: int | None = None) -> bool:
+    """torch's shape rule has checked this for sizes that vary, and made it a condition."""
+    pairs = enumerate(zip(evaluate(index.shape), evaluate(x.shape), strict=False))
+    return len(index.shape) == len(x.shape) and all(own <= size for dim, (own, size) in pairs if dim != but_for)
 
 
 def _only_index(indices: Sequence[Term | None]) -> tuple[int, Term] | None:
@@ -80,7 +92,7 @@ def index(call: Call, x: Term, indices: Sequence[Term | None]) -> Any:
 
 @decomposes("gather")
 def gather(call: Call, x: Term, dim: int, index: Term, sparse_grad: bool) -> Any:
-    if not _is_indexable(call, x.shape, dim, index) or len(index.shape) != len(x.shape):
+    if not _is_indexable(call, x.shape, dim, index) or not _lies_within(index, x, dim % len(x.shape)):
         return NotImplemented
     dim %= len(x.shape)
     shape = (*index.shape[:dim], x.shape[dim], *index.shape[dim + 1 :])
@@ -92,7 +104,7 @@ def scatter_add(call: Call, x: Term, dim: int, index: Term, source: Term) -> Any
     if not _is_indexable(call, x.shape, dim, index) or x.dtype == BOOL:
         return NotImplemented
     dim %= len(x.shape)
-    if x.shape != (*index.shape[:dim], x.shape[dim], *index.shape[dim + 1 :]) or len(source.shape) != len(x.shape):
+    if not _lies_within(index, x, dim) or not _lies_within(index, source):
         return NotImplemented
     return _results(call, _scatter(x, _without_repeats(index), source.view(index.shape, source.type.strides), dim))
 
