@@ -13,7 +13,7 @@ CUstream last_stream;
 static CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
 
 CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
-CUresult cuDeviceGet(CUdevice *device, int index) { return *device = 0, index ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice *found, int at) { return (*found = at) ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice) { return *context = primary, CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext *context) { return *context = current(), CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(context), CUDA_SUCCESS; }
@@ -54,5 +54,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     if (c.blockDimX - 1 >= 1024 || c.blockDimY != 1 || c.blockDimZ != 1) return CUDA_ERROR_INVALID_VALUE;
     if (c.sharedMemBytes || c.attrs || c.numAttrs || extra) return CUDA_ERROR_INVALID_VALUE;
     last_stream = c.hStream;
-    return ((CUresult(*)(unsigned, unsigned, unsigned, void **))function)(c.gridDimX, c.gridDimY, c.blockDimX, parameters);
+    const auto emulate = (CUresult(*)(unsigned, unsigned, unsigned, void **))function;
+    return emulate(c.gridDimX, c.gridDimY, c.blockDimX, parameters);
 }

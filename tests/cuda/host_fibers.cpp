@@ -42,7 +42,9 @@ void resume(Fiber &fiber) {
     setcontext(&start);
 }
 
-bool are_all(State state, unsigned first, unsigned count) { return std::count(states + first, states + first + count, state) == count; }
+bool are_all(State state, unsigned first, unsigned count) {
+    return std::count(states + first, states + first + count, state) == count;
+}
 
 }  // namespace
 

@@ -7,10 +7,12 @@
 #include "product_tile.h"
 
 #define MAX_DEPTH 256
+#define MAX_COLUMNS 1024
 #define BLOCK_FLOATS (FG_LANES * 8192)
-#define STRIP_ROWS 96  // of a transposed A, packed together: whole lines and whole tiles
-#define NEAR 128       // floats. Memory that is walked with a longer stride gets packed
-#define WORK_PER_THREAD (FG_LANES << 14)  // multiplications: several times what waking a thread takes
+#define STRIP_ROWS 96              // of a transposed A, packed together: whole lines and whole tiles
+#define NEAR 128                   // floats. Memory that is walked with a longer stride gets packed
+#define WORK_PER_THREAD (1 << 15)  // vector multiplications: several times what waking a thread takes
+#define MANY_TASKS 8               // for each thread; then one more or less hardly matters
 
 typedef struct {
     matrix first;
@@ -30,44 +32,52 @@ typedef struct {
 
 FG_INLINE matrix member(batch x, i64 index) { return x.first.first += index * x.stride, x.first; }
 
+// That of a task which starts `done` steps into the depth. It has no rows if there is no such task.
 static block block_of(const product *p, i64 task, i64 done) {
     const i64 index = task / p->row_tasks / p->column_tasks, row = task % p->row_tasks * p->task_rows;
     const i64 column = task / p->row_tasks % p->column_tasks * p->task_columns;
     if (index >= p->count) return (block){0};
     block own = {
-        from(member(p->a, index), row, done), from(member(p->b, index), done, column),
-        .c = from(member(p->c, index), row, column), FG_MIN(p->task_rows, p->rows - row),
-        FG_MIN(p->task_columns, p->columns - column), FG_MIN(p->block_depth, p->depth - done)};
-    if (p->is_packed) own.b = (matrix){p->b.first.first + column * p->depth + done * TILE_COLUMNS, TILE_COLUMNS, p->depth};
+        .a = from(member(p->a, index), row, done),
+        .b = from(member(p->b, index), done, column),
+        .c = from(member(p->c, index), row, column),
+        .rows = FG_MIN(p->task_rows, p->rows - row),
+        .columns = FG_MIN(p->task_columns, p->columns - column),
+        .depth = FG_MIN(p->block_depth, p->depth - done),
+    };
+    if (p->is_packed) own.b = from(panels_at(p->b.first.first, p->depth), done, column);
     if (done) own.addend = own.c;
     else if (p->addend.first.first) own.addend = from(member(p->addend, index), row, column);
     return own;
 }
 
-// The column stride of a packed B leads only to the first column of a panel.
+FG_INLINE int reads_well_unpacked(block own) {
+    return own.b.column == 1 && own.columns % FG_LANES == 0 && (own.b.row <= NEAR || own.rows <= 2 * TILE_ROWS);
+}
+
 static void multiply_block(block own, block next, int is_packed, f32 *scratch) {
     tile t = {.depth = own.depth, .next_b = lines_of(next.b, next.depth, is_packed ? 0 : next.columns)};
-    const int is_near = own.b.column == 1 && own.columns % FG_LANES == 0 && (own.b.row <= NEAR || own.rows <= 2 * TILE_ROWS);
-    if (!is_packed && !is_near) {
+    if (!is_packed && !reads_well_unpacked(own)) {
         pack(own.b, own.depth, own.columns, scratch);
-        own.b = (matrix){scratch, TILE_COLUMNS, own.depth};
+        own.b = panels_at(scratch, own.depth);
     }
     const int packs_a = own.a.row == 1 && own.a.column > NEAR;
     const i64 strip = packs_a ? STRIP_ROWS : TILE_ROWS;
     f32 *slots = scratch + BLOCK_FLOATS;
     for (i64 row = 0, height; row < own.rows; row += height) {
-        if (row % strip == 0) {
-            const i64 left = own.rows - row - strip;
-            t.next_a = left > 0 ? lines_of(from(own.a, row + strip, 0), FG_MIN(strip, left), own.depth)
-                                : lines_of(next.a, FG_MIN(strip, next.rows), next.depth);
-        }
-        if (packs_a && row % strip == 0) pack_transposed(from(own.a, row, 0), FG_MIN(strip, own.rows - row), own.depth, slots);
-        height = tile_height(packs_a ? FG_MIN(own.rows - row, TILE_ROWS) : own.rows - row);
+        const i64 left = own.rows - row;
         t.a = from(own.a, row, 0);
-        if (packs_a) t.a = (matrix){slots + row % strip / TILE_ROWS * (own.depth + 2) * SLOT + row % TILE_ROWS, 1, SLOT};
+        if (row % strip == 0) {
+            t.next_a = left > strip ? lines_of(from(t.a, strip, 0), FG_MIN(strip, left - strip), own.depth)
+                                    : lines_of(next.a, FG_MIN(strip, next.rows), next.depth);
+            if (packs_a) pack_transposed(t.a, FG_MIN(strip, left), own.depth, slots);
+        }
+        height = tile_height(packs_a ? FG_MIN(left, TILE_ROWS) : left);
+        if (packs_a) t.a = (matrix){slots + row % strip / TILE_ROWS * SLOTS(own.depth) + row % TILE_ROWS, 1, SLOT};
         for (i64 column = 0; column < own.columns; column += TILE_COLUMNS) {
             const int width = FG_MIN(TILE_COLUMNS, own.columns - column), vectors = FG_CEIL_DIVIDE(width, FG_LANES);
-            t.b = from(own.b, 0, column), t.c = from(own.c, row, column), t.last_lanes = width - (vectors - 1) * FG_LANES;
+            t.b = from(own.b, 0, column), t.c = from(own.c, row, column);
+            t.last_lanes = width - (vectors - 1) * FG_LANES;
             if (own.addend.first) t.addend = from(own.addend, row, column);
             tiles[height][vectors - 1](&t);
         }
@@ -75,7 +85,7 @@ static void multiply_block(block own, block next, int is_packed, f32 *scratch) {
 }
 
 static void run_tasks(void *shared, int thread, int threads) {
-    static __thread f32 memory[BLOCK_FLOATS + STRIP_ROWS / TILE_ROWS * SLOT * (MAX_DEPTH + 2) + LINE_FLOATS];
+    static __thread f32 memory[BLOCK_FLOATS + STRIP_ROWS / TILE_ROWS * SLOTS(MAX_DEPTH) + LINE_FLOATS];
     f32 *scratch = (f32 *)((u64)(memory + LINE_FLOATS - 1) & -64);
     product *p = shared;
     // A thread knows its next task in time to prefetch for it. Its first task is fixed, so that work which is too
@@ -97,34 +107,35 @@ FG_INLINE i64 share(i64 total, i64 most, i64 unit) {
 
 static void plan_tasks(product *p, int threads) {
     p->block_depth = share(p->depth, MAX_DEPTH, LINE_FLOATS);
-    i64 most = FG_MIN(BLOCK_FLOATS / p->block_depth, 1024) / TILE_COLUMNS;
     const i64 panels = FG_CEIL_DIVIDE(p->columns, TILE_COLUMNS);
-    i64 across = FG_CEIL_DIVIDE(panels, most), down = 1;
-    // Cutting the columns repeats the reading of A, and cutting the rows the packing of B.
-    for (const i64 enough = threads == 1 ? 1 : threads; p->count * across * down < enough ||
-         (p->count * across * down % threads && p->count * across * down < 8 * threads);) {
+    i64 across = FG_CEIL_DIVIDE(panels, FG_MIN(BLOCK_FLOATS / p->block_depth, MAX_COLUMNS) / TILE_COLUMNS), down = 1;
+    // Until the threads can share equally. Cutting the columns repeats the reading of A, and the rows the packing of B.
+    for (i64 tasks; (tasks = p->count * across * down) % threads && tasks < MANY_TASKS * threads;) {
         const int has_columns = across < panels, has_rows = down * 2 * TILE_ROWS < p->rows;
-        if (has_columns && (!has_rows || p->columns / across * 4 >= p->rows / down) && panels % (across + 1) == 0) across++;
+        const int is_wide = p->columns / across * 4 >= p->rows / down && panels % (across + 1) == 0;
+        if (has_columns && (is_wide || !has_rows)) across++;
         else if (has_rows) down++;
-        else if (has_columns) across++;
         else break;
     }
-    p->task_columns = FG_CEIL_DIVIDE(panels, across) * TILE_COLUMNS, p->task_rows = FG_CEIL_DIVIDE(FG_CEIL_DIVIDE(p->rows, down), 4) * 4;
+    p->task_columns = FG_CEIL_DIVIDE(panels, across) * TILE_COLUMNS;
+    p->task_rows = FG_CEIL_DIVIDE(p->rows, 4 * down) * 4;
     p->column_tasks = FG_CEIL_DIVIDE(p->columns, p->task_columns), p->row_tasks = FG_CEIL_DIVIDE(p->rows, p->task_rows);
 }
 
-// The arguments are A, B, the addend or null, and C; their strides, each as batch, row and column; then the sizes.
-// Without an A, it only packs B into C, for later calls.
+// The arguments are A, B, the addend or null, and C; their strides, each as batch, row and column; then the sizes, and
+// whether B is packed already. Without an A, it only packs B into C, for later calls.
 int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
     batch all[4];
     for (int i = 0; i < 4; i++) {
         const fg_word *strides = given + 4 + 3 * i;
         all[i] = (batch){{given[i].pointer, strides[1].number, strides[2].number}, strides[0].number};
     }
-    product p = {all[0], all[1], all[2], all[3], given[16].number, given[17].number, given[18].number, given[19].number,
-                 given[20].number};
+    const fg_word *rest = given + 16;
+    product p = {all[0], all[1], all[2], all[3], rest[0].number, rest[1].number, rest[2].number, rest[3].number,
+                 rest[4].number};
     if (!p.a.first.first) return pack(p.b.first, p.depth, p.columns, p.c.first.first), 0;
-    threads = FG_MIN(threads, 1 + p.count * p.rows * FG_CEIL_DIVIDE(p.columns, FG_LANES) * FG_LANES * p.depth / WORK_PER_THREAD / 2);
+    const i64 vectors = p.count * p.rows * FG_CEIL_DIVIDE(p.columns, FG_LANES) * p.depth;
+    threads = FG_MIN(threads, 1 + vectors / WORK_PER_THREAD);
     plan_tasks(&p, threads);
     fg_parallel(runtime, threads, run_tasks, &p);
     return 0;

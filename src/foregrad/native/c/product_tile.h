@@ -28,8 +28,9 @@ typedef struct {
 } upcoming;
 
 FG_INLINE upcoming lines_of(matrix x, i64 rows, i64 columns) {
-    if (rows <= 0 || columns <= 0 || (x.column != 1 && x.row != 1)) return (upcoming){0};
-    return x.column == 1 ? (upcoming){x.first, 0, columns, x.row, rows} : (upcoming){x.first, 0, rows, x.column, columns};
+    if (rows <= 0 || columns <= 0) return (upcoming){0};
+    if (x.column == 1) return (upcoming){x.first, 0, columns, x.row, rows};
+    return (upcoming){x.first, 0, rows, x.column, x.row == 1 ? columns : 0};
 }
 
 FG_INLINE void fetch_line(upcoming *next) {
@@ -112,6 +113,9 @@ FG_INLINE void transpose_square(const f32 *source, i64 stride, f32 *target) {
     FG_UNROLLED for (int i = 0; i < FG_LANES; i++) store_f32(target + i * TILE_COLUMNS, 1, FG_LANES, rows[i]);
 }
 
+// The column stride leads only to the first column of a panel.
+FG_INLINE matrix panels_at(f32 *first, i64 rows) { return (matrix){first, TILE_COLUMNS, rows}; }
+
 // Cuts x into panels of TILE_COLUMNS, each stored row by row and padded to whole vectors.
 FG_OUTLINE void pack(matrix x, i64 rows, i64 columns, f32 *panels) {
     if (x.column == 1) {
@@ -141,15 +145,19 @@ FG_OUTLINE void pack(matrix x, i64 rows, i64 columns, f32 *panels) {
     }
 }
 
+#define SLOT 8                             // floats for one step of one tile
+#define SLOTS(depth) (((depth) + 2) * SLOT)  // for a whole tile, with a line more to spread tiles over the cache
+
 // Copies rows of a transposed matrix, so that the steps of each tile's depth follow each other.
-#define SLOT 8  // floats for one step of one tile
 FG_OUTLINE void pack_transposed(matrix x, i64 rows, i64 depth, f32 *slots) {
     for (i64 step = 0; step < depth; step++) {
         const f32 *source = x.first + step * x.column;
         f32 *target = slots + step * SLOT;
         i64 row = 0;
-        for (; row + SLOT <= rows; row += TILE_ROWS, target += (depth + 2) * SLOT) __builtin_memcpy(target, source + row, SLOT * 4);
-        for (; row + TILE_ROWS <= rows; row += TILE_ROWS, target += (depth + 2) * SLOT) __builtin_memcpy(target, source + row, TILE_ROWS * 4);
+        for (; row + SLOT <= rows; row += TILE_ROWS, target += SLOTS(depth))
+            __builtin_memcpy(target, source + row, SLOT * sizeof(f32));
+        for (; row + TILE_ROWS <= rows; row += TILE_ROWS, target += SLOTS(depth))
+            __builtin_memcpy(target, source + row, TILE_ROWS * sizeof(f32));
         for (; row < rows; row++) *target++ = source[row];
     }
 }

@@ -46,6 +46,7 @@ template <class By, int Sharers, int Apart, class T, int N> FG_INLINE void combi
         if (threadIdx.x % 32 < Apart) FG_FOR(l, N) slots[warp][l][column] = total[l];
         __syncthreads();
         FG_FOR(l, N) total[l] = slots[first][l][column];
-        for (int other = 1; other < warps; other++) FG_FOR(l, N) total[l] = By()(total[l], slots[first + other][l][column]);
+        for (int other = 1; other < warps; other++)
+            FG_FOR(l, N) total[l] = By()(total[l], slots[first + other][l][column]);
     }
 }
