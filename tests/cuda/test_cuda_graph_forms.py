@@ -19,6 +19,7 @@ from foregrad.ir.types import TensorType, dense_strides
 from foregrad.runtime import gpu
 from foregrad.runtime.executor import aten_step, fused_step
 from foregrad.runtime.step import execute
+from foregrad.runtime.trial import Trial
 from foregrad.tensor_types import from_torch_dtype, type_of
 
 aten = torch.ops.aten
@@ -62,6 +63,18 @@ def test_a_number_on_the_cpu_is_passed_by_value():
     step, taken = built_for_a_gpu([x, number], nodes, add_call(nodes, aten.mul.Tensor, x, number))
     ((*_, codes, device),) = step.launchers.values()
     assert (taken, codes, device, step.is_replayable) == (["kernel"], "QQd", "cuda:0", False)
+
+
+def test_a_number_that_a_cpu_kernel_computes_reaches_the_gpu():
+    nodes, x, number = [], value(300, 200), value(dtype=torch.float64, device="cpu")
+    (root,) = add_call(nodes, aten.sqrt.default, number)
+    step, _ = built_for_a_gpu([x, number], nodes, add_call(nodes, aten.mul.Tensor, x, root))
+    with (
+        mock.patch.multiple(gpu, Launcher=mock.DEFAULT, queue=mock.DEFAULT, allocator=mock.DEFAULT) as mocks,
+        mock.patch.object(Trial, "start", return_value=None),
+    ):
+        execute(step.link(), [torch.empty(300, 200), torch.tensor(9.0, dtype=torch.float64)], None)
+    assert mocks["Launcher"].return_value.launch.call_args.args[-1] == 3
 
 
 def test_each_device_has_its_own_kernels():

@@ -28,6 +28,8 @@ def plan_arena(lifetimes: Lifetimes) -> Arena:
     for position, step in enumerate(schedule.steps):
         if isinstance(step, Kernel):
             made[position] = [member.node.output for member in step.nest.members if member.node.output in step.stored]
+            if target_of(step.nest.device) != CPU:  # Python reads the numbers that it takes from the CPU
+                tensors.update(step.nest.reads)
         elif step.op == prims.ROUTINE:
             made[position] = step.results
         else:
