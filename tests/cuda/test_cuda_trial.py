@@ -76,6 +76,20 @@ def test_a_sum_that_cancels_is_no_mismatch(launched):
     assert strict(lambda x: x.sum(0))(x - x.mean(0)).abs().max() < 0.1 and launched
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, mask: x.gather(1, mask.sum(1, keepdim=True).long() - 1),
+        lambda x, mask: x[0].index_select(0, ((x[:, 0] * 100).sigmoid() * 5).ceil().long()),
+        lambda x, mask: x[0].index_add(0, ((x[:, 0] * 100).sigmoid() * 5).ceil().long(), x[:, 1]),
+    ],
+)
+def test_an_index_that_the_disturbance_moves_out_of_range_is_no_error(launched, function):
+    x, mask = torch.randn(60, 6), (torch.arange(6) <= torch.arange(60)[:, None] % 6).float()
+    compare(function(x, mask), strict(function)(x, mask))
+    assert launched
+
+
 def test_a_check_that_runs_out_of_memory_is_left_out(launched, caplog):
     x = torch.randn(9)
     with mock.patch.object(trial.Reference, "stores", side_effect=torch.OutOfMemoryError):

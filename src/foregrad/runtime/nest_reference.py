@@ -44,11 +44,15 @@ def describe(kernel: Kernel) -> tuple[Description, list[Value]]:
     return (nest.device, nest.sizes, tuple(members)), in_memory
 
 
+def _undisturbed(x: Tensor) -> Tensor:
+    return x
+
+
 class Reference:
     def __init__(self, description: Description, tensors: Sequence[Tensor]) -> None:
         (self.device, self.sizes, self.members), self.tensors = description, tensors
 
-    def stores(self, disturb: Callable[[Tensor], Tensor] = lambda x: x) -> Iterator[tuple[Tensor, Tensor]]:
+    def stores(self, disturb: Callable[[Tensor], Tensor] = _undisturbed) -> Iterator[tuple[Tensor, Tensor]]:
         """Each place that the kernel writes, and what belongs there. `disturb` gets all that may round otherwise."""
         last_reader = {own: position for position, member in enumerate(self.members) for own in member[1]}
         known: dict[Description, Tensor] = {}
@@ -65,7 +69,10 @@ class Reference:
             elif op in prims.REDUCTIONS:
                 value = self._reduced(op, given[0].expand(self._shape(span)), reduced, disturb)
             else:
-                value = _pointwise(op, given, error)
+                # A disturbance can push an index that is computed from floats out of range, in a valid program.
+                if op == prims.CHECK and error != "zero_division" and disturb is _undisturbed:
+                    torch.ops.aten._assert_async.msg(given[1].all(), prims.ERRORS[error][1])
+                value = given[0] if op in (prims.COPY, prims.IOTA, prims.CHECK) else reference.pointwise(op, *given)
                 value = disturb(value) if op in prims.MATH else value
             known[result] = value = value.to(result[1])
             if result[0] < len(self.tensors):
@@ -97,7 +104,7 @@ class Reference:
         return self._view(operand, sum(1 << axis for axis, stride in enumerate(strides) if stride)).to(self.device)
 
     def _indexed(self, access: Description, index: Tensor, step: Tensor, span: int) -> tuple[Tensor, Tensor]:
-        """All the memory of a buffer, and the places in it that an index leads to."""
+        """All the memory of a buffer, and the places in it that an index leads to. A disturbed one stays inside."""
         number, dtype, offset, strides = access
         places = (self._positions(offset, strides) + index * step).expand(self._shape(span))
         if number is None:
@@ -105,14 +112,8 @@ class Reference:
         tensor = self.tensors[number]
         extent = TensorType(tensor.shape, tensor.stride(), from_torch_dtype(tensor.dtype)).extent
         flat = TensorType((extent * tensor.itemsize // dtype.itemsize,), (1,), from_torch_dtype(dtype))
-        return reinterpret(tensor, flat, 0), places
+        return reinterpret(tensor, flat, 0), places.clamp(0, flat.numel - 1)
 
     def _reduced(self, op: str, x: Tensor, axes: int, disturb: Callable[[Tensor], Tensor]) -> Tensor:
         dims = [axis for axis in range(len(self.sizes)) if axes >> axis & 1]
         return reference.reduction(op, x if op in ("prim.amax", "prim.amin") else disturb(x), dims)
-
-
-def _pointwise(op: str, operands: list[Tensor], error: str) -> Tensor:
-    if op == prims.CHECK and error != "zero_division":
-        torch.ops.aten._assert_async.msg(operands[1].all(), prims.ERRORS[error][1])
-    return operands[0] if op in (prims.COPY, prims.IOTA, prims.CHECK) else reference.pointwise(op, *operands)
