@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import channels_last, check_against_eager, results_and_gradients
-from oracle import leaf, strict
+from oracle import compiled_graphs, leaf, strict
 from test_products import kernels_of, threads
 
 import foregrad
@@ -120,3 +120,16 @@ def test_infinities_and_nan_go_where_they_do_in_eager(special, place):
 def test_an_empty_batch(side, stride):
     function, operands = padded(side // 2, stride=stride), [leaf(0, 32, 8, 8), leaf(32, 32, side, side)]
     torch.testing.assert_close(*(results_and_gradients(own, operands) for own in (strict(function), function)))
+
+
+def test_a_strided_1x1_gradient_with_few_channels_keeps_eagers_layout():
+    """oneDNN writes past its scratch memory if that one is channels-last."""
+
+    def function(x, first, second):
+        return F.conv2d(F.conv2d(x, first).relu(), second, stride=2)
+
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((5, 3, 14, 14), (12, 3, 3, 3), (16, 12, 1, 1))]
+    with compiled_graphs() as graphs:
+        check_against_eager(function, inputs, strict(function))
+    strided = next(node for node in graphs[1].graph.nodes if node.op == "aten.convolution_backward.default")
+    assert [value.type.dim_order for value in strided.inputs[:2]] == [[0, 1, 2, 3]] * 2

@@ -21,7 +21,7 @@ def show_cache() -> None:
     files = disk.files()
     suffixes = [path.suffix for path in files]
     print(f"folder   {disk.folder()}")
-    print(f"kernels  {suffixes.count('.so')}")
+    print(f"kernels  {suffixes.count('.so') + suffixes.count('.cubin')}")
     print(f"steps    {suffixes.count('.json')}")
     print(f"size     {_megabytes(sum(status.st_size for status in files.values()))} of {_megabytes(disk.limit())}")
     server = remote.configured()

@@ -11,6 +11,7 @@ from foregrad.codegen.cpu.routines.convolutions import suits_winograd
 from foregrad.codegen.targets import CPU, target_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, live_nodes
+from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import CHANNELS_LAST, FLOAT64, TensorType, dense_strides
 from foregrad.ir.verify import checked
 
@@ -52,7 +53,16 @@ def _leads(node: Node) -> bool:
     if node.op not in _CONVOLUTIONS or node.args[_CONVOLUTIONS[node.op]] != 1:
         return False
     type = node.args[0].type
-    return _is_image(type) and type.dtype.is_float and type.dtype != FLOAT64
+    return _is_image(type) and type.dtype.is_float and type.dtype != FLOAT64 and not _trips_onednn(node)
+
+
+def _trips_onednn(node: Node) -> bool:
+    """For a strided 1x1 filter and part of a vector of channels, its channels-last weight gradient overruns memory."""
+    if node.op != "aten.convolution_backward.default" or target_of(node.args[0].type.device) != CPU:
+        return False
+    weight, stride, is_transposed = node.args[2].type, node.args[4], node.args[7]
+    is_whole = weight.shape[1] % 16 == 0 and not (is_transposed and weight.shape[0] % 16)
+    return evaluate(weight.shape[2:]) == (1, 1) and {*stride} != {1} and not is_whole
 
 
 def _as_they_are(node: Node) -> set[Value]:
@@ -76,6 +86,8 @@ class _Twins:
         follows = not self.twins.keys().isdisjoint(node.inputs)
         if _is_copy_of_twin(node):
             self._define(node.output, node.inputs[0], node)
+        elif _trips_onednn(node):
+            self.nodes.append(node)
         elif _leads(node) or (follows and (node.op in _RESAMPLERS or node.op in _CONVOLUTIONS)):
             kept = _as_they_are(node)
             self._add_with_twins(node.with_inputs(lambda own: own if own in kept else self._converted(own, node)), kept)
