@@ -38,6 +38,7 @@ import chart
 import report
 from harness import BACKENDS, MEASUREMENTS, TASKS, Harness, Result
 from machine import describe_machine
+from other_models import OTHER_MODELS
 from rich.console import Console
 from workloads import WORKLOADS
 
@@ -49,7 +50,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         described = f"any of {', '.join(choices)} (default: {'all' if default == choices else ' '.join(default)})"
         parser.add_argument(flag, nargs="+", choices=choices, default=default, metavar="NAME", help=described)
 
-    add_selection("--workloads", list(WORKLOADS), list(WORKLOADS))
+    add_selection("--workloads", [*WORKLOADS, *OTHER_MODELS], list(WORKLOADS))
     add_selection("--backends", BACKENDS, ["eager", "inductor", "foregrad"])
     add_selection("--measure", MEASUREMENTS, MEASUREMENTS)
     parser.add_argument("--task", choices=TASKS, default="train", help="what a step is (default: %(default)s)")

@@ -18,6 +18,7 @@ import torch
 import torch._dynamo
 from ceilings import shares
 from machine import read_memory_mib, reset_peak_memory
+from other_models import OTHER_MODELS
 from workloads import WORKLOADS, Built, Loss, burgers_residual
 
 Step = Callable[[], torch.Tensor]  # gives the loss
@@ -206,7 +207,7 @@ def serve(
     job: str, workload: str, backends: list[str], track_memory: bool, task: str, rounds: int = 0
 ) -> dict[str, Readings]:
     torch.manual_seed(0)
-    built = unrelated_model() if job == "prime" else WORKLOADS[workload]()
+    built = unrelated_model() if job == "prime" else (WORKLOADS | OTHER_MODELS)[workload]()
     prepare_dynamo(workload)
     if job == "steps":
         return measure_steps(built, backends, rounds, task)

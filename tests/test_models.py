@@ -5,6 +5,7 @@ The four large workloads run with fewer and narrower layers here. Set FOREGRAD_T
 
 import contextlib
 import copy
+import functools
 import os
 
 import pytest
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 import transformers
 import workloads
 from oracle import compiled_graphs, strict
+from other_models import OTHER_MODELS
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from workloads import Loss, classify, label_input, model_tokens
@@ -121,6 +123,12 @@ def test_workload(name, dropout):
     reduced = {} if os.environ.get("FOREGRAD_TEST_FULL") else {f.__name__: f for f in (llama, gpt2, bert, resnet18)}
     # In resnet18, rounding flips ReLUs.
     check_model((workloads.WORKLOADS | reduced)[name], dropout, "dynamo", 3e-2 if name == "resnet18" else 1e-4)
+
+
+@pytest.mark.parametrize("name", OTHER_MODELS)
+def test_model_beside_the_workloads(name):
+    size = "cpu" if os.environ.get("FOREGRAD_TEST_FULL") else "tiny"
+    check_model(functools.partial(OTHER_MODELS[name], size=size), False, "dynamo")
 
 
 @pytest.mark.parametrize("build", [vision_transformer, encoder_decoder, graph_network])
