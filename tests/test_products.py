@@ -56,6 +56,23 @@ def test_any_sizes_and_layouts(seed):
     assert sum(row.calls for row in foregrad.kernel_times() if "product" in row.kernel) >= 10
 
 
+@pytest.mark.parametrize("thin", [1, 2, 3])
+def test_few_rows_or_columns(thin):
+    choose = random.Random(thin).choice
+    for depth, long in (1, 40), (2, 1100), (4500, 3), (4100, 70), (70, 2100), (7, 9):
+        for rows, columns in (thin, long), (long, thin):
+            left, right = (choose([*LAYOUTS.values()])(*shape) for shape in ((rows, depth), (depth, columns)))
+            addend, product, results = torch.randn(columns), strict(torch.addmm, profile=True), []
+            foregrad.kernel_times()
+            for count in (1, 3):
+                with threads(count):
+                    results.append(product(addend, left, right))
+            assert [row.kernel.partition("[")[0] for row in foregrad.kernel_times()] == ["foregrad_product"]
+            assert torch.equal(*results)
+            truth = torch.addmm(addend.double(), left.double(), right.double())
+            torch.testing.assert_close(results[0].double(), truth, rtol=0, atol=1e-5 * depth**0.5 + 1e-6 * depth)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_layer_and_a_batch_of_products(dynamic):
     assert is_all_ours(kernels_of(F.linear, leaf(3, 70, 300), leaf(530, 300), leaf(530), dynamic=dynamic))
@@ -70,9 +87,11 @@ def test_the_result_does_not_depend_on_the_threads():
     assert all(torch.equal(results[0], result) for result in results)
 
 
-def test_infinities_and_nan_stay_in_their_rows_and_columns():
-    left, right = torch.randn(20, 30), torch.randn(30, 21)
-    left[3, 4], left[19, 29], right[5, 20] = torch.inf, torch.nan, -torch.inf
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("rows", [3, 20])
+def test_infinities_and_nan_stay_in_their_rows_and_columns(rows, layout):
+    left, right = torch.randn(rows, 30), LAYOUTS[layout](30, 21)
+    left[1, 4], left[-1, 29], right[5, 20] = torch.inf, torch.nan, -torch.inf
     compare(left @ right, strict(torch.mm)(left, right))
 
 

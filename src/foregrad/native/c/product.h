@@ -4,7 +4,7 @@
 // rows of A over it. Threads take tasks as they come free, but each element is summed in one order whoever computes it.
 #pragma once
 
-#include "product_tile.h"
+#include "thin_product.h"
 
 #define MAX_DEPTH 256
 #define MAX_COLUMNS 1024
@@ -15,35 +15,29 @@
 #define MANY_TASKS 8               // for each thread; then one more or less hardly matters
 
 typedef struct {
-    matrix first;
-    i64 stride;
-} batch;
-
-typedef struct {
-    batch a, b, addend, c;
-    i64 count, rows, columns, depth, is_packed;
+    product p;
     i64 task_rows, task_columns, block_depth, row_tasks, column_tasks, next_task;
-} product;
+} plan;
 
 typedef struct {
     matrix a, b, addend, c;
     i64 rows, columns, depth;
 } block;
 
-FG_INLINE matrix member(batch x, i64 index) { return x.first.first += index * x.stride, x.first; }
-
 // That of a task which starts `done` steps into the depth. It has no rows if there is no such task.
-static block block_of(const product *p, i64 task, i64 done) {
-    const i64 index = task / p->row_tasks / p->column_tasks, row = task % p->row_tasks * p->task_rows;
-    const i64 column = task / p->row_tasks % p->column_tasks * p->task_columns;
+static block block_of(const plan *tasks, i64 task, i64 done) {
+    const product *p = &tasks->p;
+    const i64 index = task / tasks->row_tasks / tasks->column_tasks;
+    const i64 row = task % tasks->row_tasks * tasks->task_rows;
+    const i64 column = task / tasks->row_tasks % tasks->column_tasks * tasks->task_columns;
     if (index >= p->count) return (block){0};
     block own = {
         .a = from(member(p->a, index), row, done),
         .b = from(member(p->b, index), done, column),
         .c = from(member(p->c, index), row, column),
-        .rows = FG_MIN(p->task_rows, p->rows - row),
-        .columns = FG_MIN(p->task_columns, p->columns - column),
-        .depth = FG_MIN(p->block_depth, p->depth - done),
+        .rows = FG_MIN(tasks->task_rows, p->rows - row),
+        .columns = FG_MIN(tasks->task_columns, p->columns - column),
+        .depth = FG_MIN(tasks->block_depth, p->depth - done),
     };
     if (p->is_packed) own.b = from(panels_at(p->b.first.first, p->depth), done, column);
     if (done) own.addend = own.c;
@@ -87,39 +81,37 @@ static void multiply_block(block own, block next, int is_packed, f32 *scratch) {
 static void run_tasks(void *shared, int thread, int threads) {
     static __thread f32 memory[BLOCK_FLOATS + STRIP_ROWS / TILE_ROWS * SLOTS(MAX_DEPTH) + LINE_FLOATS];
     f32 *scratch = (f32 *)((u64)(memory + LINE_FLOATS - 1) & -64);
-    product *p = shared;
+    plan *tasks = shared;
+    const product *p = &tasks->p;
     // A thread knows its next task in time to prefetch for it. Its first task is fixed, so that work which is too
     // small to balance finds its rows in the cache of the thread that made them.
     i64 task = thread, done = 0;
-    for (block own = block_of(p, task, 0); own.rows;) {
-        if ((done += p->block_depth) >= p->depth)
-            done = 0, task = threads + __atomic_fetch_add(&p->next_task, 1, __ATOMIC_RELAXED);
-        const block next = block_of(p, task, done);
+    for (block own = block_of(tasks, task, 0); own.rows;) {
+        if ((done += tasks->block_depth) >= p->depth)
+            done = 0, task = threads + __atomic_fetch_add(&tasks->next_task, 1, __ATOMIC_RELAXED);
+        const block next = block_of(tasks, task, done);
         multiply_block(own, next, p->is_packed, scratch);
         own = next;
     }
 }
 
-// The size of each of the fewest equal parts that are no larger than `most`, in whole units.
-FG_INLINE i64 share(i64 total, i64 most, i64 unit) {
-    return FG_CEIL_DIVIDE(FG_CEIL_DIVIDE(total, FG_CEIL_DIVIDE(total, most)), unit) * unit;
-}
-
-static void plan_tasks(product *p, int threads) {
-    p->block_depth = share(p->depth, MAX_DEPTH, LINE_FLOATS);
+static void plan_tasks(plan *tasks, int threads) {
+    const product *p = &tasks->p;
+    tasks->block_depth = share(p->depth, MAX_DEPTH, LINE_FLOATS);
     const i64 panels = FG_CEIL_DIVIDE(p->columns, TILE_COLUMNS);
-    i64 across = FG_CEIL_DIVIDE(panels, FG_MIN(BLOCK_FLOATS / p->block_depth, MAX_COLUMNS) / TILE_COLUMNS), down = 1;
+    i64 across = FG_CEIL_DIVIDE(panels, FG_MIN(BLOCK_FLOATS / tasks->block_depth, MAX_COLUMNS) / TILE_COLUMNS), down = 1;
     // Until the threads can share equally. Cutting the columns repeats the reading of A, and the rows the packing of B.
-    for (i64 tasks; (tasks = p->count * across * down) % threads && tasks < MANY_TASKS * threads;) {
+    for (i64 count; (count = p->count * across * down) % threads && count < MANY_TASKS * threads;) {
         const int has_columns = across < panels, has_rows = down * 2 * TILE_ROWS < p->rows;
         const int is_wide = p->columns / across * 4 >= p->rows / down && panels % (across + 1) == 0;
         if (has_columns && (is_wide || !has_rows)) across++;
         else if (has_rows) down++;
         else break;
     }
-    p->task_columns = FG_CEIL_DIVIDE(panels, across) * TILE_COLUMNS;
-    p->task_rows = FG_CEIL_DIVIDE(p->rows, 4 * down) * 4;
-    p->column_tasks = FG_CEIL_DIVIDE(p->columns, p->task_columns), p->row_tasks = FG_CEIL_DIVIDE(p->rows, p->task_rows);
+    tasks->task_columns = FG_CEIL_DIVIDE(panels, across) * TILE_COLUMNS;
+    tasks->task_rows = FG_CEIL_DIVIDE(p->rows, 4 * down) * 4;
+    tasks->column_tasks = FG_CEIL_DIVIDE(p->columns, tasks->task_columns);
+    tasks->row_tasks = FG_CEIL_DIVIDE(p->rows, tasks->task_rows);
 }
 
 // The arguments are A, B, the addend or null, and C; their strides, each as batch, row and column; then the sizes, and
@@ -134,9 +126,11 @@ int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
     product p = {all[0], all[1], all[2], all[3], rest[0].number, rest[1].number, rest[2].number, rest[3].number,
                  rest[4].number};
     if (!p.a.first.first) return pack(p.b.first, p.depth, p.columns, p.c.first.first), 0;
+    if (FG_MIN(p.rows, p.columns) <= THIN && !p.is_packed) return multiply_thin(runtime, threads, p), 0;
     const i64 vectors = p.count * p.rows * FG_CEIL_DIVIDE(p.columns, FG_LANES) * p.depth;
     threads = FG_MIN(threads, 1 + vectors / WORK_PER_THREAD);
-    plan_tasks(&p, threads);
-    fg_parallel(runtime, threads, run_tasks, &p);
+    plan tasks = {p};
+    plan_tasks(&tasks, threads);
+    fg_parallel(runtime, threads, run_tasks, &tasks);
     return 0;
 }

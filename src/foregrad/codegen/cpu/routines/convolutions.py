@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from foregrad.codegen.cpu.routines import products
 from foregrad.codegen.cpu.routines.registry import replaces, routine
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
@@ -120,8 +121,8 @@ def _is_product(source: Value, target: Value, weight: Value, stride: Any, paddin
 
 def _product(node: Node, source: Value, weight: Value, strides: Any, bias: Value | None, target: Value) -> Node:
     (batch, depth, height, width), columns = source.type.shape, target.type.shape[1]
-    numbers = 0, depth, 1, 0, *strides, 0, 0, 1, 0, columns, 1, 1, batch * height * width, columns, depth, 0
-    return routine("product", node, (source, weight, bias), numbers, [target])
+    all_strides = (0, depth, 1), (0, *strides), (0, 0, 1), (0, columns, 1)
+    return products.call(node, (source, weight, bias), all_strides, (1, batch * height * width, columns, depth), target)
 
 
 def _lie_well(first: Value, second: Value, weight: Value) -> bool:

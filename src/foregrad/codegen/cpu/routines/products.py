@@ -12,14 +12,17 @@ from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, Shape, broadcast_strides
 from foregrad.native.compiler import AVX2, AVX512, host_target
 
-MIN_SIDE = 4  # a thinner product is bound by memory, and is left to ATen's routines for vectors unless it is small
-SMALL = 1 << 16  # elements
 FEW_ROWS = 128
 WIDEST_TILE = 64  # a multiple of TILE_COLUMNS on every machine
 
 
+def call(like: Node, operands: Sequence[Value | None], strides: Sequence[Shape], sizes: Shape, result: Value) -> Node:
+    """The operands are A, B and the addend. Each of them, and then the result, has strides for a batch, a row and a
+    column. The sizes are those of the result, and then the depth."""
+    return routine("product", like, operands, [*(stride for own in strides for stride in own), *sizes, 0], [result])
+
+
 def _strides(value: Value | None, shape: Shape) -> Shape:
-    """For a batch, a row and a column."""
     if not value:
         return 0, 0, 0
     batch, row, column = broadcast_strides(value.type, shape)
@@ -29,18 +32,13 @@ def _strides(value: Value | None, shape: Shape) -> Shape:
 def _product(node: Node, addend: Value | None, left: Value, right: Value) -> list[Node] | None:
     count, rows, columns = shape = (1, *node.output.type.shape)[-3:]
     depth = left.type.shape[-1]
-    operands = left, right, addend, node.output
     shapes = (count, rows, depth), (count, depth, columns), shape, shape
-    strides = [*map(_strides, operands, shapes)]
+    strides = [*map(_strides, (left, right, addend, node.output), shapes)]
     if node.output.type.dtype != FLOAT32 or strides[3][2] != 1 or (addend and strides[2][2] != 1):
         return None
     if host_target() not in (AVX2, AVX512):  # the only ones on which it has been timed
         return None
-    thinnest, *others = sorted(evaluate((rows, columns, depth)))
-    if thinnest < MIN_SIDE and others[0] * others[1] > SMALL and evaluate(depth) != thinnest:
-        return None
-    numbers = [*(stride for own in strides for stride in own), count, rows, columns, depth, 0]
-    return [routine("product", node, operands[:3], numbers)]
+    return [call(node, (left, right, addend), strides, (*shape, depth), node.output)]
 
 
 @replaces("mm", "bmm")
