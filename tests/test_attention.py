@@ -1,4 +1,4 @@
-"""The hand-written attention gives what ATen's flash attention does."""
+"""The hand-written attention gives what ATen's flash attention does, and what its separate operators do."""
 
 import contextlib
 import itertools
@@ -6,9 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
-from oracle import check_scenario, compare, strict
+from oracle import check_scenario, compare, compiled_graphs, steps, strict
 from torch.nn.functional import scaled_dot_product_attention as attend
+from torch.utils.checkpoint import checkpoint
 
+from foregrad.codegen import attention_operators
 from foregrad.codegen.cpu.routines import attention
 from foregrad.codegen.cpu.routines.registry import RULES
 
@@ -194,3 +196,145 @@ def test_the_rest_is_left_to_aten():
     check(operands(40, 40), expected=[], scale=-0.5)
     check(operands(40, 40), torch.randn(40, 40), expected=[], is_causal=True)
     assert not attention.is_faster(1, 1000, 64) and not attention.is_faster(64, 64, attention.MAX_HEAD_SIZE + 1)
+
+
+# Attention that is traced as products and a softmax
+
+
+def products(graphs):
+    return sum(steps(graph).count("aten.bmm.default") for graph in graphs)
+
+
+def check_found(function, tensors, *rest, entry="direct", dynamic=None):
+    """The next random numbers show the generator's state."""
+
+    def scenario(compile):
+        return with_gradients(compile(function), tensors, *rest), torch.rand(3)
+
+    with routines():
+        assert not products(check_scenario(scenario, entry, dynamic=dynamic))
+
+
+def dropping(query, key, value, mask=None, **options):
+    return attend(query, key, value, mask, dropout_p=0.25, **options)
+
+
+def by_hand(query, key, value, mask):
+    return (query @ key.mT / 3 + mask).softmax(-1) @ value
+
+
+@pytest.mark.parametrize("sizes", [(2, 1, 1), (3, 70, 5), (64, 128, 64), (130, 201, 24)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_dropout(sizes, is_causal):
+    check_found(lambda *inputs: dropping(*inputs, is_causal=is_causal), operands(*sizes))
+
+
+@pytest.mark.parametrize("entry", ["dynamo", "stored"])
+def test_dropout_with_grouped_heads(entry):
+    def function(*inputs):
+        return dropping(*inputs, enable_gqa=True, scale=0.3).transpose(1, 2).contiguous().transpose(1, 2)
+
+    check_found(function, operands(70, 70, heads=4, key_heads=2), entry=entry)
+
+
+def test_dropout_with_sizes_that_vary():
+    def scenario(compile):
+        step = compile(lambda query, key, value, mask: dropping(query, key, value + key, mask))
+        return [with_gradients(step, operands(*sizes, 8), torch.randn(sizes)) for sizes in [(40, 50), (90, 7)]]
+
+    with routines():
+        assert not products(check_scenario(scenario, "direct", dynamic=True))
+
+
+@pytest.mark.parametrize("function", [dropping, by_hand])
+@pytest.mark.parametrize("fill", [-INF, LOWEST])
+def test_a_softmax_of_nothing(function, fill):
+    """ATen's attention gives zeros and a plain softmax NaN. With the lowest number both weigh all keys alike."""
+    mask = future(150, 150, fill).repeat(2, 1, 1, 1)
+    mask[0, :, :, :70] = fill
+    check_found(function, operands(150, 150), mask)
+
+
+@pytest.mark.parametrize("special", [NAN, INF, -INF])
+@pytest.mark.parametrize("masking", [None, "causal", "mask"])
+def test_nan_and_infinity_with_dropout(special, masking):
+    tensors = operands(144, 144, batch=5, heads=1)
+    for batch, tensor in enumerate(tensors):
+        tensor[batch, 0, 124 if batch in (1, 2) else 5, 3] = special
+    mask = future(144, 144, -INF).repeat(5, 1, 1, 1)
+    mask[4, 0, 3, 100] = special
+    check_found(lambda *x: dropping(*x, is_causal=masking == "causal"), tensors, mask if masking == "mask" else None)
+
+
+def test_attention_by_hand():
+    def twice(query, key, value, mask):
+        query = torch.dropout((query @ key.mT * 0.2).softmax(-1), 0.5, True) @ value
+        return by_hand(query, query, query, mask)
+
+    check_found(twice, [tensor[0] for tensor in operands(70, 70)], torch.randn(2, 1, 70))
+
+
+@pytest.mark.parametrize("wanted", range(3))
+def test_one_gradient_with_dropout(wanted):
+    def scenario(compile):
+        *inputs, gradient = operands(70, 70)
+        inputs[wanted].requires_grad_()
+        return torch.autograd.grad(compile(dropping)(*inputs), inputs[wanted], gradient)
+
+    with routines():
+        assert not products(check_scenario(scenario, "direct"))
+
+
+@pytest.mark.parametrize("entry", ["direct", "stored"])
+def test_second_derivatives_compute_the_scores_again(entry):
+    def scenario(compile):
+        inputs = [tensor.requires_grad_() for tensor in operands(20, 20)[:3]]
+        out = compile(lambda *inputs: dropping(*(own.sin() for own in inputs), is_causal=True))(*inputs)
+        first = torch.autograd.grad(out, inputs, torch.randn(out.shape), create_graph=True)
+        return first, torch.autograd.grad(sum(own.square().mean() for own in first), inputs)
+
+    with mock.patch.object(attention, "is_faster", return_value=True):
+        assert attention_operators.FORWARD in steps(check_scenario(scenario, entry)[0])
+
+
+def test_dropout_in_a_checkpoint():
+    def function(*inputs):
+        return checkpoint(lambda *inputs: dropping(*inputs).sin(), *inputs, use_reentrant=False)
+
+    tensors = operands(20, 20)
+    check_found(function, tensors, entry="dynamo")
+    check_scenario(lambda compile: with_gradients(compile(function), tensors), "direct")
+
+
+def test_dropout_with_fused_draws():
+    tensors, results = operands(70, 70), []
+    for is_found in (True, False):
+        torch.manual_seed(0)
+        with mock.patch.object(attention, "is_faster", return_value=is_found), compiled_graphs() as graphs:
+            results.append(with_gradients(strict(dropping, random="fused"), tensors))
+        assert products(graphs) == (0 if is_found else 6)
+    compare(*results)
+
+
+@pytest.mark.parametrize("function", [dropping, by_hand])
+def test_the_operators_need_no_routine(function):
+    tensors, mask = operands(20, 20), future(20, 20, -INF).repeat(2, 1, 1, 1)
+    mask[0, 0, 7] = -INF
+    with mock.patch.dict(RULES, clear=True), routines([]):
+        graphs = check_scenario(lambda compile: with_gradients(compile(function), tensors, mask), "direct")
+    assert attention_operators.BACKWARD in steps(graphs[1])
+
+
+def test_scores_that_are_needed_are_left_alone():
+    def with_weights(query, key, value):
+        weights = (query @ key.mT).softmax(-1)
+        return weights @ value + weights.amax()
+
+    def scenario(compile):
+        tensors, bias = operands(20, 20), torch.randn(20, 20, requires_grad=True)
+        learning = torch.autograd.grad(compile(dropping)(*tensors[:3], bias), bias, tensors[3])
+        across = compile(lambda query, key, value: (query @ key.mT).softmax(-2) @ value)
+        return learning, with_gradients(compile(with_weights), tensors), with_gradients(across, tensors)
+
+    with routines([]):
+        check_scenario(scenario, "direct")

@@ -23,7 +23,10 @@ class Parent:
     edges: tuple[Edge, ...]
 
 
-def join(trace: Trace, backwards: Mapping[Region, Graph], parent: Parent | None, repeatable: bool) -> Joint:
+def join(
+    trace: Trace, forward: Graph, backwards: Mapping[Region, Graph], parent: Parent | None, repeatable: bool
+) -> Joint:
+    """`forward` is the trace's, or one that defines the same values."""
     inputs = [info.input for info in trace.metadata.inputs]
     given = [added.value for added in inputs]
     written = [added.live for added in inputs if added.live is not added.value]
@@ -33,9 +36,9 @@ def join(trace: Trace, backwards: Mapping[Region, Graph], parent: Parent | None,
 
     # The forward also computes whatever the backwards read, until the partitioner has chosen among that.
     arriving_later = {*written, *tangents}
-    needed = (*trace.forward.outputs, *(v for v in free_values(nodes, gradients) if v not in arriving_later))
-    sources = tuple(dict.fromkeys([*given, *free_values(trace.forward.nodes, needed)]))
-    forward = decompose(Graph(sources, trace.forward.nodes, needed), repeatable)
+    needed = (*forward.outputs, *(v for v in free_values(nodes, gradients) if v not in arriving_later))
+    sources = tuple(dict.fromkeys([*given, *free_values(forward.nodes, needed)]))
+    forward = decompose(Graph(sources, forward.nodes, needed), repeatable)
     forward = prefer_channels_last(forward)
     if parent:
         forward = backward_graph(parent.partition, forward, given)

@@ -14,6 +14,7 @@ from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType
 from foregrad.capture.trace import Trace
 from foregrad.capture.variants import Variants, variants_of
+from foregrad.codegen.attention import FusedAttention
 from foregrad.codegen.channels_last import prefer_channels_last
 from foregrad.codegen.decompose import decompose
 from foregrad.errors import Unsupported
@@ -94,10 +95,14 @@ class FusedPlan(Plan):
         entry = self.entry
         today = entry and dict(Decoder(self.trace.symbols).item(entry["today"]))
         with self.trace.symbols.today(today), _default_dtype(self.dtype):
-            backwards = {region: decompose(own.graph, self.repeatable) for region, own in self.trace.backwards.items()}
-            joint = join(self.trace, backwards, self.parent, self.repeatable)
+            self.attention = FusedAttention(self.trace.forward, [own.graph for own in self.trace.backwards.values()])
+            backwards = {region: self._decomposed(own) for region, own in self.trace.backwards.items()}
+            joint = join(self.trace, self.attention.forward, backwards, self.parent, self.repeatable)
             cut = [*map(_candidates(joint).__getitem__, entry["cut"])] if entry else self.partitioner(joint)
             return backwards, joint, split(joint, cut)
+
+    def _decomposed(self, backward: Backward) -> Graph:
+        return decompose(self.attention.backward(backward.graph), self.repeatable)
 
     def partition(self, region: Region) -> Partition:
         backwards, joint, whole = self._lowered
@@ -145,8 +150,9 @@ class FusedPlan(Plan):
         if (entry := self.cache.get(key)) and (step := self._linked(Step.decoded(entry["step"], self.trace.symbols))):
             return finished(backward, step, entry["saved"])
         is_likeliest = backward is self.trace.backwards.get(region)
+        likeliest, _, _ = self._lowered
         with _default_dtype(self.dtype):
-            lowered = self._lowered[0][region] if is_likeliest else decompose(backward.graph, self.repeatable)
+            lowered = likeliest[region] if is_likeliest else self._decomposed(backward)
         graph, saved = with_replay(self.partition(region), lowered, seeds)
         return finished(backward, self._compiled(prefer_channels_last(graph), {}, key, {"saved": saved}), saved)
 

@@ -17,12 +17,18 @@
 void *malloc(__SIZE_TYPE__ size);
 
 // The order of the arguments. The forward's end before GRAD_OUT.
-enum { QUERY, KEY, VALUE, MASK, OUT, LOGSUMEXP, GRAD_OUT, GRAD_QUERY, GRAD_KEY, GRAD_VALUE };
+enum { QUERY, KEY, VALUE, MASK, KEEP, OUT, STATISTICS, GRAD_OUT, GRAD_QUERY, GRAD_KEY, GRAD_VALUE };
+
+// What the kernel stands in for. Flash attention's statistic is each query's logsumexp, which a huge mask would absorb.
+// The others have two: a weight is exp(score - first) * second. A query that sees nothing gets NaN from SOFTMAX.
+enum { FLASH, SOFTMAX, SAFE_SOFTMAX };
 
 // The numbers that follow the pointers.
 typedef struct {
     i64 batch, key_heads, group, queries, keys, size, is_causal;  // `group` heads of queries share one of keys
-    f64 scale;                                                    // 0 for the default
+    i64 form;
+    f64 query_factor, key_factor;  // applied first. The gradients are those of the products
+    f64 scale, keep_factor;        // of the scores, or 0 for the default, and of the weights that KEEP has a 1 for
     i64 strides[][4];
 } problem;
 
@@ -115,9 +121,16 @@ FG_INLINE f32 bound_on_scores(const job *j, f32 largest_query, f32 largest_key, 
 typedef struct {
     i64 start, count;     // of its queries
     matrix mask;          // from its first query on
+    const u8 *keep;       // likewise, or null. Its rows are as long as the keys
     matrix keys, across;  // copies: all the keys, and its queries transposed
     f32 score_bound;      // on the magnitude of a score, or NaN if nothing may be skipped
 } query_block;
+
+FG_INLINE const u8 *keep_of(const job *j, i64 batch, i64 head, i64 query) {
+    const i64 *strides = j->p->strides[KEEP];
+    const u8 *keep = j->pointers[KEEP].pointer;
+    return keep ? keep + batch * strides[0] + head * strides[1] + query * strides[2] : 0;
+}
 
 // Rows `key` to `key + count` and lanes from `first` on. The queries before `first` see none of these keys.
 typedef struct { i64 key, count, first; } tile;
@@ -180,6 +193,28 @@ FG_INLINE void hide_future(const job *j, const query_block *block, tile t, matri
             *p = where_f32(first_lanes(least(earlier - q, FG_LANES)), splat_f32(fill), *p);
         }
     }
+}
+
+// A tile's part of the dropout mask. Each lane holds the bytes of four keys.
+typedef struct {
+    f32 words[BLOCK / 4][BLOCK];
+} __attribute__((aligned(FG_BYTES))) kept_tile;
+
+FG_OUTLINE void read_kept(kept_tile *kept, const query_block *block, tile t, i64 keys) {
+    f32 rows[BLOCK][BLOCK / 4] __attribute__((aligned(FG_BYTES)));
+    for (i64 q = 0; q < block->count; q++) {
+        const u8 *row = block->keep + q * keys + t.key;
+        __builtin_prefetch(row + (t.key + BLOCK < keys ? BLOCK : BLOCK * keys - t.key), 0, 2);
+        if (t.count == BLOCK) __builtin_memcpy(rows[q], row, BLOCK);
+        else __builtin_memcpy(__builtin_memset(rows[q], 0, BLOCK), row, t.count);
+    }
+    transpose((matrix){kept->words[0], BLOCK, 1}, (matrix){rows[0], BLOCK / 4, 1}, block->count, BLOCK / 4, 0);
+}
+
+// What dropout multiplies a vector of weights by.
+FG_INLINE vf32 noise_at(const kept_tile *kept, i64 row, i64 q, f32 factor) {
+    const vi32 byte = *(const vi32 *)&kept->words[row / 4][q] & (i32)(0xffu << row % 4 * 8);
+    return where_f32(ne_i32(byte, splat_i32(0)), splat_f32(factor), splat_f32(0));
 }
 
 // Subnormal weights would slow the products down many times.

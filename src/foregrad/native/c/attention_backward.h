@@ -1,4 +1,4 @@
-// The gradients of attention. The weights are worked out again from the logsumexp.
+// The gradients of attention. The weights are worked out again from the statistics.
 //
 // When a head is shared among parts, each owns the gradients of some blocks of queries and some blocks of keys, and
 // visits every tile that adds to one of them. So nothing is summed across threads.
@@ -10,11 +10,12 @@ typedef struct {
     matrix keys, values, grad_keys, grad_values;              // for the whole head
     matrix queries, grad_out, grad_queries;                   // for one block
     matrix queries_across, grad_out_across, weights, slopes;  // with a lane for each query
-    f32 *logsumexp, *offsets;
+    f32 *shifts, *factors, *offsets;                          // a weight is exp(score - shift) * factor
+    kept_tile *kept;
 } workspace;
 
-// Reads each query's logsumexp, and its offset: its output times that output's gradient. Tells if all are finite.
-FG_INLINE int read_statistics(const job *j, const workspace *w, matrix out, matrix logsumexp, i64 count) {
+// Reads each query's statistics, and its offset: its output times that output's gradient. Tells if all are finite.
+FG_INLINE int read_statistics(const job *j, const workspace *w, matrix out, matrix statistics, i64 count) {
     int are_finite = 1;
     for (i64 q = 0; q < count; q++) {
         vf32 sum = splat_f32(0);
@@ -22,28 +23,56 @@ FG_INLINE int read_statistics(const job *j, const workspace *w, matrix out, matr
             __builtin_prefetch(from(out, q + ROWS_AHEAD, column).data);
             sum = multiply_add(load_padded(out, q, column, j->p->size), *vector_at(w->grad_out, q, column), sum);
         }
-        w->offsets[q] = reduce_add_f32(sum)[0], w->logsumexp[q] = *from(logsumexp, q, 0).data;
-        are_finite &= __builtin_isfinite(w->offsets[q]) && __builtin_isfinite(w->logsumexp[q]);
+        w->offsets[q] = reduce_add_f32(sum)[0], w->shifts[q] = *from(statistics, q, 0).data;
+        w->factors[q] = j->p->form == FLASH ? 1 : *from(statistics, q, 1).data;
+        are_finite &= __builtin_isfinite(w->offsets[q]) && __builtin_isfinite(w->shifts[q]);
     }
-    for (i64 q = count; q < BLOCK; q++) w->offsets[q] = w->logsumexp[q] = 0;
+    for (i64 q = count; q < BLOCK; q++) w->offsets[q] = w->shifts[q] = w->factors[q] = 0;
     return are_finite;
 }
 
-// Leaves the weights in the workspace, and the gradients of the scores as `slopes`.
-FG_INLINE void differentiate(const job *j, const workspace *w, const query_block *block, tile t) {
+// Turns a tile's scores into weights, and leaves their gradients as `slopes`, but for dropout.
+FG_INLINE void weigh(const job *j, const workspace *w, const query_block *block, tile t) {
     const matrix weights = w->weights, slopes = w->slopes;
     for (i64 q = t.first; q < block->count; q += FG_LANES) {
-        const vf32 logsumexp = *(vf32 *)(w->logsumexp + q);
+        const vf32 shift = *(vf32 *)(w->shifts + q), factor = *(vf32 *)(w->factors + q);
         for (i64 row = 0; row < t.count; row++)
-            *vector_at(weights, row, q) = weight_of(*vector_at(weights, row, q) - logsumexp);
+            *vector_at(weights, row, q) = weight_of(*vector_at(weights, row, q) - shift) * factor;
     }
     hide_future(j, block, t, weights, 0);
     const matrix values = from(w->values, t.key, 0), across = from(w->grad_out_across, 0, t.first);
     multiply(&(product){from(slopes, 0, t.first), values, across, t.count, j->p->size, 1}, block->count - t.first);
+    if (block->keep) read_kept(w->kept, block, t, j->p->keys);
+}
+
+// Sums the offsets as a softmax's backward does. The shorter way gives infinity in places where this gives NaN.
+FG_OUTLINE void sum_offsets(const job *j, const workspace *w, const query_block *block) {
+    for (i64 q = 0; q < BLOCK; q++) w->offsets[q] = 0;
+    for (tile t = {0}; next_tile(j, block, &t) && compute_scores(j, block, t, w->weights, w->shifts);) {
+        weigh(j, w, block, t);
+        for (i64 q = 0; q < block->count; q += FG_LANES) {
+            for (i64 row = 0; row < t.count; row++) {
+                const vf32 noise = block->keep ? noise_at(w->kept, row, q, j->p->keep_factor) : splat_f32(1);
+                *(vf32 *)(w->offsets + q) += *vector_at(w->slopes, row, q) * noise * *vector_at(w->weights, row, q);
+            }
+        }
+    }
+}
+
+// Leaves the weights after dropout in the workspace, and the gradients of the scores as `slopes`.
+FG_INLINE void differentiate(const job *j, const workspace *w, const query_block *block, tile t) {
+    weigh(j, w, block, t);
+    const matrix weights = w->weights, slopes = w->slopes;
+    const kept_tile *kept = block->keep ? w->kept : 0;
+    const f32 factor = j->p->keep_factor;
     for (i64 q = t.first; q < block->count; q += FG_LANES) {
         const vf32 offset = *(vf32 *)(w->offsets + q);
-        for (i64 row = 0; row < t.count; row++)
-            *vector_at(slopes, row, q) = *vector_at(weights, row, q) * (*vector_at(slopes, row, q) - offset);
+        for (i64 row = 0; row < t.count; row++) {
+            vf32 *weight = vector_at(weights, row, q), *slope = vector_at(slopes, row, q);
+            const vf32 noise = kept ? noise_at(kept, row, q, factor) : splat_f32(1), undropped = *weight;
+            *slope = undropped * (*slope * noise - offset);
+            if (kept) *weight = undropped * noise;
+        }
     }
 }
 
@@ -51,7 +80,7 @@ static void add_gradients(const job *j, const workspace *w, const query_block *b
     const i64 size = j->p->size;
     for (tile t = {0}; next_tile(j, block, &t);) {
         const int owns_keys = owner(j, t.key / BLOCK) == part;
-        if (!(owns_queries || owns_keys) || !compute_scores(j, block, t, w->weights, w->logsumexp)) continue;
+        if (!(owns_queries || owns_keys) || !compute_scores(j, block, t, w->weights, w->shifts)) continue;
         differentiate(j, w, block, t);
         const matrix weights = from(w->weights, 0, t.first), slopes = from(w->slopes, 0, t.first);
         const i64 queries = block->count - t.first;
@@ -87,23 +116,26 @@ static void backward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i
     w.grad_out = take(&scratch, BLOCK, j->pitch), w.grad_out_across = take(&scratch, j->pitch, BLOCK);
     w.grad_queries = take(&scratch, BLOCK, j->pitch);
     w.weights = take(&scratch, BLOCK, BLOCK), w.slopes = take(&scratch, BLOCK, BLOCK);
-    w.logsumexp = take(&scratch, 1, BLOCK).data, w.offsets = take(&scratch, 1, BLOCK).data;
-    const f32 largest_key = pack(w.keys, head_of(j, KEY, batch, key_head), p->keys, p->size);
-    const f32 largest_value = pack(w.values, head_of(j, VALUE, batch, key_head), p->keys, p->size);
+    w.shifts = take(&scratch, 1, BLOCK).data, w.factors = take(&scratch, 1, BLOCK).data;
+    w.offsets = take(&scratch, 1, BLOCK).data, w.kept = (kept_tile *)take(&scratch, BLOCK / 4, BLOCK).data;
+    const f32 largest_key = pack(w.keys, head_of(j, KEY, batch, key_head), p->keys, p->size, p->key_factor);
+    const f32 largest_value = pack(w.values, head_of(j, VALUE, batch, key_head), p->keys, p->size, 1);
     clear(w.grad_keys, padded_keys), clear(w.grad_values, padded_keys);
     i64 number = 0;
     for (i64 head = key_head * p->group; head < (key_head + 1) * p->group; head++) {
         for (i64 start = 0; start < p->queries; start += BLOCK) {
             const i64 count = least(p->queries - start, BLOCK);
 #define HERE(tensor) from(head_of(j, tensor, batch, head), start, 0)
-            const f32 largest = pack(w.queries, HERE(QUERY), count, p->size);
-            const f32 largest_gradient = pack(w.grad_out, HERE(GRAD_OUT), count, p->size);
+            const f32 largest = pack(w.queries, HERE(QUERY), count, p->size, p->query_factor);
+            const f32 largest_gradient = pack(w.grad_out, HERE(GRAD_OUT), count, p->size, 1);
             transpose(w.queries_across, w.queries, count, round_up(p->size, FG_LANES), 0);
             transpose(w.grad_out_across, w.grad_out, count, round_up(p->size, FG_LANES), 0);
-            const int are_finite = read_statistics(j, &w, HERE(OUT), HERE(LOGSUMEXP), count);
+            const int are_finite = read_statistics(j, &w, HERE(OUT), HERE(STATISTICS), count);
             const f32 others = are_finite ? largest_value + largest_gradient : __builtin_inff();
             const f32 bound = bound_on_scores(j, largest, largest_key, others);
-            const query_block block = {start, count, HERE(MASK), w.keys, w.queries_across, bound};
+            const u8 *keep = keep_of(j, batch, head, start);
+            const query_block block = {start, count, HERE(MASK), keep, w.keys, w.queries_across, bound};
+            if (!are_finite && p->form != FLASH) sum_offsets(j, &w, &block);
             const int owns_queries = owner(j, number++) == part && j->pointers[GRAD_QUERY].pointer;
             if (owns_queries) clear(w.grad_queries, round_up(count, ROW_MULTIPLE));
             add_gradients(j, &w, &block, owns_queries, part);
@@ -117,7 +149,7 @@ static void backward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i
 int kernel(const fg_runtime *runtime, int threads, const fg_word *arguments) {
     job j = new_job(arguments, GRAD_VALUE + 1);
     j.task = backward_task;
-    j.scratch_length = (4 * round_up(j.p->keys, 16) + 5 * BLOCK) * j.pitch + (2 * BLOCK + 2) * BLOCK;
+    j.scratch_length = (4 * round_up(j.p->keys, 16) + 5 * BLOCK) * j.pitch + (2 * BLOCK + 3 + BLOCK / 4) * BLOCK;
     threads = useful_threads(&j, threads);
     // Of a tile's five products, two are repeated when its queries and its keys have different owners.
     choose_parts(&j, threads, round_up(j.p->keys, BLOCK) / BLOCK, 0.4);

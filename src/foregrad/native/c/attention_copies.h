@@ -24,12 +24,12 @@ FG_INLINE vf32 load_padded(matrix m, i64 row, i64 column, i64 columns) {
 }
 
 // Returns the largest magnitude, or NaN if there is one. As integers, magnitudes keep their order and NaN is on top.
-FG_OUTLINE f32 pack(matrix target, matrix source, i64 rows, i64 columns) {
+FG_OUTLINE f32 pack(matrix target, matrix source, i64 rows, i64 columns, f32 factor) {
     vi32 largest = splat_i32(0);
     for (i64 row = 0; row < rows; row++) {
         for (i64 column = 0; column < columns; column += FG_LANES) {
             __builtin_prefetch(from(source, row + ROWS_AHEAD, column).data);
-            const vf32 value = *vector_at(target, row, column) = load_padded(source, row, column, columns);
+            const vf32 value = *vector_at(target, row, column) = load_padded(source, row, column, columns) * factor;
             largest = maximum_i32(largest, (vi32)abs_f32(value));
         }
     }

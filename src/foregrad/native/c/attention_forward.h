@@ -1,4 +1,4 @@
-// softmax(scale Q K' + mask) V, and each query's logsumexp.
+// dropout(softmax(scale Q K' + mask)) V, and each query's statistics.
 #pragma once
 
 #include "attention.h"
@@ -56,7 +56,16 @@ FG_INLINE void weigh(running_softmax *softmax, matrix scores, i64 rows, i64 q, m
     *total += added;
 }
 
-static void attend(const job *j, const query_block *block, matrix values, f32 *scratch, matrix out, matrix logsumexp) {
+FG_INLINE void drop(const job *j, const query_block *block, tile t, matrix weights) {
+    kept_tile kept;
+    read_kept(&kept, block, t, j->p->keys);
+    const f32 factor = j->p->keep_factor;
+    for (i64 row = 0; row < t.count; row++)
+        for (i64 q = t.first; q < block->count; q += FG_LANES)
+            *vector_at(weights, row, q) *= noise_at(&kept, row, q, factor);
+}
+
+static void attend(const job *j, const query_block *block, matrix values, f32 *scratch, matrix out, matrix statistics) {
     const matrix scores = take(&scratch, BLOCK, BLOCK), sums = take(&scratch, BLOCK, j->pitch);
     running_softmax softmax;
     for (int q = 0; q < BLOCK; q++) softmax.levels[q] = MINUS_INFINITY, softmax.totals[q] = 0;
@@ -66,6 +75,7 @@ static void attend(const job *j, const query_block *block, matrix values, f32 *s
         hide_future(j, block, t, scores, MINUS_INFINITY);
         for (i64 q = t.first; q < block->count; q += FG_LANES)
             weigh(&softmax, scores, t.count, q, sums, has_sums ? j->p->size : 0);
+        if (block->keep) drop(j, block, t, scores);
         const matrix weights = transposed(from(scores, 0, t.first)), seen = from(values, t.key, 0);
         const i64 rows = round_up(block->count - t.first, FG_LANES);
         multiply(&(product){from(sums, t.first, 0), weights, seen, rows, t.count, 1, has_sums}, j->p->size);
@@ -74,11 +84,14 @@ static void attend(const job *j, const query_block *block, matrix values, f32 *s
     if (!has_sums) clear(sums, BLOCK);
     for (i64 q = 0; q < block->count; q += FG_LANES) {
         vf32 total = *(vf32 *)(softmax.totals + q);
-        total = where_f32(eq_f32(total, splat_f32(0)), splat_f32(1), total);
-        scale_rows(from(sums, q, 0), j->p->size, 1 / total);
-        const vf32 result = logsumexp_of(*(vf32 *)(softmax.levels + q), total);
-        for (int lane = 0; logsumexp.data && lane < least(block->count - q, FG_LANES); lane++)
-            *from(logsumexp, block->start + q + lane, 0).data = result[lane];
+        total = where_f32(eq_f32(total, splat_f32(0)), splat_f32(j->p->form == SOFTMAX ? __builtin_nanf("") : 1), total);
+        const vf32 level = *(vf32 *)(softmax.levels + q), inverse = 1 / total;
+        scale_rows(from(sums, q, 0), j->p->size, inverse);
+        const vf32 shift = j->p->form == FLASH ? logsumexp_of(level, total) : finite_level(level);
+        for (int lane = 0; statistics.data && lane < least(block->count - q, FG_LANES); lane++) {
+            *from(statistics, block->start + q + lane, 0).data = shift[lane];
+            if (j->p->form != FLASH) *from(statistics, block->start + q + lane, 1).data = inverse[lane];
+        }
     }
     if (out.data) unpack(from(out, block->start, 0), sums, block->count, j->p->size);
 }
@@ -88,19 +101,20 @@ static void forward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i6
     const i64 padded_keys = round_up(p->keys, 16);
     const matrix keys = take(&scratch, padded_keys, j->pitch), values = take(&scratch, padded_keys, j->pitch);
     const matrix queries = take(&scratch, BLOCK, j->pitch), across = take(&scratch, j->pitch, BLOCK);
-    const f32 largest_key = pack(keys, head_of(j, KEY, batch, key_head), p->keys, p->size);
-    const f32 largest_value = pack(values, head_of(j, VALUE, batch, key_head), p->keys, p->size);
+    const f32 largest_key = pack(keys, head_of(j, KEY, batch, key_head), p->keys, p->size, p->key_factor);
+    const f32 largest_value = pack(values, head_of(j, VALUE, batch, key_head), p->keys, p->size, 1);
     i64 number = 0;
     for (i64 head = key_head * p->group; head < (key_head + 1) * p->group; head++) {
         for (i64 start = 0; start < p->queries; start += BLOCK) {
             if (owner(j, number++) != part) continue;
             const i64 count = least(p->queries - start, BLOCK);
-            const f32 largest = pack(queries, from(head_of(j, QUERY, batch, head), start, 0), count, p->size);
+            const matrix given = from(head_of(j, QUERY, batch, head), start, 0);
+            const f32 largest = pack(queries, given, count, p->size, p->query_factor);
             transpose(across, queries, count, round_up(p->size, FG_LANES), 0);
             const matrix mask = from(head_of(j, MASK, batch, head), start, 0);
             const f32 bound = bound_on_scores(j, largest, largest_key, largest_value);
-            const query_block block = {start, count, mask, keys, across, bound};
-            attend(j, &block, values, scratch, head_of(j, OUT, batch, head), head_of(j, LOGSUMEXP, batch, head));
+            const query_block block = {start, count, mask, keep_of(j, batch, head, start), keys, across, bound};
+            attend(j, &block, values, scratch, head_of(j, OUT, batch, head), head_of(j, STATISTICS, batch, head));
         }
     }
 }

@@ -1,21 +1,23 @@
-"""float32 attention and its backward, in place of ATen's flash attention. See native/c/attention.h."""
+"""float32 attention and its backward, for ATen's flash attention and for our own. See native/c/attention.h."""
 
 from typing import Any
 
-from foregrad.codegen.cpu.routines.registry import replaces, routine
+from foregrad.codegen.attention_operators import BACKWARD, FORWARD, Factors
+from foregrad.codegen.cpu.routines.registry import RULES, replaces, routine
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, broadcast_strides, broadcasts_to
 from foregrad.native.compiler import AVX2, AVX512, host_target
 
 MAX_HEAD_SIZE = 256
+FLASH, SOFTMAX, SAFE_SOFTMAX = range(3)
 
 
 @replaces("_scaled_dot_product_flash_attention_for_cpu")
 def forward(
     node: Node, query: Value, key: Value, value: Value, dropout: Any, is_causal: Any, mask: Value | None, scale: Any
 ) -> list[Node] | None:
-    return _call("attention_forward", node, [query, key, value, mask], dropout, is_causal, scale)
+    return _flash("attention_forward", node, [query, key, value, mask, None], dropout, is_causal, scale)
 
 
 @replaces("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -35,11 +37,20 @@ def backward(
     shape = query.type.shape
     if (grad_out.type.shape, out.type.shape, logsumexp.type.shape) != (shape, shape, shape[:3]):
         return None
-    operands = [query, key, value, mask, out, logsumexp, grad_out]
-    return _call("attention_backward", node, operands, dropout, is_causal, scale)
+    operands = [query, key, value, mask, None, out, logsumexp, grad_out]
+    return _flash("attention_backward", node, operands, dropout, is_causal, scale)
 
 
-def _call(header: str, node: Node, operands: list[Any], dropout: Any, is_causal: Any, scale: Any) -> list[Node] | None:
+def _found(node: Node, *arguments: Any) -> list[Node]:
+    *operands, factors, is_safe = arguments
+    header = "attention_forward" if node.op == FORWARD else "attention_backward"
+    return _call(header, node, operands, SAFE_SOFTMAX if is_safe else SOFTMAX, Factors(*factors))
+
+
+RULES.update({FORWARD: _found, BACKWARD: _found})
+
+
+def _flash(header: str, node: Node, operands: list[Any], dropout: Any, is_causal: Any, scale: Any) -> list[Node] | None:
     query, key, value, mask = operands[:4]
     # ATen scales the -inf of its causal mask too, so what it gives for other scales is not attention.
     if dropout != 0 or not (scale is None or (isinstance(scale, int | float) and 1e-30 < scale < 1e5)):
@@ -47,16 +58,25 @@ def _call(header: str, node: Node, operands: list[Any], dropout: Any, is_causal:
     if not (_fit(node, query, key, value) and isinstance(is_causal, bool)):
         return None
     batch, heads, queries, size = query.type.shape
-    _, key_heads, keys, _ = key.type.shape
+    keys = key.type.shape[2]
     scores = batch, heads, queries, keys
     if mask and (is_causal or len(mask.type.shape) not in (2, 4) or not broadcasts_to(mask.type.shape, scores)):
         return None
     if not is_faster(evaluate(queries), evaluate(keys), evaluate(size), is_causal):
         return None
+    return _call(header, node, operands, FLASH, Factors(1.0, 1.0, float(scale or 0), 1.0), is_causal)
+
+
+def _call(
+    header: str, node: Node, operands: list[Any], form: int, factors: Factors, is_causal: bool = False
+) -> list[Node]:
+    query, key, _, mask = operands[:4]
+    batch, heads, queries, size = query.type.shape
+    _, key_heads, keys, _ = key.type.shape
     strides = [(*own.type.strides, 0)[:4] if own else (0,) * 4 for own in (*operands, *node.outputs)]
     if mask:
-        strides[3] = broadcast_strides(mask.type, scores)
-    numbers = [batch, key_heads, heads // key_heads, queries, keys, size, is_causal, float(scale or 0)]
+        strides[3] = broadcast_strides(mask.type, (batch, heads, queries, keys))
+    numbers = [batch, key_heads, heads // key_heads, queries, keys, size, is_causal, form, *factors]
     return [routine(header, node, operands, [*numbers, *(stride for own in strides for stride in own)])]
 
 
