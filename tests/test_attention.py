@@ -130,6 +130,15 @@ def test_queries_that_see_nothing(fill):
     check(tensors, mask)
 
 
+@pytest.mark.parametrize("shape", [(2, 2, 150, 140), (2, 1, 1, 140), (1, 2, 150, 1)])
+def test_masks_in_patches(shape):
+    fills = torch.tensor([0, -INF, -INF, -2, -1e4])[torch.randint(5, (2, 2, 10, 10))]
+    fills[..., 0] = 0
+    mask = fills.repeat_interleave(16, 2).repeat_interleave(16, 3)
+    check(operands(150, 140), mask[tuple(map(slice, shape))])
+    check(operands(150, 140), torch.full((150, 140), -INF).triu(-20))
+
+
 def test_scores_that_outweigh_the_mask():
     query, key, value, _ = operands(64, 128)
     query[..., 0], key[..., 0] = 32, 0
@@ -174,6 +183,19 @@ def test_logsumexp():
     mask[7] = -INF
     with routines(["attention_forward"]):
         check_scenario(lambda compile: compile(lambda *x: FORWARD(*x, attn_mask=mask)[1])(query, key, value), "direct")
+
+
+@pytest.mark.parametrize("mask_dtype", [None, torch.bfloat16, torch.float32])
+def test_bfloat16(mask_dtype):
+    """Sums are in float32, so the results are nearer than eager's to those of float32."""
+    tensors = [tensor.bfloat16() for tensor in operands(70, 90, 24)]
+    mask = mask_dtype and (future(70, 90, -INF) + torch.randn(70, 90).bfloat16()).to(mask_dtype)
+    exact = with_gradients(attend, [tensor.float() for tensor in tensors], mask_dtype and mask.float())
+    eager = with_gradients(attend, tensors, mask)
+    with routines(), mock.patch.object(attention.torch_private, "multiplies_bfloat16", return_value=False):
+        ours = with_gradients(strict(attend), tensors, mask)
+    for want, theirs, got in zip(*((out, *gradients) for out, gradients in (exact, eager, ours)), strict=True):
+        assert got.dtype == torch.bfloat16 and (got - want).norm() <= (theirs - want).norm()
 
 
 def test_threads_change_no_bit():

@@ -74,6 +74,11 @@ def call_composite(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def multiplies_bfloat16() -> bool:
+    """Whether this x86 processor has instructions for products of bfloat16."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
 # Tensors
 
 empty_cpu = _C._dynamo.guards._empty_strided_cpu

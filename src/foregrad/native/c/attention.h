@@ -4,14 +4,15 @@
 // each key and a lane for each query, so the softmax never adds across lanes.
 #pragma once
 
-#include "attention_copies.h"
+#include "attention_mask.h"
 #include "foregrad_math.h"
 
 #define BLOCK 64
-#define DIAGONAL_STEP 16
 #define KEYS_IN_ATEN 512  // in a block. In eager a NaN crosses the diagonal as far as the block reaches
 #define MINUS_INFINITY (-__builtin_inff())
 #define OUT_OF_MEMORY -1
+#define SQUARES_FOR_THREADS 64
+#define VANISHING 100  // a score this far below another has no weight
 #define WORK_FOR_A_THREAD (1 << 18)  // in multiplications of one product
 
 void *malloc(__SIZE_TYPE__ size);
@@ -29,7 +30,7 @@ typedef struct {
     i64 form;
     f64 query_factor, key_factor;  // applied first. The gradients are those of the products
     f64 scale, keep_factor;        // of the scores, or 0 for the default, and of the weights that KEEP has a 1 for
-    i64 strides[][4];
+    struct { i64 strides[4], itemsize; } layouts[];
 } problem;
 
 typedef struct job job;
@@ -40,14 +41,16 @@ struct job {
     f32 scale;
     i64 pitch;  // of the copies, whose rows are as long as a head
     i64 parts;  // tasks for each head of keys
+    survey survey;
     f32 *scratch;
     i64 scratch_length, next_task;
 };
 
-FG_INLINE matrix head_of(const job *j, int tensor, i64 batch, i64 head) {
-    const i64 *strides = j->p->strides[tensor];
-    f32 *data = j->pointers[tensor].pointer;
-    return (matrix){data ? data + batch * strides[0] + head * strides[1] : 0, strides[2], strides[3]};
+FG_INLINE operand head_of(const job *j, int tensor, i64 batch, i64 head) {
+    const i64 *strides = j->p->layouts[tensor].strides, itemsize = j->p->layouts[tensor].itemsize;
+    u8 *data = j->pointers[tensor].pointer;
+    if (data) data += (batch * strides[0] + head * strides[1]) * itemsize;
+    return (operand){data, strides[2] * itemsize, strides[3] * itemsize, itemsize};
 }
 
 FG_INLINE matrix take(f32 **scratch, i64 rows, i64 pitch) {
@@ -102,10 +105,15 @@ static void take_tasks(void *data, int thread, int threads) {
 }
 
 FG_INLINE int run_job(job *j, const fg_runtime *runtime, int threads) {
-    threads = least(threads, j->p->batch * j->p->key_heads * j->parts);
-    void *memory = malloc(threads * j->scratch_length * sizeof(f32) + 64);
+    const problem *p = j->p;
+    threads = least(threads, p->batch * p->key_heads * j->parts);
+    const i64 *strides = p->layouts[MASK].strides, heads = p->key_heads * p->group;
+    const i64 surveyed = plan_survey(&j->survey, head_of(j, MASK, 0, 0), strides, p->batch, heads, p->queries, p->keys);
+    void *memory = malloc(threads * j->scratch_length * sizeof(f32) + surveyed * sizeof(square) + 64);
     if (!memory) return OUT_OF_MEMORY;
     j->scratch = (f32 *)round_up((i64)memory, 64);
+    j->survey.squares = (square *)(j->scratch + threads * j->scratch_length);
+    if (surveyed) fg_parallel(runtime, surveyed < SQUARES_FOR_THREADS ? 1 : threads, make_survey, &j->survey);
     fg_parallel(runtime, threads, take_tasks, j);
     free(memory);
     return 0;
@@ -118,68 +126,84 @@ FG_INLINE f32 bound_on_scores(const job *j, f32 largest_query, f32 largest_key, 
     return largest_query * largest_key * j->p->size * j->scale;
 }
 
+// The dropout mask of a block of queries, for BLOCK keys. Each lane holds the bytes of four keys.
+typedef struct {
+    f32 words[BLOCK / 4][BLOCK];
+    i64 key;  // the first, or -1 before any are read
+} __attribute__((aligned(FG_BYTES))) kept_tile;
+
 typedef struct {
     i64 start, count;     // of its queries
-    matrix mask;          // from its first query on
-    const u8 *keep;       // likewise, or null. Its rows are as long as the keys
+    operand mask, keep;   // from its first query on, if their data is not null
+    squares squares;      // of the mask
     matrix keys, across;  // copies: all the keys, and its queries transposed
     f32 score_bound;      // on the magnitude of a score, or NaN if nothing may be skipped
+    kept_tile *kept;
 } query_block;
 
-FG_INLINE const u8 *keep_of(const job *j, i64 batch, i64 head, i64 query) {
-    const i64 *strides = j->p->strides[KEEP];
-    const u8 *keep = j->pointers[KEEP].pointer;
-    return keep ? keep + batch * strides[0] + head * strides[1] + query * strides[2] : 0;
+FG_INLINE query_block block_at(const job *j, i64 batch, i64 head, i64 start, kept_tile *kept) {
+    query_block block = {start, least(j->p->queries - start, BLOCK), .kept = kept};
+    if (j->pointers[MASK].pointer) block.mask = part_of(head_of(j, MASK, batch, head), start, 0);
+    if (j->pointers[KEEP].pointer) block.keep = part_of(head_of(j, KEEP, batch, head), start, 0);
+    block.squares = squares_from(&j->survey, batch, head, start), kept->key = -1;
+    return block;
 }
 
 // Rows `key` to `key + count` and lanes from `first` on. The queries before `first` see none of these keys.
 typedef struct { i64 key, count, first; } tile;
 
+// Whether the mask seems to hide the last of the BLOCK keys around `key` from the first queries, but not from the last.
+FG_INLINE int is_staircase(const job *j, const query_block *block, i64 key) {
+    const i64 last = least(key | (BLOCK - 1), j->p->keys - 1);
+    const square first_queries = square_at(block->squares, 0, last);
+    return first_queries.largest + VANISHING < square_at(block->squares, block->count - 1, last).largest;
+}
+
 // Steps to the next tile, from one of zeros. Returns 0 after the last.
 FG_INLINE int next_tile(const job *j, const query_block *block, tile *t) {
-    t->key += t->count;
-    i64 end = j->p->keys, height = BLOCK;
+    t->key += t->count, t->first = 0;
+    i64 end = j->p->keys, height = block->mask.data && is_staircase(j, block, t->key) ? SQUARE : BLOCK;
     if (j->p->is_causal && t->key >= block->start) {
         const int may_skip = !__builtin_isnan(block->score_bound);
-        end = least(end, round_up(block->start + block->count, may_skip ? DIAGONAL_STEP : KEYS_IN_ATEN));
-        if (may_skip) height = DIAGONAL_STEP, t->first = t->key - block->start;
+        end = least(end, round_up(block->start + block->count, may_skip ? SQUARE : KEYS_IN_ATEN));
+        if (may_skip) height = SQUARE, t->first = t->key - block->start;
     }
     t->count = least(height, end - t->key);
     return t->count > 0;
 }
 
-enum { MASK_IS_ZERO, MASK_MATTERS, MASK_HIDES_ALL };
-
 // A mask hides a score that it puts so far below the query's level that its weight is 0.
-FG_OUTLINE int classify(matrix mask, const query_block *block, i64 keys, const f32 *levels) {
-    vf32 lowest = splat_f32(-MINUS_INFINITY);
+FG_INLINE i64 first_unhidden(const query_block *block, tile t, const f32 *levels) {
     for (i64 q = 0; q < block->count; q += FG_LANES) {
         const vf32 level = *(const vf32 *)(levels + q);
-        lowest = where_f32(first_lanes(least(block->count - q, FG_LANES)) & lt_f32(level, lowest), level, lowest);
+        const vf32 hidden = level - abs_f32(level) * 0x1p-10f - (2 * block->score_bound + VANISHING);
+        vbool shows = splat_bool(0);
+        for (i64 key = t.key; key < t.key + t.count; key += SQUARE)
+            shows |= ~le_f32(splat_f32(square_at(block->squares, q, key).largest), hidden);
+        if (any_lane(shows & first_lanes(least(block->count - q, FG_LANES)))) return q / SQUARE * SQUARE;
     }
-    lowest = reduce_minimum_f32(lowest);
-    const vf32 hidden = lowest - abs_f32(lowest) * 0x1p-10f - (2 * block->score_bound + 100);
-    vbool shows = splat_bool(0), is_nonzero = splat_bool(0);
-    for (i64 q = 0; q < (mask.row ? block->count : 1); q++) {
-        for (i64 key = 0; key < keys; key += FG_LANES) {
-            const vf32 value = load_padded(mask, q, key, keys);
-            shows |= ~le_f32(value, hidden) & first_lanes(least(keys - key, FG_LANES));
-            is_nonzero |= ne_f32(value, splat_f32(0));
-        }
-        if (any_lane(shows) && any_lane(is_nonzero)) return MASK_MATTERS;
-    }
-    return any_lane(shows) ? MASK_IS_ZERO : MASK_HIDES_ALL;
+    return block->count;
 }
 
-// Fills a tile with scaled scores plus the mask, unless it finds that all their weights would be 0. No query's level
-// is above its logsumexp.
-FG_INLINE int compute_scores(const job *j, const query_block *block, tile t, matrix scores, const f32 *levels) {
-    const matrix mask = from(block->mask, 0, t.key);
-    const int kind = j->pointers[MASK].pointer ? classify(mask, block, t.count, levels) : MASK_IS_ZERO;
-    if (kind == MASK_HIDES_ALL) return 0;
-    const matrix keys = from(block->keys, t.key, 0), across = from(block->across, 0, t.first);
-    multiply(&(product){from(scores, 0, t.first), keys, across, t.count, j->p->size, j->scale}, block->count - t.first);
-    if (kind == MASK_MATTERS) transpose(scores, mask, block->count, t.count, 1);
+FG_INLINE void add_mask(const query_block *block, tile t, matrix scores) {
+    for (i64 row = 0; row < t.count; row += SQUARE) {
+        for (i64 q = t.first; q < block->count; q += SQUARE) {
+            if (square_at(block->squares, q, t.key + row).is_zero) continue;
+            const i64 queries = least(block->count - q, SQUARE), keys = least(t.count - row, SQUARE);
+            add_transposed(from(scores, row, q), part_of(block->mask, q, t.key + row), queries, keys);
+        }
+    }
+}
+
+// Fills a tile with scaled scores plus the mask. It leaves out the first queries if all their weights would be 0, and
+// returns 0 if that leaves none. No query's level is above its logsumexp.
+FG_INLINE int compute_scores(const job *j, const query_block *block, tile *t, matrix scores, const f32 *levels) {
+    if (block->mask.data) t->first = first_unhidden(block, *t, levels);
+    const i64 queries = block->count - t->first;
+    if (!queries) return 0;
+    const matrix keys = from(block->keys, t->key, 0), across = from(block->across, 0, t->first);
+    multiply(&(product){from(scores, 0, t->first), keys, across, t->count, j->p->size, j->scale}, queries);
+    if (block->mask.data) add_mask(block, *t, scores);
     return 1;
 }
 
@@ -195,25 +219,23 @@ FG_INLINE void hide_future(const job *j, const query_block *block, tile t, matri
     }
 }
 
-// A tile's part of the dropout mask. Each lane holds the bytes of four keys.
-typedef struct {
-    f32 words[BLOCK / 4][BLOCK];
-} __attribute__((aligned(FG_BYTES))) kept_tile;
-
-FG_OUTLINE void read_kept(kept_tile *kept, const query_block *block, tile t, i64 keys) {
+// Makes `noise_at` ready for a tile.
+FG_OUTLINE void read_kept(const job *j, const query_block *block, tile t) {
+    const i64 key = t.key / BLOCK * BLOCK, count = least(j->p->keys - key, BLOCK);
+    if (block->kept->key == key) return;
+    block->kept->key = key;
     f32 rows[BLOCK][BLOCK / 4] __attribute__((aligned(FG_BYTES)));
     for (i64 q = 0; q < block->count; q++) {
-        const u8 *row = block->keep + q * keys + t.key;
-        __builtin_prefetch(row + (t.key + BLOCK < keys ? BLOCK : BLOCK * keys - t.key), 0, 2);
-        if (t.count == BLOCK) __builtin_memcpy(rows[q], row, BLOCK);
-        else __builtin_memcpy(__builtin_memset(rows[q], 0, BLOCK), row, t.count);
+        __builtin_prefetch(address(block->keep, q + BLOCK, key), 0, 2);
+        if (count == BLOCK) __builtin_memcpy(rows[q], address(block->keep, q, key), BLOCK);
+        else __builtin_memcpy(rows[q], address(block->keep, q, key), count);
     }
-    transpose((matrix){kept->words[0], BLOCK, 1}, (matrix){rows[0], BLOCK / 4, 1}, block->count, BLOCK / 4, 0);
+    transpose((matrix){block->kept->words[0], BLOCK, 1}, (matrix){rows[0], BLOCK / 4, 1}, block->count, BLOCK / 4);
 }
 
 // What dropout multiplies a vector of weights by.
-FG_INLINE vf32 noise_at(const kept_tile *kept, i64 row, i64 q, f32 factor) {
-    const vi32 byte = *(const vi32 *)&kept->words[row / 4][q] & (i32)(0xffu << row % 4 * 8);
+FG_INLINE vf32 noise_at(const kept_tile *kept, u64 key, i64 q, f32 factor) {
+    const vi32 byte = *(const vi32 *)&kept->words[key % BLOCK / 4][q] & (i32)(0xffu << key % 4 * 8);
     return where_f32(ne_i32(byte, splat_i32(0)), splat_f32(factor), splat_f32(0));
 }
 

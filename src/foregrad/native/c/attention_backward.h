@@ -11,20 +11,19 @@ typedef struct {
     matrix queries, grad_out, grad_queries;                   // for one block
     matrix queries_across, grad_out_across, weights, slopes;  // with a lane for each query
     f32 *shifts, *factors, *offsets;                          // a weight is exp(score - shift) * factor
-    kept_tile *kept;
 } workspace;
 
 // Reads each query's statistics, and its offset: its output times that output's gradient. Tells if all are finite.
-FG_INLINE int read_statistics(const job *j, const workspace *w, matrix out, matrix statistics, i64 count) {
+FG_INLINE int read_statistics(const job *j, const workspace *w, operand out, operand statistics, i64 count) {
     int are_finite = 1;
     for (i64 q = 0; q < count; q++) {
         vf32 sum = splat_f32(0);
         for (i64 column = 0; column < j->p->size; column += FG_LANES) {
-            __builtin_prefetch(from(out, q + ROWS_AHEAD, column).data);
+            __builtin_prefetch(address(out, q + ROWS_AHEAD, column));
             sum = multiply_add(load_padded(out, q, column, j->p->size), *vector_at(w->grad_out, q, column), sum);
         }
-        w->offsets[q] = reduce_add_f32(sum)[0], w->shifts[q] = *from(statistics, q, 0).data;
-        w->factors[q] = j->p->form == FLASH ? 1 : *from(statistics, q, 1).data;
+        w->offsets[q] = reduce_add_f32(sum)[0], w->shifts[q] = *(f32 *)address(statistics, q, 0);
+        w->factors[q] = j->p->form == FLASH ? 1 : *(f32 *)address(statistics, q, 1);
         are_finite &= __builtin_isfinite(w->offsets[q]) && __builtin_isfinite(w->shifts[q]);
     }
     for (i64 q = count; q < BLOCK; q++) w->offsets[q] = w->shifts[q] = w->factors[q] = 0;
@@ -42,17 +41,18 @@ FG_INLINE void weigh(const job *j, const workspace *w, const query_block *block,
     hide_future(j, block, t, weights, 0);
     const matrix values = from(w->values, t.key, 0), across = from(w->grad_out_across, 0, t.first);
     multiply(&(product){from(slopes, 0, t.first), values, across, t.count, j->p->size, 1}, block->count - t.first);
-    if (block->keep) read_kept(w->kept, block, t, j->p->keys);
+    if (block->keep.data) read_kept(j, block, t);
 }
 
 // Sums the offsets as a softmax's backward does. The shorter way gives infinity in places where this gives NaN.
 FG_OUTLINE void sum_offsets(const job *j, const workspace *w, const query_block *block) {
     for (i64 q = 0; q < BLOCK; q++) w->offsets[q] = 0;
-    for (tile t = {0}; next_tile(j, block, &t) && compute_scores(j, block, t, w->weights, w->shifts);) {
+    for (tile t = {0}; next_tile(j, block, &t) && compute_scores(j, block, &t, w->weights, w->shifts);) {
         weigh(j, w, block, t);
         for (i64 q = 0; q < block->count; q += FG_LANES) {
             for (i64 row = 0; row < t.count; row++) {
-                const vf32 noise = block->keep ? noise_at(w->kept, row, q, j->p->keep_factor) : splat_f32(1);
+                vf32 noise = splat_f32(1);
+                if (block->keep.data) noise = noise_at(block->kept, t.key + row, q, j->p->keep_factor);
                 *(vf32 *)(w->offsets + q) += *vector_at(w->slopes, row, q) * noise * *vector_at(w->weights, row, q);
             }
         }
@@ -63,13 +63,13 @@ FG_OUTLINE void sum_offsets(const job *j, const workspace *w, const query_block 
 FG_INLINE void differentiate(const job *j, const workspace *w, const query_block *block, tile t) {
     weigh(j, w, block, t);
     const matrix weights = w->weights, slopes = w->slopes;
-    const kept_tile *kept = block->keep ? w->kept : 0;
+    const kept_tile *kept = block->keep.data ? block->kept : 0;
     const f32 factor = j->p->keep_factor;
     for (i64 q = t.first; q < block->count; q += FG_LANES) {
         const vf32 offset = *(vf32 *)(w->offsets + q);
         for (i64 row = 0; row < t.count; row++) {
             vf32 *weight = vector_at(weights, row, q), *slope = vector_at(slopes, row, q);
-            const vf32 noise = kept ? noise_at(kept, row, q, factor) : splat_f32(1), undropped = *weight;
+            const vf32 noise = kept ? noise_at(kept, t.key + row, q, factor) : splat_f32(1), undropped = *weight;
             *slope = undropped * (*slope * noise - offset);
             if (kept) *weight = undropped * noise;
         }
@@ -80,7 +80,7 @@ static void add_gradients(const job *j, const workspace *w, const query_block *b
     const i64 size = j->p->size;
     for (tile t = {0}; next_tile(j, block, &t);) {
         const int owns_keys = owner(j, t.key / BLOCK) == part;
-        if (!(owns_queries || owns_keys) || !compute_scores(j, block, t, w->weights, w->shifts)) continue;
+        if (!(owns_queries || owns_keys) || !compute_scores(j, block, &t, w->weights, w->shifts)) continue;
         differentiate(j, w, block, t);
         const matrix weights = from(w->weights, 0, t.first), slopes = from(w->slopes, 0, t.first);
         const i64 queries = block->count - t.first;
@@ -99,10 +99,10 @@ static void add_gradients(const job *j, const workspace *w, const query_block *b
     }
 }
 
-static void write_key_gradients(const job *j, matrix target, matrix sums, i64 part) {
+static void write_key_gradients(const job *j, operand target, matrix sums, i64 part) {
     for (i64 key = 0; target.data && key < j->p->keys; key += BLOCK) {
         if (owner(j, key / BLOCK) == part)
-            unpack(from(target, key, 0), from(sums, key, 0), least(j->p->keys - key, BLOCK), j->p->size);
+            unpack(part_of(target, key, 0), from(sums, key, 0), least(j->p->keys - key, BLOCK), j->p->size);
     }
 }
 
@@ -117,24 +117,25 @@ static void backward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i
     w.grad_queries = take(&scratch, BLOCK, j->pitch);
     w.weights = take(&scratch, BLOCK, BLOCK), w.slopes = take(&scratch, BLOCK, BLOCK);
     w.shifts = take(&scratch, 1, BLOCK).data, w.factors = take(&scratch, 1, BLOCK).data;
-    w.offsets = take(&scratch, 1, BLOCK).data, w.kept = (kept_tile *)take(&scratch, BLOCK / 4, BLOCK).data;
+    w.offsets = take(&scratch, 1, BLOCK).data;
     const f32 largest_key = pack(w.keys, head_of(j, KEY, batch, key_head), p->keys, p->size, p->key_factor);
     const f32 largest_value = pack(w.values, head_of(j, VALUE, batch, key_head), p->keys, p->size, 1);
     clear(w.grad_keys, padded_keys), clear(w.grad_values, padded_keys);
+    kept_tile kept;
     i64 number = 0;
     for (i64 head = key_head * p->group; head < (key_head + 1) * p->group; head++) {
         for (i64 start = 0; start < p->queries; start += BLOCK) {
-            const i64 count = least(p->queries - start, BLOCK);
-#define HERE(tensor) from(head_of(j, tensor, batch, head), start, 0)
+            query_block block = block_at(j, batch, head, start, &kept);
+            const i64 count = block.count;
+#define HERE(tensor) part_of(head_of(j, tensor, batch, head), start, 0)
             const f32 largest = pack(w.queries, HERE(QUERY), count, p->size, p->query_factor);
             const f32 largest_gradient = pack(w.grad_out, HERE(GRAD_OUT), count, p->size, 1);
-            transpose(w.queries_across, w.queries, count, round_up(p->size, FG_LANES), 0);
-            transpose(w.grad_out_across, w.grad_out, count, round_up(p->size, FG_LANES), 0);
+            transpose(w.queries_across, w.queries, count, p->size);
+            transpose(w.grad_out_across, w.grad_out, count, p->size);
             const int are_finite = read_statistics(j, &w, HERE(OUT), HERE(STATISTICS), count);
             const f32 others = are_finite ? largest_value + largest_gradient : __builtin_inff();
-            const f32 bound = bound_on_scores(j, largest, largest_key, others);
-            const u8 *keep = keep_of(j, batch, head, start);
-            const query_block block = {start, count, HERE(MASK), keep, w.keys, w.queries_across, bound};
+            block.keys = w.keys, block.across = w.queries_across;
+            block.score_bound = bound_on_scores(j, largest, largest_key, others);
             if (!are_finite && p->form != FLASH) sum_offsets(j, &w, &block);
             const int owns_queries = owner(j, number++) == part && j->pointers[GRAD_QUERY].pointer;
             if (owns_queries) clear(w.grad_queries, round_up(count, ROW_MULTIPLE));
@@ -149,7 +150,7 @@ static void backward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i
 int kernel(const fg_runtime *runtime, int threads, const fg_word *arguments) {
     job j = new_job(arguments, GRAD_VALUE + 1);
     j.task = backward_task;
-    j.scratch_length = (4 * round_up(j.p->keys, 16) + 5 * BLOCK) * j.pitch + (2 * BLOCK + 3 + BLOCK / 4) * BLOCK;
+    j.scratch_length = (4 * round_up(j.p->keys, 16) + 5 * BLOCK) * j.pitch + (2 * BLOCK + 3) * BLOCK;
     threads = useful_threads(&j, threads);
     // Of a tile's five products, two are repeated when its queries and its keys have different owners.
     choose_parts(&j, threads, round_up(j.p->keys, BLOCK) / BLOCK, 0.4);

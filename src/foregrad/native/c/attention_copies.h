@@ -8,27 +8,40 @@
 FG_INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 FG_INLINE i64 round_up(i64 number, i64 multiple) { return (number + multiple - 1) / multiple * multiple; }
 
+// A matrix of the caller's, in float32 or bfloat16.
+typedef struct {
+    u8 *data;
+    i64 row, column, itemsize;  // strides are in bytes
+} operand;
+
+FG_INLINE void *address(operand m, i64 row, i64 column) { return m.data + row * m.row + column * m.column; }
+FG_INLINE operand part_of(operand m, i64 row, i64 column) {
+    return (operand){address(m, row, column), m.row, m.column, m.itemsize};
+}
+
 FG_OUTLINE void clear(matrix m, i64 rows) {
     for (i64 i = 0; i < rows * m.row; i += FG_LANES) *vector_at(m, 0, i) = splat_f32(0);
 }
 
-FG_OUTLINE vf32 load_unusual(const f32 *p, i64 stride, int n) {
-    return where_f32(first_lanes(n), load_f32(p, stride, n), splat_f32(0));
+FG_OUTLINE vf32 load_unusual(const void *p, i64 stride, i64 itemsize, int n) {
+    const vf32 loaded = itemsize == 4 ? load_f32(p, stride / 4, n) : load_bf16(p, stride / 2, n);
+    return where_f32(first_lanes(n), loaded, splat_f32(0));
 }
 
 // The part of a row that starts at `column`, followed by zeros.
-FG_INLINE vf32 load_padded(matrix m, i64 row, i64 column, i64 columns) {
-    const f32 *p = from(m, row, column).data;
-    if (FG_LIKELY(m.column == 1 && column + FG_LANES <= columns)) return load_f32(p, 1, FG_LANES);
-    return load_unusual(p, m.column, least(columns - column, FG_LANES));
+FG_INLINE vf32 load_padded(operand m, i64 row, i64 column, i64 columns) {
+    const void *p = address(m, row, column);
+    if (FG_LIKELY(m.column == m.itemsize && column + FG_LANES <= columns))
+        return m.itemsize == 4 ? load_f32(p, 1, FG_LANES) : load_bf16(p, 1, FG_LANES);
+    return load_unusual(p, m.column, m.itemsize, least(columns - column, FG_LANES));
 }
 
 // Returns the largest magnitude, or NaN if there is one. As integers, magnitudes keep their order and NaN is on top.
-FG_OUTLINE f32 pack(matrix target, matrix source, i64 rows, i64 columns, f32 factor) {
+FG_OUTLINE f32 pack(matrix target, operand source, i64 rows, i64 columns, f32 factor) {
     vi32 largest = splat_i32(0);
     for (i64 row = 0; row < rows; row++) {
         for (i64 column = 0; column < columns; column += FG_LANES) {
-            __builtin_prefetch(from(source, row + ROWS_AHEAD, column).data);
+            __builtin_prefetch(address(source, row + ROWS_AHEAD, column));
             const vf32 value = *vector_at(target, row, column) = load_padded(source, row, column, columns) * factor;
             largest = maximum_i32(largest, (vi32)abs_f32(value));
         }
@@ -37,12 +50,13 @@ FG_OUTLINE f32 pack(matrix target, matrix source, i64 rows, i64 columns, f32 fac
     return ((vf32)reduce_maximum_i32(largest))[0];
 }
 
-FG_OUTLINE void unpack(matrix target, matrix source, i64 rows, i64 columns) {
+FG_OUTLINE void unpack(operand target, matrix source, i64 rows, i64 columns) {
     for (i64 row = 0; row < rows; row++) {
         for (i64 column = 0; column < columns; column += FG_LANES) {
-            __builtin_prefetch(from(target, row + ROWS_AHEAD, column).data, 1);
+            __builtin_prefetch(address(target, row + ROWS_AHEAD, column), 1);
             const int n = least(columns - column, FG_LANES);
-            store_f32(from(target, row, column).data, 1, n, *vector_at(source, row, column));
+            if (target.itemsize == 4) store_f32(address(target, row, column), 1, n, *vector_at(source, row, column));
+            else store_bf16(address(target, row, column), 1, n, *vector_at(source, row, column));
         }
     }
 }
@@ -54,27 +68,37 @@ FG_OUTLINE void unpack(matrix target, matrix source, i64 rows, i64 columns) {
 #define ZIP(a, b, half) __builtin_shuffle(a, b, (vi32){FG_FOR_LANES32(ZIPPED_LANE, half)})
 #endif
 
-// Writes the transpose of the source, or adds it to the target.
-FG_OUTLINE void transpose(matrix target, matrix source, i64 rows, i64 columns, int accumulates) {
+FG_INLINE void transpose_vectors(vf32 *vectors) {
+    UNROLLED for (int round = 1; round < FG_LANES; round *= 2) {
+        vf32 zipped[FG_LANES];
+        UNROLLED for (int i = 0; i < FG_LANES / 2; i++) {
+            zipped[2 * i] = ZIP(vectors[i], vectors[i + FG_LANES / 2], 0);
+            zipped[2 * i + 1] = ZIP(vectors[i], vectors[i + FG_LANES / 2], 1);
+        }
+        UNROLLED for (int i = 0; i < FG_LANES; i++) vectors[i] = zipped[i];
+    }
+}
+
+// The sizes are rounded up to whole vectors.
+FG_OUTLINE void transpose(matrix target, matrix source, i64 rows, i64 columns) {
     for (i64 row = 0; row < rows; row += FG_LANES) {
         for (i64 column = 0; column < columns; column += FG_LANES) {
-            vf32 square[FG_LANES], zipped[FG_LANES];
+            vf32 vectors[FG_LANES];
+            UNROLLED for (int i = 0; i < FG_LANES; i++) vectors[i] = *vector_at(source, row + i, column);
+            transpose_vectors(vectors);
+            UNROLLED for (int i = 0; i < FG_LANES; i++) *vector_at(target, column + i, row) = vectors[i];
+        }
+    }
+}
+
+FG_OUTLINE void add_transposed(matrix target, operand source, i64 rows, i64 columns) {
+    for (i64 row = 0; row < rows; row += FG_LANES) {
+        for (i64 column = 0; column < columns; column += FG_LANES) {
+            vf32 vectors[FG_LANES];
             for (int i = 0; i < FG_LANES; i++)
-                square[i] = row + i < rows ? load_padded(source, row + i, column, columns) : splat_f32(0);
-            UNROLLED for (int round = 1; round < FG_LANES; round *= 2) {
-                UNROLLED for (int i = 0; i < FG_LANES / 2; i++) {
-                    zipped[2 * i] = ZIP(square[i], square[i + FG_LANES / 2], 0);
-                    zipped[2 * i + 1] = ZIP(square[i], square[i + FG_LANES / 2], 1);
-                }
-                UNROLLED for (int i = 0; i < FG_LANES; i++) square[i] = zipped[i];
-            }
-            vf32 *p = vector_at(target, column, row);
-            const i64 step = target.row / FG_LANES;
-            if (accumulates) {
-                UNROLLED for (int i = 0; i < FG_LANES; i++) p[i * step] += square[i];
-            } else {
-                UNROLLED for (int i = 0; i < FG_LANES; i++) p[i * step] = square[i];
-            }
+                vectors[i] = row + i < rows ? load_padded(source, row + i, column, columns) : splat_f32(0);
+            transpose_vectors(vectors);
+            UNROLLED for (int i = 0; i < FG_LANES; i++) *vector_at(target, column + i, row) += vectors[i];
         }
     }
 }

@@ -57,25 +57,27 @@ FG_INLINE void weigh(running_softmax *softmax, matrix scores, i64 rows, i64 q, m
 }
 
 FG_INLINE void drop(const job *j, const query_block *block, tile t, matrix weights) {
-    kept_tile kept;
-    read_kept(&kept, block, t, j->p->keys);
+    read_kept(j, block, t);
+    const kept_tile *kept = block->kept;
     const f32 factor = j->p->keep_factor;
     for (i64 row = 0; row < t.count; row++)
         for (i64 q = t.first; q < block->count; q += FG_LANES)
-            *vector_at(weights, row, q) *= noise_at(&kept, row, q, factor);
+            *vector_at(weights, row, q) *= noise_at(kept, t.key + row, q, factor);
 }
 
-static void attend(const job *j, const query_block *block, matrix values, f32 *scratch, matrix out, matrix statistics) {
+static void attend(const job *j, const query_block *block, matrix values, f32 *scratch, operand out,
+                   operand statistics) {
     const matrix scores = take(&scratch, BLOCK, BLOCK), sums = take(&scratch, BLOCK, j->pitch);
     running_softmax softmax;
     for (int q = 0; q < BLOCK; q++) softmax.levels[q] = MINUS_INFINITY, softmax.totals[q] = 0;
     int has_sums = 0;
     for (tile t = {0}; next_tile(j, block, &t);) {
-        if (!compute_scores(j, block, t, scores, softmax.levels)) continue;
+        if (!compute_scores(j, block, &t, scores, softmax.levels)) continue;
+        if (!has_sums) clear(sums, t.first);
         hide_future(j, block, t, scores, MINUS_INFINITY);
         for (i64 q = t.first; q < block->count; q += FG_LANES)
             weigh(&softmax, scores, t.count, q, sums, has_sums ? j->p->size : 0);
-        if (block->keep) drop(j, block, t, scores);
+        if (block->keep.data) drop(j, block, t, scores);
         const matrix weights = transposed(from(scores, 0, t.first)), seen = from(values, t.key, 0);
         const i64 rows = round_up(block->count - t.first, FG_LANES);
         multiply(&(product){from(sums, t.first, 0), weights, seen, rows, t.count, 1, has_sums}, j->p->size);
@@ -89,11 +91,11 @@ static void attend(const job *j, const query_block *block, matrix values, f32 *s
         scale_rows(from(sums, q, 0), j->p->size, inverse);
         const vf32 shift = j->p->form == FLASH ? logsumexp_of(level, total) : finite_level(level);
         for (int lane = 0; statistics.data && lane < least(block->count - q, FG_LANES); lane++) {
-            *from(statistics, block->start + q + lane, 0).data = shift[lane];
-            if (j->p->form != FLASH) *from(statistics, block->start + q + lane, 1).data = inverse[lane];
+            *(f32 *)address(statistics, block->start + q + lane, 0) = shift[lane];
+            if (j->p->form != FLASH) *(f32 *)address(statistics, block->start + q + lane, 1) = inverse[lane];
         }
     }
-    if (out.data) unpack(from(out, block->start, 0), sums, block->count, j->p->size);
+    if (out.data) unpack(part_of(out, block->start, 0), sums, block->count, j->p->size);
 }
 
 static void forward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i64 part) {
@@ -103,17 +105,17 @@ static void forward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i6
     const matrix queries = take(&scratch, BLOCK, j->pitch), across = take(&scratch, j->pitch, BLOCK);
     const f32 largest_key = pack(keys, head_of(j, KEY, batch, key_head), p->keys, p->size, p->key_factor);
     const f32 largest_value = pack(values, head_of(j, VALUE, batch, key_head), p->keys, p->size, 1);
+    kept_tile kept;
     i64 number = 0;
     for (i64 head = key_head * p->group; head < (key_head + 1) * p->group; head++) {
         for (i64 start = 0; start < p->queries; start += BLOCK) {
             if (owner(j, number++) != part) continue;
-            const i64 count = least(p->queries - start, BLOCK);
-            const matrix given = from(head_of(j, QUERY, batch, head), start, 0);
-            const f32 largest = pack(queries, given, count, p->size, p->query_factor);
-            transpose(across, queries, count, round_up(p->size, FG_LANES), 0);
-            const matrix mask = from(head_of(j, MASK, batch, head), start, 0);
-            const f32 bound = bound_on_scores(j, largest, largest_key, largest_value);
-            const query_block block = {start, count, mask, keep_of(j, batch, head, start), keys, across, bound};
+            query_block block = block_at(j, batch, head, start, &kept);
+            const operand given = part_of(head_of(j, QUERY, batch, head), start, 0);
+            const f32 largest = pack(queries, given, block.count, p->size, p->query_factor);
+            transpose(across, queries, block.count, p->size);
+            block.keys = keys, block.across = across;
+            block.score_bound = bound_on_scores(j, largest, largest_key, largest_value);
             attend(j, &block, values, scratch, head_of(j, OUT, batch, head), head_of(j, STATISTICS, batch, head));
         }
     }

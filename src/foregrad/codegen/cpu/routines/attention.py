@@ -1,12 +1,14 @@
-"""float32 attention and its backward, for ATen's flash attention and for our own. See native/c/attention.h."""
+"""Attention and its backward, for ATen's flash attention and for our own. See native/c/attention.h."""
 
+import itertools
 from typing import Any
 
+from foregrad import torch_private
 from foregrad.codegen.attention_operators import BACKWARD, FORWARD, Factors
 from foregrad.codegen.cpu.routines.registry import RULES, replaces, routine
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
-from foregrad.ir.types import FLOAT32, broadcast_strides, broadcasts_to
+from foregrad.ir.types import FLOAT32, DType, broadcast_strides, broadcasts_to
 from foregrad.native.compiler import AVX2, AVX512, host_target
 
 MAX_HEAD_SIZE = 256
@@ -36,6 +38,8 @@ def backward(
 ) -> list[Node] | None:
     shape = query.type.shape
     if (grad_out.type.shape, out.type.shape, logsumexp.type.shape) != (shape, shape, shape[:3]):
+        return None
+    if (grad_out.type.dtype, out.type.dtype, logsumexp.type.dtype) != (query.type.dtype, query.type.dtype, FLOAT32):
         return None
     operands = [query, key, value, mask, None, out, logsumexp, grad_out]
     return _flash("attention_backward", node, operands, dropout, is_causal, scale)
@@ -73,15 +77,19 @@ def _call(
     query, key, _, mask = operands[:4]
     batch, heads, queries, size = query.type.shape
     _, key_heads, keys, _ = key.type.shape
-    strides = [(*own.type.strides, 0)[:4] if own else (0,) * 4 for own in (*operands, *node.outputs)]
+    tensors = (*operands, *node.outputs)
+    layouts = [(*(*own.type.strides, 0)[:4], own.type.dtype.itemsize) if own else (0,) * 5 for own in tensors]
     if mask:
-        strides[3] = broadcast_strides(mask.type, (batch, heads, queries, keys))
+        layouts[3] = *broadcast_strides(mask.type, (batch, heads, queries, keys)), mask.type.dtype.itemsize
     numbers = [batch, key_heads, heads // key_heads, queries, keys, size, is_causal, form, *factors]
-    return [routine(header, node, operands, [*numbers, *(stride for own in strides for stride in own)])]
+    return [routine(header, node, operands, [*numbers, *itertools.chain(*layouts)])]
 
 
 def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:
-    if any(own.type.dtype != FLOAT32 or own.type.numel == 0 for own in (*node.inputs, *node.results)):
+    dtype = query.type.dtype
+    if not (dtype == key.type.dtype == value.type.dtype and (dtype == FLOAT32 or _is_emulated(dtype))):
+        return False
+    if any(own.type.dtype not in (dtype, FLOAT32) or own.type.numel == 0 for own in (*node.inputs, *node.results)):
         return False
     if any(len(own.type.shape) != 4 for own in (query, key)) or key.type.shape != value.type.shape:
         return False
@@ -91,6 +99,11 @@ def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:
     batch, heads, _, size = query.type.shape
     key_batch, key_heads, _, key_size = key.type.shape
     return (batch, size) == (key_batch, key_size) and evaluate(heads % key_heads) == 0
+
+
+def _is_emulated(dtype: DType) -> bool:
+    """The routine computes in float32, which cannot keep up with instructions for bfloat16."""
+    return dtype.name == "bfloat16" and not torch_private.multiplies_bfloat16()
 
 
 def is_faster(queries: int, keys: int, size: int, is_causal: bool = False) -> bool:
