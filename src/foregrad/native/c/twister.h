@@ -3,6 +3,7 @@
 
 #define TWISTER_WORDS 624
 #define TWISTER_TAP 397
+#define TWISTER_BLOCKS 9  // in the buffer. When it is full, the last moves to the front
 
 // How the state of torch's CPU generator begins. `left` is one more than the number of unused words.
 typedef struct {
@@ -13,45 +14,66 @@ typedef struct {
 
 FG_INLINE vu32 twister_load(const u32 *words) { return (vu32)load_i32(words, 1, FG_LANES); }
 
-// Moves the second block of words into the place of the first, and works out the block that follows it.
+// Works out the block of words that follows this one.
 FG_INLINE void twister_advance(u32 *words) {
-    for (int i = 0; i < TWISTER_WORDS; i += FG_LANES)
-        store_i32(words + i, 1, FG_LANES, (vi32)twister_load(words + TWISTER_WORDS + i));
     for (int i = 0; i < TWISTER_WORDS; i += FG_LANES) {
-        vu32 mixed = (twister_load(words + i) & 0x80000000) | (twister_load(words + i + 1) & 0x7fffffff);
-        vu32 word = twister_load(words + i + TWISTER_TAP) ^ mixed >> 1 ^ (-(mixed & 1) & 0x9908b0df);
-        store_i32(words + TWISTER_WORDS + i, 1, FG_LANES, (vi32)word);
+        const vu32 following = twister_load(words + i + 1);
+        const vu32 mixed = (twister_load(words + i) & 0x80000000) | (following & 0x7fffffff);
+        const vi32 word = (vi32)(twister_load(words + i + TWISTER_TAP) ^ mixed >> 1);
+        const vbool is_odd = ne_i32((vi32)following & 1, splat_i32(0));
+        store_i32(words + TWISTER_WORDS + i, 1, FG_LANES, where_i32(is_odd, word ^ (i32)0x9908b0df, word));
     }
 }
 
-// Each pair of words gives a number of 53 bits. The first word is its high part.
-FG_INLINE vi64r twister_numbers(const u32 *words) {
-    vu32 word = twister_load(words);
+FG_INLINE vu32 twister_temper(vu32 word) {
     word ^= word >> 11;
     word ^= word << 7 & 0x9d2c5680;
     word ^= word << 15 & 0xefc60000;
-    word ^= word >> 18;
-    return (vi64r)FG_SWAP(word, 1) & ((1LL << 53) - 1);
+    return word ^ word >> 18;
+}
+
+#define EVEN_LANE(lane, unused) (2 * (lane))
+
+// The outputs for every other word.
+FG_INLINE vu32 twister_outputs(const u32 *words) {
+    const vu32 low = twister_load(words), high = twister_load(words + FG_LANES);
+#ifdef __clang__
+    return twister_temper(__builtin_shufflevector(low, high, FG_FOR_LANES32(EVEN_LANE, 0)));
+#else
+    return twister_temper(__builtin_shuffle(low, high, (vu32){FG_FOR_LANES32(EVEN_LANE, 0)}));
+#endif
+}
+
+// Each pair of words gives a number of 53 bits. The first word is its high part, which nearly always decides.
+FG_INLINE vbool twister_is_below(const u32 *words, i64 bound) {
+    const vi32 high = (vi32)twister_outputs(words) & ((1 << 21) - 1), high_bound = splat_i32(bound >> 32);
+    const vbool is_below = lt_i32(high, high_bound), is_tied = eq_i32(high, high_bound);
+    if (FG_LIKELY(!any_lane(is_tied))) return is_below;
+    const vi32 low = (vi32)(twister_outputs(words + 1) ^ 0x80000000);  // to compare as unsigned
+    return is_below | (is_tied & lt_i32(low, splat_i32((u32)bound ^ 0x80000000)));
 }
 
 // Tells for each of `count` numbers whether it is below `bound`. Returns 0 for a state that drawing cannot lead to.
 int draw_mask(u8 *mask, i64 count, i64 bound, twister_state *state) {
     if (state->left != 1 && state->left + state->next != TWISTER_WORDS + 1) return 0;
-    u32 words[2 * TWISTER_WORDS + 2 * FG_LANES] __attribute__((aligned(FG_BYTES)));
-    u32 *const block = words + TWISTER_WORDS;
-    for (int i = 0; i < TWISTER_WORDS + 2 * FG_LANES; i++) block[i] = i < TWISTER_WORDS ? state->words[i] : 0;
-    i64 next = TWISTER_WORDS + 1 - state->left;  // it is -1 when a pair starts in the block before
+    u32 words[TWISTER_BLOCKS * TWISTER_WORDS + 3 * FG_LANES] __attribute__((aligned(FG_BYTES))) = {0};
+    for (int i = 0; i < TWISTER_WORDS; i++) words[i] = state->words[i];
+    i64 next = TWISTER_WORDS + 1 - state->left, end = TWISTER_WORDS;  // of the words that have been worked out
     while (count) {
-        if (next + 2 > TWISTER_WORDS) twister_advance(words), next -= TWISTER_WORDS;
-        const i64 pairs = (TWISTER_WORDS - next) / 2 < count ? (TWISTER_WORDS - next) / 2 : count;
-        for (i64 i = 0; i < pairs; i += FG_LANES) {
-            const u32 *first = block + next + 2 * i;
-            const vi64 numbers = {twister_numbers(first), twister_numbers(first + FG_LANES)};
-            store_bool(mask + i, 1, pairs - i < FG_LANES ? pairs - i : FG_LANES, lt_i64(numbers, splat_i64(bound)));
+        if (end == TWISTER_BLOCKS * TWISTER_WORDS) {
+            for (int i = 0; i < TWISTER_WORDS; i += FG_LANES)
+                store_i32(words + i, 1, FG_LANES, (vi32)twister_load(words + end - TWISTER_WORDS + i));
+            next -= end - TWISTER_WORDS, end = TWISTER_WORDS;
         }
-        mask += pairs, count -= pairs, next += 2 * pairs;
+        if (next + 2 * count > end) twister_advance(words + end - TWISTER_WORDS), end += TWISTER_WORDS;
+        for (; count >= FG_LANES && next + 2 * FG_LANES <= end; count -= FG_LANES, next += 2 * FG_LANES)
+            store_bool(mask, 1, FG_LANES, twister_is_below(words + next, bound)), mask += FG_LANES;
+        if (count && next + 2 * count <= end) {
+            store_bool(mask, 1, count, twister_is_below(words + next, bound));
+            next += 2 * count, count = 0;
+        }
     }
-    for (int i = 0; i < TWISTER_WORDS; i++) state->words[i] = block[i];
-    state->next = next, state->left = TWISTER_WORDS + 1 - next;
+    for (int i = 0; i < TWISTER_WORDS; i++) state->words[i] = words[end - TWISTER_WORDS + i];
+    state->next = next - (end - TWISTER_WORDS), state->left = TWISTER_WORDS + 1 - state->next;
     return 1;
 }
