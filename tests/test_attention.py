@@ -245,6 +245,10 @@ def by_hand(query, key, value, mask):
     return (query @ key.mT / 3 + mask).softmax(-1) @ value
 
 
+def filling(query, key, value, hidden, fill=-1e9):
+    return torch.dropout((query @ key.mT * 0.25).masked_fill(hidden, fill).softmax(-1), 0.1, True) @ value
+
+
 @pytest.mark.parametrize("sizes", [(2, 1, 1), (3, 70, 5), (64, 128, 64), (130, 201, 24)])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_dropout(sizes, is_causal):
@@ -338,13 +342,48 @@ def test_dropout_with_fused_draws():
     compare(*results)
 
 
-@pytest.mark.parametrize("function", [dropping, by_hand])
+@pytest.mark.parametrize("function", [dropping, by_hand, filling])
 def test_the_operators_need_no_routine(function):
     tensors, mask = operands(20, 20), future(20, 20, -INF).repeat(2, 1, 1, 1)
     mask[0, 0, 7] = -INF
+    mask = mask.bool() if function is filling else mask
     with mock.patch.dict(RULES, clear=True), routines([]):
         graphs = check_scenario(lambda compile: with_gradients(compile(function), tensors, mask), "direct")
     assert attention_operators.BACKWARD in steps(graphs[1])
+
+
+@pytest.mark.parametrize("fill", [-INF, -1e9, 0.5])
+def test_scores_that_are_filled(fill):
+    """Unlike a sum, filling hides a NaN, and passes no gradient to a query that sees nothing."""
+    tensors, hidden = operands(150, 150), future(150, 150, 1).bool().repeat(2, 2, 1, 1)
+    hidden[0, 0, 70], tensors[1][1, 1, 100, 3] = True, NAN
+    check_found(lambda *inputs: filling(*inputs, fill), tensors, hidden)
+
+
+@pytest.mark.parametrize("has_routine", [True, False])
+def test_a_mask_that_is_learnt(has_routine):
+    def scenario(compile):
+        *inputs, gradient = operands(150, 130)
+        inputs = [tensor.requires_grad_() for tensor in (*inputs, torch.randn(150, 130, 2))]
+        step = compile(lambda q, k, v, bias: dropping(q, k, v, bias.permute(2, 0, 1) + future(150, 130, -INF)))
+        return torch.autograd.grad(step(*inputs), inputs, gradient)
+
+    with mock.patch.dict(RULES, clear=not has_routine), routines(BOTH if has_routine else []):
+        assert not products(check_scenario(scenario, "direct"))
+
+
+@pytest.mark.parametrize("is_contiguous", [False, True])
+def test_the_caller_may_overwrite_what_eager_does_not_save(is_contiguous):
+    def scenario(compile):
+        *leaves, gradient = (tensor.contiguous() if is_contiguous else tensor for tensor in operands(20, 20))
+        inputs = [tensor.requires_grad_() * 1 for tensor in leaves]
+        out = compile(dropping)(*inputs)
+        for tensor in (out, *inputs[:2]):
+            tensor.mul_(3)
+        return torch.autograd.grad(out, leaves, gradient)
+
+    with routines():
+        assert not products(check_scenario(scenario, "direct"))
 
 
 def test_scores_that_are_needed_are_left_alone():
@@ -353,10 +392,9 @@ def test_scores_that_are_needed_are_left_alone():
         return weights @ value + weights.amax()
 
     def scenario(compile):
-        tensors, bias = operands(20, 20), torch.randn(20, 20, requires_grad=True)
-        learning = torch.autograd.grad(compile(dropping)(*tensors[:3], bias), bias, tensors[3])
+        tensors = operands(20, 20)
         across = compile(lambda query, key, value: (query @ key.mT).softmax(-2) @ value)
-        return learning, with_gradients(compile(with_weights), tensors), with_gradients(across, tensors)
+        return with_gradients(compile(with_weights), tensors), with_gradients(across, tensors)
 
     with routines([]):
         check_scenario(scenario, "direct")

@@ -11,36 +11,39 @@ from torch import Tensor
 FORWARD, BACKWARD = "_foregrad.attention.default", "_foregrad.attention_backward.default"
 
 
-class Factors(NamedTuple):
-    """What each is multiplied by. The gradients of the query and the key are those of their multiples."""
+class Numbers(NamedTuple):
+    """What each of four is multiplied by. The gradients of the query and the key are those of their multiples."""
 
     query: float
     key: float
     scores: float
     kept: float  # the weights that dropout keeps
+    fill: float  # in place of the scores where a mask of bools is true
 
 
-def _scores(query: Tensor, key: Tensor, mask: Tensor | None, factors: Factors) -> Tensor:
-    scores = (query * factors.query) @ (key * factors.key).mT * factors.scores
-    return scores if mask is None else scores + mask
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, numbers: Numbers) -> Tensor:
+    scores = (query * numbers.query) @ (key * numbers.key).mT * numbers.scores
+    if mask is None:
+        return scores
+    return scores.masked_fill(mask, numbers.fill) if mask.dtype == torch.bool else scores + mask
 
 
-def _dropped(weights: Tensor, keep: Tensor | None, factors: Factors) -> Tensor:
-    return weights if keep is None else weights * keep * factors.kept
+def _dropped(weights: Tensor, keep: Tensor | None, numbers: Numbers) -> Tensor:
+    return weights if keep is None else weights * keep * numbers.kept
 
 
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, keep: Tensor | None, by: list[float], is_safe: bool
 ) -> tuple[Tensor, Tensor]:
     """Also gives two statistics for each query, such that a weight is exp(score - first) * second."""
-    factors = Factors(*by)
-    scores = _scores(query, key, mask, factors)
+    numbers = Numbers(*by)
+    scores = _scores(query, key, mask, numbers)
     level = scores.amax(-1, keepdim=True)
     level = level.masked_fill(level.isneginf(), 0)
     weights = (scores - level).exp()
     total = weights.sum(-1, keepdim=True)
     inverse = 1 / total.masked_fill(total == 0, 1 if is_safe else torch.nan)
-    return _dropped(weights * inverse, keep, factors) @ value, torch.cat([level, inverse], -1)
+    return _dropped(weights * inverse, keep, numbers) @ value, torch.cat([level, inverse], -1)
 
 
 def _backward(
@@ -54,13 +57,17 @@ def _backward(
     grad_out: Tensor,
     by: list[float],
     is_safe: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    factors = Factors(*by)
-    weights = (_scores(query, key, mask, factors) - statistics[..., :1]).exp() * statistics[..., 1:]
-    slopes = _dropped(grad_out @ value.mT, keep, factors)
-    slopes = weights * (slopes - (slopes * weights).sum(-1, keepdim=True)) * factors.scores
-    grad_value = _dropped(weights, keep, factors).mT @ grad_out
-    return slopes @ (key * factors.key), slopes.mT @ (query * factors.query), grad_value
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The last gradient is that of the softmax's input."""
+    numbers = Numbers(*by)
+    weights = (_scores(query, key, mask, numbers) - statistics[..., :1]).exp() * statistics[..., 1:]
+    slopes = _dropped(grad_out @ value.mT, keep, numbers)
+    grad_scores = slopes = weights * (slopes - (slopes * weights).sum(-1, keepdim=True))
+    if mask is not None and mask.dtype == torch.bool:
+        slopes = slopes.masked_fill(mask, 0)
+    slopes = slopes * numbers.scores
+    grad_value = _dropped(weights, keep, numbers).mT @ grad_out
+    return slopes @ (key * numbers.key), slopes.mT @ (query * numbers.query), grad_value, grad_scores
 
 
 _OPERANDS, _OPTIONS = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? keep", "float[] by, bool is_safe"
@@ -68,7 +75,7 @@ _library = torch.library.Library("_foregrad", "FRAGMENT")
 _library.define(f"attention({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)")
 _library.define(
     f"attention_backward({_OPERANDS}, Tensor out, Tensor statistics, Tensor grad_out, {_OPTIONS})"
-    " -> (Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor, Tensor)"
 )
 _library.impl("attention", _forward, "CPU")
 _library.impl("attention_backward", _backward, "CPU")

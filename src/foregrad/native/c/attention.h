@@ -18,7 +18,7 @@
 void *malloc(__SIZE_TYPE__ size);
 
 // The order of the arguments. The forward's end before GRAD_OUT.
-enum { QUERY, KEY, VALUE, MASK, KEEP, OUT, STATISTICS, GRAD_OUT, GRAD_QUERY, GRAD_KEY, GRAD_VALUE };
+enum { QUERY, KEY, VALUE, MASK, KEEP, OUT, STATISTICS, GRAD_OUT, GRAD_QUERY, GRAD_KEY, GRAD_VALUE, GRAD_SCORES };
 
 // What the kernel stands in for. Flash attention's statistic is each query's logsumexp, which a huge mask would absorb.
 // The others have two: a weight is exp(score - first) * second. A query that sees nothing gets NaN from SOFTMAX.
@@ -30,6 +30,7 @@ typedef struct {
     i64 form;
     f64 query_factor, key_factor;  // applied first. The gradients are those of the products
     f64 scale, keep_factor;        // of the scores, or 0 for the default, and of the weights that KEEP has a 1 for
+    f64 fill;                      // of the scores where a MASK of bools is true
     struct { i64 strides[4], itemsize; } layouts[];
 } problem;
 
@@ -107,8 +108,8 @@ static void take_tasks(void *data, int thread, int threads) {
 FG_INLINE int run_job(job *j, const fg_runtime *runtime, int threads) {
     const problem *p = j->p;
     threads = least(threads, p->batch * p->key_heads * j->parts);
-    const i64 *strides = p->layouts[MASK].strides, heads = p->key_heads * p->group;
-    const i64 surveyed = plan_survey(&j->survey, head_of(j, MASK, 0, 0), strides, p->batch, heads, p->queries, p->keys);
+    const i64 sizes[] = {p->batch, p->key_heads * p->group, p->queries, p->keys};
+    const i64 surveyed = plan_survey(&j->survey, head_of(j, MASK, 0, 0), p->fill, p->layouts[MASK].strides, sizes);
     void *memory = malloc(threads * j->scratch_length * sizeof(f32) + surveyed * sizeof(square) + 64);
     if (!memory) return OUT_OF_MEMORY;
     j->scratch = (f32 *)round_up((i64)memory, 64);
@@ -185,12 +186,12 @@ FG_INLINE i64 first_unhidden(const query_block *block, tile t, const f32 *levels
     return block->count;
 }
 
-FG_INLINE void add_mask(const query_block *block, tile t, matrix scores) {
+FG_INLINE void apply_mask(const query_block *block, tile t, matrix scores, f32 fill) {
     for (i64 row = 0; row < t.count; row += SQUARE) {
         for (i64 q = t.first; q < block->count; q += SQUARE) {
             if (square_at(block->squares, q, t.key + row).is_zero) continue;
             const i64 queries = least(block->count - q, SQUARE), keys = least(t.count - row, SQUARE);
-            add_transposed(from(scores, row, q), part_of(block->mask, q, t.key + row), queries, keys);
+            apply_transposed(from(scores, row, q), part_of(block->mask, q, t.key + row), queries, keys, fill);
         }
     }
 }
@@ -203,7 +204,7 @@ FG_INLINE int compute_scores(const job *j, const query_block *block, tile *t, ma
     if (!queries) return 0;
     const matrix keys = from(block->keys, t->key, 0), across = from(block->across, 0, t->first);
     multiply(&(product){from(scores, 0, t->first), keys, across, t->count, j->p->size, j->scale}, queries);
-    if (block->mask.data) add_mask(block, *t, scores);
+    if (block->mask.data) apply_mask(block, *t, scores, j->p->fill);
     return 1;
 }
 

@@ -76,12 +76,26 @@ FG_INLINE void differentiate(const job *j, const workspace *w, const query_block
     }
 }
 
-static void add_gradients(const job *j, const workspace *w, const query_block *block, int owns_queries, i64 part) {
+// For a mask that is learnt. `target` starts at the block's first query.
+FG_OUTLINE void write_slopes(operand target, matrix slopes, const query_block *block, tile t) {
+    f32 rows[BLOCK][BLOCK] __attribute__((aligned(FG_BYTES)));
+    const matrix by_query = {rows[0], BLOCK, 1};
+    clear(by_query, t.first);
+    transpose(from(by_query, t.first, 0), from(slopes, 0, t.first), t.count, block->count - t.first);
+    unpack(part_of(target, 0, t.key), by_query, block->count, t.count);
+}
+
+static void add_gradients(const job *j, const workspace *w, const query_block *block, operand grad_scores,
+                          int owns_queries, i64 part) {
     const i64 size = j->p->size;
     for (tile t = {0}; next_tile(j, block, &t);) {
         const int owns_keys = owner(j, t.key / BLOCK) == part;
-        if (!(owns_queries || owns_keys) || !compute_scores(j, block, &t, w->weights, w->shifts)) continue;
-        differentiate(j, w, block, t);
+        if (!(owns_queries || owns_keys)) continue;
+        const int is_seen = compute_scores(j, block, &t, w->weights, w->shifts);
+        if (is_seen) differentiate(j, w, block, t);
+        if (owns_keys && grad_scores.data) write_slopes(grad_scores, w->slopes, block, t);
+        if (!is_seen) continue;
+        if (block->mask.itemsize == 1) apply_mask(block, t, w->slopes, 0);
         const matrix weights = from(w->weights, 0, t.first), slopes = from(w->slopes, 0, t.first);
         const i64 queries = block->count - t.first;
         if (owns_keys && j->pointers[GRAD_VALUE].pointer) {
@@ -139,7 +153,8 @@ static void backward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i
             if (!are_finite && p->form != FLASH) sum_offsets(j, &w, &block);
             const int owns_queries = owner(j, number++) == part && j->pointers[GRAD_QUERY].pointer;
             if (owns_queries) clear(w.grad_queries, round_up(count, ROW_MULTIPLE));
-            add_gradients(j, &w, &block, owns_queries, part);
+            const operand grad_scores = j->pointers[GRAD_SCORES].pointer ? HERE(GRAD_SCORES) : (operand){0};
+            add_gradients(j, &w, &block, grad_scores, owns_queries, part);
             if (owns_queries) unpack(HERE(GRAD_QUERY), w.grad_queries, count, p->size);
         }
     }
@@ -148,7 +163,7 @@ static void backward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i
 }
 
 int kernel(const fg_runtime *runtime, int threads, const fg_word *arguments) {
-    job j = new_job(arguments, GRAD_VALUE + 1);
+    job j = new_job(arguments, GRAD_SCORES + 1);
     j.task = backward_task;
     j.scratch_length = (4 * round_up(j.p->keys, 16) + 5 * BLOCK) * j.pitch + (2 * BLOCK + 3) * BLOCK;
     threads = useful_threads(&j, threads);

@@ -8,7 +8,7 @@
 FG_INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 FG_INLINE i64 round_up(i64 number, i64 multiple) { return (number + multiple - 1) / multiple * multiple; }
 
-// A matrix of the caller's, in float32 or bfloat16.
+// A matrix of the caller's, in float32 or bfloat16, or of bools, which are read as 0 and 1.
 typedef struct {
     u8 *data;
     i64 row, column, itemsize;  // strides are in bytes
@@ -24,6 +24,7 @@ FG_OUTLINE void clear(matrix m, i64 rows) {
 }
 
 FG_OUTLINE vf32 load_unusual(const void *p, i64 stride, i64 itemsize, int n) {
+    if (itemsize == 1) return where_f32(load_bool(p, stride, n) & first_lanes(n), splat_f32(1), splat_f32(0));
     const vf32 loaded = itemsize == 4 ? load_f32(p, stride / 4, n) : load_bf16(p, stride / 2, n);
     return where_f32(first_lanes(n), loaded, splat_f32(0));
 }
@@ -31,7 +32,7 @@ FG_OUTLINE vf32 load_unusual(const void *p, i64 stride, i64 itemsize, int n) {
 // The part of a row that starts at `column`, followed by zeros.
 FG_INLINE vf32 load_padded(operand m, i64 row, i64 column, i64 columns) {
     const void *p = address(m, row, column);
-    if (FG_LIKELY(m.column == m.itemsize && column + FG_LANES <= columns))
+    if (FG_LIKELY(m.itemsize > 1 && m.column == m.itemsize && column + FG_LANES <= columns))
         return m.itemsize == 4 ? load_f32(p, 1, FG_LANES) : load_bf16(p, 1, FG_LANES);
     return load_unusual(p, m.column, m.itemsize, least(columns - column, FG_LANES));
 }
@@ -91,14 +92,19 @@ FG_OUTLINE void transpose(matrix target, matrix source, i64 rows, i64 columns) {
     }
 }
 
-FG_OUTLINE void add_transposed(matrix target, operand source, i64 rows, i64 columns) {
+// Adds a mask, or where one of bools is true, writes `fill`.
+FG_OUTLINE void apply_transposed(matrix target, operand source, i64 rows, i64 columns, f32 fill) {
     for (i64 row = 0; row < rows; row += FG_LANES) {
         for (i64 column = 0; column < columns; column += FG_LANES) {
             vf32 vectors[FG_LANES];
             for (int i = 0; i < FG_LANES; i++)
                 vectors[i] = row + i < rows ? load_padded(source, row + i, column, columns) : splat_f32(0);
             transpose_vectors(vectors);
-            UNROLLED for (int i = 0; i < FG_LANES; i++) *vector_at(target, column + i, row) += vectors[i];
+            UNROLLED for (int i = 0; i < FG_LANES; i++) {
+                vf32 *p = vector_at(target, column + i, row);
+                const vf32 filled = where_f32(ne_f32(vectors[i], splat_f32(0)), splat_f32(fill), *p);
+                *p = source.itemsize == 1 ? filled : *p + vectors[i];
+            }
         }
     }
 }

@@ -84,9 +84,10 @@ static void attend(const job *j, const query_block *block, matrix values, f32 *s
         has_sums = 1;
     }
     if (!has_sums) clear(sums, BLOCK);
+    const f32 total_of_nothing = j->p->form == SOFTMAX ? __builtin_nanf("") : 1;
     for (i64 q = 0; q < block->count; q += FG_LANES) {
         vf32 total = *(vf32 *)(softmax.totals + q);
-        total = where_f32(eq_f32(total, splat_f32(0)), splat_f32(j->p->form == SOFTMAX ? __builtin_nanf("") : 1), total);
+        total = where_f32(eq_f32(total, splat_f32(0)), splat_f32(total_of_nothing), total);
         const vf32 level = *(vf32 *)(softmax.levels + q), inverse = 1 / total;
         scale_rows(from(sums, q, 0), j->p->size, inverse);
         const vf32 shift = j->p->form == FLASH ? logsumexp_of(level, total) : finite_level(level);

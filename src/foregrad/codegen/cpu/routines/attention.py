@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from foregrad import torch_private
-from foregrad.codegen.attention_operators import BACKWARD, FORWARD, Factors
+from foregrad.codegen.attention_operators import BACKWARD, FORWARD, Numbers
 from foregrad.codegen.cpu.routines.registry import RULES, replaces, routine
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
@@ -46,9 +46,9 @@ def backward(
 
 
 def _found(node: Node, *arguments: Any) -> list[Node]:
-    *operands, factors, is_safe = arguments
+    *operands, numbers, is_safe = arguments
     header = "attention_forward" if node.op == FORWARD else "attention_backward"
-    return _call(header, node, operands, SAFE_SOFTMAX if is_safe else SOFTMAX, Factors(*factors))
+    return _call(header, node, operands, SAFE_SOFTMAX if is_safe else SOFTMAX, Numbers(*numbers))
 
 
 RULES.update({FORWARD: _found, BACKWARD: _found})
@@ -68,21 +68,22 @@ def _flash(header: str, node: Node, operands: list[Any], dropout: Any, is_causal
         return None
     if not is_faster(evaluate(queries), evaluate(keys), evaluate(size), is_causal):
         return None
-    return _call(header, node, operands, FLASH, Factors(1.0, 1.0, float(scale or 0), 1.0), is_causal)
+    return _call(header, node, operands, FLASH, Numbers(1.0, 1.0, float(scale or 0), 1.0, 0.0), is_causal)
 
 
 def _call(
-    header: str, node: Node, operands: list[Any], form: int, factors: Factors, is_causal: bool = False
+    header: str, node: Node, operands: list[Any], form: int, numbers: Numbers, is_causal: bool = False
 ) -> list[Node]:
     query, key, _, mask = operands[:4]
     batch, heads, queries, size = query.type.shape
     _, key_heads, keys, _ = key.type.shape
-    tensors = (*operands, *node.outputs)
+    outputs = (*node.outputs, None) if len(node.outputs) == 3 else node.outputs  # ATen has no gradient of the scores
+    tensors = (*operands, *outputs)
     layouts = [(*(*own.type.strides, 0)[:4], own.type.dtype.itemsize) if own else (0,) * 5 for own in tensors]
     if mask:
         layouts[3] = *broadcast_strides(mask.type, (batch, heads, queries, keys)), mask.type.dtype.itemsize
-    numbers = [batch, key_heads, heads // key_heads, queries, keys, size, is_causal, form, *factors]
-    return [routine(header, node, operands, [*numbers, *itertools.chain(*layouts)])]
+    problem = [batch, key_heads, heads // key_heads, queries, keys, size, is_causal, form, *numbers]
+    return [routine(header, node, operands, [*problem, *itertools.chain(*layouts)], outputs)]
 
 
 def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:
