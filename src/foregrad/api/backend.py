@@ -86,9 +86,8 @@ def _compile(
     inputs = _Inputs(graph, examples)
     function = functools.partial(inputs.call, functools.partial(announcing, functools.partial(run_graph, graph), ()))
     compiled = Compiled(function, options, source, watches_state=False, dynamic=inputs.labels, toolchain=toolchain)
-    if not (inputs.sizes or inputs.numbers):
-        return lambda *args: compiled.call(args, {})
-    return lambda *args: compiled.call(inputs.without_numbers(args), {})
+    call = compiled.positional()
+    return (lambda *args: call(*inputs.without_numbers(args))) if inputs.sizes or inputs.numbers else call
 
 
 class _Inputs:

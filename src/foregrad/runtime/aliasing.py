@@ -1,5 +1,6 @@
 """Finds the inputs that a write to another input would change. This runs on every call of a function that writes."""
 
+import operator
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -40,11 +41,15 @@ class OverlapFinder:
         for position in self.varying:
             types[position] = type = type_of(tensors[position])
             extents[position] = type.extent * type.dtype.itemsize
-        starts = [tensor.data_ptr() for tensor in tensors]
-        spans = [(start, start + extent) for start, extent in zip(starts, extents, strict=True)]
+        starts = [*map(Tensor.data_ptr, tensors)]
+        lows, highs = starts.copy(), [*map(operator.add, starts, extents)]
         for position in self.written if self.trains else ():
             if (base := torch_private.base_of(tensors[position])) is not None:
-                spans[position] = base.data_ptr(), base.data_ptr() + type_of(base).extent * base.itemsize
+                lows[position] = base.data_ptr()
+                highs[position] = base.data_ptr() + type_of(base).extent * base.itemsize
+        if all(map(operator.le, sorted(highs), sorted(lows)[1:])):  # each span ends before the next one starts
+            return []
+        spans = [*zip(lows, highs, strict=True)]
         clusters: list[list[int]] = []
         reach = 0
         for position in sorted(range(len(spans)), key=spans.__getitem__):

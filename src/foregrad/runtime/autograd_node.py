@@ -8,6 +8,7 @@ on the region's anchor, a hidden output, which makes the engine run the two in o
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType, is_wrapper, with_parts
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
 from foregrad.runtime import streams, support
-from foregrad.runtime.layouts import TangentLayouts, layout_guard
+from foregrad.runtime.layouts import TangentLayouts, strides_guard
 from foregrad.runtime.lowering import Parent
 from foregrad.runtime.plan import FusedPlan, Plan
 from foregrad.runtime.replay import link_beside_replays
@@ -48,22 +49,10 @@ class _Variant(NamedTuple):
 class _Shortcut(NamedTuple):
     """For the usual backward, from one loss. On a small model the general way costs more than the kernels do."""
 
-    guard: Callable[[Tensor], bool]
-    variant: _Variant
-    sources: Sequence[int | None]  # for each input of the node, the position of its gradient
-
-    def fits(self, tangents: tuple[Tensor | None, ...]) -> bool:
-        return tangents[0] is not None and self.guard(tangents[0])
-
-    def run(self, saved: list[Tensor], tangents: tuple[Any, ...]) -> list[Tensor | None]:
-        saved[:] = *[saved[position] for position in self.variant.saved], tangents[0]
-        gradients = self.variant.run(saved, None)
-        return [None if source is None else gradients[source] for source in self.sources]
-
-
-def _is_ordinary(ctx: Any) -> bool:
-    is_special = ctx.mail or ctx.sizes is not None or torch.is_grad_enabled() or torch_private.in_forward_mode()
-    return not is_special and torch_private.backward_needs_everything()
+    fits: Callable[[Tensor | None], bool]
+    take: Callable[[Sequence[Any]], Sequence[Tensor]]  # the step's inputs, from what is saved and then the tangent
+    run: Executable
+    route: Callable[[Sequence[Any]], Any]  # the node's results, from the step's and then a None
 
 
 class RegionRunner:
@@ -85,13 +74,13 @@ class RegionRunner:
         self.carriers = 0
         self.tangents = TangentLayouts(plan.variants[region])
         self.variants: dict[Any, list[_Variant]] = {}
-        self.saved_guard: Callable[..., bool] | None = None
+        self.saved_count = len(self.saved) + len(self.saved_outputs) + 1  # the last is the anchor
+        self.saved_match: Callable[..., bool] = lambda *saved: False
+        self.saved_strides_match = strides_guard([value.type for value in self.saved])
         self.shortcut: _Shortcut | None = None
 
     def backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-        if self.shortcut and _is_ordinary(ctx) and self.shortcut.fits(tangents):
-            return self.shortcut.run(self._unpack(ctx, release=True), tangents)
-        is_ordinary = _is_ordinary(ctx)
+        is_ordinary = not (ctx.mail or ctx.sizes is not None or self.other_gpus or torch.is_grad_enabled())
         seeds: Any = {edge: tangent for edge, tangent in zip(self.edges, tangents, strict=False) if tangent is not None}
         for edge, gradient in ctx.mail.pop(torch_private.current_backward_id(), ()) if ctx.mail else ():
             seeds[edge] = seeds[edge] + gradient if edge in seeds else gradient
@@ -100,7 +89,7 @@ class RegionRunner:
             wanted = tuple([torch_private.backward_needs(node) for node, _ in ctx.next_functions])
         if all(map(is_plain, seeds.values())):
             gradients = self._run(seeds, wanted, lambda: self._unpack(ctx, release=True), ctx.sizes) if seeds else {}
-            if is_ordinary and not self.shortcut and len(seeds) == 1:
+            if is_ordinary and wanted is None and not self.shortcut and len(seeds) == 1:
                 self.shortcut = self._shortcut_for(seeds)
         else:
             saved = self._unpack(ctx, release=False)
@@ -123,21 +112,23 @@ class RegionRunner:
         if any(route.by_mail for route in routes):
             return None
         positions = {1 + route.carrier: position for position, route in enumerate(routes)}
-        return _Shortcut(
-            torch_private.tensor_guard([tangent]), variant, [*map(positions.get, range(1 + self.carriers))]
-        )
+        route = itemgetter(*(positions.get(position, -1) for position in range(1 + self.carriers)))
+        return _Shortcut(torch_private.tensor_guard([tangent]), itemgetter(*variant.saved, -1), variant.run, route)
 
     def _unpack(self, ctx: Any, release: bool) -> list[Tensor]:
-        saved = list(ctx.saved_tensors[: len(self.saved) + len(self.saved_outputs) + 1])
+        saved = list(ctx.saved_tensors[: self.saved_count])
         if release:
             torch_private.release_saved_tensors(ctx)
-        # Saved-tensor hooks, or an assignment to `.data`, can change a layout.
-        if not (self.saved_guard and self.saved_guard(saved, ctx.sizes)):
-            types = [value.type for value in self.saved]
-            saved[: len(types)] = map(support.restore_layout, saved, [evaluate(type, ctx.sizes) for type in types])
-            if all(tensor is not None for tensor in saved):
-                outputs = [self.outputs[position].type for position in self.saved_outputs]
-                self.saved_guard = layout_guard(saved, [*types, *outputs, type_of(saved[-1])])
+        is_as_saved = self.saved_match(*saved) and self.saved_strides_match(saved, ctx.sizes)
+        return saved if is_as_saved else self.restored(saved, ctx.sizes)
+
+    def restored(self, saved: Sequence[Tensor], sizes: Values) -> list[Tensor]:
+        """Saved-tensor hooks, or an assignment to `.data`, can change a layout."""
+        types = [value.type for value in self.saved]
+        saved = [*map(support.restore_layout, saved, [evaluate(type, sizes) for type in types]), *saved[len(types) :]]
+        if all(tensor is not None for tensor in saved):
+            outputs = [self.outputs[position].type for position in self.saved_outputs]
+            self.saved_match = torch_private.tensor_guard(saved, [*types, *outputs, type_of(saved[-1])])
         return saved
 
     def _run(self, seeds: Gradients, wanted: Wanted, unpack: Callable[[], list[Tensor]], sizes: Values) -> Gradients:
@@ -209,24 +200,35 @@ class CompiledFunction(torch.autograd.Function):
         ctx: Any, call: tuple[RegionRunner, list[Tensor], list[Tensor], list[Tensor], Values], *carriers: Tensor
     ) -> Any:
         ctx.runner, outputs, saved, watched, ctx.sizes = call
-        ctx.mail, runner = {}, ctx.runner
-        ctx.set_materialize_grads(False)
+        # Here and below, the attributes that `set_materialize_grads` and `save_for_backward` set in a frame each.
+        ctx.mail, ctx.materialize_grads, runner = {}, False, ctx.runner
         if runner.anchor_gpu:
             anchor = torch.empty(0, dtype=torch.float32, device=runner.anchor_gpu)
         else:
             anchor = torch_private.empty_cpu((0,), (1,), torch.float32)
         if runner.other_gpus:
             ctx.streams = [*map(torch.cuda.current_stream, runner.other_gpus)]
-        ctx.save_for_backward(*saved, *[outputs[position] for position in runner.saved_outputs], anchor, *watched)
+        ctx.to_save = *saved, *map(outputs.__getitem__, runner.saved_outputs), anchor, *watched
         return *outputs, anchor
 
     @staticmethod
     @torch_private.hidden_from_dynamo
     def backward(ctx: Any, *tangents: Tensor | None) -> Any:
-        if not ctx.runner.other_gpus:
-            return tuple(ctx.runner.backward(ctx, tangents))
+        runner = ctx.runner
+        if runner.shortcut and not (ctx.mail or torch.is_grad_enabled() or torch_private.forward_mode_level() >= 0):
+            fits, take, run, route = runner.shortcut
+            if fits(tangents[0]) and torch_private.backward_needs_everything():
+                inputs = ctx.saved_tensors[: runner.saved_count]
+                torch_private.release_saved_tensors(ctx)
+                if not runner.saved_match(*inputs):
+                    inputs = runner.restored(inputs, None)
+                inputs = [*take((*inputs, tangents[0]))]
+                return route((*run(inputs, None), None))
+        if not runner.other_gpus:
+            return tuple(runner.backward(ctx, tangents))
         with streams.also_on(ctx.streams):
-            return tuple(ctx.runner.backward(ctx, tangents))
+            return tuple(runner.backward(ctx, tangents))
 
 
+torch_private.call_backward_directly(CompiledFunction)
 attach = torch_private.native_apply(CompiledFunction)

@@ -62,6 +62,8 @@ class _Writer(SourceWriter):
             self._keep_original(info)
         for info in changed:
             self._write_back(info)
+        if bumped := [self.values[info.input.value] for info in changed if info.bumps_version and not info.history]:
+            self.lines.append(f"{self.bind(torch.autograd.graph.increment_version)}([{', '.join(bumped)}])")
         for region in self.trace.regions:
             self._attach(region)
         for info in changed:
@@ -102,12 +104,10 @@ class _Writer(SourceWriter):
         for call in info.restrides:
             self.lines.append(self._view_call(name, call))
         if info.data and (info.restrides or not info.history):
-            memory = self.done.get(info.input.value, name)
-            self.lines.append(f"{self.bind(support.write_back)}({memory}, {self.values[info.data]})")
+            memory, contents = self.done.get(info.input.value, name), self.values[info.data]
+            self.lines.append(f"if {contents} is not {memory}: {self.bind(support.write_back)}({memory}, {contents})")
         if info.rebound:
             self.lines.append(f"{name}.data = {self._memory(info.rebound)}")
-        if info.bumps_version and not info.history:
-            self.lines.append(f"{self.bind(torch.autograd.graph.increment_version)}({name})")
         if info.requires_grad is not None:
             self.lines.append(f"{name}.requires_grad_({info.requires_grad})")
 

@@ -124,12 +124,12 @@ def _adopt(prepared: Prepared, tensors: list[Tensor]) -> Variant:
         raise _Mismatch("a tensor that it writes overlaps another, or lies elsewhere in its storage")
     captured = Capture(trace, prepared.results, prepared.state, guard, SyntheticBases(taken, []), ())
     variant = assemble(captured, prepared.plan())
-    if all(a is b for a, b in zip(taken, tensors, strict=True)) and guard(tensors):
+    if all(a is b for a, b in zip(taken, tensors, strict=True)) and guard.admits(tensors):
         return variant
     run: Any = variant.run
 
     def converting(tensors: list[Tensor]) -> list[Tensor]:
-        if not guard(taken := _converted(tensors, first, types)):
+        if not guard.admits(taken := _converted(tensors, first, types)):
             raise Miss
         return run(taken)
 

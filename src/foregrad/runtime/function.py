@@ -48,13 +48,33 @@ class Compiled:
         self.variants: dict[Key, list[Variant]] = {}
         self.has_warned = False
 
+    def positional(self) -> Callable[..., Any]:
+        """`call`, with a shortcut to the variant that it would try first. Not for a function whose state is watched.
+
+        On a small model each Python frame costs as much as a kernel does.
+        """
+        shortcut: tuple[Any, ...] = None, (), None
+
+        @torch_private.hidden_from_dynamo
+        def call(*args: Any) -> Any:
+            nonlocal shortcut
+            state, (expected, held, variant) = global_state(), shortcut
+            if state == expected and torch_private.forward_mode_level() < 0 and variant.guard.admits(args + held):
+                return tuple(variant.run(args + held))
+            for first in self.variants.get((None, state), ())[:1]:
+                if first.is_bare:
+                    shortcut = state, tuple(first.state.current() if first.state else ()), first
+            return self.call(args, {})
+
+        return call
+
     @torch_private.hidden_from_dynamo
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments, tensors = self.take_apart(args, kwargs)
         key, misses = (arguments, global_state()), 0
         for variant in self.variants.get(key, ()):
             everything = variant.inputs(tensors)
-            if everything is not None and variant.guard(everything):
+            if everything is not None and variant.guard.admits(everything):
                 try:
                     return self._run(variant, everything, args, kwargs)
                 except Miss:

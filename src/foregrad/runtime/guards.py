@@ -1,5 +1,6 @@
 """Checks, on each call, what a variant assumed about its tensors."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from foregrad.runtime.aliasing import Overlap, OverlapFinder
 from foregrad.runtime.source import SourceWriter
 from foregrad.runtime.wrappers import Deduplicate, first_positions
 
+_is_leaf = operator.attrgetter("is_leaf")
+
 
 def global_state() -> tuple[Any, ...]:
     """The modes that change what a function traces to. `numeric_modes` reads the first three."""
@@ -26,7 +29,7 @@ def global_state() -> tuple[Any, ...]:
         torch.is_inference_mode_enabled(),
         torch_private.dispatch_mode_count(),
         torch_private.in_func_transform(),
-        torch.are_deterministic_algorithms_enabled(),
+        torch_private.is_deterministic(),
         torch_private.redefinitions,
     )
 
@@ -43,7 +46,7 @@ def _autocast(device: str) -> torch.dtype | None:
 class Guard:
     def __init__(self, tensors: Sequence[Tensor], trace: Trace | None = None) -> None:
         """The trace is one of these tensors, without duplicates, that took them all to be apart in memory."""
-        self.leaves = [tensor.is_leaf for tensor in tensors]
+        self.leaves = [*map(_is_leaf, tensors)]
         self.unique = Deduplicate(tensors)
         self.places: dict[int, Any] = {}  # by position, for the tensors whose place in their storage was assumed
         self.sizes_fit: Callable[[Sequence[Tensor]], bool] | None = None
@@ -74,13 +77,13 @@ class Guard:
             writer.lines.append(f"return {' and '.join(map(str, conditions))}")
             self.sizes_fit = writer.define("guard")
 
-    def __call__(self, tensors: Sequence[Tensor]) -> bool:
-        if [tensor.is_leaf for tensor in tensors] != self.leaves:
-            return False
-        if self.unique.is_needed and first_positions(tensors) != self.unique.first:
+    def admits(self, tensors: Sequence[Tensor]) -> bool:
+        if len(tensors) != len(self.leaves) or (
+            self.unique.is_needed and first_positions(tensors) != self.unique.first
+        ):
             return False
         unique = self.unique.inputs(tensors) if self.unique.is_needed else tensors
-        if not self.types_match(*unique):
+        if not self.types_match(*unique) or [*map(_is_leaf, tensors)] != self.leaves:
             return False
         if self.places and any(_place(tensors[position]) != place for position, place in self.places.items()):
             return False

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
-from foregrad import torch_private
 from foregrad.capture.inputs import Edge
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, shell_of
 from foregrad.capture.variants import Variants
@@ -14,13 +13,12 @@ from foregrad.runtime.source import SourceWriter
 from foregrad.tensor_types import type_of, without_broadcast
 
 
-def layout_guard(tensors: Sequence[Tensor], types: Sequence[TensorType]) -> Callable[[Sequence[Tensor], Values], bool]:
-    """A check that tensors are like these, with the strides that the types have for a call's sizes."""
+def strides_guard(types: Sequence[TensorType]) -> Callable[[Sequence[Tensor], Values], bool]:
+    """A check that tensors have the strides that the types have for a call's sizes, where those are formulas."""
     writer = SourceWriter()
     varying = [(position, type) for position, type in enumerate(types) if is_symbolic(type.strides)]
     tests = [f"inputs[{position}].stride() == {type.strides}" for position, type in varying]
-    matches = writer.bind(torch_private.tensor_guard(tensors, types))
-    writer.lines.append(f"return {' and '.join([f'{matches}(*inputs)', *tests])}")
+    writer.lines.append(f"return {' and '.join(tests) or True}")
     return writer.define("guard")
 
 

@@ -23,7 +23,7 @@ from foregrad.ir.sizes import Formula, Values
 from foregrad.partition import Joint, Partition, backward_graph, min_cut_partition, split
 from foregrad.runtime.executor import aten_step, fused_step
 from foregrad.runtime.lowering import Parent, join, share
-from foregrad.runtime.step import Executable, Step, execute
+from foregrad.runtime.step import Executable, Step, execute, executing
 from foregrad.runtime.step_cache import Entry, StepCache
 from foregrad.serial import Decoder, Encoder
 
@@ -85,7 +85,7 @@ class FusedPlan(Plan):
         self.inputs = tuple(info.input.value for info in trace.metadata.inputs)
         self.entry = self.cache.get(self.cache.forward_key)
         if self.entry and (forward := self._linked(Step.decoded(self.entry["step"], trace.symbols))):
-            self.forward = functools.partial(execute, forward)
+            self.forward = executing(forward)
             self._adopt(self.entry)
         else:
             self._lower_forward()
@@ -123,7 +123,7 @@ class FusedPlan(Plan):
             "saved": [[positions[value] for value in saved] for saved in self.saved.values()],
         }
         step = self._compiled(whole.forward, updates, self.cache.forward_key, self.choices)
-        self.forward = functools.partial(execute, step)
+        self.forward = executing(step)
         self.why_no_kernels = None if self.steps else self.failure
 
     def _adopt(self, entry: Entry) -> None:
@@ -214,5 +214,5 @@ def finished(backward: Backward, step: Executable, saved: Sequence[int]) -> Fina
             target.copy_(contents)
         return results
 
-    run = functools.partial(execute, step) if len(backward.graph.outputs) == count else writing_back
+    run = executing(step) if len(backward.graph.outputs) == count else writing_back
     return Final(run, backward.gradients, saved, backward.conditions)

@@ -1,11 +1,12 @@
 """A step: the Python source that calls a graph's kernels and ATen operators in order, as data that can be stored.
 
 Linked, it is a function that takes a list of inputs and empties it, and drops each tensor after its last use, so memory
-is released as the step goes. Call it through `execute`.
+is released as the step goes. Call it through `execute`, or `executing`.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -90,6 +91,10 @@ class Step:
         decode = Decoder(scope).item
         constants = {name: decode(item) for name, item in data["constants"].items()}
         return replace(Step(**data), constants=constants)
+
+
+def executing(step: Executable) -> Executable:
+    return step if getattr(step, "is_all_native", False) else functools.partial(execute, step)
 
 
 def execute(step: Executable, inputs: list[Tensor], sizes: Values) -> list[Tensor]:

@@ -37,6 +37,12 @@ class Variant:
     shells: Sequence[Shell | None] = ()  # for each tensor, if any is a wrapper
     made_from: tuple[Capture, Plan] | None = None
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether it maps plain tensors to a tuple of them, and never gives a call up."""
+        may_miss = not self.made_from or self.made_from[1].trace.symbols.measured
+        return self.run is not None and self.results is None and not (self.shells or may_miss)
+
     def inputs(self, arguments: list[Tensor]) -> list[Tensor] | None:
         """All the tensors that it takes, or None if it was compiled for other Python state."""
         if self.state:

@@ -178,7 +178,8 @@ any_autocast = _C._is_any_autocast_enabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
 function_mode_count = _C._len_torch_function_stack
 set_grad_enabled = _C._set_grad_enabled
-is_profiling = _C._autograd._profiler_enabled
+is_deterministic = _C._get_deterministic_algorithms
+is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 no_python_dispatcher = _C._DisablePythonDispatcher
 SymNode: Any = sym_node.SymNode
 
@@ -197,7 +198,9 @@ def taking_symbolic_sizes() -> Iterator[None]:
 def fake_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    return FakeTensorMode()
+    mode = FakeTensorMode()
+    mode.cache_enabled = False  # its callers remember the answers, and making its keys takes a third of the time
+    return mode
 
 
 class SymbolicFakeMode:
@@ -370,9 +373,13 @@ def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def backward_needs_everything() -> bool:
-    """False under `autograd.grad` and `backward(inputs=...)`."""
-    return torch.autograd._is_checkpoint_valid()
+def call_backward_directly(function: Any) -> None:
+    """Spares each backward of an autograd Function the two Python frames that look for a `vjp`."""
+    function._backward_cls.apply = function.backward
+
+
+# False under `autograd.grad` and `backward(inputs=...)`.
+backward_needs_everything = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 
 
 def backward_needs(node: Any) -> bool:
@@ -382,14 +389,13 @@ def backward_needs(node: Any) -> bool:
         return True
 
 
-def release_saved_tensors(ctx: Any) -> None:
-    """Does nothing if the graph is retained."""
-    ctx.maybe_clear_saved_tensors()
+release_saved_tensors = _C._FunctionBase.maybe_clear_saved_tensors  # it does nothing if the graph is retained
 
 
 # Transforms
 
 in_func_transform = _C._are_functorch_transforms_active
+forward_mode_level = functools.partial(getattr, forward_ad, "_current_level")
 
 
 def in_forward_mode() -> bool:
