@@ -1,5 +1,6 @@
 """The real tensors that a trace reached, and their placeholders."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,7 +29,9 @@ def edge_of(tensor: Tensor) -> Edge | None:
         return Edge(tensor.grad_fn, tensor.output_nr)
     if torch_private.base_of(tensor) is not None and not _is_marked_leaf(tensor):
         return None
-    with torch.enable_grad():
+    # torch finds the node by taking a view, which the tracer need not see unless its sizes are symbolic.
+    is_plain = type(tensor) is Placeholder and not torch_private.has_symbolic_sizes(tensor)
+    with torch.enable_grad(), torch_private.no_dispatch_modes() if is_plain else contextlib.nullcontext():
         return Edge(torch.autograd.graph.get_gradient_edge(tensor).node, 0)
 
 
