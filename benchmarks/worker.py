@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 import torch._dynamo
-from ceilings import shares
 from machine import read_memory_mib, reset_peak_memory
 from other_models import OTHER_MODELS
 from workloads import WORKLOADS, Built, Loss, burgers_residual
@@ -181,6 +180,8 @@ def measure_steps(built: Built, backends: list[str], rounds: int, task: str) -> 
             answer[backend] = describe_failure(error)
     take_samples(steps, answer, rounds)
     if task == "train" and "foregrad" in steps:
+        from ceilings import shares  # it imports foregrad, which must count in the time of a start
+
         answer["foregrad"] |= shares(built, statistics.median(answer["foregrad"]["samples_ms"]) / 1e3)
     return answer
 
