@@ -37,13 +37,20 @@ class OverlapFinder:
         self.varying = [position for position, type in enumerate(types) if is_symbolic(type)]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Overlap]:
+        overlaps = self._find(tensors, self.written if self.trains else ())
+        if overlaps and not self.trains:
+            # A base is written back whole, so it must take in the other inputs that lie in it.
+            return self._find(tensors, [position for own in overlaps if own.is_linked for position in own.members])
+        return overlaps
+
+    def _find(self, tensors: Sequence[Tensor], as_their_bases: Collection[int]) -> list[Overlap]:
         types, extents = list(self.types), list(self.extents)
         for position in self.varying:
             types[position] = type = type_of(tensors[position])
             extents[position] = type.extent * type.dtype.itemsize
         starts = [*map(Tensor.data_ptr, tensors)]
         lows, highs = starts.copy(), [*map(operator.add, starts, extents)]
-        for position in self.written if self.trains else ():
+        for position in as_their_bases:
             if (base := torch_private.base_of(tensors[position])) is not None:
                 lows[position] = base.data_ptr()
                 highs[position] = base.data_ptr() + type_of(base).extent * base.itemsize
