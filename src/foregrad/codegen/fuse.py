@@ -22,6 +22,9 @@ MAX_BUFFERS = 48
 # All that a kernel reads is alive at once, so a long chain of additions is cut unless its buffers are small.
 MAX_LARGE_READS, FREE_READ_BYTES = 8, 1 << 22
 MAX_SIBLINGS = 4  # earlier readers of a buffer that a new reader tries to join
+MAX_REORDERED = (
+    256  # groups that a merge may move. Otherwise each layer of a deep model would walk all the earlier ones
+)
 
 
 @dataclass(frozen=True)
@@ -249,7 +252,7 @@ def _make_adjacent(first: _Group, second: _Group) -> bool:
 
     def reach(start: _Group, forward: bool) -> set[_Group]:
         found, stack = set(), [start]
-        while stack:
+        while stack and len(found) <= MAX_REORDERED:
             group = stack.pop()
             for neighbor in group.after if forward else group.before:
                 if first.rank < neighbor.rank < second.rank and neighbor not in found:
@@ -260,9 +263,10 @@ def _make_adjacent(first: _Group, second: _Group) -> bool:
     followers = reach(first, forward=True)
     if not followers:
         return True
-    if not followers.isdisjoint(second.before):
+    if len(followers) > MAX_REORDERED or not followers.isdisjoint(second.before):
         return False
-    leaders = reach(second, forward=False)
+    if len(leaders := reach(second, forward=False)) > MAX_REORDERED:
+        return False
     order = [*sorted(leaders, key=lambda group: group.rank), second, *sorted(followers, key=lambda group: group.rank)]
     for group, rank in zip(order, sorted(group.rank for group in order), strict=True):
         group.rank = rank
