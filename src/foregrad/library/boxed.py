@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from ctypes import c_char_p, c_int, c_void_p
 from typing import Any
 
-from foregrad import torch_private
 from foregrad.errors import ForegradError, Unsupported
 from foregrad.library.launches import Launcher
 from foregrad.native import threads, units
+from foregrad.torch_private import registry
 
 MAX_ARGUMENTS, MAX_RESULTS = 32, 8
 # At -O1 it builds in little more than half the time.
@@ -45,7 +45,7 @@ class Kernel:
         self.is_pointwise, self._launcher = bool(op.loops or op.pointwise) and not op.meta, launcher
         self._libraries: list[c_void_p] = []
         try:
-            self.schema: Any = torch_private.parse_native_schema(self.text)
+            self.schema: Any = registry.parse_native_schema(self.text)
         except (RuntimeError, IndexError, ValueError) as error:
             raise self.error(f"the schema cannot be read. {str(error).strip()}") from None
         self.name = ".".join(filter(None, (self.schema.name, self.schema.overload_name)))
@@ -149,7 +149,7 @@ def kernels_in(binary: bytes, unit: units.Unit | None = None) -> list[Kernel]:
 
 def _start_runtime() -> ctypes.CDLL:
     runtime, shim = units.load(units.binaries([RUNTIME])[0]), _torch_cpu()
-    functions = [_address(spellings.split()) for spellings in torch_private.NATIVE_FUNCTIONS]
+    functions = [_address(spellings.split()) for spellings in registry.NATIVE_FUNCTIONS]
     dtypes = [shim[f"aoti_torch_dtype_{name}"]() for name in _DTYPES]
     runtime.fg_start(
         (c_void_p * len(functions))(*functions),

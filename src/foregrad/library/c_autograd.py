@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from foregrad import torch_private
 from foregrad.errors import suggestion
 from foregrad.library.boxed import Kernel
+from foregrad.torch_private import registry
 
 Formula = Callable[[Mapping[str, Any]], Any]
 
@@ -76,7 +77,7 @@ class Derivatives:
         if not namespace and name in self.operators:
             return self.namespace, name
         namespace = namespace or self.namespace
-        if f"{namespace}_{name}".isidentifier() and torch_private.is_operator(namespace, name):
+        if f"{namespace}_{name}".isidentifier() and registry.is_operator(namespace, name):
             return namespace, name
         raise self.kernel.error(
             f"a derivative calls `{ast.unparse(node)}`, which is no operator.{suggestion(name, self.operators)} "

@@ -16,7 +16,7 @@ from foregrad.library import check_examples as examples
 from foregrad.library.check_derivatives import FORWARD, REVERSE
 from foregrad.library.check_examples import Example, copied, is_strided, run, tensors_by_name
 from foregrad.library.lookup import overloads_of
-from foregrad.torch_private import Operator
+from foregrad.torch_private import Operator, registry
 
 _SCHEMA, _SHAPES, _LAYOUTS = "schema", "shape rule", "layouts"
 _PARTS = (_SCHEMA, _SHAPES, _LAYOUTS, REVERSE, FORWARD)
@@ -172,7 +172,7 @@ class _Report:
             with mode:
                 predicted = examples.outputs_by_name(self.op, fakes, run(self.op, fakes))
         except Exception as error:
-            if not (torch_private.lacks_shape_rule(error) or torch_private.is_data_dependent(error)):
+            if not (registry.lacks_shape_rule(error) or torch_private.is_data_dependent(error)):
                 yield f"the shape rule raises {type(error).__name__} where the kernel runs: {_first_line(error)}"
             return
         self.checked.add(_SHAPES)

@@ -15,7 +15,7 @@ from foregrad.library import device_cells, device_fallback, device_tensors
 from foregrad.library.device_module import DeviceModule
 from foregrad.library.device_runtime import Driver, Runtime
 from foregrad.library.schemas import tensors_of
-from foregrad.torch_private import Operator
+from foregrad.torch_private import Operator, registry
 
 Kernel = Callable[..., Any]
 
@@ -78,7 +78,7 @@ def _is_device_type(name: str) -> bool:
 def _resolve(kernels: Mapping[str, Kernel]) -> dict[Operator, Kernel]:
     if not isinstance(kernels, Mapping):
         raise TypeError(f"`kernels` maps names such as 'aten::mm.out' to functions, but is {kernels!r}.")
-    names = set(torch_private.dispatcher_names())
+    names = set(registry.dispatcher_names())
     reserved = {op.name() for op in device_tensors.kernels()} | {"aten::copy_", "aten::_copy_from", *_ABOVE_AUTOGRAD}
     for name, kernel in kernels.items():
         if name not in names:
@@ -117,7 +117,7 @@ def _install(runtime: Runtime, own: dict[Operator, Kernel]) -> None:
     generic = "CompositeExplicitAutograd", "CompositeImplicitAutograd"
     outranked = [
         name
-        for name in torch_private.dispatcher_names()
+        for name in registry.dispatcher_names()
         if name.startswith("aten::")
         and torch_private.has_kernel(name, "CPU")
         and any(torch_private.has_kernel(name, key) for key in generic)

@@ -5,25 +5,24 @@ from typing import Any
 
 import torch
 
-from foregrad import torch_private
 from foregrad.errors import ForegradError
-from foregrad.torch_private import Operator
+from foregrad.torch_private import Operator, registry
 
 
 def overloads_of(given: Any) -> list[Operator]:
     """Those of a packet or of a name without an overload, else the one that is meant."""
-    given = torch_private.operator_behind(given)
-    if isinstance(given, Operator | torch_private.Packet):
+    given = registry.operator_behind(given)
+    if isinstance(given, Operator | registry.Packet):
         given = str(given)
     if not isinstance(given, str):
         raise ForegradError(f"{given!r} is not an operator. Pass one like torch.ops.aten.relu or 'aten::relu'.")
     text = given.strip().removeprefix("torch.ops.")
     # This leaves out TorchScript's own overloads, such as `aten::add.int`.
-    names = torch_private.dispatcher_names()
+    names = registry.dispatcher_names()
     for spelling in [text] if "::" in text else [text.replace(".", "::", 1), f"aten::{text}"]:
         exact = spelling.removesuffix(".default")
         found = [name for name in names if name == exact or name.partition(".")[0] == spelling]
-        if found := sorted(filter(torch_private.is_defined, found)):
+        if found := sorted(filter(registry.is_defined, found)):
             return [*map(_operator, found)]
     raise ForegradError(f"There is no operator {given!r}.{_close_matches(text, names)}")
 
@@ -47,7 +46,7 @@ def _close_matches(text: str, names: list[str]) -> str:
     matches = [
         match
         for match in matches
-        if any(torch_private.is_defined(name) for name in names if match in (name, name.partition(".")[0]))
+        if any(registry.is_defined(name) for name in names if match in (name, name.partition(".")[0]))
     ]
     if matches:
         return f" Did you mean {' or '.join(matches[:4])}?"

@@ -16,6 +16,7 @@ from foregrad import torch_private
 from foregrad.errors import ForegradError
 from foregrad.library import boxed, c_autograd, c_meta
 from foregrad.native import units
+from foregrad.torch_private import registry
 
 
 class _COperator:
@@ -26,17 +27,17 @@ class _COperator:
 
     def register(self) -> None:
         kernel = self.kernel
-        if self.names & torch_private.defined_operators(self.namespace):
+        if self.names & registry.defined_operators(self.namespace):
             raise kernel.error(f"{self.namespace}::{kernel.name} is already defined, and not by a C or C++ source.")
         with contextlib.ExitStack() as undo:
-            library = torch_private.library_at(self.namespace, kernel.file, kernel.line)
-            undo.callback(torch_private.withdraw_library, library)
+            library = registry.library_at(self.namespace, kernel.file, kernel.line)
+            undo.callback(registry.withdraw_library, library)
             undo.callback(kernel.withdraw)
             try:
                 library.define(kernel.text)
             except (RuntimeError, ValueError) as error:
                 raise kernel.error(f"torch refuses the schema. {error}") from None
-            torch_private.refresh_operators(self.names)
+            registry.refresh_operators(self.names)
             op = torch_private.operator_named(
                 f"{self.namespace}.{kernel.schema.name}.{kernel.schema.overload_name or 'default'}"
             )
@@ -73,7 +74,7 @@ class CppLibrary:
         return module
 
     def _defined(self) -> set[str]:
-        return {name for namespace in self.namespaces for name in torch_private.defined_operators(namespace)}
+        return {name for namespace in self.namespaces for name in registry.defined_operators(namespace)}
 
     def register(self) -> None:
         before = self._defined()
@@ -105,7 +106,7 @@ def register(namespace: str, origin: object, *, c: tuple[units.Unit, bytes] | No
         _retired.extend(old)
         for entry in _entries[namespace]:
             if isinstance(entry, _COperator):
-                torch_private.call_directly(namespace, entry.kernel.schema.name)
+                registry.call_directly(namespace, entry.kernel.schema.name)
 
 
 def checked_operators(
@@ -156,4 +157,4 @@ def _packets(entries: list[_Entry]) -> set[str]:
 
 
 def _refresh(entries: list[_Entry]) -> None:
-    torch_private.refresh_operators(_packets(entries))
+    registry.refresh_operators(_packets(entries))

@@ -17,7 +17,8 @@ from foregrad.errors import ForegradError, suggestion
 from foregrad.ir.graph import Source
 from foregrad.library import recording, schemas
 from foregrad.library.recording import Kernel, Rules
-from foregrad.torch_private import DISPATCH_KEYS, Operator
+from foregrad.torch_private import Operator, registry
+from foregrad.torch_private.registry import DISPATCH_KEYS
 
 Function = TypeVar("Function", bound=Kernel)
 
@@ -53,10 +54,10 @@ class Library:
         if namespace not in ("", self._namespace):
             raise ForegradError(f"The schema {schema!r} is outside {self._namespace!r}. Leave out '{namespace}::'.")
         taken = vars(getattr(torch.ops, self._namespace)).get(own)
-        if not isinstance(taken, torch_private.Packet | None) or hasattr(torch_private.Packet, parsed.overload_name):
+        if not isinstance(taken, registry.Packet | None) or hasattr(registry.Packet, parsed.overload_name):
             raise ForegradError(f"The schema {schema!r} has a name that torch.ops uses itself. Rename it.")
         name = f"{self._namespace}::{own}.{parsed.overload_name}".removesuffix(".")
-        if name not in _DEFINITIONS and torch_private.is_defined(name):
+        if name not in _DEFINITIONS and registry.is_defined(name):
             raise ForegradError(f"{name} is already defined, and not by a Library. Use another name or namespace.")
         return name
 
@@ -156,7 +157,7 @@ class Library:
         """Removes its operators, but for those that another library has since defined."""
         for definition in self._definitions():
             definition.remove()
-        for name in [name for name, item in vars(self).items() if isinstance(item, torch_private.Packet)]:
+        for name in [name for name, item in vars(self).items() if isinstance(item, registry.Packet)]:
             delattr(self, name)
         self._is_closed = True
 
@@ -204,7 +205,7 @@ class _Definition:
         self.registrars: list[Any] = []  # of the kernels
         self.definer = self._registrar(None)
         self.definer.define(schema, "", tuple(tags))
-        self.op = torch_private.lasting_handle(name, list(tags))
+        self.op = registry.lasting_handle(name, list(tags))
 
     def register(self) -> None:
         """Makes the dispatcher's kernels those that are wanted now."""
@@ -215,7 +216,7 @@ class _Definition:
             is_above = writes and key.startswith(_IMPLICIT)
             self._add(key, recording.versioned(self.op, function) if is_above else function, function)
         for key, function in self.library._fallbacks.items():
-            if not any(torch_private.is_in_alias_key(DISPATCH_KEYS[key], DISPATCH_KEYS[own]) for own in self.kernels):
+            if not any(registry.is_in_alias_key(DISPATCH_KEYS[key], DISPATCH_KEYS[own]) for own in self.kernels):
                 self._add(key, functools.partial(function, self.op), function)
         if list(self.kernels) != [_IMPLICIT]:
             autograd = self.autograd or recording.recorded(self.op, self.rules)
@@ -231,18 +232,18 @@ class _Definition:
 
         self._unregister()
         self.definer.reset()
-        torch_private.retire_handle(self.op, refuse)
+        registry.retire_handle(self.op, refuse)
         del _DEFINITIONS[name]
 
     def _add(self, key: str, kernel: Kernel, credited: Kernel | None, takes_keys: bool = False) -> None:
         self.registrars.append(self._registrar(credited))
-        torch_private.register_kernel(self.registrars[-1], self.name, key, kernel, takes_keys)
+        registry.register_kernel(self.registrars[-1], self.name, key, kernel, takes_keys)
 
     def _registrar(self, function: Kernel | None) -> Any:
         """One for each kernel, so that the dispatcher, and `foregrad ops show`, know where that was written."""
         code = getattr(inspect.unwrap(function), "__code__", None) if function and not self.autograd else None
         file, line = (code.co_filename, code.co_firstlineno) if code else (self.source.file, self.source.line)
-        return torch_private.registrar(self.library._namespace, file, line)
+        return registry.registrar(self.library._namespace, file, line)
 
     def _unregister(self) -> None:
         while self.registrars:

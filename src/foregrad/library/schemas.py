@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from foregrad import torch_private
 from foregrad.errors import ForegradError, suggestion
+from foregrad.torch_private import registry
 
 _TYPES = ("Tensor", "Scalar", "int", "SymInt", "float", "complex", "bool", "str", "ScalarType", "Device", "Layout")
 _C_TYPES = {"double": "float", "int64_t": "int", "long": "int", "string": "str", "dtype": "ScalarType"}
@@ -18,7 +18,7 @@ def parse(text: str) -> Any:
     if not isinstance(text, str):
         raise ForegradError(f"A schema is text, not {type(text).__name__}. {_FORM}")
     try:
-        schema = torch_private.parse_native_schema(text)
+        schema = registry.parse_native_schema(text)
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
         raise ForegradError(f"The schema {text!r} is malformed: {_cause(text, str(error))}") from None
     for item in (*schema.arguments, *schema.returns):

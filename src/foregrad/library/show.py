@@ -18,7 +18,7 @@ from foregrad.codegen.decompositions import RULES
 from foregrad.library import tables
 from foregrad.library.lookup import overloads_of
 from foregrad.table.loader import Entry, builtin_table
-from foregrad.torch_private import Operator
+from foregrad.torch_private import Operator, registry
 
 _REGISTRATION = re.compile(r"(?P<key>\w+)(?:\[alias\])?(?P<hidden> \(inactive\))?: (?P<place>.*?) ::.*")
 _BUILD_FOLDER = re.compile(r".*/pytorch/(?=(aten|build|c10|torch)/)")  # on the machine that built torch
@@ -49,7 +49,7 @@ def _lines(op: Operator) -> Iterator[str]:
         if source:
             yield f"  In {title}, {source.place}"
             yield textwrap.indent(textwrap.dedent(source.text).rstrip(), "    ")
-    lines = torch_private.registrations_of(op.name()).splitlines()
+    lines = registry.registrations_of(op.name()).splitlines()
     if not (entry or native):
         yield from (f"  In no table. Defined at {_place(line[7:])}" for line in lines if line.startswith("debug: "))
     functions = _native_functions(native) if native else dict(entry.dispatch) if entry else {}

@@ -19,10 +19,10 @@ from pathlib import Path
 
 import torch
 
-from foregrad import torch_private
 from foregrad.errors import ForegradError
 from foregrad.library import boxed, elementwise, native_registry, sources, tables
 from foregrad.native import compiler, units
+from foregrad.torch_private import registry
 
 _NAME = re.compile(r"[A-Za-z](?:[-_]?[A-Za-z0-9])*")
 _VERSION = re.compile(r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z\d]+(\.[a-z\d]+)*)?", re.ASCII)
@@ -81,7 +81,7 @@ def offer(folder: Path) -> None:
 
 
 def operator_names(namespace: str) -> list[str]:
-    return sorted({re.split(r"::|\.", name)[1] for name in torch_private.defined_operators(namespace)})
+    return sorted({re.split(r"::|\.", name)[1] for name in registry.defined_operators(namespace)})
 
 
 def _check(paths: Sequence[Path], namespace: str, name: str, version: str) -> None:
