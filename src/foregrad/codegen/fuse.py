@@ -251,7 +251,7 @@ def _make_adjacent(first: _Group, second: _Group) -> bool:
     """Reorders so that all that follows `first` ranks after `second`. Fails if a path leads through a third group."""
 
     def reach(start: _Group, forward: bool) -> set[_Group]:
-        found, stack = set(), [start]
+        found, stack = set[_Group](), [start]
         while stack and len(found) <= MAX_REORDERED:
             group = stack.pop()
             for neighbor in group.after if forward else group.before:
