@@ -6,7 +6,7 @@ from foregrad import torch_private
 from foregrad.codegen.bodies import evaluate_entry, fits
 from foregrad.codegen.decompositions import RULES, Call
 from foregrad.codegen.random import fused_draw
-from foregrad.codegen.targets import has_kernels, is_on_one_device
+from foregrad.codegen.targets import CUDA, has_kernels, is_on_one_device, target_of
 from foregrad.codegen.terms import Builder, Term
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes, map_values
@@ -28,7 +28,8 @@ def _decompose(node: Node, repeatable: bool) -> list[Node] | None:
         nodes = _primitives(node)
     except Undecided:
         return None
-    return None if nodes and repeatable and any(part.op == prims.SCATTER for part in nodes) else nodes
+    is_atomic = any(part.op == prims.SCATTER and target_of(part.output.type.device) == CUDA for part in nodes or ())
+    return None if repeatable and is_atomic else nodes
 
 
 def _primitives(node: Node) -> list[Node] | None:

@@ -221,6 +221,10 @@ class _Fuser:
 
 
 def choose_loops(nest: Nest) -> Loops | None:
+    # A gather reads memory. It lines up with what makes its source if that is expanded along the indexed axis.
+    gathered = [member.accesses[0].buffer for member in nest.members if member.node.op == prims.GATHER]
+    if gathered and any(member.result.buffer in gathered for member in nest.members):
+        return None
     return (cuda_loops if target_of(nest.device) == CUDA else cpu_loops).choose_loops(nest)
 
 

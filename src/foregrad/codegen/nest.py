@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from foregrad.ir import prims
 from foregrad.ir.graph import Node, Scalar, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import DType
@@ -39,6 +40,11 @@ class Member(NamedTuple):
     @property
     def accesses(self) -> list[Access]:
         return [operand for operand in self.operands if type(operand) is Access]
+
+    @property
+    def indices(self) -> Access | None:
+        """Those of a gather or a scatter."""
+        return self.accesses[self.node.op == prims.GATHER] if self.node.op in (prims.GATHER, prims.SCATTER) else None
 
 
 class Nest(NamedTuple):

@@ -21,16 +21,18 @@ CALL = "prim.call"  # (function, ...): a Python call, for its effect
 # (source, operands, numbers): a hand-written C kernel. It gets the operands' addresses, the outputs', and the numbers
 ROUTINE = "prim.routine"
 PHILOX = "prim.philox"  # (counter, stream, key): 32 random bits
-# These three are only for GPUs. Operands have the output's rank, and broadcast along every dimension but `dim`.
+# In these two, operands have the output's rank, and broadcast along every dimension but `dim`.
 GATHER = "prim.gather"  # (x, index, dim): x, with index in place of the position along dim
-SCATTER = "prim.scatter"  # (x, index, addends, dim): x, with each addend added where GATHER would read it, in any order
-DEVIATIONS = "prim.deviations"  # (x, dims): a reduction to the sum of squared differences from the mean, in one pass
+SCATTER = "prim.scatter"  # (x, index, addends, dim): x, with each addend added where GATHER would read it
+# (x, dims): a reduction to the sum of squared differences from the mean, in one pass. It is only for GPUs
+DEVIATIONS = "prim.deviations"
 FENCES = frozenset({MEASURE, ASSUME})  # no work moves across them
 
 ERRORS: dict[str, tuple[type[Exception], str]] = {
     "zero_division": (RuntimeError, "ZeroDivisionError"),
     "bad_target": (IndexError, "Target is out of bounds."),
     "bad_index": (IndexError, "An index is out of range."),
+    "bad_position": (RuntimeError, "An index is out of bounds."),
 }
 
 

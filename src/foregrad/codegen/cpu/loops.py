@@ -1,7 +1,7 @@
 """Chooses how a nest runs as a row kernel on the CPU, or finds that it cannot."""
 
 from foregrad.codegen.loops import Loops, vector_axis
-from foregrad.codegen.nest import Nest
+from foregrad.codegen.nest import Member, Nest
 from foregrad.ir import prims
 from foregrad.ir.graph import Value
 
@@ -16,6 +16,11 @@ def choose_loops(nest: Nest) -> Loops | None:
     if not nest.sizes:
         return Loops(0, None, False)
     vector = vector_axis(nest)
+    # All lanes must share an index, so that they move together.
+    if any(member.indices and member.indices.strides[vector] for member in nest.members):
+        if len(nest.members) > 1:
+            return None
+        vector = _run_of(nest.members[0])
     reductions = [member for member in nest.members if member.reduced]
     candidates = [member.reduced for member in reductions] + [nest.axes & ~member.reduced for member in reductions]
     options = [Loops(inner, vector, False) for inner in dict.fromkeys([*candidates, 1 << vector]) if inner]
@@ -25,14 +30,25 @@ def choose_loops(nest: Nest) -> Loops | None:
     return next((loops for loops in options if _works(nest, loops)), None)
 
 
+def _run_of(member: Member) -> int:
+    indexed = member.result if member.node.op == prims.SCATTER else member.accesses[0]
+    assert member.indices
+    return next(axis for axis, stride in enumerate(indexed.strides) if stride == 1 and not member.indices.strides[axis])
+
+
 def _works(nest: Nest, loops: Loops) -> bool:
     outer = nest.axes & ~loops.inner
     rows, row_length = nest.likely_size(outer), nest.likely_size(loops.inner)
     lanes_are_rows = loops.vector is not None and bool(outer >> loops.vector & 1)
     reduced_along: set[Value | None] = set()  # with everything that depends on them
     reduced_across: set[Value | None] = set()
+    scatters = [member for member in nest.members if member.node.op == prims.SCATTER]
     for member in nest.members:
         sources = [access.buffer for access in member.accesses]
+        # Its index says which thread takes a row, so it must be known before the row begins.
+        if member.node.op == prims.SCATTER and (index := member.indices):
+            if len(scatters) > 1 or member.span != nest.axes or index.axes & loops.inner or index.buffer in reduced_along:
+                return False
         if not reduced_across.isdisjoint(sources):
             if member.span & outer or member.reduced or (not outer and member.span):
                 return False

@@ -111,6 +111,11 @@ class _Function:
     def rows(self, stores: list[int]) -> list[str]:
         facts, across = self.facts, self.across
         along = [index for index, member in enumerate(facts.members) if facts.loops.along_row(member)]
+        first, last = (f"(i64){self.number(facts.tasks)} * {thread} / threads" for thread in ("thread", "(thread + 1)"))
+        for member in facts.members:
+            if member.node.op == prims.SCATTER:  # rows with one index go to one thread, which adds them in order
+                first, last = "0", self.number(facts.tasks)
+                self.row.append(f"if ((u32){self._index(member)} % threads != thread) continue;")
         for stage in range(max(facts.stage) + 1):
             self.current = _Pass()
             for index in stores if self.loads_first else ():
@@ -127,7 +132,6 @@ class _Function:
                 member = facts.members[index]
                 result = Reduction(member).finish(total, across_lanes=bool(member.reduced & facts.vector))
                 self.names[member.result] = self._declare(Level.ROW, member.result, result)
-        first, last = (f"(i64){self.number(facts.tasks)} * {thread} / threads" for thread in ("thread", "(thread + 1)"))
         header = f"for (i64 task = {first}, last = {last}; task < last; task++)"
         loop = block(header, [*self._task_indices(), *self._row_lines(tiled=facts.tiles != 1)])
         return [*["if (thread == 0) a->threads = threads;"] * bool(across), *self.opening, *loop, *self.closing]
@@ -213,16 +217,28 @@ class _Function:
     def _lane_stride(self, access: Access) -> str:
         return self.number(0 if self.facts.loops.vector is None else access.strides[self.facts.loops.vector])
 
-    def _load(self, access: Access) -> str:
+    def _index(self, member: Member) -> str:
+        assert member.indices
+        return f"(i64){self._value(member.indices)}{'.low' * (member.indices.dtype.itemsize == 8)}[0]"
+
+    def _displacement(self, member: Member) -> str:
+        """How far its index moves a gather or a scatter."""
+        step = member.operands[-1]
+        assert isinstance(step, Scalar)
+        return f" + {self._index(member)} * {self.number(step.value)}"  # type: ignore[arg-type]
+
+    def _load(self, access: Access, displacement: str = "") -> str:
         stride = self._lane_stride(access)
         if access.buffer is None:
             start = " + ".join([self.number(access.offset), *self._position(enumerate(access.strides))])
             return f"iota_{held(access.dtype)}({start}, {stride})"
         lanes = self.lanes if stride != "0" else "FG_LANES"
-        return f"load_{stored(access.dtype)}({self._address(access, 'const ')}, {stride}, {lanes})"
+        return f"load_{stored(access.dtype)}({self._address(access, 'const ')}{displacement}, {stride}, {lanes})"
 
     def _compute(self, index: int) -> str:
         member = self.facts.members[index]
+        if member.node.op == prims.GATHER:
+            return self._load(member.accesses[0], self._displacement(member))
         operands = [self._value(operand) for operand in member.operands]
         if member.node.op == prims.CHECK:
             failed = f"bitwise_not_bool({operands[1]})"
@@ -254,6 +270,11 @@ class _Function:
     def _store(self, index: int, looped: Axes) -> None:
         facts, member = self.facts, self.facts.members[index]
         result, span = member.result, member.span & ~member.reduced
+        if member.node.op == prims.SCATTER:
+            place = f"{self._address(result, '')}{self._displacement(member)}, {self._lane_stride(result)}, {self.lanes}"
+            suffix, addend = stored(result.dtype), self._value(member.operands[1])
+            self._emit(facts.level_of(span), f"store_{suffix}({place}, add_{suffix}(load_{suffix}({place}), {addend}));")
+            return
         value, level = self._value(result), max(facts.level_of(span), Level.ROW)
         stride, lanes = (self._lane_stride(result), self.lanes) if span & facts.vector else ("1", "1")
         statement = f"store_{stored(result.dtype)}({self._address(result, '')}, {stride}, {lanes}, {value});"

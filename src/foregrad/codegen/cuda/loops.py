@@ -20,10 +20,6 @@ STORE_WEIGHT = 1.5  # scattered loads meet again in the first-level cache, but s
 
 
 def choose_loops(nest: Nest) -> Loops | None:
-    # A gather reads memory. It lines up with what makes its source if that is expanded along the indexed axis.
-    gathered = [member.accesses[0].buffer for member in nest.members if member.node.op == prims.GATHER]
-    if gathered and any(member.result.buffer in gathered for member in nest.members):
-        return None
     if not nest.sizes:
         return Loops(0, None, False)
     vector = vector_axis(nest, STORE_WEIGHT)

@@ -1,4 +1,4 @@
-"""Gathers and scatters with one tensor of indices. Only the CUDA target has kernels for them."""
+"""Gathers and scatters with one tensor of indices. On the CPU, each index must stand for a contiguous run."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,36 +6,51 @@ from typing import Any
 from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Number, Term
 from foregrad.ir import prims
-from foregrad.ir.sizes import evaluate
+from foregrad.ir.sizes import Undecided, evaluate
 from foregrad.ir.types import BOOL, INT32, INT64, Shape, broadcast_shapes, dense_strides
 
 
-def _is_indexable(call: Call, shape: Shape, dim: int, index: Term) -> bool:
-    return call.builder.is_cuda and index.dtype in (INT32, INT64) and bool(shape) and shape[dim] != 1
+def _is_indexable(shape: Shape, dim: int, index: Term) -> bool:
+    return index.dtype in (INT32, INT64) and bool(shape) and shape[dim] != 1
 
 
 def _comparable(index: Term, size: int) -> Term:
     return index if isinstance(size, int) and size < 2**31 else index.to(INT64)
 
 
-def _checked(index: Term, size: int) -> Term:
-    index = _comparable(index, size)
-    return index.builder.check(index, (index >= 0) & (index < size), "bad_index")
+def _checked(index: Term, size: int, error: str) -> Term:
+    index, builder = _comparable(index, size), index.builder
+    is_valid = (index >= 0) & (index < size)
+    if builder.is_cuda:
+        return builder.check(index, is_valid, "bad_index")
+    return builder.check(builder.where(is_valid, index, 0), is_valid, error)  # the kernel goes on to its end
+
+
+def _require_runs(x: Term, index: Term, dim: int, shape: Shape) -> None:
+    """Single elements are left to ATen on the CPU, whose lanes would take turns."""
+    runs = (axis for axis, stride in enumerate(x.type.strides) if stride == 1 and axis != dim)
+    if not x.builder.is_cuda and not any(index.shape[axis] == 1 and shape[axis] != 1 for axis in runs):
+        raise Undecided("a kernel would gain nothing")
 
 
 def _wrapped(index: Term, size: int) -> Term:
     return index.builder.where(index < 0, _comparable(index, size) + size, index)
 
 
-def _gather(x: Term, index: Term, dim: int) -> Term:
+def _gather(x: Term, index: Term, dim: int, error: str) -> Term:
     shape = broadcast_shapes([(*x.shape[:dim], 1, *x.shape[dim + 1 :]), index.shape])
+    _require_runs(x, index, dim, shape)
     type = x.type._replace(shape=shape, strides=dense_strides(shape))
-    return x.builder.emit(prims.GATHER, (x.value, _checked(index, x.shape[dim]).value, dim), type)
+    return x.builder.emit(prims.GATHER, (x.value, _checked(index, x.shape[dim], error).value, dim), type)
 
 
-def _scatter(x: Term, index: Term, addends: Term, dim: int) -> Term:
-    x, index = x.widened(), _checked(index, x.shape[dim])
-    return x.builder.emit(prims.SCATTER, (x.value, index.value, addends.to(x.dtype).value, dim), x.type.densified())
+def _scatter(x: Term, index: Term, addends: Term, dim: int, error: str) -> Term:
+    if not x.builder.is_cuda and x.dtype != x.dtype.computed_in:
+        raise Undecided("ATen rounds after each addition")
+    x, index = x.widened(), _checked(index, x.shape[dim], error)
+    result = x.builder.emit(prims.SCATTER, (x.value, index.value, addends.to(x.dtype).value, dim), x.type.densified())
+    _require_runs(result, index, dim, addends.shape)
+    return result
 
 
 def _in_place_of(dim: int, x: Term, index: Term) -> tuple[Term, Term]:
@@ -71,10 +86,11 @@ def _results(call: Call, result: Term) -> Any:
 
 @decomposes("index_select")
 def index_select(call: Call, x: Term, dim: int, index: Term) -> Any:
-    if not _is_indexable(call, x.shape, dim, index):
+    if not _is_indexable(x.shape, dim, index):
         return NotImplemented
     dim %= len(x.shape)
-    return _gather(*_in_place_of(dim, x, index), dim)
+    is_special = dim == 1 and x.type.strides == dense_strides(x.shape)  # ATen raises another error there
+    return _gather(*_in_place_of(dim, x, index), dim, "bad_position" if is_special else "bad_index")
 
 
 @decomposes("embedding")
@@ -84,62 +100,65 @@ def embedding(call: Call, weight: Term, index: Term, *options: Any) -> Any:
 
 @decomposes("index.Tensor")
 def index(call: Call, x: Term, indices: Sequence[Term | None]) -> Any:
-    if not (only := _only_index(indices)) or not _is_indexable(call, x.shape, *only):
+    if not (only := _only_index(indices)) or not _is_indexable(x.shape, *only):
         return NotImplemented
     dim, index = only
-    return index_select(call, x, dim, _wrapped(index, x.shape[dim]))
+    return _gather(*_in_place_of(dim, x, _wrapped(index, x.shape[dim])), dim, "bad_index")
 
 
 @decomposes("gather")
 def gather(call: Call, x: Term, dim: int, index: Term, sparse_grad: bool) -> Any:
-    if not _is_indexable(call, x.shape, dim, index) or not _lies_within(index, x, dim % len(x.shape)):
+    if not _is_indexable(x.shape, dim, index) or not _lies_within(index, x, dim % len(x.shape)):
         return NotImplemented
     dim %= len(x.shape)
     shape = (*index.shape[:dim], x.shape[dim], *index.shape[dim + 1 :])
-    return _gather(x.view(shape, x.type.strides), _without_repeats(index), dim)
+    return _gather(x.view(shape, x.type.strides), _without_repeats(index), dim, "bad_position")
 
 
 @decomposes("scatter_add", "scatter_add_")
 def scatter_add(call: Call, x: Term, dim: int, index: Term, source: Term) -> Any:
-    if not _is_indexable(call, x.shape, dim, index) or x.dtype == BOOL:
+    if not _is_indexable(x.shape, dim, index) or x.dtype == BOOL:
         return NotImplemented
     dim %= len(x.shape)
     if not _lies_within(index, x, dim) or not _lies_within(index, source):
         return NotImplemented
-    return _results(call, _scatter(x, _without_repeats(index), source.view(index.shape, source.type.strides), dim))
+    addends = source.view(index.shape, source.type.strides)
+    return _results(call, _scatter(x, _without_repeats(index), addends, dim, "bad_position"))
 
 
-def _add_at(call: Call, x: Term, dim: int, index: Term, addends: Term) -> Term:
+def _add_at(x: Term, dim: int, index: Term, addends: Term, error: str = "bad_index") -> Term:
     x, index = _in_place_of(dim, x, index)
     shape = broadcast_shapes([(*x.shape[:dim], 1, *x.shape[dim + 1 :]), index.shape])
-    return _scatter(x, index, addends.expand(shape), dim)
+    return _scatter(x, index, addends.expand(shape), dim, error)
 
 
 @decomposes("index_add", "index_add_")
 def index_add(call: Call, x: Term, dim: int, index: Term, source: Term, alpha: Number) -> Any:
-    if not _is_indexable(call, x.shape, dim, index) or x.dtype == BOOL:
+    if not _is_indexable(x.shape, dim, index) or x.dtype == BOOL:
         return NotImplemented
     dim %= len(x.shape)
     if source.shape != (*x.shape[:dim], index.type.numel, *x.shape[dim + 1 :]):
         return NotImplemented
-    return _results(call, _add_at(call, x, dim, index, source * alpha))
+    return _results(call, _add_at(x, dim, index, source * alpha, "bad_position"))
 
 
 @decomposes("index_put", "index_put_", "_index_put_impl_")
 def index_put(call: Call, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool, *rest: Any) -> Any:
     only = _only_index(indices)
-    if not (accumulate and only and only[1].shape and _is_indexable(call, x.shape, *only)) or x.dtype == BOOL:
+    if not (accumulate and only and only[1].shape and _is_indexable(x.shape, *only)) or x.dtype == BOOL:
         return NotImplemented
     dim, index = only
     if len(values.shape) >= len(x.shape) + len(index.shape):
         return NotImplemented
-    return _results(call, _add_at(call, x, dim, _wrapped(index, x.shape[dim]), values))
+    return _results(call, _add_at(x, dim, _wrapped(index, x.shape[dim]), values))
 
 
 @decomposes("embedding_dense_backward")
 def embedding_backward(call: Call, grad: Term, index: Term, rows: int, padding: int, scale_by_frequency: bool) -> Any:
-    if scale_by_frequency or not (index.shape and _is_indexable(call, call.result.shape, 0, index)):
+    if scale_by_frequency or not (index.shape and _is_indexable(call.result.shape, 0, index)):
+        return NotImplemented
+    if not call.builder.is_cuda and grad.dtype != grad.dtype.computed_in:
         return NotImplemented
     if padding >= 0:
         grad = call.builder.where(index.reshape((*index.shape, 1)) != padding, grad, 0)
-    return _add_at(call, call.builder.full(call.result.shape, 0, grad.dtype.computed_in), 0, index, grad)
+    return _add_at(call.builder.full(call.result.shape, 0, grad.dtype.computed_in), 0, index, grad)

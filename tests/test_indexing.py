@@ -1,0 +1,84 @@
+"""Gathers and scatters of whole rows, fused on the CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_cases import check_against_eager, check_case, indices, numbers
+from oracle import compiled_graphs, steps, strict
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "name", ["embedding", "embedding and norm", "index_select", "gather from one row", "expanded scatter", "index_add"]
+)
+def test_rows_are_fused(name, dynamic):
+    check_case(name, "cpu", dynamic)
+
+
+def messages(x, sources, targets):
+    return torch.zeros_like(x).index_add(0, targets, (x[sources] - x[targets]).tanh())
+
+
+def tied(weight, ids):
+    return F.embedding(ids, weight).sin() @ weight.T
+
+
+def sorted_by_sum(x, y):
+    return x.index_add(0, (y.sum(1) > 0).long(), y)
+
+
+CASES = {
+    "messages": (messages, numbers(90, 40), indices(90, 3000, low=-90), indices(90, 3000)),
+    "tied weights": (tied, numbers(70, 48), indices(70, 300, dtype=torch.int32)),
+    "index from the same row": (sorted_by_sum, numbers(2, 33), numbers(2000, 33)),
+    "bag": (lambda w, i: F.embedding(i, w).sum(1), numbers(30, 2), indices(30, 50, 70)),
+    "transposed": (lambda x, i: x[:, i].cos(), numbers(30, 20, view=torch.t), indices(30, 50)),
+    "doubles": (lambda x, i: x[i].softmax(0), numbers(30, 21, dtype=torch.float64), indices(30, 50)),
+    "halves": (lambda x, i: x[i] * 2, numbers(30, 21, dtype=torch.bfloat16), indices(30, 50)),
+    "single elements": (lambda x, i: x.gather(1, i), numbers(30, 21), indices(21, 30, 5)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_against_eager(name):
+    function, *makers = CASES[name]
+    with compiled_graphs() as graphs:
+        check_against_eager(function, [make("cpu") for make in makers], strict(function))
+    assert graphs
+
+
+def test_sums_are_eagers_to_the_bit_on_any_number_of_threads():
+    x, index, addends = torch.randn(7, 100), torch.randint(7, (5000,)), torch.randn(5000, 100)
+    compiled, threads = strict(lambda x, index, addends: x.index_add(0, index, addends)), torch.get_num_threads()
+    try:
+        for count in (1, 2, 3):
+            torch.set_num_threads(count)
+            assert torch.equal(compiled(x, index, addends), x.index_add(0, index, addends))
+    finally:
+        torch.set_num_threads(threads)
+
+
+OUT_OF_RANGE = {
+    "embedding": lambda x, i: F.embedding(i, x),
+    "index": lambda x, i: x[i],
+    "index_select": lambda x, i: x.index_select(0, i),
+    "index_select of the second dimension": lambda x, i: x.view(2, 2, 8).index_select(1, i),
+    "gather": lambda x, i: x.gather(0, i[:, None].expand(-1, 8)),
+    "index_add": lambda x, i: x.index_add(0, i, x[:2]),
+    "scatter_add": lambda x, i: x.scatter_add(0, i[:, None].expand(-1, 8), x),
+    "index_put": lambda x, i: x.index_put((i,), x[:2], accumulate=True),
+}
+
+
+@pytest.mark.parametrize("name", OUT_OF_RANGE)
+def test_an_index_out_of_range_raises_what_eager_raises(name):
+    function, x = OUT_OF_RANGE[name], torch.randn(4, 8)
+    with compiled_graphs() as graphs:
+        compiled = strict(function)
+        compiled(x, torch.tensor([0, 1]))
+    assert set(steps(graphs[0])) == {"kernel"}
+    for bad in (4, -5, 2**32, -(2**62)):
+        with pytest.raises((IndexError, RuntimeError)) as expected:
+            function(x, torch.tensor([1, bad]))
+        with pytest.raises(expected.type):
+            compiled(x, torch.tensor([1, bad]))
