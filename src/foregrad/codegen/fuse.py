@@ -45,6 +45,12 @@ class Schedule:
     def root(self, value: Value) -> Value:
         return self.views[value][0] if value in self.views else value
 
+    def buffers(self, step: Kernel | Node) -> list[Value]:
+        """Those that it reads or writes."""
+        if isinstance(step, Kernel):
+            return [*step.nest.reads, *step.stored]
+        return [*map(self.root, step.inputs), *step.results]
+
 
 @dataclass(eq=False)
 class _Group:

@@ -14,7 +14,7 @@ class Lifetimes:
         """`updates` gives the input that an output is the new contents of, by that output's position."""
         self.schedule, graph = schedule, schedule.graph
         self.last_use = {
-            buffer: position for position, step in enumerate(schedule.steps) for buffer in self._buffers(step)
+            buffer: position for position, step in enumerate(schedule.steps) for buffer in schedule.buffers(step)
         }
         self.last_use |= dict.fromkeys(map(schedule.root, graph.outputs), len(schedule.steps))
         self.in_place = self._in_place(updates) if updates else {}
@@ -26,11 +26,6 @@ class Lifetimes:
         for node in graph.nodes:
             if node.op == prims.CALL or not node.op.startswith(("aten.", "prim.")):  # it may keep what it sees
                 self.borrowed.update(map(schedule.root, node.inputs), node.results)
-
-    def _buffers(self, step: Kernel | Node) -> list[Value]:
-        if isinstance(step, Kernel):
-            return [*step.nest.reads, *step.stored]
-        return [*map(self.schedule.root, step.inputs), *step.results]
 
     def _in_place(self, updates: Mapping[int, Value]) -> dict[Value, Value]:
         """The input for each buffer that its kernel may store straight into that input."""

@@ -56,7 +56,7 @@ class _Repeater:
                 self._try_without(member, kernel.nest, stored)
         if stored != kernel.stored:
             pruned = (
-                _kernel(Nest(kernel.nest.sizes, tuple(_cone(kernel.nest, stored, set()))), stored) if stored else None
+                kernel_of(Nest(kernel.nest.sizes, tuple(_cone(kernel.nest, stored, set()))), stored) if stored else None
             )
             self._install(position, pruned or replace(kernel, stored=frozenset(stored)))
 
@@ -102,7 +102,7 @@ class _Repeater:
         if any(results.get(access.buffer, access) != access for own in nest.members for access in own.accesses):
             return None
         members = sorted(nest.members, key=lambda member: self.order[member.node.output])
-        return _kernel(Nest(nest.sizes, tuple(members)), set(reader.stored))
+        return kernel_of(Nest(nest.sizes, tuple(members)), set(reader.stored))
 
     def _install(self, position: int, kernel: Kernel) -> None:
         for buffer in self.kernels[position].nest.reads:
@@ -122,7 +122,7 @@ def _cone(nest: Nest, wanted: set[Value], given: set[Value]) -> list[Member]:
     return members[::-1]
 
 
-def _kernel(nest: Nest, stored: set[Value]) -> Kernel | None:
+def kernel_of(nest: Nest, stored: set[Value]) -> Kernel | None:
     """Without the axes that no member has."""
     spans = [any(member.span >> axis & 1 for member in nest.members) for axis in range(len(nest.sizes))]
     nest = coalesce(Nest(tuple(size if has else 1 for size, has in zip(nest.sizes, spans, strict=True)), nest.members))

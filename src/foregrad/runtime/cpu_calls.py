@@ -1,9 +1,14 @@
 """The part of a step's writer that calls C kernels."""
 
-from collections.abc import Collection, Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
 
 from foregrad.codegen.arena import lay_out, plan_arena
+from foregrad.codegen.cpu.chains import Chain, scratch_of
+from foregrad.codegen.cpu.chunks import Chunk, Shift
 from foregrad.codegen.cpu.render import render
 from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.labels import name_of
@@ -15,6 +20,26 @@ from foregrad.runtime.sequence import Argument, Calls, Draft
 
 # A sequence's results are allocated before it, and what it has read is freed after it. So it ends past this many bytes.
 MAX_HELD_BYTES = 1 << 23
+_SCRATCH_SLOT, _FIRST_BUFFER_SLOT = 2, 3  # in the table of a chain
+
+
+class _Call(NamedTuple):
+    label: str
+    source: str
+    pointers: Sequence[tuple[Value, Any] | None]  # each one's buffer and offset in bytes
+    numbers: Sequence[Any]
+
+
+def _call_of(step: Kernel | Node, views: Mapping[Value, tuple[Value, int]], in_place: Mapping[Value, Value]) -> _Call:
+    if isinstance(step, Kernel):
+        return _Call(name_of(step), *render(step, host_target().vector_bytes, in_place))
+
+    def pointer(value: Value) -> tuple[Value, Any]:
+        root, offset = views.get(value, (value, 0))
+        return root, offset * value.type.dtype.itemsize
+
+    source, operands, numbers = step.args
+    return _Call(name_of(step), source, [value and pointer(value) for value in (*operands, *step.outputs)], numbers)
 
 
 class CpuCalls:
@@ -39,17 +64,39 @@ class CpuCalls:
         self.writer.lines += ["blocks.give_back(block)"] * bool(self.arena.events)
 
     def kernel(self, kernel: Kernel) -> None:
-        source, pointers, numbers = render(kernel, host_target().vector_bytes, self.writer.lifetimes.in_place)
-        self._call(kernel, source, [self._address(*pointer, kernel.stored) for pointer in pointers], numbers)
+        call = _call_of(kernel, {}, self.writer.lifetimes.in_place)
+        self._add(call, self.draft, lambda buffer, offset: self._address(buffer, offset, kernel.stored))
 
     def routine(self, node: Node) -> None:
-        source, operands, numbers = node.args
-        addresses = [(0, 0)] * (len(operands) + len(node.outputs))
-        for position, value in enumerate((*operands, *node.outputs)):
-            if value:
-                root, offset = self.writer.schedule.views.get(value, (value, 0))
-                addresses[position] = self._address(root, offset * value.type.dtype.itemsize, node.outputs)
-        self._call(node, source, addresses, numbers)
+        if chain := node.kwargs.get("chain"):
+            self._chain(node, chain)
+            return
+        call = _call_of(node, self.writer.schedule.views, {})
+        self._add(call, self.draft, lambda buffer, offset: self._address(buffer, offset, node.outputs))
+
+    def _chain(self, node: Node, chain: Chain) -> None:
+        body, scratch, slots = Draft(), scratch_of(chain), dict[tuple[Value, Shift], int]()
+
+        def address(chunk: Chunk, buffer: Value, offset: int) -> Argument:
+            own = chunk.shifts[buffer]
+            slot = 0 if buffer in chain.locals else slots.setdefault((buffer, own), _FIRST_BUFFER_SLOT + len(slots))
+            return (_SCRATCH_SLOT, scratch.parts[buffer] + offset) if buffer in scratch.parts else (slot, offset)
+
+        for chunk in chain.chunks:
+            self._add(_call_of(chunk.step, chunk.views, {}), body, functools.partial(address, chunk))
+        self.sequences[name := f"chain{len(self.sequences)}"] = Calls("", body.calls)
+        sharers = 1 if chain.takes_turns else f"min(threads, {chain.count})"
+        self.writer.lines.append(f"scratch = empty_large(({sharers} * {scratch.size},), (1,), {self.writer.bind(torch.uint8)})")
+        draft = self.draft
+        arguments = [draft.argument(f"{name}.table"), (0, chain.count), (0, int(chain.takes_turns))]
+        arguments += [draft.argument("scratch.data_ptr()"), (0, scratch.size), (0, len(slots))]
+        for buffer, shift in slots:
+            floats = buffer.type.extent if buffer in scratch.sums else 0
+            numbers = *shift, floats, scratch.sums.get(buffer, 0), scratch.parts.get(buffer, -1)
+            arguments += [self._address(buffer, 0, node.outputs), *map(draft.number, numbers)]
+        draft.calls.append((self._name(name_of(node), node.args[0]), arguments))
+        self.finish()
+        self.writer.lines.append("del scratch")
 
     def free(self, buffers: Iterable[Value]) -> None:
         tensors = [buffer for buffer in buffers if buffer not in self.arena.buffers]
@@ -68,11 +115,15 @@ class CpuCalls:
             lines.append(f"del {', '.join(self.writer.names[buffer] for buffer in self.freed)}")
         self.draft, self.freed, self.held = Draft(), [], 0
 
-    def _call(self, step: Kernel | Node, source: str, addresses: list[Argument], numbers: Iterable[Any]) -> None:
+    def _name(self, label: str, source: str) -> str:
         if source not in self.kernels:
-            self.kernels[source] = f"{name_of(step)}_{len(self.kernels)}"
+            self.kernels[source] = f"{label}_{len(self.kernels)}"
             build(source)  # in the background, while the others are written
-        self.draft.calls.append((self.kernels[source], [*addresses, *map(self.draft.number, numbers)]))
+        return self.kernels[source]
+
+    def _add(self, call: _Call, draft: Draft, address: Callable[[Value, Any], Argument]) -> None:
+        addresses = [address(*pointer) if pointer else (0, 0) for pointer in call.pointers]
+        draft.calls.append((self._name(call.label, call.source), [*addresses, *map(draft.number, call.numbers)]))
 
     def _address(self, buffer: Value, offset: Any, written: Collection[Value | None]) -> Argument:
         if (number := self.arena.buffers.get(buffer)) is not None:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.codegen.cpu.chains import with_chains
 from foregrad.codegen.cpu.routines import with_routines
 from foregrad.codegen.fuse import Kernel, Schedule, fuse, unfused
 from foregrad.codegen.labels import name_of, origin_of
@@ -33,7 +34,8 @@ def fused_step(graph: Graph, updates: Mapping[int, Value], hidden: int = 0, is_t
     graph = simplify(graph, hidden)
     if (joined := join_summed_products(graph)) is not graph:
         graph = simplify(joined, hidden)
-    return _Writer(with_routines(repeat_cheap_work(fuse(graph))), updates).step(is_timed)
+    schedule = repeat_cheap_work(fuse(graph))
+    return _Writer(with_routines(schedule if is_timed else with_chains(schedule)), updates).step(is_timed)
 
 
 def aten_step(graph: Graph) -> Step:

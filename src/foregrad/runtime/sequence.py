@@ -64,4 +64,5 @@ def linked(sequence: Calls, libraries: Mapping[str, ctypes.CDLL]) -> Callable[..
                     return error
         return 0
 
+    call.table = ctypes.cast(table, ctypes.c_void_p).value  # type: ignore[attr-defined, arg-type]
     return call

@@ -1,7 +1,7 @@
 // Calls kernels one after another, so that Python makes one call for all of them. runtime/sequence.py writes the table.
 #pragma once
 
-#define FG_MAX_ARGUMENTS 1024
+#define FG_MAX_ARGUMENTS 4096
 
 typedef union {
     i64 number;
