@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from foregrad.codegen.fuse import Kernel
@@ -21,10 +22,10 @@ class Arena(NamedTuple):
     events: tuple[int, ...]  # a birth is the position of a length, and a death is the complement of a buffer's number
 
 
-def plan_arena(lifetimes: Lifetimes) -> Arena:
+def plan_arena(lifetimes: Lifetimes, excluded: Iterable[Value] = ()) -> Arena:
     schedule = lifetimes.schedule
     made: dict[int, list[Value]] = {}
-    tensors = set(map(schedule.root, schedule.graph.outputs))
+    tensors = {*excluded, *map(schedule.root, schedule.graph.outputs)}
     for position, step in enumerate(schedule.steps):
         if isinstance(step, Kernel):
             made[position] = [member.node.output for member in step.nest.members if member.node.output in step.stored]

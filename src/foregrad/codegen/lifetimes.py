@@ -44,7 +44,8 @@ class Lifetimes:
             is_alike = not offset and buffer.type.holds_alike(target.type)
             if is_alike and roots[buffer] == 1 and len(makers[buffer]) == 1:
                 position, nest = makers[buffer][0]
-                if self.last_use.get(target, 0) <= position and _reads_only_where_it_writes(nest, target, buffer):
+                is_free = self.last_use.get(target, 0) <= position and not any(own.reduced for own in nest.members)
+                if is_free and reads_only_where_it_writes(nest, target, buffer):
                     found[buffer] = target
         return found
 
@@ -55,9 +56,9 @@ class Lifetimes:
         return is_read_once and self.last_use[root] == position and root not in self.borrowed
 
 
-def _reads_only_where_it_writes(nest: Nest, source: Value, result: Value) -> bool:
+def reads_only_where_it_writes(nest: Nest, source: Value, result: Value) -> bool:
     writer = next(member for member in nest.members if member.result.buffer is result)
     same_place = writer.result._replace(buffer=source)
     reads = (access for member in nest.members for access in member.accesses if access.buffer is source)
-    is_one_pass = writer.span == nest.axes and not any(member.reduced for member in nest.members)
-    return is_one_pass and nest.size(nest.axes) == result.type.numel and all(access == same_place for access in reads)
+    is_whole = writer.span == nest.axes and nest.size(nest.axes) == result.type.numel
+    return is_whole and all(access == same_place for access in reads)

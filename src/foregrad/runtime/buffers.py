@@ -44,6 +44,13 @@ class BufferWriter(SourceWriter):
             target, type = self.lifetimes.in_place.get(buffer), self.reshaped.get(buffer, buffer).type
             self.lines.append(f"{self.names[buffer]} = {self.names[target] if target else self.allocation(type)}")
 
+    def take_over(self, buffer: Value, operand: Value, may_be_shared: bool) -> None:
+        self.allocated.add(buffer)
+        name, type = self.names[buffer], self.reshaped.get(buffer, buffer).type
+        self.lines.append(f"{name} = {self.view(operand, type, 0)}")
+        if may_be_shared:
+            self.lines += [f"{self.names[operand]} = None", f"{name} = unshared({name})"]
+
     def allocation(self, type: TensorType) -> str:
         if not (target := target_of(type.device)):
             return f"allocate({self.bind(type)})"

@@ -10,8 +10,10 @@ from foregrad.codegen.arena import lay_out, plan_arena
 from foregrad.codegen.cpu.chains import Chain, scratch_of
 from foregrad.codegen.cpu.chunks import Chunk, Shift
 from foregrad.codegen.cpu.render import render
+from foregrad.codegen.cpu.reuse import reused_operands
 from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.labels import name_of
+from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate, is_symbolic
 from foregrad.native.compiler import build, host_target
@@ -43,8 +45,11 @@ def _call_of(step: Kernel | Node, views: Mapping[Value, tuple[Value, int]], in_p
 
 
 class CpuCalls:
-    def __init__(self, writer: BufferWriter) -> None:
-        self.writer, self.arena = writer, plan_arena(writer.lifetimes)
+    def __init__(self, writer: BufferWriter, private: Collection[Value]) -> None:
+        self.writer, self.arena, self.private = writer, plan_arena(writer.lifetimes), private
+        self.reused = reused_operands(writer.lifetimes, private, self.arena.buffers)
+        if self.reused:
+            self.arena = plan_arena(writer.lifetimes, [*self.reused, *self.reused.values()])
         self.offsets: list[int] = []  # in the arena, unless they depend on the call
         self.kernels: dict[str, str] = {}  # the name for each source
         self.sequences: dict[str, Calls] = {}
@@ -64,7 +69,15 @@ class CpuCalls:
         self.writer.lines += ["blocks.give_back(block)"] * bool(self.arena.events)
 
     def kernel(self, kernel: Kernel) -> None:
-        call = _call_of(kernel, {}, self.writer.lifetimes.in_place)
+        writer, (first, *others) = self.writer, kernel.nest.members
+        reused = {own: self.reused[own] for own in kernel.stored if own in self.reused and own not in writer.allocated}
+        if any(operand in self.private for operand in reused.values()):
+            self.finish()  # it may have to be copied, and its name goes
+        for result, operand in reused.items():
+            writer.take_over(result, operand, operand in self.private)
+        if reused and not others and first.node.op == prims.COPY:
+            return
+        call = _call_of(kernel, {}, writer.lifetimes.in_place | reused)
         self._add(call, self.draft, lambda buffer, offset: self._address(buffer, offset, kernel.stored))
 
     def routine(self, node: Node) -> None:
@@ -86,7 +99,9 @@ class CpuCalls:
             self._add(_call_of(chunk.step, chunk.views, {}), body, functools.partial(address, chunk))
         self.sequences[name := f"chain{len(self.sequences)}"] = Calls("", body.calls)
         sharers = 1 if chain.takes_turns else f"min(threads, {chain.count})"
-        self.writer.lines.append(f"scratch = empty_large(({sharers} * {scratch.size},), (1,), {self.writer.bind(torch.uint8)})")
+        self.writer.lines.append(
+            f"scratch = empty_large(({sharers} * {scratch.size},), (1,), {self.writer.bind(torch.uint8)})"
+        )
         draft = self.draft
         arguments = [draft.argument(f"{name}.table"), (0, chain.count), (0, int(chain.takes_turns))]
         arguments += [draft.argument("scratch.data_ptr()"), (0, scratch.size), (0, len(slots))]

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from foregrad.codegen.cpu.routines import with_routines
 from foregrad.codegen.fuse import Kernel, Schedule, fuse, unfused
 from foregrad.codegen.labels import name_of, origin_of
 from foregrad.codegen.repeat import repeat_cheap_work
+from foregrad.codegen.scatters import scatter_onto_addends
 from foregrad.codegen.simplify import simplify
 from foregrad.codegen.summed_products import join_summed_products
 from foregrad.codegen.targets import CUDA, target_of
@@ -28,14 +29,16 @@ from foregrad.tensor_types import to_torch_dtype
 log = logging.getLogger(__name__)
 
 
-def fused_step(graph: Graph, updates: Mapping[int, Value], hidden: int = 0, is_timed: bool = False) -> Step:
+def fused_step(
+    graph: Graph, updates: Mapping[int, Value], hidden: int = 0, is_timed: bool = False, private: Collection[Value] = ()
+) -> Step:
     """`graph` must be decomposed. An output whose position is in `updates` may be stored straight into that input.
-    The last `hidden` outputs are only for the backward."""
-    graph = simplify(graph, hidden)
+    The last `hidden` outputs are only for the backward. As a rule, nobody else holds the `private` inputs."""
+    graph = scatter_onto_addends(simplify(graph, hidden))
     if (joined := join_summed_products(graph)) is not graph:
         graph = simplify(joined, hidden)
     schedule = repeat_cheap_work(fuse(graph))
-    return _Writer(with_routines(schedule if is_timed else with_chains(schedule)), updates).step(is_timed)
+    return _Writer(with_routines(schedule if is_timed else with_chains(schedule)), updates, private).step(is_timed)
 
 
 def aten_step(graph: Graph) -> Step:
@@ -52,9 +55,9 @@ def _by_name(names: Mapping[Any, str]) -> dict[str, Any]:
 
 
 class _Writer(BufferWriter):
-    def __init__(self, schedule: Schedule, updates: Mapping[int, Value]) -> None:
+    def __init__(self, schedule: Schedule, updates: Mapping[int, Value], private: Collection[Value] = ()) -> None:
         super().__init__(schedule, updates)
-        self.cpu, self.gpu = CpuCalls(self), GpuCalls(self)
+        self.cpu, self.gpu = CpuCalls(self, private), GpuCalls(self)
         self.operators: dict[tuple[str, bool], str] = {}  # the name of each, by what `Step` says of it
         self.unchecked: list[Value] = []  # ATen results whose types may name symbols that are yet to be measured
         graph = schedule.graph

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.ir.types import Shape
+from foregrad.runtime.support import duplicate
+from foregrad.torch_private.streams import storage_handle, storage_use_count
 
 LARGE_BYTES = 1 << 22
 _madvise = ctypes.CDLL(None).madvise
@@ -23,6 +25,19 @@ def empty_large(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
         start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
         _madvise(start, length, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def _holders(tensor: Tensor) -> tuple[int, int, bool]:
+    storage = tensor.untyped_storage()
+    is_own = storage.resizable() and not storage.is_shared() and storage.nbytes() == tensor.nbytes
+    return storage_use_count(storage_handle(storage)), sys.getrefcount(storage), is_own
+
+
+def unshared(tensor: Tensor) -> Tensor:
+    """A saved tensor to write to. It is a copy if a retained graph or a hook can still see that memory."""
+    return (
+        tensor if _holders(tensor) == _holders(torch_private.empty_cpu((1,), (1,), torch.uint8)) else duplicate(tensor)
+    )
 
 
 class Blocks:

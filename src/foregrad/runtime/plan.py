@@ -156,9 +156,15 @@ class FusedPlan(Plan):
         graph, saved = with_replay(self.partition(region), lowered, seeds)
         return finished(backward, self._compiled(prefer_channels_last(graph), {}, key, {"saved": saved}), saved)
 
+    def _private(self, graph: Graph) -> set[Value]:
+        """The inputs of a backward that the forward made only to save them."""
+        whole = self._lowered[2]
+        hidden = set(whole.forward.outputs[len(self.trace.forward.outputs) :]) if graph is not whole.forward else ()
+        return {value for value in graph.inputs if whole.saved.get(value) in hidden}
+
     def _compiled(self, graph: Graph, updates: Mapping[int, Value], key: str | None, details: Entry) -> Executable:
         try:
-            step = fused_step(graph, updates, len(details.get("extra", ())), self.is_timed)
+            step = fused_step(graph, updates, len(details.get("extra", ())), self.is_timed, self._private(graph))
             function = self.link(step)
         except Unsupported as error:
             self._tolerate(error)

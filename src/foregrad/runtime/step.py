@@ -48,6 +48,7 @@ _SCOPE = {
     "primitive": reference.primitive,
     "reinterpret": reinterpret,
     "scalar": reference.scalar,
+    "unshared": memory.unshared,
     "view": torch_private.reinterpret,
 }
 

@@ -59,7 +59,9 @@ def scratch_of(chain: Chain) -> Scratch:
             place(buffer, False, buffer.type.nbytes // chain.count)
         events += [~numbers[buffer, False] for buffer in own if last_use[buffer] is chunk]
     offsets, size = lay_out(tuple(lengths), tuple(events))
-    parts, sums = ({own: offsets[n] for (own, is_sum), n in numbers.items() if is_sum == kind} for kind in (False, True))
+    parts, sums = (
+        {own: offsets[n] for (own, is_sum), n in numbers.items() if is_sum == kind} for kind in (False, True)
+    )
     return Scratch(parts, sums, size)
 
 

@@ -118,15 +118,17 @@ class _Function:
                 self.row.append(f"if ((u32){self._index(member)} % threads != thread) continue;")
         for stage in range(max(facts.stage) + 1):
             self.current = _Pass()
-            for index in stores if self.loads_first else ():
-                self._value(facts.members[index].result)
-            for index in stores:
-                if facts.stage[index] == stage:
-                    self._store(index, facts.nest.axes)
+            # A store may go over an operand, so stores come last.
+            own = [index for index in stores if facts.stage[index] == stage]
+            for index in own:
+                if self.loads_first and facts.members[index].node.op != prims.SCATTER:
+                    self._value(facts.members[index].result)
             for index in across:
                 if facts.stage[index] == stage:
                     self._accumulate_across(index)
             totals = [(index, self._accumulate_along(index)) for index in along if facts.stage[index] == stage + 1]
+            for index in sorted(own, key=lambda index: facts.members[index].node.op != prims.SCATTER):
+                self._store(index, facts.nest.axes)
             self.row.append(self.current)
             for index, total in totals:
                 member = facts.members[index]
@@ -271,9 +273,13 @@ class _Function:
         facts, member = self.facts, self.facts.members[index]
         result, span = member.result, member.span & ~member.reduced
         if member.node.op == prims.SCATTER:
-            place = f"{self._address(result, '')}{self._displacement(member)}, {self._lane_stride(result)}, {self.lanes}"
+            place = (
+                f"{self._address(result, '')}{self._displacement(member)}, {self._lane_stride(result)}, {self.lanes}"
+            )
             suffix, addend = stored(result.dtype), self._value(member.operands[1])
-            self._emit(facts.level_of(span), f"store_{suffix}({place}, add_{suffix}(load_{suffix}({place}), {addend}));")
+            self._emit(
+                facts.level_of(span), f"store_{suffix}({place}, add_{suffix}(load_{suffix}({place}), {addend}));"
+            )
             return
         value, level = self._value(result), max(facts.level_of(span), Level.ROW)
         stride, lanes = (self._lane_stride(result), self.lanes) if span & facts.vector else ("1", "1")

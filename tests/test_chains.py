@@ -1,0 +1,113 @@
+"""Products and kernels that run chunk by chunk."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_cases import check_against_eager
+from oracle import compiled_graphs, leaf, strict
+
+from foregrad.codegen.cpu import chains
+from foregrad.native.compiler import AVX2, AVX512, host_target
+
+pytestmark = pytest.mark.skipif(host_target() not in (AVX2, AVX512), reason="products stay with ATen")
+
+
+@pytest.fixture
+def formed():
+    with compiled_graphs(), mock.patch.object(chains, "Chain", wraps=chains.Chain) as spy:
+        yield spy.call_args_list
+
+
+@pytest.fixture
+def tiny_chunks(monkeypatch):
+    for name, value in {"CHUNK_BYTES": 256, "MIN_ROWS": 2, "MIN_CHUNKS": 4, "MAX_WEIGHT_BYTES": 1600}.items():
+        monkeypatch.setattr(chains, name, value)
+
+
+def layers(x, first, second, bias):
+    return (F.layer_norm(F.linear(x, first, bias).tanh(), (64,), bias) @ second).square().mean()
+
+
+def test_a_deep_batch_through_small_layers(formed):
+    check_against_eager(layers, [leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64)], strict(layers))
+    assert len(formed) == 2 and all(len(call.args[0]) >= 3 and call.args[3] for call in formed)
+
+
+def test_sums_are_repeatable_on_any_number_of_threads(formed):
+    inputs, compiled, threads = (
+        [leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64)],
+        strict(layers),
+        torch.get_num_threads(),
+    )
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            first, second = (torch.autograd.grad(compiled(*inputs), inputs) for _ in range(2))
+            assert all(map(torch.equal, first, second))
+            check_against_eager(layers, inputs, compiled)
+    finally:
+        torch.set_num_threads(threads)
+    assert formed
+
+
+def head(x, weight, labels):
+    labels = F.pad(labels, (0, 1), value=-100)[:, 1:]
+    return F.cross_entropy(F.linear(x, weight).flatten(0, 1), labels.flatten())
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_logits_that_nobody_reads_are_never_whole(formed, monkeypatch, recomputes):
+    for name, value in {"HUGE_CHUNK_BYTES": 1 << 15, "MIN_HUGE_ROWS": 8, "MAX_WEIGHT_BYTES": 1 << 12}.items():
+        monkeypatch.setattr(chains, name, value)
+    inputs = [leaf(2, 32, 16), leaf(1001, 16), torch.randint(1001, (2, 32))]
+
+    def function(*inputs):
+        return torch.utils.checkpoint.checkpoint(head, *inputs, use_reentrant=False)
+
+    check_against_eager(function, inputs if recomputes else [own.detach() for own in inputs], strict(function))
+    assert len(formed) == 1 + recomputes
+    for call in formed:
+        chunks, _, _, in_chunks = call.args
+        assert {own for chunk in chunks for own in chunk.written if own.type.numel == 64 * 1001} <= in_chunks
+
+
+def test_an_error_in_one_chunk_is_raised(formed):
+    x, weight, labels = torch.randn(4096, 32), torch.randn(32, 64), torch.zeros(4096, dtype=torch.int64)
+    labels[4000] = 64
+    with pytest.raises(IndexError):
+        strict(lambda x, weight, labels: F.cross_entropy(x @ weight, labels))(x, weight, labels)
+    assert formed
+
+
+STEPS = [
+    *["x @ w", "F.linear(x, w, b)", "torch.addmm(y, x, w)"] * 3,
+    *("x.tanh() * y", "x.softmax(1)", "x.softmax(0)", "x - x.mean(0)", "x * y.mean()", "x + y.sum(0).sin()"),
+    *("x * b + x.amax(0)", "x.flip(0)", "x[order] + y", "y.index_add(0, order, x)", "x + y[:1]", "x.triu(-9)"),
+    *("torch.cat([x[:, 8:], y[:, :8]], 1)", "torch.cat([x[24:], y[:24]])", "x.T.contiguous().T", "x @ (y.T @ x / 48)"),
+    *("(x.view(2, 24, 20) * y[:24]).view(48, 20)", "x.view(20, 48).softmax(1).view(48, 20)", "F.dropout(x, 0.3)"),
+    *("x * (x @ w[:, :1])", "x @ w.cos()", "F.layer_norm(x, (20,), b, b)", "x.clone().mul_(y)"),
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(formed, tiny_chunks, seed):
+    draw = random.Random(seed)
+    lines = [f"x, y = ({draw.choice(STEPS)}).contiguous(), {draw.choice('xy')}" for _ in range(6)]
+    source = "\n    ".join(
+        ["def f(x, y, w, b, order):", "x, y0 = (x @ w).sin(), y", *lines, "return x + y + y0, w.sum() * b"]
+    )
+    exec(source, scope := {"torch": torch, "F": F})
+
+    def seeded(function):
+        def call(*inputs):
+            torch.manual_seed(0)
+            return function(*inputs)
+
+        return call
+
+    inputs = [leaf(48, 20), leaf(48, 20), (torch.randn(20, 20) / 4).requires_grad_(), leaf(20), torch.randperm(48)]
+    check_against_eager(seeded(scope["f"]), inputs, seeded(strict(scope["f"])))
+    assert formed, source

@@ -1,0 +1,83 @@
+"""Kernels that store a result over an operand which nothing reads later."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_cases import CASES, check_against_eager, check_case
+from oracle import compiled_graphs, leaf, strict
+from programs import pointwise_and_reductions
+from test_properties import EXAMPLES, check_numbers, for_all
+
+from foregrad.codegen.cpu import reuse
+from foregrad.runtime import memory
+from foregrad.runtime.buffers import BufferWriter
+
+
+@pytest.fixture(autouse=True)
+def taken(monkeypatch):
+    """The size of each buffer that is taken over, however small."""
+    sizes, take_over = [], BufferWriter.take_over
+
+    def spy(self, buffer, *rest):
+        sizes.append(buffer.type.numel)
+        take_over(self, buffer, *rest)
+
+    monkeypatch.setattr(reuse, "MIN_BYTES", 0)
+    monkeypatch.setattr(BufferWriter, "take_over", spy)
+    with compiled_graphs():
+        yield sizes
+
+
+def head(x, weight, labels):
+    return F.cross_entropy(x @ weight, labels)
+
+
+def head_inputs():
+    return [leaf(40, 16), leaf(16, 101), torch.randint(101, (40,))]
+
+
+def test_the_gradient_of_logits_takes_their_place(taken, monkeypatch):
+    monkeypatch.setattr(memory, "duplicate", None)
+    check_against_eager(head, head_inputs(), strict(head))
+    assert 40 * 101 in taken
+
+
+HOOKS = {
+    "none": None,
+    "the tensor": (lambda x: x.detach(), lambda x: x),
+    "numpy": (lambda x: np.array(x.detach()), torch.from_numpy),
+    "the storage": (
+        lambda x: (x.untyped_storage(), x.dtype, x.storage_offset(), x.shape, x.stride()),
+        lambda kept: torch.empty(0, dtype=kept[1]).set_(kept[0], *kept[2:]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_a_retained_graph_keeps_what_it_saved(taken, name):
+    inputs = head_inputs()
+    with torch.autograd.graph.saved_tensors_hooks(*HOOKS[name]) if HOOKS[name] else torch.enable_grad():
+        loss = strict(head)(*inputs)
+    want = torch.autograd.grad(head(*inputs), inputs[:2])
+    for _ in range(3):
+        torch.testing.assert_close(torch.autograd.grad(loss, inputs[:2], retain_graph=True), want)
+    assert taken
+
+
+def test_a_tied_embedding_adds_to_the_other_gradient(taken):
+    def tied(weight, ids):
+        return F.embedding(ids, weight).sin() @ weight.T
+
+    check_against_eager(tied, [leaf(70, 48), torch.randint(70, (30,))], strict(tied))
+    assert 70 * 48 in taken
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "norm" in name and "batch" not in name][:4])
+def test_norms(name):
+    check_case(name, "cpu", dynamic=False)
+
+
+def test_generated_programs(taken):
+    for_all(pointwise_and_reductions(), 0, check_numbers, EXAMPLES // 2)
+    assert taken
