@@ -11,6 +11,7 @@ from oracle import compiled_graphs, leaf, strict
 from test_products import kernels_of, threads
 
 import foregrad
+from foregrad import torch_private
 
 CHANNELS = [16, 17, 40, 64, 70, 133]
 SIDES = [6, 7, 10, 13]
@@ -80,6 +81,21 @@ def test_the_filter_gradient_with_a_stride(seed):
 def test_one_by_one_filters_are_products(bias):
     operands = [leaf(3, 40, 9, 11), leaf(70, 40, 1, 1), leaf(70)][: 2 + bias]
     assert convolutions_in(kernels_of(padded(0), *operands)).count("foregrad_product") == 2
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 1)])
+def test_emulated_bfloat16_is_computed_in_float32(size, stride, monkeypatch):
+    def run(function, dtype):
+        own = [operand.detach().to(dtype).requires_grad_() for operand in operands]
+        result = function(*own)
+        return [value.bfloat16() for value in (result, *torch.autograd.grad(result, own, result.detach().sign()))]
+
+    monkeypatch.setattr(torch_private, "multiplies_bfloat16", lambda: False)
+    image, *rest = (torch.randint(-5, 6, shape) for shape in ((3, 32, 9, 11), (20, 32, size, size), (20,)))
+    operands, function = [channels_last(image), *rest], padded(size // 2, stride=stride)
+    foregrad.kernel_times()
+    assert all(map(torch.equal, run(strict(function, profile=True), torch.bfloat16), run(function, torch.float64)))
+    assert any("recast" in row.kernel for row in foregrad.kernel_times())
 
 
 @pytest.mark.parametrize("options", [{"dilation": 2}, {"groups": 2}, {"padding": 3}])

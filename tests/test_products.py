@@ -10,6 +10,7 @@ from kernel_cases import check_against_eager
 from oracle import compare, compiled_graphs, leaf, steps, strict
 
 import foregrad
+from foregrad import torch_private
 
 LAYOUTS = {
     "rows": lambda rows, columns: torch.randn(rows, columns),
@@ -77,6 +78,43 @@ def test_few_rows_or_columns(thin):
 def test_a_layer_and_a_batch_of_products(dynamic):
     assert is_all_ours(kernels_of(F.linear, leaf(3, 70, 300), leaf(530, 300), leaf(530), dynamic=dynamic))
     assert is_all_ours(kernels_of(lambda a, b: a @ b.mT, leaf(2, 3, 40, 24), leaf(3, 33, 24), dynamic=dynamic))
+
+
+@pytest.fixture
+def no_instructions_for_16_bits(monkeypatch):
+    monkeypatch.setattr(torch_private, "multiplies_bfloat16", lambda: False)
+
+
+def small_integers(like, dtype):
+    """With the same layout. Sums of their products are exact in float32."""
+    return (
+        torch.randint(-9, 10, (like.untyped_storage().nbytes() // 4,)).to(dtype).as_strided(like.shape, like.stride())
+    )
+
+
+@pytest.mark.usefixtures("no_instructions_for_16_bits")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_types_are_rounded_once(dtype):
+    choose = random.Random(str(dtype)).choice
+    sizes = [[choose(SIZES) for _ in range(3)] for _ in range(16)]
+    foregrad.kernel_times()
+    for rows, depth, columns in (*sizes, (1100, 270, 520), (2, 4100, 70), (70, 300, 3)):
+        layouts = [choose([*LAYOUTS.values()])(*shape) for shape in ((rows, depth), (depth, columns))]
+        addend = torch.empty(choose([(columns,), (rows, columns)]))
+        operands = [small_integers(own, dtype) for own in (addend, *layouts)]
+        with threads(choose([1, 3])):
+            got = strict(lambda *operands: torch.addmm(*operands), profile=True)(*operands)
+        assert torch.equal(got, torch.addmm(*(own.float() for own in operands)).to(dtype))
+    assert all("product" in row.kernel for row in foregrad.kernel_times())
+
+
+@pytest.mark.usefixtures("no_instructions_for_16_bits")
+def test_a_narrow_weight_is_packed_once():
+    xs, weight = (small_integers(torch.empty(shape), torch.bfloat16) for shape in ((2, 9, 300), (70, 300)))
+    foregrad.kernel_times()
+    got = strict(lambda xs, weight: [F.linear(x, weight) for x in xs], profile=True)(xs, weight)
+    assert torch.equal(torch.stack(got), F.linear(xs.float(), weight.float()).bfloat16())
+    assert "foregrad_product_bf16[38400]" in [row.kernel for row in foregrad.kernel_times()]
 
 
 def test_the_result_does_not_depend_on_the_threads():

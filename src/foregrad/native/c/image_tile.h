@@ -83,17 +83,12 @@ FG_INLINE void share_wishes(wishes *list, i64 products, i64 rows, i64 columns) {
 // Unlike the tile of product_tile.h, this has constant strides and fetches scattered lines.
 FG_INLINE void multiply_tile(const f32 *a, const f32 *b, f32 *c, i64 depth, wishes *list, const int rows,
                              const int vectors) {
-    vf32 sums[TILE_ROWS][TILE_VECTORS];
-    FG_UNROLLED for (int r = 0; r < rows; r++) FG_UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat_f32(0);
+    tile_sums sums;
+    clear_sums(sums);
     const f32 **line = list->lines + list->fetched, **last = FG_MIN(line + list->burst, list->lines + list->count);
     for (i64 step = 0; step < depth; step++, a += A_STEP, b += PANEL) {
         if (line < last && step % 2 == 0) __builtin_prefetch(*line++, 0, 2);
-        vf32 across[TILE_VECTORS];
-        FG_UNROLLED for (int v = 0; v < vectors; v++) across[v] = load_f32(b + v * FG_LANES, 1, FG_LANES);
-        FG_UNROLLED for (int r = 0; r < rows; r++) {
-            const vf32 down = splat_f32(a[r * A_ROW]);
-            FG_UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = fma_f32(down, across[v], sums[r][v]);
-        }
+        add_step(sums, a, A_ROW, b, rows, vectors);
     }
     list->fetched = line - list->lines;
     FG_UNROLLED for (int r = 0; r < rows; r++) FG_UNROLLED for (int v = 0; v < vectors; v++)

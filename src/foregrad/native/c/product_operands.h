@@ -3,10 +3,20 @@
 
 #include "product_tile.h"
 
+#ifndef load_elements  // a header for another type defines these
 typedef f32 element;
-typedef matrix operand;
 #define load_elements load_f32
 #define store_elements store_f32
+#endif
+#define IS_NARROW (sizeof(element) < sizeof(f32))
+
+typedef struct {
+    element *first;
+    i64 row, column;  // strides
+} operand;
+
+// Only for float32.
+FG_INLINE matrix in_place(operand x) { return (matrix){(f32 *)x.first, x.row, x.column}; }
 
 typedef struct {
     operand first;

@@ -2,7 +2,7 @@
 // order in which it lies, and not packed. Few columns are few rows of the transposed product.
 #pragma once
 
-#include "product_operands.h"
+#include "product_packing.h"
 
 #define THIN 3
 #define GROUP (FG_LANES / 2)  // rows or columns of B that are read side by side
@@ -77,10 +77,7 @@ static void sum_thin(operand a, operand b, i64 rows, i64 depth, i64 columns, mat
     for (; b.row == 1 && depth > 1 && done < depth; done += THIN_DEPTH) {
         f32 copy[THIN * THIN_DEPTH] __attribute__((aligned(64)));
         const i64 steps = FG_MIN(THIN_DEPTH, depth - done);
-        for (i64 r = 0; r < rows; r++) for (i64 at = 0; at < steps; at += FG_LANES) {
-            const vf32 own = load_elements(from(a, r, done + at).first, a.column, FG_MIN(FG_LANES, steps - at));
-            store_f32(copy + r * THIN_DEPTH + at, 1, FG_LANES, own);
-        }
+        pack_rows(from(a, 0, done), rows, steps, (matrix){copy, THIN_DEPTH, 1});
         FOR_ROWS(add_dots, copy, from(b, done, 0), steps, columns, sums);
     }
     for (; b.column == 1 && done + GROUP <= depth; done += GROUP)
@@ -89,14 +86,9 @@ static void sum_thin(operand a, operand b, i64 rows, i64 depth, i64 columns, mat
         add_rows(from(a, r, done), from(b, done, 0), columns, from(sums, r, 0), 1, 1);
 }
 
-static void store_thin(const product *p, i64 index, i64 column, i64 columns, matrix sums) {
-    const operand addend = from(member(p->addend, index), 0, column), c = from(member(p->c, index), 0, column);
-    for (i64 at = 0; at < columns; at += FG_LANES) for (i64 r = 0; r < p->rows; r++) {
-        const int lanes = FG_MIN(FG_LANES, columns - at);
-        vf32 sum = load_f32(from(sums, r, at).first, 1, FG_LANES);
-        if (p->addend.first.first) sum += load_elements(from(addend, r, at).first, addend.column, lanes);
-        store_elements(from(c, r, at).first, c.column, lanes, sum);
-    }
+FG_INLINE void store_thin(const product *p, i64 index, i64 column, i64 columns, matrix sums) {
+    const operand addend = p->addend.first.first ? from(member(p->addend, index), 0, column) : (operand){0};
+    store_sums(sums, addend, from(member(p->c, index), 0, column), p->rows, columns);
 }
 
 static void run_thin_tasks(void *shared, int thread, int threads) {

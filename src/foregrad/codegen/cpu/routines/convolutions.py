@@ -1,11 +1,11 @@
 """Two-dimensional convolutions of channels-last float32 images, in the cases where we beat oneDNN.
 
 With a stride of 1, 3x3 filters use native/c/winograd.h and 1x1 filters are matrix products. With a larger stride only
-the gradient of the weight is ours.
+the gradient of the weight is ours. Where oneDNN would emulate bfloat16, operands are widened and results rounded.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +41,8 @@ def convolution(
     node: Node, image: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, *rest: Any
 ) -> list[Node] | None:
     _, transposed, _, groups = rest
+    if _is_emulated(image, transposed, groups):
+        return _in_float32(convolution, node, image, weight, bias, stride, padding, *rest)
     if not _is_plain(image, weight, transposed, groups) or (bias and bias.type.strides != (1,)):
         return None
     if suits_winograd(node) and _lie_well(image, node.output, weight):
@@ -55,6 +57,10 @@ def convolution(
 def convolution_backward(node: Node, gradient: Value, image: Value, weight: Value, *rest: Any) -> list[Node] | None:
     _, stride, padding, dilation, transposed, _, groups, mask = rest
     of_image, of_weight, of_bias = node.outputs
+    # In float32 that can overrun memory: see codegen/channels_last.py.
+    may_trip_onednn = evaluate(weight.type.shape[2:]) == (1, 1) and weight.type.shape[1] % 16 != 0
+    if _is_emulated(image, transposed, groups) and not may_trip_onednn:
+        return _in_float32(convolution_backward, node, gradient, image, weight, *rest)
     if not _is_plain(image, weight, transposed, groups) or [*map(bool, node.outputs)] != [*mask]:
         return None
     first = of_weight and _weight_gradient(node, gradient, image, of_weight, of_bias, stride, padding, dilation)
@@ -64,6 +70,22 @@ def convolution_backward(node: Node, gradient: Value, image: Value, weight: Valu
     left = None if second else of_image, *((None, None) if first else (of_weight, of_bias))
     remainder = replace(node, args=(*node.args[:-1], tuple(map(bool, left))), outputs=left) if any(left) else None
     return [own for own in (first, second, remainder) if own]
+
+
+def _is_emulated(image: Value, transposed: bool, groups: int) -> bool:
+    is_narrow = image.type.dtype.name == "bfloat16" and products.is_computed_in_float32(image.type.dtype)
+    return is_narrow and len(image.type.shape) == 4 and not transposed and groups == 1
+
+
+def _in_float32(rule: Callable[..., list[Node] | None], node: Node, *args: Any) -> list[Node]:
+    wide = {own: Value(own.type._replace(dtype=FLOAT32)) for own in (*node.inputs, *node.results)}
+    args = tuple(wide[own] if isinstance(own, Value) else own for own in args)
+    inner = Node(node.op, args, tuple(own and wide[own] for own in node.outputs), node.origin)
+    return [
+        *(routine("recast", node, [own], (own.type.extent, 1), [wide[own]]) for own in dict.fromkeys(node.inputs)),
+        *(rule(inner, *args) or [inner]),
+        *(routine("recast", node, [wide[own]], (own.type.extent, 0), [own]) for own in node.results),
+    ]
 
 
 def _image_gradient(
