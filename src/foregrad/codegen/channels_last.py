@@ -4,14 +4,15 @@ No value changes its type. Instead it gets a channels-last twin, and becomes a c
 so most of those copies are dead. They are marked for recomputation, so that the partitioner saves the twins.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from foregrad.codegen.cpu.routines.convolutions import suits_winograd
+from foregrad.codegen.cpu.routines.depthwise import suits_depthwise
 from foregrad.codegen.targets import CPU, target_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, live_nodes
-from foregrad.ir.sizes import evaluate
+from foregrad.ir.sizes import Size, evaluate
 from foregrad.ir.types import CHANNELS_LAST, FLOAT64, TensorType, dense_strides
 from foregrad.ir.verify import checked
 
@@ -50,9 +51,11 @@ def _is_copy_of_twin(node: Node) -> bool:
 
 
 def _leads(node: Node) -> bool:
-    if node.op not in _CONVOLUTIONS or node.args[_CONVOLUTIONS[node.op]] != 1:
+    if node.op not in _CONVOLUTIONS:
         return False
     type = node.args[0].type
+    if node.args[_CONVOLUTIONS[node.op]] != 1:
+        return _is_image(type) and target_of(type.device) == CPU and suits_depthwise(node)
     return _is_image(type) and type.dtype.is_float and type.dtype != FLOAT64 and not _trips_onednn(node)
 
 
@@ -76,6 +79,21 @@ def _as_they_are(node: Node) -> set[Value]:
     }
 
 
+def _first_channels(parts: Sequence[Value], offsets: Sequence[Size], whole: Value) -> tuple[Size, ...]:
+    """Where each part starts, if all are ranges of the channels of a contiguous image, as in a skip connection."""
+    shape, strides = whole.type.shape, whole.type.strides
+    if not _is_image(whole.type) or strides != dense_strides(shape) or any(own % strides[1] != 0 for own in offsets):
+        return ()
+    are_ranges = all(own.type.shape[:1] + own.type.shape[2:] == (shape[0], *shape[2:]) for own in parts)
+    return tuple(own // strides[1] for own in offsets) if are_ranges else ()
+
+
+def _channels_viewed(view: Node) -> tuple[Size, ...]:
+    source, offset = view.args
+    is_slice = view.output.type._replace(shape=source.type.shape) == source.type
+    return _first_channels([view.output], [offset], source) if is_slice else ()
+
+
 class _Twins:
     def __init__(self, wanted: set[Value]) -> None:
         self.wanted = wanted  # by a convolution
@@ -93,6 +111,14 @@ class _Twins:
             self._add_with_twins(node.with_inputs(lambda own: own if own in kept else self._converted(own, node)), kept)
         elif node.op in prims.FUSABLE and (follows or node.output in self.wanted):
             self._add_with_twins(node.with_inputs(lambda value: self.twins.get(value, value)))
+        elif node.op == prims.ASSEMBLE and follows and (starts := _first_channels(*node.args, node.output)):
+            pieces = tuple(self.twins.get(piece, piece) for piece in node.args[0])
+            self._add_with_twins(replace(node, args=(pieces, starts)))
+        elif node.op == prims.VIEW and follows and (starts := _channels_viewed(node)):
+            twin = self.twins[node.args[0]]
+            view = Value(twin.type._replace(shape=node.output.type.shape))
+            self.nodes += [node, Node(prims.VIEW, (twin, *starts), (view,), node.origin)]
+            self.twins[node.output] = view
         else:
             self.nodes.append(node)
 

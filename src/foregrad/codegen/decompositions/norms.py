@@ -7,6 +7,7 @@ import torch
 
 from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Term
+from foregrad.ir import prims
 from foregrad.ir.types import dense_strides
 from foregrad.tensor_types import to_torch_dtype
 
@@ -81,6 +82,43 @@ def _per_group(parameter: Term | None, rank: int, groups: int) -> Term | None:
     return None if parameter is None else parameter.reshape((groups, parameter.type.numel // groups, *[1] * (rank - 2)))
 
 
+def _goes_by_channel(call: Call, x: Term) -> bool:
+    """On the CPU, an image is summed channel by channel first, and only those sums are grouped.
+
+    So it can stay channels-last between convolutions, and fills whole vectors however few channels a group has.
+    """
+    return len(x.shape) == 4 and not call.builder.is_cuda
+
+
+def _grouped(by_channel: Term, groups: int) -> Term:
+    return by_channel.reshape(by_channel.shape[:2]).split_dim(1, groups)
+
+
+def _for_each_channel(by_group: Term, x: Term, groups: int) -> Term:
+    """Assembling stores it, which keeps the axis of groups out of the image's kernels."""
+    spread = by_group.widened().reshape((x.shape[0], groups, 1)).expand((x.shape[0], groups, x.shape[1] // groups))
+    type = spread.type._replace(strides=dense_strides(spread.shape))
+    return x.builder.emit(prims.ASSEMBLE, ((spread.value,), (0,)), type).reshape((*x.shape[:2], 1, 1))
+
+
+def _group_norm_by_channel(x: Term, weight: Term | None, bias: Term | None, groups: int, eps: float) -> Any:
+    means, _, variances = _statistics(x, (2, 3))
+    mean, _, between = _statistics(_grouped(means, groups), [2])
+    variance = _grouped(variances, groups).mean(2) + between
+    rstd = _inverse_deviation(variance, eps)
+    normal = (x - _for_each_channel(mean, x, groups)) * _for_each_channel(rstd, x, groups)
+    return _affine(normal, *_per_channel(x, weight, bias)), _as_running_mean(mean, variance), rstd
+
+
+def _group_norm_backward_by_channel(grad: Term, x: Term, mean: Term, rstd: Term, weight: Any, groups: int) -> Any:
+    (weight,), rstd = _per_channel(x, weight), _for_each_channel(rstd, x, groups)
+    normal = (x - _for_each_channel(mean, x, groups)) * rstd
+    sums = (grad * normal).sum((2, 3)), grad.sum((2, 3))
+    means = (_grouped(_affine(own, weight, None), groups).mean(2) / x.count((2, 3)) for own in sums)
+    slope, level = (_for_each_channel(own, x, groups) for own in means)
+    return (_affine(grad, weight, None) - level - normal * slope) * rstd, *(own.sum(0) for own in sums)
+
+
 @decomposes("native_group_norm")
 def group_norm(
     call: Call, x: Term, weight: Term | None, bias: Term | None, n: int, c: int, hw: int, groups: int, eps: float
@@ -89,6 +127,8 @@ def group_norm(
     orders = [range(rank), (0, *range(2, rank), 1)][: 1 + (rank in (4, 5))]
     if not any(x.type.same_layout(x.type._replace(strides=dense_strides(x.shape, order))) for order in orders):
         return NotImplemented  # ATen refuses it
+    if _goes_by_channel(call, x):
+        return _group_norm_by_channel(x.widened(), weight, bias, groups, eps)
     mean, centered, variance = _statistics(x.widened().split_dim(1, groups), range(2, rank + 1), call.builder.is_cuda)
     rstd = _inverse_deviation(variance, eps)
     normalized = _affine(centered * rstd, _per_group(weight, rank, groups), _per_group(bias, rank, groups))
@@ -100,6 +140,8 @@ def group_norm_backward(
     call: Call, grad: Term, x: Term, mean: Term, rstd: Term, weight: Term | None, n: int, c: int, hw: int, *rest: Any
 ) -> Any:
     rank, groups = len(x.shape), rest[0]
+    if _goes_by_channel(call, x):
+        return _group_norm_backward_by_channel(grad.widened(), x, mean, rstd, weight, groups)
     mean, rstd = (statistic.reshape((n, groups, *[1] * (rank - 1))) for statistic in (mean, rstd))
     grad, normal = grad.widened().split_dim(1, groups), (x.split_dim(1, groups) - mean) * rstd
     grad_x = _input_gradient(_affine(grad, _per_group(weight, rank, groups), None), normal, rstd, range(2, rank + 1))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from foregrad.codegen.cpu.routines import products
+from foregrad.codegen.cpu.routines.depthwise import depthwise
 from foregrad.codegen.cpu.routines.registry import replaces, routine
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
@@ -44,7 +45,7 @@ def convolution(
     if _is_emulated(image, transposed, groups):
         return _in_float32(convolution, node, image, weight, bias, stride, padding, *rest)
     if not _is_plain(image, weight, transposed, groups) or (bias and bias.type.strides != (1,)):
-        return None
+        return depthwise(node)
     if suits_winograd(node) and _lie_well(image, node.output, weight):
         numbers = _winograd_numbers(image, node.output, _filter_strides(weight), padding)
         return [routine("convolution", node, (image, weight, bias), (*numbers, 0))]
@@ -62,7 +63,7 @@ def convolution_backward(node: Node, gradient: Value, image: Value, weight: Valu
     if _is_emulated(image, transposed, groups) and not may_trip_onednn:
         return _in_float32(convolution_backward, node, gradient, image, weight, *rest)
     if not _is_plain(image, weight, transposed, groups) or [*map(bool, node.outputs)] != [*mask]:
-        return None
+        return depthwise(node)
     first = of_weight and _weight_gradient(node, gradient, image, of_weight, of_bias, stride, padding, dilation)
     second = of_image and _image_gradient(node, gradient, weight, of_image, stride, padding)
     if not first and not second:

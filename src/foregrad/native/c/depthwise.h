@@ -1,0 +1,223 @@
+// A depthwise convolution of channels-last float32 images, and its gradients. Each lane has a channel of its own.
+// codegen/cpu/routines/depthwise.py calls it, with at least one whole vector of channels.
+#pragma once
+
+#define UNROLLED _Pragma("GCC unroll 32")
+#define MAX_RUN 7                         // taps of a row that are computed together
+#define BLOCK 8                           // pixels of a row that are computed together
+#define WORK_PER_THREAD (FG_LANES << 13)  // multiplications
+
+enum { OUTPUT, IMAGE_GRADIENT, FILTER_GRADIENT };
+
+typedef struct {
+    f32 *first;
+    i64 height, width, sample, row, column;  // the last three are strides, and that of channels is 1
+} image;
+
+typedef struct {
+    i64 size, stride, padding, spacing;  // `stride` is 1 or 2, and `spacing` is the filter's stride in memory
+} axis;
+
+typedef struct {
+    image x, y;        // the convolution's input and output, or their gradients
+    f32 *w, *bias;     // or their gradients
+    vf32 *scratch;     // for each part and vector of channels, the taps and then the bias
+    axis down, across;
+    i64 job, batch, channels, w_stride, parts, vectors, taps, cuts;
+} depthwise;
+
+FG_INLINE vf32 whole(const f32 *at) { return load_f32(at, 1, FG_LANES); }
+
+// The last vector overlaps the one before it, so that none is partial.
+FG_INLINE i64 channel_of(const depthwise *p, i64 vector) {
+    return vector + 1 < p->vectors ? vector * FG_LANES : p->channels - FG_LANES;
+}
+
+FG_INLINE vf32 *taps_of(const depthwise *p, i64 part, i64 vector) {
+    return p->scratch + (part * p->vectors + vector) * (p->taps + 1);
+}
+
+FG_INLINE f32 *filter_tap(const depthwise *p, i64 vector, i64 tap) {
+    const i64 within = tap / p->across.size * p->down.spacing + tap % p->across.size * p->across.spacing;
+    return p->w + channel_of(p, vector) * p->w_stride + within;
+}
+
+// The `count` taps that reach one position of the target along an axis. They read the source from `at` on.
+typedef struct {
+    i64 at, count, tap, tap_step;
+} reach;
+
+FG_INLINE reach reach_of(const axis *a, i64 position, int is_gradient) {
+    if (!is_gradient) return (reach){position * a->stride - a->padding, a->size, 0, 1};
+    const i64 padded = position + a->padding, lowest = padded % a->stride;
+    const i64 count = (a->size - lowest + a->stride - 1) / a->stride;
+    return (reach){padded / a->stride - (count - 1), count, lowest + (count - 1) * a->stride, -a->stride};
+}
+
+// Loads each pixel of a row from column `at` on once, for every window that holds it. There are `windows` of `size`
+// pixels, `hop` apart. It adds pixel times weight to each window's sum, or, `by_tap`, to each tap's.
+FG_INLINE void slide(const image *x, const f32 *row, i64 at, const vf32 *weights, vf32 *sums, const int windows,
+                     const int size, const int hop, const int by_tap) {
+    const f32 *next = row + at * x->column;
+    UNROLLED for (int i = 0; i < (windows - 1) * hop + size; i++, next += x->column) {
+        if (FG_UNLIKELY((u64)(at + i) >= x->width)) continue;
+        const vf32 own = whole(next);
+        UNROLLED for (int tap = 0; tap < size; tap++) {
+            const int window = (i - tap) / hop, sum = by_tap ? tap : window;
+            if (tap <= i && (i - tap) % hop == 0 && window < windows)
+                sums[sum] = fma_f32(weights[by_tap ? window : tap], own, sums[sum]);
+        }
+    }
+}
+
+// Takes `total` taps in runs whose sizes are constants, as the hop is. CALL(size, hop) may read `done`.
+#define RUN(CALL, size, total, hop) \
+    if (total - done >= size) { \
+        if (hop == 1) CALL(size, 1); else CALL(size, 2); \
+        done += size; \
+    } else
+#define IN_RUNS(CALL, ...) \
+    for (i64 done = 0;;) RUN(CALL, 7, __VA_ARGS__) RUN(CALL, 5, __VA_ARGS__) RUN(CALL, 3, __VA_ARGS__) \
+        RUN(CALL, 2, __VA_ARGS__) RUN(CALL, 1, __VA_ARGS__) break;
+
+FG_INLINE void add_windows(const image *x, const f32 *row, i64 at, const vf32 *taps, i64 step, vf32 *sums,
+                           const int size, const int hop) {
+    vf32 weights[MAX_RUN];
+    UNROLLED for (int tap = 0; tap < size; tap++) weights[tap] = taps[tap * step];
+    slide(x, row, at, weights, sums, BLOCK, size, hop, 0);
+}
+
+// `count` pixels that have the same taps. They lie `pitch` floats apart, and their windows are `hop` columns apart.
+FG_INLINE void filter_block(const depthwise *p, const image *source, const f32 *sample, reach rows, reach columns,
+                            i64 hop, f32 *target, i64 pitch, i64 count) {
+    for (i64 vector = 0; vector < p->vectors; vector++) {
+        const vf32 *filter = taps_of(p, 0, vector);
+        const i64 channel = channel_of(p, vector), step = columns.tap_step;
+        vf32 sums[BLOCK];
+        UNROLLED for (int j = 0; j < BLOCK; j++) sums[j] = filter[p->taps];
+        for (i64 down = 0; down < rows.count; down++) {
+            if ((u64)(rows.at + down) >= source->height) continue;
+            const f32 *row = sample + (rows.at + down) * source->row + channel;
+            const vf32 *taps = filter + (rows.tap + down * rows.tap_step) * p->across.size + columns.tap;
+#define ADD_WINDOWS(size, hop) add_windows(source, row, columns.at + done, taps + done * step, step, sums, size, hop)
+            IN_RUNS(ADD_WINDOWS, columns.count, hop)
+        }
+        UNROLLED for (int j = 0; j < BLOCK; j++)
+            if (j < count) store_f32(target + j * pitch + channel, 1, FG_LANES, sums[j]);
+    }
+}
+
+// In a strided gradient, columns that are a stride apart have the same taps.
+static void filter_rows(void *shared, int thread, int threads) {
+    const depthwise own = *(depthwise *)shared, *p = &own;
+    const int is_gradient = p->job == IMAGE_GRADIENT;
+    const image source = is_gradient ? p->y : p->x, target = is_gradient ? p->x : p->y;
+    const i64 phases = is_gradient ? p->across.stride : 1, hop = is_gradient ? 1 : p->across.stride;
+    const i64 lines = p->batch * target.height;
+    for (i64 line = lines * thread / threads; line < lines * (thread + 1) / threads; line++) {
+        const i64 sample = line / target.height, row = line % target.height;
+        const reach rows = reach_of(&p->down, row, is_gradient);
+        for (i64 phase = 0; phase < phases; phase++) {
+            reach columns = reach_of(&p->across, phase, is_gradient);
+            const i64 count = (target.width - phase + phases - 1) / phases, pitch = phases * target.column;
+            f32 *first = target.first + sample * target.sample + row * target.row + phase * target.column;
+            for (i64 done = 0; done < count; done += BLOCK, columns.at += BLOCK * hop)
+                filter_block(p, &source, source.first + sample * source.sample, rows, columns, hop,
+                             first + done * pitch, pitch, count - done);
+        }
+    }
+}
+
+// Adds one row of y times one row of x to `size` neighbouring taps, of which the first starts at column `at`.
+FG_INLINE void add_taps(const depthwise *p, const f32 *x, const f32 *y, i64 at, vf32 *totals, const int size,
+                        const int hop) {
+    vf32 sums[MAX_RUN], gradients[BLOCK / 2];
+    UNROLLED for (int tap = 0; tap < size; tap++) sums[tap] = splat_f32(0);
+    i64 left = p->y.width;
+    for (; left >= BLOCK / 2; left -= BLOCK / 2, at += BLOCK / 2 * hop) {
+        UNROLLED for (int j = 0; j < BLOCK / 2; j++, y += p->y.column) gradients[j] = whole(y);
+        slide(&p->x, x, at, gradients, sums, BLOCK / 2, size, hop, 1);
+    }
+    for (; left; left--, at += hop, y += p->y.column) {
+        gradients[0] = whole(y);
+        slide(&p->x, x, at, gradients, sums, 1, size, hop, 1);
+    }
+    UNROLLED for (int tap = 0; tap < size; tap++) totals[tap] += sums[tap];
+}
+
+FG_INLINE void add_line(const depthwise *p, i64 sample, i64 row, i64 channel, vf32 *totals) {
+    const f32 *y = p->y.first + sample * p->y.sample + row * p->y.row + channel;
+    for (i64 down = 0; down < p->down.size; down++) {
+        const u64 source = row * p->down.stride - p->down.padding + down;
+        if (source >= p->x.height) continue;
+        const f32 *x = p->x.first + sample * p->x.sample + source * p->x.row + channel;
+        vf32 *taps = totals + down * p->across.size;
+#define ADD_TAPS(size, hop) add_taps(p, x, y, done - p->across.padding, taps + done, size, hop)
+        IN_RUNS(ADD_TAPS, p->across.size, p->across.stride)
+    }
+    if (!p->bias) return;
+    vf32 sum = splat_f32(0);
+    for (i64 column = 0; column < p->y.width; column++) sum += whole(y + column * p->y.column);
+    totals[p->taps] += sum;
+}
+
+// The caller fixes the number of parts, so that the order of the sums does not depend on the threads.
+static void sum_parts(void *shared, int thread, int threads) {
+    const depthwise own = *(depthwise *)shared, *p = &own;
+    const i64 lines = p->batch * p->y.height, tasks = p->parts * p->cuts;
+    for (i64 task = tasks * thread / threads; task < tasks * (thread + 1) / threads; task++) {
+        const i64 part = task / p->cuts, cut = task % p->cuts;
+        const i64 low = p->vectors * cut / p->cuts, high = p->vectors * (cut + 1) / p->cuts;
+        for (vf32 *total = taps_of(p, part, low); total < taps_of(p, part, high); total++) *total = splat_f32(0);
+        for (i64 line = lines * part / p->parts; line < lines * (part + 1) / p->parts; line++) {
+            const i64 sample = line / p->y.height, row = line % p->y.height;
+            for (i64 vector = low; vector < high; vector++)
+                add_line(p, sample, row, channel_of(p, vector), taps_of(p, part, vector));
+        }
+    }
+}
+
+static void join_parts(const depthwise *p) {
+    for (i64 vector = 0; vector < p->vectors; vector++) {
+        vf32 *totals = taps_of(p, 0, vector);
+        for (i64 part = 1; part < p->parts; part++)
+            for (i64 tap = 0; tap <= p->taps; tap++) totals[tap] += taps_of(p, part, vector)[tap];
+        for (i64 tap = 0; tap < p->taps; tap++)
+            store_f32(filter_tap(p, vector, tap), p->w_stride, FG_LANES, totals[tap]);
+        if (p->bias) store_f32(p->bias + channel_of(p, vector), 1, FG_LANES, totals[p->taps]);
+    }
+}
+
+static void pack_filters(const depthwise *p) {
+    for (i64 vector = 0; vector < p->vectors; vector++) {
+        vf32 *taps = taps_of(p, 0, vector);
+        for (i64 tap = 0; tap < p->taps; tap++) taps[tap] = load_f32(filter_tap(p, vector, tap), p->w_stride, FG_LANES);
+        taps[p->taps] = p->bias ? whole(p->bias + channel_of(p, vector)) : splat_f32(0);
+    }
+}
+
+#define FOUR(n) (n)[0].number, (n)[1].number, (n)[2].number, (n)[3].number
+#define FIVE(n) FOUR(n), (n)[4].number
+
+// The arguments are x, y, the filters and the bias or null, in the job's order; scratch memory; and then the numbers.
+int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
+    static const int orders[][4] = {[OUTPUT] = {0, 3, 1, 2}, [IMAGE_GRADIENT] = {3, 0, 1, 2},
+                                    [FILTER_GRADIENT] = {0, 1, 2, 3}};
+    const fg_word *n = given + 5;
+    const int *order = orders[n[18].number];
+    depthwise p = {{given[order[0]].pointer, FIVE(n)}, {given[order[1]].pointer, FIVE(n + 5)},
+                   given[order[2]].pointer, given[order[3]].pointer, (vf32 *)((given[4].number + 63) & -64),
+                   {FOUR(n + 10)}, {FOUR(n + 14)}, FIVE(n + 18)};
+    p.vectors = (p.channels + FG_LANES - 1) / FG_LANES, p.taps = p.down.size * p.across.size;
+    const i64 most = 1 + p.batch * p.y.height * p.y.width * p.channels * p.taps / WORK_PER_THREAD;
+    if (threads > most) threads = most;
+    if (p.job == FILTER_GRADIENT) {
+        p.cuts = p.parts % threads && p.parts < 8 * threads ? threads : 1;
+        fg_parallel(runtime, threads, sum_parts, &p);
+        join_parts(&p);
+    } else {
+        pack_filters(&p);
+        fg_parallel(runtime, threads, filter_rows, &p);
+    }
+    return 0;
+}

@@ -1,0 +1,103 @@
+"""Our own depthwise convolutions."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_cases import channels_last, check_against_eager, results_and_gradients
+from oracle import leaf, strict
+from test_products import kernels_of, threads
+
+import foregrad
+
+pytestmark = pytest.mark.cpu_only
+
+
+def depthwise(stride=1, padding=1):
+    return lambda x, weight, bias=None: F.conv2d(x, weight, bias, stride, padding, 1, len(weight))
+
+
+def image(*shape):
+    return channels_last(torch.randn(shape)).requires_grad_()
+
+
+def convolutions_in(kernels):
+    return [name.partition("[")[0] for _, name in kernels if "conv" in name or "depthwise" in name]
+
+
+ALL_OURS = ["foregrad_depthwise"] * 3
+WINDOWS = [  # size, stride, padding
+    ((3, 3), 1, 1),
+    ((3, 3), 2, 1),
+    ((5, 5), 2, 2),
+    ((7, 7), 1, 3),
+    ((3, 11), (2, 1), (2, 5)),
+    ((1, 13), (1, 2), (0, 6)),
+    ((4, 2), 2, 0),
+    ((2, 1), (1, 2), 4),
+]
+
+
+@pytest.mark.parametrize("seed", range(2 * len(WINDOWS)))
+def test_any_sizes_and_windows(seed):
+    choose, (size, *options) = random.Random(seed).choice, WINDOWS[seed % len(WINDOWS)]
+    channels, layout = choose([16, 17, 40, 72]), choose([torch.clone, lambda w: w.mT.contiguous().mT])
+    x = image(choose([1, 2, 9]), channels, choose([6, 11, 30]), choose([5, 8, 19, 42]))
+    operands = [x, layout(torch.randn(channels, 1, *size)).requires_grad_(), leaf(channels)][: choose([2, 3])]
+    with threads(choose([1, 2, 3])):
+        assert convolutions_in(kernels_of(depthwise(*options), *operands)) == ALL_OURS
+
+
+def test_an_image_with_gaps():
+    kernels = kernels_of(lambda x, w: depthwise()(x[:, 3:35, 1:, ::2], w), image(2, 40, 9, 31), leaf(32, 1, 3, 3))
+    assert convolutions_in(kernels) == ALL_OURS
+
+
+def test_symbolic_sizes():
+    def layer(x, weight):
+        return F.conv2d(x, weight.view(24, 1, 3, 3), None, 2, 1, 1, 24)
+
+    compiled, weight = strict(layer, dynamic=True, profile=True), leaf(24 * 9)
+    for batch, height, width in [(9, 50, 41), (2, 4, 5), (5, 17, 8)]:
+        foregrad.kernel_times()
+        check_against_eager(layer, [image(batch, 24, height, width), weight], compiled)
+        assert convolutions_in((row.phase, row.kernel) for row in foregrad.kernel_times()) == ALL_OURS
+
+
+@pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 2), (1, 2)])
+def test_only_some_gradients(wanted):
+    operands = [image(4, 32, 9, 9), leaf(32, 1, 3, 3), leaf(32)]
+    kernels = kernels_of(depthwise(), *(own.requires_grad_(i in wanted) for i, own in enumerate(operands)))
+    if 1 in wanted or 2 not in wanted:  # ATen makes a lone gradient of the bias
+        assert convolutions_in(kernels) == ALL_OURS[:2]
+
+
+@pytest.mark.parametrize(
+    ("channels", "outputs", "options"), [(8, 8, ()), (16, 32, ()), (16, 16, (1, 1, 2)), (16, 16, (3,))]
+)
+def test_the_rest_stays_with_aten(channels, outputs, options):
+    operands = image(2, channels, 9, 9), leaf(outputs, 1, 3, 3)
+    kernels = kernels_of(lambda x, w: F.conv2d(x, w, None, *options, groups=channels), *operands)
+    assert sorted(convolutions_in(kernels)) == ["aten.convolution.default", "aten.convolution_backward.default"]
+
+
+def test_the_result_does_not_depend_on_the_threads():
+    operands, compiled, runs = [image(5, 70, 30, 30), leaf(70, 1, 3, 3), leaf(70)], strict(depthwise()), []
+    for count in (1, 2, 7):
+        with threads(count):
+            runs.append(results_and_gradients(compiled, operands))
+    assert all(torch.equal(first, own) for run in runs for first, own in zip(runs[0], run, strict=True))
+
+
+@pytest.mark.parametrize("special", [torch.inf, torch.nan])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_infinities_and_nan_go_where_they_do_in_eager(special, stride):
+    x, weight, function = image(4, 32, 10, 10), leaf(32, 1, 3, 3), depthwise(stride)
+    tangent, runs = torch.randn_like(function(x, weight)), []
+    x.data[1, 5, 0, 0] = x.data[1, 6, 4, 9] = weight.data[7, 0, 0, 0] = special
+    tangent[2, 3, 2, 3] = tangent[2, 4, 0, 0] = special
+    for own in (function, strict(function)):
+        output = own(x, weight)
+        runs.append([output, *torch.autograd.grad(output, (x, weight), tangent)])
+    torch.testing.assert_close(runs[1], runs[0], rtol=0, atol=1e-3, equal_nan=True)
