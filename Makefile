@@ -3,6 +3,8 @@
 #   make demo                         train a small transformer eagerly and compiled
 #   make test ARGS="-k softmax"       ARGS goes to the program that the target runs
 #   make bench ARGS="--help"
+#   make avx2-check                   a slice of the tests, built for AVX2; ARGS=tests/test_fusion.py names others
+#   make neon-check                   the same under QEMU; apt install gcc-aarch64-linux-gnu qemu-user
 #   make gpu-check PYTHON=python      on a GPU, in that Python's own environment
 #   make test TORCH=torch==2.14.1     another torch than the CPU build; it stays until you name the next
 
@@ -10,14 +12,17 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?=
 ARGS ?=
+NEON_CC ?= aarch64-linux-gnu-gcc
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 DEFAULT_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
+SLICE := tests/native/test_native_sample.py tests/test_draws.py::test_positions_in_a_block
+PRELUDE_TESTS := tests/native/test_native_basics.py tests/native/test_native_math.py
 
-.PHONY: demo test opinfo fuzz bench cuda-check gpu-check lint
+.PHONY: demo test opinfo fuzz bench avx2-check neon-check cuda-check gpu-check lint
 
 demo: $(VENV)/.package
 	$(BIN)/foregrad demo $(ARGS)
@@ -34,6 +39,12 @@ fuzz: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+avx2-check: $(VENV)/.dev
+	ATEN_CPU_CAPABILITY=avx2 $(PYTEST) $(or $(ARGS),$(SLICE))
+
+neon-check: $(VENV)/.dev
+	CC='$(NEON_CC)' FOREGRAD_TEST_FULL=1 $(BIN)/python -m pytest -p native.on_neon $(or $(ARGS),$(PRELUDE_TESTS) $(SLICE))
 
 cuda-check: $(VENV)/.dev
 	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/cuda --cuda-report $(ARGS)

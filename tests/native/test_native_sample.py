@@ -1,0 +1,65 @@
+"""Generated kernels of each shape, and every routine, once. It is the slice that is run again for other targets.
+
+`make avx2-check` and `make neon-check` do that. FOREGRAD_TEST_FULL=1 takes more kernels.
+"""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_cases import CASES, channels_last, check_against_eager
+from oracle import compiled_graphs, leaf, strict
+from test_attention import check, operands
+from test_products import kernels_of
+
+from foregrad.native.compiler import host_target
+
+pytestmark = pytest.mark.cpu_only
+
+FEW = ["bfloat16", "float64", "transposed", "integers", "argmax", "channels-last batch norm", "cross entropy"]
+CONVOLUTIONS = {  # the image's channels, the weight's shape, the stride, and the routines
+    "3x3": (40, (17, 40, 3, 3), 1, {"convolution", "filter_gradient"}),
+    "strided": (17, (40, 17, 3, 3), 2, {"strided_filter_gradient"}),
+    "1x1": (40, (70, 40, 1, 1), 1, {"product"}),
+    "depthwise": (41, (41, 1, 5, 5), 2, {"depthwise"}),
+}
+
+
+def test_the_target_is_the_one_that_was_asked_for():
+    if not (wanted := os.environ.get("ATEN_CPU_CAPABILITY")) or host_target().name == "neon":
+        pytest.skip("none was")
+    assert host_target().name == wanted.replace("default", "generic")
+
+
+@pytest.mark.parametrize("name", CASES if os.environ.get("FOREGRAD_TEST_FULL") else FEW)
+def test_generated_kernels(name):
+    function, *makers = CASES[name]
+    with compiled_graphs() as graphs:
+        check_against_eager(function, [make("cpu") for make in makers], strict(function))
+    assert graphs
+
+
+def routines_in(function, *inputs):
+    return {name.partition("[")[0].removeprefix("foregrad_") for _, name in kernels_of(function, *inputs)}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions(name):
+    channels, shape, stride, expected = CONVOLUTIONS[name]
+
+    def layer(x, weight, bias):
+        return F.conv2d(x, weight, bias, stride, shape[2] // 2, groups=channels // shape[1])
+
+    image = channels_last(torch.randn(3, channels, 13, 19)).requires_grad_()
+    assert routines_in(layer, image, leaf(*shape), leaf(shape[0])) >= expected
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 70, 33), (7, 17, 5), (131, 300, 97)])
+def test_products(rows, depth, columns):
+    assert "product" in routines_in(F.linear, leaf(rows, depth), leaf(columns, depth), leaf(columns))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention(is_causal):
+    check(operands(70, 81, 24), None if is_causal else torch.randn(70, 81), is_causal=is_causal)
