@@ -33,7 +33,8 @@ def layers(x, first, second, bias):
 
 def test_a_deep_batch_through_small_layers(formed):
     check_against_eager(layers, [leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64)], strict(layers))
-    assert len(formed) == 2 and all(len(call.args[0]) >= 3 and call.args[3] for call in formed)
+    forward, backward = (call.args for call in formed)
+    assert len(forward[0]) == 4 and len(backward[0]) == 6 and len(backward[3]) == 3
 
 
 def test_sums_are_repeatable_on_any_number_of_threads(formed):
@@ -62,7 +63,7 @@ def head(x, weight, labels):
 def test_logits_that_nobody_reads_are_never_whole(formed, monkeypatch, recomputes):
     for name, value in {"HUGE_CHUNK_BYTES": 1 << 15, "MIN_HUGE_ROWS": 8, "MAX_WEIGHT_BYTES": 1 << 12}.items():
         monkeypatch.setattr(chains, name, value)
-    inputs = [leaf(2, 32, 16), leaf(1001, 16), torch.randint(1001, (2, 32))]
+    inputs = [leaf(2, 32, 16), leaf(1101, 16), torch.randint(1101, (2, 32))]
 
     def function(*inputs):
         return torch.utils.checkpoint.checkpoint(head, *inputs, use_reentrant=False)
@@ -71,7 +72,7 @@ def test_logits_that_nobody_reads_are_never_whole(formed, monkeypatch, recompute
     assert len(formed) == 1 + recomputes
     for call in formed:
         chunks, _, _, in_chunks = call.args
-        assert {own for chunk in chunks for own in chunk.written if own.type.numel == 64 * 1001} <= in_chunks
+        assert {own for chunk in chunks for own in chunk.written if own.type.numel == 64 * 1101} <= in_chunks
 
 
 def test_an_error_in_one_chunk_is_raised(formed):
@@ -92,8 +93,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_programs(formed, tiny_chunks, seed):
+def check_random_program(seed):
     draw = random.Random(seed)
     lines = [f"x, y = ({draw.choice(STEPS)}).contiguous(), {draw.choice('xy')}" for _ in range(6)]
     source = "\n    ".join(
@@ -110,4 +110,9 @@ def test_random_programs(formed, tiny_chunks, seed):
 
     inputs = [leaf(48, 20), leaf(48, 20), (torch.randn(20, 20) / 4).requires_grad_(), leaf(20), torch.randperm(48)]
     check_against_eager(seeded(scope["f"]), inputs, seeded(strict(scope["f"])))
-    assert formed, source
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(formed, tiny_chunks, seed):
+    check_random_program(seed)
+    assert formed

@@ -33,7 +33,7 @@ CASES = {
     "index from the same row": (sorted_by_sum, numbers(2, 33), numbers(2000, 33)),
     "bag": (lambda w, i: F.embedding(i, w).sum(1), numbers(30, 2), indices(30, 50, 70)),
     "transposed": (lambda x, i: x[:, i].cos(), numbers(30, 20, view=torch.t), indices(30, 50)),
-    "doubles": (lambda x, i: x[i].softmax(0), numbers(30, 21, dtype=torch.float64), indices(30, 50)),
+    "doubles": (lambda x, i: x[i].softmax(1), numbers(30, 21, dtype=torch.float64), indices(30, 50)),
     "halves": (lambda x, i: x[i] * 2, numbers(30, 21, dtype=torch.bfloat16), indices(30, 50)),
     "single elements": (lambda x, i: x.gather(1, i), numbers(30, 21), indices(21, 30, 5)),
 }

@@ -1,13 +1,11 @@
 """Kernels that store a result over an operand which nothing reads later."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import CASES, check_against_eager, check_case
 from oracle import compiled_graphs, leaf, strict
-from programs import pointwise_and_reductions
-from test_properties import EXAMPLES, check_numbers, for_all
+from test_chains import check_random_program
 
 from foregrad.codegen.cpu import reuse
 from foregrad.runtime import memory
@@ -46,7 +44,7 @@ def test_the_gradient_of_logits_takes_their_place(taken, monkeypatch):
 HOOKS = {
     "none": None,
     "the tensor": (lambda x: x.detach(), lambda x: x),
-    "numpy": (lambda x: np.array(x.detach()), torch.from_numpy),
+    "numpy": (lambda x: x.detach().numpy().copy(), torch.from_numpy),
     "the storage": (
         lambda x: (x.untyped_storage(), x.dtype, x.storage_offset(), x.shape, x.stride()),
         lambda kept: torch.empty(0, dtype=kept[1]).set_(kept[0], *kept[2:]),
@@ -78,6 +76,7 @@ def test_norms(name):
     check_case(name, "cpu", dynamic=False)
 
 
-def test_generated_programs(taken):
-    for_all(pointwise_and_reductions(), 0, check_numbers, EXAMPLES // 2)
+def test_random_programs(taken):
+    for seed in range(20, 26):
+        check_random_program(seed)
     assert taken

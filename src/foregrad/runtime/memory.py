@@ -35,9 +35,8 @@ def _holders(tensor: Tensor) -> tuple[int, int, bool]:
 
 def unshared(tensor: Tensor) -> Tensor:
     """A saved tensor to write to. It is a copy if a retained graph or a hook can still see that memory."""
-    return (
-        tensor if _holders(tensor) == _holders(torch_private.empty_cpu((1,), (1,), torch.uint8)) else duplicate(tensor)
-    )
+    is_alone = _holders(tensor) == _holders(torch_private.empty_cpu((1,), (1,), torch.uint8))
+    return tensor if is_alone else duplicate(tensor)
 
 
 class Blocks:

@@ -170,13 +170,12 @@ class _Run:
         own_users = Counter(buffer for chunk in self.chunks for buffer in chunk.shifts)
         later = {buffer for step in self.after for buffer in self.schedule.buffers(step)}
         locals = frozenset(buffer for buffer in self.in_parts - later if own_users[buffer] == users[buffer])
-        products = [chunk for chunk in self.chunks if isinstance(chunk.step, Node)]
-        if not products or len(self.chunks) < 2 or (self.takes_turns and not products[0].written <= locals):
+        products = [chunk.step for chunk in self.chunks if isinstance(chunk.step, Node)]
+        if not products or len(self.chunks) < 2 or (self.takes_turns and not self.chunks[0].written <= locals):
             return self.original
         written = {buffer for chunk in self.chunks for buffer in chunk.written}
         operands = [buffer for buffer in own_users if buffer not in written]
         outputs = [buffer for buffer in own_users if buffer in written and buffer not in locals]
-        assert isinstance(like := products[0].step, Node)
         chain = Chain(self.chunks, self.count, self.takes_turns, locals)
-        node = replace(routine("chain", like, operands, ()), outputs=tuple(outputs), kwargs={"chain": chain})
+        node = replace(routine("chain", products[0], operands, ()), outputs=tuple(outputs), kwargs={"chain": chain})
         return [*self.before, node, *self.after]

@@ -66,7 +66,8 @@ def _of_product(node: Node, count: int, schedule: Schedule) -> Chunk | None:
     if (depth if is_summed else rows) % count or (is_summed and addends):
         return None
     cuts = [(left, 1), (right, 0), (result, None)] if is_summed else [(left, 0), (right, None), (result, 0)]
-    chunk, parts = Chunk(node, written=frozenset([result]), totals=frozenset([result] * is_summed)), []
+    chunk = Chunk(node, written=frozenset([result]), totals=frozenset([result] * is_summed))
+    parts: list[Value] = []
     for value, dim in [*cuts, *((addend, 0) for addend in addends)]:
         full = result.type.shape if len(parts) == len(cuts) else value.type.shape
         shape = tuple(size // count if own == dim else size for own, size in enumerate(full))

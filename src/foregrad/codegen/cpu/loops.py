@@ -47,12 +47,8 @@ def _works(nest: Nest, loops: Loops) -> bool:
         sources = [access.buffer for access in member.accesses]
         # Its index says which thread takes a row, so it must be known before the row begins.
         if member.node.op == prims.SCATTER and (index := member.indices):
-            if (
-                len(scatters) > 1
-                or member.span != nest.axes
-                or index.axes & loops.inner
-                or index.buffer in reduced_along
-            ):
+            is_known = not index.axes & loops.inner and index.buffer not in reduced_along
+            if not is_known or len(scatters) > 1 or member.span != nest.axes:
                 return False
         if not reduced_across.isdisjoint(sources):
             if member.span & outer or member.reduced or (not outer and member.span):
