@@ -59,6 +59,18 @@ def test_a_custom_operators_body_and_derivative():
         check(lambda x, scale=scale: scale(x).sin(), leaf(3))
 
 
+def test_a_compiled_function_calls_an_operator_that_torch_has_defined_again():
+    x, compiled = torch.randn(3), strict(lambda x: torch.ops.test_staleness.shift(x).sin())
+    for amount in (2, 3):
+
+        @torch.library.custom_op("test_staleness::shift", mutates_args=())
+        def shift(x: torch.Tensor) -> torch.Tensor:
+            return x + amount  # noqa: B023
+
+        shift.register_fake(torch.empty_like)
+        compare((x + amount).sin(), compiled(x))
+
+
 def test_a_decomposition():
     x = torch.randn(3)
     for rule in (torch.cos, torch.tanh):

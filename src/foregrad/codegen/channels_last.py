@@ -111,7 +111,11 @@ class _Twins:
             self._add_with_twins(node.with_inputs(lambda own: own if own in kept else self._converted(own, node)), kept)
         elif node.op in prims.FUSABLE and (follows or node.output in self.wanted):
             self._add_with_twins(node.with_inputs(lambda value: self.twins.get(value, value)))
-        elif node.op == prims.ASSEMBLE and follows and (starts := _first_channels(*node.args, node.output)):
+        elif (
+            node.op == prims.ASSEMBLE
+            and follows
+            and (starts := _first_channels(node.args[0], node.args[1], node.output))
+        ):
             pieces = tuple(self.twins.get(piece, piece) for piece in node.args[0])
             self._add_with_twins(replace(node, args=(pieces, starts)))
         elif node.op == prims.VIEW and follows and (starts := _channels_viewed(node)):

@@ -91,16 +91,12 @@ def _resolve(kernels: Mapping[str, Kernel]) -> dict[Operator, Kernel]:
             raise ValueError(f"{name} takes no kernel, as foregrad provides it.")
         if torch_private.has_kernel(name, _KEY):
             raise ValueError(f"{name} already has a kernel for a new device.")
-        if torch_private.is_composite(_operator(name)):
+        if torch_private.is_composite(torch_private.operator_qualified(name)):
             raise ValueError(
                 f"{name} has no derivative of its own, so a kernel for it would break autograd. "
                 "Write kernels for the operators that it calls."
             )
-    return {_operator(name): kernel for name, kernel in kernels.items()}
-
-
-def _operator(name: str) -> Operator:
-    return torch_private.operator_named(name.replace("::", ".") + ("" if "." in name else ".default"))
+    return {torch_private.operator_qualified(name): kernel for name, kernel in kernels.items()}
 
 
 def _install(runtime: Runtime, own: dict[Operator, Kernel]) -> None:
@@ -123,9 +119,12 @@ def _install(runtime: Runtime, own: dict[Operator, Kernel]) -> None:
         and any(torch_private.has_kernel(name, key) for key in generic)
     ]
     kernels: dict[Operator, Kernel] = {
-        **{op: functools.partial(run, op) for op in (*own, *map(_operator, (*outranked, *_CONVOLUTIONS)))},
+        **{
+            op: functools.partial(run, op)
+            for op in (*own, *map(torch_private.operator_qualified, (*outranked, *_CONVOLUTIONS)))
+        },
         **device_tensors.kernels(),
-        _operator("aten::_copy_from"): functools.partial(device_fallback.copy, runtime.driver),
+        torch_private.operator_qualified("aten::_copy_from"): functools.partial(device_fallback.copy, runtime.driver),
     }
     _library("_").fallback(_entry(run), _KEY)
     for op, kernel in kernels.items():
@@ -134,7 +133,7 @@ def _install(runtime: Runtime, own: dict[Operator, Kernel]) -> None:
         _library("aten").impl("_copy_from", torch.library.fallthrough_kernel, key)
     for name, kernel in _ABOVE_AUTOGRAD.items():
         for key in (_KEY, f"Autograd{_KEY}"):
-            _library("aten").impl(_operator(name), torch_private.hidden_from_dynamo(kernel), key)
+            _library("aten").impl(torch_private.operator_qualified(name), torch_private.hidden_from_dynamo(kernel), key)
 
 
 @functools.cache  # a library's kernels last only as long as it does

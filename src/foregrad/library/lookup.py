@@ -3,8 +3,7 @@
 import difflib
 from typing import Any
 
-import torch
-
+from foregrad import torch_private
 from foregrad.errors import ForegradError
 from foregrad.torch_private import Operator, registry
 
@@ -23,15 +22,8 @@ def overloads_of(given: Any) -> list[Operator]:
         exact = spelling.removesuffix(".default")
         found = [name for name in names if name == exact or name.partition(".")[0] == spelling]
         if found := sorted(filter(registry.is_defined, found)):
-            return [*map(_operator, found)]
+            return [*map(torch_private.operator_qualified, found)]
     raise ForegradError(f"There is no operator {given!r}.{_close_matches(text, names)}")
-
-
-def _operator(name: str) -> Operator:
-    """Not through `operator_named`, whose cache would not know that torch.library has defined a name again."""
-    namespace, _, own = name.partition("::")
-    packet, _, overload = own.partition(".")
-    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 def _close_matches(text: str, names: list[str]) -> str:

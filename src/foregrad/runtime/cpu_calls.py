@@ -41,7 +41,8 @@ def _call_of(step: Kernel | Node, views: Mapping[Value, tuple[Value, int]], in_p
         return root, offset * value.type.dtype.itemsize
 
     source, operands, numbers = step.args
-    return _Call(name_of(step), source, [value and pointer(value) for value in (*operands, *step.outputs)], numbers)
+    pointers = [pointer(value) if value else None for value in (*operands, *step.outputs)]
+    return _Call(name_of(step), source, pointers, numbers)
 
 
 class CpuCalls:

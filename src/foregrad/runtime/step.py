@@ -72,7 +72,7 @@ class Step:
         launchers = {name: gpu.Launcher(*arguments) for name, arguments in self.launchers.items()}
         scope: dict[str, Any] = {**_SCOPE, **self.constants, "blocks": memory.shared_blocks(), "trial": Trial()}
         for name, (op, wraps_numbers) in self.operators.items():
-            scope[name] = DIRECT.get(op) or torch_private.entry_point(op, wraps_numbers)
+            scope[name] = DIRECT.get(op) or torch_private.lasting_entry_point(op, wraps_numbers)
             if op == masks.OPERATOR:
                 scope[name] = masks.accelerated(scope[name])
         function = define("step", self.lines, scope)

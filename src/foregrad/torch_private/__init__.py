@@ -25,10 +25,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Operators
 
 
-@functools.cache
 def operator_named(name: str) -> Operator:
+    """Never keep the result: when `torch.library` defines a name again, the old handle points at freed memory."""
     namespace, packet, overload = name.split(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+
+
+def operator_qualified(name: str) -> Operator:
+    """By a name such as "aten::add.Tensor"."""
+    return operator_named(name.replace("::", ".") + ("" if "." in name else ".default"))
 
 
 def schema_of(op: Operator) -> Any:
@@ -52,6 +57,12 @@ def wraps_numbers(name: str, args: Sequence[Any]) -> bool:
 
 def entry_point(name: str, wraps_numbers: bool) -> Callable[..., Any]:
     return operator_named(name).overloadpacket if wraps_numbers else operator_named(name)._op
+
+
+def lasting_entry_point(name: str, wraps_numbers: bool) -> Callable[..., Any]:
+    if name.startswith(("aten.", "prims.")):
+        return entry_point(name, wraps_numbers)
+    return lambda *args, **kwargs: entry_point(name, wraps_numbers)(*args, **kwargs)
 
 
 def callable_for(name: str, args: Sequence[Any]) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from foregrad.torch_private import Operator, note_redefinition, operator_named
+from foregrad.torch_private import Operator, note_redefinition
 
 _C: Any = torch._C
 
@@ -61,7 +61,6 @@ def lasting_handle(name: str, tags: list[Any]) -> Operator:
         anchor.impl(name, "TESTING_ONLY_GenericMode", torch.library.fallthrough_kernel, False)
         _handles[name] = op, op._op, anchor
     op._defined_in_python = True
-    operator_named.cache_clear()
     return op
 
 
@@ -77,7 +76,6 @@ def retire_handle(op: Operator, refuse: Callable[..., Any]) -> None:
         packet._op, packet._overload_names = refuse, []
         vars(space).pop(packet.__name__, None)
         space._dir[:] = [name for name in space._dir if name != packet.__name__]
-    operator_named.cache_clear()
 
 
 def operator_behind(item: Any) -> Any:
@@ -166,4 +164,3 @@ def refresh_operators(names: set[str]) -> None:
         space = getattr(torch.ops, namespace)
         vars(space).pop(own, None)
         space._dir[:] = [name for name in space._dir if name != own]
-    operator_named.cache_clear()
