@@ -36,7 +36,7 @@ from typing import Any
 
 import chart
 import report
-from harness import BACKENDS, MEASUREMENTS, TASKS, Harness, Result
+from harness import BACKENDS, MEASUREMENTS, TASKS, Harness, Result, compile_bytecode
 from machine import describe_machine
 from other_models import OTHER_MODELS
 from rich.console import Console
@@ -89,6 +89,7 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parse_arguments(argv)
     console, progress = Console(highlight=False), Console(stderr=True, highlight=False, style="dim")
     machine = describe_machine()
+    compile_bytecode()
     header = {"machine": machine, "rounds": arguments.rounds, "primed": arguments.primed, "task": arguments.task}
     results: report.Results = {}
     with tempfile.TemporaryDirectory(prefix="foregrad-bench-") as scratch:

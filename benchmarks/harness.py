@@ -1,5 +1,7 @@
 """Runs one workload's measurements, each in a new process with the caches that it calls for."""
 
+import compileall
+import importlib.util
 import json
 import os
 import shutil
@@ -142,6 +144,11 @@ class Harness:
             "TORCHINDUCTOR_CACHE_DIR": str(self.caches / "inductor"),
             "TMPDIR": str(self.headers),
         }
+
+
+def compile_bytecode() -> None:
+    """pip has done it for torch, and does it for foregrad unless the install is editable."""
+    compileall.compile_dir(Path(importlib.util.find_spec("foregrad").origin).parent, quiet=2)
 
 
 def remove_folder(folder: Path) -> None:
