@@ -60,11 +60,12 @@ class Harness:
     def measure_starts(self, backend: str, wanted: Collection[str], primed: bool) -> None:
         result = self.results[backend]
         needs_warm_start = "warm" in wanted or "memory" in wanted
-        if backend in COMPILERS and "cold" in wanted:
+        is_compiler = backend.partition("@")[0] in COMPILERS
+        if is_compiler and "cold" in wanted:
             self.prepare_cold_caches(backend, primed)
             if cold := self.run_alone("cold start", backend, job="start"):
                 result.cold_compile_s, result.readings["cold"] = cold["compile_s"], cold
-        elif backend in COMPILERS and needs_warm_start:
+        elif is_compiler and needs_warm_start:
             # Even a kept cache may be stale: foregrad's key includes its own source.
             self.run_alone("filling the cache", backend, job="try")
         if needs_warm_start and (warm := self.run_alone("warm start", backend, job="start", track_memory=True)):

@@ -4,9 +4,11 @@ The answer maps each backend to its readings, or to its failure. bench.py descri
 """
 
 import contextlib
+import copy
 import functools
 import gc
 import json
+import logging
 import statistics
 import sys
 import time
@@ -18,7 +20,7 @@ import torch
 import torch._dynamo
 from machine import read_memory_mib, reset_peak_memory
 from other_models import OTHER_MODELS
-from workloads import WORKLOADS, Built, Loss, burgers_residual
+from workloads import WORKLOADS, Built, Loss, burgers_residual, deep_llama
 
 Step = Callable[[], torch.Tensor]  # gives the loss
 Readings = dict[str, Any]
@@ -67,6 +69,12 @@ def synchronize() -> None:
 def compile_with(backend: str, function: Callable[..., Any]) -> Callable[..., Any]:
     if backend == "uncompiled":
         return function
+    if backend == "checkpointing":
+        shared = {id(parameter): parameter for parameter in function.parameters()}
+        (copied := copy.deepcopy(function, shared)).model.gradient_checkpointing_enable({"use_reentrant": False})
+        return copied
+    if "@" in backend:
+        return compile_within(function, *backend.split("@"))
     name, mode = backend.removesuffix("-dynamic").partition("-")[::2]
     # Static, or the shapes that one backend saw could make the next one's graphs dynamic.
     dynamic = backend.endswith("-dynamic")
@@ -74,6 +82,26 @@ def compile_with(backend: str, function: Callable[..., Any]) -> Callable[..., An
         with_options = functools.partial(torch._dynamo.lookup_backend(name), options=OPTIONS[name])
         return torch.compile(function, backend=with_options, dynamic=dynamic, mode=mode)
     return torch.compile(function, backend=name, dynamic=dynamic, mode=mode or None, options=OPTIONS.get(name))
+
+
+def compile_within(function: Callable[..., Any], name: str, budget: str) -> Callable[..., Any]:
+    """Inductor's budget is a fraction of the saved bytes."""
+    if name == "foregrad":
+        return torch.compile(function, backend=name, dynamic=False, options=OPTIONS[name] | {"memory_budget": budget})
+
+    def inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Any:
+        with torch._functorch.config.patch(activation_memory_budget=float(budget)):
+            return torch._dynamo.lookup_backend(name)(graph, examples)
+
+    return torch.compile(function, backend=inductor, dynamic=False)
+
+
+def record_planned_peaks() -> list[int]:
+    """In bytes, as foregrad logs them from now on."""
+    peaks, logger = list[int](), logging.getLogger("foregrad.runtime.budgeted")
+    logger.setLevel(logging.INFO)
+    logger.addFilter(lambda record: peaks.append(record.args[0]))
+    return peaks
 
 
 def leaves_of(built: Built) -> list[torch.Tensor]:
@@ -114,7 +142,7 @@ def compile_step(built: Built, backend: str, autocast: torch.dtype | None = None
         step = optimizer_step(module, backend)
     graphs_before = len(dynamo_durations(BACKEND_TIMER))
     step()
-    if backend != "uncompiled" and len(dynamo_durations(BACKEND_TIMER)) == graphs_before:
+    if backend not in ("uncompiled", "checkpointing") and len(dynamo_durations(BACKEND_TIMER)) == graphs_before:
         raise RuntimeError("Dynamo gave the backend no graph")
     return step
 
@@ -135,6 +163,7 @@ def measure_start(
     gc.collect()
     idle_mib = read_memory_mib("VmRSS") if track_memory else 0.0
     frames_before, graphs_before = len(dynamo_durations(FRAME_TIMER)), len(dynamo_durations(BACKEND_TIMER))
+    planned = record_planned_peaks()
 
     start = time.perf_counter()
     step = compile_step(built, backend, autocast, task)
@@ -155,6 +184,7 @@ def measure_start(
         "first_step_s": first_step,
         "steady_step_s": steady_step,
         "graphs": len(backend_calls),
+        "planned_mib": max(planned) / 2**20 if planned else None,
         "peak_mib": read_memory_mib("VmHWM") - idle_mib if track_memory else None,
     }
 
@@ -208,7 +238,7 @@ def serve(
     job: str, workload: str, backends: list[str], track_memory: bool, task: str, rounds: int = 0
 ) -> dict[str, Readings]:
     torch.manual_seed(0)
-    built = unrelated_model() if job == "prime" else (WORKLOADS | OTHER_MODELS)[workload]()
+    built = unrelated_model() if job == "prime" else (WORKLOADS | OTHER_MODELS | {"deep_llama": deep_llama})[workload]()
     prepare_dynamo(workload)
     if job == "steps":
         return measure_steps(built, backends, rounds, task)

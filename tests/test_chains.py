@@ -93,7 +93,7 @@ STEPS = [
 ]
 
 
-def check_random_program(seed):
+def check_random_program(seed, wrap=strict):
     draw = random.Random(seed)
     lines = [f"x, y = ({draw.choice(STEPS)}).contiguous(), {draw.choice('xy')}" for _ in range(6)]
     source = "\n    ".join(
@@ -109,7 +109,7 @@ def check_random_program(seed):
         return call
 
     inputs = [leaf(48, 20), leaf(48, 20), (torch.randn(20, 20) / 4).requires_grad_(), leaf(20), torch.randperm(48)]
-    check_against_eager(seeded(scope["f"]), inputs, seeded(strict(scope["f"])))
+    check_against_eager(seeded(scope["f"]), inputs, seeded(wrap(scope["f"])))
 
 
 @pytest.mark.parametrize("seed", range(12))

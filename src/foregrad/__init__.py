@@ -34,7 +34,7 @@ from foregrad.descriptors import (
     SyntheticBaseAOTInput,
     TangentAOTInput,
 )
-from foregrad.errors import DataDependentError, FallbackWarning, ForegradError
+from foregrad.errors import DataDependentError, FallbackWarning, ForegradError, MemoryBudgetError
 from foregrad.interop.partitioners import default_partition, min_cut_rematerialization_partition
 from foregrad.runtime.profile import kernel_times
 
@@ -52,6 +52,7 @@ __all__ = [
     "GradAOTOutput",
     "InputMutationAOTOutput",
     "IntermediateBaseAOTOutput",
+    "MemoryBudgetError",
     "ParamAOTInput",
     "PlainAOTInput",
     "PlainAOTOutput",

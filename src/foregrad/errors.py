@@ -23,6 +23,10 @@ class CompilerMissing(Unsupported):
     """There is no C compiler, or for a GPU no NVRTC, to build kernels with."""
 
 
+class MemoryBudgetError(ForegradError):
+    """No plan keeps within `memory_budget`. Eager would take more still, so there is no falling back."""
+
+
 class TableError(ForegradError):
     """An operator table is malformed."""
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,9 +16,11 @@ from foregrad.api.segments import compile_in_segments, needs_python
 from foregrad.api.toolchains import Partitioner, toolchain_for
 from foregrad.capture.dynamo import run_graph, source_of
 from foregrad.capture.subclasses import with_parts
+from foregrad.errors import at_line
 from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import announcing
+from foregrad.ir.graph import Source
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.options import Options, options_for_mode, parse_options
 from foregrad.runtime.request import Toolchain
@@ -71,6 +74,11 @@ def aot_module_simplified(
 def _compile_whole(
     graph: fx.GraphModule, options: Options, toolchain: Toolchain, examples: Sequence[Any]
 ) -> Callable[..., Any]:
+    if options.memory_budget not in (None, "min") and (frames := torch_private.graph_break_at(graph)) is not None:
+        problem = "splits the model into graphs. Each keeps within the memory budget on its own, so the peak can"
+        problem += " exceed it by what the earlier ones hold."
+        remedy = "Remove the break, which fullgraph=True explains, or use foregrad.aot_module, or lower the budget."
+        warnings.warn(at_line(frames and Source(frames[-1].filename, frames[-1].lineno) or None, problem, remedy), stacklevel=1)
     if streams.occur_in(graph, options.fallback):
         # A replay would not wait for another stream that still reads its last outputs, as the allocator does.
         options = dataclasses.replace(options, cuda_graphs=False)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from foregrad import torch_private
 from foregrad.api.direct import definition
-from foregrad.api.toolchains import Partitioner, checked_decompositions, compilers_for
+from foregrad.api.toolchains import Partitioner, checked_decompositions, compilers_for, refuse_budget
 from foregrad.capture.metadata import InputInfo, OutputInfo
 from foregrad.capture.trace import Division
 from foregrad.descriptors import AOTInput, ClosureAOTInput, PlainAOTOutput
@@ -149,7 +149,8 @@ def aot_compile(
     """The second stage: compiles `captured.graph_module` as it now stands, for calls like the one that was captured."""
     if not isinstance(captured, Captured):
         raise TypeError(f"aot_compile needs the result of aot_capture, not a {type(captured).__name__}.")
-    compilers = compilers_for(fw_compiler, bw_compiler, partition_fn, inference_compiler, parse_options(options))
+    refuse_budget(settings := parse_options(options))
+    compilers = compilers_for(fw_compiler, bw_compiler, partition_fn, inference_compiler, settings)
     capture, (arguments, state) = captured._capture, captured._key
     plan = FxPlan(captured._joint, compilers, may_be_edited=True)
     prepared = [prepared_from(capture, arguments, state, plan)] if capture.is_plain else []

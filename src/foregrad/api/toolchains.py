@@ -70,10 +70,17 @@ def toolchain_for(
         own = OWN[compilers.partition]
         return Toolchain(lambda captured: captured.fused_plan(own), rules)
 
+    refuse_budget(options)
+
     def plan(captured: Capture) -> Plan:
         return FxPlan(JointGraph(Signature(captured.trace, captured.results, keeps_mutations), rules), compilers)
 
     return Toolchain(plan, division=Division.COARSE, for_fx=True)
+
+
+def refuse_budget(options: Options) -> None:
+    if options.memory_budget is not None:
+        raise ValueError("memory_budget needs foregrad's own compiler and partitioner, and cannot bound FX graphs.")
 
 
 def checked_decompositions(given: Decompositions | None) -> dict[Any, Callable[..., Any]]:

@@ -21,6 +21,10 @@ class Arena(NamedTuple):
     lengths: tuple[Size, ...]  # the distinct ones, in bytes
     events: tuple[int, ...]  # a birth is the position of a length, and a death is the complement of a buffer's number
 
+    @property
+    def likely_bytes(self) -> int:
+        return lay_out(evaluate(self.lengths), self.events)[1]
+
 
 def plan_arena(lifetimes: Lifetimes, excluded: Iterable[Value] = ()) -> Arena:
     schedule = lifetimes.schedule

@@ -41,6 +41,8 @@ class Schedule:
     graph: Graph
     steps: tuple[Kernel | Node, ...]
     views: dict[Value, tuple[Value, int]]
+    # A memory plan says whose memory each result takes over. Every other result is allocated just before its step.
+    reused: dict[Value, Value] | None = None
 
     def root(self, value: Value) -> Value:
         return self.views[value][0] if value in self.views else value

@@ -19,12 +19,15 @@ class Lifetimes:
         self.last_use |= dict.fromkeys(map(schedule.root, graph.outputs), len(schedule.steps))
         self.in_place = self._in_place(updates) if updates else {}
         self.last_use |= dict.fromkeys(self.in_place.values(), len(schedule.steps))
+        for position, step in reversed([*enumerate(schedule.steps)]) if schedule.reused else ():
+            results = step.stored if isinstance(step, Kernel) else step.results
+            self.last_use |= {operand: position for operand in map((schedule.reused or {}).get, results) if operand}
         self.freed_after: defaultdict[int, list[Value]] = defaultdict(list)
         for buffer, position in self.last_use.items():
             self.freed_after[position].append(buffer)
         self.borrowed = {*graph.inputs, *(node.output for node in graph.nodes if node.op == prims.CONSTANT)}
         for node in graph.nodes:
-            if node.op == prims.CALL or not node.op.startswith(("aten.", "prim.")):  # it may keep what it sees
+            if may_keep_tensors(node):
                 self.borrowed.update(map(schedule.root, node.inputs), node.results)
 
     def _in_place(self, updates: Mapping[int, Value]) -> dict[Value, Value]:
@@ -54,6 +57,10 @@ class Lifetimes:
         root = self.schedule.root(value)
         is_read_once = [*map(self.schedule.root, node.inputs)].count(root) == 1
         return is_read_once and self.last_use[root] == position and root not in self.borrowed
+
+
+def may_keep_tensors(node: Node) -> bool:
+    return node.op == prims.CALL or not node.op.startswith(("aten.", "prim."))
 
 
 def reads_only_where_it_writes(nest: Nest, source: Value, result: Value) -> bool:

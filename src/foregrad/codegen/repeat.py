@@ -112,6 +112,12 @@ class _Repeater:
         self.kernels[position] = kernel
 
 
+def kernel_for(value: Value, kernel: Kernel) -> Kernel | None:
+    """One that stores only this value, and reads the kernel's other results from memory."""
+    members = _cone(kernel.nest, {value}, set(kernel.stored - {value}))
+    return kernel_of(Nest(kernel.nest.sizes, tuple(members)), {value})
+
+
 def _cone(nest: Nest, wanted: set[Value], given: set[Value]) -> list[Member]:
     """The members that it takes to get from `given` and from memory to `wanted`."""
     needed, members = set[Value | None](wanted), []

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foregrad.codegen.arena import lay_out, plan_arena
+from foregrad.codegen.arena import lay_out
 from foregrad.codegen.cpu.chains import Chain, scratch_of
 from foregrad.codegen.cpu.chunks import Chunk, Shift
 from foregrad.codegen.cpu.render import render
-from foregrad.codegen.cpu.reuse import reused_operands
+from foregrad.codegen.cpu.reuse import place_buffers
 from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.labels import name_of
 from foregrad.ir import prims
@@ -47,10 +47,9 @@ def _call_of(step: Kernel | Node, views: Mapping[Value, tuple[Value, int]], in_p
 
 class CpuCalls:
     def __init__(self, writer: BufferWriter, private: Collection[Value]) -> None:
-        self.writer, self.arena, self.private = writer, plan_arena(writer.lifetimes), private
-        self.reused = reused_operands(writer.lifetimes, private, self.arena.buffers)
-        if self.reused:
-            self.arena = plan_arena(writer.lifetimes, [*self.reused, *self.reused.values()])
+        self.writer, self.private = writer, private
+        self.arena, self.reused = place_buffers(writer.lifetimes, private)
+        self.most_held = MAX_HELD_BYTES if writer.schedule.reused is None else 0
         self.offsets: list[int] = []  # in the arena, unless they depend on the call
         self.kernels: dict[str, str] = {}  # the name for each source
         self.sequences: dict[str, Calls] = {}
@@ -70,23 +69,28 @@ class CpuCalls:
         self.writer.lines += ["blocks.give_back(block)"] * bool(self.arena.events)
 
     def kernel(self, kernel: Kernel) -> None:
-        writer, (first, *others) = self.writer, kernel.nest.members
-        reused = {own: self.reused[own] for own in kernel.stored if own in self.reused and own not in writer.allocated}
-        if any(operand in self.private for operand in reused.values()):
-            self.finish()  # it may have to be copied, and its name goes
-        for result, operand in reused.items():
-            writer.take_over(result, operand, operand in self.private)
-        if reused and not others and first.node.op == prims.COPY:
+        (first, *others), reads = kernel.nest.members, kernel.nest.reads
+        overwritten = {result: own for result, own in self._take_over(kernel.stored).items() if own in reads}
+        if overwritten and not others and first.node.op == prims.COPY:
             return
-        call = _call_of(kernel, {}, writer.lifetimes.in_place | reused)
+        call = _call_of(kernel, {}, self.writer.lifetimes.in_place | overwritten)
         self._add(call, self.draft, lambda buffer, offset: self._address(buffer, offset, kernel.stored))
 
     def routine(self, node: Node) -> None:
         if chain := node.kwargs.get("chain"):
             self._chain(node, chain)
             return
+        self._take_over(node.results)
         call = _call_of(node, self.writer.schedule.views, {})
         self._add(call, self.draft, lambda buffer, offset: self._address(buffer, offset, node.outputs))
+
+    def _take_over(self, results: Iterable[Value]) -> dict[Value, Value]:
+        reused = {own: self.reused[own] for own in results if own in self.reused and own not in self.writer.allocated}
+        if any(operand in self.private for operand in reused.values()):
+            self.finish()  # it may have to be copied, and its name goes
+        for result, operand in reused.items():
+            self.writer.take_over(result, operand, operand in self.private)
+        return reused
 
     def _chain(self, node: Node, chain: Chain) -> None:
         body, scratch, slots = Draft(), scratch_of(chain), dict[tuple[Value, Shift], int]()
@@ -106,10 +110,13 @@ class CpuCalls:
         draft = self.draft
         arguments = [draft.argument(f"{name}.table"), (0, chain.count), (0, int(chain.takes_turns))]
         arguments += [draft.argument("scratch.data_ptr()"), (0, scratch.size), (0, len(slots))]
+        given = dict(zip(chain.buffers, (*node.inputs, *node.results), strict=True))
         for buffer, shift in slots:
+            root, start = self.writer.schedule.views.get(given[buffer], (given[buffer], 0))
             floats = buffer.type.extent if buffer in scratch.sums else 0
             numbers = *shift, floats, scratch.sums.get(buffer, 0), scratch.parts.get(buffer, -1)
-            arguments += [self._address(buffer, 0, node.outputs), *map(draft.number, numbers)]
+            arguments.append(self._address(root, start * buffer.type.dtype.itemsize, node.outputs))
+            arguments += map(draft.number, numbers)
         draft.calls.append((self._name(name_of(node), node.args[0]), arguments))
         self.finish()
         self.writer.lines.append("del scratch")
@@ -118,7 +125,7 @@ class CpuCalls:
         tensors = [buffer for buffer in buffers if buffer not in self.arena.buffers]
         self.freed += tensors
         self.held += sum(evaluate(buffer.type.nbytes) for buffer in tensors)
-        if self.held > MAX_HELD_BYTES or not self.draft.calls:
+        if self.held > self.most_held or not self.draft.calls:
             self.finish()
 
     def finish(self) -> None:

@@ -34,11 +34,19 @@ def fused_step(
 ) -> Step:
     """`graph` must be decomposed. An output whose position is in `updates` may be stored straight into that input.
     The last `hidden` outputs are only for the backward. As a rule, nobody else holds the `private` inputs."""
+    schedule = schedule_of(graph, hidden)
+    return planned_step(with_routines(schedule if is_timed else with_chains(schedule)), updates, is_timed, private)
+
+
+def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:
     graph = scatter_onto_addends(simplify(graph, hidden))
     if (joined := join_summed_products(graph)) is not graph:
         graph = simplify(joined, hidden)
-    schedule = repeat_cheap_work(fuse(graph))
-    return _Writer(with_routines(schedule if is_timed else with_chains(schedule)), updates, private).step(is_timed)
+    return repeat_cheap_work(fuse(graph))
+
+
+def planned_step(schedule: Schedule, updates: Mapping[int, Value], is_timed: bool, private: Collection[Value]) -> Step:
+    return _Writer(schedule, updates, private).step(is_timed)
 
 
 def aten_step(graph: Graph) -> Step:
@@ -61,9 +69,10 @@ class _Writer(BufferWriter):
         self.operators: dict[tuple[str, bool], str] = {}  # the name of each, by what `Step` says of it
         self.unchecked: list[Value] = []  # ATen results whose types may name symbols that are yet to be measured
         graph = schedule.graph
-        self.read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
         # Values whose memory we address ourselves, trusting their type.
         self.addressed = {value for node in graph.nodes if node.op in prims.ALL for value in node.inputs}
+        self.addressed.update(*(step.nest.reads for step in schedule.steps if isinstance(step, Kernel)))
+        self.read = {*graph.outputs, *self.addressed, *(value for node in graph.nodes for value in node.inputs)}
 
     def step(self, is_timed: bool = False) -> Step:
         graph, names = self.schedule.graph, self.names

@@ -124,6 +124,8 @@ def _adopt(prepared: Prepared, tensors: list[Tensor]) -> Variant:
         raise _Mismatch("a tensor that it writes overlaps another, or lies elsewhere in its storage")
     captured = Capture(trace, prepared.results, prepared.state, guard, SyntheticBases(taken, []), ())
     variant = assemble(captured, prepared.plan())
+    if guard.sizes_fit and not guard.sizes_fit(taken):
+        raise _Mismatch("its sizes are larger than the plan for its memory budget allows")
     if all(a is b for a, b in zip(taken, tensors, strict=True)) and guard.admits(tensors):
         return variant
     run: Any = variant.run

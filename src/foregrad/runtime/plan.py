@@ -63,6 +63,8 @@ class Plan:
 class FusedPlan(Plan):
     """Our own. A step that is in the cache needs no lowering, so that is put off until one is missing."""
 
+    is_cached = True
+
     def __init__(
         self,
         trace: Trace,
@@ -80,7 +82,7 @@ class FusedPlan(Plan):
         self.repeatable = torch.are_deterministic_algorithms_enabled()
         self.steps, self.dtype = list[Step](), dtype or torch.get_default_dtype()
         settings = [partitioner.__name__, str(self.dtype), str(self.repeatable)]
-        self.cache = StepCache(trace, None if parent or is_timed else settings, bundled)
+        self.cache = StepCache(trace, settings if self.is_cached and not (parent or is_timed) else None, bundled)
         self.finals: dict[Any, Final] = {}
         self.inputs = tuple(info.input.value for info in trace.metadata.inputs)
         self.entry = self.cache.get(self.cache.forward_key)
@@ -112,8 +114,6 @@ class FusedPlan(Plan):
         _, joint, whole = self._lowered
         self.inputs, self.outputs = whole.forward.inputs, whole.forward.outputs
         self.saved = {region: [*self.partition(region).saved.values()] for region in self.trace.regions}
-        written = (info for info in self.trace.metadata.inputs if info.is_plain_update and info.data in self.outputs)
-        updates = {self.outputs.index(info.data): info.input.value for info in written}
         positions = {value: position for position, value in enumerate(self._holders())}
         numbers = {value: number for number, value in enumerate(_candidates(joint))}
         self.choices = {
@@ -122,9 +122,13 @@ class FusedPlan(Plan):
             "extra": [Encoder().type(value.type) for value in self.outputs[len(self.trace.forward.outputs) :]],
             "saved": [[positions[value] for value in saved] for saved in self.saved.values()],
         }
-        step = self._compiled(whole.forward, updates, self.cache.forward_key, self.choices)
+        step = self._compiled(whole.forward, self._updates(whole.forward), self.cache.forward_key, self.choices)
         self.forward = executing(step)
         self.why_no_kernels = None if self.steps else self.failure
+
+    def _updates(self, forward: Graph) -> dict[int, Value]:
+        written = (info for info in self.trace.metadata.inputs if info.is_plain_update and info.data in forward.outputs)
+        return {forward.outputs.index(info.data): info.input.value for info in written}
 
     def _adopt(self, entry: Entry) -> None:
         self.choices = {name: item for name, item in entry.items() if name != "step"}
@@ -149,12 +153,18 @@ class FusedPlan(Plan):
         key = self.cache.backward_key((self.trace.regions.index(region), self.choices), backward, seeds)
         if (entry := self.cache.get(key)) and (step := self._linked(Step.decoded(entry["step"], self.trace.symbols))):
             return finished(backward, step, entry["saved"])
-        is_likeliest = backward is self.trace.backwards.get(region)
+        graph, saved = self._with_replay(self.partition(region), self._lowered_backward(region, backward), seeds)
+        return finished(backward, self._compiled(graph, {}, key, {"saved": saved}), saved)
+
+    def _lowered_backward(self, region: Region, backward: Backward) -> Graph:
         likeliest, _, _ = self._lowered
         with _default_dtype(self.dtype):
-            lowered = likeliest[region] if is_likeliest else self._decomposed(backward)
-        graph, saved = with_replay(self.partition(region), lowered, seeds)
-        return finished(backward, self._compiled(prefer_channels_last(graph), {}, key, {"saved": saved}), saved)
+            return likeliest[region] if backward is self.trace.backwards.get(region) else self._decomposed(backward)
+
+    @staticmethod
+    def _with_replay(partition: Partition, lowered: Graph, seeds: Sequence[Value]) -> tuple[Graph, list[int]]:
+        graph, saved = with_replay(partition, lowered, seeds)
+        return prefer_channels_last(graph), saved
 
     def _private(self, graph: Graph) -> set[Value]:
         """The inputs of a backward that the forward made only to save them."""

@@ -22,6 +22,7 @@ from foregrad.ir.graph import Source
 from foregrad.ir.sizes import Undecided
 from foregrad.partition import min_cut_partition
 from foregrad.runtime import trees
+from foregrad.runtime.budgeted import BudgetedPlan
 from foregrad.runtime.executor import interpret
 from foregrad.runtime.guards import Guard
 from foregrad.runtime.options import Options
@@ -69,6 +70,8 @@ class Capture:
     options: Options = field(default_factory=Options)
 
     def fused_plan(self, partitioner: Partitioner = min_cut_partition) -> FusedPlan:
+        if (budget := self.options.memory_budget) is not None:  # a replayed step would keep all its memory
+            return BudgetedPlan(self.trace, budget, partitioner=partitioner, is_timed=self.options.profile)
         link = link_replaying if self.options.cuda_graphs else Step.link
         return FusedPlan(self.trace, partitioner=partitioner, link=link, is_timed=self.options.profile)
 

@@ -15,6 +15,7 @@ from foregrad.errors import ForegradError, Unsupported
 from foregrad.ir.sizes import Scope
 from foregrad.native import compiler
 from foregrad.partition import default_partition, min_cut_partition
+from foregrad.runtime.budgeted import BudgetedPlan
 from foregrad.runtime.fixed import Fixed, Prepared, prepared_from
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.plan import FusedPlan, Plan
@@ -105,6 +106,7 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
         "first": prepared.first,
         "places": [*prepared.places.items()],
         "partitioner": next(name for name, own in _PARTITIONERS.items() if own is plan.partitioner),
+        **({"memory_budget": plan.budget} if isinstance(plan, BudgetedPlan) else {}),
         "operators": sorted(name for name in writer.operators if not name.startswith("prim.")),
     }
 
@@ -153,14 +155,20 @@ def _read_variant(record: Mapping[str, Any], modules: ModuleReader, members: Map
     trace, prefix = reader.trace(data), f"{record['folder']}steps/"
     variants = reader.variants(trace, functools.cache(lambda: json.loads(others)))
     steps = {name.removeprefix(prefix): entry for name, entry in members.items() if name.startswith(prefix)}
-    partitioner = _PARTITIONERS[record["partitioner"]]
+    partitioner, modes = _PARTITIONERS[record["partitioner"]], Decoder(Scope()).item(record["modes"])
+
+    def plan() -> FusedPlan:
+        if budget := record.get("memory_budget"):
+            return BudgetedPlan(trace, budget, variants=variants, partitioner=partitioner, dtype=modes[0])
+        return FusedPlan(trace, variants, None, steps, partitioner, modes[0])
+
     return Prepared(
         record["arguments"],
-        modes := Decoder(Scope()).item(record["modes"]),
+        modes,
         record["state"] and modules.state(record["state"]),
         record["first"],
         {position: tuple(place) for position, place in record["places"]},
         trace,
         structures.decode_results(record["results"]),
-        functools.cache(lambda: FusedPlan(trace, variants, None, steps, partitioner, modes[0])),
+        functools.cache(plan),
     )

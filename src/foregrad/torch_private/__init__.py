@@ -476,6 +476,12 @@ def example_value(node: Any, default: Any = None) -> Any:
     return node.meta.get("example_value", default)
 
 
+def graph_break_at(graph: Any) -> Any:
+    """The user's frames, if Dynamo ended this graph before the end of the function."""
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    return reason.user_stack if reason and reason.graph_break else None
+
+
 def is_torchbind_object(example: Any) -> bool:
     return isinstance(getattr(example, "real_obj", example), torch.ScriptObject)
 

@@ -29,6 +29,7 @@ class Chain:
     count: int
     takes_turns: bool
     locals: frozenset[Value]  # only one chunk of each exists at a time
+    buffers: Sequence[Value]  # what the chunks call the operands and then the results of the chain's node
 
 
 class Scratch(NamedTuple):
@@ -65,9 +66,10 @@ def scratch_of(chain: Chain) -> Scratch:
     return Scratch(parts, sums, size)
 
 
-def with_chains(schedule: Schedule) -> Schedule:
+def with_chains(schedule: Schedule, only_huge: bool = False) -> Schedule:
     for count, takes_turns in _cuts(schedule):
-        schedule = replace(schedule, steps=tuple(_chained(schedule, count, takes_turns)))
+        if takes_turns or not only_huge:
+            schedule = replace(schedule, steps=tuple(_chained(schedule, count, takes_turns)))
     return schedule
 
 
@@ -176,6 +178,6 @@ class _Run:
         written = {buffer for chunk in self.chunks for buffer in chunk.written}
         operands = [buffer for buffer in own_users if buffer not in written]
         outputs = [buffer for buffer in own_users if buffer in written and buffer not in locals]
-        chain = Chain(self.chunks, self.count, self.takes_turns, locals)
+        chain = Chain(self.chunks, self.count, self.takes_turns, locals, (*operands, *outputs))
         node = replace(routine("chain", products[0], operands, ()), outputs=tuple(outputs), kwargs={"chain": chain})
         return [*self.before, node, *self.after]

@@ -1,7 +1,8 @@
 """Lets a kernel store a large result over an operand that nothing reads later, which spares memory and its traffic."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator, Sequence
 
+from foregrad.codegen.arena import Arena, plan_arena
 from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.lifetimes import Lifetimes, reads_only_where_it_writes
 from foregrad.codegen.stages import Stages
@@ -13,27 +14,31 @@ from foregrad.ir.sizes import evaluate
 MIN_BYTES = 1 << 20
 
 
-def reused_operands(lifetimes: Lifetimes, private: Container[Value], in_arena: Container[Value]) -> dict[Value, Value]:
-    """The operand for each result that takes one over. Of the graph's inputs only the `private` ones are taken."""
-    reused, written = dict[Value, Value](), set[Value]()
+def place_buffers(lifetimes: Lifetimes, private: Container[Value]) -> tuple[Arena, dict[Value, Value]]:
+    """The arena, and the operand for each result that takes one over. Of the inputs only `private` ones are taken."""
+    if lifetimes.schedule.reused is not None:
+        return Arena({}, (), ()), lifetimes.schedule.reused
+    arena, reused, written = plan_arena(lifetimes), dict[Value, Value](), {*lifetimes.in_place}
     for position, kernel in enumerate(lifetimes.schedule.steps):
         if not isinstance(kernel, Kernel):
-            written.update(kernel.results)
             continue
         dying = [own for own in lifetimes.freed_after[position] if own in private or own not in lifetimes.borrowed]
         dying = [own for own in dying if own not in kernel.stored and evaluate(own.type.nbytes) >= MIN_BYTES]
-        for index, member in enumerate(kernel.nest.members if dying and kernel.nest.device == CPU else ()):
-            result = member.node.output
-            if result not in kernel.stored or result in written or result in lifetimes.in_place:
-                continue
-            for operand in dying:
-                gains = operand not in in_arena or result not in in_arena
-                if gains and _is_alike(operand, result) and _may_overwrite(kernel, index, operand):
-                    reused[result] = operand
-                    dying.remove(operand)
-                    break
+        for result, operand in overwritable(kernel, [*dying]):
+            gains = operand not in arena.buffers or result not in arena.buffers
+            if gains and operand in dying and result not in written and result not in reused:
+                reused[result] = operand
+                dying.remove(operand)
         written.update(kernel.stored)
-    return reused
+    return plan_arena(lifetimes, [*reused, *reused.values()]) if reused else arena, reused
+
+
+def overwritable(kernel: Kernel, operands: Sequence[Value]) -> Iterator[tuple[Value, Value]]:
+    """Each result with each of the operands that it could be stored over."""
+    for index, member in enumerate(kernel.nest.members if kernel.nest.device == CPU else ()):
+        for operand in operands if member.node.output in kernel.stored else ():
+            if _is_alike(operand, member.node.output) and _may_overwrite(kernel, index, operand):
+                yield member.node.output, operand
 
 
 def _is_alike(operand: Value, result: Value) -> bool:
@@ -45,8 +50,7 @@ def _may_overwrite(kernel: Kernel, index: int, operand: Value) -> bool:
     """The store must come in the last walk along the row."""
     nest, stages = kernel.nest, Stages(kernel)
     writer, members = nest.members[index], enumerate(nest.members)
-    last_walk = max(
-        stages.stage[i] - kernel.loops.along_row(own) for i, own in members if own.span & kernel.loops.inner
-    )
+    walks = (stages.stage[i] - kernel.loops.along_row(own) for i, own in members if own.span & kernel.loops.inner)
+    last_walk = max(walks, default=0)
     is_plain = not writer.reduced and writer.node.op != prims.SCATTER and stages.stage[index] == last_walk
     return is_plain and reads_only_where_it_writes(nest, operand, writer.node.output)

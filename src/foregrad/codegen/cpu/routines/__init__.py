@@ -16,11 +16,11 @@ from foregrad.ir.graph import Node
 
 
 def with_routines(schedule: Schedule) -> Schedule:
-    steps = [own for step in schedule.steps for own in _replacement(step)]
+    steps = [own for step in schedule.steps for own in replacement(step)]
     return replace(schedule, steps=tuple(products.pack_shared_operands(steps)))
 
 
-def _replacement(step: Kernel | Node) -> Sequence[Kernel | Node]:
+def replacement(step: Kernel | Node) -> Sequence[Kernel | Node]:
     if isinstance(step, Kernel) or step.op not in RULES:
         return [step]
     if not all(has_kernels(own.type) and target_of(own.type.device) == CPU for own in (*step.inputs, *step.results)):

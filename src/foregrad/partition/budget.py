@@ -1,0 +1,102 @@
+"""Plans a training step that keeps within a number of bytes. docs/memory.md says what counts.
+
+The plan is made after fusion, from the very steps that will run, so each allocation is known. Steps of the forward are
+repeated in the backward as they are.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from foregrad.codegen.fuse import Schedule
+from foregrad.ir import prims
+from foregrad.ir.graph import Node, Value, producers
+from foregrad.ir.sizes import Formula
+from foregrad.partition.joint import Joint, Partition
+from foregrad.partition.prices import span_of
+from foregrad.partition.schedules import Schedules
+from foregrad.partition.search import lower_peak
+from foregrad.partition.tasks import BackwardPart, Tasks
+from foregrad.partition.timeline import Buffer, Freedom, Task, Timeline
+
+
+class FusedStep(NamedTuple):
+    """A training step as it would be without a budget. Its backwards are in the order that they run."""
+
+    joint: Joint
+    partition: Partition
+    forward: Schedule
+    updates: Mapping[int, Value]
+    backwards: Sequence[BackwardPart]
+
+
+class PlannedBackward(NamedTuple):
+    schedule: Schedule
+    saved: Sequence[int]  # which of its region's saved tensors it takes, before the tangents
+    private: Sequence[Value]  # the inputs that it may overwrite
+    peak: int  # of the whole step, while it runs
+
+
+class UsualMemory:
+    """What the step takes if it runs as it is."""
+
+    def __init__(self, step: FusedStep, threads: int, most_held: int) -> None:
+        """A sequence of kernels may put off freeing `most_held` bytes."""
+        self.tasks = Tasks(step.joint, step.partition, True, threads)
+        self.timeline = Timeline(self.tasks.of_step(step.forward, step.updates, step.backwards))
+        temporaries = [copy for own in self.timeline.copies.values() for copy in own if copy.last.task.work]
+        self.peak = self.timeline.peak + self.tasks.arena_bytes
+        self.peak += min(most_held, sum(copy.buffer.size for copy in temporaries))
+
+    @property
+    def varying_sizes(self) -> list[Formula]:
+        return [*dict.fromkeys(own for own in map(span_of, self.tasks.values.values()) if isinstance(own, Formula))]
+
+
+class MemoryPlan:
+    def __init__(self, step: FusedStep, threads: int, target: int) -> None:
+        """Its peak is above the target if no plan was found that reaches it."""
+        self.step, self.tasks = step, Tasks(step.joint, step.partition, False, threads)
+        self.timeline = Timeline(self.tasks.of_step(step.forward, step.updates, step.backwards))
+        lower_peak(self.timeline, target)
+        self.peak, self.schedules = self.timeline.peak, Schedules(self.timeline, self.tasks)
+        self.saved = [[copy.buffer for copy in self.schedules.saved_for(1 + n)] for n in range(len(step.backwards))]
+        given = set(self.tasks.given.values())
+        self.extra = [*dict.fromkeys(buffer for own in self.saved for buffer in own if buffer not in given)]
+
+    def forward(self) -> Schedule:
+        visible = self.step.forward.graph.outputs[: len(self.step.joint.forward.outputs)]
+        return self.schedules.forward([*visible, *(self.tasks.values[buffer] for buffer in self.extra)])
+
+    def partition(self, number: int) -> Partition:
+        """What is saved for one backward, and how a graph that was made for the usual cut gets its values from that."""
+        tasks, whole, fused = self.tasks, self.step.partition, self.step.forward
+        saved = {tasks.originals.get(own, tasks.values[own]): tasks.values[own] for own in self.saved[number]}
+        replayable = whole.replayable | producers(node for node in fused.graph.nodes if not node.ordered)
+        known = {*fused.graph.inputs, *producers(fused.graph.nodes)}
+        for value, holder in whole.saved.items():
+            if (own := tasks.hidden.get(holder, value)) is not value and (value not in known or fused.root(own) in saved):
+                replayable[value] = Node(prims.VIEW, (own, 0), (value,))
+        outputs = *self.step.joint.forward.outputs, *(tasks.values[buffer] for buffer in self.extra)
+        return Partition(replace(whole.forward, outputs=outputs), saved, replayable)
+
+    def backward(self, number: int) -> PlannedBackward:
+        return self._planned(self.schedules, 1 + number, number, self.step.backwards[number], self.peak)
+
+    def other_backward(self, number: int, part: BackwardPart, target: int) -> PlannedBackward:
+        """For other tangents or fewer gradients than were planned for. What is saved can no longer change."""
+        runs = self.schedules.parts[1 + number]
+        own = {copy for run in runs for copy in run.inputs.values() if not copy.birth.part}
+        passing = [copy for copies in self.timeline.copies.values() for copy in copies if copy.key < runs[0].key]
+        others = Buffer(sum(copy.buffer.size for copy in passing if copy not in own and copy.last.key > runs[0].key))
+        tasks, _ = self.tasks.of_backward(part)
+        start, end = Task((), [others, *self.saved[number]], freedom=Freedom.OPENS), Task([others], ())
+        end.freedom = Freedom.OPENS
+        lower_peak(timeline := Timeline([start, *tasks, end]), target)
+        return self._planned(Schedules(timeline, self.tasks), 1, number, part, timeline.peak)
+
+    def _planned(self, schedules: Schedules, part: int, number: int, own: BackwardPart, peak: int) -> PlannedBackward:
+        schedule, taken = schedules.backward(part, own.tangents), [copy.buffer for copy in schedules.saved_for(part)]
+        positions = {buffer: position for position, buffer in enumerate(self.saved[number])}
+        private = [value for value, own in zip(schedule.graph.inputs, taken, strict=False) if own in self.tasks.owned]
+        return PlannedBackward(schedule, [positions[buffer] for buffer in taken], private, peak)

@@ -1,0 +1,149 @@
+"""Turns the runs of a timeline back into schedules."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from foregrad.codegen.fuse import Kernel, Schedule
+from foregrad.codegen.nest import Access, Nest
+from foregrad.codegen.targets import CPU, target_of
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Scalar, Value
+from foregrad.partition.tasks import Tasks, Work, touched
+from foregrad.partition.timeline import Copy, Freedom, Run, Timeline
+
+MIN_RECYCLED_BYTES = 1 << 16  # the C library has smaller blocks at hand
+Moves = Mapping[Value, tuple[Value, int]]  # the buffer that now holds a value, and the offset in bytes
+
+
+class Schedules:
+    def __init__(self, timeline: Timeline, tasks: Tasks) -> None:
+        self.timeline, self.tasks = timeline, tasks
+        self.parts: defaultdict[int, list[Run]] = defaultdict(list)
+        for run in timeline.runs:
+            self.parts[run.part].append(run)
+        self.reused = self._reused()
+
+    def saved_for(self, part: int) -> list[Copy]:
+        read = (copy for run in self.parts[part] for copy in run.inputs.values())
+        return sorted(dict.fromkeys(copy for copy in read if not copy.birth.part), key=lambda copy: copy.key)
+
+    def forward(self, outputs: Sequence[Value]) -> Schedule:
+        schedule, values = self.tasks.forward, self.tasks.values
+        steps = [step for run in self.parts[0] for step in _needed_steps(run)]
+        stand_ins = [step for step in steps if isinstance(step, Node) and step.op == prims.DUPLICATE]
+        graph = Graph(schedule.graph.inputs, (*schedule.graph.nodes, *stand_ins), tuple(outputs))
+        return Schedule(graph, tuple(steps), schedule.views, self._reused_in(0, lambda copy: values[copy.buffer]))
+
+    def backward(self, part: int, tangents: Sequence[Value]) -> Schedule:
+        """It takes what is saved for it, and then the tangents. Each copy of a forward's buffer is a new value."""
+        runs, values, saved = self.parts[part], self.tasks.values, self.saved_for(part)
+        made = [copy for run in runs if run.is_repeat for copy in run.outputs.values()]
+        new = {copy: Value(values[copy.buffer].type) for copy in (*saved, *made)}
+        renamer = _Renamer()
+
+        def name(copy: Copy) -> Value:
+            return new.get(copy) or values[copy.buffer]
+
+        def moves(run: Run, touched_values: Iterable[Value]) -> Moves:
+            found, copies = dict[Value, tuple[Value, int]](), run.inputs | run.outputs
+            for value in touched_values:
+                buffer, offset = run.task.work.places.get(value, (None, 0))
+                found[value] = (name(copies[buffer]) if buffer in copies else Value(value.type)), offset
+            return found
+
+        for run in runs:
+            for step in _needed_steps(run):
+                schedule = run.task.work.schedule
+                renamer.add(step, schedule.views, moves(run, (v for own in touched(schedule, step) for v in own)))
+        last: Work = runs[-1].task.work
+        moved = moves(runs[-1], map(last.schedule.root, last.schedule.graph.outputs))
+        outputs = {own: renamer.value(own, last.schedule.views, moved) for own in last.schedule.graph.outputs}
+        inputs = *map(name, saved), *tangents
+        graph = Graph(inputs, tuple(renamer.nodes), tuple(outputs[own] for own in last.schedule.graph.outputs))
+        return Schedule(graph, tuple(renamer.steps), renamer.views, self._reused_in(part, name))
+
+    def _reused_in(self, part: int, name: Callable[[Copy], Value]) -> dict[Value, Value]:
+        return {name(new): name(old) for new, old in self.reused.items() if new.birth.part == part}
+
+    def _reused(self) -> dict[Copy, Copy]:
+        """Fresh pages are slow, so a dead buffer waits for the next one of its size wherever the peak leaves room."""
+        levels, peak, reused = self.timeline.levels.copy(), self.timeline.peak, dict[Copy, Copy]()
+        idle: defaultdict[Hashable, list[tuple[int, Copy]]] = defaultdict(list)
+        for index, run in enumerate(self.timeline.runs):
+            if run.task.freedom is Freedom.OPENS:
+                idle.clear()
+            reused |= (overwritten := run.overwritten())
+            for copy in run.outputs.values():
+                if copy.uses and copy not in overwritten and (waiting := idle.get(self._kind(copy))):
+                    wait = levels[waiting[-1][0] + 1 : index]
+                    if wait.max(initial=0) + copy.buffer.size <= peak:
+                        wait += copy.buffer.size
+                        reused[copy] = waiting.pop()[1]
+            for copy in run.inputs.values():
+                if copy.last is run and copy not in overwritten.values() and (kind := self._kind(copy)):
+                    idle[kind].append((index, copy))
+        return reused
+
+    def _kind(self, copy: Copy) -> Hashable:
+        """Only what our own kernels write on the CPU has one."""
+        type, work = self.tasks.values[copy.buffer].type, copy.birth.task.work
+        if copy.buffer.size < MIN_RECYCLED_BYTES or copy.buffer not in self.tasks.owned or not work:
+            return None
+        step = work.steps[0]
+        is_native = isinstance(step, Kernel) or (step.op == prims.ROUTINE and "chain" not in step.kwargs)
+        return (type.dtype, type.numel) if is_native and type.is_dense and target_of(type.device) == CPU else None
+
+
+def _needed_steps(run: Run) -> Sequence[Kernel | Node]:
+    """Without the results that were only there to be saved."""
+    work: Work | None = run.task.work
+    unread = {buffer for buffer, copy in run.outputs.items() if not copy.uses}
+    if not work or (run.task.freedom is Freedom.FREE and len(unread) == len(run.outputs)):
+        return ()
+    if not unread or not isinstance(kernel := work.steps[0], Kernel):
+        return work.steps
+    return [replace(kernel, stored=frozenset(own for own in kernel.stored if work.places[own][0] not in unread))]
+
+
+class _Renamer:
+    def __init__(self) -> None:
+        self.steps, self.nodes = list[Kernel | Node](), list[Node]()
+        self.views: dict[Value, tuple[Value, int]] = {}
+
+    def add(self, step: Kernel | Node, views: Mapping[Value, tuple[Value, int]], moves: Moves) -> None:
+        def with_outputs(node: Node) -> Node:
+            outputs = tuple(own and moves.get(own, (own,))[0] for own in node.outputs)
+            return node if outputs == node.outputs else replace(node, outputs=outputs)
+
+        def moved(access: Access) -> Access:
+            if not access.buffer or access.buffer not in moves:
+                return access
+            buffer, offset = moves[access.buffer]
+            return access._replace(buffer=buffer, offset=access.offset + offset // access.dtype.itemsize)
+
+        if isinstance(step, Node):
+            self.steps.append(node := with_outputs(step.with_inputs(lambda own: self.value(own, views, moves))))
+            self.nodes.append(node)
+            return
+        members = [
+            member._replace(
+                node=with_outputs(member.node),
+                operands=tuple(own if isinstance(own, Scalar) else moved(own) for own in member.operands),
+                result=moved(member.result),
+            )
+            for member in step.nest.members
+        ]
+        stored = frozenset(moves[own][0] for own in step.stored)
+        self.steps.append(Kernel(Nest(step.nest.sizes, tuple(members)), step.loops, stored))
+        self.nodes += [member.node for member in members]
+
+    def value(self, value: Value, views: Mapping[Value, tuple[Value, int]], moves: Moves) -> Value:
+        root, start = views.get(value, (value, 0))
+        buffer, offset = moves[root]
+        start += offset // value.type.dtype.itemsize
+        if (buffer.type, start) == (value.type, 0):
+            return buffer
+        self.nodes.append(node := Node(prims.VIEW, (buffer, start), (Value(value.type),)))
+        self.views[node.output] = node.args
+        return node.output

@@ -1,0 +1,121 @@
+"""The plan for `options={"memory_budget": ...}`."""
+
+import logging
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from foregrad.capture.backward import Backward
+from foregrad.capture.regions import Region
+from foregrad.capture.trace import Trace
+from foregrad.codegen.fuse import Schedule
+from foregrad.errors import MemoryBudgetError, at_line
+from foregrad.ir.graph import Graph, Value
+from foregrad.ir.sizes import Formula, compare, evaluate
+from foregrad.partition import Partition
+from foregrad.partition.budget import FusedStep, MemoryPlan, UsualMemory
+from foregrad.partition.tasks import BackwardPart
+from foregrad.runtime.cpu_calls import MAX_HELD_BYTES
+from foregrad.runtime.executor import planned_step, schedule_of
+from foregrad.runtime.options import Budget, bytes_as_text
+from foregrad.runtime.plan import Final, FusedPlan, finished
+from foregrad.runtime.step import Executable, executing
+
+log = logging.getLogger(__name__)
+
+# If it can, a plan leaves room for what is no tensor: the compiler's own memory, and what allocators round up.
+RESERVE_BYTES, MAX_RESERVE_SHARE = 48 << 20, 0.15
+ROOM_TO_GROW = 1.25  # for sizes that vary, or else each new largest size would need a new plan
+
+
+class BudgetedPlan(FusedPlan):
+    """Its steps are not cached, though their kernels are."""
+
+    is_cached = False
+
+    def __init__(self, trace: Trace, budget: Budget, **settings: Any) -> None:
+        self.budget, self.memory = budget, None
+        self.numbers = {region: number for number, region in enumerate(trace.backwards)}
+        super().__init__(trace, **settings)
+
+    memory: MemoryPlan | None  # None if the usual steps fit
+    peak: int
+
+    def partition(self, region: Region) -> Partition:
+        return self.memory.partition(self.numbers[region]) if self.memory else super().partition(region)
+
+    def _lower_forward(self) -> None:
+        step, threads = self._fused(), torch.get_num_threads()
+        usual, budget = UsualMemory(step, threads, MAX_HELD_BYTES), 0 if self.budget == "min" else self.budget
+        limit, varying = budget - min(RESERVE_BYTES, int(MAX_RESERVE_SHARE * budget)), usual.varying_sizes
+        self.peak, self.target = usual.peak, int(limit / ROOM_TO_GROW) if varying else limit
+        if usual.peak > self.target and (memory := MemoryPlan(step, threads, self.target)).peak < usual.peak:
+            self.peak, self.memory = memory.peak, memory
+        if self.budget != "min":
+            if self.peak > budget:
+                raise self._refusal()
+            self.conditions = self._bounds(varying, (limit if self.peak < limit else budget) / max(self.peak, 1))
+        log.info("The step is planned to take %d bytes at its peak.", self.peak)
+        if not self.memory:
+            super()._lower_forward()
+            return
+        forward = self.memory.forward()
+        extra = forward.graph.outputs[len(self.trace.forward.outputs) :]
+        self.inputs, self.outputs = forward.graph.inputs, (*self.trace.forward.outputs, *extra)
+        self.saved = {region: [*self.partition(region).saved.values()] for region in self.trace.regions}
+        self.forward = executing(self._written(forward, step.updates, ()))
+
+    def _fused(self) -> FusedStep:
+        backwards, joint, whole = self._lowered
+        parts, made = list[BackwardPart](), dict[Any, list[tuple[int, int]]]()
+        for region, backward in self.trace.backwards.items():
+            pairs = (zip(seeds, made.get(edge, ()), strict=False) for edge, seeds in backward.seeds.items())
+            links = dict(pair for own in pairs for pair in own)
+            parts.append(self._part(region, backwards[region], _seeds_of(backward))._replace(links=links))
+            positions = iter(range(len(backward.graph.outputs)))
+            for edge, type in backward.gradients.items():
+                made[edge] = [(len(parts) - 1, next(positions)) for _ in getattr(type, "parts", [type])]
+        forward = schedule_of(whole.forward, len(whole.forward.outputs) - len(joint.forward.outputs))
+        return FusedStep(joint, whole, forward, self._updates(whole.forward), parts)
+
+    def _part(self, region: Region, lowered: Graph, seeds: Sequence[Value]) -> BackwardPart:
+        return BackwardPart(schedule_of(self._with_replay(super().partition(region), lowered, seeds)[0]), seeds)
+
+    def _bounds(self, sizes: Sequence[Formula], growth: float) -> list[Formula]:
+        """If no buffer grows by more than some factor, neither does the peak."""
+        known = (size for size in sizes if not self.trace.symbols.depends_on_data(size))
+        bounds = (compare("<=", size, math.floor(evaluate(size) * growth)) for size in known)
+        return [bound for bound in bounds if isinstance(bound, Formula)]
+
+    def _refusal(self) -> MemoryBudgetError:
+        source = next(filter(None, (node.origin.source for node in self.trace.forward.nodes)), None)
+        problem = f"begins a step that cannot keep within the memory budget of {bytes_as_text(int(self.budget))}."
+        remedy = f'The smallest that it can keep is "{bytes_as_text(self.peak)}". Give that or "min", or a smaller batch.'
+        return MemoryBudgetError(at_line(source, problem, remedy))
+
+    def _final(self, region: Region, backward: Backward, seeds: list[Value]) -> Final:
+        if not self.memory:
+            return super()._final(region, backward, seeds)
+        if backward is self.trace.backwards[region] and seeds == _seeds_of(backward):
+            planned = self.memory.backward(self.numbers[region])
+        else:
+            part = self._part(region, self._lowered_backward(region, backward), seeds)
+            planned = self.memory.other_backward(self.numbers[region], part, max(self.target, self.peak))
+            if self.budget != "min" and planned.peak > self.budget:
+                warnings.warn(
+                    f"This backward takes {bytes_as_text(planned.peak)}, which is above foregrad's memory budget. The "
+                    "forward was planned for a gradient of every output. Return only the loss, or lower the budget.",
+                    stacklevel=2,
+                )
+        return finished(backward, self._written(planned.schedule, {}, planned.private), planned.saved)
+
+    def _written(self, schedule: Schedule, updates: Mapping[int, Value], private: Sequence[Value]) -> Executable:
+        self.steps.append(step := planned_step(schedule, updates, self.is_timed, set(private)))
+        return self.link(step)
+
+
+def _seeds_of(backward: Backward) -> list[Value]:
+    return [value for seeds in backward.seeds.values() for value in seeds]

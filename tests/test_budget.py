@@ -1,0 +1,287 @@
+"""Training within `memory_budget`."""
+
+import copy
+import io
+import itertools
+import logging
+import re
+import warnings
+
+import pytest
+import test_models
+import torch
+import torch.nn.functional as F
+from kernel_cases import check_against_eager
+from oracle import ENTRIES, as_it_is, compare, compiled_variants, leaf, strict
+from programs import pointwise_and_reductions, views_and_writes
+from test_chains import check_random_program
+from test_properties import EXAMPLES, check_memory, check_numbers, for_all
+from torch import nn
+from torch.profiler import profile
+from torch.utils.checkpoint import checkpoint
+
+import foregrad
+from foregrad.codegen.cpu import chains
+from foregrad.native.compiler import host_target
+from foregrad.partition import schedules
+from foregrad.runtime.options import parse_options
+
+pytestmark = pytest.mark.cpu_only
+
+
+@pytest.fixture
+def planned(caplog):
+    """Gives the peak of each plan so far."""
+    caplog.set_level(logging.INFO, "foregrad.runtime.budgeted")
+    torch.compiler.reset()
+    return lambda: [record.args[0] for record in caplog.records if record.name == "foregrad.runtime.budgeted"]
+
+
+@pytest.fixture(autouse=True)
+def recycling_small_buffers(monkeypatch):
+    monkeypatch.setattr(schedules, "MIN_RECYCLED_BYTES", 1)
+
+
+class Tower(nn.Module):
+    def __init__(self, depth=8, dropout=0.0, wrap=lambda block, x: block(x)):
+        super().__init__()
+        parts = (
+            (nn.LayerNorm(64), nn.Linear(64, 192), nn.GELU(), nn.Dropout(dropout), nn.Linear(192, 64))
+            for _ in range(depth)
+        )
+        self.blocks, self.wrap = nn.ModuleList(itertools.starmap(nn.Sequential, parts)), wrap
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + self.wrap(block, x)
+        return x.square().mean()
+
+
+def gradients(model, compiled, *args, loss=lambda result: result):
+    torch.manual_seed(0)
+    model.zero_grad()
+    (result := loss(compiled(*args))).backward()
+    return result.detach(), [own.grad for own in model.parameters() if own.grad is not None], torch.get_rng_state()
+
+
+def measured_peak(model, compiled, *args, **settings):
+    """Of the bytes that torch's allocator gives out in a second step."""
+    gradients(model, compiled, *args, **settings)
+    model.zero_grad()
+    with profile(profile_memory=True) as profiler:
+        settings.get("loss", lambda result: result)(compiled(*args)).backward()
+    events = [own for own in profiler.profiler.kineto_results.events() if own.name() == "[memory]"]
+    return max(itertools.accumulate(own.nbytes() for own in sorted(events, key=lambda own: own.start_ns())))
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_budgets_hold_and_change_no_gradient(entry, planned):
+    model, x = Tower(dropout=0.2), torch.randn(1000, 64)
+    want, eager_peak, peaks = gradients(model, model, x), measured_peak(model, model, x), []
+    for budget in (int(0.45 * eager_peak), int(0.3 * eager_peak), "min"):
+        compiled = strict(model, entry, memory_budget=budget)
+        peaks.append(measured_peak(model, compiled, x))
+        compare(want, gradients(model, compiled, x))
+        assert peaks[-1] == pytest.approx(planned()[-1], rel=0.03)
+        assert budget == "min" or peaks[-1] <= budget
+    assert peaks[0] > peaks[1] > peaks[2]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "resnet18", "encoder_decoder"])
+def test_models_with_the_least_memory(name, planned):
+    model, args = getattr(test_models, name)(dropout=True)
+    twin = copy.deepcopy(model)
+    compare(gradients(model, strict(model), *args), gradients(twin, strict(twin, memory_budget="min"), *args))
+    compare([*model.buffers()], [*twin.buffers()])
+    assert len(planned()) == 1
+
+
+def test_a_budget_that_is_ample_changes_nothing(planned):
+    model, x = Tower(), torch.randn(1000, 64)
+    with compiled_variants() as variants:
+        for options in ({}, {"memory_budget": "1 GB"}):
+            peak = measured_peak(model, strict(model, **options), x)
+    usual, budgeted = ([step.lines for step in variant.made_from[1].steps] for variant in variants)
+    assert usual == budgeted and peak < planned()[0]
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_budget_that_cannot_be_met_is_refused_with_the_smallest_that_can(entry, planned):
+    model, x = Tower(depth=3), torch.randn(1000, 64)
+    with pytest.raises(foregrad.MemoryBudgetError, match=r"test_budget.py:\d+") as refusal:
+        strict(model, entry, fallback=True, memory_budget="100 kB")(x)
+    smallest = re.search(r'is "(.*?)"', str(refusal.value))[1]
+    limit = parse_options({"memory_budget": smallest}).memory_budget
+    assert measured_peak(model, strict(model, entry, memory_budget=smallest), x) <= limit
+    with pytest.raises(foregrad.MemoryBudgetError):
+        strict(model, entry, memory_budget=planned()[-1] - 1)(x)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [(4096, 4096), (2e9, 2 * 10**9), ("512MiB", 2**29), (" 2 GB ", 2 * 10**9), ("1.5gib", 3 * 2**29), ("MIN", "min")],
+)
+def test_ways_to_give_it(given, meant):
+    assert parse_options({"memory_budget": given}).memory_budget == meant
+
+
+@pytest.mark.parametrize("given", [0, -5, 0.3, 1, True, float("inf"), float("nan"), "", "2 G", "30%", "-1MB", [2]])
+def test_what_is_no_budget(given):
+    with pytest.raises((ValueError, TypeError), match="memory_budget"):
+        foregrad.aot_function(torch.sin, options={"memory_budget": given})
+
+
+def test_another_compiler_cannot_have_one():
+    with pytest.raises(ValueError, match="memory_budget"):
+        foregrad.aot_function(torch.sin, as_it_is, options={"memory_budget": "min"})
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_sizes_that_outgrow_the_plan_get_another(entry, planned):
+    model, budget = Tower(depth=6), 8_000_000
+    compiled, counts = strict(model, entry, dynamic=True, memory_budget=budget), []
+    for rows in (900, 500, 1000, 2000, 1500, 950):
+        assert measured_peak(model, compiled, x := torch.randn(rows, 64)) <= budget
+        compare(gradients(model, model, x), gradients(model, compiled, x))
+        counts.append(len(planned()))
+    assert counts == [1, 1, 1, 2, 2, 2]
+    with pytest.raises(foregrad.MemoryBudgetError):
+        compiled(torch.randn(20_000, 64))
+
+
+class WithFeatures(Tower):
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        return x.logsumexp(1).mean(), x
+
+
+@pytest.mark.parametrize("loss", [lambda own: own[0], lambda own: own[1].sum(), lambda own: own[0] + own[1].T[3].sum()])
+def test_backward_from_any_outputs(loss):
+    model, x, budget = WithFeatures(), torch.randn(1000, 64), 5_000_000
+    compiled = strict(model, memory_budget=budget)
+    assert measured_peak(model, compiled, x, loss=loss) <= budget
+    compare(gradients(model, model, x, loss=loss), gradients(model, compiled, x, loss=loss), rtol=1e-4, atol=1e-3)
+
+
+def test_a_retained_graph_and_a_second_derivative():
+    model, x = Tower(depth=3, dropout=0.2).double(), leaf(200, 64, dtype=torch.float64)
+
+    def observe(compiled):
+        torch.manual_seed(0)
+        loss = compiled(x)
+        first = [torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2)]
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return first, torch.autograd.grad(slope.square().sum(), [*model.parameters()])
+
+    compare(observe(model), observe(strict(model, memory_budget="min")))
+
+
+def test_what_eager_does_not_save_may_be_overwritten_before_the_backward():
+    def function(x, shift, weight):
+        for _ in range(6):
+            x = ((x + shift) @ weight).sin()
+        return x.cos().sum(), x + 1
+
+    def observe(compiled):
+        torch.manual_seed(0)
+        x, shift, weight = torch.randn(500, 32), torch.randn(32), (torch.randn(32, 32) / 6).requires_grad_()
+        loss, other = compiled(x, shift, weight)
+        for tensor in (x, shift, other.detach()):
+            tensor.fill_(7)
+        return torch.autograd.grad(loss, weight)
+
+    compare(observe(function), observe(strict(function, memory_budget="min")), rtol=1e-4, atol=1e-3)
+
+
+def saved_bytes(compiled, x):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda own: sizes.append(own.nbytes) or own, lambda own: own):
+        compiled(x)
+    return sizes
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_nothing_inside_a_checkpoint_is_saved(entry, planned):
+    model, x = Tower(depth=4, wrap=lambda block, x: checkpoint(block, x, use_reentrant=False)), torch.randn(1000, 64)
+    for budget in ("1GB", "min"):
+        compiled = strict(model, entry, memory_budget=budget)
+        assert max(saved_bytes(compiled, x)) == x.nbytes
+        compare(gradients(model, model, x), gradients(model, compiled, x))
+
+
+def test_effects_and_draws_happen_once():
+    calls = []
+
+    @torch.library.custom_op("test_budget::counted", mutates_args=("counter",))
+    def counted(x: torch.Tensor, counter: torch.Tensor) -> torch.Tensor:
+        calls.append(counter.add_(1).item())
+        return x + 1
+
+    counted.register_fake(lambda x, counter: torch.empty_like(x))
+
+    def function(x, weight, counter):
+        for _ in range(4):
+            x = (x * counted(torch.rand_like(x), counter) @ weight).tanh()
+        return x.sum()
+
+    def observe(compiled):
+        torch.manual_seed(0)
+        x, weight, counter = leaf(300, 16), (torch.randn(16, 16) / 8).requires_grad_(), torch.zeros(())
+        return torch.autograd.grad(compiled(x, weight, counter), (x, weight)), counter, torch.rand(3)
+
+    compare(observe(function), observe(strict(function, memory_budget="min")), rtol=1e-4, atol=1e-4)
+    assert calls == [1, 2, 3, 4] * 2
+
+
+def test_a_checkpointed_head_is_still_computed_in_chunks(planned, monkeypatch):
+    if not host_target().name.startswith("avx"):
+        pytest.skip("products stay with ATen")
+    for name, value in {"HUGE_CHUNK_BYTES": 1 << 16, "MIN_HUGE_ROWS": 8, "MAX_WEIGHT_BYTES": 1 << 12}.items():
+        monkeypatch.setattr(chains, name, value)
+
+    def function(x, weight, labels):
+        x = x.sin().cos() * 2
+        return checkpoint(lambda x: F.cross_entropy(F.linear(x, weight), labels), x, use_reentrant=False)
+
+    inputs = [leaf(512, 16), leaf(1101, 16), torch.randint(1101, (512,))]
+    check_against_eager(function, inputs, strict(function, memory_budget="min"))
+    assert planned()[0] < 512 * 1101 * 4 / 3
+
+
+def test_a_graph_break_is_pointed_out(planned):
+    def function(x):
+        x = x.sin().exp()
+        torch._dynamo.graph_break()
+        return x.cos().exp().sum()
+
+    with pytest.warns(UserWarning, match=r"test_budget.py:\d+ splits the model"):
+        check_against_eager(function, [leaf(50)], strict(function, "dynamo", memory_budget="1MB"))
+    assert len(planned()) == 2
+    with warnings.catch_warnings(action="error"):
+        strict(lambda x: x.sin(), "dynamo", memory_budget="1MB")(leaf(50))
+
+
+def test_a_saved_program_keeps_its_budget():
+    model, x, budget = Tower(), torch.randn(1000, 64), 5_000_000
+    want = gradients(model, compiled := strict(model, memory_budget=budget), x)
+    foregrad.save(compiled, file := io.BytesIO())
+    loaded = foregrad.load(io.BytesIO(file.getvalue()))
+    assert measured_peak(loaded, loaded, x) <= budget
+    compare(want, gradients(loaded, loaded, x))
+
+
+def with_the_least_memory(function):
+    return strict(function, memory_budget="min")
+
+
+@pytest.mark.parametrize("seed", range(30, 36))
+def test_random_programs_with_products(seed, planned):
+    check_random_program(seed, with_the_least_memory)
+    assert planned()
+
+
+def test_generated_programs(planned):
+    for_all(pointwise_and_reductions(), 1, lambda own: check_numbers(own, with_the_least_memory), EXAMPLES // 3)
+    for_all(views_and_writes(), 1, lambda own: check_memory(own, with_the_least_memory), EXAMPLES // 2)
+    assert planned()
