@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import chart
-from harness import Harness, Result
+from harness import Harness, Result, compile_bytecode
 from report import format_figure
 from rich import box
 from rich.console import Console
@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default=Path("build/memory.svg"), help="default: %(default)s")
     parser.add_argument("--predictions", action="store_true")
     arguments, progress = parser.parse_args(), Console(stderr=True, highlight=False, style="dim")
+    compile_bytecode()
     with tempfile.TemporaryDirectory(prefix="foregrad-bench-") as scratch:
         caches = (arguments.cache_dir or Path(scratch)).resolve()
         rows = predictions(caches, progress) if arguments.predictions else trade_off(caches, arguments.rounds, progress)

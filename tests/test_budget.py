@@ -101,7 +101,7 @@ def test_a_budget_that_is_ample_changes_nothing(planned):
     with compiled_variants() as variants:
         for options in ({}, {"memory_budget": "1 GB"}):
             peak = measured_peak(model, strict(model, **options), x)
-    usual, budgeted = ([step.lines for step in variant.made_from[1].steps] for variant in variants)
+    usual, budgeted = ([step.sequences for step in variant.made_from[1].steps] for variant in variants)
     assert usual == budgeted and peak < planned()[0]
 
 
@@ -141,7 +141,8 @@ def test_sizes_that_outgrow_the_plan_get_another(entry, planned):
     model, budget = Tower(depth=6), 8_000_000
     compiled, counts = strict(model, entry, dynamic=True, memory_budget=budget), []
     for rows in (900, 500, 1000, 2000, 1500, 950):
-        assert measured_peak(model, compiled, x := torch.randn(rows, 64)) <= budget
+        x = torch.randn(rows, 64)
+        assert measured_peak(model, compiled, x) <= budget
         compare(gradients(model, model, x), gradients(model, compiled, x))
         counts.append(len(planned()))
     assert counts == [1, 1, 1, 2, 2, 2]

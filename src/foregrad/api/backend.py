@@ -78,7 +78,9 @@ def _compile_whole(
         problem = "splits the model into graphs. Each keeps within the memory budget on its own, so the peak can"
         problem += " exceed it by what the earlier ones hold."
         remedy = "Remove the break, which fullgraph=True explains, or use foregrad.aot_module, or lower the budget."
-        warnings.warn(at_line(frames and Source(frames[-1].filename, frames[-1].lineno) or None, problem, remedy), stacklevel=1)
+        warnings.warn(
+            at_line((frames and Source(frames[-1].filename, frames[-1].lineno)) or None, problem, remedy), stacklevel=1
+        )
     if streams.occur_in(graph, options.fallback):
         # A replay would not wait for another stream that still reads its last outputs, as the allocator does.
         options = dataclasses.replace(options, cuda_graphs=False)

@@ -75,7 +75,9 @@ class MemoryPlan:
         replayable = whole.replayable | producers(node for node in fused.graph.nodes if not node.ordered)
         known = {*fused.graph.inputs, *producers(fused.graph.nodes)}
         for value, holder in whole.saved.items():
-            if (own := tasks.hidden.get(holder, value)) is not value and (value not in known or fused.root(own) in saved):
+            if (own := tasks.hidden.get(holder, value)) is not value and (
+                value not in known or fused.root(own) in saved
+            ):
                 replayable[value] = Node(prims.VIEW, (own, 0), (value,))
         outputs = *self.step.joint.forward.outputs, *(tasks.values[buffer] for buffer in self.extra)
         return Partition(replace(whole.forward, outputs=outputs), saved, replayable)

@@ -87,10 +87,10 @@ class Schedules:
 
     def _kind(self, copy: Copy) -> Hashable:
         """Only what our own kernels write on the CPU has one."""
-        type, work = self.tasks.values[copy.buffer].type, copy.birth.task.work
+        work = copy.birth.task.work
         if copy.buffer.size < MIN_RECYCLED_BYTES or copy.buffer not in self.tasks.owned or not work:
             return None
-        step = work.steps[0]
+        type, step = self.tasks.values[copy.buffer].type, work.steps[0]
         is_native = isinstance(step, Kernel) or (step.op == prims.ROUTINE and "chain" not in step.kwargs)
         return (type.dtype, type.numel) if is_native and type.is_dense and target_of(type.device) == CPU else None
 

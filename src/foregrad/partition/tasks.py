@@ -35,7 +35,7 @@ class BackwardPart(NamedTuple):
 
 
 class Tasks:
-    """As steps are usually run if `is_usual`, and otherwise as a budget runs them: with no arena and no short chains."""
+    """Unless `is_usual`, steps are as a budget runs them: with no arena and no short chains."""
 
     def __init__(self, joint: Joint, partition: Partition, is_usual: bool, threads: int) -> None:
         self.joint, self.partition, self.is_usual, self.threads = joint, partition, is_usual, threads

@@ -59,7 +59,8 @@ def parse_options(given: Mapping[str, Any] | None) -> Options:
 
 
 def _budget(given: Any) -> Budget | None:
-    problem = f"""foregrad's option 'memory_budget' must be bytes, text such as "512MiB" or "2 GB", or "min", not {given!r}."""
+    forms = 'bytes, text such as "512MiB" or "2 GB", or "min"'
+    problem = f"foregrad's option 'memory_budget' must be {forms}, not {given!r}."
     if given is None:
         return None
     if isinstance(given, str):
