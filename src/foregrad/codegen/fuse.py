@@ -89,6 +89,7 @@ class _Fuser:
         self.groups: list[_Group] = []
         self.views: dict[Value, tuple[Value, int]] = {}
         self.counters: set[Value] = set()
+        self.fills: dict[Value, Scalar] = {}
         self.producer: dict[Value, _Group] = {}
         self.readers: defaultdict[Value, list[_Group]] = defaultdict(list)
         self.last_ordered: list[_Group] = []
@@ -101,11 +102,9 @@ class _Fuser:
         if node.op == prims.VIEW:
             self.views[node.output] = node.args
         elif node.op == prims.ASSEMBLE:
-            copies = [Node(prims.COPY, (piece,), node.outputs, node.origin) for piece in node.args[0]]
-            pieces = [
-                self._add_nest(copy, copy.args[0].type.shape, offset)
-                for copy, offset in zip(copies, node.args[1], strict=True)
-            ]
+            # Equal margins are one value. Reading it would join the padding of all layers into one early kernel.
+            copies = [Node(prims.COPY, (self.fills.get(own, own),), node.outputs, node.origin) for own in node.args[0]]
+            pieces = [*map(self._add_nest, copies, (piece.type.shape for piece in node.args[0]), node.args[1])]
             self.producer[node.output] = self._new_group([piece.current() for piece in pieces])
         elif node.op == prims.SCATTER:
             x, index, addends, _ = node.args
@@ -118,6 +117,8 @@ class _Fuser:
             self.producer[node.output] = self._add_nest(node, shape, 0)
             if node.op == prims.IOTA:
                 self.counters.add(node.output)
+            elif node.op == prims.COPY and not node.inputs and node.args[0].dtype == node.output.type.dtype:
+                self.fills[node.output] = node.args[0]
         else:
             before = self._producers([self.root(value) for value in node.inputs])
             group = self._new_group(before + self.last_ordered * node.ordered)

@@ -9,6 +9,8 @@ from foregrad.ir import prims
 from foregrad.ir.sizes import Undecided, evaluate, kind_of
 from foregrad.ir.types import INT32, INT64, TensorType
 
+MIN_HALF = 16  # elements, to fill the CPU's vectors
+
 
 @decomposes("clone", "_to_copy")
 def clone(call: Call, x: Term, *options: Any) -> Term:
@@ -118,12 +120,8 @@ def pad(call: Call, x: Term, dim: int, before: int, after: int, number: Number) 
 def _join(call: Call, pieces: Sequence[Term], dim: int, result: TensorType) -> Term:
     if len(pieces) == 1:
         return pieces[0]
-    if (
-        call.builder.is_cuda
-        and len(pieces) == 2
-        and pieces[0].shape == pieces[1].shape
-        and dim == len(result.shape) - 1
-    ):
+    are_halves = len(pieces) == 2 and pieces[0].shape == pieces[1].shape and dim == len(result.shape) - 1
+    if are_halves and (call.builder.is_cuda or evaluate(pieces[0].shape[-1]) >= MIN_HALF):
         return _halves(call, *pieces)
     offsets, position = [], 0
     for piece in pieces:
