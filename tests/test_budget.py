@@ -24,6 +24,7 @@ import foregrad
 from foregrad.codegen.cpu import chains
 from foregrad.native.compiler import host_target
 from foregrad.partition import schedules
+from foregrad.runtime import budgeted
 from foregrad.runtime.options import parse_options
 
 pytestmark = pytest.mark.cpu_only
@@ -75,16 +76,22 @@ def measured_peak(model, compiled, *args, **settings):
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
-def test_budgets_hold_and_change_no_gradient(entry, planned):
+def test_budgets_hold_and_change_no_gradient(entry, planned, monkeypatch):
+    monkeypatch.setattr(budgeted, "RESERVE_BYTES", 0)
     model, x = Tower(dropout=0.2), torch.randn(1000, 64)
     want, eager_peak, peaks = gradients(model, model, x), measured_peak(model, model, x), []
     for budget in (int(0.45 * eager_peak), int(0.3 * eager_peak), "min"):
         compiled = strict(model, entry, memory_budget=budget)
         peaks.append(measured_peak(model, compiled, x))
         compare(want, gradients(model, compiled, x))
-        assert peaks[-1] == pytest.approx(planned()[-1], rel=0.03)
+        assert peaks[-1] == pytest.approx(planned()[-1], rel=0.005)
         assert budget == "min" or peaks[-1] <= budget
     assert peaks[0] > peaks[1] > peaks[2]
+
+
+def test_room_is_left_for_the_compiler_itself(planned):
+    strict(Tower(dropout=0.2), memory_budget="12 MB")(torch.randn(1000, 64))
+    assert 5_000_000 < planned()[0] <= 6_000_000
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "resnet18", "encoder_decoder"])

@@ -54,7 +54,9 @@ def _move(timeline: Timeline, run: Run) -> None:
     freed = sum(buffer.size for buffer, copy in run.inputs.items() if copy.last is run)
     growth, runs, index = sum(copy.buffer.size for copy in outputs) - freed, timeline.runs, timeline.index(run)
     if growth < 0:
-        waits = [copy for copy in run.inputs.values() if copy.buffer.is_pieced or (copy.last is run and copy.buffer.size)]
+        waits = [
+            copy for copy in run.inputs.values() if copy.buffer.is_pieced or (copy.last is run and copy.buffer.size)
+        ]
         bounds = [timeline.walls[run.room - 1], *(copy.birth for copy in run.inputs.values())]
         bounds += [copy.uses[copy.uses.index(run) - 1] for copy in waits if copy.uses[0] is not run]
         place = max(map(timeline.index, bounds)) + 1

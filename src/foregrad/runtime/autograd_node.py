@@ -21,7 +21,7 @@ from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType, is_wrapper, with_parts
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
 from foregrad.runtime import streams, support
-from foregrad.runtime.collector import without_full_collections
+from foregrad.runtime.compiling import compiling
 from foregrad.runtime.layouts import TangentLayouts, strides_guard
 from foregrad.runtime.lowering import Parent
 from foregrad.runtime.plan import FusedPlan, Plan
@@ -144,7 +144,7 @@ class RegionRunner:
             if len(self.variants) >= MAX_VARIANTS and not is_general:
                 return self._run({edge: tangent.contiguous() for edge, tangent in seeds.items()}, None, unpack, sizes)
             exits = {edge for edge, route in self.routes.items() if wanted is None or wanted[route.carrier]}
-            with self.plan.trace.symbols.today(sizes), without_full_collections():
+            with self.plan.trace.symbols.today(sizes), compiling():
                 types = {edge: self.tangents.type_of(edge, tangent, sizes) for edge, tangent in seeds.items()}
                 variant = self._differentiable(seeds, types, exits) if create_graph else self._final(types, exits)
             self.variants.setdefault(key, []).append(variant)

@@ -27,7 +27,7 @@ from foregrad.runtime.step import Executable, executing
 log = logging.getLogger(__name__)
 
 # If it can, a plan leaves room for what is no tensor: the compiler's own memory, and what allocators round up.
-RESERVE_BYTES, MAX_RESERVE_SHARE = 48 << 20, 0.15
+RESERVE_BYTES, MAX_RESERVE_SHARE = 80 << 20, 0.5
 ROOM_TO_GROW = 1.25  # for sizes that vary, or else each new largest size would need a new plan
 
 

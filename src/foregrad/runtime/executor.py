@@ -183,12 +183,13 @@ class _Writer(BufferWriter):
         if node.op.startswith(("_c10d_functional", "_dtensor")):
             call = f"finished({call})"
         targets = ["_" if value is None else self.names[value] for value in outputs]
-        if not targets:
+        if not any(outputs):
             self.lines.append(call)
         elif torch_private.returns_one_tensor(node.op):
             self.lines.append(f"{targets[0]} = {call}")
         else:
             self.lines.append(f"[{', '.join(targets)}] = flatten({call})")
+            self.lines += ["del _"] * ("_" in targets)
         for value in outputs:
             if value in self.read and value and node.op not in DIRECT and not value.type.sparse:
                 self.unchecked.append(value)

@@ -16,7 +16,7 @@ from foregrad.errors import CompilerMissing, Unsupported
 from foregrad.ir.sizes import Undecided
 from foregrad.native.compiler import find_compiler
 from foregrad.runtime import trees
-from foregrad.runtime.collector import without_full_collections
+from foregrad.runtime.compiling import compiling
 from foregrad.runtime.epilogue import write_call
 from foregrad.runtime.guards import Guard
 from foregrad.runtime.plan import Plan
@@ -55,7 +55,7 @@ class Variant:
         return with_parts(arguments) if [*map(shell_of, arguments)] == self.shells else None
 
 
-@without_full_collections()
+@compiling()
 def compile_variant(request: Request) -> Variant:
     if not request.toolchain.for_fx:
         find_compiler()  # a backward is built when it is first needed, which is too late to fall back
