@@ -4,7 +4,9 @@ import copy
 import io
 import itertools
 import logging
+import os
 import re
+import threading
 import warnings
 
 import pytest
@@ -87,6 +89,18 @@ def test_budgets_hold_and_change_no_gradient(entry, planned, monkeypatch):
         assert peaks[-1] == pytest.approx(planned()[-1], rel=0.005)
         assert budget == "min" or peaks[-1] <= budget
     assert peaks[0] > peaks[1] > peaks[2]
+
+
+def test_a_budget_holds_while_another_thread_is_busy(planned):
+    model, x, (reading, writing) = Tower(dropout=0.2), torch.randn(1000, 64), os.pipe()
+    (thread := threading.Thread(target=os.read, args=(reading, 1))).start()
+    try:
+        peak = measured_peak(model, strict(model, memory_budget="min"), x)
+    finally:
+        os.close(writing)
+        thread.join()
+        os.close(reading)
+    assert peak == pytest.approx(planned()[0], rel=0.005)
 
 
 def test_room_is_left_for_the_compiler_itself(planned):

@@ -71,7 +71,7 @@ def test_logits_that_nobody_reads_are_never_whole(formed, monkeypatch, recompute
     check_against_eager(function, inputs if recomputes else [own.detach() for own in inputs], strict(function))
     assert len(formed) == 1 + recomputes
     for call in formed:
-        chunks, _, _, in_chunks = call.args
+        chunks, _, _, in_chunks, *_ = call.args
         assert {own for chunk in chunks for own in chunk.written if own.type.numel == 64 * 1101} <= in_chunks
 
 

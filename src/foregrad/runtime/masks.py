@@ -95,6 +95,7 @@ def _draw_alone(kernel: Kernel, mask: Tensor, p: float) -> bool:
     try:
         return all(steps)
     finally:
+        del frames, are_waiting, steps  # they may hold this very frame, and that cycle would keep the step's tensors
         if collects:
             gc.enable()
 
