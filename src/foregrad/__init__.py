@@ -5,6 +5,7 @@ from types import ModuleType as _ModuleType
 
 from foregrad.api import hugging_face as _hugging_face
 from foregrad.api.backend import aot_module_simplified
+from foregrad.api.diagnosis import check, explain
 from foregrad.api.direct import aot_function, aot_module, load, save
 from foregrad.api.export import (
     aot_compile_joint_with_descriptors,
@@ -34,8 +35,10 @@ from foregrad.descriptors import (
     SyntheticBaseAOTInput,
     TangentAOTInput,
 )
-from foregrad.errors import DataDependentError, FallbackWarning, ForegradError, MemoryBudgetError
+from foregrad.errors import DataDependentError, FallbackWarning, ForegradError, MemoryBudgetError, MismatchError
+from foregrad.inspection import debug as _debug
 from foregrad.interop.partitioners import default_partition, min_cut_rematerialization_partition
+from foregrad.runtime import watching as _watching
 from foregrad.runtime.profile import kernel_times
 
 __all__ = [
@@ -53,6 +56,7 @@ __all__ = [
     "InputMutationAOTOutput",
     "IntermediateBaseAOTOutput",
     "MemoryBudgetError",
+    "MismatchError",
     "ParamAOTInput",
     "PlainAOTInput",
     "PlainAOTOutput",
@@ -70,7 +74,9 @@ __all__ = [
     "aot_function",
     "aot_module",
     "aot_module_simplified",
+    "check",
     "default_partition",
+    "explain",
     "kernel_times",
     "load",
     "make_boxed_func",
@@ -87,3 +93,4 @@ def __getattr__(name: str) -> _ModuleType:
 
 
 _hugging_face.register_with_accelerate()
+_watching.debugger = _debug.debugger

@@ -27,6 +27,10 @@ class MemoryBudgetError(ForegradError):
     """No plan keeps within `memory_budget`. Eager would take more still, so there is no falling back."""
 
 
+class MismatchError(ForegradError):
+    """`foregrad.check` found compiled results that rounding does not account for."""
+
+
 class TableError(ForegradError):
     """An operator table is malformed."""
 

@@ -1,6 +1,7 @@
 """Between torch's tensors and the IR's types."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,6 +32,15 @@ def type_of(tensor: Tensor) -> TensorType:
 
 def offset_of(tensor: Tensor) -> Any:
     return from_torch(tensor.storage_offset())
+
+
+def tensors_in(item: Any) -> Iterator[Tensor]:
+    """Of an operator's arguments or results, which nest only in lists and tuples."""
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, list | tuple):
+        for part in item:
+            yield from tensors_in(part)
 
 
 def allocate(type: TensorType) -> Tensor:

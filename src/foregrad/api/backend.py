@@ -26,6 +26,12 @@ from foregrad.runtime.options import Options, options_for_mode, parse_options
 from foregrad.runtime.request import Toolchain
 from foregrad.runtime.trees import as_tensor
 
+_BUDGET_IS_PER_GRAPH = (
+    "splits the model into graphs. Each keeps within the memory budget on its own, so the peak can exceed it by what "
+    "the earlier ones hold.",
+    "Remove the break, which fullgraph=True explains, or use foregrad.aot_module, or lower the budget.",
+)
+
 
 def backend(
     graph: fx.GraphModule,
@@ -74,28 +80,35 @@ def aot_module_simplified(
 def _compile_whole(
     graph: fx.GraphModule, options: Options, toolchain: Toolchain, examples: Sequence[Any]
 ) -> Callable[..., Any]:
-    if options.memory_budget not in (None, "min") and (frames := torch_private.graph_break_at(graph)) is not None:
-        problem = "splits the model into graphs. Each keeps within the memory budget on its own, so the peak can"
-        problem += " exceed it by what the earlier ones hold."
-        remedy = "Remove the break, which fullgraph=True explains, or use foregrad.aot_module, or lower the budget."
-        warnings.warn(
-            at_line((frames and Source(frames[-1].filename, frames[-1].lineno)) or None, problem, remedy), stacklevel=1
-        )
+    notes = [f"Dynamo compiled it again: {reason}" for reason in torch_private.failed_dynamo_guards()]
+    if found := torch_private.graph_break_of(graph):
+        frames, cause = found
+        source = Source(frames[-1].filename, frames[-1].lineno) if frames else None
+        notes.append(at_line(source, "ends this graph with a graph break.", cause.strip().partition("\n")[0]))
+        if options.memory_budget not in (None, "min"):
+            warnings.warn(at_line(source, *_BUDGET_IS_PER_GRAPH), stacklevel=1)
     if streams.occur_in(graph, options.fallback):
         # A replay would not wait for another stream that still reads its last outputs, as the allocator does.
         options = dataclasses.replace(options, cuda_graphs=False)
-    return _compile(graph, options, toolchain, examples)
+    return _compile(graph, options, toolchain, examples, notes)
 
 
 def _compile(
-    graph: fx.GraphModule, options: Options, toolchain: Toolchain, examples: Sequence[Any] = ()
+    graph: fx.GraphModule,
+    options: Options,
+    toolchain: Toolchain,
+    examples: Sequence[Any] = (),
+    notes: Sequence[str] = (),
 ) -> Callable[..., Any]:
     if any(needs_python(node) or streams.concern(node) for node in graph.graph.nodes):
-        return compile_in_segments(graph, functools.partial(_compile, options=options, toolchain=toolchain))
+        return compile_in_segments(
+            graph, functools.partial(_compile, options=options, toolchain=toolchain, notes=notes)
+        )
     source = next(filter(None, map(source_of, graph.graph.nodes)), None)
     inputs = _Inputs(graph, examples)
     function = functools.partial(inputs.call, functools.partial(announcing, functools.partial(run_graph, graph), ()))
     compiled = Compiled(function, options, source, watches_state=False, dynamic=inputs.labels, toolchain=toolchain)
+    compiled.history.extend(notes)
     call = compiled.positional()
     return (lambda *args: call(*inputs.without_numbers(args))) if inputs.sizes or inputs.numbers else call
 

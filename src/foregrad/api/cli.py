@@ -5,6 +5,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+from foregrad.api import demo, doctor
 from foregrad.errors import ForegradError
 from foregrad.library import show, tables, wheel
 from foregrad.native import disk, remote
@@ -74,6 +75,8 @@ def main(argv: list[str] | None = None) -> int:
     summary = "train a small transformer eagerly and compiled, and compare the two"
     demo_parser = commands.add_parser("demo", help=summary, description=summary)
     demo_parser.add_argument("--steps", type=step_count, default=100, help="training steps (default: %(default)s)")
+    summary = "check that this machine has what foregrad needs"
+    commands.add_parser("doctor", help=summary, description=summary)
     summary = "show or empty the cache of compiled code"
     actions = commands.add_parser("cache", help=summary, description=summary).add_subparsers(
         dest="action", required=True
@@ -104,6 +107,4 @@ def main(argv: list[str] | None = None) -> int:
             return 1
         return 0
 
-    from foregrad.api import demo  # loads torch, which --help should not wait for
-
-    return demo.run(arguments.steps)
+    return doctor.run() if arguments.command == "doctor" else demo.run(arguments.steps)

@@ -84,6 +84,13 @@ def aot_module(
     return _CompiledModule(mod, arguments, {"dynamic": dynamic, "options": options})
 
 
+def original_of(compiled: Any) -> Callable[..., Any] | None:
+    """What was given to `aot_function` or `aot_module`, if this is their result."""
+    if isinstance(compiled, _CompiledModule):
+        return compiled.orig_module
+    return vars(compiled)["__wrapped__"] if inspect.isfunction(compiled) and compiled in _compiled else None
+
+
 def save(compiled: Callable[..., Any], path: File) -> None:
     """Writes what `aot_function`, `aot_module` or `load` gave to one file, with all that it has compiled so far.
 

@@ -36,6 +36,10 @@ class Backward:
     conditions: tuple[Formula, ...]
     wanted: frozenset[Edge]  # the exits that it was recorded for
 
+    @property
+    def all_seeds(self) -> list[Value]:
+        return [value for seeds in self.seeds.values() for value in seeds]
+
     def serves(self, tangents: Types, wanted: set[Edge]) -> bool:
         is_alike = self.tangents == tangents and self.wanted >= wanted >= set(self.gradients)
         return is_alike and all(map(evaluate, self.conditions))

@@ -109,15 +109,15 @@ class _Describer:
         base: Any = torch_private.base_of(tensor)
         if base is None or is_wrapper(base) or _has_own_history(tensor):
             return None
-        chain = [tensor]
-        while chain[-1] is not base and chain[-1].viewed and not _has_own_history(chain[-1]):
-            chain.append(chain[-1].viewed[0])
+        chain, viewed = [tensor], self.memory.viewed
+        while chain[-1] is not base and (link := viewed(chain[-1])) and not _has_own_history(chain[-1]):
+            chain.append(link[0])
         start = chain[-1]
-        if self.memory.storage(start) is not self.memory.storage(tensor) or not (start is base or start.viewed):
+        if self.memory.storage(start) is not self.memory.storage(tensor) or not (start is base or viewed(start)):
             raise self.refuse("returns a view of a tensor that was then pointed at other memory.")
         self.shared.add(self.memory.storage(tensor))  # so that each link is rebuilt as a view too
-        if not any(link.restrided for link in chain):
-            return self.output(chain[1]), tensor.viewed[1]
+        if (link := viewed(tensor)) and not any(own.restrided for own in chain):
+            return self.output(link[0]), link[1]
         # The recorded calls no longer apply, so the view is taken in one step.
         if start is not base or tensor.dtype != base.dtype or tensor.is_conj() or overlaps_itself(type_of(base)):
             raise self.refuse("returns a view that cannot be rebuilt, since strides were changed in place.")

@@ -12,9 +12,10 @@ from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 from foregrad import torch_private
 from foregrad.capture.control_flow import CONTROL_FLOW
 from foregrad.capture.operators import facts_of
-from foregrad.capture.tracer import Tracer, active_tracer, tensors_in
+from foregrad.capture.tracer import Tracer, active_tracer
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Source
+from foregrad.tensor_types import tensors_in
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH = torch.__path__[0]
@@ -91,7 +92,7 @@ def _checkpoint(tracer: Tracer | None, body: fx.GraphModule, *args: Any, **optio
     finally:
         tracer.is_recomputed = outer
     if not outer:
-        tracer.keep([tensor for tensor in tensors_in([results]) if not torch_private.is_transformed(tensor)])
+        tracer.keep([tensor for tensor in tensors_in(results) if not torch_private.is_transformed(tensor)])
     return results
 
 

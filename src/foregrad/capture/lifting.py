@@ -16,8 +16,9 @@ from foregrad.capture.inputs import edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
 from foregrad.capture.regions import walk
 from foregrad.capture.subclasses import is_wrapper, parts_of
-from foregrad.capture.tracer import Tracer, tensors_in
+from foregrad.capture.tracer import Tracer
 from foregrad.capture.views import check_history
+from foregrad.tensor_types import tensors_in
 
 MAX_LISTED = 256  # elements that `tolist` turns into a symbol each
 _READS_DATA = frozenset(

@@ -6,6 +6,7 @@ when it is next read, however the alias was made.
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.placeholder import ESCAPED, Placeholder, ViewCall, make_placeholder
+from foregrad.capture.placeholder import ESCAPED, Placeholder, ViewCall, ViewKey, make_placeholder
 from foregrad.errors import ForegradError
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Value
@@ -35,6 +36,7 @@ class Memory:
     def __init__(self, keeps_views: bool = False) -> None:
         # For a `prim.view` or a `prim.write`, the view operators that led from the root to the tensor.
         self.view_calls: dict[Value, list[ViewCall]] | None = {} if keeps_views else None
+        self.views = weakref.WeakKeyDictionary[ViewKey, tuple[Placeholder, ViewCall]]()
         self.storages: dict[int, Storage] = {}
         self.handles: list[torch.UntypedStorage] = []  # held so that no identity is used twice
         self.nodes: list[Node] = []
@@ -87,6 +89,10 @@ class Memory:
         except KeyError:
             raise ForegradError(ESCAPED) from None
 
+    def viewed(self, tensor: Any) -> tuple[Placeholder, ViewCall] | None:
+        """What the tensor was taken from, and how."""
+        return self.views.get(tensor.view_key) if tensor.view_key else None
+
     def offset(self, tensor: Tensor, storage: Storage) -> Size:
         """From the root's first element, in the tensor's own elements."""
         start, misaligned = divmod(storage.start, tensor.itemsize)
@@ -135,8 +141,8 @@ class Memory:
     def _note_views(self, value: Value, tensor: Any, storage: Storage) -> Value:
         if self.view_calls is not None:
             calls: list[ViewCall] = []
-            while tensor.viewed and not tensor.restrided:
-                tensor, call = tensor.viewed
+            while (viewed := self.viewed(tensor)) and not tensor.restrided:
+                tensor, call = viewed
                 calls.insert(0, call)
             is_root = (
                 self.storage(tensor) is storage and not storage.whole and type_of(tensor).same_layout(storage.root.type)

@@ -29,10 +29,15 @@ class ViewCall(NamedTuple):
     position: int | None = None  # among the results, if there are several
 
 
+class ViewKey:
+    """For `Memory.viewed`. Autograd saves a view of a result inside that result's history, so a view that held its
+    source would make a cycle through C++, which is never collected."""
+
+
 class Placeholder(Tensor):
     """It has a real shape, strides and storage, so that views and autograd work on it, but no memory behind them."""
 
-    viewed: "tuple[Placeholder, ViewCall] | None" = None
+    view_key: ViewKey | None = None
     restrided = False  # its metadata was changed in place
     # The version at which it was taken as a view, and that at which it was last restrided.
     taken_at, restrided_at = 0, -1

@@ -34,7 +34,7 @@ from foregrad.ir.graph import Node, Origin, Phase, Source, Value, producers
 from foregrad.ir.sizes import Formula
 from foregrad.ir.types import TensorType
 from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
-from foregrad.tensor_types import offset_of, type_of
+from foregrad.tensor_types import offset_of, tensors_in, type_of
 from foregrad.torch_private import Operator
 
 _LIBRARIES = (
@@ -323,7 +323,7 @@ class Tracer(torch_private.DispatchMode):
         results = decomposed(self, facts.pure, args, kwargs) if facts.pure in self.decompositions else NotImplemented
         results = self.call(facts.pure, args, kwargs) if results is NotImplemented else results
         is_pointwise = facts_of(facts.pure).is_pointwise
-        for target, result in zip(targets, tensors_in([results]), strict=True):
+        for target, result in zip(targets, tensors_in(results), strict=True):
             if not (
                 torch.can_cast(result.dtype, target.dtype)
                 if is_pointwise and not has_out
@@ -439,14 +439,6 @@ class Tracer(torch_private.DispatchMode):
 def run_traced(function: Callable[[], Any], caller: Source | None) -> Any:
     """Marks where the traced part of the stack begins. `caller` is blamed for what no line of the user's explains."""
     return function()
-
-
-def tensors_in(items: Sequence[Any]) -> Iterator[Tensor]:
-    for item in items:
-        if isinstance(item, Tensor):
-            yield item
-        elif isinstance(item, list | tuple):
-            yield from tensors_in(item)
 
 
 def _leaves(result: Any) -> list[Any]:

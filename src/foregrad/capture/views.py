@@ -9,7 +9,7 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.capture.operators import facts_of
-from foregrad.capture.placeholder import Placeholder, ViewCall, make_placeholder
+from foregrad.capture.placeholder import Placeholder, ViewCall, ViewKey, make_placeholder
 from foregrad.capture.shapes import Placed, map_results, predict
 from foregrad.ir.graph import Value
 from foregrad.ir.sizes import is_symbolic
@@ -33,7 +33,8 @@ def view(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, 
             torch_private.share_storage(result := make_placeholder(*result), source)
         else:
             result = torch_private.as_subclass(Placeholder, result)
-        result.viewed = source, call._replace(position=position)
+        result.view_key = ViewKey()
+        tracer.memory.views[result.view_key] = source, call._replace(position=position)
         result.taken_at = torch_private.version_of(source)
         tracer.memory.storage(result)
         return result
@@ -83,8 +84,8 @@ def check_history(tracer: Tracer, tensor: Any, is_written: bool = False) -> None
         ):
             return
         link: Any = tensor
-        while link is not base and link.viewed:
-            child, link = link, link.viewed[0]
+        while link is not base and (viewed := tracer.memory.viewed(link)):
+            child, link = link, viewed[0]
             if child.restrided_at >= 0 or link.restrided_at >= child.taken_at:
                 raise tracer.refuse(
                     "uses a view that needs a gradient, after a write and a change of strides in place.",

@@ -134,7 +134,7 @@ class _Twins:
 
     def _add_with_twins(self, node: Node, kept: Container[Value] = ()) -> None:
         images = [value for value in node.results if _is_image(value.type) and value.type != _channels_last(value.type)]
-        made = {value: Value(_channels_last(value.type)) for value in images if value not in kept}
+        made = {value: Value(_channels_last(value.type), value) for value in images if value not in kept}
         self.nodes.append(replace(node, outputs=tuple(value and made.get(value, value) for value in node.outputs)))
         for value, twin in made.items():
             self._define(value, twin, node)

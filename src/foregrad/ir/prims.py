@@ -3,7 +3,10 @@
 Operands of a pointwise primitive are values or `Scalar`s of one computing type, and broadcast to its output.
 """
 
+import math
+
 from foregrad.ir.graph import Node, Value
+from foregrad.ir.types import BOOL, DType
 
 VIEW = "prim.view"  # (root, offset): the memory of root, from its first element plus offset, as the output's type
 WRITE = "prim.write"  # (root, source, type, offset): root, with the view at (type, offset) replaced by source
@@ -58,6 +61,13 @@ REDUCTIONS = {"prim.sum": "add", "prim.prod": "mul", "prim.amax": "maximum", "pr
 REDUCTIONS[DEVIATIONS] = "moments"
 FUSABLE = POINTWISE | REDUCTIONS.keys()
 ALL = FUSABLE | FENCES | {CALL, ROUTINE, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY, GATHER, SCATTER}
+
+
+def identity(function: str, dtype: DType) -> float:
+    """What a reduction by that function starts from."""
+    lowest: float = -math.inf if dtype.is_float else -(2 ** (8 * dtype.itemsize - 1))
+    lowest, highest = (0, 1) if dtype == BOOL else (lowest, -lowest - 1)
+    return {"add": 0, "mul": 1, "maximum": lowest, "minimum": highest}[function]
 
 
 def view_roots(nodes: tuple[Node, ...] | list[Node]) -> dict[Value, Value]:

@@ -25,7 +25,7 @@ def print_graph(graph: Graph, name: str = "graph") -> str:
         if node.origin != origin:
             origin = node.origin
             lines.append(f"    # {_describe(origin)}")
-        lines.append(f"    {_statement(node, names)}")
+        lines.append(f"    {statement(node, names)}")
     return "\n".join([*lines, f"    return {_literal(graph.outputs, names)}"])
 
 
@@ -34,7 +34,7 @@ def _describe(origin: Origin) -> str:
     return f"{origin.phase.value}{place}{', checkpointed' * origin.recompute}"
 
 
-def _statement(node: Node, names: Names) -> str:
+def statement(node: Node, names: Names) -> str:
     arguments = [_literal(item, names) for item in node.args]
     arguments += [f"{name}={_literal(item, names)}" for name, item in node.kwargs.items()]
     function = f"on_copies({node.op}, {node.writes})" if node.writes else node.op

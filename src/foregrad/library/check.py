@@ -16,6 +16,7 @@ from foregrad.library import check_examples as examples
 from foregrad.library.check_derivatives import FORWARD, REVERSE
 from foregrad.library.check_examples import Example, copied, is_strided, run, tensors_by_name
 from foregrad.library.lookup import overloads_of
+from foregrad.tensor_types import tensors_in
 from foregrad.torch_private import Operator, registry
 
 _SCHEMA, _SHAPES, _LAYOUTS = "schema", "shape rule", "layouts"
@@ -147,7 +148,7 @@ class _Report:
         fresh: list[tuple[str, Tensor]] = []
         for position, (declared, item) in enumerate(zip(self.schema.returns, results, strict=True)):
             result, sources = examples.result_name(results, position), schemas.sources(self.schema, declared)
-            for tensor in schemas.tensors_of(item):
+            for tensor in tensors_in(item):
                 shared = [(name, own) for name, own in tensors_by_name(example) if _share_memory(tensor, own)]
                 for name, own in shared:
                     if name not in sources:
@@ -189,7 +190,7 @@ class _Report:
                     yield f"the shape rule gives {name} the {quality} {claim}, and the kernel {truth}"
                     break
             else:
-                is_promised = is_strided(real) and not any(real is out for out in schemas.tensors_of(outs))
+                is_promised = is_strided(real) and not any(real is out for out in tensors_in(outs))
                 if is_promised and _telling_strides(fake) != _telling_strides(real):
                     claim, truth = list(fake.stride()), list(real.stride())
                     yield f"the shape rule gives {name} the strides {claim}, and the kernel {truth}"

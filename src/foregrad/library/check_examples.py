@@ -9,6 +9,7 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.library import schemas
+from foregrad.tensor_types import tensors_in
 from foregrad.torch_private import Operator
 
 Example = dict[str, Any]  # the arguments of one call, by name
@@ -40,14 +41,12 @@ def run(op: Operator, example: Example) -> list[Any]:
 
 
 def tensors_by_name(example: Example) -> Iterator[tuple[str, Tensor]]:
-    return ((name, tensor) for name, item in example.items() for tensor in schemas.tensors_of(item))
+    return ((name, tensor) for name, item in example.items() for tensor in tensors_in(item))
 
 
 def outputs_by_name(op: Operator, example: Example, results: list[Any]) -> list[tuple[str, Tensor]]:
     """All that a call made: its results, and the written arguments that are not among them."""
-    found = [
-        (result_name(results, at), tensor) for at, item in enumerate(results) for tensor in schemas.tensors_of(item)
-    ]
+    found = [(result_name(results, at), tensor) for at, item in enumerate(results) for tensor in tensors_in(item)]
     written = schemas.written(torch_private.schema_of(op))
     return found + [
         (f"the written {name!r}", tensor)

@@ -14,7 +14,7 @@ from foregrad.errors import ForegradError
 from foregrad.library import device_cells, device_fallback, device_tensors
 from foregrad.library.device_module import DeviceModule
 from foregrad.library.device_runtime import Driver, Runtime
-from foregrad.library.schemas import tensors_of
+from foregrad.tensor_types import tensors_in
 from foregrad.torch_private import Operator, registry
 
 Kernel = Callable[..., Any]
@@ -103,7 +103,7 @@ def _install(runtime: Runtime, own: dict[Operator, Kernel]) -> None:
     def run(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
         if kernel := own.get(op):
             # Such a tensor's memory does not hold its values.
-            tensors = tensors_of([args, list(kwargs.values())])
+            tensors = tensors_in([args, list(kwargs.values())])
             plain = all(not (tensor.is_conj() or tensor.is_neg()) for tensor in tensors)
             if plain and (result := kernel(*args, **kwargs)) is not NotImplemented:
                 return result

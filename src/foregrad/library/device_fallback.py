@@ -10,8 +10,7 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.capture.operators import facts_of
 from foregrad.library.device_runtime import Driver, Runtime
-from foregrad.library.schemas import tensors_of
-from foregrad.tensor_types import type_of
+from foregrad.tensor_types import tensors_in, type_of
 from foregrad.torch_private import Operator
 
 _ALIGNMENT = 64  # that of the CPU's allocator. Some libraries round differently at another
@@ -90,9 +89,9 @@ def run_on_cpu(runtime: Runtime, op: Operator, args: Sequence[Any], kwargs: dict
     given = {parameter.name: item for parameter, item in zip(parameters, args, strict=False)} | kwargs
     _check_devices(runtime.driver.name, op, given)
     keys = facts_of(op).written_keys(args, kwargs)
-    written = list(tensors_of([args[key] if isinstance(key, int) else kwargs[key] for key in keys]))
-    overwritten = list(tensors_of(kwargs.get("out"))) if op.namespace == "aten" else []
-    mirror = Mirror(runtime.driver, list(tensors_of(list(given.values()))), overwritten)
+    written = list(tensors_in([args[key] if isinstance(key, int) else kwargs[key] for key in keys]))
+    overwritten = list(tensors_in(kwargs.get("out"))) if op.namespace == "aten" else []
+    mirror = Mirror(runtime.driver, list(tensors_in(list(given.values()))), overwritten)
     for parameter in parameters:
         if isinstance(item := given.get(parameter.name), torch.device):
             given[parameter.name] = torch.device("cpu") if item.type == runtime.driver.name else item
@@ -126,7 +125,7 @@ def _check_devices(name: str, op: Operator, given: dict[str, Any]) -> None:
     """The fallback could mix them, but a program would then break on the day that the device got its own kernel."""
     for parameter in torch_private.schema_of(op).arguments:
         exempt = parameter.name in _MAY_BE_ON_CPU or str(parameter.type) == _LISTS_OF_INDICES
-        for tensor in tensors_of(given.get(parameter.name)):
+        for tensor in tensors_in(given.get(parameter.name)):
             if tensor.device.type != name and not (tensor.is_cpu and (exempt or tensor.dim() == 0)):
                 raise RuntimeError(
                     f"{op} needs its tensors on the same device, but `{parameter.name}` is on {tensor.device} "

@@ -10,6 +10,7 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.errors import ForegradError
 from foregrad.library import schemas
+from foregrad.tensor_types import tensors_in
 from foregrad.torch_private import Operator, tree_flatten, tree_unflatten
 
 Kernel = Callable[..., Any]
@@ -36,7 +37,7 @@ def versioned(op: Operator, kernel: Kernel | None = None) -> Kernel:
 
     def count(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         arguments = schemas.given(schema, args, kwargs)
-        torch.autograd.graph.increment_version(list(schemas.tensors_of([arguments.get(name) for name in names])))
+        torch.autograd.graph.increment_version(list(tensors_in([arguments.get(name) for name in names])))
 
     def before_kernel(*args: Any, **kwargs: Any) -> Any:
         assert kernel
@@ -79,7 +80,7 @@ class _Call:
     def apply(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         arguments = torch_private.bind(str(self.op), args, kwargs)
         for name in self.written:
-            if self.modes[0] and any(map(_is_trained_leaf, schemas.tensors_of(arguments[name]))):
+            if self.modes[0] and any(map(_is_trained_leaf, tensors_in(arguments[name]))):
                 raise ForegradError(
                     f"{self.op.name()} writes to {name!r}, which is a leaf that requires grad, or a view of one. "
                     "Pass a clone, or call it under torch.no_grad()."
@@ -105,8 +106,8 @@ class _Call:
             )
         returned = {name for result in self.schema.returns for name in schemas.sources(self.schema, result)}
         outputs += [arguments[name] for name in self.written if name not in returned]
-        dirty = {id(tensor): tensor for name in self.written for tensor in schemas.tensors_of(arguments[name])}
-        if dirty.keys() - {*map(id, schemas.tensors_of(outputs))}:
+        dirty = {id(tensor): tensor for name in self.written for tensor in tensors_in(arguments[name])}
+        if dirty.keys() - {*map(id, tensors_in(outputs))}:
             raise ForegradError(f"The kernel of {self.op.name()} must return the very argument that it writes to.")
         ctx.mark_dirty(*dirty.values())
         if self.rules.setup_context:

@@ -1,10 +1,8 @@
 """Reads the dispatcher's schemas: whether one is sound, and what it claims of its arguments."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-from torch import Tensor
 
 from foregrad.errors import ForegradError, suggestion
 from foregrad.torch_private import registry
@@ -88,11 +86,3 @@ def given(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[s
 def results_of(schema: Any, returned: Any) -> list[Any]:
     """One item for each result in the schema."""
     return list(returned) if len(schema.returns) > 1 else [returned][: len(schema.returns)]
-
-
-def tensors_of(item: Any) -> Iterator[Tensor]:
-    if isinstance(item, Tensor):
-        yield item
-    elif isinstance(item, list | tuple):
-        for part in item:
-            yield from tensors_of(part)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.tracer import active_tracer, tensors_in
+from foregrad.capture.tracer import active_tracer
 from foregrad.library.table_autograd import Derivatives
 from foregrad.library.table_formula import Formula, blank_like, common_dtype, laid_out
 from foregrad.library.table_loops import Loops
 from foregrad.library.table_steps import Steps
 from foregrad.runtime.tangents import is_dual
 from foregrad.table.schema import Parameter, Schema
+from foregrad.tensor_types import tensors_in
 from foregrad.torch_private.keys import are_plain_cuda_keys, is_plain_cuda
 
 Kernels = Mapping[str, Callable[..., Any]]  # by dispatch key
@@ -155,7 +156,7 @@ class TableOperator:
             if not self.outs:
                 return self.signature.call(self.own[key], values)
             blanks = self._blanks(values)
-            self.signature.call(self.own[key], values, **dict(zip(self.outs, tensors_in([blanks]), strict=True)))
+            self.signature.call(self.own[key], values, **dict(zip(self.outs, tensors_in(blanks), strict=True)))
             return blanks
 
         return kernel

@@ -7,6 +7,7 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -180,14 +181,17 @@ def _compile(command: tuple[str, ...], source: str, kept: Path | None) -> bytes:
 
 def run(arguments: list[str], scratch: str) -> str | None:
     """Runs the compiler. Gives what it printed if it failed."""
-    result = subprocess.run(
-        arguments,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env={**os.environ, "TMPDIR": scratch},
-        check=False,
-    )
+    for _ in range(2):
+        result = subprocess.run(
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "TMPDIR": scratch},
+            check=False,
+        )
+        if result.returncode != -signal.SIGINT:  # Ctrl-C reaches it too, and the program may well go on after that
+            break
     return result.stdout.decode(errors="replace") if result.returncode else None
 
 

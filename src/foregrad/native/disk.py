@@ -78,7 +78,7 @@ def building(key: str) -> Iterator[None]:
     global _patience
     with contextlib.ExitStack() as stack:
         try:
-            path = _private_folder() / f"{key}.lock"
+            path = private_folder() / f"{key}.lock"
             stack.enter_context(filelock.FileLock(path, timeout=_patience, mode=0o600))
             stack.callback(_remove, path)  # whoever still waits on it will find the entry
         except filelock.Timeout:
@@ -114,7 +114,7 @@ def _store(name: str, stored: bytes) -> Path | None:
     if len(stored) > most - slack:
         return None
     try:
-        path = _private_folder() / name
+        path = private_folder() / name
         with open(path.with_name(_TALLY), "ab") as tally:
             tally.write(b"." * _blocks(len(stored)))
             written = tally.tell() * BLOCK
@@ -158,7 +158,7 @@ def _sweep(room: int) -> None:
                 _remove(path)
 
 
-def _private_folder() -> Path:
+def private_folder() -> Path:
     path = folder()
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     _check_private(path.stat())

@@ -31,3 +31,7 @@ _runtime = _find_runtime() if torch.backends.openmp.is_available() else _Runtime
 def runtime_address() -> int:
     """The address of the process's `fg_runtime`, for a kernel to pass to `fg_parallel`."""
     return ctypes.addressof(_runtime)
+
+
+def is_available() -> bool:
+    return bool(_runtime.parallel)

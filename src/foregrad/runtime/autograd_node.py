@@ -144,7 +144,7 @@ class RegionRunner:
             if len(self.variants) >= MAX_VARIANTS and not is_general:
                 return self._run({edge: tangent.contiguous() for edge, tangent in seeds.items()}, None, unpack, sizes)
             exits = {edge for edge, route in self.routes.items() if wanted is None or wanted[route.carrier]}
-            with self.plan.trace.symbols.today(sizes), compiling():
+            with self.plan.trace.symbols.today(sizes), compiling("a backward"):
                 types = {edge: self.tangents.type_of(edge, tangent, sizes) for edge, tangent in seeds.items()}
                 variant = self._differentiable(seeds, types, exits) if create_graph else self._final(types, exits)
             self.variants.setdefault(key, []).append(variant)
@@ -167,7 +167,7 @@ class RegionRunner:
         need_grad = frozenset(edge for edge, tangent in seeds.items() if tangent.requires_grad)
         found = self.plan.variants[self.region].differentiable(types, need_grad, exits)
         self.plan.nested.append(
-            FusedPlan(found.trace, found.variants, parent, link=link_beside_replays, is_timed=self.plan.is_timed)
+            FusedPlan(found.trace, found.variants, parent, link=link_beside_replays, watcher=self.plan.watcher)
         )
         run = self.write_call(self.plan.nested[-1], parent)
         if [*found.tangents.items()] != [*types.items()]:

@@ -16,10 +16,9 @@ from foregrad.errors import MemoryBudgetError, at_line
 from foregrad.ir.graph import Graph, Value
 from foregrad.ir.sizes import Formula, compare, evaluate
 from foregrad.partition import Partition
-from foregrad.partition.budget import FusedStep, MemoryPlan, UsualMemory
-from foregrad.partition.tasks import BackwardPart
+from foregrad.partition.budget import MemoryPlan, UsualMemory
 from foregrad.runtime.cpu_calls import MAX_HELD_BYTES
-from foregrad.runtime.executor import planned_step, schedule_of
+from foregrad.runtime.executor import planned_step
 from foregrad.runtime.options import Budget, bytes_as_text
 from foregrad.runtime.plan import Final, FusedPlan, finished
 from foregrad.runtime.step import Executable, executing
@@ -48,7 +47,7 @@ class BudgetedPlan(FusedPlan):
         return self.memory.partition(self.numbers[region]) if self.memory else super().partition(region)
 
     def _lower_forward(self) -> None:
-        step, threads = self._fused(), torch.get_num_threads()
+        step, threads = self.whole_step(), torch.get_num_threads()
         usual, budget = UsualMemory(step, threads, MAX_HELD_BYTES), 0 if self.budget == "min" else self.budget
         limit, varying = budget - min(RESERVE_BYTES, int(MAX_RESERVE_SHARE * budget)), usual.varying_sizes
         self.peak, self.target = usual.peak, int(limit / ROOM_TO_GROW) if varying else limit
@@ -66,23 +65,7 @@ class BudgetedPlan(FusedPlan):
         extra = forward.graph.outputs[len(self.trace.forward.outputs) :]
         self.inputs, self.outputs = forward.graph.inputs, (*self.trace.forward.outputs, *extra)
         self.saved = {region: [*self.partition(region).saved.values()] for region in self.trace.regions}
-        self.forward = executing(self._written(forward, step.updates, ()))
-
-    def _fused(self) -> FusedStep:
-        backwards, joint, whole = self._lowered
-        parts, made = list[BackwardPart](), dict[Any, list[tuple[int, int]]]()
-        for region, backward in self.trace.backwards.items():
-            pairs = (zip(seeds, made.get(edge, ()), strict=False) for edge, seeds in backward.seeds.items())
-            links = dict(pair for own in pairs for pair in own)
-            parts.append(self._part(region, backwards[region], _seeds_of(backward))._replace(links=links))
-            positions = iter(range(len(backward.graph.outputs)))
-            for edge, type in backward.gradients.items():
-                made[edge] = [(len(parts) - 1, next(positions)) for _ in getattr(type, "parts", [type])]
-        forward = schedule_of(whole.forward, len(whole.forward.outputs) - len(joint.forward.outputs))
-        return FusedStep(joint, whole, forward, self._updates(whole.forward), parts)
-
-    def _part(self, region: Region, lowered: Graph, seeds: Sequence[Value]) -> BackwardPart:
-        return BackwardPart(schedule_of(self._with_replay(super().partition(region), lowered, seeds)[0]), seeds)
+        self.forward = executing(self._written(self.trace.forward, forward, step.updates, ()))
 
     def _bounds(self, sizes: Sequence[Formula], growth: float) -> list[Formula]:
         """If no buffer grows by more than some factor, neither does the peak."""
@@ -101,7 +84,7 @@ class BudgetedPlan(FusedPlan):
     def _final(self, region: Region, backward: Backward, seeds: list[Value]) -> Final:
         if not self.memory:
             return super()._final(region, backward, seeds)
-        if backward is self.trace.backwards[region] and seeds == _seeds_of(backward):
+        if backward is self.trace.backwards[region] and seeds == backward.all_seeds:
             planned = self.memory.backward(self.numbers[region])
         else:
             part = self._part(region, self._lowered_backward(region, backward), seeds)
@@ -112,12 +95,10 @@ class BudgetedPlan(FusedPlan):
                     "forward was planned for a gradient of every output. Return only the loss, or lower the budget.",
                     stacklevel=2,
                 )
-        return finished(backward, self._written(planned.schedule, {}, planned.private), planned.saved)
+        return finished(backward, self._written(backward.graph, planned.schedule, {}, planned.private), planned.saved)
 
-    def _written(self, schedule: Schedule, updates: Mapping[int, Value], private: Sequence[Value]) -> Executable:
-        self.steps.append(step := planned_step(schedule, updates, self.is_timed, set(private)))
+    def _written(
+        self, traced: Graph, schedule: Schedule, updates: Mapping[int, Value], private: Sequence[Value]
+    ) -> Executable:
+        self.steps.append(step := planned_step(schedule, updates, self._watch(traced), {*private}))
         return self.link(step)
-
-
-def _seeds_of(backward: Backward) -> list[Value]:
-    return [value for seeds in backward.seeds.values() for value in seeds]

@@ -23,6 +23,7 @@ class BufferWriter(SourceWriter):
         super().__init__()
         self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule, updates), Names()
         self.allocated: set[Value] = set()
+        self.source = ""  # of the latest kernel
         # A buffer that Python needs only as one reshaped output is allocated in that shape, to spare the view.
         calls = (step for step in schedule.steps if isinstance(step, Node) and step.op != prims.ROUTINE)
         uses = Counter(map(schedule.root, (*schedule.graph.outputs, *(own for call in calls for own in call.inputs))))

@@ -145,6 +145,7 @@ class CpuCalls:
         return self.kernels[source]
 
     def _add(self, call: _Call, draft: Draft, address: Callable[[Value, Any], Argument]) -> None:
+        self.writer.source = call.source
         addresses = [address(*pointer) if pointer else (0, 0) for pointer in call.pointers]
         draft.calls.append((self._name(call.label, call.source), [*addresses, *map(draft.number, call.numbers)]))
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,6 @@ from foregrad import torch_private
 from foregrad.codegen.cpu.chains import with_chains
 from foregrad.codegen.cpu.routines import with_routines
 from foregrad.codegen.fuse import Kernel, Schedule, fuse, unfused
-from foregrad.codegen.labels import name_of, origin_of
 from foregrad.codegen.repeat import repeat_cheap_work
 from foregrad.codegen.scatters import scatter_onto_addends
 from foregrad.codegen.simplify import simplify
@@ -24,18 +24,26 @@ from foregrad.runtime.buffers import BufferWriter
 from foregrad.runtime.cpu_calls import CpuCalls
 from foregrad.runtime.gpu_calls import GpuCalls
 from foregrad.runtime.step import DIRECT, Step, execute
+from foregrad.runtime.watching import WatchedStep, Watcher
 from foregrad.tensor_types import to_torch_dtype
 
 log = logging.getLogger(__name__)
 
 
+Watch = tuple[Watcher, Graph]  # and the traced graph that a step is for
+
+
 def fused_step(
-    graph: Graph, updates: Mapping[int, Value], hidden: int = 0, is_timed: bool = False, private: Collection[Value] = ()
+    graph: Graph,
+    updates: Mapping[int, Value],
+    hidden: int = 0,
+    watch: Watch | None = None,
+    private: Collection[Value] = (),
 ) -> Step:
     """`graph` must be decomposed. An output whose position is in `updates` may be stored straight into that input.
     The last `hidden` outputs are only for the backward. As a rule, nobody else holds the `private` inputs."""
     schedule = schedule_of(graph, hidden)
-    return planned_step(with_routines(schedule if is_timed else with_chains(schedule)), updates, is_timed, private)
+    return planned_step(with_routines(schedule if watch else with_chains(schedule)), updates, watch, private)
 
 
 def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:
@@ -45,8 +53,12 @@ def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:
     return repeat_cheap_work(fuse(graph))
 
 
-def planned_step(schedule: Schedule, updates: Mapping[int, Value], is_timed: bool, private: Collection[Value]) -> Step:
-    return _Writer(schedule, updates, private).step(is_timed)
+def planned_step(
+    schedule: Schedule, updates: Mapping[int, Value], watch: Watch | None, private: Collection[Value]
+) -> Step:
+    if watch and watch[0].wants_tensors and schedule.reused is None:
+        schedule = replace(schedule, reused={})  # so that nothing lies in the arena
+    return _Writer(schedule, updates, private).step(watch)
 
 
 def aten_step(graph: Graph) -> Step:
@@ -68,19 +80,20 @@ class _Writer(BufferWriter):
         self.cpu, self.gpu = CpuCalls(self, private), GpuCalls(self)
         self.operators: dict[tuple[str, bool], str] = {}  # the name of each, by what `Step` says of it
         self.unchecked: list[Value] = []  # ATen results whose types may name symbols that are yet to be measured
+        self.sources: dict[int, str] = {}
         graph = schedule.graph
         # Values whose memory we address ourselves, trusting their type.
         self.addressed = {value for node in graph.nodes if node.op in prims.ALL for value in node.inputs}
         self.addressed.update(*(step.nest.reads for step in schedule.steps if isinstance(step, Kernel)))
         self.read = {*graph.outputs, *self.addressed, *(value for node in graph.nodes for value in node.inputs)}
 
-    def step(self, is_timed: bool = False) -> Step:
+    def step(self, watch: Watch | None = None) -> Step:
         graph, names = self.schedule.graph, self.names
         taken = (names[value] if value in self.lifetimes.last_use else "_" for value in graph.inputs)
+        self.lines += ["lap = start(inputs, sizes)"] * bool(watch)
         self.lines += [f"[{', '.join(taken)}] = inputs", "inputs.clear()", "_, threads = None, get_num_threads()"]
         self.cpu.start()
         self.gpu.start()
-        self.lines += [f"watch = Stopwatch({sorted(self.gpu.devices - {'cpu', 'meta'})})"] * is_timed
         for value in graph.inputs:
             if value in self.addressed and not value.type.dtype.is_float:
                 self.check_layout(value)  # it may be an ATen result that was saved unchecked
@@ -91,8 +104,8 @@ class _Writer(BufferWriter):
                 while self.unchecked:
                     if self.lifetimes.last_use[value := self.unchecked.pop()] > position:
                         self.check_layout(value)
-            if is_timed:
-                self.lap(step)
+            if watch:
+                self.lap(step, position, watch[0].wants_tensors)
             self.cpu.free(self.lifetimes.freed_after[position])
         self.cpu.end()
         self.gpu.end()
@@ -101,21 +114,24 @@ class _Writer(BufferWriter):
                 self.lines.append(f"{names[value]} = {self.expression(value)}")
         self.lines.append(f"return [{', '.join(names[value] for value in graph.outputs)}]")
         log.debug("%s", graph)
+        if watch:
+            watched = WatchedStep(watch[1], self.schedule, self.sources, self.lines, self.gpu.devices)
+            self.constants["start"] = watch[0].watch(watched)
         tables = _by_name(self.operators), _by_name(self.cpu.kernels), self.cpu.sequences, _by_name(self.gpu.launchers)
         taken_over = set(self.lifetimes.in_place.values())
         overwritten = [position for position, value in enumerate(graph.inputs) if value in taken_over]
-        is_replayable = self.gpu.is_replayable() and not is_timed
+        is_replayable = self.gpu.is_replayable() and not watch
         is_all_native = all(isinstance(step, Kernel) or step.op == prims.ROUTINE for step in self.schedule.steps)
         # A view with another dtype is taken through the dispatcher.
         is_all_native &= not any("reinterpret(" in line for line in self.lines)
         return Step(self.lines, self.constants, *tables, overwritten, is_replayable, is_all_native)
 
-    def lap(self, step: Kernel | Node) -> None:
+    def lap(self, step: Kernel | Node, position: int, shows_tensors: bool) -> None:
         self.cpu.finish()
-        source, phase, *_ = origin_of(step)
-        sizes = step.nest.sizes if isinstance(step, Kernel) else next((own.type.shape for own in step.results), ())
-        site = phase.value, f"{name_of(step)}{list(sizes)}", f"{source.file}:{source.line}" if source else ""
-        self.lines.append(f"watch.lap({self.bind(site)})")
+        self.sources[position], self.source = self.source, ""
+        written = (step.stored if isinstance(step, Kernel) else step.results) if shows_tensors else ()
+        tensors = {own: self.view(own, own.type, 0) if own in self.reshaped else self.names[own] for own in written}
+        self.lines.append(f"lap({position}, {{{', '.join(f'{self.bind(own)}: {tensors[own]}' for own in written)}}})")
 
     def add(self, step: Kernel | Node, position: int) -> None:
         if isinstance(step, Kernel) and target_of(step.nest.device) != CUDA:

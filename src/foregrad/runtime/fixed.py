@@ -20,8 +20,9 @@ from foregrad.errors import FallbackWarning, Unsupported
 from foregrad.ir.sizes import Values, checker, evaluate
 from foregrad.ir.types import TensorType
 from foregrad.runtime import trees
-from foregrad.runtime.function import Compiled, Key
+from foregrad.runtime.function import Compiled
 from foregrad.runtime.guards import Guard, numeric_modes
+from foregrad.runtime.misses import Key
 from foregrad.runtime.options import Options
 from foregrad.runtime.plan import Plan
 from foregrad.runtime.request import Capture, Request

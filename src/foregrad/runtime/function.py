@@ -1,7 +1,9 @@
 """The callable that stands in for a user's function: it finds or compiles the variant for each call, or falls back."""
 
 import contextlib
+import logging
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,17 +19,19 @@ from foregrad.capture.symbols import Labels
 from foregrad.capture.tracer import active_tracer
 from foregrad.errors import DataDependentError, FallbackWarning, Unsupported, at_line
 from foregrad.ir.graph import Source
-from foregrad.runtime import trees
+from foregrad.runtime import trees, watching
 from foregrad.runtime.guards import Guard, global_state
+from foregrad.runtime.misses import Key, reason_to_compile
 from foregrad.runtime.options import Options
 from foregrad.runtime.request import Request, Toolchain
 from foregrad.runtime.support import Miss
 from foregrad.runtime.tangents import is_dual
 from foregrad.runtime.variant import Variant, compile_variant
 
+log = logging.getLogger(__name__)
+
 MAX_VARIANTS = 64
 MAX_MISSES = 8  # variants that one call may start, and give up for its data
-Key = tuple[trees.Tree | None, tuple[Any, ...]]  # the arguments, and the global state
 
 
 class Compiled:
@@ -47,6 +51,7 @@ class Compiled:
         self.function, self.options, self.source, self.watches_state = function, options, source, watches_state
         self.variants: dict[Key, list[Variant]] = {}
         self.has_warned = False
+        self.history = deque[str](maxlen=MAX_VARIANTS)  # why it was compiled again, or is only part of a function
 
     def positional(self) -> Callable[..., Any]:
         """`call`, with a shortcut to the variant that it would try first. Not for a function whose state is watched.
@@ -111,9 +116,14 @@ class Compiled:
         return tuple(results) if variant.results is None else trees.unflatten(variant.results, iter(results))
 
     def _compile_and_run(self, key: Key, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        reason = self.obstacle(request.tensors) or self._exhaustion()
-        if reason:
+        reason = self.obstacle(request.tensors)
+        is_again = not reason and self.variants and not watching.observing.get()
+        why = reason_to_compile(self.variants, key, request.tensors) if is_again else None
+        if reason := reason or self._exhaustion():
             return self._fall_back(reason, args, kwargs)
+        if why:
+            self.history.append(f"It was compiled again because {why}.")
+            log.info("%s", at_line(self.source, f"is compiled again because {why}."))
         guard = Guard(request.tensors)
         try:
             variant = compile_variant(request)
@@ -123,6 +133,8 @@ class Compiled:
             result = self._fall_back(reason, args, kwargs)
             self.variants.setdefault(key, []).append(variant)
             return result
+        if observer := watching.observer():
+            variant = observer.compiled(self, variant)
         self.variants.setdefault(key, []).insert(0, variant)
         with contextlib.suppress(Miss):  # our kernels may round otherwise than the preview did
             return self._run(variant, variant.inputs(request.tensors) or [], args, kwargs)
@@ -150,6 +162,9 @@ class Compiled:
         self.variants = {key: own for key, own in self.variants.items() if key[1][-1] == torch_private.redefinitions}
         return self.variants
 
+    def forget(self, observer: watching.Observer) -> None:
+        self.variants = {key: own for key, own in self.variants.items() if observer not in key[1]}
+
     def _exhaustion(self) -> Unsupported | None:
         if sum(map(len, self.current_variants().values())) < MAX_VARIANTS:
             return None
@@ -162,6 +177,8 @@ class Compiled:
     def _fall_back(self, reason: Unsupported, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.options.fallback:
             raise reason
+        if observer := watching.observer():
+            observer.fell_back(self, reason)
         result = self.function(*args, **kwargs)  # if eager raises too, its error is the one to show
         if not self.has_warned:
             self.has_warned = True

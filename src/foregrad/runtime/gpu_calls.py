@@ -31,6 +31,7 @@ class GpuCalls:
 
     def kernel(self, kernel: Kernel) -> None:
         writer, launches = self.writer, render(kernel, self.writer.lifetimes.in_place)
+        writer.source = "\n".join(dict.fromkeys(launch.source for launch in launches))
         partials = [buffer for buffer, _ in launches[0].pointers if buffer not in writer.lifetimes.last_use]
         description, buffers = describe(kernel)
         for buffer in (*(own for own in buffers if own in kernel.stored), *partials):

@@ -14,6 +14,7 @@ from foregrad.errors import Unsupported
 from foregrad.ir.sizes import Formula
 from foregrad.runtime.aliasing import Overlap, OverlapFinder
 from foregrad.runtime.source import SourceWriter
+from foregrad.runtime.watching import observing
 from foregrad.runtime.wrappers import Deduplicate, first_positions
 
 _is_leaf = operator.attrgetter("is_leaf")
@@ -30,8 +31,23 @@ def global_state() -> tuple[Any, ...]:
         torch_private.dispatch_mode_count(),
         torch_private.in_func_transform(),
         torch_private.is_deterministic(),
+        observing.get(),
         torch_private.redefinitions,
     )
+
+
+GLOBAL_STATE_NAMES = (
+    "the default dtype",
+    "autocast",
+    "the default device",
+    "grad mode",
+    "inference mode",
+    "the stack of dispatch modes",
+    "the stack of torch.func transforms",
+    "the setting for deterministic algorithms",
+    "the observer",
+    "the definition of an operator",
+)
 
 
 def numeric_modes(state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -47,7 +63,7 @@ class Guard:
     def __init__(self, tensors: Sequence[Tensor], trace: Trace | None = None) -> None:
         """The trace is one of these tensors, without duplicates, that took them all to be apart in memory."""
         self.leaves = [*map(_is_leaf, tensors)]
-        self.unique = Deduplicate(tensors)
+        self.unique, self.facts = Deduplicate(tensors), [*map(_facts, tensors)]
         self.places: dict[int, Any] = {}  # by position, for the tensors whose place in their storage was assumed
         self.sizes_fit: Callable[[Sequence[Tensor]], bool] | None = None
         self.find_overlaps: OverlapFinder | None = None
@@ -93,6 +109,26 @@ class Guard:
             return not self.find_overlaps or self.find_overlaps(unique) == self.overlaps
         except Unsupported:
             return False
+
+    def objection(self, tensors: Sequence[Tensor]) -> str:
+        """Why it does not admit them."""
+        if self.admits(tensors):
+            return "a number that depends on the data changed"
+        if first_positions(tensors) != self.unique.first:
+            return "other arguments are the same tensor"
+        for index, name in enumerate(_FACTS):
+            for position, (before, now) in enumerate(zip(self.facts, map(_facts, tensors), strict=True)):
+                if before[index] != now[index]:
+                    return f"tensor {position} has {name} {now[index]}, where it had {before[index]}"
+        return "tensors share their memory in another way"
+
+
+_FACTS = "class", "dtype", "device", "requires_grad", "is_leaf", "shape", "strides"
+
+
+def _facts(tensor: Tensor) -> tuple[Any, ...]:
+    kind = type(tensor).__name__, tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_leaf
+    return *kind, tuple(tensor.shape), tensor.stride()
 
 
 def _place(tensor: Tensor) -> Any:

@@ -21,10 +21,13 @@ from foregrad.errors import Unsupported
 from foregrad.ir.graph import Graph, Value
 from foregrad.ir.sizes import Formula, Values
 from foregrad.partition import Joint, Partition, backward_graph, min_cut_partition, split
-from foregrad.runtime.executor import aten_step, fused_step
+from foregrad.partition.budget import FusedStep
+from foregrad.partition.tasks import BackwardPart
+from foregrad.runtime.executor import Watch, aten_step, fused_step, schedule_of
 from foregrad.runtime.lowering import Parent, join, share
 from foregrad.runtime.step import Executable, Step, execute, executing
 from foregrad.runtime.step_cache import Entry, StepCache
+from foregrad.runtime.watching import Watcher
 from foregrad.serial import Decoder, Encoder
 
 Partitioner = Callable[[Joint], list[Value]]
@@ -45,7 +48,7 @@ class Plan:
     outputs: Sequence[Value]  # those of the trace's forward, then the saved values that it computes
     saved: Mapping[Region, Sequence[Value]]
     conditions: Sequence[Formula] = ()  # that the steps assume, beyond the trace's
-    is_timed = False
+    watcher: Watcher | None = None
     why_no_kernels: str | None = None  # if a saved program's forward runs on ATen
 
     def __init__(self, trace: Trace, variants: Mapping[Region, Variants] | None = None) -> None:
@@ -74,15 +77,15 @@ class FusedPlan(Plan):
         partitioner: Partitioner = min_cut_partition,
         dtype: torch.dtype | None = None,
         link: Callable[[Step], Executable] = Step.link,
-        is_timed: bool = False,
+        watcher: Watcher | None = None,
     ) -> None:
         """`dtype` is the default one that the trace was made under, if that is not today's."""
         super().__init__(trace, variants)
-        self.parent, self.partitioner, self.link, self.is_timed = parent, partitioner, link, is_timed
+        self.parent, self.partitioner, self.link, self.watcher = parent, partitioner, link, watcher
         self.repeatable = torch.are_deterministic_algorithms_enabled()
         self.steps, self.dtype = list[Step](), dtype or torch.get_default_dtype()
         settings = [partitioner.__name__, str(self.dtype), str(self.repeatable)]
-        self.cache = StepCache(trace, settings if self.is_cached and not (parent or is_timed) else None, bundled)
+        self.cache = StepCache(trace, settings if self.is_cached and not (parent or watcher) else None, bundled)
         self.finals: dict[Any, Final] = {}
         self.inputs = tuple(info.input.value for info in trace.metadata.inputs)
         self.entry = self.cache.get(self.cache.forward_key)
@@ -122,9 +125,32 @@ class FusedPlan(Plan):
             "extra": [Encoder().type(value.type) for value in self.outputs[len(self.trace.forward.outputs) :]],
             "saved": [[positions[value] for value in saved] for saved in self.saved.values()],
         }
-        step = self._compiled(whole.forward, self._updates(whole.forward), self.cache.forward_key, self.choices)
+        updates = self._updates(whole.forward)
+        step = self._compiled(self.trace.forward, whole.forward, updates, self.cache.forward_key, self.choices)
         self.forward = executing(step)
         self.why_no_kernels = None if self.steps else self.failure
+
+    @property
+    def joint(self) -> Joint:
+        return self._lowered[1]
+
+    def whole_step(self) -> FusedStep:
+        """The forward and the likeliest backwards, fused, as the model of memory takes them."""
+        backwards, joint, whole = self._lowered
+        parts, made = list[BackwardPart](), dict[Any, list[tuple[int, int]]]()
+        for region, backward in self.trace.backwards.items():
+            pairs = (zip(seeds, made.get(edge, ()), strict=False) for edge, seeds in backward.seeds.items())
+            links = dict(pair for own in pairs for pair in own)
+            parts.append(self._part(region, backwards[region], backward.all_seeds)._replace(links=links))
+            positions = iter(range(len(backward.graph.outputs)))
+            for edge, type in backward.gradients.items():
+                made[edge] = [(len(parts) - 1, next(positions)) for _ in getattr(type, "parts", [type])]
+        forward = schedule_of(whole.forward, len(whole.forward.outputs) - len(joint.forward.outputs))
+        return FusedStep(joint, whole, forward, self._updates(whole.forward), parts)
+
+    def _part(self, region: Region, lowered: Graph, seeds: Sequence[Value]) -> BackwardPart:
+        usual = FusedPlan.partition(self, region)
+        return BackwardPart(schedule_of(self._with_replay(usual, lowered, seeds)[0]), seeds)
 
     def _updates(self, forward: Graph) -> dict[int, Value]:
         written = (info for info in self.trace.metadata.inputs if info.is_plain_update and info.data in forward.outputs)
@@ -154,7 +180,7 @@ class FusedPlan(Plan):
         if (entry := self.cache.get(key)) and (step := self._linked(Step.decoded(entry["step"], self.trace.symbols))):
             return finished(backward, step, entry["saved"])
         graph, saved = self._with_replay(self.partition(region), self._lowered_backward(region, backward), seeds)
-        return finished(backward, self._compiled(graph, {}, key, {"saved": saved}), saved)
+        return finished(backward, self._compiled(backward.graph, graph, {}, key, {"saved": saved}), saved)
 
     def _lowered_backward(self, region: Region, backward: Backward) -> Graph:
         likeliest, _, _ = self._lowered
@@ -172,9 +198,11 @@ class FusedPlan(Plan):
         hidden = set(whole.forward.outputs[len(self.trace.forward.outputs) :]) if graph is not whole.forward else ()
         return {value for value in graph.inputs if whole.saved.get(value) in hidden}
 
-    def _compiled(self, graph: Graph, updates: Mapping[int, Value], key: str | None, details: Entry) -> Executable:
+    def _compiled(
+        self, traced: Graph, graph: Graph, updates: Mapping[int, Value], key: str | None, details: Entry
+    ) -> Executable:
         try:
-            step = fused_step(graph, updates, len(details.get("extra", ())), self.is_timed, self._private(graph))
+            step = fused_step(graph, updates, len(details.get("extra", ())), self._watch(traced), self._private(graph))
             function = self.link(step)
         except Unsupported as error:
             self._tolerate(error)
@@ -183,6 +211,9 @@ class FusedPlan(Plan):
         if key:
             self.cache.put(key, {"step": step.encoded(), **details})
         return function
+
+    def _watch(self, traced: Graph) -> Watch | None:
+        return (self.watcher, traced) if self.watcher else None
 
     def _linked(self, step: Step) -> Executable | None:
         try:

@@ -1,6 +1,7 @@
 """Time per kernel, for `options={"profile": True}`."""
 
 import atexit
+import math
 import sys
 import threading
 import time
@@ -8,6 +9,11 @@ from collections import Counter
 from typing import NamedTuple
 
 import torch
+
+from foregrad.codegen.fuse import Kernel
+from foregrad.codegen.labels import name_of, origin_of
+from foregrad.ir.graph import Node
+from foregrad.runtime.watching import Lap, Start, WatchedStep, Watcher
 
 Site = tuple[str, str, str]  # the phase, the kernel, and the user's line
 
@@ -43,22 +49,43 @@ def kernel_times() -> KernelTimes:
     return rows
 
 
-class Stopwatch:
-    def __init__(self, devices: list[str]) -> None:
-        self.devices = devices
-        self.last = self._now()
+def site_of(step: Kernel | Node) -> Site:
+    source, phase, *_ = origin_of(step)
+    sizes = step.nest.sizes if isinstance(step, Kernel) else next((own.type.shape for own in step.results), ())
+    return phase.value, f"{name_of(step)}{list(sizes)}", f"{source.file}:{source.line}" if source else ""
 
-    def lap(self, site: Site) -> None:
-        seconds = self._now() - self.last
-        with _lock:
-            _seconds[site] += seconds  # type: ignore[assignment]
-            _calls[site] += 1
-        self.last = time.perf_counter()
 
-    def _now(self) -> float:
-        for device in self.devices:
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
+class Stopwatch(Watcher):
+    def __init__(self, is_reported: bool) -> None:
+        """If it is reported, its times go to `kernel_times` too."""
+        self.is_reported = is_reported
+        self.steps: list[tuple[WatchedStep, list[float]]] = []  # with the shortest time of each position so far
+
+    def watch(self, step: WatchedStep) -> Start:
+        sites, gpus = [*map(site_of, step.schedule.steps)], {*step.devices} - {"cpu", "meta"}
+        self.steps.append((step, shortest := [math.inf] * len(sites)))
+
+        def now() -> float:
+            for gpu in gpus:
+                torch.accelerator.synchronize(gpu)
+            return time.perf_counter()
+
+        def start(inputs: object, sizes: object) -> Lap:
+            last = now()
+
+            def lap(position: int, written: object) -> None:
+                nonlocal last
+                seconds = now() - last
+                shortest[position] = min(shortest[position], seconds)
+                if self.is_reported:
+                    with _lock:
+                        _seconds[sites[position]] += seconds  # type: ignore[assignment]
+                        _calls[sites[position]] += 1
+                last = time.perf_counter()
+
+            return lap
+
+        return start
 
 
 @atexit.register

@@ -21,15 +21,17 @@ from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Source
 from foregrad.ir.sizes import Undecided
 from foregrad.partition import min_cut_partition
-from foregrad.runtime import trees
+from foregrad.runtime import trees, watching
 from foregrad.runtime.budgeted import BudgetedPlan
 from foregrad.runtime.executor import interpret
 from foregrad.runtime.guards import Guard
 from foregrad.runtime.options import Options
 from foregrad.runtime.plan import FusedPlan, Partitioner, Plan
+from foregrad.runtime.profile import Stopwatch
 from foregrad.runtime.replay import link_replaying
 from foregrad.runtime.state import State
 from foregrad.runtime.step import Step
+from foregrad.runtime.watching import Watcher
 from foregrad.runtime.wrappers import Deduplicate, Flat, SyntheticBases
 
 MAX_TRACES = 4
@@ -70,10 +72,13 @@ class Capture:
     options: Options = field(default_factory=Options)
 
     def fused_plan(self, partitioner: Partitioner = min_cut_partition) -> FusedPlan:
+        watcher: Watcher | None = Stopwatch(is_reported=True) if self.options.profile else None
+        if observer := watching.observer():
+            watcher = observer.watcher(self.trace, self.options)
         if (budget := self.options.memory_budget) is not None:  # a replayed step would keep all its memory
-            return BudgetedPlan(self.trace, budget, partitioner=partitioner, is_timed=self.options.profile)
+            return BudgetedPlan(self.trace, budget, partitioner=partitioner, watcher=watcher)
         link = link_replaying if self.options.cuda_graphs else Step.link
-        return FusedPlan(self.trace, partitioner=partitioner, link=link, is_timed=self.options.profile)
+        return FusedPlan(self.trace, partitioner=partitioner, link=link, watcher=watcher)
 
     @property
     def is_plain(self) -> bool:

@@ -174,6 +174,13 @@ class State:
         is_valid = self._fingerprint() == self.expected and all(isinstance(tensor, Tensor) for tensor in tensors)
         return tensors if is_valid else None
 
+    def objection(self) -> str:
+        """Why `fetch` gives None."""
+        flipped = (type(module).__name__ for module, flag in self.flags() if module.training != flag)
+        if name := next(flipped, None):
+            return f"a {name} changed between train() and eval()"
+        return "a module's attribute is another kind of thing" if self.is_current else "a module or a hook changed"
+
     def after(self, compiled: Callable[[list[Tensor]], list[Tensor]]) -> Callable[[list[Tensor]], list[Tensor]]:
         def storing(tensors: list[Tensor]) -> list[Tensor]:
             results = compiled(tensors)

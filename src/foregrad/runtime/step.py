@@ -19,7 +19,6 @@ from foregrad.codegen.arena import lay_out
 from foregrad.ir.sizes import Scope, Values
 from foregrad.native.compiler import build
 from foregrad.runtime import gpu, masks, memory, reference, support
-from foregrad.runtime.profile import Stopwatch
 from foregrad.runtime.sequence import Calls, linked
 from foregrad.runtime.source import define
 from foregrad.runtime.trial import Trial
@@ -32,7 +31,6 @@ Executable = Callable[[list[Tensor], Values], list[Tensor]]
 DIRECT = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "aten.bmm.default": torch.bmm}
 _SCOPE = {
     "Miss": support.Miss,
-    "Stopwatch": Stopwatch,
     "allocate": allocate,
     "conform": support.conform,
     "duplicate": support.duplicate,

@@ -55,11 +55,11 @@ class Variant:
         return with_parts(arguments) if [*map(shell_of, arguments)] == self.shells else None
 
 
-@compiling()
 def compile_variant(request: Request) -> Variant:
     if not request.toolchain.for_fx:
         find_compiler()  # a backward is built when it is first needed, which is too late to fall back
-    return with_capture(request, lambda captured: assemble(captured, request.toolchain.plan(captured)))
+    with compiling(f"{request.caller.file}:{request.caller.line}" if request.caller else "a function"):
+        return with_capture(request, lambda captured: assemble(captured, request.toolchain.plan(captured)))
 
 
 def with_capture(request: Request, finish: Callable[[Capture], Result]) -> Result:

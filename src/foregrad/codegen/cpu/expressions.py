@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from foregrad.codegen.nest import Member
 from foregrad.ir import prims
 from foregrad.ir.graph import Scalar
-from foregrad.ir.types import BOOL, FLOAT32, FLOAT64, DType
+from foregrad.ir.types import FLOAT32, FLOAT64, DType
 
 _SUFFIXES = {
     **{"bool": "bool", "uint8": "u8", "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64"},
@@ -61,10 +61,7 @@ class Reduction:
         self.suffix = held(self.accumulator)
 
     def identity(self, dtype: DType | None = None) -> str:
-        lowest: float = -math.inf if self.dtype.is_float else -(2 ** (8 * self.dtype.itemsize - 1))
-        lowest, highest = (0, 1) if self.dtype == BOOL else (lowest, -lowest - 1)
-        number = {"add": 0, "mul": 1, "maximum": lowest, "minimum": highest}[self.function]
-        return literal(Scalar(number, dtype or self.accumulator))
+        return literal(Scalar(prims.identity(self.function, self.dtype), dtype or self.accumulator))
 
     def combine(self, total: str, more: str) -> str:
         return f"{self.function}_{self.suffix}({total}, {more})"

@@ -8,7 +8,7 @@ from foregrad.codegen.cpu.expressions import stored
 from foregrad.codegen.nest import Member
 from foregrad.ir import prims
 from foregrad.ir.graph import Scalar
-from foregrad.ir.types import BOOL, FLOAT32, FLOAT64, DType
+from foregrad.ir.types import FLOAT32, FLOAT64, DType
 
 # A count, a mean and a sum of squared deviations: the running total of `prim.deviations`.
 MOMENTS = {FLOAT32: DType("moments<f32>", 12), FLOAT64: DType("moments<f64>", 24)}
@@ -76,6 +76,4 @@ def identity(member: Member) -> str:
     dtype, function = member.result.dtype, prims.REDUCTIONS[member.node.op]
     if function == "moments":
         return f"{held(accumulator(member))}{{}}"
-    lowest: float = -math.inf if dtype.is_float else -(2 ** (8 * dtype.itemsize - 1))
-    lowest, highest = (0, 1) if dtype == BOOL else (lowest, -lowest - 1)
-    return literal(Scalar({"add": 0, "mul": 1, "maximum": lowest, "minimum": highest}[function], dtype))
+    return literal(Scalar(prims.identity(function, dtype), dtype))

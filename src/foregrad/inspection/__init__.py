@@ -1,0 +1,1 @@
+"""Seeing into compiled functions: what `explain`, `check` and TORCH_COMPILE_DEBUG are made of."""

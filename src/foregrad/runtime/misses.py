@@ -1,0 +1,32 @@
+"""Puts into words why no variant serves a call."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from foregrad.runtime import trees
+from foregrad.runtime.guards import GLOBAL_STATE_NAMES
+from foregrad.runtime.variant import Variant
+
+Key = tuple[trees.Tree | None, tuple[Any, ...]]  # the arguments, and the global state
+
+
+def reason_to_compile(variants: Mapping[Key, Sequence[Variant]], key: Key, tensors: list[Tensor]) -> str:
+    """It compares with the latest of the variants that come closest. There must be one."""
+    for variant in variants.get(key, ())[:1]:
+        if (everything := variant.inputs(tensors)) is not None:
+            return variant.guard.objection(everything)
+        if variant.state and variant.state.fetch() is None:
+            return variant.state.objection()
+        return "a tensor subclass has another structure"
+    arguments, state = max(reversed([*variants]), key=lambda own: own[0] == key[0])
+    if arguments == key[0]:
+        facts = zip(GLOBAL_STATE_NAMES, state, key[1], strict=True)
+        return f"{' and '.join(name for name, before, now in facts if before != now)} changed"
+    if arguments and key[0] and arguments.spec == key[0].spec:
+        for before, now in zip(arguments.flat_leaves(), key[0].flat_leaves(), strict=False):
+            if before and now and before != now:
+                return f"an argument is {reprlib.repr(now.value)}, where it was {reprlib.repr(before.value)}"
+    return "the arguments have another structure"

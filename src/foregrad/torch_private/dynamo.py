@@ -1,0 +1,124 @@
+"""Dynamo and FX."""
+
+import contextlib
+import importlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from foregrad.torch_private.tensors import tree_flatten
+
+_C: Any = torch._C
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@contextlib.contextmanager
+def marked_as_compiling() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling()` true, on which libraries skip checks that read tensors' values."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def without_dynamo(function: Callable[[], Any]) -> Any:
+    """Calls the function with `torch.compile` doing nothing, and with torchbind methods shown to function modes."""
+    from torch._higher_order_ops.torchbind import enable_torchbind_tracing
+
+    def call() -> Any:
+        with torch.compiler.set_stance("force_eager"), enable_torchbind_tracing(), _regions_inlined():
+            return function()
+
+    return torch.compiler.disable(call)()
+
+
+@contextlib.contextmanager
+def _regions_inlined() -> Iterator[None]:
+    """In torch 2.11 a `nested_compile_region` that finds `is_compiling()` true calls itself until Dynamo takes over."""
+    regions: Any = importlib.import_module("torch._higher_order_ops.invoke_subgraph")
+    before, regions.invoke_subgraph_placeholder = regions.invoke_subgraph_placeholder, operator.call
+    try:
+        yield
+    finally:
+        regions.invoke_subgraph_placeholder = before
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Like `torch.compiler.disable`, with no cost per call and no import of Dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def take_two_lists(graph: Any, primals: int, tangents: int, outputs: Any) -> None:
+    """Makes a flat graph's code take `primals, tangents`, and return its outputs nested like `outputs`."""
+    from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
+
+    inputs = tree_flatten(([0] * primals, [0] * tangents))[1]
+    graph.set_codegen(_PyTreeCodeGen(_PyTreeInfo(["primals", "tangents"], inputs, tree_flatten(outputs)[1])))
+
+
+def is_boxed(function: Any) -> bool:
+    return getattr(function, "_boxed_call", False)
+
+
+def mark_as_boxed(function: Function) -> Function:
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def example_value(node: Any, default: Any = None) -> Any:
+    """What Dynamo computed for a node of its graph, with fake tensors and its own symbols."""
+    return node.meta.get("example_value", default)
+
+
+def graph_break_of(graph: Any) -> tuple[Any, str] | None:
+    """The user's frames and the cause, if Dynamo ended this graph before the end of the function."""
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    return (reason.user_stack, reason.reason) if reason and reason.graph_break else None
+
+
+def failed_dynamo_guards() -> list[str]:
+    """Why Dynamo has had to compile again the function that it is compiling now."""
+    from torch._dynamo import symbolic_convert, utils
+
+    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    failures = utils.guard_failures.get(translator.f_code, ()) if translator else ()
+    return [str(failure).partition("  #")[0].strip() for failure in failures]
+
+
+def is_compiled_by_dynamo(function: Any) -> bool:
+    is_disabled = getattr(function, "_torchdynamo_disable", False)
+    is_wrapped = hasattr(function, "_torchdynamo_orig_callable") and not is_disabled
+    return is_wrapped or module_inside(function) is not None or bool(getattr(function, "_compiled_call_impl", None))
+
+
+def module_inside(compiled: Any) -> torch.nn.Module | None:
+    """The one that was given to `torch.compile`."""
+    return getattr(compiled, "_modules", {}).get("_orig_mod")
+
+
+def is_torchbind_object(example: Any) -> bool:
+    return isinstance(getattr(example, "real_obj", example), torch.ScriptObject)
+
+
+def checkpoint_policy(body: Any) -> Callable[..., Any] | None:
+    """That of a selective checkpoint, which Dynamo leaves on the module that is its body."""
+    make_contexts = body.meta.get("_checkpoint_context_fn")
+    return getattr(make_contexts()[0], "policy_fn", None) if make_contexts else None
+
+
+def dynamo_symbols(example: Any) -> list[str | None]:
+    """For each size of a tensor, or for a number, its expression if Dynamo lets it vary."""
+    numbers = example.shape if isinstance(example, Tensor) else [example]
+    expressions = [
+        getattr(number.node, "expr", None) if isinstance(number, torch.SymInt | torch.SymFloat) else None
+        for number in numbers
+    ]
+    return [None if item is None or item.is_number else str(item) for item in expressions]

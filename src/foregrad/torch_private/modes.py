@@ -1,0 +1,36 @@
+"""Dispatch modes, and the switches of the dispatcher."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+_C: Any = torch._C
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Dynamo is already off, and the wrapper would import it
+
+
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+no_autocast = _C._DisableAutocast
+no_dispatch_modes = _C._DisableTorchDispatch
+no_function_modes = _C.DisableTorchFunction
+any_autocast = _C._is_any_autocast_enabled
+dispatch_mode_count = _C._len_torch_dispatch_stack
+function_mode_count = _C._len_torch_function_stack
+set_grad_enabled = _C._set_grad_enabled
+is_deterministic = _C._get_deterministic_algorithms
+is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
+no_python_dispatcher = _C._DisablePythonDispatcher
+
+
+@contextlib.contextmanager
+def only_mode(mode: Any) -> Iterator[None]:
+    with _python_dispatch._disable_current_modes(), mode:
+        yield

@@ -1,0 +1,78 @@
+"""Operators and their schemas."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from foregrad.ir.sizes import Formula
+
+_C: Any = torch._C
+Operator = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+
+def operator_named(name: str) -> Operator:
+    """Never keep the result: when `torch.library` defines a name again, the old handle points at freed memory."""
+    namespace, packet, overload = name.split(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+
+
+def operator_qualified(name: str) -> Operator:
+    """By a name such as "aten::add.Tensor"."""
+    return operator_named(name.replace("::", ".") + ("" if "." in name else ".default"))
+
+
+def schema_of(op: Operator) -> Any:
+    return op._schema
+
+
+def bind(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by name and in schema order, with defaults filled in."""
+    return {
+        parameter.name: args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        for position, parameter in enumerate(operator_named(name)._schema.arguments)
+    }
+
+
+def wraps_numbers(name: str, args: Sequence[Any]) -> bool:
+    """A dispatch mode is shown numbers where C++ had wrapped them as tensors. Those calls need another overload."""
+    pairs = zip(operator_named(name)._schema.arguments, args, strict=False)
+    numbers = int | float | complex | Formula
+    return any(isinstance(item, numbers) and str(parameter.type) == "Tensor" for parameter, item in pairs)
+
+
+def entry_point(name: str, wraps_numbers: bool) -> Callable[..., Any]:
+    return operator_named(name).overloadpacket if wraps_numbers else operator_named(name)._op
+
+
+def lasting_entry_point(name: str, wraps_numbers: bool) -> Callable[..., Any]:
+    if name.startswith(("aten.", "prims.")):
+        return entry_point(name, wraps_numbers)
+    return lambda *args, **kwargs: entry_point(name, wraps_numbers)(*args, **kwargs)
+
+
+def callable_for(name: str, args: Sequence[Any]) -> Callable[..., Any]:
+    return entry_point(name, wraps_numbers(name, args))
+
+
+def returns_one_tensor(name: str) -> bool:
+    return [str(result.type) for result in operator_named(name)._schema.returns] == ["Tensor"]
+
+
+def is_composite(op: Operator) -> bool:
+    """Whether the operator has no kernel but one that calls other operators."""
+    if not _C._dispatch_has_kernel(op.name()):
+        return False
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has("CompositeImplicitAutograd") and not any(map(has, ("CPU", "CUDA", "CompositeExplicitAutograd")))
+
+
+def call_composite(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether this x86 processor has instructions for products of bfloat16."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

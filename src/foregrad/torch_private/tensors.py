@@ -1,0 +1,111 @@
+"""Tensors, and the modules and containers that hold them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+
+_C: Any = torch._C
+
+empty_cpu = _C._dynamo.guards._empty_strided_cpu
+reinterpret = _C._dynamo.guards._reinterpret_tensor
+make_wrapper: Any = Tensor._make_wrapper_subclass
+as_subclass: Any = Tensor._make_subclass
+no_torch_function_override = _C._disabled_torch_function_impl
+tree_flatten, tree_unflatten = pytree.tree_flatten, pytree.tree_unflatten
+tree_flatten_with_path, key_text = pytree.tree_flatten_with_path, pytree.keystr
+map_leaves, map_tensors = pytree.tree_map, functools.partial(pytree.tree_map_only, Tensor)
+register_container = pytree.register_pytree_node
+is_container = pytree.SUPPORTED_NODES.__contains__
+share_storage = torch._functionalize_unsafe_set
+
+
+def has_symbolic_sizes(tensor: Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def mark_as_parameter(tensor: Tensor) -> None:
+    tensor._is_param = True
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Autograd's all-zero tensor, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
+
+
+def overrides_operators(kind: type) -> bool:
+    if kind is Tensor:
+        return False
+    dispatches = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+    return dispatches or kind.__torch_function__ is not no_torch_function_override  # type: ignore[attr-defined]
+
+
+def finish_collective(tensor: Any) -> None:
+    if type(tensor).__name__ == "AsyncCollectiveTensor" and not overrides_operators(type(tensor.elem)):
+        tensor.trigger_wait()
+
+
+def share_ragged_size(jagged: Any, shape: Sequence[Any]) -> None:
+    """Gives the ragged size in `shape` to jagged tensors that are later built on the same offsets as this one."""
+    from torch.nested._internal.nested_tensor import _tensor_symint_registry
+
+    _tensor_symint_registry[jagged._offsets if jagged._lengths is None else jagged._lengths] = shape[jagged._ragged_idx]
+
+
+def tensor_guard(tensors: Sequence[Tensor], layouts: Sequence[Any] = ()) -> Callable[..., bool]:
+    """A check, in C++, that tensors match these in class, dispatch keys, dtype, device, layout and requires_grad.
+
+    `layouts` gives each one's shape and strides. Those that are formulas are not checked. It fails if one tensor
+    is given twice.
+    """
+    layouts = layouts or [(tensor.shape, tensor.stride()) for tensor in tensors]
+    sizes, strides = ([[n if type(n) is int else None for n in layout[part]] for layout in layouts] for part in (0, 1))
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_HOOK_TABLES = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    return [getattr(module, name) for name in _HOOK_TABLES]
+
+
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    return [module._parameters, module._buffers, vars(module)]
+
+
+def transient_buffers(module: torch.nn.Module) -> set[str]:
+    """Those that its `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
