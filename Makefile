@@ -2,7 +2,7 @@
 #
 #   make demo                         train a small transformer eagerly and compiled
 #   make test ARGS="-k softmax"       ARGS goes to the program that the target runs
-#   make bench ARGS="--help"
+#   make bench ARGS="--help"          docs/development.md lists every target
 #   make avx2-check                   a slice of the tests, built for AVX2; ARGS=tests/test_fusion.py names others
 #   make neon-check                   the same under QEMU; apt install gcc-aarch64-linux-gnu qemu-user
 #   make gpu-check PYTHON=python      on a GPU, in that Python's own environment
@@ -12,6 +12,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?=
 ARGS ?=
+MATRIX ?= torch==2.11.0:gcc torch==2.13.0:clang torch:gcc
 NEON_CC ?= aarch64-linux-gnu-gcc
 
 BIN := $(VENV)/bin
@@ -22,14 +23,43 @@ CPU_INDEX := https://download.pytorch.org/whl/cpu
 SLICE := tests/native/test_native_sample.py tests/test_draws.py::test_positions_in_a_block
 PRELUDE_TESTS := tests/native/test_native_basics.py tests/native/test_native_math.py
 
-.PHONY: demo test opinfo fuzz bench avx2-check neon-check cuda-check gpu-check lint
+.PHONY: demo test slow-test matrix install-check asan-check opinfo fuzz bench memory-bench avx2-check neon-check cuda-check gpu-check lint
 
 demo: $(VENV)/.package
 	$(BIN)/foregrad demo $(ARGS)
 
 test: $(VENV)/.dev
 	@command -v redis-server >/dev/null || echo "The shared cache's tests will fail until you install redis-server (apt install redis-server, or brew install redis)."
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --dist loadfile -m 'not slow' $(ARGS)
+
+slow-test: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
+
+# Each torch and each compiler is in it. Every entry runs, even after one has failed.
+matrix:
+	@failed=; for entry in $(MATRIX); do \
+	    torch=$${entry%:*}; cc=$${entry#*:}; venv=.venv-$$(echo $$torch | tr -d =); \
+	    if [ $$torch = $(DEFAULT_TORCH) ]; then torch=; venv=$(VENV); fi; \
+	    CC=$$cc CXX=$$(echo $$cc | sed 's/gcc/g++/; s/clang/clang++/') $(MAKE) test VENV=$$venv TORCH=$$torch \
+	    || failed="$$failed $$entry"; \
+	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
+
+# From a wheel and from a git URL, each into a new environment outside the checkout. It tests the last commit.
+install-check:
+	@set -e; checkout=$$PWD; cd $$(mktemp -d); trap 'rm -r $$PWD' EXIT; git clone --quiet $$checkout clone; \
+	$(MAKE) --no-print-directory --file clone/Makefile VENV=env env/.torch; \
+	env/bin/pip wheel --quiet --no-deps ./clone; rm -rf clone; \
+	for source in foregrad-*.whl git+file://$$checkout; do \
+	    env/bin/pip install --quiet $$source; env/bin/foregrad doctor; env/bin/foregrad demo --steps 20; \
+	    env/bin/python -c 'import foregrad, torch; foregrad.explain(torch.sin, torch.ones(3))'; \
+	    env/bin/pip uninstall --quiet --yes foregrad; \
+	done
+
+# Under a budget no temporary shares a block with another, so each has guards of its own.
+asan-check: $(VENV)/.dev
+	CC='gcc -fsanitize=address' ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	$(PYTEST) --capture=sys $(or $(ARGS),tests/test_properties.py tests/test_budget.py tests/test_chains.py -k 'properties or programs')
 
 opinfo: $(VENV)/.dev
 	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_opinfo.py $(ARGS)
@@ -39,6 +69,9 @@ fuzz: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+memory-bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/memory.py $(ARGS)
 
 avx2-check: $(VENV)/.dev
 	ATEN_CPU_CAPABILITY=avx2 $(PYTEST) $(or $(ARGS),$(SLICE))

@@ -289,6 +289,7 @@ def test_a_graph_compiles_as_it_was_edited(api):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_inductor_as_the_compiler(dynamic):
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table

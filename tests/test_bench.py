@@ -16,6 +16,7 @@ from harness import Harness, Result
 from rich.console import Console
 
 
+@pytest.mark.slow
 def test_mlp_is_measured_in_every_way(tmp_path, capsys):
     output, stale = tmp_path / "bench.json", tmp_path / "mlp" / "foregrad" / "stale"
     stale.parent.mkdir(parents=True)
@@ -77,6 +78,7 @@ def test_means_leave_out_pinn_and_failures_and_say_so():
     assert "foregrad failed on bert: Unsupported: [some] reason" in shown
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_each_part_on_the_cpu(tmp_path, capsys):
     selection = ["--workloads", "mlp", "--precisions", "bfloat16", "--backends", "uncompiled", "foregrad"]
     selection += ["--tests", "tests/test_numerics.py", "-k", "signed_zeros or samples[gather-float32]", "--jobs=1"]
@@ -127,6 +129,7 @@ def test_turns_wait_for_all_compiles_and_outlive_a_crash_and_a_hang(tmp_path, mo
     assert status == 1 and "status 1: no memory" in shown and "gpt2 float32: starting: it ran out of time" in shown
 
 
+@pytest.mark.slow
 def test_a_test_that_ruins_the_gpu_context_costs_only_its_worker(tmp_path):
     (tmp_path / "conftest.py").write_text((suites.ROOT / "tests" / "conftest.py").read_text())
     (tmp_path / "test_fault.py").write_text(

@@ -1,0 +1,76 @@
+"""Long use leaves nothing behind. Each case runs in a process of its own: this file, as a script."""
+
+import ctypes
+import gc
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import foregrad
+
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_only]
+STRICT = {"fallback": False}
+
+
+class HeapInfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_use", "g", "h")]
+
+
+def usage():
+    """Not the resident size, which the kernel moves by megabytes as it forms huge pages."""
+    gc.collect()
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallinfo2.restype = HeapInfo
+    heap = libc.mallinfo2()
+    counts = {"heap": heap.in_use + heap.mapped, "blocks": sys.getallocatedblocks(), "objects": len(gc.get_objects())}
+    with open("/proc/self/statm") as statm, open("/proc/self/maps") as maps:
+        size, mappings = int(statm.read().split()[0]) * os.sysconf("SC_PAGESIZE"), len(maps.readlines())
+    counts |= {name: len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")}
+    return {"size": size, "mappings": mappings, **counts}
+
+
+def steps():
+    from workloads import WORKLOADS
+
+    model, args = WORKLOADS["mlp"]()
+    compiled = torch.compile(model, backend="foregrad", options=STRICT)
+
+    def step():
+        model.zero_grad()
+        compiled(*args).backward()
+
+    return step, 100_000
+
+
+def cycles():
+    def cycle():
+        model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh(), torch.nn.LayerNorm(256))
+        foregrad.aot_module(model, options=STRICT)(torch.randn(64, 256)).sum().backward()
+
+    return cycle, 500
+
+
+@pytest.mark.parametrize("case", [steps, cycles])
+def test_nothing_grows(case):
+    settings = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run([sys.executable, __file__, case.__name__], env=settings, stdout=subprocess.PIPE, check=True)
+    before, after = json.loads(result.stdout)
+    growth = {name: after[name] - before[name] for name in before}
+    assert growth["fd"] == growth["task"] == 0 and growth["mappings"] <= 8, growth
+    assert growth["blocks"] < 250 and growth["objects"] < 25, growth  # far below one for each cycle
+    assert growth["heap"] < 2**16 and growth["size"] <= 2**21, growth  # Python takes a megabyte at a time
+
+
+if __name__ == "__main__":
+    action, count = globals()[sys.argv[1]]()
+    readings = []
+    for repeats in (count // 10, count):
+        for _ in range(repeats):
+            action()
+        readings.append(usage())
+    print(json.dumps(readings))
