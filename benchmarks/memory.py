@@ -48,9 +48,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="foregrad-bench-") as scratch:
         caches = (arguments.cache_dir or Path(scratch)).resolve()
         rows = predictions(caches, progress) if arguments.predictions else trade_off(caches, arguments.rounds, progress)
-    table = Table("", "planned, MiB", "peak, MiB", "step, ms", "", box=box.SIMPLE_HEAD)
+    table = Table("", "planned, MiB", "allocated, MiB", "resident, MiB", "step, ms", "", box=box.SIMPLE_HEAD)
     for name, row in rows.items():
-        figures = row.readings.get("warm", {}).get("planned_mib"), row.peak_mib, row.step_ms
+        figures = *map(row.readings.get("warm", {}).get, ("planned_mib", "tensors_mib")), row.peak_mib, row.step_ms
         table.add_row(name, *map(format_figure, figures), row.failure)
     Console(highlight=False, markup=False).print(table)
     if not arguments.predictions:

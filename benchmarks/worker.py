@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import gc
+import itertools
 import json
 import logging
 import statistics
@@ -177,6 +178,7 @@ def measure_start(
         reset_peak_memory()
     steady_step = statistics.median(seconds_per_step(step) for _ in range(STEADY_STEPS))
     put_off = max(0.0, first_step - in_dynamo - steady_step)
+    peak_mib = read_memory_mib("VmHWM") - idle_mib if track_memory else None
     return step, {
         "compile_s": sum(backend_calls) + put_off,
         "backend_call_s": sum(backend_calls),
@@ -185,8 +187,22 @@ def measure_start(
         "steady_step_s": steady_step,
         "graphs": len(backend_calls),
         "planned_mib": max(planned) / 2**20 if planned else None,
-        "peak_mib": read_memory_mib("VmHWM") - idle_mib if track_memory else None,
+        "tensors_mib": allocated_mib(step, leaves_of(built)) if planned else None,
+        "peak_mib": peak_mib,
     }
+
+
+def allocated_mib(step: Step, leaves: list[torch.Tensor]) -> float:
+    """The peak of what torch's allocator has given out during a step, with the block that foregrad keeps for all."""
+    from foregrad.runtime.memory import shared_blocks
+
+    for leaf in leaves:
+        leaf.grad = None
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        step()
+    events = [own for own in profiler.profiler.kineto_results.events() if own.name() == "[memory]"]
+    peak = max(itertools.accumulate(own.nbytes() for own in sorted(events, key=lambda own: own.start_ns())))
+    return (peak + sum(size for _, size, _ in shared_blocks().idle)) / 2**20
 
 
 def count_steps_in_sample(step: Step, seconds: float = SAMPLE_SECONDS) -> int:
