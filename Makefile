@@ -17,7 +17,8 @@ NEON_CC ?= aarch64-linux-gnu-gcc
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+# The workers share the cores, so their idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 DEFAULT_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 SLICE := tests/native/test_native_sample.py tests/test_draws.py::test_positions_in_a_block
@@ -30,6 +31,7 @@ demo: $(VENV)/.package
 
 test: $(VENV)/.dev
 	@command -v redis-server >/dev/null || echo "The shared cache's tests will fail until you install redis-server (apt install redis-server, or brew install redis)."
+	@$(BIN)/python -m compileall -q src  # for the many processes that tests start
 	$(PYTEST) --dist loadfile -m 'not slow' $(ARGS)
 
 slow-test: $(VENV)/.dev

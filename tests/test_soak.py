@@ -17,11 +17,11 @@ STRICT = {"fallback": False}
 
 
 class HeapInfo(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_use", "g", "h")]
+    _fields_ = [(name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_use", "free", "g")]
 
 
 def usage():
-    """Not the resident size, which the kernel moves by megabytes as it forms huge pages."""
+    """Not the resident size, which the kernel moves by megabytes as it forms huge pages, nor the heap's gaps."""
     gc.collect()
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)
@@ -31,7 +31,7 @@ def usage():
     with open("/proc/self/statm") as statm, open("/proc/self/maps") as maps:
         size, mappings = int(statm.read().split()[0]) * os.sysconf("SC_PAGESIZE"), len(maps.readlines())
     counts |= {name: len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")}
-    return {"size": size, "mappings": mappings, **counts}
+    return {"size": size - heap.free, "mappings": mappings, **counts}
 
 
 def steps():

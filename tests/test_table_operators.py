@@ -158,7 +158,7 @@ def test_fusion(ops, entry):
     assert [*map(steps, check_scenario(scenario, entry))] == [["kernel"], ["kernel"]]
 
 
-@pytest.mark.parametrize("backend", ["foregrad", "inductor"])
+@pytest.mark.parametrize("backend", ["foregrad", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_every_form_compiles_as_one_graph(ops, backend):
     def function(x, y):
         out = torch.empty(3, 4)

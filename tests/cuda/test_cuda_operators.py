@@ -116,7 +116,7 @@ def _missing(*args):
 
 
 def test_plain_keys_are_spelled_as_the_cpus_are():
-    assert keys._raw("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU") == torch_private._PLAIN_CPU_KEYS
+    assert keys._raw("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU") == torch_private.kernels._PLAIN_CPU_KEYS
     assert not keys.is_plain_cuda(torch.ones(1))
 
 
