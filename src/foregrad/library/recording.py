@@ -170,7 +170,7 @@ class _Call:
         )
 
 
-class _Node(torch.autograd.Function):
+class _Node(torch_private.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: _Call, *leaves: Any) -> Any:
         ctx.foregrad_call = call

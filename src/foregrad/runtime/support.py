@@ -76,7 +76,7 @@ def restride(base: Tensor, shape: Shape, strides: Shape, shift: int) -> Tensor:
 def write_back(memory: Tensor, contents: Tensor) -> None:
     """Unseen by autograd and by the version counter."""
     if contents.data_ptr() != memory.data_ptr():
-        torch_private.reinterpret(memory, contents.shape, contents.stride(), 0).copy_(contents)
+        torch_private.reinterpret(memory, tuple(contents.shape), contents.stride(), 0).copy_(contents)
 
 
 class KeepHistory(torch.autograd.Function):

@@ -18,7 +18,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @contextlib.contextmanager
 def marked_as_compiling() -> Iterator[None]:
     """Makes `torch.compiler.is_compiling()` true, on which libraries skip checks that read tensors' values."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    if session := getattr(torch.compiler, "_compile_session_context", None):
+        with session():
+            yield
+        return
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True  # torch 2.11
     try:
         yield
     finally:

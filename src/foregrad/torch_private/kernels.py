@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
-from foregrad.torch_private.autograd import native_apply
 from foregrad.torch_private.modes import function_mode_count, no_function_modes
 from foregrad.torch_private.operators import Operator
 
@@ -58,12 +57,15 @@ is_forward_grad_enabled = _C._is_fwd_grad_enabled
 forward_grad_mode = forward_ad._set_fwd_grad_enabled
 
 
-def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> Any:
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+
+
+def apply_at_this_level(function: type[SingleLevelFunction], *args: Any) -> Any:
     """For an Autograd kernel, which torch.func calls once for each of its levels."""
     allowed = _C._functorch.get_single_level_autograd_function_allowed()
     _C._functorch.set_single_level_autograd_function_allowed(True)
     try:
-        return native_apply(function)(*args)
+        return function.apply(*args)
     finally:
         _C._functorch.set_single_level_autograd_function_allowed(allowed)
 
