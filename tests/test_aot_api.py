@@ -189,6 +189,7 @@ def by_position(module, signature):
     """The signature's fields, with each output's name replaced by its position."""
     outputs = {node.name: place for place, node in enumerate(module.graph.output_node().args[0])}
     fields = {field.name: getattr(signature, field.name) for field in dataclasses.fields(signature)}
+    fields["inputs_mutated_in_backward"] = fields.pop("inputs_mutated_in_backward", [])  # older releases lack it
     fields |= vars(fields.pop("backward_signature") or SimpleNamespace())
 
     def convert(item):

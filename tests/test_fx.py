@@ -284,6 +284,24 @@ def test_what_export_forbids(function, joint, message):
         foregrad.aot_export_module(Calling(function), [{"image": leaf(2, 2)}], trace_joint=joint, output_loss_index=0)
 
 
+def test_an_exported_backward_still_writes_to_its_inputs():
+    class Counting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, count):
+            ctx.count = count
+            return x * count
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.count.add_(1), None
+
+    model, count = Calling(lambda w, x: [Counting.apply(w, x).sum()]), torch.ones(2, 2)
+    graph, signature = foregrad.aot_export_module(model, [{"image": count}], trace_joint=True, output_loss_index=0)
+    loss, gradient = graph(model.weight.detach(), count)
+    assert torch.equal(count, torch.full((2, 2), 2.0)) and torch.equal(gradient, count) and loss == model.weight.sum()
+    assert signature.inputs_mutated_in_backward == signature.user_inputs
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [(lambda x: [x.add_(1) * 2], "changes the input 'x'"), (lambda x: [x[0]], "alias"), (lambda x: x * 2, "flat")],

@@ -21,6 +21,7 @@ from foregrad.interop.partitioners import effects_of, extract, outputs_of
 from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import Named, named_state
+from foregrad.interop.translate import EFFECT
 from foregrad.runtime.state import Slot
 from foregrad.runtime.support import KeepHistory
 
@@ -50,6 +51,7 @@ class GraphSignature:
     backward_signature: BackwardSignature | None
     input_tokens: list[str] = field(default_factory=list)  # effects keep their order without any
     output_tokens: list[str] = field(default_factory=list)
+    inputs_mutated_in_backward: list[str] = field(default_factory=list)  # the graph itself writes to them
 
 
 class JointWithDescriptors(Captured):
@@ -301,8 +303,23 @@ def _with_gradients(joint: JointWithDescriptors, index: int) -> tuple[fx.GraphMo
         if item in differentiable_values:
             outputs[d.GradAOTOutput(desc)] = results.get(d.GradAOTOutput(desc)) or _no_gradient(joint, primal)
     names = [f"arg{position}_1" for position in range(len(primals))]
+    _keep_backward_writes(joint)
     exported = extract(module, primals, [*outputs.values()], effects_of(module), [*outputs], names)
     return exported, outputs_of(exported)[[*outputs].index(wanted)]
+
+
+def _keep_backward_writes(joint: JointWithDescriptors) -> None:
+    """The joint graph ends by returning each input that its backward writes, and the new contents."""
+    graph, outputs = joint.graph_module.graph, outputs_of(joint.graph_module)
+    count = 2 * sum(info.input.written_in_backward for info in joint._joint.trace.metadata.inputs)
+    pairs = outputs[len(outputs) - count :]
+    for target, contents in zip(pairs[::2], pairs[1::2], strict=True):
+        if target.op != "placeholder":
+            problem = "writes in the backward to an input that the forward wrote, or to a tensor that is no input."
+            raise ForegradError(at_line(joint._source, problem, "Give the backward a buffer of its own."))
+        with graph.inserting_before(graph.output_node()):
+            write = graph.call_function(torch.ops.aten.copy_.default, (target, contents))
+        write.meta = {**contents.meta, EFFECT: True, "val": target.meta["val"]}
 
 
 def _no_gradient(joint: JointWithDescriptors, primal: fx.Node) -> fx.Node:
@@ -334,6 +351,7 @@ def _signature(joint: JointWithDescriptors, module: fx.GraphModule, loss: fx.Nod
         return {outputs[wrapper(desc)].name: name for desc, name in found.items() if wrapper(desc) in outputs}
 
     state, plain = (d.ParamAOTInput, d.BufferAOTInput), d.PlainAOTInput
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     return GraphSignature(
         joint.params_spec,
         joint.buffers_spec,
@@ -349,6 +367,7 @@ def _signature(joint: JointWithDescriptors, module: fx.GraphModule, loss: fx.Nod
         BackwardSignature(mapping(d.GradAOTOutput, *state), mapping(d.GradAOTOutput, plain), loss.name)
         if loss
         else None,
+        inputs_mutated_in_backward=[name for node in writes if (name := node.args[0].name) in inputs.values()],
     )
 
 
