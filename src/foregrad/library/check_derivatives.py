@@ -147,7 +147,13 @@ def _is_inexact(tensor: Tensor) -> bool:
 def _widened(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         return tensor.to(torch.complex128)
-    return tensor.double() if tensor.is_floating_point() else tensor
+    if not tensor.is_floating_point():
+        return tensor
+    if tensor.itemsize > 2 or not is_strided(tensor):
+        return tensor.double()
+    # Few digits make ties, and the middle one of three equal numbers has a kink that looks smooth along a line.
+    noise = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(tensor.device)
+    return tensor.double() * (1 - noise.double() * torch.finfo(tensor.dtype).eps / 4)
 
 
 def _real(tensor: Tensor) -> Tensor:
