@@ -1,6 +1,7 @@
 """The hand-written attention gives what ATen's flash attention does, and what its separate operators do."""
 
 import contextlib
+import functools
 import itertools
 from unittest import mock
 
@@ -216,7 +217,9 @@ def test_threads_change_no_bit():
 def test_the_rest_is_left_to_aten():
     check([tensor.double() for tensor in operands(40, 40)], expected=[])
     check(operands(40, 40), expected=[], scale=-0.5)
-    check(operands(40, 40), torch.randn(40, 40), expected=[], is_causal=True)
+    with routines([]):  # in torch 2.16 the public function refuses a mask beside is_causal
+        both, tensors = functools.partial(FORWARD, is_causal=True, attn_mask=torch.randn(40, 40)), operands(40, 40)
+        check_scenario(lambda compile: with_gradients(compile(lambda *x: both(*x)[0]), tensors), "direct")
     assert not attention.is_faster(1, 1000, 64) and not attention.is_faster(64, 64, attention.MAX_HEAD_SIZE + 1)
 
 

@@ -57,7 +57,10 @@ class _Call:
 
 
 def corrected(op: Any, args: Sequence[Any], fakes: Any) -> Any:
-    """On the CPU, a norm with float32 weights gives float32 statistics of 16-bit data. torch's rules miss that."""
+    """On the CPU, a norm with float32 weights gives float32 statistics of 16-bit data. torch's rules miss that, and
+    in 2.11 also that attention's statistics of float64 data are float64."""
+    if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default and args[0].dtype == torch.float64:
+        return fakes[0], fakes[1].double()
     if not (isinstance(op, torch_private.Operator) and facts_of(op).packet.startswith(_NORMS)):
         return fakes
     has_wide_weights = any(isinstance(item, Tensor) and item.dtype == torch.float32 for item in args)

@@ -31,6 +31,7 @@ typedef struct {
     f64 query_factor, key_factor;  // applied first. The gradients are those of the products
     f64 scale, keep_factor;        // of the scores, or 0 for the default, and of the weights that KEEP has a 1 for
     f64 fill;                      // of the scores where a MASK of bools is true
+    f64 infinite_logsumexp;        // what FLASH gives after an infinite score
     struct { i64 strides[4], itemsize; } layouts[];
 } problem;
 

@@ -15,11 +15,8 @@ FG_INLINE vf32 finite_level(vf32 level) {
     return where_f32(eq_f32(level, splat_f32(MINUS_INFINITY)), splat_f32(0), level);
 }
 
-FG_INLINE vf32 logsumexp_of(vf32 level, vf32 total) {
-#if FG_AVX512 || FG_AVX2
-    // After an infinite score ATen has infinity on these targets, and NaN on others.
-    total = where_f32(eq_f32(level, splat_f32(-MINUS_INFINITY)), level, total);
-#endif
+FG_INLINE vf32 logsumexp_of(const problem *p, vf32 level, vf32 total) {
+    total = where_f32(eq_f32(level, splat_f32(-MINUS_INFINITY)), splat_f32(p->infinite_logsumexp), total);
     return finite_level(level) + log_f32(total);
 }
 
@@ -90,7 +87,7 @@ static void attend(const job *j, const query_block *block, matrix values, f32 *s
         total = where_f32(eq_f32(total, splat_f32(0)), splat_f32(total_of_nothing), total);
         const vf32 level = *(vf32 *)(softmax.levels + q), inverse = 1 / total;
         scale_rows(from(sums, q, 0), j->p->size, inverse);
-        const vf32 shift = j->p->form == FLASH ? logsumexp_of(level, total) : finite_level(level);
+        const vf32 shift = j->p->form == FLASH ? logsumexp_of(j->p, level, total) : finite_level(level);
         for (int lane = 0; statistics.data && lane < least(block->count - q, FG_LANES); lane++) {
             *(f32 *)address(statistics, block->start + q + lane, 0) = shift[lane];
             if (j->p->form != FLASH) *(f32 *)address(statistics, block->start + q + lane, 1) = inverse[lane];

@@ -83,6 +83,7 @@ def _call(
     if mask:
         layouts[3] = *broadcast_strides(mask.type, (batch, heads, queries, keys)), mask.type.dtype.itemsize
     problem = [batch, key_heads, heads // key_heads, queries, keys, size, is_causal, form, *numbers]
+    problem.append(torch_private.logsumexp_after_infinity() if form == FLASH else 0.0)
     return [routine(header, node, operands, [*problem, *itertools.chain(*layouts)], outputs)]
 
 
