@@ -160,13 +160,14 @@ def test_lazy_views_are_resolved(c):
     assert torch.equal(c.add(a, a), a + a)
 
 
-def test_out_is_resized_and_cast_as_in_torch(c, capfd):
+def test_out_is_resized_and_cast_as_in_torch(c, capfd, recwarn):
     a = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
     for dtype in (torch.float32, torch.float64):
         ours, theirs = (add(a, a, out=torch.empty(0, dtype=dtype)) for add in (c.add, torch.add))
         assert_close(ours, theirs, check_stride=True)
     assert torch.equal(c.add(a, a, out=torch.empty(7)), a + a)
-    assert "was resized" in capfd.readouterr().err  # where torch.ops sends every warning from native code
+    # Older releases of torch.ops print every warning from native code.
+    assert "was resized" in capfd.readouterr().err + "".join(str(own.message) for own in recwarn)
     with pytest.raises(RuntimeError, match="float32 cannot be written to a tensor of dtype int64"):
         c.add(a, a, out=torch.empty(0, dtype=torch.int64))
 

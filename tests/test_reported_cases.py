@@ -1,4 +1,5 @@
 import pytest
+import torch
 from oracle import ENTRIES, check_scenario
 from reported_cases import BROKEN_BY_DYNAMO, CASES
 
@@ -6,6 +7,8 @@ import foregrad
 
 FALL_BACK = {"dual_input_keeps_tangent"}
 DIRECT_ONLY = BROKEN_BY_DYNAMO | {"retained_grad_of_returned_intermediate"}  # Dynamo hands over no graph for that one
+if torch.__version__ >= "2.16":
+    DIRECT_ONLY |= FALL_BACK  # nor for a dual input
 # On a GPU, eager stops the process at a bad index, and its own variance overflows.
 CPU_ONLY = {"bad_indices_are_rejected", "deviation_at_extreme_scales"}
 RUNS = [
