@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 from foregrad.native.compiler import find_compiler
 
 
