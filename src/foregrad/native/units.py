@@ -147,8 +147,9 @@ def _compile(unit: Unit, host: list[str], nvcc: Sequence[str], gpus: Sequence[st
         if not unit.is_cpp:
             host, libraries = [*host, *_C_FLAGS, f"-I{compiler.PRELUDE_FOLDER}", f"-I{FOLDER}", mapped], []
         else:
-            # Without OpenMP, at::parallel_for runs on one thread.
-            openmp = ["-fopenmp"] * (sys.platform == "linux" and torch.backends.openmp.is_available())
+            # Without OpenMP, at::parallel_for runs on one thread. Clang's would be a second runtime beside torch's.
+            is_clang = any("clang" in Path(shutil.which(word) or word).resolve().name for word in host)
+            openmp = ["-fopenmp"] * (sys.platform == "linux" and torch.backends.openmp.is_available() and not is_clang)
             libraries = [f"-L{TORCH_FOLDER / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"]
             host = [*host, *_cpp_flags(), f"-I{FOLDER}", "-fPIC", "-pipe", *openmp, mapped]
         if nvcc:
