@@ -117,6 +117,16 @@ def test_a_narrow_weight_is_packed_once():
     assert "foregrad_product_bf16[38400]" in [row.kernel for row in foregrad.kernel_times()]
 
 
+@pytest.mark.parametrize(("rows", "is_ours"), [(32, True), (128, False)])
+def test_with_instructions_for_16_bits_only_small_products_are_ours(rows, is_ours, monkeypatch):
+    monkeypatch.setattr(torch_private, "multiplies_bfloat16", lambda: True)
+    left, right = (small_integers(torch.empty(shape), torch.bfloat16) for shape in ((rows, 128), (128, 512)))
+    foregrad.kernel_times()
+    got = strict(lambda left, right: left @ right, profile=True)(left, right)
+    assert torch.equal(got, (left.float() @ right.float()).bfloat16())
+    assert ["foregrad_product" in row.kernel for row in foregrad.kernel_times()] == [is_ours]
+
+
 def test_the_result_does_not_depend_on_the_threads():
     left, right, product, results = torch.randn(300, 700), torch.randn(700, 900), strict(torch.mm), []
     for count in (1, 2, 5):

@@ -15,6 +15,7 @@ from foregrad.native.compiler import AVX2, AVX512, host_target
 
 HEADERS = {"float32": "product", "bfloat16": "product_bf16", "float16": "product_f16"}
 FEW_ROWS = 128
+SMALL_WORK = 1 << 22  # multiplications that take about as long as setting up a call of oneDNN
 WIDEST_TILE = 64  # a multiple of TILE_COLUMNS on every machine
 
 
@@ -25,11 +26,11 @@ def call(like: Node, operands: Sequence[Value | None], strides: Sequence[Shape],
     return routine(HEADERS[result.type.dtype.name], like, operands, numbers, [result])
 
 
-def is_computed_in_float32(dtype: DType) -> bool:
+def is_computed_in_float32(dtype: DType, is_small: bool = False) -> bool:
     """Which cannot keep up with a processor's instructions for 16 bits. Any that has some has those for bfloat16."""
     if host_target() not in (AVX2, AVX512):  # the only ones on which it has been timed
         return False
-    return dtype == FLOAT32 or (dtype.name in HEADERS and not torch_private.multiplies_bfloat16())
+    return dtype == FLOAT32 or (dtype.name in HEADERS and (is_small or not torch_private.multiplies_bfloat16()))
 
 
 def _strides(value: Value | None, shape: Shape) -> Shape:
@@ -44,7 +45,9 @@ def _product(node: Node, addend: Value | None, left: Value, right: Value) -> lis
     depth = left.type.shape[-1]
     shapes = (count, rows, depth), (count, depth, columns), shape, shape
     strides = [*map(_strides, (left, right, addend, node.output), shapes)]
-    if not is_computed_in_float32(node.output.type.dtype) or strides[3][2] != 1 or (addend and strides[2][2] != 1):
+    if not is_computed_in_float32(node.output.type.dtype, evaluate(count * rows * columns * depth) <= SMALL_WORK):
+        return None
+    if strides[3][2] != 1 or (addend and strides[2][2] != 1):
         return None
     return [call(node, (left, right, addend), strides, (*shape, depth), node.output)]
 
