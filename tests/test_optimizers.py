@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from oracle import as_eager, check_scenario, compiled_variants, leaf, steps, strict
+from oracle import as_eager, check_scenario, compiled_variants, everywhere, leaf, steps, strict
 
 from foregrad import torch_private
 
@@ -55,7 +55,7 @@ def test_a_scheduled_learning_rate_does_not_compile_again(name, foreach):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("name", ["momentum", "adamw"])
-def test_a_step_allocates_nothing_as_large_as_a_parameter(name, foreach):
+def test_a_step_allocates_nothing(name, foreach):
     torch.compiler.reset()
     parameter = torch.nn.Parameter(torch.randn(50, 20))
     parameter.grad = torch.randn(50, 20)
@@ -68,7 +68,7 @@ def test_a_step_allocates_nothing_as_large_as_a_parameter(name, foreach):
         with compiled_variants() as variants:
             step()
     assert not variants
-    assert all(call.args[0] != (50, 20) for call in allocate.call_args_list)
+    assert not allocate.called
 
 
 @as_eager
@@ -82,6 +82,20 @@ def test_updates_that_read_each_other_see_the_old_values(wrap):
 
     tensors = [torch.randn(40, 40) for _ in range(3)]
     return wrap(function)(*tensors), tensors
+
+
+@everywhere
+def test_counters_are_read_before_and_after_they_change(wrap):
+    def function(x, count, other):
+        old = count.clone()
+        count.add_(other)
+        other.copy_(old)
+        return (x * count.clone() + old).sin(), count.clone(), other[None]
+
+    x, counters, compiled = leaf(5, 7), (torch.tensor(1.0), torch.tensor(3.0)), wrap(function)
+    results = [compiled(x, *counters) for _ in range(3)]
+    sum(own[0] for own in results).sum().backward()
+    return results, counters, x.grad
 
 
 @as_eager

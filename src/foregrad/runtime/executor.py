@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.codegen.counters import store_counters_last
 from foregrad.codegen.cpu.chains import with_chains
 from foregrad.codegen.cpu.routines import with_routines
 from foregrad.codegen.fuse import Kernel, Schedule, fuse, unfused
@@ -43,7 +44,9 @@ def fused_step(
     """`graph` must be decomposed. An output whose position is in `updates` may be stored straight into that input.
     The last `hidden` outputs are only for the backward. As a rule, nobody else holds the `private` inputs."""
     schedule = schedule_of(graph, hidden)
-    return planned_step(with_routines(schedule if watch else with_chains(schedule)), updates, watch, private)
+    if not watch:
+        schedule = store_counters_last(with_chains(schedule), updates)
+    return planned_step(with_routines(schedule), updates, watch, private)
 
 
 def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:

@@ -1,0 +1,39 @@
+"""Stores the new value of a one-element input, such as an optimizer's count of steps, with a kernel.
+
+Other kernels often still read the old value, and copying the new one back from Python costs more than a small kernel.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from foregrad.codegen.fuse import Schedule, fuse
+from foregrad.codegen.lifetimes import Lifetimes
+from foregrad.codegen.targets import CPU, has_kernels
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Value
+
+
+def store_counters_last(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
+    """Ends with a copy of each, which `Lifetimes` then finds can go straight into the input."""
+    graph = schedule.graph
+    roots = {index: schedule.root(graph.outputs[index]) for index in updates}
+    roots = {index: root for index, root in roots.items() if _is_counter(root, updates[index])}
+    if not roots:
+        return schedule
+    in_place = Lifetimes(schedule, updates).in_place
+    origins = {value: node.origin for node in graph.nodes for value in node.results}
+    copies = {
+        index: Node(prims.COPY, (root,), (Value(root.type),), origins[root])
+        for index, root in roots.items()
+        if root in origins and root not in in_place
+    }
+    nodes = tuple(copies.values())
+    last = fuse(Graph(tuple(roots.values()), nodes, tuple(node.output for node in nodes)))
+    outputs = tuple(copies[index].output if index in copies else own for index, own in enumerate(graph.outputs))
+    graph = replace(graph, nodes=graph.nodes + nodes, outputs=outputs)
+    return replace(schedule, graph=graph, steps=schedule.steps + last.steps)
+
+
+def _is_counter(value: Value, target: Value) -> bool:
+    type = value.type
+    return type == target.type and type.numel == 1 and type.device == CPU and has_kernels(type)
