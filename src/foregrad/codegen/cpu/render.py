@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from foregrad.codegen.cpu import expressions
+from foregrad.codegen.cpu import expressions, interleave
 from foregrad.codegen.cpu.analysis import TILE, Analysis
 from foregrad.codegen.cpu.expressions import Reduction, element_type, held, stored
 from foregrad.codegen.fuse import Kernel
@@ -93,6 +93,7 @@ class _Pass:
 
     lines: list[str] = field(default_factory=list)
     names: dict[Access, str] = field(default_factory=dict)
+    has_math: bool = False
 
 
 class _Function:
@@ -169,15 +170,34 @@ class _Function:
     def _row_lines(self, tiled: bool) -> list[str]:
         facts, lines = self.facts, []
         for item in self.row:
-            body = [item] if isinstance(item, str) else item.lines
-            for axis in reversed(facts.axes_of(facts.loops.inner)) if isinstance(item, _Pass) and body else ():
+            if isinstance(item, str):
+                lines.append(item)
+                continue
+            body = item.lines
+            for axis in reversed(facts.axes_of(facts.loops.inner)) if body else ():
                 begin, end = ("begin", "end") if tiled else ("0", self.number(facts.nest.sizes[axis]))
-                step = f"i{axis}++"
                 if axis == facts.loops.vector:
-                    step, body = f"i{axis} += FG_LANES", [*self._count_lanes(axis), *body]
-                body = block(f"for (i64 i{axis} = {begin}; i{axis} < {end}; {step})", body)
+                    body = self._vector_loops(
+                        axis, begin, end, body, may_interleave=item.has_math and body is item.lines
+                    )
+                else:
+                    body = block(f"for (i64 i{axis} = {begin}; i{axis} < {end}; i{axis}++)", body)
             lines += body
         return lines
+
+    def _vector_loops(self, axis: int, begin: str, end: str, body: list[str], may_interleave: bool) -> list[str]:
+        facts, nest, index, count = self.facts, self.facts.nest, f"i{axis}", 1
+        if may_interleave and nest.likely_size(nest.axes) >= interleave.MIN_ELEMENTS:
+            count = interleave.count_for(body, nest.likely_size(facts.vector) // facts.lanes)
+        lines, width = [], count * facts.lanes
+        if count > 1:
+            header = f"for (i64 {index} = {begin}; {index} + {width} <= {end}; {index} += {width})"
+            lines = block(header, interleave.interleaved(body, index, count))
+            if nest.size(facts.vector) % width == 0:
+                return lines
+            begin = f"{end} - {end} % {width}"  # a tile begins at a multiple of the width
+        header = f"for (i64 {index} = {begin}; {index} < {end}; {index} += FG_LANES)"
+        return lines + block(header, [*self._count_lanes(axis), *body])
 
     def _emit(self, level: Level, line: str) -> None:
         (self.opening, self.row, self.current.lines)[level].append(line)
@@ -242,6 +262,7 @@ class _Function:
         if member.node.op == prims.GATHER:
             return self._load(member.accesses[0], self._displacement(member))
         operands = [self._value(operand) for operand in member.operands]
+        self.current.has_math |= member.node.op in prims.MATH and self.facts.level[index] == Level.ELEMENT
         if member.node.op == prims.CHECK:
             failed = f"bitwise_not_bool({operands[1]})"
             if self.facts.varies[index] & self.facts.vector:
