@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -27,6 +28,11 @@ def marked_as_compiling() -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
+
+
+def dynamo_lock() -> contextlib.AbstractContextManager[Any]:
+    """The re-entrant lock under which Dynamo compiles, if Dynamo is loaded."""
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", contextlib.nullcontext())
 
 
 def without_dynamo(function: Callable[[], Any]) -> Any:
