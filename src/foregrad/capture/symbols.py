@@ -17,14 +17,7 @@ from foregrad.ir.types import TensorType
 
 Labels = Sequence[Hashable]  # for each dimension, None if it is static. Equal labels promise equal sizes.
 SMALLEST = 2  # 0 and 1 broadcast and lie in memory in ways of their own, so they are never symbolic
-_COMPILING = threading.RLock()
-
-
-@contextlib.contextmanager
-def compiling_alone() -> Iterator[None]:
-    """A compilation sets today's values, and borrows the process's random number generator, as Dynamo's do."""
-    with torch_private.dynamo_lock(), _COMPILING:
-        yield
+COMPILING = threading.RLock()  # that borrows the process's random number generator, and sets today's values
 
 
 class Reading(NamedTuple):
@@ -74,7 +67,7 @@ class Symbols(Scope):
     @contextlib.contextmanager
     def today(self, values: sizes.Values) -> Iterator[None]:
         """For compiling later, with values that may not be those of the trace."""
-        with compiling_alone():
+        with torch_private.dynamo_lock(), COMPILING:
             before = dict(self.values)
             self.values.update(values or {})
             try:
