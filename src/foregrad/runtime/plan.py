@@ -1,7 +1,6 @@
 """A plan: the steps that run a trace's graphs, and what its forward saves for each region."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -95,8 +94,16 @@ class FusedPlan(Plan):
         else:
             self._lower_forward()
 
-    @functools.cached_property
+    _lowering: tuple[Mapping[Region, Graph], Joint, Partition] | None = None
+
+    @property
     def _lowered(self) -> tuple[Mapping[Region, Graph], Joint, Partition]:
+        """No `cached_property`: in Python 3.11 all instances share its lock, which would deadlock with ours."""
+        with self.trace.symbols.today({}):  # for that lock
+            self._lowering = self._lowering or self._lower()
+            return self._lowering
+
+    def _lower(self) -> tuple[Mapping[Region, Graph], Joint, Partition]:
         entry = self.entry
         today = entry and dict(Decoder(self.trace.symbols).item(entry["today"]))
         with self.trace.symbols.today(today), _default_dtype(self.dtype):
