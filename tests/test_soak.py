@@ -23,11 +23,12 @@ class HeapInfo(ctypes.Structure):
 def usage():
     """Not the resident size, which the kernel moves by megabytes as it forms huge pages, nor the heap's gaps."""
     gc.collect()
+    objects = len(gc.get_objects())  # before the heap is read: this list moves its top by megabytes
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)
     libc.mallinfo2.restype = HeapInfo
     heap = libc.mallinfo2()
-    counts = {"heap": heap.in_use + heap.mapped, "blocks": sys.getallocatedblocks(), "objects": len(gc.get_objects())}
+    counts = {"heap": heap.in_use + heap.mapped, "blocks": sys.getallocatedblocks(), "objects": objects}
     with open("/proc/self/statm") as statm, open("/proc/self/maps") as maps:
         size, mappings = int(statm.read().split()[0]) * os.sysconf("SC_PAGESIZE"), len(maps.readlines())
     counts |= {name: len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")}
