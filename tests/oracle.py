@@ -71,6 +71,11 @@ def compiled_variants():
         yield variants
 
 
+def uncached():
+    """Every step is compiled anew, and none is stored, so that a test may spy on the compiler or alter it."""
+    return mock.patch.multiple(step_cache.StepCache, get=lambda *args: None, put=lambda *args: None)
+
+
 @contextlib.contextmanager
 def compiled_graphs():
     """Collects the schedule of every graph that is compiled."""

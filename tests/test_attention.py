@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from oracle import check_scenario, compare, compiled_graphs, steps, strict
+from oracle import check_scenario, compare, compiled_graphs, steps, strict, uncached
 from torch.nn.functional import scaled_dot_product_attention as attend
 from torch.utils.checkpoint import checkpoint
 
@@ -28,7 +28,7 @@ def routines(expected=BOTH):
     with (
         mock.patch.object(attention, "routine", wraps=attention.routine) as spy,
         mock.patch.object(attention, "is_faster", return_value=True),
-        mock.patch("foregrad.runtime.step_cache.StepCache.get", return_value=None),
+        uncached(),
     ):
         yield
     assert {call.args[0] for call in spy.call_args_list} == set(expected)

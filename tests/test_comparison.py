@@ -10,13 +10,13 @@ import test_models
 import torch
 import torch.nn.functional as F
 from kernel_cases import CASES
-from oracle import ENTRIES, leaf, strict
+from oracle import ENTRIES, leaf, strict, uncached
 from torch import nn
 
 import foregrad
 from foregrad.codegen.cpu.routines.registry import RULES
 from foregrad.inspection.shadow import Expected, Shadow, judge
-from foregrad.runtime import cpu_calls, step_cache
+from foregrad.runtime import cpu_calls
 
 pytestmark = pytest.mark.cpu_only
 
@@ -31,8 +31,6 @@ def elsewhere(tmp_path, monkeypatch):
 def miscompile(monkeypatch):
     """Replaces one word in the C of every kernel."""
     render = cpu_calls.render
-    monkeypatch.setattr(step_cache.StepCache, "get", lambda *args: None)
-    monkeypatch.setattr(step_cache.StepCache, "put", lambda *args: None)
 
     def plant(right, wrong):
         def faulty(*args):
@@ -41,7 +39,8 @@ def miscompile(monkeypatch):
 
         monkeypatch.setattr(cpu_calls, "render", faulty)
 
-    return plant
+    with uncached():
+        yield plant
 
 
 def network(x, weight):

@@ -3,10 +3,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import compare, leaf, strict
+from oracle import compare, leaf, strict, uncached
 
 from foregrad.codegen.cpu import interleave
-from foregrad.runtime.step_cache import StepCache
 
 pytestmark = pytest.mark.cpu_only
 
@@ -29,7 +28,7 @@ def test_no_bit_changes(name, dynamic):
     def train(function):
         return (result := function(*inputs)), *torch.autograd.grad(result, inputs, gradient)
 
-    with mock.patch.object(StepCache, "get", return_value=None):
+    with uncached():
         with mock.patch.object(interleave, "interleaved", wraps=interleave.interleaved) as interleaved:
             got = train(strict(function, dynamic=dynamic))
         with mock.patch.object(interleave, "count_for", return_value=1) as count_for:

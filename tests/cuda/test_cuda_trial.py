@@ -6,20 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import CASES, check_against_eager
-from oracle import compare, leaf, strict
+from oracle import compare, leaf, strict, uncached
 
 import foregrad
 from foregrad.codegen.cuda import expressions
 from foregrad.native.cuda import driver
-from foregrad.runtime import step_cache, trial
+from foregrad.runtime import trial
 
 
 @pytest.fixture(autouse=True)
-def uncached():
-    with (
-        mock.patch.object(step_cache.StepCache, "get", return_value=None),
-        mock.patch.object(step_cache.StepCache, "put"),
-    ):
+def compiled_anew():
+    with uncached():
         yield
 
 

@@ -17,7 +17,14 @@ from foregrad.ir.types import TensorType
 
 Labels = Sequence[Hashable]  # for each dimension, None if it is static. Equal labels promise equal sizes.
 SMALLEST = 2  # 0 and 1 broadcast and lie in memory in ways of their own, so they are never symbolic
-COMPILING = threading.RLock()  # that borrows the process's random number generator, and sets today's values
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def compiling_alone() -> Iterator[None]:
+    """A compilation sets today's values, and borrows the process's random number generator, as Dynamo's do."""
+    with torch_private.dynamo_lock(), _lock:
+        yield
 
 
 class Reading(NamedTuple):
@@ -67,7 +74,7 @@ class Symbols(Scope):
     @contextlib.contextmanager
     def today(self, values: sizes.Values) -> Iterator[None]:
         """For compiling later, with values that may not be those of the trace."""
-        with torch_private.dynamo_lock(), COMPILING:
+        with compiling_alone():
             before = dict(self.values)
             self.values.update(values or {})
             try:

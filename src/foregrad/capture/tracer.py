@@ -26,7 +26,7 @@ from foregrad.capture.preview import Interpreter, Preview
 from foregrad.capture.regions import Region
 from foregrad.capture.shapes import predict
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
-from foregrad.capture.symbols import COMPILING, Labels, Symbols
+from foregrad.capture.symbols import Labels, Symbols, compiling_alone
 from foregrad.codegen.random import MAX_ELEMENTS
 from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
 from foregrad.ir import prims
@@ -98,8 +98,7 @@ class Tracer(torch_private.DispatchMode):
         dispatcher = torch_private.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
         assuming = self.symbols.sending(self._assume)
         with (
-            torch_private.dynamo_lock(),  # Dynamo restores the random number generator after it compiles
-            COMPILING,
+            compiling_alone(),
             torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
             torch_private.no_saved_tensor_hooks(),
             self.draws.watching(),

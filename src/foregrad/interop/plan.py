@@ -16,6 +16,7 @@ from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType
+from foregrad.capture.symbols import compiling_alone
 from foregrad.codegen.decompose import decompose
 from foregrad.errors import ForegradError, Unsupported
 from foregrad.interop.joint import JointGraph
@@ -206,7 +207,8 @@ class FxPlan(Plan):
                 "create_graph=True, or a tangent of an unexpected subclass, needs the graph as it was traced. A "
                 "partitioner, a decomposition or an edit may have changed it, so leave those out."
             )
-        return self._as_traced
+        with compiling_alone():  # before the property's own lock, which all plans share in Python 3.11
+            return self._as_traced
 
     @functools.cached_property
     def _as_traced(self) -> Partition:

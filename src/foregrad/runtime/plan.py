@@ -11,6 +11,7 @@ from foregrad.capture.backward import Backward, Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType
+from foregrad.capture.symbols import compiling_alone
 from foregrad.capture.trace import Trace
 from foregrad.capture.variants import Variants, variants_of
 from foregrad.codegen.attention import FusedAttention
@@ -99,7 +100,7 @@ class FusedPlan(Plan):
     @property
     def _lowered(self) -> tuple[Mapping[Region, Graph], Joint, Partition]:
         """No `cached_property`: in Python 3.11 all instances share its lock, which would deadlock with ours."""
-        with self.trace.symbols.today({}):  # for that lock
+        with compiling_alone():
             self._lowering = self._lowering or self._lower()
             return self._lowering
 
