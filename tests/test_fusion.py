@@ -116,3 +116,16 @@ def test_joining_and_splitting(wrap):
     x, angle = leaf(3, 5, 18), leaf(5, 18)
     result = wrap(rotate)(x, angle)
     return result, torch.autograd.grad(result.square().sum(), (x, angle))
+
+
+def test_a_kernel_that_is_needed_early_does_not_let_later_work_run_first():
+    def function(x, y, w):
+        first = x.sin() @ w
+        unrelated = y.t() @ y
+        return first, unrelated, x.cos()  # the cosine joins the sine
+
+    with compiled_graphs() as graphs:
+        strict(function)(torch.randn(8, 8), torch.randn(4, 3), torch.randn(8, 5))
+    kernel, first, unrelated = graphs[0].steps
+    assert len(kernel.stored) == 2
+    assert (first.output.type.shape, unrelated.output.type.shape) == ((8, 5), (3, 3))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -209,16 +208,12 @@ class _Fuser:
                 needed.update(map(self.root, group.node.inputs))
             elif group.nest:
                 needed.update(group.nest.reads)
-        # Each step runs as soon as what it reads is ready and its turn in the program has come.
-        position = {group: index for index, group in enumerate(groups)}
-        waiting = {group: len(group.before) for group in groups}
-        ready = [position[group] for group in groups if not group.before]
-        while ready:
-            group = groups[heapq.heappop(ready)]
-            for later in group.after:
-                waiting[later] -= 1
-                if not waiting[later]:
-                    heapq.heappush(ready, position[later])
+        # A kernel's turn is that of its last member, unless an earlier step needs it. To let that step wait instead
+        # would run unrelated work ahead of its time, whose results take memory.
+        due = {group: index for index, group in enumerate(groups)}
+        for group in sorted(groups, key=lambda group: -group.rank):
+            due[group] = min(due[own] for own in (group, *group.after))
+        for group in sorted(groups, key=lambda group: (due[group], group.rank)):
             if group.node:
                 yield group.node
             elif group.nest and (stored := needed.intersection(member.node.output for member in group.nest.members)):
