@@ -13,7 +13,7 @@ from foregrad.ir.graph import Value
 from foregrad.ir.sizes import Size, evaluate
 
 LINE, PAGE = 64, 4096
-MAX_BYTES = 1 << 25  # of one buffer. The block is kept between steps, so a larger one would raise the peak
+MAX_BYTES = 1 << 24  # of one buffer. The block is kept between steps, so a larger one would raise the peak
 
 
 class Arena(NamedTuple):

@@ -58,9 +58,7 @@ def _primitives(node: Node) -> list[Node] | None:
     if entry:
         results = evaluate_entry(entry, table, builder, entry.schema.bind(call.args, call.kwargs), result)
     elif rule:
-        results = rule(
-            Call(builder, result, bool(node.writes)), *torch_private.bind(node.op, call.args, call.kwargs).values()
-        )
+        results = rule(Call(builder, result, node), *torch_private.bind(node.op, call.args, call.kwargs).values())
     if results is NotImplemented:
         return None
     for value, term in zip(node.outputs, results if isinstance(results, tuple) else [results], strict=True):

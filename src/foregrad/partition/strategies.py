@@ -30,7 +30,7 @@ def default_partition(joint: Joint) -> list[Value]:
 
 def min_cut_partition(joint: Joint) -> list[Value]:
     """Saves the values that cost the least memory traffic, of those from which fused kernels can rebuild the rest."""
-    made_by, in_memory = producers(joint.forward.nodes), _in_memory(joint)
+    made_by, (in_memory, only_written) = producers(joint.forward.nodes), _in_memory(joint)
     reads = joint.backward_reads
     positions = {value: index for index, value in enumerate(reads)}
     values, dependencies, roots = list(reads), [], []
@@ -50,7 +50,9 @@ def min_cut_partition(joint: Joint) -> list[Value]:
         if value in joint.held:
             return 0
         # Reading it back costs its size, and so does writing it, if the forward would not write it anyway.
-        is_written = value not in joint.exposed and (value in in_memory or value not in made_by)
+        is_written = value not in joint.exposed and (
+            value in in_memory or value in only_written or value not in made_by
+        )
         return evaluate(value.type).extent * value.type.dtype.itemsize * (1 if is_written else 2)
 
     cut = _min_cut([cost(value) for value in values], dependencies, roots, range(len(reads)))
@@ -65,11 +67,12 @@ def _may_recompute(node: Node, in_memory: bool) -> bool:
     return _must_recompute(node) or (node.op in prims.POINTWISE and not in_memory)
 
 
-def _in_memory(joint: Joint) -> set[Value]:
-    """Values that no fusion can keep in registers: ATen makes or reads them, or they outlive a call to ATen."""
+def _in_memory(joint: Joint) -> tuple[set[Value], set[Value]]:
+    """Values that no fusion can keep in registers: ATen makes them or reads them in the backward, or they outlive a
+    call to ATen. And those that ATen reads in the forward, which the backward's kernels may still do without."""
     roots = prims.view_roots(joint.graph.nodes)
     forward = set(joint.forward.nodes)
-    found: set[Value] = set()
+    found, written = set[Value](), set[Value]()
     depth: defaultdict[Value, int] = defaultdict(int)  # the most ATen calls on a path from the inputs
     for node in joint.graph.nodes:
         if node.op == prims.VIEW:
@@ -77,12 +80,16 @@ def _in_memory(joint: Joint) -> set[Value]:
         sources = [roots.get(value, value) for value in node.inputs]
         fusable = node.op in prims.FUSABLE
         if not fusable:
-            found.update(node.results, sources)
+            found.update(node.results)
+            (written if node in forward else found).update(sources)
         if node in forward:
-            level = max((depth[source] for source in sources), default=0) + (not fusable and bool(sources))
-            depth.update(dict.fromkeys(node.results, level))
-            found.update(source for source in sources if 0 < depth[source] < level)
-    return found
+            deepest = max((depth[source] for source in sources), default=0)
+            depth.update(dict.fromkeys(node.results, deepest + (not fusable and bool(sources))))
+            found.update(source for source in sources if 0 < depth[source] < deepest)
+    for node in joint.forward.nodes:  # a reader of such a copy gets the image's channels-last twin instead
+        if node.op == prims.COPY and node.origin.recompute and node.output in found:
+            found.update(written.intersection(node.inputs))
+    return found, written
 
 
 def _min_cut(costs: list[float], edges: list[tuple[int, int]], sources: list[int], sinks: range) -> list[int]:

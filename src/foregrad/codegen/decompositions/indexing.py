@@ -81,7 +81,7 @@ def _only_index(indices: Sequence[Term | None]) -> tuple[int, Term] | None:
 
 def _results(call: Call, result: Term) -> Any:
     """An operator that writes its first argument also returns it, and that is no output of its node."""
-    return (None, result) if call.writes else result
+    return (None, result) if call.node.writes else result
 
 
 @decomposes("index_select")

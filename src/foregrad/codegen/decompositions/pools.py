@@ -1,18 +1,21 @@
-"""Max pooling over small windows on a GPU, as gathers of whole channels-last pixels.
+"""Max pooling over small windows, as gathers of whole channels-last pixels.
 
-It saves 16-bit positions where ATen saves 64-bit ones, and its backward joins the kernel that follows.
+It saves 16-bit positions where ATen saves 64-bit ones and the image, and its backward joins the kernel that follows.
 """
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Term
 from foregrad.ir import prims
+from foregrad.ir.graph import Value
 from foregrad.ir.types import CHANNELS_LAST, INT32, INT64, DType, Shape, dense_strides
 
 MAX_WINDOW = 9  # elements
+MIN_CPU_CHANNELS = 16  # each lane has one
 INT16 = DType("int16", 2)
 
 
@@ -30,7 +33,9 @@ def _windows(call: Call, x: Term, size: Sequence[int], stride: Sequence[int], *r
     windows = [_Window(size[end], (stride or size)[end], padding[end]) for end in (0, -1)]
     is_image = len(x.shape) == 4 and all(isinstance(own, int) and 1 < own < 2**15 for own in x.shape[2:])
     is_small = windows[0].size * windows[1].size <= MAX_WINDOW and set(dilation) == {1}
-    return windows if call.builder.is_cuda and x.dtype.is_float and is_image and is_small else []
+    if not (x.dtype.is_float and is_image and is_small):
+        return []
+    return windows if call.builder.is_cuda or (isinstance(x.shape[1], int) and x.shape[1] >= MIN_CPU_CHANNELS) else []
 
 
 def _channels_last(x: Term, dtype: DType) -> Term:
@@ -43,15 +48,17 @@ def _narrowed(positions: Term, image: Shape) -> Term:
 
 
 def _coordinates(call: Call) -> list[Term]:
-    """Of each element of the result. They have its whole shape, so that all that follows is one kernel."""
-    shape = call.result.shape
+    """Of each element of the result. On a GPU they have its whole shape, so that all that follows is one kernel.
+    On a CPU the lanes of a gather must share their index."""
+    shape = call.result.shape if call.builder.is_cuda else (1, 1, *call.result.shape[2:])
     return [call.builder.iota(shape[dim], INT32).view(shape, (0, 0, int(dim == 2), int(dim == 3))) for dim in (2, 3)]
 
 
 def _pixels(image: Term, positions: Term) -> Term:
     batch, channels, height, width = image.shape
     flat = image.view((batch, channels, height * width, 1), (height * width * channels, 1, channels, 0))
-    type = image.type._replace(shape=positions.shape, strides=dense_strides(positions.shape, CHANNELS_LAST))
+    shape = batch, channels, *positions.shape[2:]
+    type = image.type._replace(shape=shape, strides=dense_strides(shape, CHANNELS_LAST))
     return image.builder.emit(prims.GATHER, (flat.value, positions.value, 2), type).widened()
 
 
@@ -59,11 +66,21 @@ def _clamped(position: Term, size: int) -> Term:
     return position.apply("maximum", 0).apply("minimum", size - 1)
 
 
+def _pooled_by_aten(call: Call, x: Term) -> tuple[Term, Term]:
+    """On a CPU it takes a quarter of the time of our gathers."""
+    outputs = tuple(Value(own.type) for own in call.node.results)
+    call.builder.nodes.append(replace(call.node, outputs=outputs))
+    largest, positions = (Term(call.builder, own) for own in outputs)
+    return largest, _narrowed(positions, x.shape).to(INT64)
+
+
 @decomposes("max_pool2d_with_indices")
 def max_pool(call: Call, x: Term, *options: Any) -> Any:
     """An element at the edge stands in for the padding. As in ATen, the first largest wins, or else the last NaN."""
     if not (windows := _windows(call, x, *options[:4])):
         return NotImplemented
+    if not call.builder.is_cuda:
+        return _pooled_by_aten(call, x)
     rows, columns = (
         [_clamped(own * window.stride + (step - window.padding), size) for step in range(window.size)]
         for own, window, size in zip(_coordinates(call), windows, x.shape[2:], strict=True)

@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from foregrad.codegen.terms import Builder
+from foregrad.ir.graph import Node
 from foregrad.ir.types import TensorType
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -11,7 +12,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 class Call(NamedTuple):
     builder: Builder
     result: TensorType  # of the first output
-    writes: bool  # whether the operator overwrites an argument
+    node: Node
 
 
 def decomposes(*overloads: str) -> Callable[[Rule], Rule]:

@@ -1,0 +1,52 @@
+"""On a CPU, max pooling keeps narrow positions and not its image, and its backward is one of our kernels."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_cases import channels_last
+from oracle import check_scenario, compiled_graphs, everywhere, leaf, steps, strict
+
+pytestmark = pytest.mark.cpu_only
+BACKWARD = "aten.max_pool2d_with_indices_backward.default"
+CASES = {
+    "overlapping": ((2, 19, 9, 12), {"kernel_size": 3, "stride": 2, "padding": 1}, torch.float32),
+    "with a remainder": ((1, 16, 7, 11), {"kernel_size": (2, 3), "ceil_mode": True}, torch.float64),
+    "with gaps": ((3, 32, 10, 9), {"kernel_size": (1, 2), "stride": (3, 4)}, torch.bfloat16),
+    "every window": ((2, 17, 5, 4), {"kernel_size": 3, "stride": 1, "padding": (0, 1)}, torch.float16),
+    "one row": ((2, 16, 2, 8), {"kernel_size": 2}, torch.float32),
+    "past 16 bits": ((1, 16, 182, 181), {"kernel_size": 2}, torch.float32),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+@pytest.mark.parametrize("name", CASES)
+def test_ties_and_special_values_win_as_in_eager(name, layout):
+    shape, options, dtype = CASES[name]
+
+    def scenario(wrap):
+        x = torch.randn(shape).round()
+        x[:, 1], x[:, 2, ::3, ::2] = -torch.inf, torch.nan
+        x = layout(x.to(dtype)).requires_grad_()
+        largest, positions = wrap(lambda x: F.max_pool2d(x, **options, return_indices=True))(x)
+        return largest, positions, torch.autograd.grad(largest, x, torch.randint_like(largest, 1, 9))
+
+    assert BACKWARD not in steps(check_scenario(scenario, "direct", rtol=0, atol=0)[-1])
+
+
+@everywhere
+def test_second_derivative(wrap):
+    x, weight = leaf(2, 3, 8, 8, dtype=torch.float64), leaf(16, 3, 1, 1, dtype=torch.float64)
+    pooled = wrap(lambda x, weight: F.max_pool2d(F.conv2d(x, weight).tanh(), 3, 2))(x, weight)
+    (slope,) = torch.autograd.grad(pooled.square().sum(), x, create_graph=True)
+    return slope, torch.autograd.grad(slope.square().sum(), weight)
+
+
+def test_the_image_is_not_saved():
+    def stem(x, weight, scale):
+        return F.max_pool2d(F.batch_norm(F.conv2d(x, weight), None, None, scale, training=True).relu(), 2)
+
+    inputs = torch.randn(2, 3, 8, 8), leaf(16, 3, 1, 1), leaf(16)
+    with compiled_graphs() as graphs:
+        strict(stem)(*inputs)
+    saved = [(own.type.numel, own.type.dtype.name) for own in graphs[0].graph.outputs[1:] if own.type.numel > 400]
+    assert sorted(saved) == [(2 * 16 * 4 * 4, "int16"), (2 * 16 * 8 * 8, "float32")]  # the second is for batch norm
