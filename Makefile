@@ -35,14 +35,14 @@ test: $(VENV)/.dev
 	$(PYTEST) --dist loadfile -m 'not slow' $(ARGS)
 
 slow-test: $(VENV)/.dev
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --dist loadfile -m slow $(ARGS)
 
 # Each torch and each compiler is in it. Every entry runs, even after one has failed.
 matrix:
 	@failed=; for entry in $(MATRIX); do \
 	    torch=$${entry%:*}; cc=$${entry#*:}; venv=.venv-$$(echo $$torch | tr -d =); \
 	    if [ $$torch = $(DEFAULT_TORCH) ]; then torch=; venv=$(VENV); fi; \
-	    CC=$$cc CXX=$$(echo $$cc | sed 's/gcc/g++/; s/clang/clang++/') $(MAKE) test VENV=$$venv TORCH=$$torch \
+	    CC=$$cc CXX=$$(echo $$cc | sed 's/gcc/g++/; s/clang/clang++/') $(MAKE) --keep-going test slow-test VENV=$$venv TORCH=$$torch \
 	    || failed="$$failed $$entry"; \
 	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 

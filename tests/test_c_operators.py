@@ -451,6 +451,7 @@ def test_a_built_source_needs_no_second_build(namespace, monkeypatch):
     assert load_inline(scaling("K"), namespace=f"{namespace}2", flags=["-DK=11"]).f(torch.ones(1)) == 11
 
 
+@pytest.mark.slow
 def test_cpp_with_torch_library():
     source = """
         #include <Python.h>

@@ -464,11 +464,13 @@ def outcomes():
     return json.loads(result.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_on_the_example_device(outcomes, name):
     assert outcomes[name] == "passed", outcomes[name]
 
 
+@pytest.mark.slow
 def test_registering_late_and_exiting():
     script = """
 import atexit

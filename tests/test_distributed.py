@@ -8,9 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from foregrad.native.compiler import find_compiler
+
+pytestmark = pytest.mark.slow
 
 
 def run_on_two_ranks(job, **environment):

@@ -11,6 +11,7 @@ import transformers
 from oracle import compiled_variants
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::foregrad.errors.FallbackWarning")
 def test_trainer_follows_eager_on_batches_of_varying_length(tmp_path, capsys):
     pieces = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]

@@ -102,6 +102,7 @@ def test_show(capsys):
     assert "no_such_operator" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_example_builds_in_three_ways():
     printed = subprocess.check_output([sys.executable, EXAMPLES / "run.py"], text=True)
     assert [line.partition(":")[0] for line in printed.splitlines() if "match" in line] == ["inline", "files", "wheel"]
