@@ -4,6 +4,7 @@ import ctypes
 import gc
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -32,6 +33,7 @@ def usage():
     with open("/proc/self/statm") as statm, open("/proc/self/maps") as maps:
         size, mappings = int(statm.read().split()[0]) * os.sysconf("SC_PAGESIZE"), len(maps.readlines())
     counts |= {name: len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")}
+    sys._debugmallocstats()  # to stderr
     return {"size": size - heap.free, "mappings": mappings, **counts}
 
 
@@ -59,12 +61,16 @@ def cycles():
 @pytest.mark.parametrize("case", [steps, cycles])
 def test_nothing_grows(case):
     settings = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    result = subprocess.run([sys.executable, __file__, case.__name__], env=settings, stdout=subprocess.PIPE, check=True)
+    result = subprocess.run([sys.executable, __file__, case.__name__], env=settings, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
     before, after = json.loads(result.stdout)
     growth = {name: after[name] - before[name] for name in before}
+    # Python's arenas have gaps too, and come and go by the megabyte. What is in use there is counted in "blocks".
+    first, last = (int(count) * int(size) for count, size in re.findall(r"(\d+) arenas \* (\d+) bytes", result.stderr))
+    growth["size"] -= last - first
     assert growth["fd"] == growth["task"] == 0 and growth["mappings"] <= 8, growth
     assert growth["blocks"] < 250 and growth["objects"] < 25, growth  # far below one for each cycle
-    assert growth["heap"] < 2**16 and growth["size"] <= 2**21, growth  # Python takes a megabyte at a time
+    assert growth["heap"] < 2**16 and growth["size"] < 2**20, growth
 
 
 if __name__ == "__main__":
