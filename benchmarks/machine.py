@@ -46,5 +46,6 @@ def describe_machine() -> dict[str, Any]:
         "cc": c_compiler_version(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "python": platform.python_version(),
-        **{package: version(package) for package in ("torch", "transformers", "foregrad")},
+        "torch": str(torch.__version__),  # with its build, which the package's version may leave out
+        **{package: version(package) for package in ("transformers", "foregrad")},
     }
