@@ -83,6 +83,18 @@ def test_an_error_in_one_chunk_is_raised(formed):
     assert formed
 
 
+def test_a_lookup_whose_rows_lie_along_the_outermost_axis(formed):
+    """As T5's bias for relative positions does. A chunk of that gradient would have no row to add."""
+
+    def function(x, first, second, table, buckets):
+        bias = F.embedding(buckets, table).permute(2, 0, 1)
+        return ((x @ first).sin() @ second).mean() + (x.view(8, 128, 128) + bias).softmax(2).square().mean()
+
+    inputs = [leaf(2048, 64), leaf(64, 64), leaf(64, 64), leaf(32, 8), torch.randint(32, (128, 128))]
+    check_against_eager(function, inputs, strict(function))
+    assert formed
+
+
 STEPS = [
     *["x @ w", "F.linear(x, w, b)", "torch.addmm(y, x, w)"] * 3,
     *("x.tanh() * y", "x.softmax(1)", "x.softmax(0)", "x - x.mean(0)", "x * y.mean()", "x + y.sum(0).sin()"),

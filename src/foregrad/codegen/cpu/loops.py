@@ -18,9 +18,9 @@ def choose_loops(nest: Nest) -> Loops | None:
     vector = vector_axis(nest)
     # All lanes must share an index, so that they move together.
     if any(member.indices and member.indices.strides[vector] for member in nest.members):
-        if len(nest.members) > 1:
+        if len(nest.members) > 1 or (run := _run_of(nest.members[0])) is None:
             return None
-        vector = _run_of(nest.members[0])
+        vector = run
     reductions = [member for member in nest.members if member.reduced]
     candidates = [member.reduced for member in reductions] + [nest.axes & ~member.reduced for member in reductions]
     options = [Loops(inner, vector, False) for inner in dict.fromkeys([*candidates, 1 << vector]) if inner]
@@ -30,10 +30,12 @@ def choose_loops(nest: Nest) -> Loops | None:
     return next((loops for loops in options if _works(nest, loops)), None)
 
 
-def _run_of(member: Member) -> int:
+def _run_of(member: Member) -> int | None:
+    """The axis along the rows that it moves. A chunk that is cut across them may have none."""
     indexed = member.result if member.node.op == prims.SCATTER else member.accesses[0]
     assert member.indices
-    return next(axis for axis, stride in enumerate(indexed.strides) if stride == 1 and not member.indices.strides[axis])
+    runs = (axis for axis, stride in enumerate(indexed.strides) if stride == 1 and not member.indices.strides[axis])
+    return next(runs, None)
 
 
 def _works(nest: Nest, loops: Loops) -> bool:
