@@ -24,6 +24,7 @@ class BufferWriter(SourceWriter):
         self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule, updates), Names()
         self.allocated: set[Value] = set()
         self.source = ""  # of the latest kernel
+        self.reinterprets = False  # a view with another dtype is taken through the dispatcher
         # A buffer that Python needs only as one reshaped output is allocated in that shape, to spare the view.
         calls = (step for step in schedule.steps if isinstance(step, Node) and step.op != prims.ROUTINE)
         uses = Counter(map(schedule.root, (*schedule.graph.outputs, *(own for call in calls for own in call.inputs))))
@@ -62,6 +63,7 @@ class BufferWriter(SourceWriter):
 
     def view(self, root: Value, type: TensorType, offset: int) -> str:
         if type.dtype != root.type.dtype:
+            self.reinterprets = True
             return f"reinterpret({self.names[root]}, {self.bind(type)}, {offset})"
         return f"view({self.names[root]}, {type.shape}, {type.strides}, {offset})"
 

@@ -125,8 +125,7 @@ class _Writer(BufferWriter):
         overwritten = [position for position, value in enumerate(graph.inputs) if value in taken_over]
         is_replayable = self.gpu.is_replayable() and not watch
         is_all_native = all(isinstance(step, Kernel) or step.op == prims.ROUTINE for step in self.schedule.steps)
-        # A view with another dtype is taken through the dispatcher.
-        is_all_native &= not any("reinterpret(" in line for line in self.lines)
+        is_all_native &= not self.reinterprets
         return Step(self.lines, self.constants, *tables, overwritten, is_replayable, is_all_native)
 
     def lap(self, step: Kernel | Node, position: int, shows_tensors: bool) -> None:
