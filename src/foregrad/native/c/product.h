@@ -5,29 +5,17 @@
 // Types narrower than float32 are widened as they are packed, summed over the whole depth, and rounded once.
 #pragma once
 
+#include "product_block.h"
 #include "thin_product.h"
 
-#define MAX_DEPTH 256
 #define MAX_COLUMNS 1024
-#define BLOCK_FLOATS (FG_LANES * 8192)
 #define SUM_FLOATS (1 << 19)  // of a task, if C is narrow
-#define STRIP_FLOATS (STRIP_ROWS / TILE_ROWS * SLOTS(MAX_DEPTH))
-#define STRIP_ROWS 96              // of a transposed A, packed together: whole lines and whole tiles
-#define NEAR 128                   // floats. Memory that is walked with a longer stride gets packed
-#define WORK_PER_THREAD (1 << 15)  // vector multiplications: several times what waking a thread takes
 #define MANY_TASKS 8               // for each thread; then one more or less hardly matters
 
 typedef struct {
     product p;
     i64 task_rows, task_columns, block_depth, row_tasks, column_tasks, next_task;
 } plan;
-
-typedef struct {
-    operand a, b, addend, c;
-    matrix panels;  // if B is packed already
-    i64 rows, columns, depth;
-    int is_first, is_last;  // of those that make up the depth
-} block;
 
 // That of a task which starts `done` steps into the depth. It has no rows if there is no such task.
 static block block_of(const plan *tasks, i64 task, i64 done) {
@@ -49,45 +37,6 @@ static block block_of(const plan *tasks, i64 task, i64 done) {
     if (p->is_packed) own.panels = from(panels_at((f32 *)p->b.first.first, p->depth), done, column);
     if (p->addend.first.first) own.addend = from(member(p->addend, index), row, column);
     return own;
-}
-
-static matrix panels_of(block own, f32 *scratch) {
-    if (own.panels.first) return own.panels;
-    const int is_whole = !IS_NARROW && own.b.column == 1 && own.columns % FG_LANES == 0;
-    if (is_whole && (own.b.row <= NEAR || own.rows <= 2 * TILE_ROWS)) return in_place(own.b);
-    pack(own.b, own.depth, own.columns, scratch);
-    return panels_at(scratch, own.depth);
-}
-
-static void multiply_block(block own, block next, f32 *scratch) {
-    tile t = {.depth = own.depth, .next_b = lines_of(next.b, next.depth, next.panels.first ? 0 : next.columns)};
-    const matrix b = panels_of(own, scratch);
-    const int has_slots = own.a.row == 1 && own.a.column > (IS_NARROW ? 1 : NEAR);
-    const i64 strip = has_slots ? STRIP_ROWS : TILE_ROWS, width = FG_CEIL_DIVIDE(own.columns, FG_LANES) * FG_LANES;
-    f32 *copy = scratch + BLOCK_FLOATS;
-    const matrix sums = IS_NARROW ? (matrix){copy + STRIP_FLOATS, width, 1} : in_place(own.c);
-    for (i64 row = 0, height; row < own.rows; row += height) {
-        const i64 left = own.rows - row;
-        const operand a = from(own.a, row, 0);
-        if (row % strip == 0) {
-            t.next_a = left > strip ? lines_of(from(a, strip, 0), FG_MIN(strip, left - strip), own.depth)
-                                    : lines_of(next.a, FG_MIN(strip, next.rows), next.depth);
-            if (has_slots) pack_transposed(a, FG_MIN(strip, left), own.depth, copy);
-        }
-        height = tile_height(has_slots ? FG_MIN(left, TILE_ROWS) : left);
-        if (has_slots) t.a = (matrix){copy + row % strip / TILE_ROWS * SLOTS(own.depth) + row % TILE_ROWS, 1, SLOT};
-        else if (IS_NARROW) pack_rows(a, height, own.depth, t.a = (matrix){copy, MAX_DEPTH, 1});
-        else t.a = in_place(a);
-        const operand addend = own.addend.first ? from(own.addend, row, 0) : own.addend;
-        const matrix c = from(sums, IS_NARROW && own.is_first && own.is_last ? 0 : row, 0);
-        t.b = b, t.c = c, t.addend = !own.is_first ? c : IS_NARROW ? (matrix){0} : in_place(addend);
-        for (i64 column = 0; column < own.columns; column += TILE_COLUMNS) {
-            run_tile(&t, height, FG_MIN(TILE_COLUMNS, own.columns - column));
-            t.b.first += TILE_COLUMNS * b.column, t.c.first += TILE_COLUMNS;
-            if (t.addend.first) t.addend.first += TILE_COLUMNS;
-        }
-        if (IS_NARROW && own.is_last) store_sums(c, addend, from(own.c, row, 0), height, own.columns);
-    }
 }
 
 static void run_tasks(void *shared, int thread, int threads) {

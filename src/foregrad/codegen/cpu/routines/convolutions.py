@@ -12,6 +12,7 @@ from typing import Any
 from foregrad.codegen.cpu.routines import products
 from foregrad.codegen.cpu.routines.depthwise import depthwise
 from foregrad.codegen.cpu.routines.registry import replaces, routine
+from foregrad.codegen.cpu.routines.signals import convolution_1d
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import CHANNELS_LAST, FLOAT32, TensorType, dense_strides
@@ -42,6 +43,8 @@ def convolution(
     node: Node, image: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, *rest: Any
 ) -> list[Node] | None:
     _, transposed, _, groups = rest
+    if len(image.type.shape) == 3:
+        return convolution_1d(node)
     if _is_emulated(image, transposed, groups):
         return _in_float32(convolution, node, image, weight, bias, stride, padding, *rest)
     if not _is_plain(image, weight, transposed, groups) or (bias and bias.type.strides != (1,)):
@@ -58,6 +61,8 @@ def convolution(
 def convolution_backward(node: Node, gradient: Value, image: Value, weight: Value, *rest: Any) -> list[Node] | None:
     _, stride, padding, dilation, transposed, _, groups, mask = rest
     of_image, of_weight, of_bias = node.outputs
+    if len(image.type.shape) == 3:
+        return convolution_1d(node)
     # In float32 that can overrun memory: see codegen/channels_last.py.
     may_trip_onednn = evaluate(weight.type.shape[2:]) == (1, 1) and weight.type.shape[1] % 16 != 0
     if _is_emulated(image, transposed, groups) and not may_trip_onednn:

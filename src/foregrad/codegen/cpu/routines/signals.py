@@ -1,0 +1,48 @@
+"""One-dimensional convolutions in float32, as they lie in memory. See native/c/convolution_1d.h."""
+
+from typing import Any
+
+from foregrad.codegen.cpu.routines.products import is_computed_in_float32
+from foregrad.codegen.cpu.routines.registry import routine
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import FLOAT32, dense_strides
+
+OUTPUT, INPUT_GRADIENT, FILTER_GRADIENT = range(3)
+MIN_OUTPUTS, MIN_WINDOWS = 16, 32  # fewer channels do not repay copying the windows, and fewer windows fill no tile
+MAX_TAPS = 256  # MAX_DEPTH in the header
+
+
+def convolution_1d(node: Node) -> list[Node] | None:
+    """For a convolution or its backward."""
+    is_forward = node.op == "aten.convolution.default"
+    args: tuple[Any, ...] = (node.output, *node.args) if is_forward else node.args
+    y, x, weight, bias, stride, padding, dilation, transposed, _, groups, *mask = args
+    if transposed or groups != 1 or not _suits(x, y, weight):
+        return None
+
+    def call(job: int, operands: Any, outputs: Any, x: Value = x) -> Node:
+        sizes = *x.type.shape, *y.type.shape[1:], weight.type.shape[2], *stride, *padding, *dilation
+        return routine("convolution_1d", node, operands, (*x.type.strides, *y.type.strides, job, *sizes), outputs)
+
+    if is_forward:
+        fits = y.type.strides[2] == 1 and _are_contiguous(weight, bias)
+        return [call(OUTPUT, (x, weight, bias), [y])] if fits else None
+    of_input, of_weight, of_bias = node.outputs
+    if [*map(bool, node.outputs)] != [*mask[0]] or (of_bias and not of_weight):
+        return None
+    if not _are_contiguous(weight, *node.outputs):
+        return None
+    calls = [call(FILTER_GRADIENT, (x, y), (of_weight, of_bias))] if of_weight else []
+    return [*calls, call(INPUT_GRADIENT, (y, weight, None), [of_input], of_input)] if of_input else calls
+
+
+def _suits(x: Value, y: Value, weight: Value) -> bool:
+    if {x.type.dtype, y.type.dtype, weight.type.dtype} != {FLOAT32} or not is_computed_in_float32(FLOAT32):
+        return False
+    (_, outputs, windows), taps = evaluate(y.type.shape), weight.type.shape[2]
+    return outputs >= MIN_OUTPUTS and windows >= MIN_WINDOWS and isinstance(taps, int) and taps <= MAX_TAPS
+
+
+def _are_contiguous(*values: Value | None) -> bool:
+    return all(own.type.same_layout(own.type._replace(strides=dense_strides(own.type.shape))) for own in values if own)

@@ -1,0 +1,191 @@
+// A one-dimensional convolution of float32 signals, and its gradients. codegen/cpu/routines/signals.py calls it.
+//
+// Each is a matrix product with the windows of the input, which exist only a block at a time. A term is one tap of one
+// input channel. Each element is summed in one order whoever computes it.
+#pragma once
+
+#include "product_block.h"
+
+#define WIDTH 256  // windows in a block
+#define WINDOWS_ROW (WIDTH + LINE_FLOATS)
+
+enum { OUTPUT, INPUT_GRADIENT, FILTER_GRADIENT };
+
+typedef struct {
+    batch x, y;  // a row for each channel. Either may be a gradient
+    f32 *w, *bias;
+    i64 job, count, inputs, length, outputs, windows, taps, stride, padding, dilation;
+    i64 terms, blocks, block_size, cuts, tasks, next_task;
+} convolution;
+
+// The row of a term, from where it lies in the first window. Only the windows from `low` to `high` miss the padding.
+typedef struct {
+    f32 *first;
+    i64 step, low, high;
+} term_row;
+
+FG_INLINE term_row row_of(const convolution *p, operand x, i64 term, i64 window) {
+    const i64 start = window * p->stride + term % p->taps * p->dilation - p->padding;
+    const i64 low = start < 0 ? FG_CEIL_DIVIDE(-start, p->stride) : 0;
+    const i64 high = start < p->length ? FG_CEIL_DIVIDE(p->length - start, p->stride) : 0;
+    return (term_row){from(x, term / p->taps, start).first, p->stride * x.column, low, high};
+}
+
+// Copies a whole tile's width of windows.
+FG_INLINE void copy_windows(f32 *target, term_row row, i64 at) {
+    const f32 *source = row.first + at * row.step;
+    if (row.low > at || at + TILE_COLUMNS > row.high) {
+        for (i64 i = 0; i < TILE_COLUMNS; i++)
+            target[i] = row.low <= at + i && at + i < row.high ? source[i * row.step] : 0;
+    } else if (row.step == 1) {
+        FG_UNROLLED for (int i = 0; i < TILE_COLUMNS; i += FG_LANES)
+            store_f32(target + i, 1, FG_LANES, load_f32(source + i, 1, FG_LANES));
+    } else {
+        FG_UNROLLED for (int i = 0; i < TILE_COLUMNS; i++) target[i] = source[i * row.step];
+    }
+}
+
+// The target is a plain matrix or panels. Its rows are filled up to whole tiles.
+FG_OUTLINE void unfold(const convolution *p, operand x, i64 term, i64 terms, i64 window, i64 width, matrix target) {
+    for (i64 i = 0; i < terms; i++) {
+        const term_row row = row_of(p, x, term + i, window);
+        for (i64 at = 0; at < width; at += TILE_COLUMNS) copy_windows(from(target, i, at).first, row, at);
+    }
+}
+
+// What `unfold` will read, as a block to prefetch.
+FG_INLINE block wanted(const convolution *p, i64 index, i64 term, i64 terms, i64 window, i64 width) {
+    const operand x = from(member(p->x, index), term / p->taps, window * p->stride - p->padding);
+    const i64 reach = width * p->stride + p->taps * p->dilation;
+    return (block){.b = x, .depth = FG_CEIL_DIVIDE(terms, p->taps), .columns = reach};
+}
+
+FG_INLINE void add_lanes(f32 *target, vf32 term) {
+    store_f32(target, 1, FG_LANES, load_f32(target, 1, FG_LANES) + term);
+}
+
+FG_OUTLINE void fold(const convolution *p, operand x, i64 term, i64 terms, i64 window, i64 width, const f32 *source) {
+    for (i64 i = 0; i < terms; i++, source += WINDOWS_ROW) {
+        const term_row row = row_of(p, x, term + i, window);
+        const i64 end = FG_MIN(row.high, width);
+        i64 at = row.low;
+        for (; row.step == 1 && at + FG_LANES <= end; at += FG_LANES)
+            add_lanes(row.first + at, load_f32(source + at, 1, FG_LANES));
+        for (; at < end; at++) row.first[at * row.step] += source[at];
+    }
+}
+
+FG_OUTLINE void add_bias(f32 *y, i64 count, f32 bias) {
+    i64 at = 0;
+    for (; at + FG_LANES <= count; at += FG_LANES) add_lanes(y + at, splat_f32(bias));
+    for (; at < count; at++) y[at] += bias;
+}
+
+// Some output channels of one block of windows.
+static void convolve(const convolution *p, i64 part, i64 next, i64 output, i64 outputs, f32 *windows, f32 *scratch) {
+    const i64 index = part / p->blocks, window = part % p->blocks * p->block_size;
+    const i64 most = share(p->terms, MAX_DEPTH, 1), width = FG_MIN(p->block_size, p->windows - window);
+    const block then = wanted(p, next / p->blocks, 0, most, next % p->blocks * p->block_size, p->block_size);
+    block own = {.c = from(member(p->y, index), output, window), .rows = outputs, .columns = width};
+    for (i64 term = 0; term < p->terms; term += most) {
+        own.a = (operand){p->w + output * p->terms + term, p->terms, 1};
+        own.depth = FG_MIN(most, p->terms - term), own.is_first = !term;
+        unfold(p, member(p->x, index), term, own.depth, window, width, own.panels = panels_at(windows, own.depth));
+        const int is_last = term + most >= p->terms;
+        multiply_block(own, is_last ? then : wanted(p, index, term + most, most, window, width), scratch);
+    }
+    for (i64 k = 0; p->bias && k < outputs; k++) add_bias(from(own.c, k, 0).first, width, p->bias[output + k]);
+}
+
+// One block of the input channels of one signal.
+static void input_gradient(const convolution *p, i64 part, f32 *windows, f32 *scratch) {
+    const i64 index = part / p->blocks, input = part % p->blocks * p->block_size, term = input * p->taps;
+    const i64 inputs = FG_MIN(p->block_size, p->inputs - input), most = share(p->outputs, MAX_DEPTH, 1);
+    const operand x = member(p->x, index);
+    for (i64 c = 0; c < inputs; c++) __builtin_memset(from(x, input + c, 0).first, 0, p->length * sizeof(f32));
+    block own = {.c = {windows, WINDOWS_ROW, 1}, .rows = inputs * p->taps};
+    for (i64 window = 0; window < p->windows; window += own.columns) {
+        own.columns = FG_MIN(WIDTH, p->windows - window);
+        for (i64 output = 0; output < p->outputs; output += most) {
+            own.a = (operand){p->w + output * p->terms + term, 1, p->terms};
+            own.b = from(member(p->y, index), output, window);
+            own.depth = FG_MIN(most, p->outputs - output), own.is_first = !output;
+            block next = own;
+            next.b = output + most < p->outputs ? from(own.b, most, 0) : from(own.b, -output, WIDTH);
+            multiply_block(own, next, scratch);
+        }
+        fold(p, x, term, own.rows, window, own.columns, windows);
+    }
+}
+
+static f32 bias_gradient(const convolution *p, i64 output) {
+    vf64 lanes = splat_f64(0);
+    f64 total, rest = 0;
+    for (i64 index = 0; index < p->count; index++) {
+        const operand y = from(member(p->y, index), output, 0);
+        i64 at = 0;
+        for (; at + FG_LANES <= p->windows; at += FG_LANES)
+            lanes = add_f64(lanes, cast_f32_f64(load_f32(y.first + at * y.column, y.column, FG_LANES)));
+        for (; at < p->windows; at++) rest += y.first[at * y.column];
+    }
+    store_f64(&total, 1, 1, reduce_add_f64(lanes));
+    return total + rest;
+}
+
+// One block of the terms of some filters.
+static void filter_gradient(const convolution *p, i64 part, i64 output, i64 outputs, f32 *windows, f32 *scratch) {
+    const i64 term = part * p->block_size, most = share(p->windows, WIDTH, FG_LANES);
+    block own = {.b = {windows, 1, WINDOWS_ROW}, .c = {p->w + output * p->terms + term, p->terms, 1}, .rows = outputs,
+                 .columns = FG_MIN(p->block_size, p->terms - term), .is_first = 1};
+    for (i64 index = 0; index < p->count; index++) for (i64 window = 0; window < p->windows; window += most) {
+        own.a = from(member(p->y, index), output, window), own.depth = FG_MIN(most, p->windows - window);
+        unfold(p, member(p->x, index), term, own.columns, window, own.depth, (matrix){windows, WINDOWS_ROW, 1});
+        const int is_last = window + most >= p->windows;
+        multiply_block(own, wanted(p, index + is_last, term, own.columns, is_last ? 0 : window + most, most), scratch);
+        own.is_first = 0;
+    }
+    for (i64 k = output + part; p->bias && k < output + outputs; k += p->blocks) p->bias[k] = bias_gradient(p, k);
+}
+
+static void run_tasks(void *shared, int thread, int threads) {
+    static __thread f32 memory[MAX_DEPTH * WINDOWS_ROW + BLOCK_FLOATS + STRIP_FLOATS + LINE_FLOATS];
+    f32 *windows = (f32 *)((u64)(memory + LINE_FLOATS - 1) & -64), *scratch = windows + MAX_DEPTH * WINDOWS_ROW;
+    convolution *p = shared;
+    for (i64 task = thread, next; task < p->tasks; task = next) {
+        next = threads + __atomic_fetch_add(&p->next_task, 1, __ATOMIC_RELAXED);  // in time to prefetch for it
+        const i64 part = task / p->cuts, cut = task % p->cuts;
+        const i64 output = p->outputs * cut / p->cuts, outputs = p->outputs * (cut + 1) / p->cuts - output;
+        if (p->job == OUTPUT) convolve(p, part, next / p->cuts, output, outputs, windows, scratch);
+        else if (p->job == INPUT_GRADIENT) input_gradient(p, part, windows, scratch);
+        else filter_gradient(p, part, output, outputs, windows, scratch);
+    }
+}
+
+// Cuts `total` into equal blocks of at most `most`, in whole units, and if it can into a multiple of `sharers`.
+static void cut_blocks(convolution *p, i64 total, i64 most, i64 unit, i64 sharers) {
+    const i64 blocks = FG_CEIL_DIVIDE(FG_CEIL_DIVIDE(total, most), sharers) * sharers;
+    p->block_size = FG_CEIL_DIVIDE(FG_CEIL_DIVIDE(total, blocks), unit) * unit;
+    p->blocks = FG_CEIL_DIVIDE(total, p->block_size);
+}
+
+// The arguments are the job's operands and results, with null for an absent bias; the strides of x and of y, each as
+// batch, channel and position; and the numbers from `job` to `dilation`.
+int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
+    static const int places[][4] = {{0, 3, 1, 2}, {3, 0, 1, 2}, {0, 1, 2, 3}};  // of x, y, w and the bias, by job
+    const fg_word *n = given + 4;
+    const int *place = places[n[6].number];
+    convolution p = {{{given[place[0]].pointer, n[1].number, n[2].number}, n[0].number},
+                     {{given[place[1]].pointer, n[4].number, n[5].number}, n[3].number},
+                     given[place[2]].pointer, given[place[3]].pointer, n[6].number, n[7].number, n[8].number,
+                     n[9].number, n[10].number, n[11].number, n[12].number, n[13].number, n[14].number, n[15].number};
+    p.terms = p.inputs * p.taps;
+    threads = FG_MIN(threads, 1 + p.count * p.windows * p.outputs * p.terms / FG_LANES / WORK_PER_THREAD);
+    const i64 signals = p.job == FILTER_GRADIENT ? 1 : p.count, sharers = FG_CEIL_DIVIDE(threads, signals);
+    if (p.job == OUTPUT) cut_blocks(&p, p.windows, WIDTH, TILE_COLUMNS, sharers);
+    else if (p.job == INPUT_GRADIENT) cut_blocks(&p, p.inputs, MAX_DEPTH / p.taps, 1, sharers);
+    else cut_blocks(&p, p.terms, MAX_DEPTH, TILE_COLUMNS, sharers);
+    p.cuts = p.job == INPUT_GRADIENT ? 1 : FG_MIN(FG_CEIL_DIVIDE(sharers, p.blocks), p.outputs);
+    p.tasks = signals * p.blocks * p.cuts;
+    fg_parallel(runtime, threads, run_tasks, &p);
+    return 0;
+}
