@@ -109,6 +109,7 @@ def test_room_is_left_for_the_compiler_itself(planned):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "resnet18", "encoder_decoder"])
+@pytest.mark.slow
 def test_models_with_the_least_memory(name, planned):
     model, args = getattr(test_models, name)(dropout=True)
     twin = copy.deepcopy(model)

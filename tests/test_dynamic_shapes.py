@@ -175,6 +175,7 @@ def check_lengths(model, batches, entry, dynamic):
 
 
 @pytest.mark.parametrize(("entry", "dynamic", "compilations"), [("dynamo", None, 2), ("direct", True, 1)])
+@pytest.mark.slow
 def test_llama_over_twenty_lengths(entry, dynamic, compilations):
     batches = [(torch.randint(99, (2, length)),) for length in range(11, 71, 3)]
     assert check_lengths(test_models.llama(False)[0], batches, entry, dynamic) == compilations

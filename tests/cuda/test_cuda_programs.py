@@ -37,6 +37,7 @@ def sizes(request, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [name for name in workloads.WORKLOADS if name != "pinn"] if IS_FULL else ["resnet18"])
+@pytest.mark.slow
 def test_workload(launched, sizes, name):
     build = (workloads.WORKLOADS | REDUCED | {"norm_gate": norm_gate, "lstm": lstm})[name]
     test_models.check_model(build, True, "direct")
