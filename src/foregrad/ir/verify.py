@@ -11,8 +11,12 @@ class InvalidGraph(AssertionError):
     pass
 
 
+def is_verifying() -> bool:
+    return bool(os.environ.get("FOREGRAD_VERIFY"))
+
+
 def checked(graph: Graph) -> Graph:
-    if os.environ.get("FOREGRAD_VERIFY"):
+    if is_verifying():
         verify(graph)
     return graph
 

@@ -74,12 +74,11 @@ class BudgetedPlan(FusedPlan):
         return [bound for bound in bounds if isinstance(bound, Formula)]
 
     def _refusal(self) -> MemoryBudgetError:
-        source = next(filter(None, (node.origin.source for node in self.trace.forward.nodes)), None)
         problem = f"begins a step that cannot keep within the memory budget of {bytes_as_text(int(self.budget))}."
         remedy = (
             f'The smallest that it can keep is "{bytes_as_text(self.peak)}". Give that or "min", or a smaller batch.'
         )
-        return MemoryBudgetError(at_line(source, problem, remedy))
+        return MemoryBudgetError(at_line(self.first_line, problem, remedy))
 
     def _final(self, region: Region, backward: Backward, seeds: list[Value]) -> Final:
         if not self.memory:

@@ -18,12 +18,13 @@ from foregrad.codegen.attention import FusedAttention
 from foregrad.codegen.channels_last import prefer_channels_last
 from foregrad.codegen.decompose import decompose
 from foregrad.errors import Unsupported
-from foregrad.ir.graph import Graph, Value
+from foregrad.ir.graph import Graph, Source, Value
 from foregrad.ir.sizes import Formula, Values
 from foregrad.partition import Joint, Partition, backward_graph, min_cut_partition, split
 from foregrad.partition.budget import FusedStep
 from foregrad.partition.tasks import BackwardPart
 from foregrad.runtime.executor import Watch, aten_step, fused_step, schedule_of
+from foregrad.runtime.faults import LateFallback, reporting_faults
 from foregrad.runtime.lowering import Parent, join, share
 from foregrad.runtime.step import Executable, Step, execute, executing
 from foregrad.runtime.step_cache import Entry, StepCache
@@ -49,6 +50,7 @@ class Plan:
     saved: Mapping[Region, Sequence[Value]]
     conditions: Sequence[Formula] = ()  # that the steps assume, beyond the trace's
     watcher: Watcher | None = None
+    late_fallback: LateFallback | None = None
     why_no_kernels: str | None = None  # if a saved program's forward runs on ATen
 
     def __init__(self, trace: Trace, variants: Mapping[Region, Variants] | None = None) -> None:
@@ -78,11 +80,12 @@ class FusedPlan(Plan):
         dtype: torch.dtype | None = None,
         link: Callable[[Step], Executable] = Step.link,
         watcher: Watcher | None = None,
+        late_fallback: LateFallback | None = None,
     ) -> None:
         """`dtype` is the default one that the trace was made under, if that is not today's."""
         super().__init__(trace, variants)
         self.parent, self.partitioner, self.link, self.watcher = parent, partitioner, link, watcher
-        self.repeatable = torch.are_deterministic_algorithms_enabled()
+        self.repeatable, self.late_fallback = torch.are_deterministic_algorithms_enabled(), late_fallback
         self.steps, self.dtype = list[Step](), dtype or torch.get_default_dtype()
         settings = [partitioner.__name__, str(self.dtype), str(self.repeatable)]
         self.cache = StepCache(trace, settings if self.is_cached and not (parent or watcher) else None, bundled)
@@ -93,7 +96,12 @@ class FusedPlan(Plan):
             self.forward = executing(forward)
             self._adopt(self.entry)
         else:
-            self._lower_forward()
+            with reporting_faults(self.first_line):
+                self._lower_forward()
+
+    @property
+    def first_line(self) -> Source | None:
+        return next(filter(None, (node.origin.source for node in self.trace.forward.nodes)), None)
 
     _lowering: tuple[Mapping[Region, Graph], Joint, Partition] | None = None
 
@@ -179,7 +187,8 @@ class FusedPlan(Plan):
         backward = self.variants[region].final(tangents, wanted)
         seeds = [value for edge in tangents for value in backward.seeds[edge]]
         if (backward, *seeds) not in self.finals:
-            self.finals[backward, *seeds] = self._final(region, backward, seeds)
+            with reporting_faults(self.first_line):
+                self.finals[backward, *seeds] = self._final(region, backward, seeds)
         return self.finals[backward, *seeds]
 
     def _final(self, region: Region, backward: Backward, seeds: list[Value]) -> Final:
@@ -209,9 +218,11 @@ class FusedPlan(Plan):
     def _compiled(
         self, traced: Graph, graph: Graph, updates: Mapping[int, Value], key: str | None, details: Entry
     ) -> Executable:
+        hidden = len(details.get("extra", ()))
         try:
-            step = fused_step(graph, updates, len(details.get("extra", ())), self._watch(traced), self._private(graph))
-            function = self.link(step)
+            with reporting_faults(self.first_line):
+                step = fused_step(graph, updates, hidden, self._watch(traced), self._private(graph))
+                function = self.link(step)
         except Unsupported as error:
             self._tolerate(error)
             return aten_step(graph).link()
@@ -232,8 +243,10 @@ class FusedPlan(Plan):
         return function
 
     def _tolerate(self, error: Unsupported) -> Any:
-        """A saved program has no eager function to fall back to, so it goes on without kernels."""
-        if self.trace.tracer:
+        """A backward or a saved program has no eager function to fall back to, so it goes on without kernels."""
+        if self.late_fallback and (self.parent or self.steps):
+            self.late_fallback.warn(error)
+        elif self.trace.tracer:
             raise error
         self.failure = str(error)
 

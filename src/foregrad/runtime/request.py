@@ -24,6 +24,7 @@ from foregrad.partition import min_cut_partition
 from foregrad.runtime import trees, watching
 from foregrad.runtime.budgeted import BudgetedPlan
 from foregrad.runtime.executor import interpret
+from foregrad.runtime.faults import LateFallback
 from foregrad.runtime.guards import Guard
 from foregrad.runtime.options import Options
 from foregrad.runtime.plan import FusedPlan, Partitioner, Plan
@@ -78,7 +79,8 @@ class Capture:
         if (budget := self.options.memory_budget) is not None:  # a replayed step would keep all its memory
             return BudgetedPlan(self.trace, budget, partitioner=partitioner, watcher=watcher)
         link = link_replaying if self.options.cuda_graphs else Step.link
-        return FusedPlan(self.trace, partitioner=partitioner, link=link, watcher=watcher)
+        late_fallback = LateFallback() if self.options.fallback else None
+        return FusedPlan(self.trace, partitioner=partitioner, link=link, watcher=watcher, late_fallback=late_fallback)
 
     @property
     def is_plain(self) -> bool:
