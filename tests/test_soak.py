@@ -24,6 +24,7 @@ class HeapInfo(ctypes.Structure):
 def usage():
     """Not the resident size, which the kernel moves by megabytes as it forms huge pages, nor the heap's gaps."""
     gc.collect()
+    sys._clear_type_cache()  # it holds a varying number of the strings that attributes were looked up by
     objects = len(gc.get_objects())  # before the heap is read: this list moves its top by megabytes
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)
