@@ -295,6 +295,15 @@ def test_nan_and_infinity_with_dropout(special, masking):
     check_found(lambda *x: dropping(*x, is_causal=masking == "causal"), tensors, mask if masking == "mask" else None)
 
 
+@pytest.mark.parametrize("sizes", [(3, 6, 8), (150, 140, 40)])
+def test_a_key_with_all_the_weight_gives_the_scores_no_gradient(sizes):
+    mask = torch.full(sizes[:2], -1e4).scatter(1, torch.randint(sizes[1], (sizes[0], 1)), 0)
+    with routines():
+        for function in (by_hand, strict(by_hand)):
+            _, (query, key, value) = with_gradients(function, operands(*sizes), mask)
+            assert not query.any() and not key.any() and value.any()
+
+
 def test_attention_by_hand():
     def twice(query, key, value, mask):
         query = torch.dropout((query @ key.mT * 0.2).softmax(-1), 0.5, True) @ value

@@ -13,16 +13,25 @@ typedef struct {
     f32 *shifts, *factors, *offsets;                          // a weight is exp(score - shift) * factor
 } workspace;
 
-// Reads each query's statistics, and its offset: its output times that output's gradient. Tells if all are finite.
-FG_INLINE int read_statistics(const job *j, const workspace *w, operand out, operand statistics, i64 count) {
+// A query's offset is its output times that output's gradient. It is summed in the order of the slopes' product, so
+// that the two cancel exactly where one key has all the weight. It borrows two matrices that are filled later.
+FG_INLINE void find_offsets(const job *j, const workspace *w, operand out, i64 count) {
+    const matrix across = w->queries_across;
+    pack(w->grad_queries, out, count, j->p->size, 1);
+    transpose(across, w->grad_queries, count, j->p->size);
+    for (i64 q = 0; q < count; q += FG_LANES) {
+        vf32 sum = splat_f32(0);
+        for (i64 row = 0; row < j->p->size; row++)
+            sum = multiply_add(*vector_at(across, row, q), *vector_at(w->grad_out_across, row, q), sum);
+        *(vf32 *)(w->offsets + q) = sum;
+    }
+}
+
+// Tells if they, and the offsets, are all finite.
+FG_INLINE int read_statistics(const job *j, const workspace *w, operand statistics, i64 count) {
     int are_finite = 1;
     for (i64 q = 0; q < count; q++) {
-        vf32 sum = splat_f32(0);
-        for (i64 column = 0; column < j->p->size; column += FG_LANES) {
-            __builtin_prefetch(address(out, q + ROWS_AHEAD, column));
-            sum = multiply_add(load_padded(out, q, column, j->p->size), *vector_at(w->grad_out, q, column), sum);
-        }
-        w->offsets[q] = reduce_add_f32(sum)[0], w->shifts[q] = *(f32 *)address(statistics, q, 0);
+        w->shifts[q] = *(f32 *)address(statistics, q, 0);
         w->factors[q] = j->p->form == FLASH ? 1 : *(f32 *)address(statistics, q, 1);
         are_finite &= __builtin_isfinite(w->offsets[q]) && __builtin_isfinite(w->shifts[q]);
     }
@@ -144,9 +153,10 @@ static void backward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i
 #define HERE(tensor) part_of(head_of(j, tensor, batch, head), start, 0)
             const f32 largest = pack(w.queries, HERE(QUERY), count, p->size, p->query_factor);
             const f32 largest_gradient = pack(w.grad_out, HERE(GRAD_OUT), count, p->size, 1);
-            transpose(w.queries_across, w.queries, count, p->size);
             transpose(w.grad_out_across, w.grad_out, count, p->size);
-            const int are_finite = read_statistics(j, &w, HERE(OUT), HERE(STATISTICS), count);
+            find_offsets(j, &w, HERE(OUT), count);
+            transpose(w.queries_across, w.queries, count, p->size);
+            const int are_finite = read_statistics(j, &w, HERE(STATISTICS), count);
             const f32 others = are_finite ? largest_value + largest_gradient : __builtin_inff();
             block.keys = w.keys, block.across = w.queries_across;
             block.score_bound = bound_on_scores(j, largest, largest_key, others);
