@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 from filelock import FileLock
-from opinfo_cases import FUSED, OPERATORS, extreme_cases, sample_cases
+from opinfo_cases import FUSED, OPERATORS, extreme_cases, laid_out, sample_cases
 from opinfo_judge import check
 
 from foregrad.errors import Unsupported
@@ -74,6 +74,10 @@ def test_extreme_values(name, dtype, tally):
 def check_all(name, cases, tally):
     reasons = []
     for case in cases:
+        if any(tensor.is_conj() for tensor in case.tensors):  # such an input falls back whatever the operator
+            with pytest.raises(Unsupported, match="lazily conjugated"):
+                check(case)
+            case = laid_out(case, torch.resolve_conj)
         try:
             tally["cases compared" if check(case, name in UNINITIALISED) else "cases that both reject"] += 1
         except Unsupported as error:
