@@ -14,15 +14,21 @@ typedef struct {
 } workspace;
 
 // A query's offset is its output times that output's gradient. It is summed in the order of the slopes' product, so
-// that the two cancel exactly where one key has all the weight. It borrows two matrices that are filled later.
-FG_INLINE void find_offsets(const job *j, const workspace *w, operand out, i64 count) {
-    const matrix across = w->queries_across;
-    pack(w->grad_queries, out, count, j->p->size, 1);
-    transpose(across, w->grad_queries, count, j->p->size);
+// that the two cancel exactly where one key has all the weight.
+FG_OUTLINE void find_offsets(const job *j, const workspace *w, operand out, i64 count) {
+    const i64 size = j->p->size;
     for (i64 q = 0; q < count; q += FG_LANES) {
         vf32 sum = splat_f32(0);
-        for (i64 row = 0; row < j->p->size; row++)
-            sum = multiply_add(*vector_at(across, row, q), *vector_at(w->grad_out_across, row, q), sum);
+        for (i64 column = 0; column < size; column += FG_LANES) {
+            vf32 vectors[FG_LANES];
+            UNROLLED for (int i = 0; i < FG_LANES; i++) {
+                __builtin_prefetch(address(out, q + i + FG_LANES, column));
+                vectors[i] = q + i < count ? load_padded(out, q + i, column, size) : splat_f32(0);
+            }
+            transpose_vectors(vectors);
+            UNROLLED for (int i = 0; i < FG_LANES; i++)
+                sum = multiply_add(vectors[i], *vector_at(w->grad_out_across, column + i, q), sum);
+        }
         *(vf32 *)(w->offsets + q) = sum;
     }
 }
@@ -153,9 +159,9 @@ static void backward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i
 #define HERE(tensor) part_of(head_of(j, tensor, batch, head), start, 0)
             const f32 largest = pack(w.queries, HERE(QUERY), count, p->size, p->query_factor);
             const f32 largest_gradient = pack(w.grad_out, HERE(GRAD_OUT), count, p->size, 1);
+            transpose(w.queries_across, w.queries, count, p->size);
             transpose(w.grad_out_across, w.grad_out, count, p->size);
             find_offsets(j, &w, HERE(OUT), count);
-            transpose(w.queries_across, w.queries, count, p->size);
             const int are_finite = read_statistics(j, &w, HERE(STATISTICS), count);
             const f32 others = are_finite ? largest_value + largest_gradient : __builtin_inff();
             block.keys = w.keys, block.across = w.queries_across;
