@@ -21,11 +21,8 @@ FG_OUTLINE void find_offsets(const job *j, const workspace *w, operand out, i64 
         vf32 sum = splat_f32(0);
         for (i64 column = 0; column < size; column += FG_LANES) {
             vf32 vectors[FG_LANES];
-            UNROLLED for (int i = 0; i < FG_LANES; i++) {
-                __builtin_prefetch(address(out, q + i + FG_LANES, column));
-                vectors[i] = q + i < count ? load_padded(out, q + i, column, size) : splat_f32(0);
-            }
-            transpose_vectors(vectors);
+            UNROLLED for (int i = 0; i < FG_LANES; i++) __builtin_prefetch(address(out, q + i + FG_LANES, column));
+            load_transposed(vectors, out, q, column, count, size);
             UNROLLED for (int i = 0; i < FG_LANES; i++)
                 sum = multiply_add(vectors[i], *vector_at(w->grad_out_across, column + i, q), sum);
         }

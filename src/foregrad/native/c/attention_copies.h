@@ -80,6 +80,13 @@ FG_INLINE void transpose_vectors(vf32 *vectors) {
     }
 }
 
+// A vector for each column of the square that starts at `row` and `column`. It has zeros beyond the edges.
+FG_INLINE void load_transposed(vf32 *vectors, operand source, i64 row, i64 column, i64 rows, i64 columns) {
+    UNROLLED for (int i = 0; i < FG_LANES; i++)
+        vectors[i] = row + i < rows ? load_padded(source, row + i, column, columns) : splat_f32(0);
+    transpose_vectors(vectors);
+}
+
 // The sizes are rounded up to whole vectors.
 FG_OUTLINE void transpose(matrix target, matrix source, i64 rows, i64 columns) {
     for (i64 row = 0; row < rows; row += FG_LANES) {
@@ -97,9 +104,7 @@ FG_OUTLINE void apply_transposed(matrix target, operand source, i64 rows, i64 co
     for (i64 row = 0; row < rows; row += FG_LANES) {
         for (i64 column = 0; column < columns; column += FG_LANES) {
             vf32 vectors[FG_LANES];
-            for (int i = 0; i < FG_LANES; i++)
-                vectors[i] = row + i < rows ? load_padded(source, row + i, column, columns) : splat_f32(0);
-            transpose_vectors(vectors);
+            load_transposed(vectors, source, row, column, rows, columns);
             UNROLLED for (int i = 0; i < FG_LANES; i++) {
                 vf32 *p = vector_at(target, column + i, row);
                 const vf32 filled = where_f32(ne_f32(vectors[i], splat_f32(0)), splat_f32(fill), *p);
