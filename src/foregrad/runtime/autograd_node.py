@@ -166,9 +166,16 @@ class RegionRunner:
         parent = Parent(self.region, self.plan.partition(self.region), edges)
         need_grad = frozenset(edge for edge, tangent in seeds.items() if tangent.requires_grad)
         found = self.plan.variants[self.region].differentiable(types, need_grad, exits)
-        inherited: Any = {"watcher": self.plan.watcher, "late_fallback": self.plan.late_fallback}
-        self.plan.nested.append(FusedPlan(found.trace, found.variants, parent, link=link_beside_replays, **inherited))
-        run = self.write_call(self.plan.nested[-1], parent)
+        nested = FusedPlan(
+            found.trace,
+            found.variants,
+            parent,
+            link=link_beside_replays,
+            watcher=self.plan.watcher,
+            late_fallback=self.plan.late_fallback,
+        )
+        self.plan.nested.append(nested)
+        run = self.write_call(nested, parent)
         if [*found.tangents.items()] != [*types.items()]:
             run = _rearranging(run, [*types], found.tangents)
         saved = range(len(self.saved) + len(edges) + 1)
