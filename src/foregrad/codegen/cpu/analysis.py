@@ -1,12 +1,14 @@
 """How a kernel's work is shared out among lanes and threads."""
 
 from foregrad.codegen.fuse import Kernel
+from foregrad.codegen.loops import traffic_of
 from foregrad.codegen.stages import Stages, cost_of
 from foregrad.ir.sizes import apply
 
 TILE = 4096  # elements in one share of a long row
 MANY_ROWS = 64
 WORK_PER_THREAD = 200_000  # in the units of `cost_of`: a few microseconds, which is what waking a thread takes
+STRIDED_COST = 16  # of an element that moves on its own, and not with its vector
 
 
 class Analysis(Stages):
@@ -23,8 +25,16 @@ class Analysis(Stages):
         self.tasks = self.tiles
         for axis in self.axes_of(self.outer):
             self.tasks *= self.steps(axis)
+        self.max_threads = apply("max(1, min({}, {}))", int, self.tasks, self._work() // WORK_PER_THREAD)
+
+    def _work(self) -> int:
+        nest, vector = self.nest, self.loops.vector
         work = sum(nest.size(member.span) * (cost_of(member) + 1) for member in nest.members)
-        self.max_threads = apply("max(1, min({}, {}))", int, self.tasks, work // WORK_PER_THREAD)
+        if vector is None:
+            return work
+        strided = (access for access in traffic_of(nest) if access.strides[vector] not in (0, 1))
+        idle_lanes_factor = max(1, self.lanes // max(1, nest.likely_size(self.vector)))
+        return work * idle_lanes_factor + sum(nest.size(access.axes) for access in strided) * STRIDED_COST
 
     def _count_tiles(self) -> int:
         by_row = any(m.reduced and (self.loops.along_row(m) or m.span == self.outer) for m in self.members)

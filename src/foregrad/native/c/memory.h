@@ -1,12 +1,16 @@
 // Loads and stores of the first `n` lanes, `stride` elements apart. Memory for the other lanes is never touched.
 #pragma once
 
+// Put together in a register, since a processor stalls on a wide read of memory that narrow stores have just filled.
+#define FG_GATHERED(lane, p) (lane < FG_LANES && lane < n ? ((const i32 *)p)[lane * stride] : 0)
+
 // Elements of one size, packed in a register. The stride is nearly always a constant, which leaves one branch.
 #define FG_PACKED(bits, lanes) \
     typedef u##bits fg_packed_##bits FG_REGISTER; \
     FG_INLINE vbits fg_load_##bits(const u##bits *p, i64 stride, int n) { \
         if (stride == 0 || FG_KNOWN(n == 1)) return (vbits)((fg_packed_##bits){0} + *p); \
         if (stride == 1 && (FG_MOVES_PART(bits) || FG_LIKELY(n == lanes))) return fg_load_contiguous_##bits(p, n); \
+        if (bits == 32) return (vbits){FG_FOR_LANES32(FG_GATHERED, p)}; \
         union { vbits packed; u##bits elements[FG_BYTES * 8 / bits]; } buffer = {{0}}; \
         for (int i = 0; i < n; i++) buffer.elements[i] = p[i * stride]; \
         return buffer.packed; \
