@@ -6,6 +6,7 @@
 #pragma once
 
 #include "product_block.h"
+#include "small_product.h"
 #include "thin_product.h"
 
 #define MAX_COLUMNS 1024
@@ -14,7 +15,8 @@
 
 typedef struct {
     product p;
-    i64 task_rows, task_columns, block_depth, row_tasks, column_tasks, next_task;
+    i64 task_rows, task_columns, block_depth, row_tasks, column_tasks;
+    i64 run, next_run;  // a thread takes a run of tasks at a time, if one is too small to contend for
 } plan;
 
 // That of a task which starts `done` steps into the depth. It has no rows if there is no such task.
@@ -46,10 +48,11 @@ static void run_tasks(void *shared, int thread, int threads) {
     const product *p = &tasks->p;
     // A thread knows its next task in time to prefetch for it. Its first task is fixed, so that work which is too
     // small to balance finds its rows in the cache of the thread that made them.
-    i64 task = thread, done = 0;
+    i64 task = thread * tasks->run, done = 0, left = tasks->run;
     for (block own = block_of(tasks, task, 0); own.rows;) {
-        if ((done += tasks->block_depth) >= p->depth)
-            done = 0, task = threads + __atomic_fetch_add(&tasks->next_task, 1, __ATOMIC_RELAXED);
+        if ((done += tasks->block_depth) >= p->depth) done = 0, task++, left--;
+        if (!left)
+            left = tasks->run, task = (threads + __atomic_fetch_add(&tasks->next_run, 1, __ATOMIC_RELAXED)) * left;
         const block next = block_of(tasks, task, done);
         multiply_block(own, next, scratch);
         own = next;
@@ -75,6 +78,7 @@ static void plan_tasks(plan *tasks, int threads) {
     tasks->task_rows = FG_CEIL_DIVIDE(p->rows, 4 * down) * 4;
     tasks->column_tasks = FG_CEIL_DIVIDE(p->columns, tasks->task_columns);
     tasks->row_tasks = FG_CEIL_DIVIDE(p->rows, tasks->task_rows);
+    tasks->run = 1 + FG_MIN(WORK_PER_THREAD / steps_of(*p), p->count / (MANY_TASKS * threads));
 }
 
 // The arguments are A, B, the addend or null, and C; their strides, each as batch, row and column; then the sizes, and
@@ -89,9 +93,9 @@ int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
     product p = {all[0], all[1], all[2], all[3], rest[0].number, rest[1].number, rest[2].number, rest[3].number,
                  rest[4].number};
     if (!p.a.first.first) return pack(p.b.first, p.depth, p.columns, (f32 *)p.c.first.first), 0;
+    if (!p.is_packed && multiply_if_small(runtime, threads, p)) return 0;
     if (FG_MIN(p.rows, p.columns) <= THIN && !p.is_packed) return multiply_thin(runtime, threads, p), 0;
-    const i64 vectors = p.count * p.rows * FG_CEIL_DIVIDE(p.columns, FG_LANES) * p.depth;
-    threads = FG_MIN(threads, 1 + vectors / WORK_PER_THREAD);
+    threads = FG_MIN(threads, 1 + p.count * steps_of(p) / WORK_PER_THREAD);
     plan tasks = {p};
     plan_tasks(&tasks, threads);
     fg_parallel(runtime, threads, run_tasks, &tasks);

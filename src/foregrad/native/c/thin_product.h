@@ -109,12 +109,8 @@ static void run_thin_tasks(void *shared, int thread, int threads) {
     }
 }
 
-FG_INLINE batch transposed(batch x) { return (batch){{x.first.first, x.first.column, x.first.row}, x.stride}; }
-
 FG_OUTLINE void multiply_thin(const fg_runtime *runtime, int threads, product p) {
-    if (p.columns < p.rows)
-        p = (product){transposed(p.b), transposed(p.a), transposed(p.addend), transposed(p.c), p.count, p.columns,
-                      p.rows, p.depth};
+    if (p.columns < p.rows) p = transposed_product(p);
     thin_product t;
     const i64 shares = 1 + p.count * p.depth * FG_CEIL_DIVIDE(p.columns, FG_LANES) / READS_PER_THREAD;
     threads = FG_MIN(threads, shares);
