@@ -1,6 +1,7 @@
 """Our own matrix product, and what the compiler makes of several."""
 
 import contextlib
+import itertools
 import random
 
 import pytest
@@ -72,6 +73,34 @@ def test_few_rows_or_columns(thin):
             assert torch.equal(*results)
             truth = torch.addmm(addend.double(), left.double(), right.double())
             torch.testing.assert_close(results[0].double(), truth, rtol=0, atol=1e-5 * depth**0.5 + 1e-6 * depth)
+
+
+@pytest.mark.usefixtures("no_instructions_for_16_bits")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_batches_of_small_matrices(dtype):
+    choose = random.Random(str(dtype)).choice
+    sizes = [(3, 3, 3), (4, 4, 1), (1, 4, 4), (1, 70, 1), (5, 1, 19), (8, 16, 8), (2, 17, 2), (12, 12, 12), (20, 9, 33)]
+    foregrad.kernel_times()
+    for (rows, depth, columns), count in itertools.product(sizes, (1, 1003)):
+        left, right = (choose([*LAYOUTS.values()])(count * a, b) for a, b in ((rows, depth), (columns, depth)))
+        left, right = left.unflatten(0, (count, rows)), right.unflatten(0, (count, columns)).mT
+        addend = torch.empty(choose([(columns,), (count, rows, columns)]))
+        operands = [small_integers(own, dtype) for own in (addend, left, choose([right, right.contiguous()]))]
+        with threads(choose([1, 3])):
+            got = strict(lambda *operands: torch.baddbmm(*operands), profile=True)(*operands)
+        assert torch.equal(got, torch.baddbmm(*(own.float() for own in operands)).to(dtype))
+    assert all("product" in row.kernel for row in foregrad.kernel_times())
+
+
+@pytest.mark.parametrize("operator", [torch.linalg.inv, lambda x: torch.linalg.qr(x).Q, torch.linalg.svdvals])
+def test_the_derivative_of_a_factorisation_multiplies_as_eager_does(operator):
+    def function(left, right):
+        return operator(left @ right)
+
+    left, right = small_integers(torch.empty(24, 24), torch.float32), torch.eye(24, requires_grad=True)
+    kernels = kernels_of(function, left, right)
+    assert {("forward", "foregrad_product[24, 24]"), ("backward", "aten.mm.default[24, 24]")} <= kernels.keys()
+    assert kernels["backward", "foregrad_product[24, 24]"] == 1
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

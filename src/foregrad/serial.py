@@ -49,6 +49,7 @@ class Encoder:
             "backward": node.origin.phase is Phase.BACKWARD,
             "recompute": node.origin.recompute,
             "fuses_draws": node.origin.fuses_draws,
+            "sensitive": node.origin.is_sensitive,
         }
         args, outputs = self.item(node.args), [value and self.value(value) for value in node.outputs]
         return {"op": node.op, "args": args, "outputs": outputs, **{key: own for key, own in optional.items() if own}}
@@ -106,7 +107,7 @@ class Decoder:
             data["op"],
             self.item(data["args"]),
             tuple([None if number is None else self.value(number) for number in data["outputs"]]),
-            Origin(None, phase, "recompute" in data, "fuses_draws" in data),
+            Origin(None, phase, "recompute" in data, "fuses_draws" in data, "sensitive" in data),
             {name: self.item(item) for name, item in data.get("kwargs", {}).items()},
             tuple(data.get("writes", ())),
             "ordered" in data,

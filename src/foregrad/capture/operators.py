@@ -21,6 +21,12 @@ _HIDDEN_WRITES = {  # which arguments, and the flag that turns the writing on
     "aten.batch_norm_gather_stats": (("running_mean", "running_var"), None),
     "aten.batch_norm_gather_stats_with_counts": (("running_mean", "running_var"), None),
 }
+_LINEAR_ALGEBRA = ("Linalg", "Cholesky", "Ormqr", "TriangularSolve")  # how the names of its autograd nodes begin
+
+
+def differentiates_linear_algebra() -> bool:
+    node = torch_private.current_node()
+    return node is not None and node.name().startswith(_LINEAR_ALGEBRA)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from foregrad.capture.decompositions import decomposed
 from foregrad.capture.draws import Draws
 from foregrad.capture.inputs import Edge, Input, make_input, make_wrapper_input, unsupported_kind
 from foregrad.capture.memory import Memory, Storage
-from foregrad.capture.operators import Facts, facts_of
+from foregrad.capture.operators import Facts, differentiates_linear_algebra, facts_of
 from foregrad.capture.overlap import may_overlap, overlaps_itself
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.preview import Interpreter, Preview
@@ -234,7 +234,9 @@ class Tracer(torch_private.DispatchMode):
             source = self.current_source()
             self.sources.setdefault(torch_private.next_sequence_number() - 1, source)
             recompute = bool(self.is_recomputed and self.is_recomputed(op, args, kwargs))
-            self.memory.origin = Origin(source, self.phase, recompute, self.fuses_draws)
+            self.memory.origin = Origin(
+                source, self.phase, recompute, self.fuses_draws, differentiates_linear_algebra()
+            )
             try:
                 if op is torch.ops.aten.lift_fresh.default and not isinstance(args[0], Placeholder):
                     return special.constant(self, args[0])

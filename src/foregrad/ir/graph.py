@@ -49,6 +49,7 @@ class Origin(NamedTuple):
     phase: Phase = Phase.FORWARD
     recompute: bool = False  # inside the user's checkpoint region
     fuses_draws: bool = False  # random numbers need not be those that eager draws
+    is_sensitive: bool = False  # in the derivative of a matrix factorisation, which can magnify rounding many times
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -47,7 +47,7 @@ def _product(node: Node, addend: Value | None, left: Value, right: Value) -> lis
     strides = [*map(_strides, (left, right, addend, node.output), shapes)]
     if not is_computed_in_float32(node.output.type.dtype, evaluate(count * rows * columns * depth) <= SMALL_WORK):
         return None
-    if strides[3][2] != 1 or (addend and strides[2][2] != 1):
+    if node.origin.is_sensitive or strides[3][2] != 1 or (addend and strides[2][2] != 1):
         return None
     return [call(node, (left, right, addend), strides, (*shape, depth), node.output)]
 
