@@ -8,6 +8,7 @@ consumers come in an epilogue).
 from typing import NamedTuple
 
 from foregrad.codegen.nest import Access, Axes, Member, Nest
+from foregrad.ir.sizes import evaluate
 
 LANES = 16  # nominal: choices are the same on every machine
 
@@ -47,4 +48,7 @@ def vector_axis(nest: Nest, store_weight: float = 1) -> int:
         gathers = sum(max(share, 0.25) for share, stride in zip(shares, strides, strict=True) if stride not in (0, 1))
         return (1 + len(traffic)) * -(-size // LANES) * LANES / size + gathers * LANES * 2
 
-    return min(range(len(nest.sizes)), key=cost)
+    def farthest_step(axis: int) -> int:
+        return max(evaluate(access.strides[axis]) for access in traffic)
+
+    return min(range(len(nest.sizes)), key=lambda axis: (cost(axis), farthest_step(axis)))

@@ -1,5 +1,6 @@
 """How a kernel's work is shared out among lanes and threads."""
 
+from foregrad.codegen.cpu import transposes
 from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.loops import traffic_of
 from foregrad.codegen.stages import Stages, cost_of
@@ -18,10 +19,16 @@ class Analysis(Stages):
         wide = any(
             access.dtype.itemsize == 8 and self.varies_along(access) & self.vector
             for member in nest.members
+            if member.span == nest.axes  # what is computed once for a row can take two registers
             for access in (member.result, *member.accesses)
         )
         self.lanes = vector_bytes // (8 if wide else 4)
-        self.tiles = self._count_tiles()
+        by_row = any(m.reduced and (self.loops.along_row(m) or m.span == self.outer) for m in self.members)
+        may_cut_rows = not by_row and self.loops.inner == self.vector
+        self.blocks = transposes.find_blocks(kernel, may_cut_rows)
+        self.tile = transposes.TILE if self.blocks else TILE
+        is_cut = may_cut_rows and (self.blocks or nest.likely_size(self.outer) < MANY_ROWS)
+        self.tiles = (nest.size(self.vector) + self.tile - 1) // self.tile if is_cut else 1
         self.tasks = self.tiles
         for axis in self.axes_of(self.outer):
             self.tasks *= self.steps(axis)
@@ -35,12 +42,6 @@ class Analysis(Stages):
         strided = (access for access in traffic_of(nest) if access.strides[vector] not in (0, 1))
         idle_lanes_factor = max(1, self.lanes // max(1, nest.likely_size(self.vector)))
         return work * idle_lanes_factor + sum(nest.size(access.axes) for access in strided) * STRIDED_COST
-
-    def _count_tiles(self) -> int:
-        by_row = any(m.reduced and (self.loops.along_row(m) or m.span == self.outer) for m in self.members)
-        if by_row or self.loops.inner != self.vector or self.nest.likely_size(self.outer) >= MANY_ROWS:
-            return 1
-        return (self.nest.size(self.vector) + TILE - 1) // TILE
 
     def steps(self, axis: int) -> int:
         size = self.nest.sizes[axis]

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from foregrad.codegen.cpu import expressions, interleave
-from foregrad.codegen.cpu.analysis import TILE, Analysis
+from foregrad.codegen.cpu import expressions, interleave, transposes
+from foregrad.codegen.cpu.analysis import Analysis
 from foregrad.codegen.cpu.expressions import Reduction, element_type, held, stored
 from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.nest import Access, Axes, Member
@@ -52,6 +52,7 @@ def render(kernel: Kernel, vector_bytes: int, in_place: Mapping[Value, Value]) -
         '#include "foregrad.h"',
         '#include "sequence.h"',
         *['#include "foregrad_math.h"'] * uses_math,
+        *['#include "transpose.h"'] * bool(facts.blocks),
         "",
     ]
     fields = [*declarations, *["char *partials"] * bool(across), "int threads, error"]
@@ -136,7 +137,8 @@ class _Function:
                 result = Reduction(member).finish(total, across_lanes=bool(member.reduced & facts.vector))
                 self.names[member.result] = self._declare(Level.ROW, member.result, result)
         header = f"for (i64 task = {first}, last = {last}; task < last; task++)"
-        loop = block(header, [*self._task_indices(), *self._row_lines(tiled=facts.tiles != 1)])
+        filling, emptying = self._move_blocks(facts.blocks) if facts.blocks else ([], [])
+        loop = block(header, [*self._task_indices(), *filling, *self._row_lines(tiled=facts.tiles != 1), *emptying])
         return [*["if (thread == 0) a->threads = threads;"] * bool(across), *self.opening, *loop, *self.closing]
 
     def epilogue(self, stores: list[int]) -> list[str]:
@@ -146,22 +148,53 @@ class _Function:
         return [*self.opening, *self._row_lines(tiled=False)]
 
     def _task_indices(self) -> list[str]:
-        facts, lines = self.facts, []
-        step, axes = facts.tiles, facts.axes_of(facts.outer)
-        for axis in reversed(axes):
+        facts, lines, step = self.facts, [], 1
+        counters: list[int | None] = [*facts.axes_of(facts.outer), *[None] * (facts.tiles != 1)]  # None counts tiles
+        counters.sort(key=lambda axis: facts.blocks is not None and axis == facts.blocks.axis)
+        for axis in reversed(counters):
+            count = facts.tiles if axis is None else facts.steps(axis)
             index = "task" if step == 1 else f"task / {self.number(step)}"
-            index += "" if axis == axes[0] else f" % {self.number(facts.steps(axis))}"
-            step *= facts.steps(axis)
-            if axis == facts.loops.vector:
+            index += "" if axis == counters[0] else f" % {self.number(count)}"
+            step *= count
+            if axis is None:
+                size = self.number(facts.nest.size(facts.vector))
+                lines.append(f"i64 begin = {index} * {facts.tile}, end = FG_MIN(begin + {facts.tile}, {size});")
+            elif axis == facts.loops.vector:
                 lines += [f"i64 i{axis} = {index} * FG_LANES;", *self._count_lanes(axis)]
             else:
                 lines.append(f"i64 i{axis} = {index};")
-        if facts.tiles != 1:
-            size, tiles = self.number(facts.nest.size(facts.vector)), self.number(facts.tiles)
-            lines.append(
-                f"i64 begin = task % {tiles} * {TILE}, end = begin + {TILE} < {size} ? begin + {TILE} : {size};"
-            )
         return lines
+
+    def _move_blocks(self, blocks: transposes.Blocks) -> tuple[list[str], list[str]]:
+        """What comes before a row, and what after it."""
+        facts, size = self.facts, self.number(self.facts.nest.sizes[blocks.axis])
+        has_rows, is_tiled = facts.loops.inner == facts.vector, facts.tiles != 1
+        if has_rows:
+            pitch, lanes = str(blocks.pitch), "end - begin" if is_tiled else self.number(facts.nest.size(facts.vector))
+        else:
+            pitch, lanes = "FG_LANES", self.lanes
+
+        def corner(access: Access, qualifier: str) -> str:
+            outer = ((axis, access.strides[axis]) for axis in facts.axes_of(facts.outer))
+            stride = self._lane_stride(access)
+            return " + ".join(
+                [self.pointer(access, qualifier), *self._position(outer), *[f"begin * {stride}"] * is_tiled]
+            )
+
+        filling, emptying, across = [], [], "slots" if has_rows else size
+        for number, access in enumerate((*blocks.loaded, *blocks.stored)):
+            self.opening.append(f"u32 block{number}[{transposes.ROWS * blocks.pitch}] __attribute__((aligned(64)));")
+            own, stride = f"block{number}, {pitch}", self._lane_stride(access)
+            if access in blocks.loaded:
+                filling.append(f"fg_transpose({own}, {corner(access, 'const ')}, {stride}, {lanes}, {across});")
+            else:
+                start = corner(access, "") + " - (slots - 1)" * has_rows
+                emptying.append(f"fg_transpose({start}, {stride}, {own}, {across}, {lanes});")
+        if not has_rows:
+            return filling, emptying
+        self.opening.append("i64 slot = 0, slots = 0;")
+        count = f"slots = FG_MIN(FG_MIN({transposes.ROWS}, last - task), {size} - i{blocks.axis});"
+        return block("if (!slot)", [count, *filling]), block("if (++slot == slots)", [*emptying, "slot = 0;"])
 
     def _count_lanes(self, axis: int) -> list[str]:
         left = f"{self.number(self.facts.nest.sizes[axis])} - i{axis}"
@@ -236,6 +269,16 @@ class _Function:
     def _address(self, access: Access, qualifier: str) -> str:
         return " + ".join([self.pointer(access, qualifier), *self._position(enumerate(access.strides))])
 
+    def _place(self, access: Access, qualifier: str, displacement: str = "") -> str:
+        """An address and a stride."""
+        facts, blocks = self.facts, self.facts.blocks
+        if not blocks or access not in (moved := (*blocks.loaded, *blocks.stored)):
+            return f"{self._address(access, qualifier)}{displacement}, {self._lane_stride(access)}"
+        if facts.loops.inner != facts.vector:
+            return f"block{moved.index(access)} + i{blocks.axis} * FG_LANES, 1"
+        column = f"(i{facts.loops.vector} - begin)" if facts.tiles != 1 else f"i{facts.loops.vector}"
+        return f"block{moved.index(access)} + slot * {blocks.pitch} + {column}, 1"
+
     def _lane_stride(self, access: Access) -> str:
         return self.number(0 if self.facts.loops.vector is None else access.strides[self.facts.loops.vector])
 
@@ -255,7 +298,7 @@ class _Function:
             start = " + ".join([self.number(access.offset), *self._position(enumerate(access.strides))])
             return f"iota_{held(access.dtype)}({start}, {stride})"
         lanes = self.lanes if stride != "0" else "FG_LANES"
-        return f"load_{stored(access.dtype)}({self._address(access, 'const ')}{displacement}, {stride}, {lanes})"
+        return f"load_{stored(access.dtype)}({self._place(access, 'const ', displacement)}, {lanes})"
 
     def _compute(self, index: int) -> str:
         member = self.facts.members[index]
@@ -294,17 +337,17 @@ class _Function:
         facts, member = self.facts, self.facts.members[index]
         result, span = member.result, member.span & ~member.reduced
         if member.node.op == prims.SCATTER:
-            place = (
-                f"{self._address(result, '')}{self._displacement(member)}, {self._lane_stride(result)}, {self.lanes}"
-            )
+            place = f"{self._place(result, '', self._displacement(member))}, {self.lanes}"
             suffix, addend = stored(result.dtype), self._value(member.operands[1])
             self._emit(
                 facts.level_of(span), f"store_{suffix}({place}, add_{suffix}(load_{suffix}({place}), {addend}));"
             )
             return
         value, level = self._value(result), max(facts.level_of(span), Level.ROW)
-        stride, lanes = (self._lane_stride(result), self.lanes) if span & facts.vector else ("1", "1")
-        statement = f"store_{stored(result.dtype)}({self._address(result, '')}, {stride}, {lanes}, {value});"
+        place = (
+            f"{self._place(result, '')}, {self.lanes}" if span & facts.vector else f"{self._address(result, '')}, 1, 1"
+        )
+        statement = f"store_{stored(result.dtype)}({place}, {value});"
         repeated = looped & ~span & (facts.outer if level == Level.ROW else facts.nest.axes)
         if repeated:
             statement = f"if ({' && '.join(f'i{axis} == 0' for axis in facts.axes_of(repeated))}) {statement}"

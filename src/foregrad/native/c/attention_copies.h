@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention_product.h"
+#include "transpose.h"
 
 #define ROWS_AHEAD 8  // rows of one head lie too far apart for the hardware to fetch them in advance
 
@@ -59,24 +60,6 @@ FG_OUTLINE void unpack(operand target, matrix source, i64 rows, i64 columns) {
             if (target.itemsize == 4) store_f32(address(target, row, column), 1, n, *vector_at(source, row, column));
             else store_bf16(address(target, row, column), 1, n, *vector_at(source, row, column));
         }
-    }
-}
-
-#define ZIPPED_LANE(lane, half) ((lane) / 2 + (lane) % 2 * FG_LANES + (half) * FG_LANES / 2)
-#ifdef __clang__
-#define ZIP(a, b, half) __builtin_shufflevector(a, b, FG_FOR_LANES32(ZIPPED_LANE, half))
-#else
-#define ZIP(a, b, half) __builtin_shuffle(a, b, (vi32){FG_FOR_LANES32(ZIPPED_LANE, half)})
-#endif
-
-FG_INLINE void transpose_vectors(vf32 *vectors) {
-    UNROLLED for (int round = 1; round < FG_LANES; round *= 2) {
-        vf32 zipped[FG_LANES];
-        UNROLLED for (int i = 0; i < FG_LANES / 2; i++) {
-            zipped[2 * i] = ZIP(vectors[i], vectors[i + FG_LANES / 2], 0);
-            zipped[2 * i + 1] = ZIP(vectors[i], vectors[i + FG_LANES / 2], 1);
-        }
-        UNROLLED for (int i = 0; i < FG_LANES; i++) vectors[i] = zipped[i];
     }
 }
 

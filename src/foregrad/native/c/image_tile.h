@@ -50,15 +50,9 @@ FG_INLINE void add_steps(f32 *total, const f32 *a, i64 depth, int is_first) {
 
 // Both sizes are at most FG_LANES, and are those of the source.
 FG_OUTLINE void transpose(const f32 *source, i64 stride, int rows, int columns, f32 *target, i64 target_stride) {
-    vf32 own[FG_LANES], zipped[FG_LANES];
+    vf32 own[FG_LANES];
     FG_UNROLLED for (int i = 0; i < FG_LANES; i++) own[i] = load_f32(source + (i < rows ? i : 0) * stride, 1, columns);
-    FG_UNROLLED for (int round = 1; round < FG_LANES; round *= 2) {
-        FG_UNROLLED for (int i = 0; i < FG_LANES / 2; i++) {
-            zipped[2 * i] = FG_ZIPPED(own[i], own[i + FG_LANES / 2], 0);
-            zipped[2 * i + 1] = FG_ZIPPED(own[i], own[i + FG_LANES / 2], FG_LANES / 2);
-        }
-        FG_UNROLLED for (int i = 0; i < FG_LANES; i++) own[i] = zipped[i];
-    }
+    transpose_vectors(own);
     FG_UNROLLED for (int i = 0; i < FG_LANES; i++)
         if (i < columns) store_f32(target + i * target_stride, 1, rows, own[i]);
 }

@@ -11,15 +11,9 @@ FG_INLINE upcoming lines_of(operand x, i64 rows, i64 columns) {
 }
 
 FG_INLINE void transpose_square(const element *source, i64 stride, f32 *target) {
-    vf32 rows[FG_LANES], zipped[FG_LANES];
+    vf32 rows[FG_LANES];
     FG_UNROLLED for (int i = 0; i < FG_LANES; i++) rows[i] = load_elements(source + i * stride, 1, FG_LANES);
-    FG_UNROLLED for (int round = 1; round < FG_LANES; round *= 2) {
-        FG_UNROLLED for (int i = 0; i < FG_LANES / 2; i++) {
-            zipped[2 * i] = FG_ZIPPED(rows[i], rows[i + FG_LANES / 2], 0);
-            zipped[2 * i + 1] = FG_ZIPPED(rows[i], rows[i + FG_LANES / 2], FG_LANES / 2);
-        }
-        FG_UNROLLED for (int i = 0; i < FG_LANES; i++) rows[i] = zipped[i];
-    }
+    transpose_vectors(rows);
     FG_UNROLLED for (int i = 0; i < FG_LANES; i++) store_f32(target + i * TILE_COLUMNS, 1, FG_LANES, rows[i]);
 }
 

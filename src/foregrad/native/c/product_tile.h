@@ -1,8 +1,8 @@
 // The register tile of a matrix product.
 #pragma once
 
-#define FG_UNROLLED _Pragma("GCC unroll 16")
-#define FG_MIN(a, b) ((a) < (b) ? (a) : (b))
+#include "transpose.h"
+
 #define FG_CEIL_DIVIDE(a, b) (((a) + (b) - 1) / (b))
 
 #define TILE_ROWS 6
@@ -125,10 +125,3 @@ FG_INLINE void run_tile(tile *t, int rows, int columns) {
 }
 
 FG_INLINE int tile_height(i64 rows) { return rows >= 6 && rows != 8 ? 6 : rows >= 4 ? 4 : 1; }
-
-#define FG_ZIP(lane, start) (start + lane / 2 + lane % 2 * FG_LANES)
-#ifdef __clang__
-#define FG_ZIPPED(a, b, start) __builtin_shufflevector(a, b, FG_FOR_LANES32(FG_ZIP, start))
-#else
-#define FG_ZIPPED(a, b, start) __builtin_shuffle(a, b, (vi32){FG_FOR_LANES32(FG_ZIP, start)})
-#endif

@@ -39,6 +39,8 @@
 #define FG_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define FG_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define FG_KNOWN(condition) (__builtin_constant_p(condition) && (condition))
+#define FG_UNROLLED _Pragma("GCC unroll 16")
+#define FG_MIN(a, b) ((a) < (b) ? (a) : (b))
 
 typedef signed char i8;
 typedef unsigned char u8;
