@@ -11,6 +11,7 @@ from foregrad.codegen.nest import Access, Axes, Member, Nest
 from foregrad.ir.sizes import evaluate
 
 LANES = 16  # nominal: choices are the same on every machine
+NEAR_STRIDE = 4
 
 
 class Loops(NamedTuple):
@@ -34,8 +35,11 @@ def traffic_of(nest: Nest) -> list[Access]:
     return traffic + [member.result for member in nest.members if member.result.buffer not in consumed]
 
 
-def vector_axis(nest: Nest, store_weight: float = 1) -> int:
-    """The axis along which most memory is contiguous and fewest lanes go unused."""
+def vector_axis(nest: Nest, store_weight: float = 1, near_weight: float = 1) -> int:
+    """The axis along which most memory is contiguous and fewest lanes go unused.
+
+    The weights are those of a strided access that is a store, and of one whose lanes share cache lines.
+    """
     if len(nest.sizes) == 1:
         return 0
     traffic = traffic_of(nest)
@@ -44,8 +48,9 @@ def vector_axis(nest: Nest, store_weight: float = 1) -> int:
 
     def cost(axis: int) -> float:
         size = nest.likely_size(1 << axis)
-        strides = (access.strides[axis] for access in traffic)
-        gathers = sum(max(share, 0.25) for share, stride in zip(shares, strides, strict=True) if stride not in (0, 1))
+        strides = (evaluate(access.strides[axis]) for access in traffic)
+        weights = (0 if stride in (0, 1) else near_weight if stride <= NEAR_STRIDE else 1 for stride in strides)
+        gathers = sum(max(share, 0.25) * weight for share, weight in zip(shares, weights, strict=True))
         return (1 + len(traffic)) * -(-size // LANES) * LANES / size + gathers * LANES * 2
 
     def farthest_step(axis: int) -> int:

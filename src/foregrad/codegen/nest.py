@@ -69,8 +69,8 @@ class Nest(NamedTuple):
         return math.prod(size for axis, size in enumerate(self.sizes) if axes >> axis & 1)
 
     def likely_size(self, axes: Axes) -> int:
-        """For choices that affect only speed."""
-        return evaluate(self.size(axes))
+        """For choices that affect only speed. A margin whose width varies may be empty today."""
+        return max(evaluate(self.size(axes)), 1)
 
 
 # Where a new axis comes from: an old one (None if the nest does not vary along it) and how many of its steps it takes.

@@ -40,7 +40,7 @@ class Analysis(Stages):
         if vector is None:
             return work
         strided = (access for access in traffic_of(nest) if access.strides[vector] not in (0, 1))
-        idle_lanes_factor = max(1, self.lanes // max(1, nest.likely_size(self.vector)))
+        idle_lanes_factor = max(1, self.lanes // nest.likely_size(self.vector))
         return work * idle_lanes_factor + sum(nest.size(access.axes) for access in strided) * STRIDED_COST
 
     def steps(self, axis: int) -> int:

@@ -10,12 +10,13 @@ MIN_ROWS = 4  # fewer long rows than this leave threads idle
 MIN_ACCUMULATED_ROWS = 16  # fewer rows than this do not pay for setting up accumulators
 MAX_COLUMNS = 1 << 16  # of per-thread accumulators
 MAX_STRIDED_ROW = 2048  # a longer row that is walked with a stride has left the cache by its second stage
+NEAR_WEIGHT = 1 / 8  # such lanes cost an instruction each, but no more cache lines
 
 
 def choose_loops(nest: Nest) -> Loops | None:
     if not nest.sizes:
         return Loops(0, None, False)
-    vector = vector_axis(nest)
+    vector = vector_axis(nest, near_weight=NEAR_WEIGHT)
     # All lanes must share an index, so that they move together.
     if any(member.indices and member.indices.strides[vector] for member in nest.members):
         if len(nest.members) > 1 or (run := _run_of(nest.members[0])) is None:

@@ -1,8 +1,16 @@
-// Loads and stores of the first `n` lanes, `stride` elements apart. Memory for the other lanes is never touched.
+// Loads and stores of the first `n` lanes, `stride` elements apart. Nothing beyond the last one is touched,
+// and nothing between them is written.
 #pragma once
 
 // Put together in a register, since a processor stalls on a wide read of memory that narrow stores have just filled.
 #define FG_GATHERED(lane, p) (lane < FG_LANES && lane < n ? ((const i32 *)p)[lane * stride] : 0)
+
+// Every other element, from two loads that end with the last of them.
+#define FG_ALTERNATE(lane, unused) (2 * lane + (lane >= FG_LANES32 / 2))
+FG_INLINE vbits fg_load_alternate(const void *p) {
+    const vbits low = *(const vbits_unaligned *)p, high = *(const vbits_unaligned *)((const u32 *)p + FG_LANES32 - 1);
+    return FG_SHUFFLED(low, high, FG_ALTERNATE, 0);
+}
 
 // Elements of one size, packed in a register. The stride is nearly always a constant, which leaves one branch.
 #define FG_PACKED(bits, lanes) \
@@ -10,6 +18,7 @@
     FG_INLINE vbits fg_load_##bits(const u##bits *p, i64 stride, int n) { \
         if (stride == 0 || FG_KNOWN(n == 1)) return (vbits)((fg_packed_##bits){0} + *p); \
         if (stride == 1 && (FG_MOVES_PART(bits) || FG_LIKELY(n == lanes))) return fg_load_contiguous_##bits(p, n); \
+        if (bits == 32 && FG_PAIRED && FG_KNOWN(stride == 2) && FG_LIKELY(n == lanes)) return fg_load_alternate(p); \
         if (bits == 32) return (vbits){FG_FOR_LANES32(FG_GATHERED, p)}; \
         union { vbits packed; u##bits elements[FG_BYTES * 8 / bits]; } buffer = {{0}}; \
         for (int i = 0; i < n; i++) buffer.elements[i] = p[i * stride]; \
@@ -20,6 +29,8 @@
             *p = ((fg_packed_##bits)value)[0]; \
         } else if (stride == 1 && (FG_MOVES_PART(bits) || FG_LIKELY(n == lanes))) { \
             fg_store_contiguous_##bits(p, n, value); \
+        } else if (bits == 32 && __builtin_constant_p(n)) { \
+            FG_UNROLLED for (int i = 0; i < lanes; i++) if (i < n) p[i * stride] = value[i]; \
         } else { \
             union { vbits packed; u##bits elements[FG_BYTES * 8 / bits]; } buffer = {value}; \
             for (int i = 0; i < n; i++) p[i * stride] = buffer.elements[i]; \

@@ -2,11 +2,7 @@
 #pragma once
 
 #define FG_ZIP(lane, start) (start + lane / 2 + lane % 2 * FG_LANES32)
-#ifdef __clang__
-#define FG_ZIPPED(a, b, start) __builtin_shufflevector(a, b, FG_FOR_LANES32(FG_ZIP, start))
-#else
-#define FG_ZIPPED(a, b, start) __builtin_shuffle(a, b, (vi32){FG_FOR_LANES32(FG_ZIP, start)})
-#endif
+#define FG_ZIPPED(a, b, start) FG_SHUFFLED(a, b, FG_ZIP, start)
 
 FG_INLINE void transpose_vectors(vf32 *vectors) {
     FG_UNROLLED for (int round = 1; round < FG_LANES32; round *= 2) {

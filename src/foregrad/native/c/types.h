@@ -94,6 +94,13 @@ typedef struct { vi64r low; } vi64;
 #define FG_LANE_XOR(lane, k) ((lane) ^ (k))
 #define FG_LANE_NUMBERS32 FG_FOR_LANES32(FG_LANE_XOR, 0)
 
+// The lanes that F(lane, k) names, of a followed by b.
+#ifdef __clang__
+#define FG_SHUFFLED(a, b, F, k) __builtin_shufflevector(a, b, FG_FOR_LANES32(F, k))
+#else
+#define FG_SHUFFLED(a, b, F, k) __builtin_shuffle(a, b, (vi32){FG_FOR_LANES32(F, k)})
+#endif
+
 // The body of a function that computes `expression` for each lane `i` below `count`.
 #define FG_LANEWISE(Result, count, expression) \
     { \
