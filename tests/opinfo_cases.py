@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from foregrad.codegen.decompositions import RULES
+from foregrad.codegen.decompositions import RULES, RULES_IN_LAYOUT
 from foregrad.table.loader import builtin_table
 
 with torch.backends.__allow_nonbracketed_mutation():  # the import would lock torch.backends for every other test
@@ -22,9 +22,10 @@ OPERATORS = {op.full_name: op for op in database.op_db if torch.float32 in op.su
 
 # Table entries and decompositions that OpInfo reaches under another name than their own.
 _OTHER_NAMES = {"__rdiv__", "__rmod__", "__rpow__", "__rsub__", "cross_entropy", "select", "slice", "to", "true_divide"}
+_OTHER_NAMES |= {"conv1d", "linalg.vector_norm", "prelu", "upsample_nearest"}
 _FUSED_NAMES = _OTHER_NAMES | {
     spelling
-    for name in (overload.split(".")[1] for overload in (*builtin_table().operators, *RULES))
+    for name in (overload.split(".")[1] for overload in (*builtin_table().operators, *RULES, *RULES_IN_LAYOUT))
     for spelling in (name, name.removeprefix("_").removeprefix("native_").removesuffix("_forward"))
 }
 FUSED = {

@@ -101,3 +101,13 @@ def test_infinities_and_nan_go_where_they_do_in_eager(special, stride):
         output = own(x, weight)
         runs.append([output, *torch.autograd.grad(output, (x, weight), tangent)])
     torch.testing.assert_close(runs[1], runs[0], rtol=0, atol=1e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("taps", "stride", "padding"), [(31, 1, 15), (4, 1, 3), (5, 2, 0)])
+def test_in_one_dimension(taps, stride, padding, dynamic):
+    def function(x, weight, bias):
+        return F.conv1d(x.mT, weight, bias, stride, padding, 1, 24)
+
+    weight, bias = torch.nn.Parameter(torch.randn(24, 1, taps)), torch.nn.Parameter(torch.randn(24))
+    assert convolutions_in(kernels_of(function, leaf(3, 45, 24), weight, bias, dynamic=dynamic)) == ALL_OURS

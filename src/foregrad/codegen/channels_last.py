@@ -21,7 +21,10 @@ _CONVOLUTIONS = {"aten.convolution.default": 8, "aten.convolution_backward.defau
 # Their results follow the layout of their operands.
 _RESAMPLERS = frozenset(
     f"aten.{name}{suffix}.default"
-    for name in ("max_pool2d_with_indices", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d")
+    for name in (
+        *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"),
+        *("reflection_pad2d", "replication_pad2d", "constant_pad_nd", "pixel_shuffle", "pixel_unshuffle"),
+    )
     for suffix in ("", "_backward")
 )
 

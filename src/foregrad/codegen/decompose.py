@@ -4,7 +4,8 @@ from typing import Any
 
 from foregrad import torch_private
 from foregrad.codegen.bodies import evaluate_entry, fits
-from foregrad.codegen.decompositions import RULES, Call
+from foregrad.codegen.channels_last import prefer_channels_last
+from foregrad.codegen.decompositions import RULES, RULES_IN_LAYOUT, Call, Rules
 from foregrad.codegen.random import fused_draw
 from foregrad.codegen.targets import CUDA, has_kernels, is_on_one_device, target_of
 from foregrad.codegen.terms import Builder, Term
@@ -22,17 +23,28 @@ def decompose(graph: Graph, repeatable: bool = True) -> Graph:
     return checked(Graph(graph.inputs, tuple(live_nodes(nodes, graph.outputs)), graph.outputs))
 
 
-def _decompose(node: Node, repeatable: bool) -> list[Node] | None:
+def with_image_layouts(graph: Graph) -> Graph:
+    """Chooses them in a decomposed graph, and decomposes the operators that had to wait for that."""
+    graph = prefer_channels_last(graph)
+    if all(node.op not in RULES_IN_LAYOUT for node in graph.nodes):
+        return graph
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        nodes += (node.op in RULES_IN_LAYOUT and _decompose(node, True, RULES_IN_LAYOUT)) or [node]
+    return checked(Graph(graph.inputs, tuple(nodes), graph.outputs))
+
+
+def _decompose(node: Node, repeatable: bool, rules: Rules = RULES) -> list[Node] | None:
     """None leaves the operator to ATen, as when its rule would have to know a number that comes at run time."""
     try:
-        nodes = _primitives(node)
+        nodes = _primitives(node, rules)
     except Undecided:
         return None
     is_atomic = any(part.op == prims.SCATTER and target_of(part.output.type.device) == CUDA for part in nodes or ())
     return None if repeatable and is_atomic else nodes
 
 
-def _primitives(node: Node) -> list[Node] | None:
+def _primitives(node: Node, rules: Rules) -> list[Node] | None:
     if (
         node.origin.fuses_draws
         and all(has_kernels(value.type) for value in node.results)
@@ -42,7 +54,7 @@ def _primitives(node: Node) -> list[Node] | None:
     if node.op == "aten.bernoulli_.float":
         return _draw_as_bool(node)
     table = builtin_table()
-    entry, rule = table.operators.get(node.op), RULES.get(node.op)
+    entry, rule = table.operators.get(node.op), rules.get(node.op)
     if not (entry or rule) or not node.results:
         return None
     result = node.results[0].type

@@ -13,6 +13,7 @@ from foregrad.codegen.counters import store_counters_last
 from foregrad.codegen.cpu.chains import with_chains
 from foregrad.codegen.cpu.routines import with_routines
 from foregrad.codegen.fuse import Kernel, Schedule, fuse, unfused
+from foregrad.codegen.padded_sums import assemble_padded_sums
 from foregrad.codegen.repeat import repeat_cheap_work
 from foregrad.codegen.scatters import scatter_onto_addends
 from foregrad.codegen.simplify import simplify
@@ -51,8 +52,9 @@ def fused_step(
 
 def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:
     graph = scatter_onto_addends(simplify(graph, hidden))
-    if (joined := join_summed_products(graph)) is not graph:
-        graph = simplify(joined, hidden)
+    for rewrite in (assemble_padded_sums, join_summed_products):
+        if (rewritten := rewrite(graph)) is not graph:
+            graph = simplify(rewritten, hidden)
     return repeat_cheap_work(fuse(graph))
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.trace import Trace
-from foregrad.codegen.channels_last import prefer_channels_last
-from foregrad.codegen.decompose import decompose
+from foregrad.codegen.decompose import decompose, with_image_layouts
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Value, free_values
 from foregrad.ir.verify import checked
@@ -39,7 +38,7 @@ def join(
     needed = (*forward.outputs, *(v for v in free_values(nodes, gradients) if v not in arriving_later))
     sources = tuple(dict.fromkeys([*given, *free_values(forward.nodes, needed)]))
     forward = decompose(Graph(sources, forward.nodes, needed), repeatable)
-    forward = prefer_channels_last(forward)
+    forward = with_image_layouts(forward)
     if parent:
         forward = backward_graph(parent.partition, forward, given)
     forward = replace(forward, outputs=trace.forward.outputs)

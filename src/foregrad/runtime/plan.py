@@ -15,8 +15,7 @@ from foregrad.capture.symbols import compiling_alone
 from foregrad.capture.trace import Trace
 from foregrad.capture.variants import Variants, variants_of
 from foregrad.codegen.attention import FusedAttention
-from foregrad.codegen.channels_last import prefer_channels_last
-from foregrad.codegen.decompose import decompose
+from foregrad.codegen.decompose import decompose, with_image_layouts
 from foregrad.errors import Unsupported
 from foregrad.ir.graph import Graph, Source, Value
 from foregrad.ir.sizes import Formula, Values
@@ -207,7 +206,7 @@ class FusedPlan(Plan):
     @staticmethod
     def _with_replay(partition: Partition, lowered: Graph, seeds: Sequence[Value]) -> tuple[Graph, list[int]]:
         graph, saved = with_replay(partition, lowered, seeds)
-        return prefer_channels_last(graph), saved
+        return with_image_layouts(graph), saved
 
     def _private(self, graph: Graph) -> set[Value]:
         """The inputs of a backward that the forward made only to save them."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from foregrad.codegen.bodies import fits
 from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Number, Term
 from foregrad.ir import prims
@@ -115,10 +116,31 @@ def gather(call: Call, x: Term, dim: int, index: Term, sparse_grad: bool) -> Any
     return _gather(x.view(shape, x.type.strides), _without_repeats(index), dim, "bad_position")
 
 
+def _one_in_each_row(call: Call, x: Term, dim: int, index: Term, source: Term | Number) -> Term | None:
+    """Which elements are chosen, if the index has one for each row along `dim`, as in the gradient of a maximum."""
+    if call.node.writes or not _is_indexable(x.shape, dim, index):  # in place, it touches far less than all of x
+        return None
+    rows = tuple(1 if own in x.dims(dim) else size for own, size in enumerate(x.shape))
+    if index.shape != rows or (isinstance(source, Term) and (source.shape, source.dtype) != (rows, x.dtype)):
+        return None
+    positions = x.index(dim)
+    return positions == _checked(index, x.shape[dim], "bad_position").to(positions.dtype)
+
+
+@decomposes("scatter.src", "scatter.value")
+def scatter(call: Call, x: Term, dim: int, index: Term, source: Term | Number) -> Any:
+    is_chosen = _one_in_each_row(call, x, dim, index, source)
+    if is_chosen is None or not (isinstance(source, Term) or fits(source, x.dtype)):
+        return NotImplemented
+    return call.builder.where(is_chosen, source, x)
+
+
 @decomposes("scatter_add", "scatter_add_")
 def scatter_add(call: Call, x: Term, dim: int, index: Term, source: Term) -> Any:
     if not _is_indexable(x.shape, dim, index) or x.dtype == BOOL:
         return NotImplemented
+    if (is_chosen := _one_in_each_row(call, x, dim, index, source)) is not None:
+        return call.builder.where(is_chosen, x + source, x)
     dim %= len(x.shape)
     if not _lies_within(index, x, dim) or not _lies_within(index, source):
         return NotImplemented

@@ -70,6 +70,15 @@ def _within(x: Term, diagonal: int) -> int:
     return diagonal if abs(diagonal) < 2**31 else max(-x.shape[-2], min(diagonal, x.shape[-1]))
 
 
+@decomposes("repeat")
+def repeat(call: Call, x: Term, repeats: Sequence[int]) -> Term:
+    sizes = (*[1] * (len(repeats) - len(x.shape)), *x.shape)
+    pairs = [*zip(repeats, sizes, strict=True)]
+    return x.reshape([own for _, size in pairs for own in (1, size)]).expand(
+        tuple(own for pair in pairs for own in pair)
+    )
+
+
 @decomposes("cat")
 def cat(call: Call, tensors: Sequence[Term], dim: int) -> Term:
     return _join(call, tensors, dim % len(call.result.shape), call.result)
@@ -85,11 +94,25 @@ def stack(call: Call, tensors: Sequence[Term], dim: int) -> Term:
 def slice_backward(call: Call, grad: Term, sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
     dim %= len(sizes)
     length, before = grad.shape[dim], start if start >= 0 else max(start + sizes[dim], 0)
-    if step != 1 or grad.shape != (*sizes[:dim], length, *sizes[dim + 1 :]):
+    if grad.shape != (*sizes[:dim], length, *sizes[dim + 1 :]):
         return NotImplemented
-    if evaluate(length) != len(range(evaluate(sizes[dim]))[evaluate(start) : evaluate(end)]):  # ATen would broadcast
+    positions = range(evaluate(sizes[dim]))[slice(*evaluate((start, end, step)))]
+    if evaluate(length) != len(positions):  # ATen would broadcast
         return NotImplemented
+    if step != 1:
+        if not all(isinstance(own, int) for own in (before, length, step, sizes[dim])) or length * step > sizes[dim]:
+            return NotImplemented
+        first = min(before, sizes[dim] - length * step)
+        grad, before, length = _spaced(call, grad, dim, step, before - first), first, length * step
     return pad(call, grad, dim, before, sizes[dim] - before - length, 0)
+
+
+def _spaced(call: Call, x: Term, dim: int, step: int, phase: int) -> Term:
+    """With each element at that place among `step` zeros. As a choice along a new axis, it fuses with what reads it."""
+    leading, trailing = x.shape[: dim + 1], x.shape[dim + 1 :]
+    is_own = call.builder.iota(step, INT32).reshape((step, *[1] * len(trailing))) == phase
+    spread = call.builder.where(is_own, x.reshape((*leading, 1, *trailing)), 0).to(x.dtype)
+    return spread.reshape((*x.shape[:dim], x.shape[dim] * step, *trailing))
 
 
 @decomposes("select_backward")
@@ -103,6 +126,11 @@ def select_backward(call: Call, grad: Term, sizes: Sequence[int], dim: int, inde
 
 @decomposes("constant_pad_nd")
 def constant_pad(call: Call, x: Term, widths: Sequence[int], number: Number) -> Any:
+    if widths and all(isinstance(own, int) and own <= 0 for own in widths):
+        for position in range(0, len(widths), 2):  # as in the gradient of padding
+            dim = len(x.shape) - 1 - position // 2
+            x = x.narrow(dim, -widths[position], call.result.shape[dim])
+        return x
     padded = [position for position in range(0, len(widths), 2) if widths[position] or widths[position + 1]]
     if len(padded) != 1 or min(widths) < 0:
         return NotImplemented

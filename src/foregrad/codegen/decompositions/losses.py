@@ -1,12 +1,14 @@
-"""Negative log likelihood. It selects by comparing class numbers, so it joins the row kernel of its log-softmax."""
+"""Losses that check their operands. Negative log likelihood selects by comparing class numbers, so it joins the row
+kernel of its log-softmax."""
 
 from typing import Any
 
 from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Term
-from foregrad.ir.types import INT64, dense_strides
+from foregrad.ir.types import FLOAT32, FLOAT64, INT64, dense_strides
 
 NONE, MEAN, SUM = range(3)
+LOWEST_LOG = -100  # where ATen cuts off the logarithm of a probability
 
 
 def _targets(call: Call, x: Term, target: Term, ignore_index: int) -> tuple[Term, Term]:
@@ -56,3 +58,15 @@ def nll_loss_backward(
     if reduction == MEAN:
         slope /= total_weight
     return call.builder.where(chosen, slope if weight is None else slope * _per_class(weight, x), 0)
+
+
+@decomposes("binary_cross_entropy")
+def binary_cross_entropy(call: Call, x: Term, target: Term, weight: Term | None, reduction: int) -> Any:
+    is_alike = target.shape == x.shape and all(own.dtype == x.dtype for own in (target, weight) if own is not None)
+    if not is_alike or x.dtype not in (FLOAT32, FLOAT64):  # ATen rounds narrower ones at several steps
+        return NotImplemented
+    x = call.builder.check(x, (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1), "bad_probability")
+    hit, miss = (own.apply("maximum", LOWEST_LOG) for own in (x.apply("log"), (-x).apply("log1p")))
+    losses = (target - 1) * miss - target * hit
+    losses = losses if weight is None else losses * weight
+    return losses if reduction == NONE else losses.mean(None) if reduction == MEAN else losses.sum(None)

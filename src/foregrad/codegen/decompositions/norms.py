@@ -1,4 +1,7 @@
-"""Layer, RMS, group and batch normalization. They differ only in which dimensions they normalize over."""
+"""Layer, RMS, group and batch normalization. They differ only in which dimensions they normalize over.
+
+The Euclidean norm, which other normalizations are spelled with, is here too.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 import torch
 
 from foregrad.codegen.decompositions.registry import Call, decomposes
-from foregrad.codegen.terms import Term
+from foregrad.codegen.terms import Dims, Number, Term
 from foregrad.ir import prims
 from foregrad.ir.types import dense_strides
 from foregrad.tensor_types import to_torch_dtype
@@ -205,3 +208,12 @@ def batch_norm_backward(
     normal, scale = (x - mean) * rstd, _affine(rstd, weight, None)
     grad_x = _input_gradient(grad, normal, scale, dims) if training else grad * scale
     return grad_x, (grad * normal).sum(dims), grad.sum(dims)
+
+
+@decomposes("linalg_vector_norm")
+def euclidean_norm(call: Call, x: Term, order: Number, dims: Dims, keepdim: bool, dtype: Any) -> Any:
+    """Of one element ATen takes the absolute value, which cannot overflow."""
+    if order != 2 or not x.dtype.is_float or x.count(dims) == 1:
+        return NotImplemented
+    x = x.to(call.result.dtype)
+    return (x * x).sum(dims).apply("sqrt")

@@ -6,7 +6,9 @@ from foregrad.ir.graph import Node
 from foregrad.ir.types import TensorType
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
-RULES: dict[str, Callable[..., Any]] = {}
+Rules = dict[str, Callable[..., Any]]
+RULES: Rules = {}
+RULES_IN_LAYOUT: Rules = {}  # for after the layouts of images are chosen
 
 
 class Call(NamedTuple):
@@ -15,10 +17,14 @@ class Call(NamedTuple):
     node: Node
 
 
-def decomposes(*overloads: str) -> Callable[[Rule], Rule]:
+def decomposes(*overloads: str, among: Rules = RULES) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         for overload in overloads:
-            RULES[f"aten.{overload}" if "." in overload else f"aten.{overload}.default"] = rule
+            among[f"aten.{overload}" if "." in overload else f"aten.{overload}.default"] = rule
         return rule
 
     return register
+
+
+def decomposes_in_layout(*overloads: str) -> Callable[[Rule], Rule]:
+    return decomposes(*overloads, among=RULES_IN_LAYOUT)

@@ -1,0 +1,39 @@
+"""A depthwise 1-D convolution on the CPU is that of an image with one row, for which there is a routine."""
+
+from dataclasses import replace
+from typing import Any
+
+from foregrad.codegen.cpu.routines.depthwise import suits_depthwise
+from foregrad.codegen.decompositions.registry import Call, decomposes
+from foregrad.codegen.terms import Term
+from foregrad.ir import prims
+from foregrad.ir.graph import Value
+from foregrad.ir.types import CHANNELS_LAST, TensorType, dense_strides
+
+
+def _image_type(type: TensorType) -> TensorType:
+    if len(type.shape) != 3:  # a bias
+        return type
+    shape = (*type.shape[:2], 1, type.shape[2])
+    return type._replace(shape=shape, strides=dense_strides(shape, CHANNELS_LAST))
+
+
+def _as_image(x: Term) -> Value:
+    type = _image_type(x.type)
+    return x.builder.emit(prims.COPY, (x.reshape(type.shape).value,), type).value
+
+
+@decomposes("convolution", "convolution_backward")
+def depthwise_1d(call: Call, *args: Any) -> Any:
+    start = 4 if call.node.op == "aten.convolution_backward.default" else 3
+    if call.builder.is_cuda or len(args[0].shape) != 3:
+        return NotImplemented
+    (stride,), (padding,), (dilation,), transposed, (extra,) = args[start : start + 5]
+    operands = [_as_image(own) if isinstance(own, Term) else own for own in args[:start]]
+    options = (1, stride), (0, padding), (1, dilation), transposed, (0, extra), *args[start + 5 :]
+    outputs = tuple(own and Value(_image_type(own.type)) for own in call.node.outputs)
+    node = replace(call.node, args=(*operands, *options), kwargs={}, outputs=outputs)
+    if not suits_depthwise(node):
+        return NotImplemented
+    call.builder.nodes.append(node)
+    return tuple(own and Term(call.builder, own) for own in outputs)
