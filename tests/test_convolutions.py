@@ -13,7 +13,7 @@ from test_products import kernels_of, threads
 import foregrad
 from foregrad import torch_private
 
-CHANNELS = [16, 17, 40, 64, 70, 133]
+CHANNELS = [12, 17, 40, 64, 70, 133]
 SIDES = [6, 7, 10, 13]
 
 
@@ -81,6 +81,12 @@ def test_the_filter_gradient_with_a_stride(seed):
 def test_one_by_one_filters_are_products(bias):
     operands = [leaf(3, 40, 9, 11), leaf(70, 40, 1, 1), leaf(70)][: 2 + bias]
     assert convolutions_in(kernels_of(padded(0), *operands)).count("foregrad_product") == 2
+
+
+@pytest.mark.parametrize(("image", "outputs"), [((9, 70, 1, 1), 20), ((3, 260, 9, 11), 257)])
+def test_the_gradient_of_one_by_one_filters(image, outputs):
+    operands = leaf(*image), leaf(outputs, image[1], 1, 1), leaf(outputs)
+    assert all("foregrad" in name for name in convolutions_in(kernels_of(padded(0), *operands)))
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 1)])

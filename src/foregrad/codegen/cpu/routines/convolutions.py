@@ -17,9 +17,10 @@ from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import CHANNELS_LAST, FLOAT32, TensorType, dense_strides
 
-MIN_CHANNELS = 16
+MIN_CHANNELS, MIN_WINOGRAD_CHANNELS = 16, 12
 MIN_PIXELS = 64  # of the output, in the whole batch
 MIN_TERMS = 64  # of one filter, for a strided gradient
+MANY_CHANNELS, FEW_PIXELS = 256, 256  # with either, the gradient of 1x1 filters is ours
 MAX_PARTS = 64
 LINE_FLOATS = 16
 
@@ -34,7 +35,7 @@ def suits_winograd(node: Node) -> bool:
         return False
     batch, channels, height, width = evaluate(image.type.shape)
     rows, columns = height + 2 * padding[0] - 2, width + 2 * padding[-1] - 2
-    is_wide = min(channels, evaluate(weight.type.shape[0])) >= MIN_CHANNELS
+    is_wide = min(channels, evaluate(weight.type.shape[0])) >= MIN_WINOGRAD_CHANNELS
     return bool(is_wide and min(height, width, rows, columns) > 1 and batch * rows * columns >= MIN_PIXELS)
 
 
@@ -117,16 +118,19 @@ def _weight_gradient(
     dilation: Any,
 ) -> Node | None:
     outputs, inputs, *size = result.type.shape
-    terms = inputs * math.prod(size)
+    terms, pixels = inputs * math.prod(size), evaluate(gradient.type.numel) // evaluate(outputs)
+    if {*stride} != {1}:
+        is_faster = evaluate(terms) >= MIN_TERMS
+    else:
+        is_faster = size == [1, 1] and (pixels <= FEW_PIXELS or min(evaluate((outputs, inputs))) >= MANY_CHANNELS)
     if suits_winograd(node) and _lie_well(image, gradient, result):
         header, numbers = "filter_gradient", _winograd_numbers(image, gradient, _filter_strides(result), padding)
-    elif {*stride} != {1} and evaluate(terms) >= MIN_TERMS and all(map(_is_channels_last, (image, gradient, result))):
+    elif is_faster and all(map(_is_channels_last, (image, gradient, result))):
         axes = [own[axis] for axis in (0, -1) for own in (size, stride, padding, dilation)]
         header, numbers = "strided_filter_gradient", [*_image(image), *_image(gradient), image.type.shape[0], *axes]
     else:
         return None
     # Threads sum parts of the batch, few enough that their sums take much less memory than the images.
-    pixels = evaluate(gradient.type.numel) // evaluate(outputs)
     parts = min(max(pixels // (16 * max(evaluate((outputs, inputs)))), 1), MAX_PARTS)
     partial = Value(TensorType((parts * outputs * (terms + LINE_FLOATS),), (1,), FLOAT32))
     return routine(header, node, (image, gradient), (*numbers, parts), (result, bias, partial))
