@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import channels_last, check_against_eager
-from oracle import compiled_graphs, leaf, steps, strict
+from oracle import check_scenario, compiled_graphs, leaf, steps, strict
 
 from foregrad.codegen.fuse import Kernel
 
@@ -140,3 +140,26 @@ def test_slices_of_a_batch_whose_size_varies():
     compiled = strict(function, dynamic=True)
     for shape in (5, 3, 20), (7, 4, 9):
         check_against_eager(function, [leaf(*shape)], compiled)
+
+
+@pytest.mark.parametrize(("entry", "dynamic", "bias"), [("direct", True, False), ("dynamo", False, True)])
+@pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])
+def test_a_recurrent_cell_fuses_around_its_products(kind, entry, dynamic, bias):
+    def scenario(wrap):
+        cell, xs = kind(7, 20, bias), [leaf(5, 7), leaf(5, 7)]
+        state = wrap(lambda first, second: cell(second, cell(first)))(*xs)
+        return state, torch.autograd.grad(sum(own.sin().sum() for own in state), [*xs, *cell.parameters()])
+
+    forward = steps(check_scenario(scenario, entry, dynamic=dynamic)[0])
+    assert [step for step in forward if step != "kernel"] == ["aten.addmm.default" if bias else "aten.mm.default"] * 4
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])
+def test_a_recurrent_cell_under_autocast_and_with_a_state_that_does_not_fit(kind):
+    cell, x = kind(7, 20), torch.randn(5, 7)
+    compiled = strict(lambda x, state: cell(x, state))
+    state = cell(x)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(compiled(x, state), cell(x, state), rtol=1.6e-2, atol=1e-2)
+    with pytest.raises(RuntimeError, match="batch size"):
+        compiled(x, cell(x[:1]))

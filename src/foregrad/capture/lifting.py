@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_private
+from foregrad.capture.cells import CELLS
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
 from foregrad.capture.inputs import edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
@@ -67,6 +68,8 @@ class Lifting(TorchFunctionMode):
             args = args[0], lift(_listed(args[1])), *args[2:]  # ATen would read its memory directly
         if function is torch.lstm and tracer.for_fx and torch.is_grad_enabled():
             return _without_onednn(function, args, kwargs)
+        if function in CELLS and not kwargs:
+            return CELLS[function](*args)
         if function is Tensor.item:
             return disguised(args[0].item())
         if function is Tensor.__bool__:
