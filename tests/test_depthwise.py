@@ -111,3 +111,14 @@ def test_in_one_dimension(taps, stride, padding, dynamic):
 
     weight, bias = torch.nn.Parameter(torch.randn(24, 1, taps)), torch.nn.Parameter(torch.randn(24))
     assert convolutions_in(kernels_of(function, leaf(3, 45, 24), weight, bias, dynamic=dynamic)) == ALL_OURS
+
+
+@pytest.mark.parametrize("wanted", range(3))
+def test_only_one_gradient_in_one_dimension(wanted):
+    def function(*operands):
+        return F.conv1d(*operands, padding=1, groups=16)
+
+    operands = [
+        torch.randn(shape, requires_grad=i == wanted) for i, shape in enumerate([(2, 16, 9), (16, 1, 3), (16,)])
+    ]
+    check_against_eager(function, operands, strict(function))

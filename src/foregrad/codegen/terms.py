@@ -175,7 +175,7 @@ class Builder:
             result = result.reshape(value.type.shape)
         if not broadcasts_to(result.shape, value.type.shape):
             raise Undecided(f"whether {result.shape} is {value.type.shape}")
-        last = self.nodes[-1] if self.nodes and self.nodes[-1].output is result.value else None
+        last = self.nodes[-1] if self.nodes and self.nodes[-1].outputs == (result.value,) else None
         fits = (result.shape, result.dtype) == (value.type.shape, value.type.dtype)
         if self.is_cuda and last and last.op == prims.COPY:  # a rule may have asked for its layout
             fits = fits and result.type.same_layout(value.type)

@@ -12,7 +12,7 @@ from foregrad.codegen.nest import Access
 
 ROWS = 16  # in a block: a cache line of each column
 MIN_SIZE, MIN_ELEMENTS = 16, 1 << 14  # of either axis, and of the tensor. Less does not repay the longer build
-MAX_FLOATS = 1 << 17  # in all of a kernel's blocks
+MAX_FLOATS = 17 << 12  # in all of a kernel's blocks: one for rows of 4096. Some threads have 512 KiB of stack
 TILE = 256  # elements of a row, where it may be cut
 
 
@@ -20,12 +20,7 @@ class Blocks(NamedTuple):
     axis: int  # along which the tensors are contiguous
     loaded: tuple[Access, ...]
     stored: tuple[Access, ...]
-    length: int  # of a row, at most
-
-    @property
-    def pitch(self) -> int:
-        """Whole lines, and an odd number of them, so that the rows spread over the cache."""
-        return (-(-self.length // ROWS) | 1) * ROWS
+    pitch: int  # from one row to the next
 
 
 def find_blocks(kernel: Kernel, may_cut_rows: bool) -> Blocks | None:
@@ -48,8 +43,7 @@ def find_blocks(kernel: Kernel, may_cut_rows: bool) -> Blocks | None:
     length = TILE if may_cut_rows else nest.sizes[row]
     if not isinstance(length, int) or min(nest.likely_size(1 << axis), nest.likely_size(1 << vector)) < MIN_SIZE:
         return None
-    chosen = [access for access in axes if axes[access] == axis][: MAX_FLOATS // (ROWS * length)]
-    blocks = Blocks(
-        axis, tuple(own for own in chosen if own in loaded), tuple(own for own in chosen if own in stored), length
-    )
-    return blocks if chosen else None
+    pitch = (-(-length // ROWS) | 1) * ROWS  # an odd number of lines, so that the rows spread over the cache
+    chosen = [access for access in axes if axes[access] == axis][: MAX_FLOATS // (ROWS * pitch)]
+    loads, stores = (tuple(own for own in chosen if own in side) for side in (loaded, stored))
+    return Blocks(axis, loads, stores, pitch) if chosen else None

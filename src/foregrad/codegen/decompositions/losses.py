@@ -5,7 +5,7 @@ from typing import Any
 
 from foregrad.codegen.decompositions.registry import Call, decomposes
 from foregrad.codegen.terms import Term
-from foregrad.ir.types import FLOAT32, FLOAT64, INT64, dense_strides
+from foregrad.ir.types import FLOAT32, FLOAT64, INT64, broadcasts_to, dense_strides
 
 NONE, MEAN, SUM = range(3)
 LOWEST_LOG = -100  # where ATen cuts off the logarithm of a probability
@@ -63,7 +63,8 @@ def nll_loss_backward(
 @decomposes("binary_cross_entropy")
 def binary_cross_entropy(call: Call, x: Term, target: Term, weight: Term | None, reduction: int) -> Any:
     is_alike = target.shape == x.shape and all(own.dtype == x.dtype for own in (target, weight) if own is not None)
-    if not is_alike or x.dtype not in (FLOAT32, FLOAT64):  # ATen rounds narrower ones at several steps
+    fits = weight is None or broadcasts_to(weight.shape, x.shape)
+    if not (is_alike and fits) or x.dtype not in (FLOAT32, FLOAT64):  # ATen rounds narrower ones at several steps
         return NotImplemented
     x = call.builder.check(x, (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1), "bad_probability")
     hit, miss = (own.apply("maximum", LOWEST_LOG) for own in (x.apply("log"), (-x).apply("log1p")))
