@@ -1,12 +1,13 @@
 """One compilation serves many sizes, and whatever it assumed of them is checked."""
 
 import copy
+import math
 
 import pytest
 import test_models
 import torch
 import torch.nn.functional as F
-from oracle import ENTRIES, check_scenario, compiled_graphs, compiled_variants, leaf, steps, strict
+from oracle import ENTRIES, check_scenario, compare, compiled_graphs, compiled_variants, leaf, steps, strict
 
 SHAPES = [(5, 6), (7, 18), (33, 4), (12, 40)]
 
@@ -184,3 +185,16 @@ def test_llama_over_twenty_lengths(entry, dynamic, compilations):
 def test_convolutions_and_batch_norm_over_batch_sizes_and_resolutions():
     batches = [(torch.randn(size, 3, side, side), torch.randint(2, (size,))) for size, side in [(4, 32), (5, 48)]]
     assert check_lengths(test_models.resnet18(False)[0], batches, "direct", True) == 1
+
+
+@pytest.mark.parametrize("entry", ["direct", "fx"])
+@pytest.mark.parametrize("rounded", [torch.sym_int, math.floor, math.ceil, round])
+def test_a_size_that_is_rounded(rounded, entry):
+    def function(x):
+        return x.new_ones(rounded(x.shape[0] * 1.3)) * x.sum()
+
+    compiled = strict(function, entry, dynamic=True)
+    with compiled_variants() as variants:
+        for size in (5, 6, 12):
+            compare(function(x := leaf(size)), compiled(x))
+    assert len(variants) == 1

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import channels_last, check_against_eager
-from oracle import check_scenario, compiled_graphs, leaf, steps, strict
+from oracle import check_scenario, compiled_graphs, compiled_variants, leaf, steps, strict
 
 from foregrad.codegen.fuse import Kernel
 
@@ -63,6 +63,23 @@ def test_sizes_that_vary(name):
         check_against_eager(function, [leaf(*shape)], compiled)
 
 
+@pytest.mark.parametrize("entry", ["direct", "dynamo", "fx"])
+@pytest.mark.parametrize(
+    ("mode", "rank"),
+    [("nearest", 1), ("nearest", 2), ("nearest-exact", 3), ("linear", 1), ("bilinear", 2), ("bicubic", 2)],
+)
+def test_a_scale_that_is_not_whole_at_sizes_that_vary(mode, rank, entry):
+    def function(x):
+        return F.interpolate(x, scale_factor=2.1, mode=mode), F.interpolate(x, scale_factor=1.1, mode=mode)
+
+    torch.compiler.reset()
+    compiled = strict(function, entry, dynamic=True)
+    with compiled_variants() as variants:
+        for side in (5, 7, 12):
+            check_against_eager(function, [leaf(2, 3, *[side] * rank)], compiled)
+    assert len(variants) == (3 if entry == "fx" else 1)
+
+
 @pytest.mark.parametrize("name", LEFT_TO_ATEN)
 def test_other_resampling_stays_exact(name):
     assert len(left_to_aten(LEFT_TO_ATEN[name], image())) == 2
@@ -93,6 +110,8 @@ def test_binary_cross_entropy(reduction):
     for operands in (x + 0.5, target), (x, -target), (x * torch.nan, target):
         with pytest.raises(RuntimeError, match="between 0 and 1"):
             compiled(*operands, weight)
+    with pytest.raises(RuntimeError, match="broadcast"):
+        compiled(x[:, :1], target[:, :1], weight)
 
 
 @pytest.mark.parametrize("operator", [torch.scatter, torch.scatter_add])

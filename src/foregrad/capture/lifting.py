@@ -16,6 +16,7 @@ from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_highe
 from foregrad.capture.inputs import edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
 from foregrad.capture.regions import walk
+from foregrad.capture.resizing import interpolate
 from foregrad.capture.subclasses import is_wrapper, parts_of
 from foregrad.capture.tracer import Tracer
 from foregrad.capture.views import check_history
@@ -70,6 +71,9 @@ class Lifting(TorchFunctionMode):
             return _without_onednn(function, args, kwargs)
         if function in CELLS and not kwargs:
             return CELLS[function](*args)
+        is_resized = function is torch.nn.functional.interpolate and tracer.symbols.has_integers
+        if is_resized and (resized := interpolate(tracer, *args, **kwargs)) is not NotImplemented:
+            return resized
         if function is Tensor.item:
             return disguised(args[0].item())
         if function is Tensor.__bool__:

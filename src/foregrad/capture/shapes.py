@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from foregrad.capture.operators import facts_of
 from foregrad.capture.symbols import SMALLEST, Symbols
 from foregrad.codegen.targets import target_of
 from foregrad.ir import sizes
-from foregrad.ir.graph import Value, values_in
+from foregrad.ir.graph import Value, map_values, values_in
 from foregrad.ir.sizes import Formula, Size
 from foregrad.ir.types import Shape, TensorType, dense_strides
 from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
@@ -23,6 +23,7 @@ from foregrad.tensor_types import allocate, from_torch_dtype, to_torch_dtype, ty
 
 MAX_MINIATURE_RANK = 12
 _SIZED_BY_SCALARS = frozenset({"aten.arange", "aten.range"})
+_RESIZERS = ("aten.upsample_", "aten._upsample_")
 _NORMS = ("aten.native_layer_norm", "aten.native_group_norm", "aten.native_batch_norm", "aten._native_batch_norm")
 
 
@@ -119,6 +120,8 @@ def _predict(call: _Call, symbols: Symbols | None) -> Any:
         if ordinary and len(devices) == 1 and target_of(device := devices.pop()):
             with contextlib.suppress(RuntimeError):
                 return _from_miniature(call, types)._replace(device=device)
+    if symbols and facts.packet.startswith(_RESIZERS) and facts.name.endswith(".default"):
+        return _resized(call, symbols)
     fakes = _SymbolicFakes(symbols) if symbols else _Fakes()
     results, operands = fakes.run(call)
     if facts.written and [fakes.type_of(operand).shape for operand in operands] != [type.shape for type in types]:
@@ -133,6 +136,16 @@ def _predict(call: _Call, symbols: Symbols | None) -> Any:
         return Placed(type, fakes.meaning_of(result.storage_offset())) if facts.is_view else type
 
     return map_results(describe, results)
+
+
+def _resized(call: _Call, symbols: Symbols) -> TensorType:
+    """Few of these have a rule that takes symbols, but each is told the size of its result."""
+    today = map_values(lambda value: Value(sizes.evaluate(value.type)), call.args)
+    type = type_of(_Fakes().run(replace(call, args=today))[0])
+    shape = (
+        call.args[2] if facts_of(call.op).packet.endswith("backward") else (*call.args[0].type.shape[:2], *call.args[1])
+    )
+    return symbols.settled(type._replace(shape=shape, strides=dense_strides(shape, type.dim_order)))
 
 
 def map_results(change: Callable[[Any], Any], results: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -80,8 +81,16 @@ def _interpret(expression: Any, operands: Any) -> Any:
 def _python_arithmetic() -> Any:
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-    # The inherited division takes only sympy's numbers.
-    return type("Arithmetic", (PythonReferenceAnalysis,), {"int_truediv": staticmethod(operator.truediv)})
+    # The inherited ones do not take every stand-in for a number.
+    rounding = {"trunc": torch.sym_int, "floor": math.floor, "ceil": math.ceil, "round": round}
+    methods = {f"{name}_to_int": staticmethod(functools.partial(_rounded, own)) for name, own in rounding.items()}
+    return type("Arithmetic", (PythonReferenceAnalysis,), {"int_truediv": staticmethod(operator.truediv), **methods})
+
+
+def _rounded(function: Any, number: Any, dtype: torch.dtype) -> Any:
+    if isinstance(number, torch.fx.Proxy):
+        return number.tracer.create_proxy("call_function", function, (number,), {})
+    return function(number)
 
 
 def symbol_of(number: Any) -> Any:
