@@ -80,6 +80,16 @@ def test_a_scale_that_is_not_whole_at_sizes_that_vary(mode, rank, entry):
     assert len(variants) == (3 if entry == "fx" else 1)
 
 
+def test_a_scale_that_changes():
+    def function(x, scale):
+        return F.interpolate(x, scale_factor=scale)
+
+    torch.compiler.reset()
+    compiled, x = strict(function, "dynamo", dynamic=True), torch.randn(2, 3, 5, 7)
+    for scale in (1.5, 2.1, 1.1):
+        assert torch.equal(compiled(x, scale), function(x, scale))
+
+
 @pytest.mark.parametrize("name", LEFT_TO_ATEN)
 def test_other_resampling_stays_exact(name):
     assert len(left_to_aten(LEFT_TO_ATEN[name], image())) == 2

@@ -21,13 +21,13 @@ def interpolate(
     rank = x.dim() - 2
     if mode in _NEAREST and align_corners is None and 1 <= rank <= 3:
         name, options = _NEAREST[mode], []
-    elif (mode, rank) in _SMOOTH:
+    elif (mode, rank) in _SMOOTH and (x.is_cpu or not torch.are_deterministic_algorithms_enabled()):  # as in eager
         name, options = f"upsample_{mode}", [bool(align_corners)]
     else:
         return NotImplemented
     given = size if scale_factor is None else scale_factor
     given = given if isinstance(given, Sequence) else [given] * rank
-    kinds = (int, torch.SymInt) if scale_factor is None else (int, float)
+    kinds = (int, torch.SymInt) if scale_factor is None else (int, float, torch.SymFloat)
     is_clear = (size is None) != (scale_factor is None) and len(given) == rank and not any(others.values())
     if not is_clear or not all(isinstance(own, kinds) for own in given):
         return NotImplemented
