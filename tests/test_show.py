@@ -48,6 +48,7 @@ def test_every_native_entry_is_cut_out_whole():
     ("name", "answer"),
     [
         ("native_layer_norm.default", r"yes, by the rule .*norms\.py:\d+"),
+        ("avg_pool2d.default", r"it depends on the sizes. See the rule .*resampling\.py:\d+"),
         ("transpose.int", "yes. It is a view"),
         ("add_.Tensor", "yes, as the in-place form of aten::add.Tensor"),
         ("add.out", "yes, as the out= form of aten::add.Tensor"),

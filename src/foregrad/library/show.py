@@ -14,7 +14,7 @@ from foregrad import torch_private
 from foregrad.capture import special
 from foregrad.capture.operators import facts_of
 from foregrad.codegen import random
-from foregrad.codegen.decompositions import RULES
+from foregrad.codegen.decompositions import RULES, RULES_IN_LAYOUT
 from foregrad.library import tables
 from foregrad.library.lookup import overloads_of
 from foregrad.table.loader import Entry, builtin_table
@@ -96,6 +96,8 @@ def _fusion(op: Operator) -> str:
         return "yes, from the body of its table entry"
     if str(op) in RULES:
         return f"yes, by the rule {_source(RULES[str(op)])}"
+    if str(op) in RULES_IN_LAYOUT:
+        return f"it depends on the sizes. See the rule {_source(RULES_IN_LAYOUT[str(op)])}"
     if handler := special.handler_for(facts.packet):
         return f"it depends on the call. The tracer rewrites it in {_source(handler)}"
     if op.namespace != "aten":
