@@ -1,5 +1,6 @@
 """Rewrites the ATen operators that we fuse into primitives. Every value keeps its identity and its type."""
 
+from collections.abc import Callable
 from typing import Any
 
 from foregrad import torch_private
@@ -19,8 +20,7 @@ from foregrad.table.loader import builtin_table
 
 def decompose(graph: Graph, repeatable: bool = True) -> Graph:
     """With `repeatable`, no sum is taken in an order that can change from run to run."""
-    nodes = [part for node in graph.nodes for part in _decompose(node, repeatable) or [node]]
-    return checked(Graph(graph.inputs, tuple(live_nodes(nodes, graph.outputs)), graph.outputs))
+    return _rewritten(graph, lambda node: _decompose(node, repeatable))
 
 
 def with_image_layouts(graph: Graph) -> Graph:
@@ -28,10 +28,14 @@ def with_image_layouts(graph: Graph) -> Graph:
     graph = prefer_channels_last(graph)
     if all(node.op not in RULES_IN_LAYOUT for node in graph.nodes):
         return graph
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        nodes += (node.op in RULES_IN_LAYOUT and _decompose(node, True, RULES_IN_LAYOUT)) or [node]
-    return checked(Graph(graph.inputs, tuple(nodes), graph.outputs))
+    return _rewritten(
+        graph, lambda node: _decompose(node, True, RULES_IN_LAYOUT) if node.op in RULES_IN_LAYOUT else None
+    )
+
+
+def _rewritten(graph: Graph, parts_of: Callable[[Node], list[Node] | None]) -> Graph:
+    nodes = [part for node in graph.nodes for part in parts_of(node) or [node]]
+    return checked(Graph(graph.inputs, tuple(live_nodes(nodes, graph.outputs)), graph.outputs))
 
 
 def _decompose(node: Node, repeatable: bool, rules: Rules = RULES) -> list[Node] | None:

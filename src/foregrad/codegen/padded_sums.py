@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from foregrad.codegen.terms import Builder, Term
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes
+from foregrad.ir.graph import Graph, Node, Value, live_nodes
 
 
 class _Piece(NamedTuple):
@@ -27,7 +27,7 @@ def assemble_padded_sums(graph: Graph) -> Graph:
     """`graph` must be simplified. Gives it back if nothing changes."""
     zeros, padded, sums = set[Value](), dict[Value, _Padded](), dict[Node, Node]()
     for node in graph.nodes:
-        if node.op == prims.COPY and isinstance(fill := node.args[0], Scalar) and repr(fill.value) in ("0", "0.0"):
+        if prims.fills_with_zero(node):
             zeros.add(node.output)
         elif node.op == prims.ASSEMBLE and (found := _only_piece(node, zeros)):
             padded[node.output] = found

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Phase, Scalar, Value, live_nodes, producers
+from foregrad.ir.graph import Graph, Node, Phase, Value, live_nodes, producers
 
 
 def scatter_onto_addends(graph: Graph) -> Graph:
@@ -22,8 +22,7 @@ def scatter_onto_addends(graph: Graph) -> Graph:
         start = made_by.get(node.args[0]) if node.op == prims.SCATTER else None
         while start and start.op == prims.VIEW and start.args[0].type.dtype == value.type.dtype:
             start = made_by.get(start.args[0])
-        fill = start.args[0] if start and start.op == prims.COPY else None
-        return node if isinstance(fill, Scalar) and repr(fill.value) in ("0", "0.0") else None
+        return node if start and prims.fills_with_zero(start) else None
 
     def rewritten(node: Node) -> Node:
         # Only among gradients, which autograd adds up in no promised order.

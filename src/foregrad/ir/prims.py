@@ -5,7 +5,7 @@ Operands of a pointwise primitive are values or `Scalar`s of one computing type,
 
 import math
 
-from foregrad.ir.graph import Node, Value
+from foregrad.ir.graph import Node, Scalar, Value
 from foregrad.ir.types import BOOL, DType
 
 VIEW = "prim.view"  # (root, offset): the memory of root, from its first element plus offset, as the output's type
@@ -69,6 +69,11 @@ def identity(function: str, dtype: DType) -> float:
     lowest: float = -math.inf if dtype.is_float else -(2 ** (8 * dtype.itemsize - 1))
     lowest, highest = (0, 1) if dtype == BOOL else (lowest, -lowest - 1)
     return {"add": 0, "mul": 1, "maximum": lowest, "minimum": highest}[function]
+
+
+def fills_with_zero(node: Node) -> bool:
+    """Not with -0.0."""
+    return node.op == COPY and isinstance(fill := node.args[0], Scalar) and repr(fill.value) in ("0", "0.0")
 
 
 def view_roots(nodes: tuple[Node, ...] | list[Node]) -> dict[Value, Value]:

@@ -36,7 +36,7 @@ class Walk:
 
     def _count_lanes(self, axis: int) -> list[str]:
         left = f"{self.number(self.facts.nest.sizes[axis])} - i{axis}"
-        return [f"int n = {left} < FG_LANES ? {left} : FG_LANES;"] * self.facts.has_tail
+        return [f"int n = FG_MIN({left}, FG_LANES);"] * self.facts.has_tail
 
     def _vector_loops(self, axis: int, begin: str, end: str, body: list[str], may_interleave: bool) -> list[str]:
         facts, nest, index, count = self.facts, self.facts.nest, f"i{axis}", 1

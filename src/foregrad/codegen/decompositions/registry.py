@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from foregrad.codegen.terms import Builder
@@ -17,14 +18,14 @@ class Call(NamedTuple):
     node: Node
 
 
-def decomposes(*overloads: str, among: Rules = RULES) -> Callable[[Rule], Rule]:
+def _registers(rules: Rules, *overloads: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         for overload in overloads:
-            among[f"aten.{overload}" if "." in overload else f"aten.{overload}.default"] = rule
+            rules[f"aten.{overload}" if "." in overload else f"aten.{overload}.default"] = rule
         return rule
 
     return register
 
 
-def decomposes_in_layout(*overloads: str) -> Callable[[Rule], Rule]:
-    return decomposes(*overloads, among=RULES_IN_LAYOUT)
+decomposes = partial(_registers, RULES)
+decomposes_in_layout = partial(_registers, RULES_IN_LAYOUT)

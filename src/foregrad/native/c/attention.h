@@ -89,7 +89,7 @@ FG_INLINE int useful_threads(const job *j, int threads) {
 FG_INLINE void choose_parts(job *j, int threads, i64 blocks, f64 repeated) {
     const i64 heads = j->p->batch * j->p->key_heads;
     f64 soonest = __builtin_inf();
-    for (i64 parts = 1; parts <= least(blocks, threads); parts++) {
+    for (i64 parts = 1; parts <= FG_MIN(blocks, threads); parts++) {
         const f64 each = round_up(blocks, parts) / parts * (1 + repeated * (parts - 1) / parts) + 0.5;
         const f64 time = round_up(heads * parts, threads) * each;
         if (time < soonest) soonest = time, j->parts = parts;
@@ -108,7 +108,7 @@ static void take_tasks(void *data, int thread, int threads) {
 
 FG_INLINE int run_job(job *j, const fg_runtime *runtime, int threads) {
     const problem *p = j->p;
-    threads = least(threads, p->batch * p->key_heads * j->parts);
+    threads = FG_MIN(threads, p->batch * p->key_heads * j->parts);
     const i64 sizes[] = {p->batch, p->key_heads * p->group, p->queries, p->keys};
     const i64 surveyed = plan_survey(&j->survey, head_of(j, MASK, 0, 0), p->fill, p->layouts[MASK].strides, sizes);
     void *memory = malloc(threads * j->scratch_length * sizeof(f32) + surveyed * sizeof(square) + 64);
@@ -144,7 +144,7 @@ typedef struct {
 } query_block;
 
 FG_INLINE query_block block_at(const job *j, i64 batch, i64 head, i64 start, kept_tile *kept) {
-    query_block block = {start, least(j->p->queries - start, BLOCK), .kept = kept};
+    query_block block = {start, FG_MIN(j->p->queries - start, BLOCK), .kept = kept};
     if (j->pointers[MASK].pointer) block.mask = part_of(head_of(j, MASK, batch, head), start, 0);
     if (j->pointers[KEEP].pointer) block.keep = part_of(head_of(j, KEEP, batch, head), start, 0);
     block.squares = squares_from(&j->survey, batch, head, start), kept->key = -1;
@@ -156,7 +156,7 @@ typedef struct { i64 key, count, first; } tile;
 
 // Whether the mask seems to hide the last of the BLOCK keys around `key` from the first queries, but not from the last.
 FG_INLINE int is_staircase(const job *j, const query_block *block, i64 key) {
-    const i64 last = least(key | (BLOCK - 1), j->p->keys - 1);
+    const i64 last = FG_MIN(key | (BLOCK - 1), j->p->keys - 1);
     const square first_queries = square_at(block->squares, 0, last);
     return first_queries.largest + VANISHING < square_at(block->squares, block->count - 1, last).largest;
 }
@@ -167,10 +167,10 @@ FG_INLINE int next_tile(const job *j, const query_block *block, tile *t) {
     i64 end = j->p->keys, height = block->mask.data && is_staircase(j, block, t->key) ? SQUARE : BLOCK;
     if (j->p->is_causal && t->key >= block->start) {
         const int may_skip = !__builtin_isnan(block->score_bound);
-        end = least(end, round_up(block->start + block->count, may_skip ? SQUARE : KEYS_IN_ATEN));
+        end = FG_MIN(end, round_up(block->start + block->count, may_skip ? SQUARE : KEYS_IN_ATEN));
         if (may_skip) height = SQUARE, t->first = t->key - block->start;
     }
-    t->count = least(height, end - t->key);
+    t->count = FG_MIN(height, end - t->key);
     return t->count > 0;
 }
 
@@ -182,7 +182,7 @@ FG_INLINE i64 first_unhidden(const query_block *block, tile t, const f32 *levels
         vbool shows = splat_bool(0);
         for (i64 key = t.key; key < t.key + t.count; key += SQUARE)
             shows |= ~le_f32(splat_f32(square_at(block->squares, q, key).largest), hidden);
-        if (any_lane(shows & first_lanes(least(block->count - q, FG_LANES)))) return q / SQUARE * SQUARE;
+        if (any_lane(shows & first_lanes(FG_MIN(block->count - q, FG_LANES)))) return q / SQUARE * SQUARE;
     }
     return block->count;
 }
@@ -191,7 +191,7 @@ FG_INLINE void apply_mask(const query_block *block, tile t, matrix scores, f32 f
     for (i64 row = 0; row < t.count; row += SQUARE) {
         for (i64 q = t.first; q < block->count; q += SQUARE) {
             if (square_at(block->squares, q, t.key + row).is_zero) continue;
-            const i64 queries = least(block->count - q, SQUARE), keys = least(t.count - row, SQUARE);
+            const i64 queries = FG_MIN(block->count - q, SQUARE), keys = FG_MIN(t.count - row, SQUARE);
             apply_transposed(from(scores, row, q), part_of(block->mask, q, t.key + row), queries, keys, fill);
         }
     }
@@ -213,17 +213,17 @@ FG_INLINE int compute_scores(const job *j, const query_block *block, tile *t, ma
 FG_INLINE void hide_future(const job *j, const query_block *block, tile t, matrix scores, f32 fill) {
     if (!j->p->is_causal || t.key < block->start) return;
     for (i64 row = 0; row < t.count; row++) {
-        const i64 earlier = least(t.key + row - block->start, block->count);
+        const i64 earlier = FG_MIN(t.key + row - block->start, block->count);
         for (i64 q = t.first; q < earlier; q += FG_LANES) {
             vf32 *p = vector_at(scores, row, q);
-            *p = where_f32(first_lanes(least(earlier - q, FG_LANES)), splat_f32(fill), *p);
+            *p = where_f32(first_lanes(FG_MIN(earlier - q, FG_LANES)), splat_f32(fill), *p);
         }
     }
 }
 
 // Makes `noise_at` ready for a tile.
 FG_OUTLINE void read_kept(const job *j, const query_block *block, tile t) {
-    const i64 key = t.key / BLOCK * BLOCK, count = least(j->p->keys - key, BLOCK);
+    const i64 key = t.key / BLOCK * BLOCK, count = FG_MIN(j->p->keys - key, BLOCK);
     if (block->kept->key == key) return;
     block->kept->key = key;
     f32 rows[BLOCK][BLOCK / 4] __attribute__((aligned(FG_BYTES)));

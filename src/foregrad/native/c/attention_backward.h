@@ -21,9 +21,9 @@ FG_OUTLINE void find_offsets(const job *j, const workspace *w, operand out, i64 
         vf32 sum = splat_f32(0);
         for (i64 column = 0; column < size; column += FG_LANES) {
             vf32 vectors[FG_LANES];
-            UNROLLED for (int i = 0; i < FG_LANES; i++) __builtin_prefetch(address(out, q + i + FG_LANES, column));
+            FG_UNROLLED for (int i = 0; i < FG_LANES; i++) __builtin_prefetch(address(out, q + i + FG_LANES, column));
             load_transposed(vectors, out, q, column, count, size);
-            UNROLLED for (int i = 0; i < FG_LANES; i++)
+            FG_UNROLLED for (int i = 0; i < FG_LANES; i++)
                 sum = multiply_add(vectors[i], *vector_at(w->grad_out_across, column + i, q), sum);
         }
         *(vf32 *)(w->offsets + q) = sum;
@@ -128,7 +128,7 @@ static void add_gradients(const job *j, const workspace *w, const query_block *b
 static void write_key_gradients(const job *j, operand target, matrix sums, i64 part) {
     for (i64 key = 0; target.data && key < j->p->keys; key += BLOCK) {
         if (owner(j, key / BLOCK) == part)
-            unpack(part_of(target, key, 0), from(sums, key, 0), least(j->p->keys - key, BLOCK), j->p->size);
+            unpack(part_of(target, key, 0), from(sums, key, 0), FG_MIN(j->p->keys - key, BLOCK), j->p->size);
     }
 }
 

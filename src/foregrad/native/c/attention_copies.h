@@ -6,7 +6,6 @@
 
 #define ROWS_AHEAD 8  // rows of one head lie too far apart for the hardware to fetch them in advance
 
-FG_INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 FG_INLINE i64 round_up(i64 number, i64 multiple) { return (number + multiple - 1) / multiple * multiple; }
 
 // A matrix of the caller's, in float32 or bfloat16, or of bools, which are read as 0 and 1.
@@ -35,7 +34,7 @@ FG_INLINE vf32 load_padded(operand m, i64 row, i64 column, i64 columns) {
     const void *p = address(m, row, column);
     if (FG_LIKELY(m.itemsize > 1 && m.column == m.itemsize && column + FG_LANES <= columns))
         return m.itemsize == 4 ? load_f32(p, 1, FG_LANES) : load_bf16(p, 1, FG_LANES);
-    return load_unusual(p, m.column, m.itemsize, least(columns - column, FG_LANES));
+    return load_unusual(p, m.column, m.itemsize, FG_MIN(columns - column, FG_LANES));
 }
 
 // Returns the largest magnitude, or NaN if there is one. As integers, magnitudes keep their order and NaN is on top.
@@ -56,7 +55,7 @@ FG_OUTLINE void unpack(operand target, matrix source, i64 rows, i64 columns) {
     for (i64 row = 0; row < rows; row++) {
         for (i64 column = 0; column < columns; column += FG_LANES) {
             __builtin_prefetch(address(target, row + ROWS_AHEAD, column), 1);
-            const int n = least(columns - column, FG_LANES);
+            const int n = FG_MIN(columns - column, FG_LANES);
             if (target.itemsize == 4) store_f32(address(target, row, column), 1, n, *vector_at(source, row, column));
             else store_bf16(address(target, row, column), 1, n, *vector_at(source, row, column));
         }
@@ -65,7 +64,7 @@ FG_OUTLINE void unpack(operand target, matrix source, i64 rows, i64 columns) {
 
 // A vector for each column of the square that starts at `row` and `column`. It has zeros beyond the edges.
 FG_INLINE void load_transposed(vf32 *vectors, operand source, i64 row, i64 column, i64 rows, i64 columns) {
-    UNROLLED for (int i = 0; i < FG_LANES; i++)
+    FG_UNROLLED for (int i = 0; i < FG_LANES; i++)
         vectors[i] = row + i < rows ? load_padded(source, row + i, column, columns) : splat_f32(0);
     transpose_vectors(vectors);
 }
@@ -75,9 +74,9 @@ FG_OUTLINE void transpose(matrix target, matrix source, i64 rows, i64 columns) {
     for (i64 row = 0; row < rows; row += FG_LANES) {
         for (i64 column = 0; column < columns; column += FG_LANES) {
             vf32 vectors[FG_LANES];
-            UNROLLED for (int i = 0; i < FG_LANES; i++) vectors[i] = *vector_at(source, row + i, column);
+            FG_UNROLLED for (int i = 0; i < FG_LANES; i++) vectors[i] = *vector_at(source, row + i, column);
             transpose_vectors(vectors);
-            UNROLLED for (int i = 0; i < FG_LANES; i++) *vector_at(target, column + i, row) = vectors[i];
+            FG_UNROLLED for (int i = 0; i < FG_LANES; i++) *vector_at(target, column + i, row) = vectors[i];
         }
     }
 }
@@ -88,7 +87,7 @@ FG_OUTLINE void apply_transposed(matrix target, operand source, i64 rows, i64 co
         for (i64 column = 0; column < columns; column += FG_LANES) {
             vf32 vectors[FG_LANES];
             load_transposed(vectors, source, row, column, rows, columns);
-            UNROLLED for (int i = 0; i < FG_LANES; i++) {
+            FG_UNROLLED for (int i = 0; i < FG_LANES; i++) {
                 vf32 *p = vector_at(target, column + i, row);
                 const vf32 filled = where_f32(ne_f32(vectors[i], splat_f32(0)), splat_f32(fill), *p);
                 *p = source.itemsize == 1 ? filled : *p + vectors[i];

@@ -24,7 +24,7 @@ FG_INLINE vf32 largest_of(matrix scores, i64 rows, i64 q) {
     vf32 even = splat_f32(MINUS_INFINITY), odd = even;
     for (i64 row = 0; row < rows; row += 2) {
         even = maximum_f32(even, *vector_at(scores, row, q));
-        odd = maximum_f32(odd, *vector_at(scores, least(row + 1, rows - 1), q));
+        odd = maximum_f32(odd, *vector_at(scores, FG_MIN(row + 1, rows - 1), q));
     }
     return maximum_f32(even, odd);
 }
@@ -88,7 +88,7 @@ static void attend(const job *j, const query_block *block, matrix values, f32 *s
         const vf32 level = *(vf32 *)(softmax.levels + q), inverse = 1 / total;
         scale_rows(from(sums, q, 0), j->p->size, inverse);
         const vf32 shift = j->p->form == FLASH ? logsumexp_of(j->p, level, total) : finite_level(level);
-        for (int lane = 0; statistics.data && lane < least(block->count - q, FG_LANES); lane++) {
+        for (int lane = 0; statistics.data && lane < FG_MIN(block->count - q, FG_LANES); lane++) {
             *(f32 *)address(statistics, block->start + q + lane, 0) = shift[lane];
             if (j->p->form != FLASH) *(f32 *)address(statistics, block->start + q + lane, 1) = inverse[lane];
         }

@@ -31,7 +31,7 @@ FG_INLINE square survey_square(operand mask, f32 fill, i64 rows, i64 columns) {
     vf32 largest = splat_f32(-__builtin_inff());
     vbool is_nonzero = splat_bool(0);
     for (i64 column = 0; column < columns; column += FG_LANES) {
-        const vbool is_inside = first_lanes(least(columns - column, FG_LANES));
+        const vbool is_inside = first_lanes(FG_MIN(columns - column, FG_LANES));
         for (i64 row = 0; row < rows; row++) {
             vf32 value = load_padded(mask, row, column, columns);
             const vbool matters = ne_f32(value, splat_f32(0));
@@ -51,7 +51,7 @@ static void make_survey(void *data, int thread, int threads) {
         operand rows = part_of(s->mask, query, 0);
         rows.data += head / s->sizes[1] * s->steps[0] + head % s->sizes[1] * s->steps[1];
         for (i64 key = 0; key < s->sizes[3]; key += SQUARE) {
-            const i64 height = least(s->sizes[2] - query, SQUARE), width = least(s->sizes[3] - key, SQUARE);
+            const i64 height = FG_MIN(s->sizes[2] - query, SQUARE), width = FG_MIN(s->sizes[3] - key, SQUARE);
             s->squares[strip * s->across + key / SQUARE] = survey_square(part_of(rows, 0, key), s->fill, height, width);
         }
     }

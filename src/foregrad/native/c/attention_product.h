@@ -1,7 +1,6 @@
 // The small matrix products inside attention. Their operands are in cache, and padded so that no edge is partial.
 #pragma once
 
-#define UNROLLED _Pragma("GCC unroll 16")
 #define ROW_MULTIPLE 8
 
 // The most vectors in a row of the register tile.
@@ -41,13 +40,14 @@ FG_INLINE void multiply_tiles(const product *p, i64 row, i64 end, i64 column, co
     const matrix a = p->a, b = from(p->b, 0, column), c = from(p->c, 0, column);
     for (; row < end; row += height) {
         vf32 sums[8][4];
-        UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat_f32(0);
+        FG_UNROLLED for (int r = 0; r < height; r++)
+            FG_UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat_f32(0);
         const f32 *left = a.data + row * a.row, *right = b.data;
         i64 remaining = p->depth;
         do {
-            UNROLLED for (int r = 0; r < height; r++) {
+            FG_UNROLLED for (int r = 0; r < height; r++) {
                 const vf32 element = splat_f32(left[r * a.row]);
-                UNROLLED for (int v = 0; v < vectors; v++)
+                FG_UNROLLED for (int v = 0; v < vectors; v++)
                     sums[r][v] = multiply_add(element, ((const vf32 *)right)[v], sums[r][v]);
             }
             left += a.column, right += b.row;
@@ -55,11 +55,11 @@ FG_INLINE void multiply_tiles(const product *p, i64 row, i64 end, i64 column, co
         const vf32 factor = splat_f32(p->factor);
         vf32 *target = vector_at(c, row, 0);
         if (p->accumulates) {
-            UNROLLED for (int r = 0; r < height; r++, target += c.row / FG_LANES)
-                UNROLLED for (int v = 0; v < vectors; v++) target[v] = multiply_add(sums[r][v], factor, target[v]);
+            FG_UNROLLED for (int r = 0; r < height; r++, target += c.row / FG_LANES)
+                FG_UNROLLED for (int v = 0; v < vectors; v++) target[v] = multiply_add(sums[r][v], factor, target[v]);
         } else {
-            UNROLLED for (int r = 0; r < height; r++, target += c.row / FG_LANES)
-                UNROLLED for (int v = 0; v < vectors; v++) target[v] = sums[r][v] * factor;
+            FG_UNROLLED for (int r = 0; r < height; r++, target += c.row / FG_LANES)
+                FG_UNROLLED for (int v = 0; v < vectors; v++) target[v] = sums[r][v] * factor;
         }
     }
 }

@@ -2,11 +2,7 @@
 // ends with the result.
 #pragma once
 
-#ifdef __clang__
-#define FG_SWAP(a, distance) __builtin_shufflevector((vbits)a, (vbits)a, FG_FOR_LANES32(FG_LANE_XOR, distance))
-#else
-#define FG_SWAP(a, distance) __builtin_shuffle((vbits)a, (vbits){FG_LANE_NUMBERS32} ^ (distance))
-#endif
+#define FG_SWAP(a, distance) FG_SHUFFLED((vbits)a, (vbits)a, FG_LANE_XOR, distance)
 
 // Distances count 32-bit lanes, of which `span` hold data.
 #define FG_FOLD(name, T, span, distance) \
