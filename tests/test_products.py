@@ -156,8 +156,22 @@ def test_with_instructions_for_16_bits_only_small_products_are_ours(rows, is_our
     assert ["foregrad_product" in row.kernel for row in foregrad.kernel_times()] == [is_ours]
 
 
-def test_the_result_does_not_depend_on_the_threads():
-    left, right, product, results = torch.randn(300, 700), torch.randn(700, 900), strict(torch.mm), []
+@pytest.mark.parametrize("sizes", [(4, 1024, 4), (20, 8195, 33), (64, 4111, 250), (130, 2049, 7), (256, 9000, 256)])
+def test_a_deep_product_has_each_term_once(sizes):
+    (rows, depth, columns), choose = sizes, random.Random(sizes[1]).choice
+    foregrad.kernel_times()
+    for left in LAYOUTS.values():
+        layouts = torch.empty(choose([(columns,), (rows, columns)])), left(rows, depth)
+        right = choose([*LAYOUTS.values()])(depth, columns)
+        operands = [small_integers(own, torch.float32) for own in (*layouts, right)]
+        with threads(choose([1, 2, 3])):
+            assert torch.equal(strict(torch.addmm, profile=True)(*operands), torch.addmm(*operands))
+    assert all("product" in row.kernel for row in foregrad.kernel_times())
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(300, 700, 900), (40, 9001, 70)])
+def test_the_result_does_not_depend_on_the_threads(rows, depth, columns):
+    left, right, product, results = torch.randn(rows, depth), torch.randn(depth, columns), strict(torch.mm), []
     for count in (1, 2, 5):
         with threads(count):
             results.append(product(left, right))

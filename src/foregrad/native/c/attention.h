@@ -10,12 +10,9 @@
 #define BLOCK 64
 #define KEYS_IN_ATEN 512  // in a block. In eager a NaN crosses the diagonal as far as the block reaches
 #define MINUS_INFINITY (-__builtin_inff())
-#define OUT_OF_MEMORY -1
 #define SQUARES_FOR_THREADS 64
 #define VANISHING 100  // a score this far below another has no weight
 #define WORK_FOR_A_THREAD (1 << 18)  // in multiplications of one product
-
-void *malloc(__SIZE_TYPE__ size);
 
 // The order of the arguments. The forward's end before GRAD_OUT.
 enum { QUERY, KEY, VALUE, MASK, KEEP, OUT, STATISTICS, GRAD_OUT, GRAD_QUERY, GRAD_KEY, GRAD_VALUE, GRAD_SCORES };

@@ -149,7 +149,7 @@ static void filter_gradient(const convolution *p, i64 part, i64 output, i64 outp
 
 static void run_tasks(void *shared, int thread, int threads) {
     static __thread f32 memory[MAX_DEPTH * WINDOWS_ROW + BLOCK_FLOATS + STRIP_FLOATS + LINE_FLOATS];
-    f32 *windows = (f32 *)((u64)(memory + LINE_FLOATS - 1) & -64), *scratch = windows + MAX_DEPTH * WINDOWS_ROW;
+    f32 *windows = ALIGNED(memory), *scratch = windows + MAX_DEPTH * WINDOWS_ROW;
     convolution *p = shared;
     for (i64 task = thread, next; task < p->tasks; task = next) {
         next = threads + __atomic_fetch_add(&p->next_task, 1, __ATOMIC_RELAXED);  // in time to prefetch for it

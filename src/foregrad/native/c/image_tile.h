@@ -8,7 +8,6 @@
 #define PANEL 64              // columns of a product
 #define DEPTH (FG_LANES * 8)  // the most terms that it adds up at once
 #define SPACED(floats) ((floats) + LINE_FLOATS)  // so that buffers do not share sets of the cache
-#define ALIGNED(memory) ((f32 *)((u64)((memory) + LINE_FLOATS - 1) & -64))
 #define WORK_PER_THREAD (FG_LANES << 16)  // multiplications
 
 typedef struct {

@@ -1,6 +1,7 @@
 // Threads and scratch memory.
 #pragma once
 
+void *malloc(__SIZE_TYPE__ size);
 void *calloc(__SIZE_TYPE__ count, __SIZE_TYPE__ size);
 void free(void *memory);
 

@@ -2,6 +2,7 @@
 //
 // A task is some rows and columns of C. Its thread packs a block of B that fits the second-level cache, and passes the
 // rows of A over it. Threads take tasks as they come free, but each element is summed in one order whoever computes it.
+// A small C with a great depth, as in the gradient of a narrow layer's weight, is summed in parts that its sizes fix.
 // Types narrower than float32 are widened as they are packed, summed over the whole depth, and rounded once.
 #pragma once
 
@@ -12,9 +13,12 @@
 #define MAX_COLUMNS 1024
 #define SUM_FLOATS (1 << 19)  // of a task, if C is narrow
 #define MANY_TASKS 8               // for each thread; then one more or less hardly matters
+#define PART_FLOATS (1 << 18)      // in the sums of all parts
+#define MIN_PART_DEPTH 512
 
 typedef struct {
     product p;
+    i64 overhang;  // by which the last of the batch is shallower than the others
     i64 task_rows, task_columns, block_depth, row_tasks, column_tasks;
     i64 run, next_run;  // a thread takes a run of tasks at a time, if one is too small to contend for
 } plan;
@@ -26,15 +30,16 @@ static block block_of(const plan *tasks, i64 task, i64 done) {
     const i64 row = task % tasks->row_tasks * tasks->task_rows;
     const i64 column = task / tasks->row_tasks % tasks->column_tasks * tasks->task_columns;
     if (index >= p->count) return (block){0};
+    const i64 left = p->depth - done - (index + 1 == p->count ? tasks->overhang : 0);
     block own = {
         .a = from(member(p->a, index), row, done),
         .b = from(member(p->b, index), done, column),
         .c = from(member(p->c, index), row, column),
         .rows = FG_MIN(tasks->task_rows, p->rows - row),
         .columns = FG_MIN(tasks->task_columns, p->columns - column),
-        .depth = FG_MIN(tasks->block_depth, p->depth - done),
+        .depth = FG_MIN(tasks->block_depth, left),
         .is_first = !done,
-        .is_last = done + tasks->block_depth >= p->depth,
+        .is_last = left <= tasks->block_depth,
     };
     if (p->is_packed) own.panels = from(panels_at((f32 *)p->b.first.first, p->depth), done, column);
     if (p->addend.first.first) own.addend = from(member(p->addend, index), row, column);
@@ -43,14 +48,14 @@ static block block_of(const plan *tasks, i64 task, i64 done) {
 
 static void run_tasks(void *shared, int thread, int threads) {
     static __thread f32 memory[BLOCK_FLOATS + STRIP_FLOATS + IS_NARROW * SUM_FLOATS + LINE_FLOATS];
-    f32 *scratch = (f32 *)((u64)(memory + LINE_FLOATS - 1) & -64);
+    f32 *scratch = ALIGNED(memory);
     plan *tasks = shared;
-    const product *p = &tasks->p;
     // A thread knows its next task in time to prefetch for it. Its first task is fixed, so that work which is too
     // small to balance finds its rows in the cache of the thread that made them.
     i64 task = thread * tasks->run, done = 0, left = tasks->run;
     for (block own = block_of(tasks, task, 0); own.rows;) {
-        if ((done += tasks->block_depth) >= p->depth) done = 0, task++, left--;
+        if (own.is_last) done = 0, task++, left--;
+        else done += own.depth;
         if (!left)
             left = tasks->run, task = (threads + __atomic_fetch_add(&tasks->next_run, 1, __ATOMIC_RELAXED)) * left;
         const block next = block_of(tasks, task, done);
@@ -81,6 +86,39 @@ static void plan_tasks(plan *tasks, int threads) {
     tasks->run = 1 + FG_MIN(WORK_PER_THREAD / steps_of(*p), p->count / (MANY_TASKS * threads));
 }
 
+static void multiply_in_tasks(const fg_runtime *runtime, int threads, product p, i64 overhang) {
+    threads = FG_MIN(threads, 1 + p.count * steps_of(p) / WORK_PER_THREAD);
+    plan tasks = {p, overhang};
+    plan_tasks(&tasks, threads);
+    fg_parallel(runtime, threads, run_tasks, &tasks);
+}
+
+FG_INLINE i64 padded_columns(product p) { return FG_CEIL_DIVIDE(p.columns, LINE_FLOATS) * LINE_FLOATS; }
+
+// Threads that shared the rows or columns of so small a C would each read most of both operands.
+static i64 parts_of(product p) {
+    if (IS_NARROW || p.is_packed || p.count > 1) return 1;
+    const i64 most = FG_MIN(p.depth / MIN_PART_DEPTH, p.depth / (2 * (p.rows + p.columns)));
+    i64 parts = 1;
+    while (2 * parts <= FG_MIN(most, MAX_PARTS) && 2 * parts * p.rows * padded_columns(p) <= PART_FLOATS) parts *= 2;
+    return parts;
+}
+
+static int multiply_in_parts(const fg_runtime *runtime, int threads, product p, i64 parts) {
+    const i64 depth = FG_CEIL_DIVIDE(p.depth, parts), floats = p.rows * padded_columns(p);
+    f32 *memory = malloc((parts * floats + LINE_FLOATS) * sizeof(f32));
+    if (!memory) return OUT_OF_MEMORY;
+    const matrix sums = {ALIGNED(memory), padded_columns(p), 1};
+    const product each = {{p.a.first, depth * p.a.first.column}, {p.b.first, depth * p.b.first.row},
+                          .c = {{(element *)sums.first, sums.row, 1}, floats}, parts, p.rows, p.columns, depth};
+    multiply_in_tasks(runtime, threads, each, parts * depth - p.depth);
+    for (i64 part = 1; part < parts; part++) for (i64 at = 0; at < floats; at += FG_LANES)
+        add_vector(sums.first + at, FG_LANES, load_f32(sums.first + part * floats + at, 1, FG_LANES));
+    store_sums(sums, p.addend.first, p.c.first, p.rows, p.columns);
+    free(memory);
+    return 0;
+}
+
 // The arguments are A, B, the addend or null, and C; their strides, each as batch, row and column; then the sizes, and
 // whether B is packed already. Without an A, it only packs B into C, for later calls.
 int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
@@ -95,9 +133,8 @@ int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
     if (!p.a.first.first) return pack(p.b.first, p.depth, p.columns, (f32 *)p.c.first.first), 0;
     if (!p.is_packed && multiply_if_small(runtime, threads, p)) return 0;
     if (FG_MIN(p.rows, p.columns) <= THIN && !p.is_packed) return multiply_thin(runtime, threads, p), 0;
-    threads = FG_MIN(threads, 1 + p.count * steps_of(p) / WORK_PER_THREAD);
-    plan tasks = {p};
-    plan_tasks(&tasks, threads);
-    fg_parallel(runtime, threads, run_tasks, &tasks);
+    const i64 parts = parts_of(p);
+    if (parts > 1) return multiply_in_parts(runtime, threads, p, parts);
+    multiply_in_tasks(runtime, threads, p, 0);
     return 0;
 }

@@ -13,6 +13,7 @@
 #endif
 #define TILE_COLUMNS (TILE_VECTORS * FG_LANES)
 #define LINE_FLOATS 16
+#define ALIGNED(memory) ((f32 *)((u64)((memory) + LINE_FLOATS - 1) & -64))
 
 typedef struct {
     f32 *first;

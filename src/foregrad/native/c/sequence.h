@@ -1,6 +1,8 @@
 // Calls kernels one after another, so that Python makes one call for all of them. runtime/sequence.py writes the table.
 #pragma once
 
+#define OUT_OF_MEMORY -1  // what a kernel returns then
+
 #define FG_MAX_ARGUMENTS 4096
 
 typedef union {
