@@ -45,7 +45,7 @@ def test_one_large_image_with_gaps():
     assert convolutions_in(kernels) == ALL_OURS
 
 
-@pytest.mark.parametrize(("side", "stride", "ours"), [(3, 1, 3), (3, 2, 1), (1, 1, 2)])
+@pytest.mark.parametrize(("side", "stride", "ours"), [(3, 1, 3), (3, 2, 1), (1, 1, 3)])
 def test_symbolic_sizes(side, stride, ours):
     def layer(image, weight, bias):
         return F.conv2d(image, weight.view(24, 32, side, side), bias, stride, side // 2)
@@ -62,8 +62,7 @@ def test_symbolic_sizes(side, stride, ours):
 def test_only_some_gradients(wanted):
     operands = [torch.randn(4, 32, 9, 9), torch.randn(32, 32, 3, 3), torch.randn(32)]
     names = convolutions_in(kernels_of(padded(), *(own.requires_grad_(i in wanted) for i, own in enumerate(operands))))
-    if 1 in wanted or 2 not in wanted:  # ATen makes a lone gradient of the bias
-        assert names == ALL_OURS[0 not in wanted : 2 + (1 in wanted)]
+    assert names == ALL_OURS[0 not in wanted : 2 + (1 in wanted)]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -80,13 +79,25 @@ def test_the_filter_gradient_with_a_stride(seed):
 @pytest.mark.parametrize("bias", [False, True])
 def test_one_by_one_filters_are_products(bias):
     operands = [leaf(3, 40, 9, 11), leaf(70, 40, 1, 1), leaf(70)][: 2 + bias]
-    assert convolutions_in(kernels_of(padded(0), *operands)).count("foregrad_product") == 2
+    assert convolutions_in(kernels_of(padded(0), *operands)) == ["foregrad_product"] * 3
 
 
-@pytest.mark.parametrize(("image", "outputs"), [((9, 70, 1, 1), 20), ((3, 260, 9, 11), 257)])
+@pytest.mark.parametrize(("image", "outputs"), [((9, 70, 1, 1), 20), ((3, 260, 9, 11), 257), ((5, 17, 31, 33), 18)])
 def test_the_gradient_of_one_by_one_filters(image, outputs):
     operands = leaf(*image), leaf(outputs, image[1], 1, 1), leaf(outputs)
     assert all("foregrad" in name for name in convolutions_in(kernels_of(padded(0), *operands)))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("sides", [(9,), (9, 6), (4, 5, 6)])
+def test_the_gradient_of_a_bias_joins_the_kernel_before_it(sides, transposed):
+    def layer(x, weight, bias):
+        ones = [1] * len(sides)
+        return torch.convolution(x, weight, bias, ones, ones, ones, transposed, [0] * len(sides), 2).tanh()
+
+    operands = leaf(20, 32, *sides), (torch.randn(32, 16, *[2] * len(sides)) / 8).requires_grad_(), leaf(32)
+    sums = [name for phase, name in kernels_of(layer, *operands) if phase == "backward" and "sum" in name]
+    assert len(sums) == 1 and "mul" in sums[0]
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 1)])

@@ -66,8 +66,7 @@ def test_symbolic_sizes():
 def test_only_some_gradients(wanted):
     operands = [leaf(4, 8, 50), filters(32, 8, 3), leaf(32)]
     kernels = kernels_of(convolution(), *(own.requires_grad_(i in wanted) for i, own in enumerate(operands)))
-    if 1 in wanted or 2 not in wanted:  # ATen makes a lone gradient of the bias
-        assert convolutions_in(kernels) == ALL_OURS[:2]
+    assert convolutions_in(kernels) == ALL_OURS[: 1 + len({*wanted} - {2})]
 
 
 def test_no_result_depends_on_the_threads():

@@ -69,8 +69,7 @@ def test_symbolic_sizes():
 def test_only_some_gradients(wanted):
     operands = [image(4, 32, 9, 9), leaf(32, 1, 3, 3), leaf(32)]
     kernels = kernels_of(depthwise(), *(own.requires_grad_(i in wanted) for i, own in enumerate(operands)))
-    if 1 in wanted or 2 not in wanted:  # ATen makes a lone gradient of the bias
-        assert convolutions_in(kernels) == ALL_OURS[:2]
+    assert convolutions_in(kernels) == ALL_OURS[: 1 + len({*wanted} - {2})]
 
 
 @pytest.mark.parametrize(

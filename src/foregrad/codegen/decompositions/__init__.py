@@ -5,7 +5,17 @@ number for each output, or `NotImplemented` to leave this call to ATen.
 """
 
 # Importing them registers their rules.
-from foregrad.codegen.decompositions import gates, indexing, layout, losses, norms, pools, products, resampling, signals  # noqa: F401
+from foregrad.codegen.decompositions import (  # noqa: F401
+    convolutions,
+    gates,
+    indexing,
+    layout,
+    losses,
+    norms,
+    pools,
+    products,
+    resampling,
+)
 from foregrad.codegen.decompositions.registry import RULES, RULES_IN_LAYOUT, Call, Rules
 
 __all__ = ["RULES", "RULES_IN_LAYOUT", "Call", "Rules"]

@@ -118,20 +118,6 @@ static void input_gradient(const convolution *p, i64 part, f32 *windows, f32 *sc
     }
 }
 
-static f32 bias_gradient(const convolution *p, i64 output) {
-    vf64 lanes = splat_f64(0);
-    f64 total, rest = 0;
-    for (i64 index = 0; index < p->count; index++) {
-        const operand y = from(member(p->y, index), output, 0);
-        i64 at = 0;
-        for (; at + FG_LANES <= p->windows; at += FG_LANES)
-            lanes = add_f64(lanes, cast_f32_f64(load_f32(y.first + at * y.column, y.column, FG_LANES)));
-        for (; at < p->windows; at++) rest += y.first[at * y.column];
-    }
-    store_f64(&total, 1, 1, reduce_add_f64(lanes));
-    return total + rest;
-}
-
 // One block of the terms of some filters.
 static void filter_gradient(const convolution *p, i64 part, i64 output, i64 outputs, f32 *windows, f32 *scratch) {
     const i64 term = part * p->block_size, most = share(p->windows, WIDTH, FG_LANES);
@@ -144,7 +130,6 @@ static void filter_gradient(const convolution *p, i64 part, i64 output, i64 outp
         multiply_block(own, wanted(p, index + is_last, term, own.columns, is_last ? 0 : window + most, most), scratch);
         own.is_first = 0;
     }
-    for (i64 k = output + part; p->bias && k < output + outputs; k += p->blocks) p->bias[k] = bias_gradient(p, k);
 }
 
 static void run_tasks(void *shared, int thread, int threads) {
@@ -168,10 +153,10 @@ static void cut_blocks(convolution *p, i64 total, i64 most, i64 unit, i64 sharer
     p->blocks = FG_CEIL_DIVIDE(total, p->block_size);
 }
 
-// The arguments are the job's operands and results, with null for an absent bias; the strides of x and of y, each as
+// The arguments are the job's operands and result, with null for an absent bias; the strides of x and of y, each as
 // batch, channel and position; and the numbers from `job` to `dilation`.
 int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
-    static const int places[][4] = {{0, 3, 1, 2}, {3, 0, 1, 2}, {0, 1, 2, 3}};  // of x, y, w and the bias, by job
+    static const int places[][4] = {{0, 3, 1, 2}, {3, 0, 1, 2}, {0, 1, 3, 2}};  // of x, y, w and the bias, by job
     const fg_word *n = given + 4;
     const int *place = places[n[6].number];
     convolution p = {{{given[place[0]].pointer, n[1].number, n[2].number}, n[0].number},

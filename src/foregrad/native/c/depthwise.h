@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     image x, y;        // the convolution's input and output, or their gradients
-    f32 *w, *bias;     // or their gradients
+    f32 *w, *bias;     // `w` may be a gradient
     vf32 *scratch;     // for each part and vector of channels, the taps and then the bias
     axis down, across;
     i64 job, batch, channels, w_stride, parts, vectors, taps, cuts;
@@ -155,10 +155,6 @@ FG_INLINE void add_line(const depthwise *p, i64 sample, i64 row, i64 channel, vf
 #define ADD_TAPS(size, hop) add_taps(p, x, y, done - p->across.padding, taps + done, size, hop)
         IN_RUNS(ADD_TAPS, p->across.size, p->across.stride)
     }
-    if (!p->bias) return;
-    vf32 sum = splat_f32(0);
-    for (i64 column = 0; column < p->y.width; column++) sum += whole(y + column * p->y.column);
-    totals[p->taps] += sum;
 }
 
 // The caller fixes the number of parts, so that the order of the sums does not depend on the threads.
@@ -181,10 +177,9 @@ static void join_parts(const depthwise *p) {
     for (i64 vector = 0; vector < p->vectors; vector++) {
         vf32 *totals = taps_of(p, 0, vector);
         for (i64 part = 1; part < p->parts; part++)
-            for (i64 tap = 0; tap <= p->taps; tap++) totals[tap] += taps_of(p, part, vector)[tap];
+            for (i64 tap = 0; tap < p->taps; tap++) totals[tap] += taps_of(p, part, vector)[tap];
         for (i64 tap = 0; tap < p->taps; tap++)
             store_f32(filter_tap(p, vector, tap), p->w_stride, FG_LANES, totals[tap]);
-        if (p->bias) store_f32(p->bias + channel_of(p, vector), 1, FG_LANES, totals[p->taps]);
     }
 }
 
@@ -202,7 +197,7 @@ static void pack_filters(const depthwise *p) {
 // The arguments are x, y, the filters and the bias or null, in the job's order; scratch memory; and then the numbers.
 int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
     static const int orders[][4] = {[OUTPUT] = {0, 3, 1, 2}, [IMAGE_GRADIENT] = {3, 0, 1, 2},
-                                    [FILTER_GRADIENT] = {0, 1, 2, 3}};
+                                    [FILTER_GRADIENT] = {0, 1, 3, 2}};
     const fg_word *n = given + 5;
     const int *order = orders[n[18].number];
     depthwise p = {{given[order[0]].pointer, FIVE(n)}, {given[order[1]].pointer, FIVE(n + 5)},

@@ -1,4 +1,4 @@
-// The gradients of the filters and the bias of convolution.h. codegen/cpu/routines/convolutions.py calls it.
+// The gradient of the filters of convolution.h. codegen/cpu/routines/convolutions.py calls it.
 //
 // The patches are cut into parts, whose number the caller fixes, so that the order of the sums does not depend on the
 // threads. A task is one part, a panel of input channels, and some output channels.
@@ -10,12 +10,11 @@
 #include "winograd.h"
 
 #define PATCH_POINT SPACED(DEPTH * STRIP)
-#define PATCH_SUM 5  // the point that is the sum of a patch
 
 typedef struct {
     image x, y;  // y is the gradient of the output
     filters w;
-    f32 *bias, *partial;  // for each part and output channel, `partial` has TAPS rows of inputs and then the bias
+    f32 *partial;  // TAPS rows of inputs, for each part and output channel
     i64 samples, padding_rows, padding_columns, parts, patches, cuts, next_task;
 } gradient;
 
@@ -132,11 +131,8 @@ static void sum_part(const gradient *p, i64 part, i64 input, i64 low, i64 high, 
                 }
             }
             multiply_points(patches, PATCH_POINT, scratch, sums, outputs, inputs, count, &list);
-            for (i64 k = 0; k < outputs; k++) {
-                f32 *partial = partial_of(p, part, output + k), *bias = partial + TAPS * p->x.channels;
-                add_filters(p, partial, output + k, input, inputs, is_first, is_last, sums + k * PANEL);
-                if (p->bias && !input) add_steps(bias, patches + PATCH_SUM * PATCH_POINT + k, count, is_first);
-            }
+            for (i64 k = output; k < output + outputs; k++)
+                add_filters(p, partial_of(p, part, k), k, input, inputs, is_first, is_last, sums + (k - output) * PANEL);
         }
     }
 }
@@ -157,30 +153,26 @@ static void join_parts(void *shared, int thread, int threads) {
     const gradient *p = shared;
     const i64 inputs = p->x.channels;
     for (i64 k = p->y.channels * thread / threads; k < p->y.channels * (thread + 1) / threads; k++) {
-        for (i64 c = 0; c < inputs && p->parts > 1; c += FG_LANES) {
+        for (i64 c = 0; c < inputs; c += FG_LANES) {
             const int lanes = FG_MIN(FG_LANES, inputs - c);
             vf32 taps[TAPS] = {0};
             for (i64 part = 0; part < p->parts; part++) FG_UNROLLED for (int tap = 0; tap < TAPS; tap++)
                 taps[tap] += load_f32(partial_of(p, part, k) + tap * inputs + c, 1, lanes);
             finish(p, k, c, lanes, taps);
         }
-        if (!p->bias) continue;
-        f64 sum = 0;
-        for (i64 part = 0; part < p->parts; part++) sum += partial_of(p, part, k)[TAPS * inputs];
-        p->bias[k] = sum;
     }
 }
 
-// The arguments are x, y, the filters, the bias or null, and `partial`; the numbers of x, y and the filters, in the
+// The arguments are x, y, the filters and `partial`; the numbers of x, y and the filters, in the
 // order of their structs; the batch; the padding of rows and of columns; and the number of parts.
 int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
-    gradient p = {image_from(given, given + 5), image_from(given + 1, given + 11),
-                  {given[2].pointer, given[17].number, given[18].number, given[19].number}, given[3].pointer,
-                  given[4].pointer, given[20].number, given[21].number, given[22].number, given[23].number};
+    gradient p = {image_from(given, given + 4), image_from(given + 1, given + 10),
+                  {given[2].pointer, given[16].number, given[17].number, given[18].number}, given[3].pointer,
+                  given[19].number, given[20].number, given[21].number, given[22].number};
     p.patches = p.samples * patches_in(&p.y), p.parts = FG_MIN(p.parts, p.patches);
     threads = FG_MIN(threads, 1 + POINTS * p.patches * p.x.channels * p.y.channels / WORK_PER_THREAD);
     p.cuts = cuts_for(p.parts * FG_CEIL_DIVIDE(p.x.channels, PANEL), threads, FG_CEIL_DIVIDE(p.y.channels, STRIP));
     fg_parallel(runtime, threads, run_tasks, &p);
-    if (p.parts > 1 || p.bias) fg_parallel(runtime, threads, join_parts, &p);
+    if (p.parts > 1) fg_parallel(runtime, threads, join_parts, &p);
     return 0;
 }

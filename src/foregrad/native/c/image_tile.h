@@ -40,13 +40,6 @@ FG_INLINE i64 cuts_for(i64 tasks, int threads, i64 most) {
     return cuts;
 }
 
-// Adds the steps of one row of a strip to a total.
-FG_INLINE void add_steps(f32 *total, const f32 *a, i64 depth, int is_first) {
-    f64 sum = is_first ? 0 : *total;
-    for (i64 i = 0; i < depth; i++) sum += a[i * A_STEP];
-    *total = sum;
-}
-
 // Both sizes are at most FG_LANES, and are those of the source.
 FG_OUTLINE void transpose(const f32 *source, i64 stride, int rows, int columns, f32 *target, i64 target_stride) {
     vf32 own[FG_LANES];

@@ -1,5 +1,5 @@
-// The gradients of the channels-last filters and the bias of a convolution of channels-last float32 images, with any
-// size, stride and dilation. codegen/cpu/routines/convolutions.py calls it.
+// The gradient of the channels-last filters of a convolution of channels-last float32 images, with any size, stride
+// and dilation. codegen/cpu/routines/convolutions.py calls it.
 //
 // The pixels are cut into parts, whose number the caller fixes, so that the order of the sums does not depend on the
 // threads. A task is one part, a block of terms, and some output channels.
@@ -14,18 +14,15 @@
 #define PANELS (MAX_TERMS / PANEL)
 
 typedef struct {
-    geometry g;               // y is the gradient of the output
-    f32 *w, *bias, *partial;  // for each part and output channel, `partial` has the terms and then the bias
+    geometry g;        // y is the gradient of the output
+    f32 *w, *partial;  // `partial` has the terms for each part and output channel
     i64 parts, block, blocks, cuts, next_task;
 } gradient;
 
-FG_INLINE f32 *partial_of(const gradient *p, i64 part, i64 output) {
-    return p->partial + (part * p->g.y.channels + output) * SPACED(terms_of(&p->g));
-}
-
 // The first part is summed in place.
 FG_INLINE f32 *filter_of(const gradient *p, i64 part, i64 output) {
-    return part ? partial_of(p, part, output) : p->w + output * terms_of(&p->g);
+    const i64 terms = terms_of(&p->g);
+    return part ? p->partial + (part * p->g.y.channels + output) * SPACED(terms) : p->w + output * terms;
 }
 
 FG_INLINE void add_row(f32 *target, const f32 *source, i64 count, int is_first) {
@@ -67,8 +64,6 @@ static void sum_part(const gradient *p, i64 part, i64 term, i64 low, i64 high, f
                 for (i64 k = 0; k < outputs; k++)
                     add_row(filter_of(p, part, output + k) + term + done, sums + k * PANEL, columns, first == start);
             }
-            for (i64 k = 0; k < outputs && p->bias && !term; k++)
-                add_steps(partial_of(p, part, output + k) + terms_of(&p->g), strip + k, count, first == start);
         }
     }
 }
@@ -88,24 +83,19 @@ static void run_tasks(void *shared, int thread, int threads) {
 static void join_parts(void *shared, int thread, int threads) {
     const gradient *p = shared;
     const i64 terms = terms_of(&p->g), outputs = p->g.y.channels;
-    for (i64 k = outputs * thread / threads; k < outputs * (thread + 1) / threads; k++) {
+    for (i64 k = outputs * thread / threads; k < outputs * (thread + 1) / threads; k++)
         for (i64 part = 1; part < p->parts; part++) add_row(filter_of(p, 0, k), filter_of(p, part, k), terms, 0);
-        if (!p->bias) continue;
-        f64 sum = 0;
-        for (i64 part = 0; part < p->parts; part++) sum += partial_of(p, part, k)[terms];
-        p->bias[k] = sum;
-    }
 }
 
-// The arguments are x, y, the filters, the bias or null, and `partial`; the geometry; and the number of parts.
+// The arguments are x, y, the filters and `partial`; the geometry; and the number of parts.
 int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
-    gradient p = {geometry_from(given, given + 1, given + 5), given[2].pointer, given[3].pointer, given[4].pointer};
+    gradient p = {geometry_from(given, given + 1, given + 4), given[2].pointer, given[3].pointer};
     const i64 terms = terms_of(&p.g), pixels = pixels_of(&p.g);
     threads = FG_MIN(threads, 1 + pixels * terms * p.g.y.channels / WORK_PER_THREAD);
-    p.parts = FG_MIN(given[26].number, pixels);
+    p.parts = FG_MIN(given[25].number, pixels);
     p.block = even_share(FG_CEIL_DIVIDE(terms, PANEL), PANELS) * PANEL, p.blocks = FG_CEIL_DIVIDE(terms, p.block);
     p.cuts = cuts_for(p.parts * p.blocks, threads, FG_CEIL_DIVIDE(p.g.y.channels, STRIP));
     fg_parallel(runtime, threads, run_tasks, &p);
-    if (p.parts > 1 || p.bias) fg_parallel(runtime, threads, join_parts, &p);
+    if (p.parts > 1) fg_parallel(runtime, threads, join_parts, &p);
     return 0;
 }

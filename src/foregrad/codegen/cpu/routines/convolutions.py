@@ -20,7 +20,6 @@ from foregrad.ir.types import CHANNELS_LAST, FLOAT32, TensorType, dense_strides
 MIN_CHANNELS, MIN_WINOGRAD_CHANNELS = 16, 12
 MIN_PIXELS = 64  # of the output, in the whole batch
 MIN_TERMS = 64  # of one filter, for a strided gradient
-MANY_CHANNELS, FEW_PIXELS = 256, 256  # with either, the gradient of 1x1 filters is ours
 MAX_PARTS = 64
 LINE_FLOATS = 16
 
@@ -62,19 +61,21 @@ def convolution(
 def convolution_backward(node: Node, gradient: Value, image: Value, weight: Value, *rest: Any) -> list[Node] | None:
     _, stride, padding, dilation, transposed, _, groups, mask = rest
     of_image, of_weight, of_bias = node.outputs
+    if of_bias or [*map(bool, node.outputs)] != [*mask]:  # decompositions/convolutions.py takes the bias
+        return None
     if len(image.type.shape) == 3:
         return convolution_1d(node)
     # In float32 that can overrun memory: see codegen/channels_last.py.
     may_trip_onednn = evaluate(weight.type.shape[2:]) == (1, 1) and weight.type.shape[1] % 16 != 0
     if _is_emulated(image, transposed, groups) and not may_trip_onednn:
         return _in_float32(convolution_backward, node, gradient, image, weight, *rest)
-    if not _is_plain(image, weight, transposed, groups) or [*map(bool, node.outputs)] != [*mask]:
+    if not _is_plain(image, weight, transposed, groups):
         return depthwise(node)
-    first = of_weight and _weight_gradient(node, gradient, image, of_weight, of_bias, stride, padding, dilation)
+    first = of_weight and _weight_gradient(node, gradient, image, of_weight, stride, padding, dilation)
     second = of_image and _image_gradient(node, gradient, weight, of_image, stride, padding)
     if not first and not second:
         return None
-    left = None if second else of_image, *((None, None) if first else (of_weight, of_bias))
+    left = None if second else of_image, None if first else of_weight, None
     remainder = replace(node, args=(*node.args[:-1], tuple(map(bool, left))), outputs=left) if any(left) else None
     return [own for own in (first, second, remainder) if own]
 
@@ -108,32 +109,25 @@ def _image_gradient(
 
 
 def _weight_gradient(
-    node: Node,
-    gradient: Value,
-    image: Value,
-    result: Value,
-    bias: Value | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    node: Node, gradient: Value, image: Value, result: Value, stride: Any, padding: Any, dilation: Any
 ) -> Node | None:
     outputs, inputs, *size = result.type.shape
-    terms, pixels = inputs * math.prod(size), evaluate(gradient.type.numel) // evaluate(outputs)
-    if {*stride} != {1}:
-        is_faster = evaluate(terms) >= MIN_TERMS
-    else:
-        is_faster = size == [1, 1] and (pixels <= FEW_PIXELS or min(evaluate((outputs, inputs))) >= MANY_CHANNELS)
+    terms, pixels = inputs * math.prod(size), gradient.type.shape[0] * math.prod(gradient.type.shape[2:])
+    are_channels_last = all(map(_is_channels_last, (image, gradient, result)))
+    if are_channels_last and _is_pointwise(result, stride, padding):
+        strides = (0, 1, outputs), (0, inputs, 1), (0, 0, 1), (0, inputs, 1)
+        return products.call(node, (gradient, image, None), strides, (1, outputs, inputs, pixels), result)
     if suits_winograd(node) and _lie_well(image, gradient, result):
         header, numbers = "filter_gradient", _winograd_numbers(image, gradient, _filter_strides(result), padding)
-    elif is_faster and all(map(_is_channels_last, (image, gradient, result))):
+    elif are_channels_last and {*stride} != {1} and evaluate(terms) >= MIN_TERMS:
         axes = [own[axis] for axis in (0, -1) for own in (size, stride, padding, dilation)]
         header, numbers = "strided_filter_gradient", [*_image(image), *_image(gradient), image.type.shape[0], *axes]
     else:
         return None
     # Threads sum parts of the batch, few enough that their sums take much less memory than the images.
-    parts = min(max(pixels // (16 * max(evaluate((outputs, inputs)))), 1), MAX_PARTS)
+    parts = min(max(evaluate(pixels) // (16 * max(evaluate((outputs, inputs)))), 1), MAX_PARTS)
     partial = Value(TensorType((parts * outputs * (terms + LINE_FLOATS),), (1,), FLOAT32))
-    return routine(header, node, (image, gradient), (*numbers, parts), (result, bias, partial))
+    return routine(header, node, (image, gradient), (*numbers, parts), (result, partial))
 
 
 def _is_plain(image: Value, weight: Value, transposed: bool, groups: int) -> bool:
@@ -145,10 +139,13 @@ def _is_channels_last(value: Value) -> bool:
     return value.type.same_layout(value.type._replace(strides=dense_strides(value.type.shape, CHANNELS_LAST)))
 
 
+def _is_pointwise(weight: Value, stride: Any, padding: Any) -> bool:
+    return weight.type.shape[2:] == (1, 1) and {*stride} == {1} and {*padding} == {0}
+
+
 def _is_product(source: Value, target: Value, weight: Value, stride: Any, padding: Any) -> bool:
-    if weight.type.shape[2:] != (1, 1) or {*stride} != {1} or {*padding} != {0}:
-        return False
-    return min(evaluate(weight.type.shape[:2])) >= MIN_CHANNELS and all(map(_is_channels_last, (source, target)))
+    is_wide = min(evaluate(weight.type.shape[:2])) >= MIN_CHANNELS
+    return is_wide and _is_pointwise(weight, stride, padding) and all(map(_is_channels_last, (source, target)))
 
 
 def _product(node: Node, source: Value, weight: Value, strides: Any, bias: Value | None, target: Value) -> Node:

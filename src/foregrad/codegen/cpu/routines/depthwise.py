@@ -30,13 +30,13 @@ def depthwise(node: Node) -> list[Node] | None:
         if not _lie_well(image, node.output) or (bias and bias.type.strides != (1,)):
             return None
         return [_call(node, OUTPUT, (image, weight, bias, node.output), image, node.output, weight, options)]
-    gradient, image, weight, _, *options, mask = node.args
-    of_image, of_weight, of_bias = node.outputs
-    if not _lie_well(gradient, image, of_image) or [*map(bool, node.outputs)] != [*mask] or (of_bias and not of_weight):
+    gradient, image, weight, _, *options = node.args
+    of_image, of_weight, _ = node.outputs
+    if not _lie_well(gradient, image, of_image):
         return None
     calls = []
     if of_weight:
-        values = image, gradient, of_weight, of_bias
+        values = image, gradient, None, of_weight
         calls.append(_call(node, FILTER_GRADIENT, values, image, gradient, of_weight, options))
     if of_image:
         calls.append(
@@ -50,14 +50,14 @@ def _lie_well(*images: Value | None) -> bool:
 
 
 def _call(node: Node, job: int, values: Any, x: Value, y: Value, filters: Value, options: Any) -> Node:
-    """`values` are the job's operands and then its results. x and y are as in the header."""
+    """`values` are the job's operands and then its result. x and y are as in the header."""
     (channels, _, *size), (filter_stride, _, *spacing) = filters.type.shape, filters.type.strides
-    taps, parts, operands = size[0] * size[1], 1, 3
+    taps, parts = size[0] * size[1], 1
     if job == FILTER_GRADIENT:  # Threads sum parts of the batch, whose sums take much less memory than the images.
-        parts, operands = min(max(evaluate(y.type.numel) // evaluate(16 * channels * taps), 1), MAX_PARTS), 2
+        parts = min(max(evaluate(y.type.numel) // evaluate(16 * channels * taps), 1), MAX_PARTS)
     floats = parts * (taps + 1) * (channels + WIDEST_VECTOR) + WIDEST_VECTOR
     images = [own for x in (x, y) for own in (*x.type.shape[2:], x.type.strides[0], *x.type.strides[2:])]
     axes = [own[axis] for axis in (0, -1) for own in (size, *options[:2], spacing)]
     numbers = *images, *axes, job, x.type.shape[0], channels, filter_stride, parts
     scratch = Value(TensorType((floats,), (1,), FLOAT32))
-    return routine("depthwise", node, values[:operands], numbers, (*values[operands:], scratch))
+    return routine("depthwise", node, values[:-1], numbers, (values[-1], scratch))

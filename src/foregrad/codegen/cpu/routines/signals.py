@@ -17,7 +17,7 @@ def convolution_1d(node: Node) -> list[Node] | None:
     """For a convolution or its backward."""
     is_forward = node.op == "aten.convolution.default"
     args: tuple[Any, ...] = (node.output, *node.args) if is_forward else node.args
-    y, x, weight, bias, stride, padding, dilation, transposed, _, groups, *mask = args
+    y, x, weight, bias, stride, padding, dilation, transposed, _, groups, *_ = args
     if transposed or groups != 1 or not _suits(x, y, weight):
         return None
 
@@ -28,12 +28,10 @@ def convolution_1d(node: Node) -> list[Node] | None:
     if is_forward:
         fits = y.type.strides[2] == 1 and _are_contiguous(weight, bias)
         return [call(OUTPUT, (x, weight, bias), [y])] if fits else None
-    of_input, of_weight, of_bias = node.outputs
-    if [*map(bool, node.outputs)] != [*mask[0]] or (of_bias and not of_weight):
-        return None
+    of_input, of_weight, _ = node.outputs
     if not _are_contiguous(weight, *node.outputs):
         return None
-    calls = [call(FILTER_GRADIENT, (x, y), (of_weight, of_bias))] if of_weight else []
+    calls = [call(FILTER_GRADIENT, (x, y, None), [of_weight])] if of_weight else []
     return [*calls, call(INPUT_GRADIENT, (y, weight, None), [of_input], of_input)] if of_input else calls
 
 

@@ -1,4 +1,4 @@
-"""A depthwise 1-D convolution on the CPU is that of an image with one row, for which there is a routine."""
+"""Takes from a convolution what kernels do better, and leaves the rest to a routine or to ATen."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,8 +23,9 @@ def _as_image(x: Term) -> Value:
     return x.builder.emit(prims.COPY, (x.reshape(type.shape).value,), type).value
 
 
-@decomposes("convolution", "convolution_backward")
+@decomposes("convolution")
 def depthwise_1d(call: Call, *args: Any) -> Any:
+    """On the CPU it is that of an image with one row, for which there is a routine. So is its backward."""
     start = 4 if call.node.op == "aten.convolution_backward.default" else 3
     if call.builder.is_cuda or len(args[0].shape) != 3:
         return NotImplemented
@@ -37,3 +38,18 @@ def depthwise_1d(call: Call, *args: Any) -> Any:
         return NotImplemented
     call.builder.nodes.append(node)
     return tuple(own and Term(call.builder, own) for own in outputs)
+
+
+@decomposes("convolution_backward")
+def convolution_backward(call: Call, grad: Term, *rest: Any) -> Any:
+    """The gradient of the bias is a sum, which can join the kernel that makes `grad`."""
+    *options, mask = rest
+    if not mask[2]:
+        return depthwise_1d(call, grad, *rest)
+    mask, outputs = (*mask[:2], False), tuple(own and Value(own.type) for own in call.node.outputs[:2])
+    node = replace(call.node, args=(*call.node.args[:-1], mask), outputs=(*outputs, None))
+    others = depthwise_1d(call._replace(node=node), grad, *options, mask)
+    if others is NotImplemented:
+        call.builder.nodes.append(node)
+        others = [own and Term(call.builder, own) for own in outputs]
+    return *others[:2], grad.widened().sum((0, *range(2, len(grad.shape))))
