@@ -129,3 +129,14 @@ def test_a_kernel_that_is_needed_early_does_not_let_later_work_run_first():
     kernel, first, unrelated = graphs[0].steps
     assert len(kernel.stored) == 2
     assert (first.output.type.shape, unrelated.output.type.shape) == ((8, 5), (3, 3))
+
+
+@pytest.mark.parametrize(("count", "length", "kernels"), [(2048, 16, 2), (2048, 100, 1), (50, 16, 1)])
+def test_a_function_of_one_number_for_each_of_many_short_rows_gets_its_own_kernel(count, length, kernels):
+    forward, _ = train(lambda x, y: x * y.tanh(), lambda: leaf(count, length), lambda: leaf(count, 1))
+    assert len(forward) == kernels
+
+
+def test_a_function_of_the_sum_of_a_short_row_stays_in_its_kernel():
+    forward, _ = train(lambda x: x.log_softmax(1), lambda: leaf(2048, 16))
+    assert len(forward) == 1

@@ -10,6 +10,7 @@ MIN_ROWS = 4  # fewer long rows than this leave threads idle
 MIN_ACCUMULATED_ROWS = 16  # fewer rows than this do not pay for setting up accumulators
 MAX_COLUMNS = 1 << 16  # of per-thread accumulators
 MAX_STRIDED_ROW = 2048  # a longer row that is walked with a stride has left the cache by its second stage
+SHORT_ROW, MANY_ROWS = 64, 1024  # then math on one number for each row is quicker in a kernel of its own
 NEAR_WEIGHT = 1 / 8  # such lanes cost an instruction each, but no more cache lines
 
 
@@ -69,6 +70,9 @@ def _works(nest: Nest, loops: Loops) -> bool:
                 return False
             reduced_across.add(member.result.buffer)
         elif member.node.op in prims.EXPENSIVE and member.span not in (0, outer, nest.axes):
+            return False
+        is_for_whole_row = member.node.op in prims.MATH and member.span == outer and not lanes_are_rows
+        if is_for_whole_row and row_length <= SHORT_ROW and rows >= MANY_ROWS and reduced_along.isdisjoint(sources):
             return False
         if not reduced_along.isdisjoint(sources):
             reduced_along.add(member.result.buffer)
