@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import check_against_eager, check_case, indices, numbers
-from oracle import compiled_graphs, steps, strict
+from oracle import compiled_graphs, leaf, steps, strict
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -45,6 +45,48 @@ def test_against_eager(name):
     with compiled_graphs() as graphs:
         check_against_eager(function, [make("cpu") for make in makers], strict(function))
     assert graphs
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "padding", "weighted"), [("sum", None, False), ("sum", 3, True), ("mean", None, False), ("mean", 3, False)]
+)
+def test_the_gradient_of_embedding_bags_is_fused(mode, padding, weighted, closed, dynamic):
+    def bags(table, ids, offsets, weights=None):
+        options = {"per_sample_weights": weights, "include_last_offset": closed}
+        return F.embedding_bag(ids, table, offsets, mode=mode, padding_idx=padding, **options).sin()
+
+    compiled = strict(bags, dynamic=dynamic)
+    for starts, length in ([0, 0, 1, 5, 5, 30, 41], 41), ([0, 7, 9, 50], 66):
+        ids = torch.randint(9, (length,), dtype=torch.int32 if closed else torch.int64).index_fill(
+            0, torch.tensor(0), 3
+        )
+        inputs = [leaf(9, 20), ids, torch.tensor(starts + [length] * closed, dtype=ids.dtype)] + [
+            leaf(length)
+        ] * weighted
+        with compiled_graphs() as graphs:
+            check_against_eager(bags, inputs, compiled)
+        assert graphs or (dynamic and length == 66)
+        assert not any("aten._embedding_bag_backward.default" in steps(graph) for graph in graphs)
+
+
+@pytest.mark.parametrize("tangent", [torch.ones(()).expand(3, 20), torch.arange(60.0).view(20, 3).T])
+def test_embedding_bags_take_a_gradient_in_any_layout(tangent):
+    def bags(table):
+        return F.embedding_bag(torch.arange(6).view(3, 2) // 3, table, mode="sum")
+
+    table = leaf(4, 20)
+    assert torch.equal(*(torch.autograd.grad(own(table), table, tangent)[0] for own in (bags, strict(bags))))
+
+
+def test_indices_beyond_the_closing_offset_of_embedding_bags():
+    def bags(table, mode="mean"):
+        return F.embedding_bag(torch.arange(5), table, torch.tensor([0, 1, 3]), mode=mode, include_last_offset=True)
+
+    check_against_eager(bags, [leaf(6, 20)], strict(bags))
+    with pytest.raises(IndexError):
+        strict(bags)(leaf(6, 20), "sum").sum().backward()
 
 
 def test_sums_are_eagers_to_the_bit_on_any_number_of_threads():

@@ -88,7 +88,9 @@ def _primitives(node: Node, rules: Rules) -> list[Node] | None:
 
 
 def _is_unread(node: Node, value: Value) -> bool:
-    """Outside training, batch norm passes its statistics around as empty tensors."""
+    """Some operators pass an empty tensor for one that they do without, as batch norm does outside training."""
+    if node.op == "aten._embedding_bag_backward.default":
+        return value is node.args[3] and value.type.shape == (0,)
     return (
         node.op.startswith("aten.native_batch_norm") and value.type.shape == (0,) and 0 not in node.args[0].type.shape
     )

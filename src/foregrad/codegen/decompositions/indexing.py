@@ -10,6 +10,8 @@ from foregrad.ir import prims
 from foregrad.ir.sizes import Undecided, evaluate
 from foregrad.ir.types import BOOL, INT32, INT64, Shape, broadcast_shapes, dense_strides
 
+BAG_MEAN, BAG_MAX = 1, 2  # modes of an embedding bag
+
 
 def _is_indexable(shape: Shape, dim: int, index: Term) -> bool:
     return index.dtype in (INT32, INT64) and bool(shape) and shape[dim] != 1
@@ -184,3 +186,32 @@ def embedding_backward(call: Call, grad: Term, index: Term, rows: int, padding: 
     if padding >= 0:
         grad = call.builder.where(index.reshape((*index.shape, 1)) != padding, grad, 0)
     return _add_at(call.builder.full(call.result.shape, 0, grad.dtype.computed_in), 0, index, grad)
+
+
+def _bags_of(index: Term, offsets: Term) -> Term:
+    """For each index, one less than the number of bags that start at or before it."""
+    builder = index.builder
+    none, ones = builder.full((index.shape[0] + 1,), 0, INT64), builder.full(offsets.shape, 1, INT64)
+    starts = builder.emit("aten.index_add.default", (none.value, 0, offsets.value, ones.value), none.type)
+    return builder.emit("aten.cumsum.default", (starts.value, 0), none.type).narrow(0, 0, index.shape[0]) - 1
+
+
+@decomposes("_embedding_bag_backward")
+def embedding_bag_backward(call: Call, grad: Term, index: Term, offsets: Term, *rest: Any) -> Any:
+    """ATen sorts the indices first, which takes most of its time."""
+    known_bags, sizes, _, rows, scale_by_frequency, mode, is_sparse, weights, padding = rest
+    if call.builder.is_cuda or is_sparse or mode == BAG_MAX or len(index.shape) != 1 or grad.shape[0] == 1:
+        return NotImplemented
+    if grad.dtype != grad.dtype.computed_in:  # ATen rounds after each addition
+        return NotImplemented
+    count, bags = grad.shape[0], _bags_of(index, offsets)
+    # Indices beyond a closing offset join the last bag. On the path that keeps no bags, ATen reads out of bounds.
+    if known_bags.shape != (0,):
+        bags = bags.apply("minimum", count - 1)
+    if mode == BAG_MEAN:
+        grad = grad * (1 / sizes.narrow(0, 0, count).reshape((count, 1)).apply("maximum", 1).to(grad.dtype))
+    in_rows = call.builder.emit(prims.COPY, (grad.value,), grad.type._replace(strides=dense_strides(grad.shape)))
+    shares = index_select(call, in_rows, 0, bags)
+    if weights is not None:
+        shares = shares * weights.reshape((*index.shape, 1))
+    return embedding_backward(call, shares, index, rows, padding, scale_by_frequency)
