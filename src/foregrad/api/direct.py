@@ -106,12 +106,13 @@ def save(compiled: Callable[..., Any], path: File) -> None:
         raise TypeError(f"save needs the result of aot_function or aot_module, not a {type(compiled).__name__}.")
 
 
-def load(path: File) -> nn.Module:
+def load(path: File, *, trust: bool = False) -> nn.Module:
     """A module that is called as the saved function was, and holds its parameters.
 
-    The file carries native code, which runs in this process. Load only what you trust.
+    A file carries code that runs in this process, so it must be signed with your own key, as `save` signs it.
+    `trust=True` opens any other. Pass it only for a file that you would run as a program.
     """
-    return program.read(path)
+    return program.read(path, trust=trust)
 
 
 class _CompiledModule(nn.Module):

@@ -123,7 +123,7 @@ def _json(data: Any) -> bytes:
     return json.dumps(data, allow_nan=False, separators=(",", ":")).encode()
 
 
-def read(file: archive.File) -> SavedProgram:
+def read(file: archive.File, *, trust: bool = False) -> SavedProgram:
     loaded = SavedProgram()
     with torch.inference_mode(False), archive.reading(file) as (manifest, members, storages):
         for name, data in members.items():
