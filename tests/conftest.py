@@ -27,6 +27,10 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="foregrad-tests-")
         os.environ["FOREGRAD_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+    if not hasattr(config, "workerinput"):
+        keys = tempfile.TemporaryDirectory(prefix="foregrad-tests-")
+        os.environ["FOREGRAD_SIGNING_KEY_FILE"] = os.path.join(keys.name, "signing.key")
+        config.add_cleanup(keys.cleanup)
 
 
 @pytest.fixture(autouse=True)

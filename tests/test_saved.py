@@ -3,6 +3,7 @@ import dataclasses
 import enum
 import io
 import json
+import os
 import pickle
 import random
 import subprocess
@@ -68,7 +69,8 @@ def train(model):
 """
     main = "print(train(foregrad.load('llama.fg'))); assert 'transformers' not in sys.modules"
     command = [sys.executable, "-Werror::UserWarning", "-c", f"import sys, torch, foregrad\n{script}\n{main}"]
-    printed = subprocess.check_output(command, cwd=tmp_path, env={"PATH": "", "FOREGRAD_CACHE_DIR": "cache"})
+    kept = {name: os.environ[name] for name in ("FOREGRAD_SIGNING_KEY_FILE", "PYTHONPATH") if name in os.environ}
+    printed = subprocess.check_output(command, cwd=tmp_path, env={"PATH": "", "FOREGRAD_CACHE_DIR": "cache", **kept})
     exec(script, scope := {"torch": torch})
     assert json.loads(printed) == pytest.approx(scope["train"](compiled.orig_module), rel=1e-3)
 
@@ -92,7 +94,7 @@ def test_the_sample_of_each_format_opens_and_trains(path, has_compiler, bare_mac
     if not has_compiler:
         bare_machine()
     with warnings.catch_warnings(action="error" if has_compiler else "ignore", category=foregrad.FallbackWarning):
-        compare(exercise(Sample(), 7), exercise(foregrad.load(path), 7))
+        compare(exercise(Sample(), 7), exercise(foregrad.load(path, trust=True), 7))
 
 
 def test_todays_format_has_a_sample():
@@ -284,18 +286,20 @@ def test_what_cannot_be_saved_leaves_the_old_file(tmp_path):
     assert [own.read_text() for own in tmp_path.iterdir()] == ["old"]
 
 
-def test_damage_is_a_clear_error_or_touches_nothing_that_is_used():
+@pytest.mark.parametrize("trust", [False, True])
+def test_damage_is_a_clear_error_or_touches_nothing_that_is_used(trust):
     compiled, x = strict(nn.Linear(30, 30)), torch.randn(2, 30)
     want = compiled(x)
     foregrad.save(compiled, file := io.BytesIO())
     data, generator = file.getvalue(), random.Random(0)
     for broken in (b"", b"text", pickle.dumps(x), data[: len(data) // 2], data[:-1]):
         with pytest.raises(foregrad.ForegradError, match="damaged"):
-            foregrad.load(io.BytesIO(broken))
+            foregrad.load(io.BytesIO(broken), trust=trust)
     refused = 0
     for place in [*generator.sample(range(len(data)), 60), *generator.sample(range(len(data) - 600, len(data)), 120)]:
         try:
-            compare(want, foregrad.load(io.BytesIO(data[:place] + bytes([data[place] ^ 16]) + data[place + 1 :]))(x))
+            flipped = data[:place] + bytes([data[place] ^ 16]) + data[place + 1 :]
+            compare(want, foregrad.load(io.BytesIO(flipped), trust=trust)(x))
         except foregrad.ForegradError as error:
             refused += "damaged" in str(error)
     assert refused > 60

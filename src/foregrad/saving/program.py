@@ -39,12 +39,16 @@ class SavedProgram(nn.Module):
         return self.program.call(args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy must use its own parameters."""
-        write(self.program, self, file := io.BytesIO())
-        return read, (io.BytesIO(file.getvalue()),)
+        """A copy must use its own parameters.
+
+        Plain pickle runs any code, so a signature would add nothing. `torch.load` calls only the functions on its list
+        and passes them no keywords, so listing `read` there does not get round the check.
+        """
+        write(self.program, self, file := io.BytesIO(), signs=False)
+        return functools.partial(read, trust=True), (io.BytesIO(file.getvalue()),)
 
 
-def write(compiled: Compiled, root: nn.Module | None, file: archive.File) -> None:
+def write(compiled: Compiled, root: nn.Module | None, file: archive.File, signs: bool = True) -> None:
     try:
         prepared = [*(compiled.prepared if isinstance(compiled, Fixed) else _prepared(compiled))]
         if not prepared and compiled.has_warned:
@@ -64,7 +68,7 @@ def write(compiled: Compiled, root: nn.Module | None, file: archive.File) -> Non
         "tensors": modules.tensors,
         "variants": variants,
     }
-    archive.write(file, manifest, members, modules.storages)
+    archive.write(file, manifest, members, modules.storages, signs)
 
 
 def _prepared(compiled: Compiled) -> Iterator[Prepared]:
@@ -125,7 +129,7 @@ def _json(data: Any) -> bytes:
 
 def read(file: archive.File, *, trust: bool = False) -> SavedProgram:
     loaded = SavedProgram()
-    with torch.inference_mode(False), archive.reading(file) as (manifest, members, storages):
+    with torch.inference_mode(False), archive.reading(file, trust) as (manifest, members, storages):
         for name, data in members.items():
             if name.startswith("kernels/") and name.endswith(".so"):
                 compiler.supply(name.removeprefix("kernels/").removesuffix(".so"), data)
