@@ -126,11 +126,15 @@ def test_the_compiler_behind_a_launcher_counts(workspace, monkeypatch):
     assert all(identity(command) not in before for command in commands)
 
 
-def test_code_for_one_processor_is_not_shared(monkeypatch):
-    plain, native = identity(("cc",)), identity(("cc", "-march=native"))
-    monkeypatch.setattr("platform.node", lambda: "another machine")
-    assert identity(("cc",)) == plain
-    assert identity(("cc", "-march=native")) != native
+@pytest.mark.parametrize("named_as", ["{folder}/inner", "inner", '"$(dirname "$0")/inner"', "$INNER_CC"])
+def test_the_compiler_behind_a_script_counts(workspace, monkeypatch, named_as):
+    inner, script = workspace.compiler.rename(workspace.root / "inner"), workspace.root / "outer"
+    script.write_text(f'#!/bin/sh\nexec {named_as.format(folder=workspace.root)} "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("INNER_CC", str(inner))
+    before = identity((str(script),))
+    inner.write_text(inner.read_text() + "# a newer release\n")
+    assert identity((str(script),)) != before and workspace.runs == 0
 
 
 def test_a_portable_name_covers_the_system_but_not_the_compiler(monkeypatch):

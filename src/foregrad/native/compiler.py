@@ -20,7 +20,7 @@ import torch
 from foregrad.errors import CompilerMissing, Unsupported
 from foregrad.native import cache, disk
 from foregrad.native.builds import builds
-from foregrad.native.identity import identity
+from foregrad.native.identity import INSTRUCTION_FLAG, adds_instructions, identity
 from foregrad.native.library import Library, load
 
 PRELUDE_FOLDER = Path(__file__).parent / "c"
@@ -42,6 +42,7 @@ COMPILE_FLAGS = (
 )
 LINK_FLAGS = ("-shared", "-lm")
 
+_X86_BASELINE = "-march=x86-64"  # a compiler may have been configured to assume more
 _SCRATCH_BYTES = 32 * 2**20
 _IN_MEMORY = "/dev/shm"
 _offers: dict[str, bytes] = {}
@@ -81,12 +82,29 @@ def host_target() -> Target:
 
 def architecture_targets() -> tuple[Target, ...]:
     """Each target that `host_target` may give on a machine of this architecture."""
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        return AVX512, AVX2, GENERIC
-    return (host_target(),)
+    return (AVX512, AVX2, GENERIC) if _is_x86() else (host_target(),)
 
 
-def build(source: str, target: Target | None = None) -> Future[Library]:
+def _is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
+def target_flags(command: tuple[str, ...], target: Target) -> tuple[str, ...]:
+    """Unless the command itself allows more, they keep the compiler to the target's instructions."""
+    return (_X86_BASELINE, *target.flags) if _is_x86() and not adds_instructions(command) else target.flags
+
+
+def for_any_processor(command: tuple[str, ...]) -> tuple[str, ...]:
+    """The command without flags such as `-march=native`, for binaries that travel without their cache key."""
+    if adds_instructions(plain := tuple(word for word in command if not INSTRUCTION_FLAG.match(word))):
+        raise CompilerMissing(
+            f"The script {command[0]} builds for particular processors, so others could not run its binaries. "
+            "Set CC and CXX to the compilers themselves."
+        )
+    return plain
+
+
+def build(source: str, target: Target | None = None, is_portable: bool = False) -> Future[Library]:
     """Starts building `source` for `target`, which defaults to the host's.
 
     Raises `CompilerMissing` at once if there is no compiler and no supplied binary that loads. If the compiler fails,
@@ -97,22 +115,21 @@ def build(source: str, target: Target | None = None) -> Future[Library]:
     # An offer is loaded when it is first asked for, so that one for another machine never is.
     if supplied := builds.at_once(name, lambda: _try_load(name, _offers.pop(name, None))):
         return supplied
-    compiler = find_compiler()
+    compiler = for_any_processor(find_compiler()) if is_portable else find_compiler()
     key = digest(name, identity(compiler))
-    command = (*compiler, *COMPILE_FLAGS, *target.flags)
-    return builds.start(key, lambda: _load_or_compile(key, source, command))
+    return builds.start(key, lambda: _load_or_compile(key, source, compiler, target))
 
 
 def portable_name(source: str, target: Target | None = None) -> str:
     """A digest of all that decides whether a binary of `source` is of use here. Who compiled it does not."""
     target = target or host_target()
     system = (sys.platform, platform.machine(), target.name)
-    return digest(source, prelude_digest(), COMPILE_FLAGS, target.flags, LINK_FLAGS, system)
+    return digest(source, prelude_digest(), COMPILE_FLAGS, _X86_BASELINE, target.flags, LINK_FLAGS, system)
 
 
 def binary(source: str) -> bytes:
-    """The bytes of the library that `build(source)` loads."""
-    return build(source).result().data
+    """The bytes of a library of `source` that runs on any processor with the host's target."""
+    return build(source, is_portable=True).result().data
 
 
 def supply(name: str, data: bytes) -> None:
@@ -142,7 +159,7 @@ def prelude_digest() -> str:
     return hashlib.sha256(repr(headers).encode()).hexdigest()
 
 
-def _load_or_compile(key: str, source: str, command: tuple[str, ...]) -> Library:
+def _load_or_compile(key: str, source: str, compiler: tuple[str, ...], target: Target) -> Library:
     name = f"{key}.so"
     if library := _try_load(key, cache.get(name)):
         if not os.path.exists(disk.folder() / f"{key}.c"):  # the binary came from Redis
@@ -151,7 +168,7 @@ def _load_or_compile(key: str, source: str, command: tuple[str, ...]) -> Library
     with disk.building(key):
         if library := _try_load(key, disk.read(name)):
             return library
-        kept = disk.write_source(key, source)
+        kept, command = disk.write_source(key, source), (*compiler, *COMPILE_FLAGS, *target_flags(compiler, target))
         try:
             library = load(key, _compile(command, source, kept))
         except OSError as error:

@@ -48,8 +48,19 @@ def find_nvcc() -> tuple[str, ...]:
     return (program, "-ccbin", host[0]) if len(host) == 1 else (program,)
 
 
+def flags_of_environment() -> list[str]:
+    return [word for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS") for word in os.environ.get(name, "").split()]
+
+
+def identity(nvcc: tuple[str, ...], flags: Sequence[str]) -> list[object]:
+    """What decides its output beside the source. `-arch=native` stands for the GPUs that it can see."""
+    is_native = re.search(r"(?<!\S)(-arch|--gpu-architecture)[= ]native\b", " ".join(flags))
+    gpus = {*map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))} if is_native else ()
+    return [_version(nvcc), flags, sorted(gpus)]
+
+
 @functools.cache
-def version(nvcc: tuple[str, ...]) -> str:
+def _version(nvcc: tuple[str, ...]) -> str:
     return _output([*nvcc, "--version"])
 
 

@@ -84,7 +84,10 @@ def supply(name: str, data: bytes) -> None:
 
 
 def binaries(units: Sequence[Unit], target: Target | None = None, verbose: bool = False) -> list[bytes]:
-    """Builds side by side those that are neither supplied nor cached, and loads none."""
+    """Builds side by side those that are neither supplied nor cached, and loads none.
+
+    With a `target` they are for other machines, and run on any processor that has it.
+    """
     if len(units) <= 1:
         return [_binary(unit, target, verbose) for unit in units]
     with concurrent.futures.ThreadPoolExecutor(max(os.cpu_count() or 1, 2), "foregrad-build") as pool:
@@ -111,20 +114,24 @@ def _own_digest() -> str:
 
 def _binary(unit: Unit, target: Target | None, verbose: bool) -> bytes:
     name = portable_name(unit, target)
-    if name in _offers:
+    if name in _offers and not target:
         return _offers[name]
     nvcc = toolkit.find_nvcc() if unit.needs_nvcc else ()
     program = _find_cpp_compiler() if unit.is_cpp else compiler.find_compiler()
+    program = compiler.for_any_processor(program) if target else program
     gpus = toolkit.architecture_flags(unit.cuda_flags) if nvcc else []
     paths = [path for path, _ in unit.sources]  # the binary tells where each operator is defined
-    key = compiler.digest(name, paths, identity(program), nvcc and toolkit.version(nvcc), gpus, platform.libc_ver())
+    cuda_flags = [*unit.cuda_flags, *toolkit.flags_of_environment()] if nvcc else []
+    tools = identity(program, [*unit.flags, *cuda_flags]), nvcc and toolkit.identity(nvcc, cuda_flags)
+    key = compiler.digest(name, paths, tools, gpus, platform.libc_ver())
     if data := cache.get(f"{key}.so"):
         if verbose:
             print(f"foregrad: {', '.join(paths)} came from the cache", file=sys.stderr)
         return data
     with disk.building(key):
         if not (data := disk.read(f"{key}.so")):
-            data = _compile(unit, [*program, *_target_of(unit, target).flags], nvcc, gpus, verbose)
+            host = [*program, *compiler.target_flags(program, _target_of(unit, target))]
+            data = _compile(unit, host, nvcc, gpus, verbose)
             cache.put(f"{key}.so", data)
         return data
 

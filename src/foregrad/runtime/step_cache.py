@@ -81,7 +81,8 @@ def _graph(encoder: Encoder, graph: Graph) -> Any:
 
 
 def environment() -> list[str]:
-    return [_package_digest(), torch.__version__, host_target().name]
+    """All that lowering asks of the software and of the processor."""
+    return [_package_digest(), torch.__version__, host_target().name, str(torch_private.multiplies_bfloat16())]
 
 
 @functools.cache

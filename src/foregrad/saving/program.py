@@ -1,5 +1,6 @@
 """Writes a compiled function to a file, and reads it back as a module."""
 
+import contextlib
 import functools
 import io
 import json
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from foregrad import torch_private
-from foregrad.errors import ForegradError, Unsupported
+from foregrad.errors import CompilerMissing, ForegradError, Unsupported
 from foregrad.ir.sizes import Scope
 from foregrad.native import compiler
 from foregrad.partition import default_partition, min_cut_partition
@@ -100,7 +101,9 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
     members |= {f"{folder}steps/{key}": entry for key, entry in plan.cache.used.items()}
     for source in _kernels(plan):
         name = f"kernels/{compiler.portable_name(source)}"
-        members |= {f"{name}.c": source.encode(), f"{name}.so": compiler.binary(source)}
+        members[f"{name}.c"] = source.encode()
+        with contextlib.suppress(CompilerMissing):  # then whoever loads it builds the kernel, or runs on ATen
+            members[f"{name}.so"] = compiler.binary(source)
     return {
         "folder": folder,
         "arguments": prepared.arguments,
