@@ -18,7 +18,7 @@ from foregrad.ir import prims, sizes
 from foregrad.ir.graph import Phase, Value
 from foregrad.ir.types import FLOAT32, TensorType, dense_strides
 from foregrad.symbolic import to_torch
-from foregrad.tensor_types import offset_of, to_torch_dtype, type_of
+from foregrad.tensor_types import from_torch_dtype, offset_of, to_torch_dtype, type_of
 from foregrad.torch_private import Operator
 
 if TYPE_CHECKING:
@@ -47,6 +47,15 @@ def constant(tracer: Tracer, data: Tensor) -> Placeholder:
     value = tracer.memory.emit(prims.CONSTANT, (data,), type_of(data))
     tracer.constants[value] = data
     return tracer.memory.new_tensor(value)
+
+
+@_handles("_conj")
+def _conjugate_number(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """A derivative conjugates an operand that C++ had wrapped as a tensor, and that arrives here as a number."""
+    if isinstance(args[0], Tensor):
+        return NotImplemented
+    number = _scalar(tracer, args[0].conjugate(), TensorType((), (), from_torch_dtype(torch.complex128)))
+    return tracer.memory.new_tensor(number)
 
 
 @_handles("_local_scalar_dense")
