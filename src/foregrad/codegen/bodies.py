@@ -12,7 +12,7 @@ from foregrad.table.loader import Entry, Table
 from foregrad.tensor_types import from_torch_dtype, to_torch_dtype
 
 # ATen treats a number in one of these places like a tensor operand: it is rounded to the common dtype first.
-_OPERAND_NAMES = frozenset({"self", "other", "min", "max", "min_val", "max_val"})
+_OPERAND_NAMES = frozenset({"self", "other", "min", "max"})
 _CONDITION_NAMES = frozenset({"condition", "mask"})
 
 
@@ -53,6 +53,8 @@ def evaluate_entry(entry: Entry, table: Table, builder: Builder, arguments: dict
                 return x.to(FLOAT64)
             case "rounded", (number,):
                 return _rounded(number, common)
+            case "rounded_on_cpu" | "rounded_on_gpu", (number,):
+                return _rounded(number, common) if builder.is_cuda == (function == "rounded_on_gpu") else number
             case "is_floating_point", _:
                 return common.is_float
             case "is_number_for_gpu", (number,):

@@ -8,12 +8,12 @@
 - func: threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor
   dtypes: floating
   tags: pointwise
-  body: where(self <= threshold, value, self)
+  body: where(self <= rounded_on_gpu(threshold), value, self)
 
 - func: threshold_backward(Tensor grad_output, Tensor self, Scalar threshold) -> Tensor
   dtypes: floating
   tags: pointwise
-  body: where(self <= threshold, 0, grad_output)
+  body: where(self <= rounded_on_gpu(threshold), 0, grad_output)
 
 - func: sigmoid_backward(Tensor grad_output, Tensor output) -> Tensor
   dtypes: floating

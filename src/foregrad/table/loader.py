@@ -45,7 +45,8 @@ _UFUNC_LOOPS = (
     "CUDAFunctorOnSelf",
 )
 # Functions that a built-in body may call besides the primitives and the entries above it.
-INTRINSICS = frozenset({"count", "double", "index", "is_float16", "is_floating_point", "is_number_for_gpu", "rounded"})
+INTRINSICS = frozenset({"count", "double", "index", "is_float16", "is_floating_point", "is_number_for_gpu"})
+INTRINSICS |= {"rounded", "rounded_on_cpu", "rounded_on_gpu"}  # a number, to the 16 bits of the operands
 _KEYS = "func body derivatives dtypes tags variants dispatch structured structured_delegate structured_inherits"
 _KEYS += " ufunc_inner_loop device_check"
 # These steer only PyTorch's C++ generator, and have no effect here.

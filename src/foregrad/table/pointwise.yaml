@@ -3,32 +3,32 @@
 - func: add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
   tags: pointwise, unrounded_on_gpu
-  body: self + alpha * other
+  body: self + rounded_on_cpu(alpha) * other
 
 - func: add.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
   tags: pointwise, unrounded_on_gpu
-  body: self + alpha * other
+  body: self + rounded_on_cpu(alpha) * other
 
 - func: sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
   tags: pointwise, unrounded_on_gpu
-  body: self - alpha * other
+  body: self - rounded_on_cpu(alpha) * other
 
 - func: sub.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
   tags: pointwise, unrounded_on_gpu
-  body: self - alpha * other
+  body: self - rounded_on_cpu(alpha) * other
 
 - func: rsub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
   tags: pointwise, unrounded_on_gpu
-  body: other - alpha * self
+  body: other - rounded_on_cpu(alpha) * self
 
 - func: rsub.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor
   dtypes: floating, integer
   tags: pointwise, unrounded_on_gpu
-  body: other - alpha * self
+  body: other - rounded_on_cpu(alpha) * self
 
 - func: mul.Tensor(Tensor self, Tensor other) -> Tensor
   tags: pointwise, unrounded_scalar

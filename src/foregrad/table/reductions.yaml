@@ -137,7 +137,7 @@
   dtypes: floating
   body: |
     gap = self - target
-    (1 / count(gap, None) if reduction == 1 else 1) * clamp(gap, -delta, delta) * grad_output
+    (1 / count(gap, None) if reduction == 1 else 1) * clamp(gap, -rounded(delta), rounded(delta)) * grad_output
 
 - func: smooth_l1_loss(Tensor self, Tensor target, int reduction=Mean, float beta=1.0) -> Tensor
   dtypes: floating

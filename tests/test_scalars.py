@@ -1,0 +1,81 @@
+"""A number is rounded to a tensor's dtype where eager rounds it, and nowhere else."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import as_eager, strict
+
+from foregrad import torch_private
+from foregrad.table.loader import builtin_table
+
+LENGTH = 256  # ATen's vector loops leave no tail, which would round more often
+USUAL = {"min_val": -8, "max_val": 8, "threshold": 4, "reduction": 0, "correction": 1, "dim": None}
+# ATen rounds inside these, or forms their terms in another order.
+INEXACT = ("aten.lerp.", "aten.huber_loss.", "aten.smooth_l1_loss.")
+
+
+def with_number(name, place, x, y, number):
+    """The operator on x, and on y if it takes more tensors."""
+    op, tensors, args, kwargs = torch_private.operator_named(name), [x, y, y], [], {}
+    for parameter in op._schema.arguments:
+        if parameter.name == place:
+            item = number
+        elif "Tensor" in str(parameter.type):
+            item = {"mask": y > 0, "grad_output": y, "target": x * 0}.get(parameter.name)
+            item = tensors.pop(0) if item is None else item
+        else:
+            item = USUAL.get(parameter.name, parameter.default_value if parameter.has_default_value() else 1)
+        kwargs.update({parameter.name: item}) if parameter.kwarg_only else args.append(item)
+    return torch_private.callable_for(name, args)(*args, **kwargs)
+
+
+def takes_number(name, parameter):
+    is_wrapped = parameter.name == "other" and name in [f"aten.{own}.Tensor" for own in ("add", "sub", "mul", "div")]
+    return is_wrapped or parameter.type.base in ("Scalar", "float")
+
+
+CALLS = {
+    f"{name}({parameter.name})": functools.partial(with_number, name, parameter.name)
+    for name, entry in builtin_table().operators.items()
+    for parameter in entry.schema.parameters
+    if "float32" in entry.dtypes and takes_number(name, parameter)
+} | {
+    "full": lambda x, y, number: torch.full_like(x, number).double(),
+    "scalar_tensor": lambda x, y, number: x.double() - torch.scalar_tensor(number, dtype=x.dtype),
+    "where": lambda x, y, number: torch.where(y > 0, number, y).double(),
+    "pad": lambda x, y, number: F.pad(x, (1, 1), value=number).double(),
+    "scatter": lambda x, y, number: x.view(-1, 32).scatter(0, (y[:32] > 0).long()[None], number).double(),
+    "index_add": lambda x, y, number: x.view(-1, 32).index_add(0, torch.arange(8), y.view(-1, 32), alpha=number),
+    "float32 tensor": lambda x, y, number: torch.stack([x * (own := torch.tensor(number)), own * x, x + own, x > own]),
+}
+
+
+# In each dtype one of the numbers rounds up, and the other down.
+@pytest.mark.parametrize("number", [0.9, pytest.param(1.7, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, *(pytest.param(own, marks=pytest.mark.slow) for own in (torch.float16, torch.float32))]
+)
+def test_every_fused_operator_at_its_number(dtype, number):
+    def function(x, y):
+        return {name: call(x, y, number) for name, call in CALLS.items()}
+
+    torch.manual_seed(0)
+    at = torch.tensor(number, dtype=dtype)
+    near = torch.stack([at, at.nextafter(at * 2), at.nextafter(at * 0)])
+    x, y = torch.randn(2, LENGTH).to(dtype)
+    x[:48] = torch.cat([near, -near]).repeat(8)
+    expected, results, close = function(x, y), strict(function)(x, y), 2 * torch.finfo(dtype).eps
+    for name in CALLS:
+        error = close if dtype == torch.float32 or name.startswith(INEXACT) else 0
+        torch.testing.assert_close(
+            results[name], expected[name], rtol=error, atol=error, equal_nan=True, msg=f"{name}: {{}}".format
+        )
+
+
+@as_eager
+def test_a_bound_that_bfloat16_cannot_hold_keeps_the_gradient(wrap):
+    x = torch.full((64,), 0.9, dtype=torch.bfloat16, requires_grad=True)
+    wrap(lambda x: F.hardtanh(x, -0.9, 0.9))(x).sum().backward()
+    return x.grad
