@@ -169,6 +169,14 @@ def test_nan_and_infinity(special, length, masking):
     check(tensors, mask, is_causal=masking == "causal")
 
 
+@pytest.mark.parametrize("masking", [None, "causal", "mask"])
+def test_an_infinite_score_among_the_last_keys(masking):
+    """ATen's logsumexp is then NaN, where for a key in a whole vector it may be infinite."""
+    tensors, mask = operands(70, 70, batch=3, heads=1), torch.zeros(3, 1, 70, 70)
+    tensors[1][0, 0, 69, 3], tensors[0][1, 0, 69, 3], mask[2, 0, 40, 66] = INF, INF, INF
+    check(tensors, mask if masking == "mask" else None, is_causal=masking == "causal")
+
+
 @pytest.mark.parametrize(("in_aten", "expected"), [(FORWARD, "attention_backward"), (BACKWARD, "attention_forward")])
 def test_either_half_pairs_with_aten(in_aten, expected):
     mask = future(100, 100, -INF)

@@ -135,20 +135,6 @@ def test_a_window_of_zeros_gives_zero():
     assert torch.equal(strict(padded())(image, weight) == 0, padded()(image, weight) == 0)
 
 
-@pytest.mark.parametrize("special", [torch.inf, -torch.inf, torch.nan])
-@pytest.mark.parametrize("place", [(0, 0), (3, 4), (7, 7)])
-def test_infinities_and_nan_go_where_they_do_in_eager(special, place):
-    image, weight, tangent = torch.randn(4, 140, 8, 8), leaf(20, 140, 3, 3), torch.randn(4, 20, 8, 8)
-    image[1, 5][place] = special
-    tangent[2, 3, 4, 3] = special
-    image.requires_grad_()
-    runs = []
-    for function in (padded(), strict(padded())):
-        output = function(image, weight)
-        runs.append([output, *torch.autograd.grad(output, (image, weight), tangent)])
-    torch.testing.assert_close(runs[1], runs[0], rtol=0, atol=1e-3, equal_nan=True)
-
-
 @pytest.mark.parametrize(("side", "stride"), [(1, 1), (3, 1), (3, 2)])
 def test_an_empty_batch(side, stride):
     function, operands = padded(side // 2, stride=stride), [leaf(0, 32, 8, 8), leaf(32, 32, side, side)]

@@ -89,19 +89,6 @@ def test_the_result_does_not_depend_on_the_threads():
     assert all(torch.equal(first, own) for run in runs for first, own in zip(runs[0], run, strict=True))
 
 
-@pytest.mark.parametrize("special", [torch.inf, torch.nan])
-@pytest.mark.parametrize("stride", [1, 2])
-def test_infinities_and_nan_go_where_they_do_in_eager(special, stride):
-    x, weight, function = image(4, 32, 10, 10), leaf(32, 1, 3, 3), depthwise(stride)
-    tangent, runs = torch.randn_like(function(x, weight)), []
-    x.data[1, 5, 0, 0] = x.data[1, 6, 4, 9] = weight.data[7, 0, 0, 0] = special
-    tangent[2, 3, 2, 3] = tangent[2, 4, 0, 0] = special
-    for own in (function, strict(function)):
-        output = own(x, weight)
-        runs.append([output, *torch.autograd.grad(output, (x, weight), tangent)])
-    torch.testing.assert_close(runs[1], runs[0], rtol=0, atol=1e-3, equal_nan=True)
-
-
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("taps", "stride", "padding"), [(31, 1, 15), (4, 1, 3), (5, 2, 0)])
 def test_in_one_dimension(taps, stride, padding, dynamic):

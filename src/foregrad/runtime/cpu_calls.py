@@ -82,6 +82,8 @@ class CpuCalls:
             return
         self._take_over(node.results)
         call = _call_of(node, self.writer.schedule.views, {})
+        if rerun := node.kwargs.get("rerun"):
+            self.draft.reruns.append((len(self.draft.calls), rerun))
         self._add(call, self.draft, lambda buffer, offset: self._address(buffer, offset, node.outputs))
 
     def _take_over(self, results: Iterable[Value]) -> dict[Value, Value]:
@@ -132,7 +134,7 @@ class CpuCalls:
         """Writes the call for the kernels so far."""
         draft, lines = self.draft, self.writer.lines
         if draft.calls:
-            self.sequences[name := f"sequence{len(self.sequences)}"] = Calls(draft.codes, draft.calls)
+            self.sequences[name := f"sequence{len(self.sequences)}"] = Calls(draft.codes, draft.calls, draft.reruns)
             lines.append(f"if error := {name}({', '.join(draft.slots)}): fail(error)")
         if self.freed:
             lines.append(f"del {', '.join(self.writer.names[buffer] for buffer in self.freed)}")

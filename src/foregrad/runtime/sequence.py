@@ -8,15 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from foregrad.codegen.cpu.routines.rerun import Rerun
 from foregrad.native.threads import runtime_address
+from foregrad.runtime.rerun import rerun_on_aten
 from foregrad.torch_private import is_profiling
 
 Argument = tuple[int, int]  # a slot, and a number to add to it
+NOT_FINITE = -2  # as in native/c/sequence.h
 
 
 class Calls(NamedTuple):
     codes: str  # of the `struct` module, for each slot
     calls: Sequence[tuple[str, Sequence[Argument]]]  # with the name of each kernel
+    reruns: Sequence[tuple[int, Rerun]] = ()  # with the position of each one's call
 
 
 class Draft:
@@ -26,6 +30,7 @@ class Draft:
         self.slots = {"0": 0, "threads": 1}
         self.codes = "qq"
         self.calls: list[tuple[str, Sequence[Argument]]] = []
+        self.reruns: list[tuple[int, Rerun]] = []
 
     def argument(self, expression: str, added: Any = 0, is_float: bool = False) -> Argument:
         if not isinstance(added, int):
@@ -43,7 +48,7 @@ class Draft:
 
 def linked(sequence: Calls, libraries: Mapping[str, ctypes.CDLL]) -> Callable[..., int]:
     """A function of the slots' values. See native/c/sequence.h."""
-    codes, calls = sequence
+    codes, calls, reruns = sequence
 
     def table_of(calls: Sequence[tuple[str, Sequence[Argument]]]) -> bytes:
         words = [runtime_address()]
@@ -54,13 +59,22 @@ def linked(sequence: Calls, libraries: Mapping[str, ctypes.CDLL]) -> Callable[..
     addresses = {name: ctypes.cast(libraries[name]["kernel"], ctypes.c_void_p).value or 0 for name in dict(calls)}
     table, pack, run = table_of(calls), struct.Struct(codes).pack, libraries[calls[0][0]]["fg_sequence"]
 
+    def settle(status: int, start: int, end: int, packed: bytes) -> int:
+        """Finishes the calls from `start` to `end`, which have stopped with this status."""
+        while status <= NOT_FINITE:
+            stopped, values = start + NOT_FINITE - status, struct.unpack(f"{len(codes)}q", packed)
+            rerun_on_aten(Rerun(*dict(reruns)[stopped]), [values[slot] + added for slot, added in calls[stopped][1]])
+            start = stopped + 1
+            status = run(table_of(calls[start:end]), packed)
+        return status
+
     def call(*slots: Any) -> int:
         if not is_profiling():
-            return run(table, pack(*slots))
-        for own in calls:
+            return (status := run(table, pack(*slots))) and settle(status, 0, len(calls), pack(*slots))
+        for position, own in enumerate(calls):
             single, packed = table_of([own]), pack(*slots)
             with torch.profiler.record_function(own[0].rpartition("_")[0]):
-                if error := run(single, packed):
+                if error := settle(run(single, packed), position, position + 1, packed):
                     return error
         return 0
 

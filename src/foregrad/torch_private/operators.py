@@ -76,11 +76,3 @@ def call_composite(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
 def multiplies_bfloat16() -> bool:
     """Whether this x86 processor has instructions for products of bfloat16."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-
-
-@functools.cache
-def logsumexp_after_infinity() -> float:
-    """From ATen's flash attention, after an infinite score. It is infinity or NaN, by release and instruction set."""
-    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
-        keys = torch.ones(1, 1, 64, 1, dtype=torch.float32, device="cpu")
-        return torch._scaled_dot_product_flash_attention_for_cpu(keys[:, :, :1] * torch.inf, keys, keys)[1].item()

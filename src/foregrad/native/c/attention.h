@@ -8,7 +8,6 @@
 #include "foregrad_math.h"
 
 #define BLOCK 64
-#define KEYS_IN_ATEN 512  // in a block. In eager a NaN crosses the diagonal as far as the block reaches
 #define MINUS_INFINITY (-__builtin_inff())
 #define SQUARES_FOR_THREADS 64
 #define VANISHING 100  // a score this far below another has no weight
@@ -28,7 +27,6 @@ typedef struct {
     f64 query_factor, key_factor;  // applied first. The gradients are those of the products
     f64 scale, keep_factor;        // of the scores, or 0 for the default, and of the weights that KEEP has a 1 for
     f64 fill;                      // of the scores where a MASK of bools is true
-    f64 infinite_logsumexp;        // what FLASH gives after an infinite score
     struct { i64 strides[4], itemsize; } layouts[];
 } problem;
 
@@ -36,13 +34,14 @@ typedef struct job job;
 struct job {
     const fg_word *pointers;
     const problem *p;
-    void (*task)(const job *j, f32 *scratch, i64 batch, i64 key_head, i64 part);
+    void (*task)(job *j, f32 *scratch, i64 batch, i64 key_head, i64 part);
     f32 scale;
     i64 pitch;  // of the copies, whose rows are as long as a head
     i64 parts;  // tasks for each head of keys
     survey survey;
     f32 *scratch;
     i64 scratch_length, next_task;
+    int status;
 };
 
 FG_INLINE operand head_of(const job *j, int tensor, i64 batch, i64 head) {
@@ -115,14 +114,15 @@ FG_INLINE int run_job(job *j, const fg_runtime *runtime, int threads) {
     if (surveyed) fg_parallel(runtime, surveyed < SQUARES_FOR_THREADS ? 1 : threads, make_survey, &j->survey);
     fg_parallel(runtime, threads, take_tasks, j);
     free(memory);
-    return 0;
+    return p->form == FLASH ? j->status : 0;
 }
 
 // `others` is the sum of the largest magnitudes in the other operands.
-FG_INLINE f32 bound_on_scores(const job *j, f32 largest_query, f32 largest_key, f32 others) {
-    // Nothing is skipped where a product may not be finite, because 0 times that is NaN in eager.
-    if (!(largest_query + largest_key + others < 1e12f)) return __builtin_nanf("");
-    return largest_query * largest_key * j->p->size * j->scale;
+FG_INLINE f32 bound_on_scores(job *j, f32 largest_query, f32 largest_key, f32 others) {
+    if (largest_query + largest_key + others < 1e12f) return largest_query * largest_key * j->p->size * j->scale;
+    // A mask skips nothing where a product may not be finite, because 0 times that is NaN in eager.
+    REPORT_NOT_FINITE(j);
+    return __builtin_nanf("");
 }
 
 // The dropout mask of a block of queries, for BLOCK keys. Each lane holds the bytes of four keys.
@@ -163,9 +163,8 @@ FG_INLINE int next_tile(const job *j, const query_block *block, tile *t) {
     t->key += t->count, t->first = 0;
     i64 end = j->p->keys, height = block->mask.data && is_staircase(j, block, t->key) ? SQUARE : BLOCK;
     if (j->p->is_causal && t->key >= block->start) {
-        const int may_skip = !__builtin_isnan(block->score_bound);
-        end = FG_MIN(end, round_up(block->start + block->count, may_skip ? SQUARE : KEYS_IN_ATEN));
-        if (may_skip) height = SQUARE, t->first = t->key - block->start;
+        end = FG_MIN(end, round_up(block->start + block->count, SQUARE));
+        height = SQUARE, t->first = t->key - block->start;
     }
     t->count = FG_MIN(height, end - t->key);
     return t->count > 0;

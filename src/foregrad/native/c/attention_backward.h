@@ -132,7 +132,7 @@ static void write_key_gradients(const job *j, operand target, matrix sums, i64 p
     }
 }
 
-static void backward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i64 part) {
+static void backward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 part) {
     const problem *p = j->p;
     const i64 padded_keys = round_up(p->keys, 16);
     workspace w;

@@ -15,11 +15,6 @@ FG_INLINE vf32 finite_level(vf32 level) {
     return where_f32(eq_f32(level, splat_f32(MINUS_INFINITY)), splat_f32(0), level);
 }
 
-FG_INLINE vf32 logsumexp_of(const problem *p, vf32 level, vf32 total) {
-    total = where_f32(eq_f32(level, splat_f32(-MINUS_INFINITY)), splat_f32(p->infinite_logsumexp), total);
-    return finite_level(level) + log_f32(total);
-}
-
 FG_INLINE vf32 largest_of(matrix scores, i64 rows, i64 q) {
     vf32 even = splat_f32(MINUS_INFINITY), odd = even;
     for (i64 row = 0; row < rows; row += 2) {
@@ -62,8 +57,7 @@ FG_INLINE void drop(const job *j, const query_block *block, tile t, matrix weigh
             *vector_at(weights, row, q) *= noise_at(kept, t.key + row, q, factor);
 }
 
-static void attend(const job *j, const query_block *block, matrix values, f32 *scratch, operand out,
-                   operand statistics) {
+static void attend(job *j, const query_block *block, matrix values, f32 *scratch, operand out, operand statistics) {
     const matrix scores = take(&scratch, BLOCK, BLOCK), sums = take(&scratch, BLOCK, j->pitch);
     running_softmax softmax;
     for (int q = 0; q < BLOCK; q++) softmax.levels[q] = MINUS_INFINITY, softmax.totals[q] = 0;
@@ -87,7 +81,9 @@ static void attend(const job *j, const query_block *block, matrix values, f32 *s
         total = where_f32(eq_f32(total, splat_f32(0)), splat_f32(total_of_nothing), total);
         const vf32 level = *(vf32 *)(softmax.levels + q), inverse = 1 / total;
         scale_rows(from(sums, q, 0), j->p->size, inverse);
-        const vf32 shift = j->p->form == FLASH ? logsumexp_of(j->p, level, total) : finite_level(level);
+        const vf32 shift = j->p->form == FLASH ? finite_level(level) + log_f32(total) : finite_level(level);
+        if (has_nonfinite(where_f32(first_lanes(FG_MIN(block->count - q, FG_LANES)), shift, splat_f32(0))))
+            REPORT_NOT_FINITE(j);
         for (int lane = 0; statistics.data && lane < FG_MIN(block->count - q, FG_LANES); lane++) {
             *(f32 *)address(statistics, block->start + q + lane, 0) = shift[lane];
             if (j->p->form != FLASH) *(f32 *)address(statistics, block->start + q + lane, 1) = inverse[lane];
@@ -96,7 +92,7 @@ static void attend(const job *j, const query_block *block, matrix values, f32 *s
     if (out.data) unpack(part_of(out, block->start, 0), sums, block->count, j->p->size);
 }
 
-static void forward_task(const job *j, f32 *scratch, i64 batch, i64 key_head, i64 part) {
+static void forward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 part) {
     const problem *p = j->p;
     const i64 padded_keys = round_up(p->keys, 16);
     const matrix keys = take(&scratch, padded_keys, j->pitch), values = take(&scratch, padded_keys, j->pitch);

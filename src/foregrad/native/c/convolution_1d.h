@@ -172,5 +172,8 @@ int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
     p.cuts = p.job == INPUT_GRADIENT ? 1 : FG_MIN(FG_CEIL_DIVIDE(sharers, p.blocks), p.outputs);
     p.tasks = signals * p.blocks * p.cuts;
     fg_parallel(runtime, threads, run_tasks, &p);
-    return 0;
+    // The padding was multiplied by w or by y. An infinity in either reaches all the results for its output channel.
+    if (!p.padding || !p.count || p.job == INPUT_GRADIENT) return 0;
+    const operand y = member(p.y, 0);
+    return p.job == OUTPUT ? status_of(y.first, p.outputs, y.row) : status_of(p.w, p.outputs, p.terms);
 }

@@ -214,5 +214,7 @@ int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
         pack_filters(&p);
         fg_parallel(runtime, threads, filter_rows, &p);
     }
-    return 0;
+    vf32 total = splat_f32(0);  // of the filters or of their gradient, which met no padding
+    for (const vf32 *tap = taps_of(&p, 0, 0); tap < taps_of(&p, 1, 0); tap++) total += *tap;
+    return has_nonfinite(total) ? NOT_FINITE : 0;
 }

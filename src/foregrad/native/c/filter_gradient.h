@@ -10,12 +10,14 @@
 #include "winograd.h"
 
 #define PATCH_POINT SPACED(DEPTH * STRIP)
+#define SAMPLED_OUTPUTS 4
 
 typedef struct {
     image x, y;  // y is the gradient of the output
     filters w;
     f32 *partial;  // TAPS rows of inputs, for each part and output channel
     i64 samples, padding_rows, padding_columns, parts, patches, cuts, next_task;
+    int is_masked, status;
 } gradient;
 
 FG_INLINE f32 *partial_of(const gradient *p, i64 part, i64 output) {
@@ -53,30 +55,59 @@ FG_INLINE void transform_back(const f32 *points, vf32 *taps) {
     FG_UNROLLED for (int i = 0; i < 3; i++) join_points(half[0][i], half[1][i], half[2][i], half[3][i], taps + 3 * i);
 }
 
-// The transforms turn infinities into NaN, and spread those at an image's edge to taps that never meet them.
+// Sums each tap in the place of a point.
+FG_OUTLINE void multiply_taps(const f32 *patches, const f32 *windows, f32 *sums, i64 outputs, i64 inputs, i64 count,
+                              wishes *list) {
+    share_wishes(list, 4 * TAPS, outputs, inputs);
+    for (int tap = 0; tap < TAPS; tap++) for (int i = 0; i < 4; i++)
+        (i ? add_strip : multiply_strip)(patches + corner_point(i) * PATCH_POINT,
+                                         windows + window_point(i, tap) * PANEL_POINT, sums + tap * SUM_POINT, outputs,
+                                         inputs, count, list);
+    list->count = list->fetched = 0;
+}
+
 FG_OUTLINE vf32 direct_sum(const gradient *p, i64 output, i64 input, int lanes, int tap) {
+    const i64 down = tap / 3 - p->padding_rows, across = tap % 3 - p->padding_columns;
+    const i64 start = across < 0 ? -across : 0, end = FG_MIN(p->y.width, p->x.width - across);
     vf32 total = splat_f32(0);
-    for (place at = {0}; at.sample < p->samples && any_lane(eq_f32(total, total)); at.sample++)
+    for (place at = {0, 0, start}; start < end && at.sample < p->samples; at.sample++)
         for (at.row = 0; at.row < p->y.height; at.row++) {
+            const f32 *x = pixel(&p->x, at, down, across), *y = pixel(&p->y, at, 0, 0) + output;
             vf32 sum = splat_f32(0);
-            for (at.column = 0; at.column < p->y.width; at.column++) {
-                const f32 *x = pixel(&p->x, at, tap / 3 - p->padding_rows, tap % 3 - p->padding_columns);
-                if (x) sum += load_f32(x + input, 1, lanes) * pixel(&p->y, at, 0, 0)[output];
-            }
+            for (i64 i = 0; x && i < end - start; i++)
+                if (y[i * p->y.column]) sum += load_f32(x + i * p->x.column + input, 1, lanes) * y[i * p->y.column];
             total += sum;
         }
     return total;
 }
 
-FG_OUTLINE void finish(const gradient *p, i64 output, i64 input, int lanes, vf32 *taps) {
+// Each tap carries rounding error of the others. So one that is faint beside them is summed again: it may truly be
+// zero, or miss a huge pixel. Chance makes one tap in 100,000 that faint, and a whole row or column far more seldom.
+FG_INLINE void redo_faint_taps(const gradient *p, i64 output, i64 input, int lanes, vf32 *taps) {
+    vf32 sizes[TAPS], total = splat_f32(0), least = splat_f32(__builtin_inff()), least_line = least;
+    FG_UNROLLED for (int tap = 0; tap < TAPS; tap++) least = fg_at_most_f32(least, sizes[tap] = abs_f32(taps[tap]));
+    FG_UNROLLED for (int i = 0; i < 3; i++) {
+        const vf32 row = sizes[3 * i] + sizes[3 * i + 1] + sizes[3 * i + 2];
+        least_line = fg_at_most_f32(least_line, fg_at_most_f32(row, sizes[i] + sizes[3 + i] + sizes[6 + i]));
+        total += row;
+    }
+    const vf32 limit = where_f32(lt_f32(least_line, total * 0x1p-8f), total * 0x1p-8f, total * 0x1p-19f);
+    if (FG_LIKELY(!any_lane(lt_f32(least, limit) & first_lanes(lanes)))) return;
+    for (int tap = 0; tap < TAPS; tap++) {
+        const vbool is_faint = lt_f32(abs_f32(taps[tap]), limit) & first_lanes(lanes);
+        if (any_lane(is_faint)) taps[tap] = where_f32(is_faint, direct_sum(p, output, input, lanes, tap), taps[tap]);
+    }
+}
+
+FG_OUTLINE void finish(gradient *p, i64 output, i64 input, int lanes, vf32 *taps) {
     f32 *w = p->w.first + output * p->w.output + input * p->w.input;
     vf32 total = taps[0];
     FG_UNROLLED for (int tap = 1; tap < TAPS; tap++) total += taps[tap];
-    if (has_nonfinite(total))
-        for (int tap = 0; tap < TAPS; tap++) {
-            const vbool is_finite = eq_f32(taps[tap] - taps[tap], splat_f32(0));
-            taps[tap] = where_f32(is_finite, taps[tap], direct_sum(p, output, input, lanes, tap));
-        }
+    if (has_nonfinite(total)) {  // ATen then gives all of such a filter, whose finite taps are not to be trusted either
+        REPORT_NOT_FINITE(p);
+        for (int tap = 0; tap < TAPS; tap++) taps[tap] += total - total;
+    }
+    if (!p->is_masked) redo_faint_taps(p, output, input, lanes, taps);
     if (p->w.input == 1)
         FG_UNROLLED for (int tap = 0; tap < TAPS; tap++) store_f32(w + tap * p->w.tap, 1, lanes, taps[tap]);
     else
@@ -85,14 +116,16 @@ FG_OUTLINE void finish(const gradient *p, i64 output, i64 input, int lanes, vf32
 }
 
 // Adds the sums of one output channel to those of earlier patches.
-FG_INLINE void add_filters(const gradient *p, f32 *partial, i64 output, i64 input, i64 inputs, int is_first,
+FG_INLINE void add_filters(gradient *p, f32 *partial, i64 output, i64 input, i64 inputs, int is_first,
                            int is_last, const f32 *points) {
     const i64 row = p->x.channels;
     for (i64 c = 0; c < inputs; c += FG_LANES) {
         const int lanes = FG_MIN(FG_LANES, inputs - c);
         f32 *own = partial + input + c;
         vf32 taps[TAPS];
-        transform_back(points + c, taps);
+        if (!p->is_masked) transform_back(points + c, taps);
+        else FG_UNROLLED for (int tap = 0; tap < TAPS; tap++)
+            taps[tap] = load_f32(points + tap * SUM_POINT + c, 1, FG_LANES);
         if (!is_first)
             FG_UNROLLED for (int tap = 0; tap < TAPS; tap++) taps[tap] += load_f32(own + tap * row, 1, lanes);
         if (is_last) finish(p, output, input + c, lanes, taps);
@@ -100,7 +133,7 @@ FG_INLINE void add_filters(const gradient *p, f32 *partial, i64 output, i64 inpu
     }
 }
 
-static void sum_part(const gradient *p, i64 part, i64 input, i64 low, i64 high, f32 *scratch) {
+static void sum_part(gradient *p, i64 part, i64 input, i64 low, i64 high, f32 *scratch) {
     f32 *patches = scratch + POINTS * PANEL_POINT, *sums = patches + POINTS * PATCH_POINT;
     const i64 start = p->patches * part / p->parts, end = p->patches * (part + 1) / p->parts;
     const i64 inputs = FG_MIN(PANEL, p->x.channels - input), down = -p->padding_rows, across = -p->padding_columns;
@@ -112,8 +145,10 @@ static void sum_part(const gradient *p, i64 part, i64 input, i64 low, i64 high, 
         const int is_first = first == start, is_last = !following && p->parts == 1;
         const place corner = patch_at(&p->y, first);
         place at = corner;
-        for (i64 i = 0; i < count; i++, advance(&p->y, &at))
-            transform_window(&p->x, at, down, across, input, inputs, scratch + i * PANEL, PANEL_POINT);
+        for (i64 i = 0; i < count; i++, advance(&p->y, &at)) {
+            if (p->is_masked) copy_window(&p->x, at, down, across, input, inputs, scratch + i * PANEL, PANEL_POINT);
+            else transform_window(&p->x, at, down, across, input, inputs, scratch + i * PANEL, PANEL_POINT);
+        }
         for (i64 strip = 0, output = low; strip < strips; strip++, output += STRIP) {
             const i64 outputs = FG_MIN(STRIP, high - output), left = high - output - outputs;
             at = corner;
@@ -130,7 +165,8 @@ static void sum_part(const gradient *p, i64 part, i64 input, i64 low, i64 high, 
                     if (is_last) wish(&list, w + tap * (p->w.input == 1 ? p->w.tap : inputs), inputs);
                 }
             }
-            multiply_points(patches, PATCH_POINT, scratch, sums, outputs, inputs, count, &list);
+            if (p->is_masked) multiply_taps(patches, scratch, sums, outputs, inputs, count, &list);
+            else multiply_points(patches, PATCH_POINT, scratch, sums, outputs, inputs, count, &list);
             for (i64 k = output; k < output + outputs; k++)
                 add_filters(p, partial_of(p, part, k), k, input, inputs, is_first, is_last, sums + (k - output) * PANEL);
         }
@@ -150,7 +186,7 @@ static void run_tasks(void *shared, int thread, int threads) {
 }
 
 static void join_parts(void *shared, int thread, int threads) {
-    const gradient *p = shared;
+    gradient *p = shared;
     const i64 inputs = p->x.channels;
     for (i64 k = p->y.channels * thread / threads; k < p->y.channels * (thread + 1) / threads; k++) {
         for (i64 c = 0; c < inputs; c += FG_LANES) {
@@ -163,16 +199,30 @@ static void join_parts(void *shared, int thread, int threads) {
     }
 }
 
-// The arguments are x, y, the filters and `partial`; the numbers of x, y and the filters, in the
-// order of their structs; the batch; the padding of rows and of columns; and the number of parts.
+// A mask that hides pixels shows in many filters, so those of a few outputs tell. Reading all would slow dense ones.
+static int is_masked(filters w, i64 outputs, i64 inputs) {
+    for (i64 i = 0; i < SAMPLED_OUTPUTS; i++) for (i64 c = 0; c < inputs; c += FG_LANES) {
+        const f32 *first = w.first + (outputs - 1) * i / (SAMPLED_OUTPUTS - 1) * w.output + c * w.input;
+        const int lanes = FG_MIN(FG_LANES, inputs - c);
+        vf32 taps[TAPS];
+        for (int tap = 0; tap < TAPS; tap++) taps[tap] = load_f32(first + tap * w.tap, w.input, lanes);
+        if (any_lane(has_masked_tap(taps) & first_lanes(lanes))) return 1;
+    }
+    return 0;
+}
+
+// The arguments are x, y, the filters, their gradient, and `partial`; the numbers of x, y and that gradient, in
+// the order of their structs; the batch; the padding of rows and of columns; the filters' strides; and the parts.
 int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
-    gradient p = {image_from(given, given + 4), image_from(given + 1, given + 10),
-                  {given[2].pointer, given[16].number, given[17].number, given[18].number}, given[3].pointer,
-                  given[19].number, given[20].number, given[21].number, given[22].number};
+    gradient p = {image_from(given, given + 5), image_from(given + 1, given + 11),
+                  {given[3].pointer, given[17].number, given[18].number, given[19].number}, given[4].pointer,
+                  given[20].number, given[21].number, given[22].number, given[26].number};
+    const filters weight = {given[2].pointer, given[23].number, given[24].number, given[25].number};
+    p.is_masked = is_masked(weight, p.y.channels, p.x.channels);
     p.patches = p.samples * patches_in(&p.y), p.parts = FG_MIN(p.parts, p.patches);
     threads = FG_MIN(threads, 1 + POINTS * p.patches * p.x.channels * p.y.channels / WORK_PER_THREAD);
     p.cuts = cuts_for(p.parts * FG_CEIL_DIVIDE(p.x.channels, PANEL), threads, FG_CEIL_DIVIDE(p.y.channels, STRIP));
     fg_parallel(runtime, threads, run_tasks, &p);
     if (p.parts > 1) fg_parallel(runtime, threads, join_parts, &p);
-    return 0;
+    return p.status;
 }

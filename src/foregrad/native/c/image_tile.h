@@ -68,22 +68,26 @@ FG_INLINE void share_wishes(wishes *list, i64 products, i64 rows, i64 columns) {
 
 // Unlike the tile of product_tile.h, this has constant strides and fetches scattered lines.
 FG_INLINE void multiply_tile(const f32 *a, const f32 *b, f32 *c, i64 depth, wishes *list, const int rows,
-                             const int vectors) {
+                             const int vectors, const int is_added) {
     tile_sums sums;
     clear_sums(sums);
     const f32 **line = list->lines + list->fetched, **last = FG_MIN(line + list->burst, list->lines + list->count);
-    for (i64 step = 0; step < depth; step++, a += A_STEP, b += PANEL) {
-        if (line < last && step % 2 == 0) __builtin_prefetch(*line++, 0, 2);
+    const f32 *end = b + depth * PANEL;
+    for (i64 step = 0; line < last && b < end; step++, a += A_STEP, b += PANEL) {
+        if (step % 2 == 0) __builtin_prefetch(*line++, 0, 2);
         add_step(sums, a, A_ROW, b, rows, vectors);
     }
+    for (; b < end; a += A_STEP, b += PANEL) add_step(sums, a, A_ROW, b, rows, vectors);
     list->fetched = line - list->lines;
-    FG_UNROLLED for (int r = 0; r < rows; r++) FG_UNROLLED for (int v = 0; v < vectors; v++)
-        store_f32(c + r * PANEL + v * FG_LANES, 1, FG_LANES, sums[r][v]);
+    FG_UNROLLED for (int r = 0; r < rows; r++) FG_UNROLLED for (int v = 0; v < vectors; v++) {
+        f32 *own = c + r * PANEL + v * FG_LANES;
+        store_f32(own, 1, FG_LANES, is_added ? sums[r][v] + load_f32(own, 1, FG_LANES) : sums[r][v]);
+    }
 }
 
 #define TILE_CASE(rows, vectors) \
     if (TILE_VECTORS >= vectors && height == rows && width > (vectors - 1) * FG_LANES) \
-        multiply_tile(a + row * A_ROW, b + column, c + row * PANEL + column, depth, list, rows, vectors); \
+        multiply_tile(a + row * A_ROW, b + column, c + row * PANEL + column, depth, list, rows, vectors, 0); \
     else
 
 // Rows of b and c are PANEL apart. Tiles are 6 or 4 rows high, and a and c need room for whole ones.
@@ -92,5 +96,14 @@ FG_OUTLINE void multiply_strip(const f32 *a, const f32 *b, f32 *c, int rows, int
         const int height = rows - row > 4 ? 6 : 4, width = columns - column;
         TILE_CASE(6, 4) TILE_CASE(6, 3) TILE_CASE(6, 2) TILE_CASE(6, 1)
         TILE_CASE(4, 4) TILE_CASE(4, 3) TILE_CASE(4, 2) TILE_CASE(4, 1) {}
+    }
+}
+
+// Adds the product to c. Few calls need that, so its tiles have one width, and may overwrite the columns that follow.
+FG_OUTLINE void add_strip(const f32 *a, const f32 *b, f32 *c, int rows, int columns, i64 depth, wishes *list) {
+    for (int column = 0; column < columns; column += TILE_COLUMNS) for (int row = 0; row < rows; row += TILE_ROWS) {
+        f32 *own = c + row * PANEL + column;
+        if (rows - row > 4) multiply_tile(a + row * A_ROW, b + column, own, depth, list, 6, TILE_VECTORS, 1);
+        else multiply_tile(a + row * A_ROW, b + column, own, depth, list, 4, TILE_VECTORS, 1);
     }
 }

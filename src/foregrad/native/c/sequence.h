@@ -2,6 +2,7 @@
 #pragma once
 
 #define OUT_OF_MEMORY -1  // what a kernel returns then
+#define NOT_FINITE -2     // asks for runtime/rerun.py. A sequence then returns this, less the number of earlier calls
 
 #define FG_MAX_ARGUMENTS 4096
 
@@ -19,11 +20,12 @@ typedef int (*fg_kernel)(const fg_runtime *runtime, int threads, const fg_word *
 int fg_sequence(const fg_word *table, const i64 *slots) {
     const fg_runtime *runtime = table++->pointer;
     fg_word arguments[FG_MAX_ARGUMENTS];
-    for (fg_kernel kernel; (kernel = table++->pointer);) {
+    int done = 0;
+    for (fg_kernel kernel; (kernel = table++->pointer); done++) {
         const i64 count = table++->number;
         for (i64 i = 0; i < count; i++, table += 2) arguments[i].number = slots[table[0].number] + table[1].number;
         const int error = kernel(runtime, slots[1], arguments);
-        if (error) return error;
+        if (error) return error == NOT_FINITE ? NOT_FINITE - done : error;
     }
     return 0;
 }

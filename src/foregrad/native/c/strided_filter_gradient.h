@@ -97,5 +97,5 @@ int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
     p.cuts = cuts_for(p.parts * p.blocks, threads, FG_CEIL_DIVIDE(p.g.y.channels, STRIP));
     fg_parallel(runtime, threads, run_tasks, &p);
     if (p.parts > 1) fg_parallel(runtime, threads, join_parts, &p);
-    return 0;
+    return status_of(p.w, p.g.y.channels, terms);  // an infinity in y reaches every term of its channel
 }

@@ -3,6 +3,9 @@
 //
 // Transformed values never leave the second-level cache. Making them again for each panel of channels costs less than
 // fetching them from memory would.
+//
+// The transforms add a pixel to sums that should not hold it, and take it away again. That leaves a rounding error,
+// which would tell of the pixels that a masked filter hides. So masked filters are multiplied tap by tap.
 #pragma once
 
 #include "image_tile.h"
@@ -30,17 +33,49 @@ FG_INLINE void advance(const image *y, place *at) {
     if ((at->row += 2) >= y->height) at->row = 0, at->sample++;
 }
 
-FG_INLINE int has_nonfinite(vf32 x) { return any_lane(ne_f32(x - x, splat_f32(0))); }
+// Whether a lane has a tap that is zero, or as good as zero beside another.
+FG_INLINE vbool has_masked_tap(const vf32 *taps) {
+    vf32 least = abs_f32(taps[0]), most = least;
+    FG_UNROLLED for (int tap = 1; tap < TAPS; tap++)
+        least = fg_at_most_f32(least, abs_f32(taps[tap])), most = fg_at_least_f32(most, abs_f32(taps[tap]));
+    return lt_f32(least * 0x1p26f, most);
+}
+
+// The point that holds one of 2x2 pixels as it is.
+FG_INLINE int corner_point(int pixel) { return pixel / 2 * 12 + pixel % 2 * 3; }
+
+// The pixel of a window that a tap reads for one of 2x2 outputs.
+FG_INLINE int window_point(int pixel, int tap) { return (pixel / 2 + tap / 3) * 4 + pixel % 2 + tap % 3; }
+
+FG_INLINE const f32 *channels_at(const image *x, place at, i64 down, i64 across, i64 channel) {
+    static const f32 padding[DEPTH + PANEL];
+    const f32 *own = pixel(x, at, down, across);
+    return own ? own + channel : padding;
+}
+
+// `transform_window` without the transform. Returns whether the window is all finite.
+FG_OUTLINE int copy_window(const image *x, place at, i64 down, i64 across, i64 channel, i64 channels, f32 *points,
+                           i64 stride) {
+    vf32 total = splat_f32(0);
+    for (int i = 0; i < POINTS; i++) {
+        const f32 *source = channels_at(x, at, down + i / 4, across + i % 4, channel);
+        vf32 sum = splat_f32(0);
+        for (i64 c = 0; c < channels; c += FG_LANES) {
+            const vf32 own = load_f32(source + c, 1, FG_MIN(FG_LANES, channels - c));
+            store_f32(points + i * stride + c, 1, FG_LANES, own);
+            sum += own;
+        }
+        total += sum;
+    }
+    return !has_nonfinite(total);
+}
 
 // Transforms some channels of the window whose corner is `down` and `across` from a patch.
 FG_OUTLINE void transform_window(const image *x, place at, i64 down, i64 across, i64 channel, i64 channels, f32 *points,
                                  i64 stride) {
-    static const f32 padding[DEPTH + PANEL];
     const f32 *pixels[4][4];
-    FG_UNROLLED for (int i = 0; i < 4; i++) FG_UNROLLED for (int j = 0; j < 4; j++) {
-        const f32 *own = pixel(x, at, down + i, across + j);
-        pixels[i][j] = own ? own + channel : padding;
-    }
+    FG_UNROLLED for (int i = 0; i < 4; i++) FG_UNROLLED for (int j = 0; j < 4; j++)
+        pixels[i][j] = channels_at(x, at, down + i, across + j, channel);
     for (i64 c = 0; c < channels; c += FG_LANES) {
         const int lanes = FG_MIN(FG_LANES, channels - c);
         vf32 half[4][4];

@@ -6,6 +6,7 @@ from typing import Any
 from foregrad import torch_private
 from foregrad.codegen.attention_operators import BACKWARD, FORWARD, Numbers
 from foregrad.codegen.cpu.routines.registry import RULES, replaces, routine
+from foregrad.codegen.cpu.routines.rerun import with_rerun
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, DType, broadcast_strides, broadcasts_to
@@ -48,7 +49,7 @@ def backward(
 def _found(node: Node, *arguments: Any) -> list[Node]:
     *operands, numbers, is_safe = arguments
     header = "attention_forward" if node.op == FORWARD else "attention_backward"
-    return _call(header, node, operands, SAFE_SOFTMAX if is_safe else SOFTMAX, Numbers(*numbers))
+    return [_call(header, node, operands, SAFE_SOFTMAX if is_safe else SOFTMAX, Numbers(*numbers))]
 
 
 RULES.update({FORWARD: _found, BACKWARD: _found})
@@ -68,12 +69,11 @@ def _flash(header: str, node: Node, operands: list[Any], dropout: Any, is_causal
         return None
     if not is_faster(evaluate(queries), evaluate(keys), evaluate(size), is_causal):
         return None
-    return _call(header, node, operands, FLASH, Numbers(1.0, 1.0, float(scale or 0), 1.0, 0.0), is_causal)
+    call = _call(header, node, operands, FLASH, Numbers(1.0, 1.0, float(scale or 0), 1.0, 0.0), is_causal)
+    return [with_rerun(call, node)]
 
 
-def _call(
-    header: str, node: Node, operands: list[Any], form: int, numbers: Numbers, is_causal: bool = False
-) -> list[Node]:
+def _call(header: str, node: Node, operands: list[Any], form: int, numbers: Numbers, is_causal: bool = False) -> Node:
     query, key, _, mask = operands[:4]
     batch, heads, queries, size = query.type.shape
     _, key_heads, keys, _ = key.type.shape
@@ -83,8 +83,7 @@ def _call(
     if mask:
         layouts[3] = *broadcast_strides(mask.type, (batch, heads, queries, keys)), mask.type.dtype.itemsize
     problem = [batch, key_heads, heads // key_heads, queries, keys, size, is_causal, form, *numbers]
-    problem.append(torch_private.logsumexp_after_infinity() if form == FLASH else 0.0)
-    return [routine(header, node, operands, [*problem, *itertools.chain(*layouts)], outputs)]
+    return routine(header, node, operands, [*problem, *itertools.chain(*layouts)], outputs)
 
 
 def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:

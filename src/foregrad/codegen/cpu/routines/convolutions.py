@@ -12,6 +12,7 @@ from typing import Any
 from foregrad.codegen.cpu.routines import products
 from foregrad.codegen.cpu.routines.depthwise import depthwise
 from foregrad.codegen.cpu.routines.registry import replaces, routine
+from foregrad.codegen.cpu.routines.rerun import convolution_with_rerun
 from foregrad.codegen.cpu.routines.signals import convolution_1d
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
@@ -51,7 +52,7 @@ def convolution(
         return depthwise(node)
     if suits_winograd(node) and _lie_well(image, node.output, weight):
         numbers = _winograd_numbers(image, node.output, _filter_strides(weight), padding)
-        return [routine("convolution", node, (image, weight, bias), (*numbers, 0))]
+        return [convolution_with_rerun(routine("convolution", node, (image, weight, bias), (*numbers, 0)), node)]
     if _is_product(image, node.output, weight, stride, padding):
         return [_product(node, image, weight, weight.type.strides[1::-1], bias, node.output)]
     return None
@@ -71,7 +72,7 @@ def convolution_backward(node: Node, gradient: Value, image: Value, weight: Valu
         return _in_float32(convolution_backward, node, gradient, image, weight, *rest)
     if not _is_plain(image, weight, transposed, groups):
         return depthwise(node)
-    first = of_weight and _weight_gradient(node, gradient, image, of_weight, stride, padding, dilation)
+    first = of_weight and _weight_gradient(node, gradient, image, weight, of_weight, stride, padding, dilation)
     second = of_image and _image_gradient(node, gradient, weight, of_image, stride, padding)
     if not first and not second:
         return None
@@ -91,9 +92,14 @@ def _in_float32(rule: Callable[..., list[Node] | None], node: Node, *args: Any) 
     inner = Node(node.op, args, tuple(own and wide[own] for own in node.outputs), node.origin)
     return [
         *(routine("recast", node, [own], (own.type.extent, 1), [wide[own]]) for own in dict.fromkeys(node.inputs)),
-        *(rule(inner, *args) or [inner]),
+        *map(_rerun_in_bfloat16, rule(inner, *args) or [inner]),
         *(routine("recast", node, [wide[own]], (own.type.extent, 0), [own]) for own in node.results),
     ]
+
+
+def _rerun_in_bfloat16(call: Node) -> Node:
+    rerun = call.kwargs.get("rerun")
+    return replace(call, kwargs={"rerun": rerun._replace(dtype="bfloat16")}) if rerun else call
 
 
 def _image_gradient(
@@ -102,14 +108,15 @@ def _image_gradient(
     if suits_winograd(node) and _lie_well(gradient, result, weight):
         output, input, tap = _filter_strides(weight)
         numbers = _winograd_numbers(gradient, result, (input, output, tap), [2 - own for own in padding])
-        return routine("convolution", node, (gradient, weight, None), (*numbers, 1), [result])
+        call = routine("convolution", node, (gradient, weight, None), (*numbers, 1), [result])
+        return convolution_with_rerun(call, node)
     if _is_product(gradient, result, weight, stride, padding):
         return _product(node, gradient, weight, weight.type.strides[:2], None, result)
     return None
 
 
 def _weight_gradient(
-    node: Node, gradient: Value, image: Value, result: Value, stride: Any, padding: Any, dilation: Any
+    node: Node, gradient: Value, image: Value, weight: Value, result: Value, stride: Any, padding: Any, dilation: Any
 ) -> Node | None:
     outputs, inputs, *size = result.type.shape
     terms, pixels = inputs * math.prod(size), gradient.type.shape[0] * math.prod(gradient.type.shape[2:])
@@ -117,17 +124,19 @@ def _weight_gradient(
     if are_channels_last and _is_pointwise(result, stride, padding):
         strides = (0, 1, outputs), (0, inputs, 1), (0, 0, 1), (0, inputs, 1)
         return products.call(node, (gradient, image, None), strides, (1, outputs, inputs, pixels), result)
-    if suits_winograd(node) and _lie_well(image, gradient, result):
-        header, numbers = "filter_gradient", _winograd_numbers(image, gradient, _filter_strides(result), padding)
+    if suits_winograd(node) and all(_lie_well(image, gradient, own) for own in (weight, result)):
+        header, operands = "filter_gradient", [image, gradient, weight]
+        numbers = [*_winograd_numbers(image, gradient, _filter_strides(result), padding), *_filter_strides(weight)]
     elif are_channels_last and {*stride} != {1} and evaluate(terms) >= MIN_TERMS:
         axes = [own[axis] for axis in (0, -1) for own in (size, stride, padding, dilation)]
-        header, numbers = "strided_filter_gradient", [*_image(image), *_image(gradient), image.type.shape[0], *axes]
+        header, operands = "strided_filter_gradient", [image, gradient]
+        numbers = [*_image(image), *_image(gradient), image.type.shape[0], *axes]
     else:
         return None
     # Threads sum parts of the batch, few enough that their sums take much less memory than the images.
     parts = min(max(evaluate(pixels) // (16 * max(evaluate((outputs, inputs)))), 1), MAX_PARTS)
     partial = Value(TensorType((parts * outputs * (terms + LINE_FLOATS),), (1,), FLOAT32))
-    return routine(header, node, (image, gradient), (*numbers, parts), (result, partial))
+    return convolution_with_rerun(routine(header, node, operands, (*numbers, parts), (result, partial)), node)
 
 
 def _is_plain(image: Value, weight: Value, transposed: bool, groups: int) -> bool:

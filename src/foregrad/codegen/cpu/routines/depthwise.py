@@ -3,6 +3,7 @@
 from typing import Any
 
 from foregrad.codegen.cpu.routines.registry import routine
+from foregrad.codegen.cpu.routines.rerun import convolution_with_rerun
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, TensorType
@@ -60,4 +61,4 @@ def _call(node: Node, job: int, values: Any, x: Value, y: Value, filters: Value,
     axes = [own[axis] for axis in (0, -1) for own in (size, *options[:2], spacing)]
     numbers = *images, *axes, job, x.type.shape[0], channels, filter_stride, parts
     scratch = Value(TensorType((floats,), (1,), FLOAT32))
-    return routine("depthwise", node, values[:-1], numbers, (values[-1], scratch))
+    return convolution_with_rerun(routine("depthwise", node, values[:-1], numbers, (values[-1], scratch)), node)

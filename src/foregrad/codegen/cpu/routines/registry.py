@@ -18,7 +18,7 @@ def replaces(*overloads: str) -> Callable[[Rule], Rule]:
 
 
 def source_of(header: str) -> str:
-    includes = "".join(f'#include "{name}.h"\n' for name in ("foregrad", "sequence", header))
+    includes = "".join(f'#include "{name}.h"\n' for name in ("foregrad", "sequence", "not_finite", header))
     return f"#define FG_LANES {host_target().vector_bytes // 4}\n{includes}"
 
 

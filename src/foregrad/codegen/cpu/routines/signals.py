@@ -4,6 +4,7 @@ from typing import Any
 
 from foregrad.codegen.cpu.routines.products import is_computed_in_float32
 from foregrad.codegen.cpu.routines.registry import routine
+from foregrad.codegen.cpu.routines.rerun import convolution_with_rerun
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, dense_strides
@@ -23,7 +24,8 @@ def convolution_1d(node: Node) -> list[Node] | None:
 
     def call(job: int, operands: Any, outputs: Any, x: Value = x) -> Node:
         sizes = *x.type.shape, *y.type.shape[1:], weight.type.shape[2], *stride, *padding, *dilation
-        return routine("convolution_1d", node, operands, (*x.type.strides, *y.type.strides, job, *sizes), outputs)
+        numbers = *x.type.strides, *y.type.strides, job, *sizes
+        return convolution_with_rerun(routine("convolution_1d", node, operands, numbers, outputs), node)
 
     if is_forward:
         fits = y.type.strides[2] == 1 and _are_contiguous(weight, bias)
