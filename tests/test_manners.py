@@ -12,8 +12,7 @@ import random
 import signal
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -210,28 +209,6 @@ def test_four_threads_from_the_first_call_on(entry):
         found = [*pool.map(lambda x: observe(compiled, x), inputs)]
     compare([observe(model, x) for x in inputs], found, rtol=1e-4, atol=1e-3)
     assert all("CompiledFunction" in result.grad_fn.name() for result, _ in found)
-
-
-def test_a_trace_waits_for_dynamo_on_another_thread():
-    """Dynamo ends a compilation by restoring the random number generator."""
-    is_inside, is_tracing = threading.Event(), threading.Event()
-
-    def slow_backend(graph, inputs):
-        is_inside.set()
-        is_tracing.wait(0.5)
-        return graph
-
-    def function(x):
-        is_tracing.set()
-        wait([other], 0.5)
-        return x.sin()
-
-    x, state = torch.ones(3), torch.get_rng_state()
-    with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(torch.compile(lambda x: x.cos(), backend=slow_backend), x)
-        is_inside.wait()
-        compare(x.sin(), strict(function)(x))
-    assert torch.equal(state, torch.get_rng_state())
 
 
 class Doubled(torch.autograd.Function):

@@ -1,7 +1,6 @@
 """Streams and GPU generators with no GPU. Dynamo treats the CPU's streams as it does a GPU's."""
 
 import contextlib
-import functools
 import threading
 import weakref
 from types import SimpleNamespace
@@ -15,12 +14,14 @@ from torch.utils.checkpoint import checkpoint
 import foregrad
 from foregrad.api import streams as dynamo_streams
 from foregrad.capture import draws, streams, tracer
+from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Phase, Value
 from foregrad.ir.types import FLOAT32, TensorType
 from foregrad.runtime import function, request
+from foregrad.runtime.rewinding import with_rewinding
 from foregrad.runtime.streams import gpus_of
 from foregrad.runtime.support import Miss
-from foregrad.runtime.variant import _rewinding
+from foregrad.torch_private.detours import detoured
 
 SIDE, EVENT = torch.Stream("cpu"), torch.Event("cpu")
 
@@ -144,6 +145,11 @@ def current():
         lambda x: torch.cuda.Event.wait(EVENT),
         lambda x: torch.accelerator.set_stream(SIDE),
         lambda x: x.record_stream(SIDE),
+        lambda x: SIDE.wait_stream(SIDE),
+        lambda x: SIDE.wait_event(EVENT),
+        lambda x: torch.Event.wait(EVENT, *[SIDE]),
+        lambda x: EVENT.record(SIDE),
+        lambda x, bound=SIDE.synchronize: bound(),
     ],
 )
 def test_stream_calls_are_refused(current, action):
@@ -206,41 +212,14 @@ def test_the_engine_is_shown_a_gpu_whenever_the_backward_uses_one(outputs, work,
 # Generators
 
 
-class FakeGenerator:
-    """A GPU's."""
-
-    def __init__(self):
-        self.state = [7, 12]
-
-    def manual_seed(self, seed):
-        self.state[:] = seed, 0
-
-    def set_offset(self, offset):
-        self.state[1] = offset
-
-    def set_state(self, state):
-        self.state[:] = state
-
-    def graphsafe_set_state(self, other):
-        self.state = other.state
-
-    def initial_seed(self):
-        return self.state[0]
-
-    def get_offset(self):
-        return self.state[1]
-
-    def get_state(self):
-        return [*self.state]
-
-    def graphsafe_get_state(self):
-        return SimpleNamespace(state=self.state)
-
-
 @pytest.fixture
 def gpus():
-    generators = FakeGenerator(), FakeGenerator()
-    with mock.patch.object(draws, "gpu_count", lambda: 2), mock.patch("torch.cuda.default_generators", generators):
+    """The CPU's kind of generator stands in for theirs."""
+    generators = torch.Generator().manual_seed(7), torch.Generator().manual_seed(8)
+    with (
+        mock.patch.object(draws, "gpu_count", lambda: 2),
+        mock.patch.multiple(torch.cuda, default_generators=generators, init=lambda: None),
+    ):
         yield generators
 
 
@@ -248,52 +227,47 @@ def draw(device, phase=Phase.FORWARD):
     return Node("aten.rand.default", ((),), (Value(TensorType((), (), FLOAT32, device)),), Origin(None, phase))
 
 
-def test_tracing_and_previews_leave_the_generators_as_they_were(gpus):
-    with (watcher := draws.Draws()).watching():
-        for offset in (12, 16):
-            with watcher.for_real():
-                assert gpus[0].state == [7, offset]
-                gpus[0].state[1] += 4
-            watcher.record(draw("cuda:0"), {})
-        assert watcher.undisturbed
-    assert gpus[0].state == gpus[1].state == [7, 12]
-
-
 @pytest.mark.parametrize("restores_gpu", [True, False])
 def test_a_draw_is_repeated_only_if_its_own_generator_was_restored(gpus, restores_gpu):
-    with (watcher := draws.Draws()).watching():
-        states = torch.get_rng_state(), gpus[0].get_state()
+    with detoured((watcher := draws.Draws()).start(AssertionError)):
+        states = torch.get_rng_state(), torch.cuda.get_rng_state(0)
         firsts = [watcher.record(draw(device), {}) for device in ("cuda:0", "cpu", "cuda:0")]
         torch.set_rng_state(states[0])
         if restores_gpu:
-            gpus[0].set_state(states[1])
+            torch.cuda.set_rng_state(states[1], "cuda:0")
         with contextlib.nullcontext() if restores_gpu else pytest.raises(NotImplementedError):
             for first in firsts:
                 assert watcher.record(draw(first.results[0].type.device, Phase.BACKWARD), {}) is first
 
 
-@pytest.mark.parametrize("draws_after", [True, False])
-@pytest.mark.parametrize("method", ["manual_seed", "set_offset", "set_state", "graphsafe_set_state"])
-def test_changing_only_a_gpus_generator_is_refused(gpus, method, draws_after):
-    other = FakeGenerator()
-    other.manual_seed(3)
-    change = functools.partial(
-        getattr(gpus[1], method), {"set_state": [7, 12], "graphsafe_set_state": other}.get(method, 0)
-    )
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda generator, state: generator.manual_seed(0),
+        lambda generator, state: generator.set_offset(0),
+        lambda generator, state: generator.set_state(state),
+        lambda generator, state: generator.graphsafe_set_state(generator),
+        lambda generator, state: torch.cuda.set_rng_state(state, 1),
+        lambda generator, state: torch.cuda.set_rng_state(torch.cuda.get_rng_state(0), 1),
+    ],
+)
+def test_changing_only_a_gpus_generator_is_refused(gpus, change):
+    state = gpus[0].get_state()
     with pytest.raises(foregrad.ForegradError, match="random number generator"):
-        strict(lambda x: (change(), x + torch.rand(2) if draws_after else x + 1)[1])(torch.ones(2))
-    assert (gpus[1].state, other.state) == ([7, 12], [3, 0])
+        strict(lambda x: (change(gpus[1], state), x + 1)[1])(torch.ones(2))
+    assert gpus[1].initial_seed() == 8
 
 
 def test_a_call_that_is_given_up_rewinds_the_gpus(gpus):
     def missing(tensors):
-        gpus[0].set_offset(16)
+        torch.rand(3, generator=gpus[0])
         raise Miss
 
-    trace = SimpleNamespace(symbols=mock.Mock(), forward=mock.Mock(nodes=[mock.Mock()]))
-    with pytest.raises(Miss):
-        _rewinding(missing, trace)([])
-    assert gpus[0].state == [7, 12]
+    nodes = [mock.Mock(), mock.Mock(op=prims.ASSUME)]
+    trace, before = SimpleNamespace(forward=mock.Mock(nodes=nodes)), gpus[0].get_state()
+    with pytest.raises(Miss), mock.patch("sys._current_frames", lambda: [None]):
+        with_rewinding(missing, trace)([])
+    assert gpus[0].get_state().equal(before)
 
 
 def test_a_function_that_initialises_cuda_is_traced_again():

@@ -32,6 +32,26 @@ def lstm_cell(x: Tensor, states: Sequence[Tensor], *parameters: Any) -> Any:
     return emit.sigmoid() * memory.tanh(), memory
 
 
+def lstm(x: Tensor, states: Any, parameters: Sequence[Tensor], *settings: Any) -> Any:
+    """Step by step, wherever ATen might call oneDNN: not for a packed sequence, nor with projections."""
+    if isinstance(states, Tensor) or not (x.is_cpu and x.numel() and states[0].shape == states[1].shape):
+        return torch.lstm(x, states, parameters, *settings)
+    has_biases, layers, dropout, training, is_bidirectional, is_batch_first = settings
+    steps, count, finals = x.transpose(0, 1) if is_batch_first else x, 2 + 2 * has_biases, list[Any]()
+    for layer in range(layers):
+        directions = []
+        for order in (1, -1)[: 1 + is_bidirectional]:
+            state, outputs = [own[len(finals)] for own in states], []
+            weights = [*parameters[len(finals) * count :][:count], None, None][:4]
+            for step in steps.unbind()[::order]:
+                outputs.append((state := lstm_cell(step, state, *weights))[0])
+            directions.append(torch.stack(outputs[::order]))
+            finals.append(state)
+        steps = torch.cat(directions, 2) if is_bidirectional else directions[0]
+        steps = torch.dropout(steps, dropout, training and layer < layers - 1)
+    return steps.transpose(0, 1) if is_batch_first else steps, *map(torch.stack, zip(*finals, strict=True))
+
+
 def gru_cell(x: Tensor, hidden: Tensor, *parameters: Any) -> Any:
     if not _fit(3, x, [hidden], parameters):
         return torch.gru_cell(x, hidden, *parameters)

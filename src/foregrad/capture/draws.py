@@ -1,21 +1,28 @@
 """Follows what the traced function does to the default random number generators: the CPU's, and each GPU's.
 
-No numbers are drawn while tracing. Instead the generators get a new, recognisable seed after each random operator.
-If the next one finds an earlier seed, someone restored the state, as `checkpoint` does to repeat a draw in a backward.
-If it finds an unknown one, someone seeded a generator.
+Tracing leaves them alone, as other threads may be drawing. Each has a position here instead, which counts the random
+operators so far. A state that the function takes stands for that position, and restoring it moves the position back, as
+`checkpoint` does to repeat a draw in a backward.
 """
 
-import contextlib
-import secrets
-from collections.abc import Callable, Iterable, Iterator
+import sys
+import weakref
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from foregrad import torch_private
+from foregrad.capture.operators import facts_of
 from foregrad.capture.streams import gpu_count
 from foregrad.ir.graph import Node, Phase, Value
+from foregrad.tensor_types import tensors_in
+from foregrad.torch_private.detours import Detours
 
-_OFFSET = 2**60  # a GPU's generator can be moved and keep its seed. No user would move it here
+PROBLEM = "seeds a random number generator, or uses its state."
+REMEDY = "Do that outside."
 
 
 def default_generators() -> dict[str, torch.Generator]:
@@ -40,62 +47,113 @@ def save_generators() -> Callable[[], None]:
     return restore
 
 
+@dataclass
+class _State:
+    tensor: Callable[[], Tensor | None]  # a weak reference
+    device: str
+    position: int
+    is_for_replay: bool  # torch took it, or it has been restored
+
+
 class Draws:
     def __init__(self) -> None:
-        self.first_seed = secrets.randbits(62)
         self.nodes: list[Node] = []
+        self.states: dict[int, _State] = {}  # by the identity of the tensor
+        self.positions: dict[str, int] = {}
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        self.generators = default_generators()
-        restore = self.restore_real = save_generators()
-        self._seed(self.generators, len(self.nodes))
-        try:
-            yield
-        finally:
-            restore()
+    def start(self, refuse: Callable[[str, str], Exception]) -> Detours:
+        """Begins a recording, and gives what stands in for torch's functions in it."""
+        self.positions = dict.fromkeys(default_generators(), len(self.nodes))
 
-    @contextlib.contextmanager
-    def for_real(self) -> Iterator[None]:
-        """Draws the numbers that the compiled function is about to draw."""
-        restore_marked = save_generators()
-        self.restore_real()
-        try:
-            yield
-        finally:
-            self.restore_real = save_generators()
-            restore_marked()
+        def take(device: str) -> Tensor:
+            state = default_generators()[device].get_state()
+            caller = sys._getframe(4).f_globals.get("__name__", "")  # beyond the detour's frames
+            position = self.positions.setdefault(device, len(self.nodes))
+            self.states[id(state)] = _State(weakref.ref(state), device, position, caller.startswith("torch.utils."))
+            return state
+
+        def restore(device: str, tensor: Tensor) -> None:
+            state = self.states.get(id(tensor))
+            if not state or state.tensor() is not tensor or state.device != device:
+                raise refuse(PROBLEM, REMEDY)
+            self.positions[device], state.is_for_replay = state.position, True
+
+        return {
+            "torch.random.get_rng_state": lambda original: take("cpu"),
+            "torch.random.set_rng_state": lambda original, new_state: restore("cpu", new_state),
+            "torch.cuda.random.get_rng_state": lambda original, device="cuda": take(_gpu(device)),
+            "torch.cuda.random.set_rng_state": lambda original, new_state, device="cuda": restore(
+                _gpu(device), new_state
+            ),
+        }
 
     @property
     def undisturbed(self) -> bool:
-        return all(self._position(device) == len(self.nodes) for device in self.generators)
+        return all(position == len(self.nodes) for position in self.positions.values())
+
+    def has_leaked(self, inputs: Collection[int]) -> bool:
+        """Whether a state was kept or computed with. It lacks the traced draws, and would not be taken again."""
+        kept = ((key, state) for key, state in self.states.items() if state.tensor() is not None)
+        return any(key in inputs or not state.is_for_replay for key, state in kept)
 
     def record(self, node: Node, made_by: dict[Value, Node]) -> Node:
         """The node itself, or the earlier one whose draw it repeats."""
-        positions = {device: self._position(device) for device in self.generators}
+        positions = self.positions
         own = next((value.type.device for value in node.results if value.type.device in positions), "cpu")
         position, count = positions[own], len(self.nodes)
         # A checkpoint restores the CPU's generator, and those of the GPUs that its arguments are on.
-        is_restored = 0 <= position < count and {position, count} >= set(positions.values())
+        is_restored = position < count and {position, count} >= set(positions.values())
         if self.undisturbed:
             self.nodes.append(node)
         elif not (is_restored and node.origin.phase == Phase.BACKWARD):
-            raise NotImplementedError("a random number generator was seeded or restored before it")
+            raise NotImplementedError("a random number generator was restored before it")
         elif not _same_computation(node, self.nodes[position], made_by):
             raise NotImplementedError("a random number generator was restored, and then used differently")
-        self._seed([device for device in positions if positions[device] == position], position + 1)
+        positions.update({device: position + 1 for device in positions if positions[device] == position})
         return self.nodes[position]
 
-    def _position(self, device: str) -> int:
-        generator = self.generators[device]
-        is_moved = device != "cpu" and generator.get_offset() != _OFFSET
-        return -1 if is_moved else generator.initial_seed() - self.first_seed
 
-    def _seed(self, devices: Iterable[str], position: int) -> None:
-        for device in devices:
-            self.generators[device].manual_seed(self.first_seed + position)
-            if device != "cpu":
-                self.generators[device].set_offset(_OFFSET)
+def _gpu(device: int | str | torch.device) -> str:
+    torch.cuda.init()
+    index = device if isinstance(device, int) else torch.device(device).index
+    return f"cuda:{torch.cuda.current_device() if index is None else index}"
+
+
+def generator_states() -> dict[str, Tensor]:
+    return {device: generator.get_state() for device, generator in default_generators().items()}
+
+
+class DrawingAhead(torch_private.DispatchMode):
+    """Draws the numbers that follow these states, which it advances in place of the default generators."""
+
+    def __init__(self, states: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.states = states
+
+    def __torch_dispatch__(self, op: torch_private.Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts, kwargs = facts_of(op), kwargs or {}
+        if not facts.draws(args, kwargs):
+            return torch_private.callable_for(facts.name, args)(*args, **kwargs)
+        device = torch.device(kwargs.get("device") or next((own.device for own in tensors_in(args)), "cpu"))
+        if "generator" not in facts.positions and (facts.is_foreign or device.type != "cuda"):
+            with self:  # its kernel draws through operators that do take a generator
+                return torch_private.call_kernel(op, device, args, kwargs)
+        name = _gpu(device) if device.type == "cuda" else "cpu"
+        generator = torch.Generator(name).set_state(self.states[name])
+        if "generator" in facts.positions:
+            given = [*args[facts.positions["generator"] :], kwargs.get("generator")][0]
+            results = op(*args, **kwargs | ({} if given else {"generator": generator}))
+            self.states[name] = generator.get_state()
+            return results
+        # A GPU's dropout and attention take none. The default one points to a private state while they are launched.
+        shared = default_generators()[name]
+        holder = shared.graphsafe_get_state()
+        try:
+            shared.graphsafe_set_state(generator)
+            return op(*args, **kwargs)
+        finally:
+            shared.graphsafe_set_state(holder)
+            self.states[name] = generator.get_state()
 
 
 def _same_computation(first: Node, second: Node, made_by: dict[Value, Node]) -> bool:

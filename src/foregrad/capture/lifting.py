@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_private
-from foregrad.capture.cells import CELLS
+from foregrad.capture.cells import CELLS, lstm
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
 from foregrad.capture.inputs import edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
@@ -67,8 +67,9 @@ class Lifting(TorchFunctionMode):
             return _listed(args[0])
         if function in (torch.tensor_split, Tensor.tensor_split) and len(args) > 1 and isinstance(args[1], Tensor):
             args = args[0], lift(_listed(args[1])), *args[2:]  # ATen would read its memory directly
-        if function is torch.lstm and tracer.for_fx and torch.is_grad_enabled():
-            return _without_onednn(function, args, kwargs)
+        if function is torch.lstm and tracer.for_fx and torch.is_grad_enabled() and not kwargs:
+            # oneDNN's gives what the backward needs only in grad mode, which another compiler's graph does not run in.
+            return lstm(*args)
         if function in CELLS and not kwargs:
             return CELLS[function](*args)
         is_resized = function is torch.nn.functional.interpolate and tracer.symbols.has_integers
@@ -99,16 +100,6 @@ class Lifting(TorchFunctionMode):
 def _is_collective(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     return name.startswith(_COLLECTIVES) and getattr(torch.distributed, name, None) is function
-
-
-def _without_onednn(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Its LSTM gives what the backward needs only in grad mode, which another compiler's graph does not run in."""
-    backend: Any = torch.backends.mkldnn
-    before, backend.enabled = backend.enabled, False
-    try:
-        return function(*args, **kwargs)
-    finally:
-        backend.enabled = before
 
 
 def _listed(tensor: Tensor) -> Any:

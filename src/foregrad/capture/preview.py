@@ -7,6 +7,7 @@ it has changed anything, and another variant takes over.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.capture import views
+from foregrad.capture.draws import DrawingAhead, generator_states
 from foregrad.capture.operators import facts_of
 from foregrad.capture.shapes import map_results, strided
 from foregrad.capture.symbols import SMALLEST, Reading
@@ -35,6 +37,7 @@ class Preview:
         self.tracer, self.interpret = tracer, interpret
         self.known: dict[Value, Tensor] = {}
         self.done = 0  # how many nodes have run
+        self.states: dict[str, Tensor] = {}  # of the generators, after the nodes that have run
         self.found: dict[Hashable, list[Tensor]] = {}
 
     @property
@@ -79,7 +82,8 @@ class Preview:
         tracer, symbols, name = self.tracer, self.tracer.symbols, facts_of(op).name
         self._catch_up()
         reals, options = sizes.evaluate(map_values(self.known.get, (args, tuple(kwargs.values()))))
-        with tracer.draws.for_real():
+        draws = facts_of(op).draws(args, kwargs)
+        with self._drawing_ahead(draws):
             results = torch_private.callable_for(name, args)(*reals, **dict(zip(kwargs, options, strict=True)))
         outputs: list[Value | None] = []
         measures: list[tuple[Value, int, str]] = []
@@ -100,7 +104,6 @@ class Preview:
 
         with symbols.sending(conditions.append):
             placeholders = map_results(stand_in, results)
-        draws = facts_of(op).draws(args, kwargs)
         tracer.record(Node(name, args, tuple(outputs), tracer.memory.origin, kwargs, (), draws or not outputs), draws)
         self.done = len(tracer.memory.nodes)
         for measure in measures:
@@ -109,12 +112,19 @@ class Preview:
             symbols.assume(condition)
         return placeholders
 
+    def _drawing_ahead(self, may_draw: bool) -> contextlib.AbstractContextManager[Any]:
+        """Draws the numbers that the compiled function is about to draw."""
+        if not may_draw:
+            return contextlib.nullcontext()
+        self.states = generator_states() | self.states
+        return DrawingAhead(self.states)
+
     def _catch_up(self) -> None:
         tracer = self.tracer
         self.known |= {added.value: real for added, real in zip(tracer.inputs, tracer.reals or (), strict=True)}
         nodes = [node for node in tracer.memory.nodes[self.done :] if node.op not in prims.FENCES]
         graph = Graph(tuple(free_values(nodes)), tuple(nodes), tuple(value for node in nodes for value in node.results))
-        with tracer.draws.for_real():
+        with self._drawing_ahead(any(node.ordered for node in nodes)):
             results = self.interpret(graph, [self.known[value] for value in graph.inputs], tracer.symbols.values)
         self.known |= zip(graph.outputs, results, strict=True)
         self.done = len(tracer.memory.nodes)

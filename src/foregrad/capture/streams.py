@@ -1,11 +1,8 @@
 """Notices that the traced function uses streams. A trace holds only operators, so it would lose that."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-
 import torch
 
-from foregrad.torch_private import gpu, streams
+from foregrad.torch_private import gpu
 
 PROBLEM = "uses a stream or an event, or synchronises, which a compiled function would not repeat."
 REMEDY = 'Do that outside, or use torch.compile(backend="foregrad"), which splits the function there.'
@@ -22,10 +19,3 @@ def is_capturing() -> bool:
 
 def current_streams() -> list[int]:
     return [*map(gpu.raw_stream, range(gpu_count()))]
-
-
-@contextlib.contextmanager
-def watching(notice: Callable[[], None]) -> Iterator[list[int]]:
-    """Gives the current streams, against which a switch that is made in C++ shows."""
-    with streams.announcing_stream_calls(notice) if gpu_count() else contextlib.nullcontext():
-        yield current_streams()

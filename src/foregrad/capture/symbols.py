@@ -10,21 +10,12 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from foregrad import torch_private
 from foregrad.ir import sizes
 from foregrad.ir.sizes import Formula, Scope, Size
 from foregrad.ir.types import TensorType
 
 Labels = Sequence[Hashable]  # for each dimension, None if it is static. Equal labels promise equal sizes.
 SMALLEST = 2  # 0 and 1 broadcast and lie in memory in ways of their own, so they are never symbolic
-_lock = threading.RLock()
-
-
-@contextlib.contextmanager
-def compiling_alone() -> Iterator[None]:
-    """A compilation sets today's values, and borrows the process's random number generator, as Dynamo's do."""
-    with torch_private.dynamo_lock(), _lock:
-        yield
 
 
 class Reading(NamedTuple):
@@ -40,6 +31,7 @@ class Symbols(Scope):
         """If not `enabled`, every symbol is assumed to keep today's value."""
         super().__init__()
         self.enabled = enabled
+        self.lock = threading.RLock()  # for the trace and its plans, in which each backward's compilation leaves state
         self.names: dict[Hashable, str] = {}  # by a `Reading`, or the ordinal of a number that depends on data
         self.replacements: dict[str, Any] = {}
         self.has_integers = has_integers
@@ -74,7 +66,7 @@ class Symbols(Scope):
     @contextlib.contextmanager
     def today(self, values: sizes.Values) -> Iterator[None]:
         """For compiling later, with values that may not be those of the trace."""
-        with compiling_alone():
+        with self.lock:
             before = dict(self.values)
             self.values.update(values or {})
             try:

@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.capture import draws
 from foregrad.capture.backward import Backward, Types, densified, record_backward, run_engine
 from foregrad.capture.describe import describe
 from foregrad.capture.inputs import Edge, Input, edge_of, is_traced
+from foregrad.capture.interrupts import interruptible
 from foregrad.capture.metadata import InputInfo, Metadata
 from foregrad.capture.regions import Region, find_regions, is_leaf
 from foregrad.capture.subclasses import parts_of
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.tracer import Tracer, run_traced
 from foregrad.capture.views import check_history
-from foregrad.errors import Unsupported
+from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values, live_nodes
 from foregrad.ir.sizes import Formula
 from foregrad.ir.verify import checked
@@ -47,6 +49,7 @@ class Division(Enum):
     NONE = auto()
 
 
+@interruptible()
 def trace(
     tracer: Tracer, function: Callable[[], Sequence[Tensor]], caller: Source | None, division: Division = Division.FINE
 ) -> Trace:
@@ -59,8 +62,7 @@ def trace(
     # In inference mode tensors have no version counter, and operators arrive whole. No gradient is recorded either way.
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
         with tracer.recording(Phase.FORWARD) as nodes:
-            with torch_private.marked_as_compiling():
-                results = run_traced(function, caller)
+            results = run_traced(function, caller)
             tracer.source, modes = caller, (grad_enabled, torch.is_grad_enabled())
             results = [tensor if is_traced(tensor) else tracer.lift(tensor) for tensor in results]
             for tensor in results:
@@ -76,6 +78,8 @@ def trace(
         regions = _regions(tracer, metadata, is_older, division)
         real_edges = _real_edges(tracer, regions, is_older)
         backwards = _record_backwards(tracer, regions, metadata, may_fail=False)
+    if tracer.draws.has_leaked(tracer.lifted):
+        raise Unsupported(at_line(caller, draws.PROBLEM, draws.REMEDY))
     met_later = (InputInfo(added, edge=added.edge) for added in tracer.inputs[len(metadata.inputs) :])
     metadata = replace(metadata, inputs=(*metadata.inputs, *met_later))
     conditions = tuple(item for item in _conditions(assumed, backwards) if not tracer.symbols.depends_on_data(item))

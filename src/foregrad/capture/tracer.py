@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture import special, streams, views
+from foregrad.capture import calls, special, streams, turns, views
 from foregrad.capture.decompositions import decomposed
-from foregrad.capture.draws import Draws
+from foregrad.capture.draws import Draws, default_generators
 from foregrad.capture.inputs import Edge, Input, make_input, make_wrapper_input, unsupported_kind
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.operators import Facts, differentiates_linear_algebra, facts_of
@@ -26,7 +26,7 @@ from foregrad.capture.preview import Interpreter, Preview
 from foregrad.capture.regions import Region
 from foregrad.capture.shapes import predict
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
-from foregrad.capture.symbols import Labels, Symbols, compiling_alone
+from foregrad.capture.symbols import Labels, Symbols
 from foregrad.codegen.random import MAX_ELEMENTS
 from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
 from foregrad.ir import prims
@@ -36,6 +36,8 @@ from foregrad.ir.types import TensorType
 from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
 from foregrad.tensor_types import offset_of, tensors_in, type_of
 from foregrad.torch_private import Operator
+from foregrad.torch_private.detours import AS_COMPILER, detoured
+from foregrad.torch_private.profile_hook import hooked
 
 _LIBRARIES = (
     str(Path(torch.__file__).parent / "_")[:-1],
@@ -86,6 +88,7 @@ class Tracer(torch_private.DispatchMode):
         self.is_wanted: Callable[[], bool] = lambda: True
         self.failure: Unsupported | None = None
         self.streams: list[int] = []  # each GPU's, when the latest recording began
+        self.unhooked: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self.regions: list[Region] = []  # of every order so far
         # Only for FX: the caller's flat arguments, and the values of each result's parts.
         self.for_fx, self.arguments, self.results = for_fx, list[Any](), list[list[Value]]()
@@ -98,16 +101,17 @@ class Tracer(torch_private.DispatchMode):
         dispatcher = torch_private.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
         assuming = self.symbols.sending(self._assume)
         with (
-            compiling_alone(),
+            self.symbols.lock,
+            turns.taking_turn(self.memory),
             torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
             torch_private.no_saved_tensor_hooks(),
-            self.draws.watching(),
-            streams.watching(self._refuse_streams) as self.streams,
+            detoured({**AS_COMPILER, **self.draws.start(self.refuse)}),
             assuming,
             dispatcher(),
             self,
+            hooked(calls.refusing(self.refuse, [*default_generators().values()])) as self.unhooked,
         ):
-            memory = self.memory
+            memory, self.streams = self.memory, streams.current_streams()
             memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
             self.recordings.append(memory.nodes)
             self.phase, self.failure, self.conditions = phase, None, {}
@@ -132,11 +136,7 @@ class Tracer(torch_private.DispatchMode):
             if self.failure:  # the function caught it
                 raise self.failure
             if not self.draws.undisturbed:
-                raise self.refuse("was followed by seeding or restoring a random number generator.")
-
-    def _refuse_streams(self) -> None:
-        if active_tracer() is self:
-            raise self.refuse(streams.PROBLEM, streams.REMEDY)
+                raise self.refuse("was followed by restoring a random number generator.")
 
     def _assume(self, condition: Formula) -> None:
         if condition in self.conditions:
@@ -223,14 +223,14 @@ class Tracer(torch_private.DispatchMode):
         # In a backward it is autograd that switches streams.
         has_switched = self.streams and self.phase == Phase.FORWARD and self.streams != streams.current_streams()
         if has_switched or op is torch.ops.aten.record_stream.default:
-            self._refuse_streams()
+            raise self.refuse(streams.PROBLEM, streams.REMEDY)
         if any(map(is_wrapper, types)):
             self.sources.setdefault(torch_private.next_sequence_number() - 1, self.current_source())
             return NotImplemented  # the subclass goes first, and calls operators on its parts
         if facts.is_composite:  # only reached where autograd is off altogether, as in inference mode
             with self:
                 return torch_private.call_composite(op, args, kwargs)
-        with torch_private.no_function_modes(), torch_private.no_python_dispatcher():
+        with self.unhooked, torch_private.no_function_modes(), torch_private.no_python_dispatcher():
             source = self.current_source()
             self.sources.setdefault(torch_private.next_sequence_number() - 1, source)
             recompute = bool(self.is_recomputed and self.is_recomputed(op, args, kwargs))

@@ -1,5 +1,8 @@
 """Evaluates a table entry's body on terms, with ATen's rules for which type the arithmetic happens in."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +17,17 @@ from foregrad.tensor_types import from_torch_dtype, to_torch_dtype
 # ATen treats a number in one of these places like a tensor operand: it is rounded to the common dtype first.
 _OPERAND_NAMES = frozenset({"self", "other", "min", "max"})
 _CONDITION_NAMES = frozenset({"condition", "mask"})
+_default_dtype = ContextVar[torch.dtype | None]("default_dtype", default=None)
+
+
+@contextlib.contextmanager
+def promoting_to(dtype: torch.dtype) -> Iterator[None]:
+    """The default dtype that a graph was traced under. torch's own is shared by all threads."""
+    token = _default_dtype.set(dtype)
+    try:
+        yield
+    finally:
+        _default_dtype.reset(token)
 
 
 def evaluate_entry(entry: Entry, table: Table, builder: Builder, arguments: dict[str, Any], result: TensorType) -> Any:
@@ -103,4 +117,8 @@ def _common_dtype(entry: Entry, arguments: dict[str, Any], result: TensorType) -
         for name, item in arguments.items()
         if name not in _CONDITION_NAMES and (isinstance(item, Term) or name in _OPERAND_NAMES)
     ]
-    return from_torch_dtype(torch.result_type(evaluate(operands[0]), evaluate(operands[-1])))
+    pair = evaluate(operands[0]), evaluate(operands[-1])
+    common = torch.result_type(*pair)
+    if common.is_floating_point and not any(torch.is_tensor(item) and item.is_floating_point() for item in pair):
+        common = _default_dtype.get() or common
+    return from_torch_dtype(common)

@@ -8,6 +8,7 @@ import torch
 from foregrad import torch_private
 from foregrad.inspection.rehearsal import Rehearsal, Snapshot, whole_storage
 from foregrad.inspection.shadow import Expected, Shadow, Verdict, judge
+from foregrad.torch_private.detours import detoured
 
 
 class Comparison:
@@ -18,7 +19,7 @@ class Comparison:
             return Expected(*(own.detach().clone() for own in shadow.expected(tensor)))
 
         with rehearsal.undone():
-            with torch.compiler.set_stance("force_eager"), shadow:
+            with detoured({}), shadow:
                 outputs, gradients = rehearsal.run(eager)
             self.outputs = {name: kept(tensor) for name, tensor in outputs.items()}
             self.gradients = {leaf: kept(own) for leaf, own in gradients.items() if own is not None}

@@ -1,9 +1,6 @@
 """A plan whose steps come from the user's partitioner and compilers."""
 
-import copy
-import functools
 import logging
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +13,6 @@ from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType
-from foregrad.capture.symbols import compiling_alone
 from foregrad.codegen.decompose import decompose
 from foregrad.errors import ForegradError, Unsupported
 from foregrad.interop.joint import JointGraph
@@ -207,10 +203,12 @@ class FxPlan(Plan):
                 "create_graph=True, or a tangent of an unexpected subclass, needs the graph as it was traced. A "
                 "partitioner, a decomposition or an edit may have changed it, so leave those out."
             )
-        with compiling_alone():  # before the property's own lock, which all plans share in Python 3.11
-            return self._as_traced
+        with self.trace.symbols.lock:
+            self._traced_partition = self._traced_partition or self._as_traced()
+            return self._traced_partition
 
-    @functools.cached_property
+    _traced_partition: Partition | None = None
+
     def _as_traced(self) -> Partition:
         """Each value of the trace that lies in a saved tensor's memory is a view of that tensor."""
         nodes = tuple(self.joint.forward_nodes)
@@ -233,8 +231,7 @@ class FxPlan(Plan):
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
     """A compiler or a partitioner may change the one that it is given."""
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch warns of copying its own specs
-        twin = fx.GraphModule(module, copy.deepcopy(module.graph))
+    twin = fx.GraphModule(module, torch_private.copy_of_graph(module.graph))
     twin.meta.update(module.meta)
     return twin
 

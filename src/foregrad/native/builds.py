@@ -24,8 +24,8 @@ class _Builds:
         """Remembers what an attempt on this thread gives, if anything."""
         with self._lock:
             if key not in self._futures and (built := attempt()):
-                self._futures[key] = Future()
-                self._futures[key].set_result(built)
+                (done := Future[Built]()).set_result(built)
+                self._futures[key] = done
             return self._futures.get(key)
 
     def start(self, key: str, work: Callable[[], Built]) -> Future[Built]:

@@ -9,31 +9,48 @@ import threading
 import time
 from collections.abc import Iterator
 
+from foregrad.capture.interrupts import interruptible
+
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 2.0
 _NEVER = 2**31 - 1
+_first: dict[None, threading.Event] = {}  # the compilation that shows progress, and tidies up
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: None)  # only glibc has it
 
 
 @contextlib.contextmanager
 def compiling(what: str) -> Iterator[None]:
-    """Puts off full garbage collections, each of which takes a quarter of a second once torch is loaded."""
-    before, start, done, progress = gc.get_threshold(), time.perf_counter(), threading.Event(), None
-    is_outermost = before[2] != _NEVER  # or else the compilation that began first, on whichever thread, tidies up
+    start, done = time.perf_counter(), threading.Event()
+    progress = threading.Thread(target=_show_progress, args=(what, done), name="foregrad-progress", daemon=True)
+    with interruptible(), _no_full_collections():
+        is_outermost = _first.setdefault(None, done) is done  # on whichever thread
+        try:
+            if is_outermost and os.isatty(2):
+                progress.start()
+            yield
+            log.info("Compiled %s in %.2f s.", what, time.perf_counter() - start)
+        finally:
+            done.set()
+            if is_outermost:
+                _first.clear()
+                _trim_heap(0)
+            if progress.is_alive():
+                progress.join()
+
+
+@contextlib.contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """Each takes a quarter of a second once torch is loaded. The setting is shared, so other threads rule this out."""
+    before, others = gc.get_threshold(), {*threading.enumerate()} - {threading.current_thread()}
+    if not all(thread.name.startswith("foregrad-") for thread in others):
+        yield
+        return
     try:
         gc.set_threshold(*before[:2], _NEVER)
-        if is_outermost and os.isatty(2):
-            (progress := threading.Thread(target=_show_progress, args=(what, done), daemon=True)).start()
         yield
-        log.info("Compiled %s in %.2f s.", what, time.perf_counter() - start)
     finally:
-        done.set()
-        if is_outermost:
-            gc.set_threshold(*before)
-            _trim_heap(0)
-        if progress:
-            progress.join()
+        gc.set_threshold(*before)
 
 
 def _show_progress(what: str, done: threading.Event) -> None:

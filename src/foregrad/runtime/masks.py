@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foregrad import torch_private
 from foregrad.errors import CompilerMissing
 from foregrad.native.compiler import build, host_target
 from foregrad.native.library import Library
@@ -49,7 +50,8 @@ def accelerated(in_aten: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _is_eligible(mask: Tensor, p: float) -> bool:
-    if torch.overrides.has_torch_function((mask,)):  # its Python code could let another thread run
+    # A mode must see the draw, and its Python code could let another thread run.
+    if torch.overrides.has_torch_function((mask,)) or torch_private.dispatch_mode_count():
         return False
     if not (mask.is_cpu and mask.dtype is torch.bool and mask.numel() >= MIN_ELEMENTS and 0 <= p <= 1):
         return False
@@ -91,8 +93,8 @@ def _draw_alone(kernel: Kernel, mask: Tensor, p: float) -> bool:
     frames = chain.from_iterable(map(dict.values, map(operator.call, [sys._current_frames])))
     are_waiting = map(OUTSIDE_ATEN.__contains__, map(operator.attrgetter("f_code"), frames))
     steps, collects = chain(are_waiting, _draw(kernel, mask, p, torch.default_generator)), gc.isenabled()
-    gc.disable()  # finalizers are Python code
     try:
+        gc.disable()  # finalizers are Python code
         return all(steps)
     finally:
         del frames, are_waiting, steps  # they may hold this very frame, and that cycle would keep the step's tensors

@@ -1,7 +1,6 @@
 """A plan: the steps that run a trace's graphs, and what its forward saves for each region."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +10,10 @@ from foregrad.capture.backward import Backward, Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType
-from foregrad.capture.symbols import compiling_alone
 from foregrad.capture.trace import Trace
 from foregrad.capture.variants import Variants, variants_of
 from foregrad.codegen.attention import FusedAttention
+from foregrad.codegen.bodies import promoting_to
 from foregrad.codegen.decompose import decompose, with_image_layouts
 from foregrad.errors import Unsupported
 from foregrad.ir.graph import Graph, Source, Value
@@ -107,14 +106,14 @@ class FusedPlan(Plan):
     @property
     def _lowered(self) -> tuple[Mapping[Region, Graph], Joint, Partition]:
         """No `cached_property`: in Python 3.11 all instances share its lock, which would deadlock with ours."""
-        with compiling_alone():
+        with self.trace.symbols.lock:
             self._lowering = self._lowering or self._lower()
             return self._lowering
 
     def _lower(self) -> tuple[Mapping[Region, Graph], Joint, Partition]:
         entry = self.entry
         today = entry and dict(Decoder(self.trace.symbols).item(entry["today"]))
-        with self.trace.symbols.today(today), _default_dtype(self.dtype):
+        with self.trace.symbols.today(today), promoting_to(self.dtype):
             self.attention = FusedAttention(self.trace.forward, [own.graph for own in self.trace.backwards.values()])
             backwards = {region: self._decomposed(own) for region, own in self.trace.backwards.items()}
             joint = join(self.trace, self.attention.forward, backwards, self.parent, self.repeatable)
@@ -200,7 +199,7 @@ class FusedPlan(Plan):
 
     def _lowered_backward(self, region: Region, backward: Backward) -> Graph:
         likeliest, _, _ = self._lowered
-        with _default_dtype(self.dtype):
+        with promoting_to(self.dtype):
             return likeliest[region] if backward is self.trace.backwards.get(region) else self._decomposed(backward)
 
     @staticmethod
@@ -248,16 +247,6 @@ class FusedPlan(Plan):
         elif self.trace.tracer:
             raise error
         self.failure = str(error)
-
-
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 def _candidates(joint: Joint) -> list[Value]:

@@ -101,8 +101,8 @@ def execute(step: Executable, inputs: list[Tensor], sizes: Values) -> list[Tenso
     if getattr(step, "is_all_native", False):
         return step(inputs, sizes)
     grad_enabled = torch.is_grad_enabled()
-    torch_private.set_grad_enabled(False)
     try:
+        torch_private.set_grad_enabled(False)
         with torch_private.below_autograd():
             if not torch_private.any_autocast():
                 return step(inputs, sizes)

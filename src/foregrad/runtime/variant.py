@@ -8,7 +8,6 @@ from typing import TypeVar
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.draws import save_generators
 from foregrad.capture.subclasses import Shell, shell_of, with_parts
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.trace import Trace
@@ -21,8 +20,8 @@ from foregrad.runtime.epilogue import write_call
 from foregrad.runtime.guards import Guard
 from foregrad.runtime.plan import Plan
 from foregrad.runtime.request import Capture, Request, capture
+from foregrad.runtime.rewinding import with_rewinding
 from foregrad.runtime.state import State
-from foregrad.runtime.support import Miss
 from foregrad.runtime.wrappers import Flat
 
 log = logging.getLogger(__name__)
@@ -91,26 +90,11 @@ def _finish_or_undo(captured: Capture, finish: Callable[[Capture], Result]) -> R
 def assemble(captured: Capture, plan: Plan) -> Variant:
     traced, state, guard, results = captured.trace, captured.state, captured.guard, captured.results
     guard.assume(traced, plan.conditions)
-    run = guard.unique.after(captured.bases.after(_setting_grad_mode(_rewinding(write_call(plan), traced), traced)))
+    run = guard.unique.after(captured.bases.after(_setting_grad_mode(with_rewinding(write_call(plan), traced), traced)))
     run = state.after(run) if state else run
     return Variant(
         state, guard, run, None if results.is_tuple_of_tensors else results, captured.shells, (captured, plan)
     )
-
-
-def _rewinding(compiled: Flat, traced: Trace) -> Flat:
-    """A call that is given up must leave its random numbers for the next attempt."""
-
-    def rewinding(tensors: list[Tensor]) -> list[Tensor]:
-        restore = save_generators()
-        try:
-            return compiled(tensors)
-        except Miss:
-            restore()
-            raise
-
-    may_draw = any(node.ordered and node.results for node in traced.forward.nodes)
-    return rewinding if traced.symbols.measured and may_draw else compiled
 
 
 def _setting_grad_mode(compiled: Flat, traced: Trace) -> Flat:

@@ -1,10 +1,7 @@
 """Dynamo and FX."""
 
-import contextlib
-import importlib
-import operator
-import sys
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -16,45 +13,13 @@ _C: Any = torch._C
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@contextlib.contextmanager
-def marked_as_compiling() -> Iterator[None]:
-    """Makes `torch.compiler.is_compiling()` true, on which libraries skip checks that read tensors' values."""
-    if session := getattr(torch.compiler, "_compile_session_context", None):
-        with session():
-            yield
-        return
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True  # torch 2.11
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
-
-
-def dynamo_lock() -> contextlib.AbstractContextManager[Any]:
-    """The re-entrant lock under which Dynamo compiles, if Dynamo is loaded."""
-    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", contextlib.nullcontext())
-
-
 def without_dynamo(function: Callable[[], Any]) -> Any:
-    """Calls the function with `torch.compile` doing nothing, and with torchbind methods shown to function modes."""
-    from torch._higher_order_ops.torchbind import enable_torchbind_tracing
-
-    def call() -> Any:
-        with torch.compiler.set_stance("force_eager"), enable_torchbind_tracing(), _regions_inlined():
-            return function()
-
-    return torch.compiler.disable(call)()
-
-
-@contextlib.contextmanager
-def _regions_inlined() -> Iterator[None]:
-    """In torch 2.11 a `nested_compile_region` that finds `is_compiling()` true calls itself until Dynamo takes over."""
-    regions: Any = importlib.import_module("torch._higher_order_ops.invoke_subgraph")
-    before, regions.invoke_subgraph_placeholder = regions.invoke_subgraph_placeholder, operator.call
+    """Like `torch.compiler.disable`, with no wrapper to make."""
+    before = _C._dynamo.eval_frame.set_eval_frame(None)
     try:
-        yield
+        return function()
     finally:
-        regions.invoke_subgraph_placeholder = before
+        _C._dynamo.eval_frame.set_eval_frame(before)
 
 
 def hidden_from_dynamo(function: Function) -> Function:
@@ -72,6 +37,15 @@ def take_two_lists(graph: Any, primals: int, tangents: int, outputs: Any) -> Non
 
     inputs = tree_flatten(([0] * primals, [0] * tangents))[1]
     graph.set_codegen(_PyTreeCodeGen(_PyTreeInfo(["primals", "tangents"], inputs, tree_flatten(outputs)[1])))
+
+
+def copy_of_graph(graph: Any) -> Any:
+    """A deep one, but for the specs of its arguments, which torch warns of copying."""
+    plain = copy.copy(graph)
+    plain._codegen = None
+    twin = copy.deepcopy(plain)
+    twin._codegen = copy.copy(graph._codegen)
+    return twin
 
 
 def is_boxed(function: Any) -> bool:

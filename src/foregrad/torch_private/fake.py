@@ -4,12 +4,16 @@ import contextlib
 import functools
 import math
 import operator
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import sym_node
+
+from foregrad.torch_private.modes import DispatchMode
 
 _C: Any = torch._C
 SymNode: Any = sym_node.SymNode
@@ -25,25 +29,34 @@ def taking_symbolic_sizes() -> Iterator[None]:
         yield
 
 
-@functools.cache
-def fake_mode() -> Any:
-    from torch._subclasses.fake_tensor import FakeTensorMode
+class _FakeMode(FakeTensorMode, DispatchMode):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.cache_enabled = False  # its callers remember the answers, and making its keys takes a third of the time
 
-    mode = FakeTensorMode()
-    mode.cache_enabled = False  # its callers remember the answers, and making its keys takes a third of the time
-    return mode
+
+_thread = threading.local()
+
+
+def fake_mode() -> Any:
+    """This thread's own, as a mode keeps state while it runs an operator."""
+    if not hasattr(_thread, "mode"):
+        _thread.mode = _FakeMode()
+    return _thread.mode
+
+
+def forget_fake_mode() -> None:
+    vars(_thread).clear()
 
 
 class SymbolicFakeMode:
     """Runs torch's shape rules on sizes that stand for `SymInt`s of another kind, and translates what they conclude."""
 
     def __init__(self) -> None:
-        from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
         self.env = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self.mode, self.meanings = FakeTensorMode(shape_env=self.env), dict[Any, Any]()
-        self.mode.cache_enabled = False
+        self.mode, self.meanings = _FakeMode(shape_env=self.env), dict[Any, Any]()
 
     def size_for(self, meaning: Any, value: int) -> Any:
         """`value` must be 2 or more, which the rules take for granted."""

@@ -1,8 +1,6 @@
 """The private names behind streams and CUDA graphs. A CPU build lacks some, so they are looked up when called."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,31 +9,18 @@ _C: Any = torch._C
 
 # Streams
 
-
-@contextlib.contextmanager
-def announcing_stream_calls(announce: Callable[[], None]) -> Iterator[None]:
-    """Calls it, on any thread, before a switch, a wait, an event or a synchronisation. Those reach no mode."""
-
-    def announced(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            announce()
-            return function(*args, **kwargs)
-
-        return call
-
-    # The methods of `torch.Stream` and `torch.Event` cannot be replaced, so asking for such a stream counts too.
-    accelerator = "_accelerator_getStream", "_accelerator_setStream", "_accelerator_synchronizeDevice"
-    places = [(_C, name) for name in ("_cuda_setStream", "_cuda_synchronize", *accelerator)]
-    places += [(torch.cuda.Stream, name) for name in ("query", "record_event", "synchronize", "wait_event")]
-    places += [(torch.cuda.Event, name) for name in ("query", "record", "synchronize", "wait")]
-    with contextlib.ExitStack() as stack:
-        for owner, name in places:
-            if original := getattr(owner, name, None):
-                stack.callback(setattr, owner, name, original)
-                setattr(owner, name, announced(original))
-        yield
-
+STREAM_TYPES = torch.Stream, torch.Event, torch.cuda.Event
+STREAM_CALLS = frozenset({"query", "record", "record_event", "synchronize", "wait", "wait_event", "wait_stream"})
+DEVICE_CALLS = frozenset(
+    {"_cuda_setStream", "_cuda_synchronize", "_accelerator_setStream", "_accelerator_synchronizeDevice"}
+)
+# The identities of the methods in `torch.cuda` that wrap those.
+STREAM_CODE = frozenset(
+    id(method.__code__)
+    for kind in (torch.cuda.Stream, torch.cuda.Event)
+    for name, method in vars(kind).items()
+    if name in STREAM_CALLS
+)
 
 # Streams in Dynamo's graphs
 

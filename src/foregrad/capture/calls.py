@@ -1,0 +1,31 @@
+"""Notices the calls that reach no mode, so that a trace would lose them: on streams, events and default generators."""
+
+from collections.abc import Callable, Collection
+from types import FrameType
+from typing import Any
+
+import torch
+
+from foregrad.capture import draws, streams
+from foregrad.torch_private.profile_hook import Hook
+from foregrad.torch_private.streams import DEVICE_CALLS, STREAM_CALLS, STREAM_CODE, STREAM_TYPES
+
+_GENERATOR_CALLS = frozenset(name for name in vars(torch.Generator) if not name.startswith("_"))
+_NAMES = _GENERATOR_CALLS | STREAM_CALLS | DEVICE_CALLS
+
+
+def refusing(refuse: Callable[[str, str], Exception], generators: Collection[torch.Generator]) -> Hook:
+    """The hook raises before such a call is made."""
+
+    def hook(frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            if function.__name__ in _NAMES:
+                owner = function.__self__
+                if isinstance(owner, STREAM_TYPES) or function.__name__ in DEVICE_CALLS:
+                    raise refuse(streams.PROBLEM, streams.REMEDY)
+                if isinstance(owner, torch.Generator) and owner in generators and frame.f_globals is not vars(draws):
+                    raise refuse(draws.PROBLEM, draws.REMEDY)
+        elif event == "call" and id(frame.f_code) in STREAM_CODE:
+            raise refuse(streams.PROBLEM, streams.REMEDY)
+
+    return hook

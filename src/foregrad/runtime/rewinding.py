@@ -1,0 +1,52 @@
+"""A call that is given up for its data must leave its random numbers for the next attempt."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from foregrad.capture.draws import DrawingAhead, default_generators, generator_states
+from foregrad.capture.trace import Trace
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph
+from foregrad.runtime.executor import interpret
+from foregrad.runtime.support import Miss
+from foregrad.runtime.wrappers import Flat
+
+
+def with_rewinding(compiled: Flat, traced: Trace) -> Flat:
+    nodes = traced.forward.nodes
+    end = max((position for position, node in enumerate(nodes) if node.op == prims.ASSUME), default=0)
+    if not any(node.ordered and node.results for node in nodes[:end]):
+        return compiled
+    start = Graph(traced.forward.inputs, nodes[: end + 1], ())
+
+    def rewinding(tensors: list[Tensor]) -> list[Tensor]:
+        before = generator_states()
+        try:
+            return compiled(tensors)
+        except Miss:
+            # What another thread has drawn meanwhile must not be given out again.
+            is_alone = len(sys._current_frames()) == 1
+            after = None if is_alone else _states_after(start, traced, tensors, before)
+            for device, state in before.items():
+                generator = default_generators()[device]
+                if after is None or generator.get_state().equal(after[device]):
+                    generator.set_state(state)
+            raise
+
+    return rewinding
+
+
+def _states_after(
+    start: Graph, traced: Trace, tensors: Sequence[Tensor], states: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """Where the call's own draws have left the generators."""
+    values = {
+        name: getattr(tensors[position], method)(*[] if dim is None else [dim])
+        for name, (position, method, dim) in traced.symbols.readings.items()
+    }
+    with contextlib.suppress(Miss), DrawingAhead(states := dict(states)):
+        interpret(start, [*tensors], values)
+    return states
