@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import operator
+import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -15,18 +16,29 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from foregrad.torch_private.dynamo import hidden_from_dynamo
+from foregrad.torch_private.modes import DispatchMode
 
 Detours = Mapping[str, Callable[..., Any]]  # by name. Each is given the original, and then the arguments
+_REGION = "torch._higher_order_ops.invoke_subgraph.invoke_subgraph_placeholder"
+_MODE = "torch.utils._python_dispatch.TorchDispatchMode"
 _FUNCTIONS = (
     "torch.compiler.is_compiling",
     "torch.random.get_rng_state",
     "torch.random.set_rng_state",
     "torch.cuda.random.get_rng_state",
     "torch.cuda.random.set_rng_state",
-    "torch._higher_order_ops.invoke_subgraph.invoke_subgraph_placeholder",
+    _REGION,
+    f"{_MODE}.__enter__",
+    f"{_MODE}.__exit__",
 )
+
+
+def _if_fake(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The mode that shapes come from cannot be a `DispatchMode`, since torch finds its rules by its exact type."""
+    return lambda original, mode, *args: (method if type(mode) is FakeTensorMode else original)(mode, *args)
 
 
 def _torchbind_method(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,8 +49,10 @@ def _torchbind_method(original: Any, *args: Any, **kwargs: Any) -> Any:
 AS_COMPILER: Detours = {
     "torch.compiler.is_compiling": lambda original: True,  # libraries then skip checks that read tensors' values
     # In torch 2.11 a `nested_compile_region` that finds `is_compiling()` true calls itself until Dynamo takes over.
-    _FUNCTIONS[-1]: lambda original, *args, **kwargs: operator.call(*args, **kwargs),
+    _REGION: lambda original, *args, **kwargs: operator.call(*args, **kwargs),
     "torch.ScriptMethod.__call__": _torchbind_method,
+    f"{_MODE}.__enter__": _if_fake(DispatchMode.__enter__),
+    f"{_MODE}.__exit__": _if_fake(DispatchMode.__exit__),
 }
 
 
@@ -89,8 +103,7 @@ def _replacements() -> list[tuple[Any, str, Callable[[Any], Any]]]:
     found: list[tuple[Any, str, Callable[[Any], Any]]] = []
     importlib.import_module("torch._higher_order_ops.torchbind")
     for name in _FUNCTIONS:
-        module, _, own = name.rpartition(".")
-        function = getattr(importlib.import_module(module), own)
+        function = pkgutil.resolve_name(name)
         original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
         # Its body is swapped, as callers may have imported it by name. TorchScript reads the source of `__wrapped__`.
         attributes = {

@@ -13,8 +13,6 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import sym_node
 
-from foregrad.torch_private.modes import DispatchMode
-
 _C: Any = torch._C
 SymNode: Any = sym_node.SymNode
 
@@ -29,19 +27,15 @@ def taking_symbolic_sizes() -> Iterator[None]:
         yield
 
 
-class _FakeMode(FakeTensorMode, DispatchMode):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.cache_enabled = False  # its callers remember the answers, and making its keys takes a third of the time
-
-
 _thread = threading.local()
 
 
 def fake_mode() -> Any:
     """This thread's own, as a mode keeps state while it runs an operator."""
     if not hasattr(_thread, "mode"):
-        _thread.mode = _FakeMode()
+        _thread.mode = FakeTensorMode()
+        # Its callers remember the answers, and making its keys takes a third of the time.
+        _thread.mode.cache_enabled = False
     return _thread.mode
 
 
@@ -56,7 +50,8 @@ class SymbolicFakeMode:
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
         self.env = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self.mode, self.meanings = _FakeMode(shape_env=self.env), dict[Any, Any]()
+        self.mode, self.meanings = FakeTensorMode(shape_env=self.env), dict[Any, Any]()
+        self.mode.cache_enabled = False
 
     def size_for(self, meaning: Any, value: int) -> Any:
         """`value` must be 2 or more, which the rules take for granted."""
