@@ -23,6 +23,12 @@ SWIGLU = """\
 """  # noqa: RUF001
 
 
+@pytest.fixture(params=["as installed", "without libyaml"])
+def parser(request, monkeypatch):
+    if request.param == "without libyaml":
+        monkeypatch.delattr(yaml, "CBaseLoader", raising=False)
+
+
 def load(tmp_path, content):
     path = tmp_path / "ops.yaml"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -33,6 +39,12 @@ def test_builtin_entries_have_the_arguments_of_the_real_operators():
     for name, entry in builtin_table().operators.items():
         real = torch_private.schema_of(torch_private.operator_named(name)).arguments
         assert [(p.name, p.keyword_only) for p in entry.schema.parameters] == [(p.name, p.kwarg_only) for p in real]
+
+
+def test_the_builtin_table_loads_without_libyaml(monkeypatch):
+    usual = builtin_table().operators
+    monkeypatch.delattr(yaml, "CBaseLoader", raising=False)
+    assert [own.text for own in builtin_table.__wrapped__().operators.values()] == [own.text for own in usual.values()]
 
 
 def test_no_operator_has_both_a_body_and_a_rule():
@@ -58,7 +70,7 @@ def test_schemas_print_as_they_were_written(text):
     [SWIGLU, SWIGLU.encode("utf-8-sig"), SWIGLU.replace("\n", "\r\n"), SWIGLU.encode("utf-16"), SWIGLU.rstrip()],
     ids=["clean", "byte-order-mark", "crlf", "utf-16", "no-final-newline"],
 )
-def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content, parser):
     entry = load(tmp_path, content).operators["myops.swiglu.default"]
     assert entry.body.evaluate(entry.schema.bind((2.0, 3.0), {"beta": 5}), lambda name, x: x + 1) == 2 * 11 * 3
 
@@ -67,7 +79,7 @@ LAUGHS = "- &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"- &a{n + 1} [{f'*a{n}, '
 WRONG = [
     ("func: f", "ops.yaml:1: a table is a list"),
     ("", "ops.yaml:1: a table is a list"),
-    ("- func: [", "ops.yaml:2: not valid YAML"),
+    ("- func: [", "ops.yaml:1: not valid YAML"),
     (SWIGLU.replace("  body", "\tbody"), "ops.yaml:3: not valid YAML.*Indent with spaces"),
     (SWIGLU.encode("cp1252"), "ops.yaml:1: .*Save the file as UTF-8"),
     (SWIGLU + "  bodyy: up", "ops.yaml:4: unknown key 'bodyy'. Did you mean 'body'"),
@@ -87,6 +99,17 @@ WRONG = [
     (SWIGLU.replace(" -> Tensor", ""), "the schema needs '-> Tensor'"),
     (SWIGLU.replace("-> Tensor", "-> Tensor(a)"), "aliases no argument"),
     (SWIGLU.replace("* up", "* upp"), "ops.yaml:3: 'upp' is neither an argument.*Did you mean 'up'"),
+    (SWIGLU.replace("body: ", "body:\u00a0"), r"ops.yaml:3: .*no-break space \(U\+00A0\)"),
+    (SWIGLU.replace("func: ", "func:\u00a0"), "ops.yaml:2: .*no-break space"),
+    (SWIGLU.replace("body", "\u200bbody"), "ops.yaml:3: .*zero width space.*Delete it"),
+    (SWIGLU.replace("* up", "\u2212 up"), "ops.yaml:3: .*minus sign.*Type '-'"),
+    (SWIGLU.replace("Tensor up", "Tensor\u00a0up").replace("* up", "* down"), "ops.yaml:3: 'down' is neither"),
+    (SWIGLU.replace("body: ", "body:") + "\n\n", "ops.yaml:3: not valid YAML.*put one after ':'"),
+    (SWIGLU.replace("* up", "\1"), r"ops.yaml:3: .*control character U\+0001"),
+    (SWIGLU + '  tags: "\\UFFFFFFFF"', "ops.yaml:4: not valid YAML.*escape"),
+    (f"```yaml\n{SWIGLU}```\n", "ops.yaml:1: .*Remove the Markdown fence"),
+    (SWIGLU.replace("  body", "\tbody"), "ops.yaml:3: .*The line has a tab"),
+    (SWIGLU.replace("body: gate *", "body: !gate +"), "ops.yaml:3: YAML takes '!gate' for a tag"),
     (SWIGLU.replace("sigmoid", "exec"), "calls 'exec'"),
     (SWIGLU.replace("sigmoid", "torch.sigmoid"), r"write sigmoid\(x\)"),
     (SWIGLU.replace("* up", "* up.__class__"), "cannot use 'up.__class__'"),
@@ -102,7 +125,7 @@ WRONG = [
 
 
 @pytest.mark.parametrize(("content", "message"), WRONG, ids=[message for _, message in WRONG])
-def test_a_wrong_table_names_its_line_and_fault(tmp_path, content, message):
+def test_a_wrong_table_names_its_line_and_fault(tmp_path, content, message, parser):
     with pytest.raises(TableError, match=message):
         load(tmp_path, content)
 
@@ -114,7 +137,8 @@ def test_anchors_and_merges(tmp_path):
 
 def test_all_of_native_functions_is_read_and_prints_back():
     path = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
-    entries, plain = load_table([path], "aten").operators, yaml.load(path.read_bytes(), yaml.CSafeLoader)
+    entries = load_table([path], "aten").operators
+    plain = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     assert [str(entry.schema) for entry in entries.values()] == [fields["func"] for fields in plain]
     assert len(entries) > 2500 and entries["aten.add.Tensor"].delegate == "add.out"
     assert entries["aten.relu.default"].dispatch["SparseCUDA"] == "relu_sparse"

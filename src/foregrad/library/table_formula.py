@@ -1,14 +1,16 @@
 """A user's body as calls of torch's own functions. That one meaning gives shapes, derivatives, batching and fusion."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from foregrad.errors import TableError, suggestion
 from foregrad.table.body import Body
+from foregrad.table.document import Located
 from foregrad.table.loader import Entry
 
 _REDUCTIONS = frozenset({"sum", "mean", "amax", "amin"})
@@ -16,9 +18,26 @@ _REDUCTIONS = frozenset({"sum", "mean", "amax", "amin"})
 _UNTAGGED = "where clip gelu relu6 elu selu celu leaky_relu softplus softsign silu mish hardtanh hardsigmoid hardswish"
 _UNTAGGED += " logsigmoid isinf isfinite floor_divide absolute negative subtract multiply divide fix square"
 _TAKE_ONLY_TENSORS = frozenset({"maximum", "minimum", "atan2", "hypot", "logaddexp", "fmax", "fmin"})
+_PLAIN_ERRORS = RuntimeError, NotImplementedError, TypeError, AttributeError, IndexError, ValueError, ZeroDivisionError
+_RECIPES = {
+    "var": "Write mean((x - mean(x, -1)) ** 2, -1), times n / (n - 1) for torch's correction. ",
+    "std": "Write sqrt(mean((x - mean(x, -1)) ** 2, -1)), which is without torch's correction. ",
+    "norm": "Write sqrt(sum(x * x, -1)). ",
+    "softmax": "Write e = exp(x - amax(x, -1)), then e / sum(e, -1). ",
+}
 
 
-def is_function(name: str) -> bool:
+def objection(name: str, earlier: Collection[str]) -> str | None:
+    if _is_function(name):
+        return None
+    allowed = "torch's pointwise functions, where, sum, mean, amax, amin, and the entries above it"
+    if name in _RECIPES or any(callable(getattr(space, name, None)) for space in (torch, F)):
+        return f"which torch has and a body cannot use. {_RECIPES.get(name, '')}A body can call {allowed}."
+    hint = suggestion(name, [*earlier, *_UNTAGGED.split(), *filter(_is_function, vars(torch))])
+    return f"which is unknown.{hint} A body can call {allowed}."
+
+
+def _is_function(name: str) -> bool:
     if name in _REDUCTIONS or name in _UNTAGGED.split():
         return True
     if name.startswith("_") or name.endswith("_") or not (hasattr(torch, name) and hasattr(torch.ops.aten, name)):
@@ -35,7 +54,7 @@ class Formula:
     ) -> None:
         """`earlier` has the entries above it, and `reduces` says whether any that it calls does."""
         self.entry, self.names, self.earlier = entry, names, earlier
-        self.reduces = reduces or bool(entry.body and entry.body.functions & _REDUCTIONS)
+        self.reduces = reduces or bool(entry.body and _REDUCTIONS & entry.body.functions.keys())
 
     def __call__(self, values: Sequence[Any], common: torch.dtype | None = None) -> Any:
         """Sixteen-bit floats are computed in 32 bits, and rounded once."""
@@ -45,10 +64,11 @@ class Formula:
         if str(common).removeprefix("torch.") not in self.entry.dtypes and tensors:
             raise NotImplementedError(f"{self.entry.schema.name} is not implemented for {common}")
         results = self.evaluate(self.entry.body, dict(zip(self.names, values, strict=True)), common)
+        line = self.entry.body.line_of(None)
 
         def finish(result: Any) -> Tensor:
             if not isinstance(result, Tensor):
-                raise TypeError(f"the body of {self.entry.schema.name} gives {result!r}, which is no tensor")
+                raise self._blamed(TypeError(f"its body gives {result!r}, which is no tensor"), line)
             result = result.to(common) if _is_narrow(common) and result.dtype == torch.float32 else result
             return result.clone() if any(result is tensor for tensor in taken) else result
 
@@ -57,7 +77,7 @@ class Formula:
             taken.append(own := finish(result))
             finished.append(own)
         if len(finished) != len(self.entry.schema.returns):
-            raise TypeError(f"the body of {self.entry.schema.name} gives {len(finished)} results, unlike its schema")
+            raise self._blamed(TypeError(f"its body gives {len(finished)} results, unlike its schema"), line)
         return tuple(finished) if len(finished) > 1 else finished[0]
 
     def evaluate(self, body: Body, arguments: Mapping[str, Any], common: torch.dtype) -> Any:
@@ -82,7 +102,21 @@ class Formula:
             return (getattr(torch, name, None) or getattr(F, name))(*args, **kwargs)
 
         is_narrow = {name: isinstance(own, Tensor) and _is_narrow(own.dtype) for name, own in arguments.items()}
-        return body.evaluate({name: own.float() if is_narrow[name] else own for name, own in arguments.items()}, call)
+        widened = {name: own.float() if is_narrow[name] else own for name, own in arguments.items()}
+        return body.evaluate(widened, call, _is_float, self._blamed)
+
+    def _blamed(self, error: Exception, line: int) -> Exception:
+        """It keeps its class, for those who catch it. Other classes carry meaning to a tracer, and pass unchanged."""
+        if isinstance(error, Located):
+            return TableError(f"{self.entry.file}:{error.line}: {error}")
+        if type(error) not in _PLAIN_ERRORS or str(error).startswith(f"{self.entry.file}:"):
+            return error
+        kind = TableError if type(error) is RuntimeError else type(error)
+        return kind(f"{self.entry.file}:{line}: {self.entry.schema.name} cannot be computed: {error}")
+
+
+def _is_float(value: Any) -> bool:
+    return value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, float | torch.SymFloat)
 
 
 def _reduce(name: str, x: Tensor, dim: Any = None, keepdim: bool = True) -> Tensor:

@@ -106,7 +106,10 @@ def loop_for(formula: Formula, values: Sequence[Any]) -> tuple[Loop, list[int]]:
             return [*result] if isinstance(result, tuple) else [result]
 
         graph = trace(tracer, traced, None).forward
-        expected = formula([small.get(position, value) for position, value in enumerate(values)])
+        try:
+            expected = formula([small.get(position, value) for position, value in enumerate(values)])
+        except RuntimeError as error:  # such as x // (y - 1), which the real tensors may allow
+            raise Unsupported(f"It fails on tensors of ones: {error}") from error
     graph = simplify(decompose(graph))
     read = {value for node in graph.nodes for value in node.inputs}
     # The iterator broadcasts over every operand, and ATen only over those that the body reads.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ from foregrad import torch_private
 from foregrad.errors import ForegradError, TableError, Unsupported, suggestion
 from foregrad.library import registration
 from foregrad.library.elementwise import Loop
+from foregrad.library.table_checks import Expansion, Sizes, check_powers, try_out
 from foregrad.library.table_forms import Family, families
-from foregrad.library.table_formula import Formula, is_function
+from foregrad.library.table_formula import Formula, objection
 from foregrad.library.table_loops import loop_for
 from foregrad.library.table_operator import Kernels, Signature, TableOperator, check_devices
 from foregrad.library.table_stubs import stubs_for
@@ -74,7 +75,7 @@ def load(path: Path, namespace: str, kernels: Callable[[str], Any]) -> None:
 
 
 def stubs(path: Path) -> str:
-    found, others = families(load_table([path], "table", is_function))
+    found, others = families(load_table([path], "table", objection))
     return stubs_for([*(schema for family in found for schema in family.schemas), *(own.schema for own in others)])
 
 
@@ -110,11 +111,14 @@ def _blaming(entry: Entry) -> Iterator[None]:
 
 
 def _definitions(path: Path, namespace: str, find: Callable[[str], Any]) -> Iterator[_Definition]:
-    found, others = families(load_table([path], namespace, is_function))
+    found, others = families(load_table([path], namespace, objection))
     earlier: dict[str, TableOperator] = {}
+    _check_sizes(found)
     for family in found:
         with _blaming(family.entry):
             operator = _operator(family, namespace, find, earlier)
+        check_powers(family.entry)
+        try_out(operator.formula, family.functional)
         if family.entry.body:
             earlier.setdefault(family.functional.name, operator)
         declared = {entry.schema: entry for entry in family.declared}
@@ -131,6 +135,16 @@ def _definitions(path: Path, namespace: str, find: Callable[[str], Any]) -> Iter
         yield _Definition(entry.schema, entry, {key: _checking(entry, kernel) for key, kernel in kernels.items()})
 
 
+def _check_sizes(found: Sequence[Family]) -> None:
+    """All are counted before any body is computed."""
+    counter, earlier = Sizes(), dict[str, Expansion]()
+    for family in found:
+        with _blaming(family.entry):
+            size = counter.add(family.entry, earlier)
+        if family.entry.body:
+            earlier.setdefault(family.functional.name, size)
+
+
 def _operator(family: Family, namespace: str, find: Any, earlier: Mapping[str, TableOperator]) -> TableOperator:
     entry, schema = family.entry, family.functional
     bodies = [*filter(None, [entry.body]), *entry.derivatives.values()]
@@ -145,38 +159,9 @@ def _operator(family: Family, namespace: str, find: Any, earlier: Mapping[str, T
         raise TableError(
             "a structured kernel needs its shapes. Add 'Meta: function' to dispatch, or structured_inherits"
         )
-    if entry.body:
-        _try_out(formula, schema)
     for declared in family.declared:
         _tags(declared)
     return TableOperator(f"{namespace}::{schema.name}", schema, formula, own, outs)
-
-
-def _try_out(formula: Formula, schema: Schema) -> None:
-    """Finds calls with the wrong arguments. Other errors may be due to the example."""
-    examples = {
-        "Tensor": torch.ones(2, 2, device="cpu"),
-        "Scalar": 1,
-        "float": 1.0,
-        "int": 0,
-        "SymInt": 0,
-        "bool": True,
-    }
-    pairs = zip(schema.parameters, Signature(schema).defaults, strict=True)
-    values = [examples.get(str(own.type)) if default is None else default for own, default in pairs]
-    if any(value is None and not own.type.is_optional for own, value in zip(schema.parameters, values, strict=True)):
-        return
-    try:
-        with (
-            torch_private.as_at_top_level(),
-            contextlib.suppress(RuntimeError, IndexError, ArithmeticError, ValueError),
-        ):
-            formula(values)
-    except (TypeError, AttributeError) as error:
-        if not (None in [value for value in values if not isinstance(value, Tensor)] and "None" in str(error)):
-            raise TableError(
-                f"the body cannot be computed: {str(error).splitlines()[0]}. Check its calls against torch's"
-            ) from None
 
 
 def _kernels(entry: Entry, find: Callable[[str], Any]) -> dict[str, Callable[..., Any]]:

@@ -1,5 +1,6 @@
 """Reads YAML within limits, and keeps the line that each piece is on. Every scalar stays text, so `no` is no bool."""
 
+import codecs
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ MAX_ITEMS = 200_000  # with each alias counted as all that it stands for
 
 class Text(str):
     line: int
+    is_block = False  # written after '|', so that its lines are those of the file below `line`
 
 
 class Items(list[Any]):
@@ -33,24 +35,42 @@ class Located(TableError):
         self.line = line
 
 
-def read_bytes(path: Path) -> bytes:
+def read_text(path: Path) -> str:
     with path.open("rb") as file:
         if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
             raise Located(1, f"the table is larger than the limit of {MAX_BYTES >> 20} MiB. Split it")
-    return data
-
-
-def parse(data: bytes) -> Any:
-    """Nested `Text`, `Items` and `Fields`, or None for an empty file."""
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return _Reader(yaml.parse(data, yaml.CBaseLoader)).document()
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        remedy = "Indent with spaces, and quote a value that has ': ' in it or starts with a sign such as * or ["
-        raise Located(line, f"not valid YAML: {error.problem} {error.context or ''}".strip() + f". {remedy}") from None
-    except yaml.reader.ReaderError as error:
-        line = data[: error.position].count(b"\n") + 1
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
         raise Located(line, f"not valid YAML: {error.reason}. Save the file as UTF-8") from None
+
+
+def parse(text: str) -> Any:
+    """Nested `Text`, `Items` and `Fields`, or None for an empty file."""
+    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # many times as fast, but it needs libyaml
+    try:
+        return _Reader(yaml.parse(text, loader)).document()
+    except yaml.MarkedYAMLError as error:
+        is_key = "simple key" in (error.context or "")  # then the problem is seen only on a later line
+        mark = error.context_mark if is_key else error.problem_mark
+        remedy = "Indent with spaces, put one after ':', and quote a value that has ': ' in it or starts with * or ["
+        problem = f"not valid YAML: {error.problem} {error.context or ''}".strip()
+        line = min(mark.line, text.rstrip().count("\n")) + 1 if mark else 1  # the end is after the last line
+        written = text.split("\n")[line - 1]
+        if written.startswith("```"):
+            remedy = "Remove the Markdown fence, ```, around the table"
+        elif "\t" in written:
+            remedy = "The line has a tab. Indent with spaces"
+        raise Located(line, f"{problem}. {remedy}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.partition(chr(error.character))[0].count("\n") + 1
+        problem = f"not valid YAML: it has the control character U+{error.character:04X}"
+        raise Located(line, f"{problem}. Remove it. Save the file as UTF-8") from None
+    except (ValueError, OverflowError):  # from chr(), without libyaml
+        line = text.partition("\\U")[0].count("\n") + 1
+        raise Located(line, "not valid YAML: an escape names no character. Use single quotes") from None
 
 
 class _Reader:
@@ -76,7 +96,10 @@ class _Reader:
             return item
         self._spend(1, line)
         if isinstance(event, yaml.ScalarEvent):
+            if event.tag and event.tag.startswith("!"):  # or `!mask + x` would be read as `+ x`
+                raise Located(line, f"YAML takes {event.tag!r} for a tag, and drops it. To negate a mask, write ~")
             item = Text(event.value)
+            item.is_block = event.style == "|"
         elif depth == MAX_DEPTH:
             raise Located(line, f"nested deeper than the limit of {MAX_DEPTH} levels. An entry needs only three")
         else:

@@ -1,6 +1,5 @@
 """Reads operator tables, in the format of PyTorch's native_functions.yaml with `body` and `derivatives` added."""
 
-import codecs
 import contextlib
 import functools
 import re
@@ -12,7 +11,7 @@ from typing import Any
 from foregrad.errors import TableError, suggestion
 from foregrad.ir import prims
 from foregrad.ir.types import FLOATS, INTEGERS
-from foregrad.table import document
+from foregrad.table import document, lookalikes
 from foregrad.table.body import Body
 from foregrad.table.document import Fields, Items, Located, Text
 from foregrad.table.schema import Schema, parse_schema
@@ -53,6 +52,9 @@ _KEYS += " ufunc_inner_loop device_check"
 _KEYS += " autogen category_override cpp_no_default_args device_guard manual_cpp_binding manual_kernel_registration"
 _KEYS += " precomputed python_module use_const_ref_for_mutable_tensors"
 
+# Takes a function's name and those of the earlier entries. Gives a clause that says why it cannot be called, or None.
+Objection = Callable[[str, Collection[str]], str | None]
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -70,6 +72,10 @@ class Entry:
     inherits: str | None
     checks_device: bool
 
+    @property
+    def file(self) -> str:
+        return self.place.rpartition(":")[0]
+
 
 @dataclass(frozen=True)
 class Table:
@@ -83,35 +89,45 @@ def builtin_table() -> Table:
     return load_table([folder / f"{name}.yaml" for name in ("pointwise", "activations", "reductions")], "aten")
 
 
-def _is_builtin(function: str) -> bool:
-    return f"prim.{function}" in prims.FUSABLE or function in INTRINSICS
+def _unless_builtin(function: str, earlier: Collection[str]) -> str | None:
+    if f"prim.{function}" in prims.FUSABLE or function in INTRINSICS:
+        return None
+    return f"which is neither built in nor an earlier entry.{suggestion(function, earlier)}"
 
 
-def load_table(paths: Iterable[Path], namespace: str, is_function: Callable[[str], bool] = _is_builtin) -> Table:
-    """`is_function` says which names a body may call, besides the entries above it."""
+def load_table(paths: Iterable[Path], namespace: str, objection: Objection = _unless_builtin) -> Table:
+    """`objection` decides which names a body may call, besides the entries above it."""
     table = Table()
     for path in paths:
         try:
-            data = document.read_bytes(path)
-            entries = document.parse(data)
-            is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            lines = data.decode("utf-16" if is_wide else "utf-8-sig").splitlines()
-            if not (isinstance(entries, Items) and entries):
-                raise Located(getattr(entries, "line", 1), "a table is a list of entries. Start each with '- func:'")
-            for fields in entries:
-                entry = _EntryReader(fields, table, is_function).entry(path, lines)
-                name = f"{namespace}.{entry.schema.name}.{entry.schema.overload or 'default'}"
-                if name in table.operators:
-                    problem = f"{name} is defined twice, first at {table.operators[name].place}."
-                    raise Located(fields.line, f"{problem} Give one an overload name, as in 'f.scalar(...)'")
-                table.operators[name] = entry
-                if entry.body:
-                    table.functions.setdefault(entry.schema.name, entry)
+            _read(path, document.read_text(path), namespace, objection, table)
         except Located as error:
             raise TableError(f"{path}:{error.line}: {error}") from None
     for entry in table.operators.values():
         _check_delegate(entry, table, namespace)
     return table
+
+
+def _read(path: Path, text: str, namespace: str, objection: Objection, table: Table) -> None:
+    def add_to(table: Table, text: str) -> None:
+        entries, lines = document.parse(text), text.splitlines()
+        if not (isinstance(entries, Items) and entries):
+            raise Located(getattr(entries, "line", 1), "a table is a list of entries. Start each with '- func:'")
+        for fields in entries:
+            entry = _EntryReader(fields, table, objection).entry(path, lines)
+            name = f"{namespace}.{entry.schema.name}.{entry.schema.overload or 'default'}"
+            if name in table.operators:
+                problem = f"{name} is defined twice, first at {table.operators[name].place}."
+                raise Located(fields.line, f"{problem} Give one an overload name, as in 'f.scalar(...)'")
+            table.operators[name] = entry
+            if entry.body:
+                table.functions.setdefault(entry.schema.name, entry)
+
+    operators, functions = dict(table.operators), dict(table.functions)
+    try:
+        add_to(table, text)
+    except Located as error:
+        raise lookalikes.blamed(error, text, lambda plain: add_to(Table(operators, functions), plain)) from None
 
 
 def _check_delegate(entry: Entry, table: Table, namespace: str) -> None:
@@ -132,11 +148,11 @@ def _at(item: Any) -> Iterator[None]:
 
 
 class _EntryReader:
-    def __init__(self, fields: Any, table: Table, is_function: Callable[[str], bool]) -> None:
+    def __init__(self, fields: Any, table: Table, objection: Objection) -> None:
         if not isinstance(fields, Fields):
             raise Located(fields.line, "an entry has keys and values. Start it with '- func:'")
         self.fields: Any = fields
-        self.table, self.is_function = table, is_function
+        self.table, self.objection = table, objection
         for key in fields:
             _known(key, [key], _KEYS.split(), "key")
         if "func" not in fields:
@@ -160,7 +176,7 @@ class _EntryReader:
             schema,
             f"{path}:{fields.line}",
             "\n".join(line for line in lines[fields.line - 1 : fields.end - 1] if line.strip() and line[0] != "#"),
-            self._body(self._text("body"), names) if "body" in fields else None,
+            self._body(self._text("body"), names, schema) if "body" in fields else None,
             self._dtypes(),
             frozenset(self._words("tags")),
             self._derivatives(schema, names),
@@ -198,19 +214,13 @@ class _EntryReader:
                 name.line, mapping[name] = names.line, text
         return mapping
 
-    def _body(self, text: Any, names: list[str]) -> Body:
-        with _at(text):
-            body = Body(text, set(names))
-            for function in sorted(body.functions):
-                if not (self.is_function(function) or function in self.table.functions):
-                    known = [
-                        *self.table.functions,
-                        *(() if self.is_function is _is_builtin else builtin_table().functions),
-                    ]
-                    hint = suggestion(function, known) or " Use torch's pointwise functions, where, sum, mean or amax."
-                    raise TableError(
-                        f"the body calls {function!r}, which is neither built in nor an earlier entry.{hint}"
-                    )
+    def _body(self, text: Any, names: list[str], schema: Schema) -> Body:
+        others = {item.name for item in schema.parameters if item.type.base != "Tensor" or item.type.length is not None}
+        # A built-in body branches on intrinsics, which ask a tensor for its type.
+        body = Body(text, set(names), () if self.objection is _unless_builtin else set(names) - others)
+        for function, call in body.functions.items():
+            if function not in self.table.functions and (problem := self.objection(function, self.table.functions)):
+                raise body.error(call, f"the body calls {function!r}, {problem}")
         return body
 
     def _derivatives(self, schema: Schema, names: list[str]) -> dict[str, Body]:
@@ -221,7 +231,7 @@ class _EntryReader:
         if stated and (len(schema.returns) != 1 or "grad" in names or "result" in names):
             problem = "derivatives need one result, and use the names 'grad' and 'result' for it."
             raise Located(self.fields["derivatives"].line, f"{problem} Rename the argument, or split the operator")
-        return {name: self._body(text, [*names, "grad", "result"]) for name, text in stated.items()}
+        return {name: self._body(text, [*names, "grad", "result"], schema) for name, text in stated.items()}
 
     def _dtypes(self) -> frozenset[str]:
         classes = _known(self.fields.get("dtypes"), self._words("dtypes"), DTYPE_CLASSES, "dtype class")
