@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import threading
 import weakref
 from unittest import mock
 
@@ -15,6 +16,7 @@ from replay_cases import CASES, Net, batch, counting, loss_of, run
 from foregrad.runtime import cuda_graphs, replay, request
 from foregrad.runtime.step import Step
 from foregrad.tensor_types import type_of
+from foregrad.torch_private import streams
 
 
 def by_address(tensor):
@@ -31,12 +33,19 @@ class FakeRecorder:
 
     def __init__(self):
         self.stream, self.errors, self.is_capturing = 0, [], False
+        self.waits = []
 
     def context(self):
         return None if self.is_capturing else (self.stream, torch.is_inference_mode_enabled())
 
     def wait_for_draws(self):
         pass
+
+    def wait_for(self, readers):
+        self.waits.append(readers)
+
+    def may_capture(self):
+        return True
 
     def capture(self, step, inputs):
         if self.errors:
@@ -169,7 +178,8 @@ def test_a_capture_is_fenced_by_the_callers_stream_and_a_broken_one_is_repaired(
     calls.cuda.CUDAGraph().capture_end.side_effect = [RuntimeError("invalidated"), None] if breaks else None
     calls.cuda.stream().__exit__.return_value = False
     recorder = cuda_graphs.Recorder(torch.device("cpu", 0))
-    recorder._stream = calls.own
+    recorder._new_stream = lambda: calls.own
+    calls.private.synchronizing_afterwards().__exit__.return_value = False
     calls.reset_mock()
     with (
         mock.patch.object(torch, "cuda", calls.cuda),
@@ -178,18 +188,60 @@ def test_a_capture_is_fenced_by_the_callers_stream_and_a_broken_one_is_repaired(
     ):
         recorder.capture(calls.step, [])
     names = [name.rpartition(".")[2] for name, _, _ in calls.mock_calls]
-    order = [name for name in names if name.startswith(("wait", "capture", "step", "close", "forget"))]
+    order = [name for name in names if name.startswith(("wait", "capture", "step", "close"))]
     repair = ["close_pool", "capture_begin", "capture_end"] * breaks
-    assert order == [
-        "wait_stream",
-        "capture_begin",
-        "step",
-        "capture_end",
-        *repair,
-        "forget_cublas_workspaces",
-        "wait_stream",
-    ]
+    assert order == ["wait_stream", "capture_begin", "step", "capture_end", *repair, "wait_stream"]
     assert gc.isenabled()
+
+
+def test_graphs_that_are_alive_never_share_a_stream_and_so_a_workspace():
+    class Graph:
+        replay = capture_begin = capture_end = lambda *args, **kwargs: None
+
+    recorder, cuda = cuda_graphs.Recorder(torch.device("cpu", 0)), mock.MagicMock(CUDAGraph=Graph)
+    recorder._new_stream = recorder.wait_for_draws = mock.Mock
+    with mock.patch.object(torch, "cuda", cuda):
+        kept = [recorder.capture(mock.Mock(), []) for _ in range(2)]
+        kept[0] = None
+        recorder.capture(mock.Mock(), [])
+    first, second, third = (call.args[0] for call in cuda.stream.call_args_list)
+    assert first is third is not second
+
+
+def test_a_replay_waits_for_the_streams_that_its_results_were_recorded_on(fake):
+    step, x, side, recorded = replaying(lambda x: x.sin()), torch.randn(4), torch.Stream("cpu"), []
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("record_stream", lambda tensor, stream: recorded.append(stream), "CPU")
+        for _ in range(3):
+            step(x)
+        x.record_stream(side)
+        step(x)[1:].record_stream(side)
+        assert not fake.waits
+        for _ in range(2):
+            compare(x.sin(), step(x))
+    assert fake.waits == [{side}] and recorded == [side, side]
+
+
+def test_another_thread_synchronises_only_after_the_capture(monkeypatch):
+    order = []
+    monkeypatch.setattr(torch._C, "_cuda_synchronize", original := lambda: order.append("synchronize"), raising=False)
+    with streams.synchronizing_afterwards():
+        (thread := threading.Thread(target=torch._C._cuda_synchronize)).start()
+        thread.join(0.05)
+        order.append("capture")
+    thread.join()
+    assert order == ["capture", "synchronize"] and torch._C._cuda_synchronize is original
+
+
+def test_a_capture_that_holds_the_generator_waits_until_no_other_thread_can_draw(monkeypatch):
+    monkeypatch.setattr(streams, "CAPTURE_HOLDS_GENERATOR", True)
+    recorder, started, done = cuda_graphs.Recorder(torch.device("cpu", 0)), threading.Event(), threading.Event()
+    (loader := threading.Thread(target=lambda: (started.set(), done.wait(), torch.rand(1)))).start()
+    started.wait()
+    is_allowed = recorder.may_capture()
+    done.set()
+    loader.join()
+    assert not is_allowed and recorder.may_capture()
 
 
 def test_each_stream_has_its_own_recording_and_the_users_capture_has_none(fake):

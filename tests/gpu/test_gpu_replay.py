@@ -168,6 +168,20 @@ def test_inside_the_users_own_capture():
     compare((want, torch.autograd.grad(want, [*net.parameters()])), (loss, gradients(net)))
 
 
+def test_a_result_that_another_stream_still_reads_is_not_overwritten():
+    step, side, copies = replaying(lambda x: x * 2), torch.cuda.Stream(), []
+    for number in range(6):
+        result = step(torch.full((1024,), float(number), device="cuda"))
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10**8)
+            copies.append(result.clone())
+        result.record_stream(side)
+        del result
+    torch.cuda.synchronize()
+    assert [copy.unique().item() for copy in copies] == [0, 2, 4, 6, 8, 10]
+
+
 def test_a_change_of_matmul_precision_is_followed():
     step, x, before = (
         replaying(lambda x: x @ x),

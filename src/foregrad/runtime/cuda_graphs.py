@@ -3,7 +3,12 @@
 import ctypes
 import functools
 import gc
-from collections.abc import Callable, Sequence
+import sys
+import threading
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +19,15 @@ from foregrad.runtime.step import Executable
 from foregrad.torch_private import gpu, streams
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+_JOINS = "join", "_wait_for_tstate_lock"
+_QUIET = "torch.", "foregrad.native."  # as are the threads that pin memory and that build kernels
 
 
 class Recorder:
     def __init__(self, device: torch.device) -> None:
         self.device, self.index = device, device.index
         self.drawing_on: torch.cuda.Stream | None = None
+        self.idle = deque[torch.cuda.Stream]()  # those of graphs that are gone
 
     def context(self) -> tuple[Any, ...] | None:
         """What a recording holds fixed, besides addresses. None inside the user's own capture."""
@@ -34,8 +42,18 @@ class Recorder:
             if before is not None:
                 self.drawing_on.wait_stream(before)
 
-    @functools.cached_property
-    def _stream(self) -> torch.cuda.Stream:
+    def wait_for(self, readers: Iterable[torch.Stream]) -> None:
+        for reader in readers:
+            stream = torch.cuda.Stream(
+                stream_id=reader.stream_id, device_index=reader.device_index, device_type=reader.device_type
+            )
+            torch.cuda.current_stream(self.index).wait_stream(stream)
+
+    def may_capture(self) -> bool:
+        """If not, the step runs as usual, and a later call asks again."""
+        return not (streams.CAPTURE_HOLDS_GENERATOR and _another_thread_may_draw())
+
+    def _new_stream(self) -> torch.cuda.Stream:
         """torch's own come from a pool, and another thread's work on one would be captured too."""
         with driver.device(self.index).made_current():
             status = driver.library().cuStreamCreate(ctypes.byref(handle := ctypes.c_void_p()), _NON_BLOCKING)
@@ -46,18 +64,19 @@ class Recorder:
         """Runs nothing. Gives the function that launches the graph, and the tensors that it will fill."""
         caller, was_collecting = torch.cuda.current_stream(self.index), gc.isenabled()
         self.wait_for_draws()
-        self._stream.wait_stream(caller)
-        gc.disable()  # destroying another graph would break the capture
+        # torch keeps a cuBLAS workspace for each stream, and graphs that may run at once must not share one.
+        private = self.idle.popleft() if self.idle else self._new_stream()
+        private.wait_stream(caller)
         try:
-            with torch.cuda.stream(self._stream):
+            gc.disable()  # destroying another graph would break the capture
+            with torch.cuda.stream(private), streams.synchronizing_afterwards():
                 graph, outputs = self._captured(lambda: step([*inputs], {}), may_repair=True)
+            weakref.finalize(graph, self.idle.append, private)
             return graph.replay, outputs
         finally:
             if was_collecting:
                 gc.enable()
-            # One that was made during the capture lies in this graph's pool, and must not serve the next graph.
-            streams.forget_cublas_workspaces()
-            caller.wait_stream(self._stream)
+            caller.wait_stream(private)
 
     def _captured(self, action: Callable[[], Any], may_repair: bool) -> tuple[torch.cuda.CUDAGraph, Any]:
         # In a shared pool, one graph's temporaries could lie where another's outputs are.
@@ -76,6 +95,17 @@ class Recorder:
                 if may_repair:  # the generator refuses to draw until some capture has ended well
                     self._captured(lambda: torch.ones(1, device=self.device), may_repair=False)
                 raise
+
+
+def _another_thread_may_draw() -> bool:
+    """Whether one is running a program that uses torch, and is not just waiting for a thread or a backward."""
+    for thread, innermost in sys._current_frames().items():
+        is_waiting = innermost.f_code is streams.BACKWARD_CODE or innermost.f_code.co_name in _JOINS
+        scopes = (frame.f_globals for frame, _ in traceback.walk_stack(innermost))
+        uses_torch = any("torch" in scope and not scope.get("__name__", "").startswith(_QUIET) for scope in scopes)
+        if thread != threading.get_ident() and uses_torch and not is_waiting:
+            return True
+    return False
 
 
 _recorder = functools.cache(Recorder)

@@ -5,6 +5,7 @@ either lent, as a new tensor on the graph's own memory, or cloned. The graph may
 has been let go.
 """
 
+import functools
 import operator
 import sys
 import weakref
@@ -20,7 +21,7 @@ from foregrad.runtime.cuda_graphs import Recorder
 from foregrad.runtime.source import SourceWriter
 from foregrad.runtime.step import Executable
 from foregrad.tensor_types import allocate, reinterpret, type_of
-from foregrad.torch_private.streams import storage_handle, storage_use_count
+from foregrad.torch_private.streams import announce_record_stream, storage_handle, storage_use_count
 
 LENT: set[int] = set()  # the address of each output that any recording lends
 _ALIGNMENT = 16  # bytes. ATen's dropout draws another mask for memory that it cannot read in vectors
@@ -57,6 +58,8 @@ class Recording:
         lent = [outputs[position].data_ptr() for own in self.positions for position in own]
         LENT.update(lent)
         weakref.finalize(self, LENT.difference_update, lent)
+        self.readers: set[torch.Stream] = set()  # other streams that may still be using what it lent
+        _lenders().update(dict.fromkeys(self.handles, self))
 
     def fits(self, context: Any, addresses: list[int]) -> bool:
         if self.pick_pinned(addresses) != self.pinned or context != self.context:
@@ -80,6 +83,19 @@ class Recording:
             for position, (reference, address) in self.sources.items()
             if (storage := reference()) is None or storage.data_ptr() != address
         }
+
+
+@functools.cache
+def _lenders() -> weakref.WeakValueDictionary[int, Recording]:
+    """By the handle of a storage. `record_stream` tells only the allocator, which does not get lent memory back."""
+    lenders = weakref.WeakValueDictionary[int, Recording]()
+
+    def note(tensor: Tensor, stream: torch.Stream) -> None:
+        if tensor.layout == torch.strided and (lender := lenders.get(storage_handle(tensor.untyped_storage()))):
+            lender.readers.add(stream)
+
+    announce_record_stream(note)
+    return lenders
 
 
 def addresses_of(tensors: Sequence[Tensor | None]) -> list[int]:

@@ -88,7 +88,7 @@ class Replayer:
             if not self.captures_left:
                 return self.run(inputs, sizes)
             is_warm = context in vars(self.warm).setdefault("contexts", set())
-            made = self._record(recorder, inputs, addresses, alike) if is_warm else None
+            made = self._record(recorder, inputs, addresses, alike) if is_warm and recorder.may_capture() else None
             self.seen.update((at, tensor.untyped_storage()) for at, tensor in zip(addresses, inputs, strict=True) if at)
             if made:
                 return self._replay(recorder, made, inputs)
@@ -99,6 +99,9 @@ class Replayer:
     def _replay(self, recorder: Recorder, recording: Recording, inputs: list[Tensor]) -> list[Tensor]:
         if self.draws:
             recorder.wait_for_draws()
+        if recording.readers:
+            readers, recording.readers = recording.readers, set()
+            recorder.wait_for(readers)
         return recording.replay(inputs, {})
 
     def _warm_up(self, inputs: list[Tensor], sizes: Values) -> list[Tensor]:

@@ -1,6 +1,9 @@
 """The private names behind streams and CUDA graphs. A CPU build lacks some, so they are looked up when called."""
 
 import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -68,6 +71,7 @@ def skip_frame(reason: str) -> Exception:
 
 # CUDA graphs
 
+_libraries: list[torch.library.Library] = []
 storage_use_count = _C._storage_Use_Count
 # The position of the rate, and that of the seed, which the offset follows.
 SEEDED_BY_FORWARD = {
@@ -92,8 +96,37 @@ def kernel_settings() -> tuple[Any, ...]:
     )
 
 
-def forget_cublas_workspaces() -> None:
-    _C._cuda_clearCublasWorkspaces()
+# Until then a capture takes over the GPU's default generator, which raises if another thread draws meanwhile.
+CAPTURE_HOLDS_GENERATOR = torch.__version__ < "2.13"
+BACKWARD_CODE = torch.autograd.graph._engine_run_backward.__code__
+
+
+@contextlib.contextmanager
+def synchronizing_afterwards() -> Iterator[None]:
+    """Has other threads wait with synchronising a device, which CUDA refuses during a capture."""
+    gate = threading.RLock()
+
+    def gated(synchronize: Callable[..., Any], *args: Any) -> Any:
+        with gate:
+            return synchronize(*args)
+
+    with contextlib.ExitStack() as stack, gate:
+        for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
+            if original := getattr(_C, name, None):
+                stack.callback(setattr, _C, name, original)
+                setattr(_C, name, functools.partial(gated, original))
+        yield
+
+
+def announce_record_stream(announce: Callable[[torch.Tensor, torch.Stream], None]) -> None:
+    """For the rest of the process. Every call passes `BackendSelect`, for which this operator has no kernel."""
+
+    def kernel(keys: Any, tensor: torch.Tensor, stream: torch.Stream) -> None:
+        announce(tensor, stream)
+        torch.ops.aten.record_stream.default.redispatch(keys.remove(_C.DispatchKey.BackendSelect), tensor, stream)
+
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    library.impl("record_stream", kernel, "BackendSelect", with_keyset=True)
 
 
 def close_pool(index: int, pool: Any) -> None:
