@@ -432,6 +432,23 @@ def compiled_across_devices(chip):
         assert_close(*results)
 
 
+@case
+def a_strided_write_keeps_what_another_thread_put_in_its_gaps(chip):
+    library, x = torch.library.Library("gaps", "FRAGMENT"), torch.zeros(2, 3, 4, device="npu")
+
+    def bump(tensor):
+        tensor.add_(1)
+        (thread := threading.Thread(target=x[:, :, 2:].fill_, args=(5,))).start()
+        thread.join()
+
+    library.define("bump(Tensor(a!) x) -> ()")
+    library.impl("bump", bump, "CPU")
+    (outer := threading.Thread(target=torch.ops.gaps.bump, args=(x[:, :, :2].transpose(0, 2),))).start()
+    outer.join()
+    x = x.cpu()  # torch keeps `bump`, and with it `x`
+    assert x.equal(torch.tensor([1.0, 1, 5, 5]).expand(2, 3, 4))
+
+
 def run_cases():
     sys.path.insert(0, str(EXAMPLE))
     from npu import chip

@@ -1,7 +1,9 @@
 """Runs an operator on the CPU for a device that has no kernel for it."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -59,7 +61,7 @@ class Mirror:
             return
         if (host.shape, host.stride()) != (tensor.shape, tensor.stride()):  # an `out` that the kernel resized
             tensor.set_(tensor.untyped_storage(), tensor.storage_offset(), host.shape, host.stride())
-        self._upload(host, tensor)
+        self._upload(host, tensor, is_shared=True)
 
     def on_device(self, host: Tensor) -> Tensor:
         """The counterpart of a result."""
@@ -79,9 +81,11 @@ class Mirror:
             self._upload(host, tensor)
         return _with_bits_of(host, tensor)
 
-    def _upload(self, host: Tensor, tensor: Tensor) -> None:
+    def _upload(self, host: Tensor, tensor: Tensor, is_shared: bool = False) -> None:
         if size := len(_span(host)):
-            self.driver.copy_to_device(tensor.data_ptr(), _bytes_at(host.data_ptr(), size))
+            # The gaps hold what was downloaded, which another thread may have overwritten since.
+            for start, length in _runs(host) if is_shared and len(sys._current_frames()) > 1 else [(0, size)]:
+                self.driver.copy_to_device(tensor.data_ptr() + start, _bytes_at(host.data_ptr() + start, length))
 
 
 def run_on_cpu(runtime: Runtime, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -137,6 +141,17 @@ def _span(tensor: Tensor) -> range:
     """The bytes of its storage from its first element to its last."""
     start = int(tensor.storage_offset()) * tensor.itemsize
     return range(start, start + int(type_of(tensor).extent) * tensor.itemsize)
+
+
+def _runs(tensor: Tensor) -> Iterable[tuple[int, int]]:
+    """The start and the length in bytes of each stretch of its elements that has no gap."""
+    length, steps = tensor.itemsize, list[range]()
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if (step := stride * tensor.itemsize) <= length and not steps:
+            length += step * (size - 1)
+        else:
+            steps.append(range(0, step * size, step))
+    return ((sum(offsets), length) for offsets in itertools.product(*steps))
 
 
 def _bytes_at(address: int, size: int) -> memoryview:
