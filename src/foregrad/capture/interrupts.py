@@ -116,7 +116,8 @@ class _Handler:
         return self.pending.pop(signal.SIGINT, False)
 
     def retire(self) -> None:
-        if signal.getsignal(signal.SIGINT) is self:
+        current: object = signal.getsignal(signal.SIGINT)
+        if current is self:
             signal.signal(signal.SIGINT, self.before)
         self.outermost = None
         if self._take():

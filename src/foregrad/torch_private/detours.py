@@ -112,7 +112,7 @@ def _replacements() -> list[tuple[Any, str, Callable[[Any], Any]]]:
             "__code__": _forward.__code__,
         }
         del original.__wrapped__  # type: ignore[attr-defined]
-        found += [(function, key, lambda old, new=new: new) for key, new in attributes.items()]  # type: ignore[misc]
+        found += [(function, key, lambda old, new=new: new) for key, new in attributes.items()]
     found.append((torch.ScriptMethod, "__call__", functools.partial(_choosing, "torch.ScriptMethod.__call__")))
     found.append((importlib.import_module("torch._dynamo.eval_frame"), "_stance", _Stance))
     return found

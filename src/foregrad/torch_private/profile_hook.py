@@ -44,7 +44,7 @@ def hooked(hook: Hook) -> Iterator[Any]:
     # `getprofile` gives only the argument of a profiler that is written in C, as cProfile and torch's are. In
     # `PyThreadState`, `c_profilefunc` lies two words before that.
     words = (c_void_p * 32).from_address(_thread_state())[:]
-    function = _Profiler(words[words.index(id(other)) - 2])
+    function = _Profiler(words[words.index(id(other)) - 2] or 0)
 
     def both(frame: FrameType, event: str, argument: Any) -> None:
         function(other, frame, _EVENTS[event], argument)
