@@ -412,6 +412,37 @@ def test_edited_files_and_headers(namespace, tmp_path):
         held(torch.ones(1))
 
 
+@pytest.mark.parametrize("way", ["-I", "CPATH", "-include", "macro", "absolute", "linked"])
+def test_an_edited_file_that_is_no_source_is_built_again(namespace, tmp_path, monkeypatch, way):
+    (outer := tmp_path / "outer.h").write_text('#include "inner.h"\nfloat factor(void) { return FACTOR; }')
+    (linked := tmp_path / "linked.c").write_text('#include "outer.h"')
+    head, flags = {
+        "-I": ("#include <outer.h>", [f"-I{tmp_path}"]),
+        "CPATH": ('#include "outer.h"', []),
+        "-include": ("", ["-include", str(outer)]),
+        "macro": ("#include NAMED", ["-DNAMED=<outer.h>", "-isystem", str(tmp_path)]),
+        "absolute": (f'#include "{outer}"', []),
+        "linked": ("float factor(void);", [str(linked)]),
+    }[way]
+    if way == "CPATH":
+        monkeypatch.setenv("CPATH", str(tmp_path))
+    for factor in (2, 3):
+        (tmp_path / "inner.h").write_text(f"#define FACTOR {factor}")
+        assert (
+            load_inline(f"{head}\n{scaling('factor()')}", namespace=namespace, flags=flags).f(torch.ones(1)) == factor
+        )
+
+
+def test_sources_as_windows_saves_them(namespace, tmp_path):
+    (tmp_path / "factor.h").write_text("#define FACTOR 2")
+    text, path = f'#include "factor.h"\n{scaling("FACTOR")}'.replace("\n", "\r\n"), tmp_path / "main.c"
+    path.write_bytes(text.encode("utf-8-sig"))
+    assert load_sources([path], namespace=namespace).f(torch.ones(1)) == 2
+    path.write_bytes(text.encode("utf-16"))
+    with pytest.raises(ForegradError, match=r"main.c is UTF-16"):
+        load_sources([path], namespace=namespace)
+
+
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [

@@ -338,6 +338,16 @@ def test_files_with_headers_and_flags(namespace, tmp_path):
         ops.load(files, namespace)
 
 
+def test_an_edited_header_on_the_search_path_is_built_again(namespace, tmp_path):
+    host = launching('FG_LAUNCH("k", (1, 1), x)')
+    kernel, flags = "#include <value.cuh>\n__global__ void k(float *x) { *x = VALUE; }", [f"-I{tmp_path}"]
+    (tmp_path / "value.cuh").write_text("#define VALUE 2")
+    ops.load_inline(host, cuda_sources=kernel, namespace=namespace, extra_cuda_cflags=flags)
+    (tmp_path / "value.cuh").write_text("#define VALUE edited")
+    with pytest.raises(ForegradError, match="edited"):
+        ops.load_inline(host, cuda_sources=kernel, namespace=namespace, extra_cuda_cflags=flags)
+
+
 def test_the_cpu_kernel_serves_without_nvrtc(namespace, monkeypatch):
     monkeypatch.setattr(nvrtc, "build", _missing)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

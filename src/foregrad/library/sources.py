@@ -1,5 +1,6 @@
 """Loads operators from C, C++ and CUDA sources. See docs/c-operators.md."""
 
+import codecs
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -136,6 +137,9 @@ def _units(files: Files, headers: Files, namespace: str, flags: Sequence[str], c
     for title, given in (("flags", flags), ("extra_cuda_cflags", cuda_flags)):
         if isinstance(given, str):
             raise TypeError(f"{title} must be a list of strings, such as [{given!r}].")
+    for path, text in (files | headers).items():
+        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise ForegradError(f"{path} is UTF-16, which compilers do not read. Save it as UTF-8.")
     c, cpp, cuda = (
         tuple(file for file in files.items() if file[0].endswith(suffixes)) for suffixes in (".c", CPP_SUFFIXES, ".cu")
     )

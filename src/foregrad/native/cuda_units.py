@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from foregrad.errors import CompilerMissing, ForegradError, Unsupported
-from foregrad.native import toolkit, units
+from foregrad.native import dependencies, toolkit, units
 from foregrad.native.cuda import nvrtc
 
 # By their codes in c/operators/before_kernels.cuh: the type, and its code in `struct`. Those of torch's dtypes are
@@ -42,6 +42,8 @@ def build(
         lines += [_blaming(place), f"namespace foregrad_templates {{ using ::{name.partition('<')[0]}; }}"]
     names = [*kernels, *(f"foregrad::signature<foregrad_kernel{k}>" for k in range(len(kernels)))]
     options = ["-default-device", *(f"-I{folder}" for folder in toolkit.runtime_headers()), *unit.cuda_flags]
+    # The cache knows only the source and the options.
+    lines += [f"// {digest}" for digest in dependencies.digests((*unit.kernels, *unit.headers), unit.cuda_flags)]
     try:
         data = nvrtc.build("\n".join([*lines, ""]), architecture, options, _headers(unit), names).result()
     except CompilerMissing:

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from foregrad.errors import CompilerMissing, ForegradError
-from foregrad.native import cache, compiler, disk, library, toolkit
+from foregrad.native import cache, compiler, dependencies, disk, library, toolkit
 from foregrad.native.compiler import Target
 from foregrad.native.identity import identity
 from foregrad.torch_private import registry
@@ -29,7 +29,7 @@ TORCH_FOLDER = Path(torch.__file__).parent
 _ONLY_FOR_KERNELS = ("-nostdinc", "-fno-tree-vectorize")
 _C_FLAGS = (*(flag for flag in compiler.COMPILE_FLAGS if flag not in _ONLY_FOR_KERNELS), "-fexceptions")
 _CPP_FLAGS = ("-std=c++20", "-O2", "-DTORCH_API_INCLUDE_EXTENSION_H")
-_LOCAL_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\n\0]+)"', re.MULTILINE)
+_LOCAL_INCLUDE = re.compile(rb'(?:^|\r|\xef\xbb\xbf)[ \t]*#[ \t]*include[ \t]*"([^"\n\0]+)"', re.MULTILINE)
 
 _offers: dict[str, bytes] = {}
 
@@ -123,7 +123,8 @@ def _binary(unit: Unit, target: Target | None, verbose: bool) -> bytes:
     paths = [path for path, _ in unit.sources]  # the binary tells where each operator is defined
     cuda_flags = [*unit.cuda_flags, *toolkit.flags_of_environment()] if nvcc else []
     tools = identity(program, [*unit.flags, *cuda_flags]), nvcc and toolkit.identity(nvcc, cuda_flags)
-    key = compiler.digest(name, paths, tools, gpus, platform.libc_ver())
+    read = dependencies.digests(unit.files, [*program[1:], *unit.flags, *cuda_flags])
+    key = compiler.digest(name, paths, read, tools, gpus, platform.libc_ver())
     if data := cache.get(f"{key}.so"):
         if verbose:
             print(f"foregrad: {', '.join(paths)} came from the cache", file=sys.stderr)

@@ -59,9 +59,10 @@ def write(
         return
     head = json.dumps({"format": FORMAT, "version": VERSION, **manifest}, allow_nan=False).encode()
     large = ((f"{STORAGES}{number}", storage.cpu().numpy().data) for number, storage in enumerate(storages))
+    small: dict[str, bytes | memoryview] = {MANIFEST: head, **members}
     listing: signing.Listing = {}
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in itertools.chain({MANIFEST: head, **members}.items(), large):
+        for name, data in itertools.chain(small.items(), large):
             archive.writestr(name, data, zipfile.ZIP_STORED if name.startswith(STORAGES) else None)
             listing[name] = [len(data), _digest(data) if signs else ""]
         if signs and (signature := _signature(listing)):
