@@ -39,7 +39,7 @@ def derivatives(function, after_forward=lambda: None, order=1):
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
-@pytest.mark.parametrize(("module", "name"), [(lowering, "decompose"), (plan, "split"), (executor, "fuse")])
+@pytest.mark.parametrize(("module", "name"), [(lowering, "decompose"), (plan, "divide"), (executor, "fuse")])
 def test_a_fault_in_a_pass_falls_back_with_one_warning(entry, module, name, monkeypatch):
     monkeypatch.setattr(module, name, faulty)
     with pytest.warns(foregrad.FallbackWarning, match=r"(?s)test_faults.py:\d+ .*KeyError.*layer_norm") as caught:
@@ -61,10 +61,12 @@ def test_verifying_lets_it_through(monkeypatch):
         derivatives(strict(loss, fallback=True))
 
 
-@pytest.fixture(params=["pass", "compiler"])
+@pytest.fixture(params=["pass", "early pass", "compiler"])
 def break_builds(request, workspace, monkeypatch):
     if request.param == "pass":
         return lambda: monkeypatch.setattr(executor, "fuse", faulty)
+    if request.param == "early pass":
+        return lambda: [monkeypatch.setattr(module, "with_image_layouts", faulty) for module in (plan, lowering)]
     broken = workspace.root / "broken"  # a script cannot be rewritten while a build is running it
     workspace.install_compiler(f'test -e "{broken}" && exit 1')
     return broken.touch

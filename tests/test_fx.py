@@ -179,11 +179,47 @@ def test_what_has_no_fx_form_falls_back():
         compare(torch.ones(2), foregrad.aot_function(lambda x: x[x > 0], as_it_is)(torch.tensor([1.0, -1, 1])))
 
 
-def test_a_second_derivative_through_decompositions_is_refused():
-    x = leaf(3)
-    result = foregrad.aot_function(torch.sin, as_it_is, decompositions={aten.cos: torch.sin})(x)
+def curved(x, w):
+    hidden = torch.nn.functional.layer_norm(torch.nn.functional.silu(x @ w + 1), [3])
+    return (torch.nn.functional.dropout(hidden, 0.2).tanh().sum() * torch.linalg.det(w + 1)).square()
+
+
+def second_derivatives(function):
+    torch.manual_seed(1)
+    x, w = leaf(2, 3, dtype=torch.float64), leaf(3, 3, dtype=torch.float64)
+    (slope,) = torch.autograd.grad(function(x, w), w, create_graph=True)
+    return slope, torch.autograd.grad(slope.square().sum(), (x, w))
+
+
+@pytest.mark.parametrize("way", ["decompositions", "partitioner", "capture"])
+def test_a_second_derivative_after(way):
+    if way == "capture":
+        examples = leaf(2, 3, dtype=torch.float64), leaf(3, 3, dtype=torch.float64)
+        function = foregrad.aot_compile(foregrad.aot_capture(curved, examples), as_it_is)
+    elif way == "partitioner":
+        from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+        function = foregrad.aot_function(curved, as_it_is, None, min_cut_rematerialization_partition)
+    else:
+        rules = torch._decomp.get_decompositions([aten.silu, aten.silu_backward, aten.native_layer_norm_backward])
+        function = foregrad.aot_function(curved, as_it_is, decompositions=rules, options={"fallback": False})
+    compare(second_derivatives(curved), second_derivatives(function))
+
+
+def test_a_second_derivative_of_an_edited_graph_is_refused():
+    captured = foregrad.aot_capture(torch.sin, [x := leaf(3)])
+    (sine,) = captured.graph_module.graph.find_nodes(op="call_function", target=aten.sin.default)
+    sine.target = aten.tanh.default
     with pytest.raises(foregrad.ForegradError, match="create_graph"):
-        torch.autograd.grad(result.sum(), x, create_graph=True)
+        torch.autograd.grad(foregrad.aot_compile(captured, as_it_is)(x).sum(), x, create_graph=True)
+
+
+def test_a_saved_input_that_eager_does_not_save_may_be_overwritten():
+    x, w = leaf(3), leaf(4, 3)
+    partition = foregrad.min_cut_rematerialization_partition
+    result, want = foregrad.aot_function(lambda x, w: (x + 1) * w, as_it_is, None, partition)(x, w), x.detach() + 1
+    x.detach().zero_()
+    compare(want.expand(4, 3), torch.autograd.grad(result.sum(), w)[0])
 
 
 @pytest.mark.parametrize(

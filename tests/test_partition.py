@@ -41,9 +41,9 @@ def test_default_partition_saves_what_eager_saves():
 
 
 def test_the_joint_graph_is_tagged_by_phase():
-    with compiled_graphs(), mock.patch.object(plan, "split", wraps=plan.split) as split:
+    with compiled_graphs(), mock.patch.object(plan, "divide", wraps=plan.divide) as divide:
         strict(torch.sin)(leaf(3))
-    joint = split.call_args.args[0]
+    joint = divide.call_args.args[0]
     assert [(node.op, node.origin.phase) for node in joint.graph.nodes] == [
         ("prim.sin", Phase.FORWARD),
         ("prim.cos", Phase.BACKWARD),

@@ -52,7 +52,7 @@ def compilers_for(
     forward = fw_compiler or functools.partial(_compile_ourselves, options)
     # Recomputing pays only where a compiler fuses it, and nothing says that another one does.
     partition: Any = partition_fn or (default_partition if fw_compiler else min_cut_rematerialization_partition)
-    return Compilers(forward, bw_compiler or forward, inference_compiler or forward, partition)
+    return Compilers(forward, bw_compiler or forward, inference_compiler or forward, partition, options.fallback)
 
 
 def toolchain_for(

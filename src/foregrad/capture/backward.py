@@ -6,7 +6,7 @@ layouts, fewer gradients, or `create_graph`. Each variant is then what eager wou
 
 import contextlib
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,10 @@ from torch.autograd.graph import GradientEdge
 from foregrad import torch_private
 from foregrad.capture.inputs import Edge, Input
 from foregrad.capture.regions import Region
+from foregrad.capture.saves import saves_of
 from foregrad.capture.subclasses import WrapperType, parts_of, shell_of
 from foregrad.capture.tracer import Tracer
-from foregrad.ir.graph import Graph, Phase, Value, free_values, live_nodes
+from foregrad.ir.graph import Graph, Node, Phase, Value, free_values, live_nodes
 from foregrad.ir.sizes import Formula, evaluate
 from foregrad.ir.types import TensorType
 from foregrad.ir.verify import checked
@@ -29,12 +30,21 @@ Types = Mapping[Edge, TensorType | WrapperType]
 
 @dataclass(frozen=True, eq=False)
 class Backward:
-    graph: Graph  # returns the gradients' parts, then a pair for each input that it writes: it and its new value
+    # It takes all that eager keeps for the nodes that it runs, read or not, and the tangents. It returns the gradients'
+    # parts, then a pair for each input that it writes: it and its new value.
+    graph: Graph
     tangents: Types
     seeds: dict[Edge, list[Value]]  # the graph's inputs for each tangent
     gradients: Types  # by the exit that each goes to
     conditions: tuple[Formula, ...]
     wanted: frozenset[Edge]  # the exits that it was recorded for
+    shapes_only: tuple[Value, ...] = ()  # as in `Saves`
+    unchecked: tuple[Value, ...] = ()
+    quiet: tuple[Value, ...] = ()  # the inputs that it writes without advancing their versions
+
+    @property
+    def written(self) -> tuple[Value, ...]:
+        return self.graph.outputs[sum(len(getattr(type, "parts", [type])) for type in self.gradients.values()) :: 2]
 
     @property
     def all_seeds(self) -> list[Value]:
@@ -67,24 +77,66 @@ def record_backward(
 ) -> Backward:
     """`outputs` are the storages that the caller holds."""
     memory = tracer.memory
-    with torch.inference_mode(False), tracer.recording(Phase.BACKWARD) as nodes, memory.undoing_writes():
+    with torch.inference_mode(False), recording_backward(tracer, outputs) as (nodes, writes):
         seeds = {edge: tracer.add_tangent(edge, type) for edge, type in tangents.items()}
         gradients = run_engine(tracer, region, seeds, wanted, create_graph=False)
         results: dict[int, Value] = {}  # one tensor here is one tensor at run time
         parts = (part for tensor in gradients.values() for part in parts_of(tensor))
         values = [results.setdefault(id(part), memory.read(part)) for part in parts]
         types = {edge: _type(tensor, results) for edge, tensor in gradients.items()}
+        written = writes()
+        values += [value for owner in written for value in (owner.live, memory.read(owner.tensor))]
+    live, saves = live_nodes(nodes, values), saves_of(tracer, nodes_to_run(region, seeds, wanted), nodes)
+    taken = {edge: [added.value for added in (*seed.parts, seed)] for edge, seed in seeds.items()}
+    graph = checked(Graph((*dict.fromkeys([*free_values(live, values), *saves.values]),), (*live,), (*values,)))
+    quiet = tuple(owner.live for owner, bumps in written.items() if not bumps)
+    conditions = tuple(tracer.conditions)
+    return Backward(graph, tangents, taken, types, conditions, frozenset(wanted), *saves[1:], quiet)
+
+
+def unrecorded_backward(tracer: Tracer, region: Region) -> Backward:
+    """It serves no call, and keeps what a backward that avoids the nodes without a derivative would read."""
+    saves = saves_of(tracer, region.nodes)
+    return Backward(Graph(saves.values, (), ()), {}, {}, {}, (), frozenset(), *saves[1:])
+
+
+@contextlib.contextmanager
+def recording_backward(
+    tracer: Tracer, outputs: Collection[Any]
+) -> Iterator[tuple[list[Node], Callable[[], dict[Input, bool]]]]:
+    """Gives the nodes, and a function that lists the inputs written so far, with whether each one's version advanced.
+
+    A checkpoint's replay or a hook may use real tensors. Neither their versions nor autocast's cache show it later.
+    """
+    memory = tracer.memory
+    reals = {id(tracer.lifted.get(id(real))): real for real in tracer.reals or tracer.reached.values()}
+    versions = {id(own): torch_private.version_of(own) for own in (*reals.values(), *tracer.lifted.values())}
+    bumped: list[Tensor] = []
+
+    def writes() -> dict[Input, bool]:
+        written = {}
         for storage, before in memory.overwritten.items():
             owner = tracer.input_at.get(storage)
             if owner and owner in tracer.inputs and before is owner.live:
-                owner.written_in_backward = True
-                values += [before, memory.read(owner.tensor)]
+                owner.written_in_backward, real = True, reals.get(id(owner.tensor))
+                changed = [own for own in (owner.tensor, real) if own is not None and has_changed(own)]
+                written[owner] = bool(changed)
+                bumped.extend(own for own in changed if own is not owner.tensor)
             elif owner or storage in outputs:
                 raise tracer.refuse("overwrites an output, or an input that the forward changed, in the backward.")
-    live = live_nodes(nodes, values)
-    graph = checked(Graph(tuple(free_values(live, values)), tuple(live), tuple(values)))
-    taken = {edge: [added.value for added in (*seed.parts, seed)] for edge, seed in seeds.items()}
-    return Backward(graph, tangents, taken, types, tuple(tracer.conditions), frozenset(wanted))
+        return written
+
+    def has_changed(tensor: Tensor) -> bool:
+        return torch_private.version_of(tensor) != versions.get(id(tensor))
+
+    torch.clear_autocast_cache()
+    try:
+        with tracer.recording(Phase.BACKWARD) as nodes, memory.undoing_writes():
+            yield nodes, writes
+    finally:
+        torch.clear_autocast_cache()
+        for real in bumped:
+            torch_private.set_version(real, versions[id(real)])
 
 
 def _type(gradient: Tensor, values: Mapping[int, Value]) -> TensorType | WrapperType:
@@ -113,7 +165,7 @@ def run_engine(
             raise _Finished
         return tuple(passed)
 
-    pending = _nodes_to_run(region, [edge for edge in seeds if edge not in region.exits], wanted)
+    pending = set(nodes_to_run(region, seeds, wanted))
     roots = [edge for edge in seeds if edge not in region.exits and edge.node in pending]
     with contextlib.ExitStack() as stack, torch_private.no_autocast(), torch.set_grad_enabled(create_graph):
         for edge in seeds.keys() & region.exits.keys():
@@ -138,14 +190,31 @@ def run_engine(
     return {edge: gradients[edge] for edge in region.exits if edge in gradients}
 
 
-def _nodes_to_run(region: Region, roots: list[Edge], wanted: Collection[Edge]) -> set[Any]:
-    """Those on a path from a root to a wanted exit."""
+def feeds_absence_to_python(region: Region, expected: Iterable[Edge], present: Iterable[Edge]) -> bool:
+    """Whether a custom Function gets only some of the tangents that it would with all of `expected`. Its backward need
+    not be linear in them, so pruning what only the others feed would be a guess."""
+
+    def arriving(seeds: Iterable[Edge]) -> set[Edge | None]:
+        seeds = [*seeds]
+        return {*seeds, *(edge for node in nodes_to_run(region, seeds, region.exits) for edge in region.nodes[node])}
+
+    given = arriving(present)
+    running = {
+        edge.node for edge in given if edge and region.contains(edge) and torch_private.is_python_node(edge.node)
+    }
+    return any(edge and edge.node in running for edge in arriving(expected) - given)
+
+
+def nodes_to_run(
+    region: Region, seeds: Iterable[Edge], wanted: Collection[Edge], avoided: Collection[Any] = ()
+) -> list[Any]:
+    """Those on a path from a seed to a wanted exit, producers first."""
     useful: set[Any] = set()
     for node, edges in region.nodes.items():
         if any(edge and (edge in wanted if edge in region.exits else edge.node in useful) for edge in edges):
-            useful.add(node)
-    reached = {edge.node for edge in roots}
+            useful.update([node] * (node not in avoided))
+    reached = {edge.node for edge in seeds if edge not in region.exits}
     for node, edges in reversed(region.nodes.items()):
-        if node in reached:
+        if node in reached and node in useful:
             reached.update(edge.node for edge in edges if edge and edge not in region.exits)
-    return useful & reached
+    return [node for node in region.nodes if node in useful and node in reached]

@@ -11,12 +11,21 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.capture import draws
-from foregrad.capture.backward import Backward, Types, densified, record_backward, run_engine
+from foregrad.capture.backward import (
+    Backward,
+    Types,
+    densified,
+    record_backward,
+    recording_backward,
+    run_engine,
+    unrecorded_backward,
+)
 from foregrad.capture.describe import describe
 from foregrad.capture.inputs import Edge, Input, edge_of, is_traced
 from foregrad.capture.interrupts import interruptible
 from foregrad.capture.metadata import InputInfo, Metadata
 from foregrad.capture.regions import Region, find_regions, is_leaf
+from foregrad.capture.saves import checkpoints_of
 from foregrad.capture.subclasses import parts_of
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.tracer import Tracer, run_traced
@@ -25,6 +34,8 @@ from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values, live_nodes
 from foregrad.ir.sizes import Formula
 from foregrad.ir.verify import checked
+
+_OVERWRITES = "overwrites, in a backward that is itself differentiated, a tensor that the second derivative needs."
 
 
 @dataclass(frozen=True)
@@ -89,8 +100,9 @@ def trace(
 
 def trace_backward(
     tracer: Tracer, region: Region, tangents: Types, need_grad: Collection[Edge], wanted: Collection[Edge]
-) -> tuple[Trace, tuple[Edge, ...]]:
-    """A region's backward under `create_graph`, as a trace of its own, and the exit that each of its outputs goes to.
+) -> tuple[Trace, tuple[Edge, ...], tuple[tuple[Value, bool], ...]]:
+    """A region's backward under `create_graph`, as a trace of its own, and where each of its outputs goes: to an exit,
+    or into an input, whose version advances or not.
 
     Its inputs are the tangents. Its graphs also read values of the trace that the region belongs to.
     """
@@ -98,23 +110,27 @@ def trace_backward(
     older_nodes = {node for known in tracer.regions for node in known.nodes}
     older_edges = {edge for known in tracer.regions for edge in known.exits}
     older_edges.update(filter(None, edges))
-    with torch.enable_grad(), tracer.recording(Phase.BACKWARD) as nodes, memory.undoing_writes():
+    with torch.enable_grad(), recording_backward(tracer, ()) as (nodes, writes):
         seeds = {edge: tracer.add_tangent(edge, type, edge in need_grad) for edge, type in tangents.items()}
         gradients = run_engine(tracer, region, seeds, wanted, create_graph=True)
-        if memory.overwritten:
-            raise tracer.refuse("overwrites a tensor of the forward in a backward that is itself differentiated.")
+        written = writes()
+        if len(written) < len(memory.overwritten):
+            raise tracer.refuse(_OVERWRITES)
         results = [
             tensor.clone() if memory.storage(parts_of(tensor)[0]).recording < memory.recording else tensor
             for tensor in gradients.values()
         ]
+        results += [owner.tensor.detach().clone() for owner in written]
         metadata = describe(tracer, [added for seed in seeds.values() for added in (*seed.parts, seed)], results)
     assumed = tracer.conditions
     regions = _regions(tracer, metadata, lambda edge: edge.node in older_nodes or edge in older_edges, Division.FINE)
     # As in eager, a second derivative that does not exist is an error only once it is needed.
     backwards = _record_backwards(tracer, regions, metadata, may_fail=True)
+    if any(owner.live in {*own.graph.inputs} - {*own.shapes_only} for own in backwards.values() for owner in written):
+        raise tracer.refuse(_OVERWRITES)
     forward, conditions = _forward(nodes, metadata, backwards), _conditions(assumed, backwards)
     traced = Trace(tracer, tracer.symbols, (True, True), forward, metadata, regions, backwards, {}, edges, conditions)
-    return traced, tuple(gradients)
+    return traced, tuple(gradients), tuple((owner.live, bumps) for owner, bumps in written.items())
 
 
 def _conditions(assumed: Iterable[Formula], backwards: Mapping[Region, Backward]) -> tuple[Formula, ...]:
@@ -172,11 +188,20 @@ def _record_backwards(
         try:
             backward = backwards[region] = record_backward(tracer, region, tangents, region.exits, metadata.storages)
         except Unsupported:
-            if may_fail:
-                continue
-            raise
+            if not may_fail:
+                raise
+            backward = backwards[region] = unrecorded_backward(tracer, region)
         # An FX graph is not recorded again, so it must take a layout that any tangent can be copied into.
         likely |= densified(backward.gradients) if tracer.for_fx else backward.gradients
+    writers = {region: own for region, own in backwards.items() if own.written}
+    writes = [
+        (value, hook)
+        for region, own in writers.items()
+        for hook in checkpoints_of(region.nodes)
+        for value in own.written
+    ]
+    if len(set(writes)) < len(writes):  # each region would replay the checkpoint, and eager does that once
+        raise tracer.refuse("updates a buffer in a checkpoint that leads to several of the function's outputs.")
     return backwards
 
 

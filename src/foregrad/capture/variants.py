@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from foregrad import torch_private
-from foregrad.capture.backward import Backward, Types, densified, record_backward
+from foregrad.capture.backward import Backward, Types, densified, feeds_absence_to_python, record_backward
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.trace import Trace, trace_backward
@@ -34,6 +34,9 @@ class Differentiable:
     trace: Trace
     exits: tuple[Edge, ...]  # for each of the trace's outputs
     variants: "Mapping[Region, Variants]"  # of its own regions
+    writes: tuple[
+        tuple[Value, bool], ...
+    ] = ()  # the inputs that its last outputs replace, and if their versions advance
 
 
 class Variants:
@@ -50,16 +53,27 @@ class Variants:
         if found := next((backward for backward in self.finals if backward.serves(tangents, wanted)), None):
             return found
         assert self.trace.tracer
-        self.finals.append(
-            record_backward(self.trace.tracer, self.region, tangents, wanted, self.trace.metadata.storages)
-        )
-        return self.finals[-1]
+        try:
+            backward = record_backward(self.trace.tracer, self.region, tangents, wanted, self.trace.metadata.storages)
+        except Unsupported as error:  # a selective checkpoint, for one, can be recorded only once
+            return self.derived(tangents, wanted, error)
+        self.finals.append(backward)
+        return backward
+
+    def derived(self, tangents: Types, wanted: set[Edge], error: Unsupported) -> Backward:
+        """From the first backward, which the forward was made for. Raises if that would be a guess."""
+        first = self.finals[0]
+        types = (*first.tangents.values(), *first.gradients.values(), *tangents.values())
+        is_linear = not feeds_absence_to_python(self.region, first.tangents, tangents)
+        if not (is_linear and all(isinstance(own, TensorType) for own in types) and _is_wider(first, tangents, wanted)):
+            raise error
+        return narrowed(first, tangents, wanted)
 
     def differentiable(self, tangents: Types, need_grad: frozenset[Edge], wanted: set[Edge]) -> Differentiable:
         assert self.trace.tracer
-        trace, exits = trace_backward(self.trace.tracer, self.region, tangents, need_grad, wanted)
+        trace, exits, writes = trace_backward(self.trace.tracer, self.region, tangents, need_grad, wanted)
         self.differentiables.append(
-            Differentiable(tangents, need_grad, frozenset(wanted), trace, exits, variants_of(trace))
+            Differentiable(tangents, need_grad, frozenset(wanted), trace, exits, variants_of(trace), writes)
         )
         return self.differentiables[-1]
 
@@ -70,7 +84,7 @@ class Variants:
     def anticipate(self) -> None:
         """Records what tangents of any layout and a second derivative would need, while that is still possible."""
         likeliest, region = self.trace.backwards.get(self.region), self.region
-        if not (likeliest and self.trace.tracer) or self._has_anticipated:
+        if not (likeliest and likeliest.tangents and self.trace.tracer) or self._has_anticipated:
             return
         self._has_anticipated = True
         tangents, exits = densified(likeliest.tangents), {*region.exits}

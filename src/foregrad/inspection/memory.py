@@ -47,7 +47,7 @@ def saved(plan: FusedPlan) -> Iterator[Choice]:
         node, size = made_by.get(value), evaluate(span_of(value))
         if value in joint.held:
             reason, size = "the caller holds it anyway", 0
-        elif value in joint.exposed:
+        elif value in joint.exposed or not (node or value in joint.graph.inputs):
             reason = "a copy, since the caller may overwrite it before the backward"
         else:
             reason = _why_saved(plan, node)

@@ -16,6 +16,8 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Value, live_nodes
 from foregrad.ir.sizes import Undecided
 
+EXPOSED = "foregrad_exposed"  # in the meta of an input that eager does not save, so that saving it takes a copy
+
 
 class JointGraph:
     def __init__(
@@ -49,10 +51,17 @@ class JointGraph:
         output = self.recorder.graph.output(tuple(self._result(slot.item) for slot in slots))
         output.meta["desc"] = [slot.desc for slot in slots]
         self._remove_unused()
+        self._mark_exposed()
         if self.trace.regions:
             nesting = [0] * len(signature.outputs), [0] * len(signature.gradients)
             torch_private.take_two_lists(self.recorder.graph, len(signature.primals), len(signature.tangents), nesting)
         self.module = fx.GraphModule(self.recorder.root, self.recorder.graph)
+        self._as_made = [*self.module.graph.nodes], self.module.code
+
+    @property
+    def is_edited(self) -> bool:
+        self.module.recompile()
+        return ([*self.module.graph.nodes], self.module.code) != self._as_made
 
     def _take_inputs(self, constants: Mapping[Value, Tensor]) -> None:
         signature, recorder, tensors = self.signature, self.recorder, self.translator.tensors
@@ -94,6 +103,14 @@ class JointGraph:
 
     def _result(self, item: Any) -> Any:
         return self.recorder.argument(self.translator.tensors[item]) if type(item) is Value else item
+
+    def _mark_exposed(self) -> None:
+        kept = {value for own in self.trace.backwards.values() for value in own.graph.inputs}
+        for node, (_, item) in zip(
+            self.recorder.graph.find_nodes(op="placeholder"), self.signature.primals, strict=False
+        ):
+            if self.trace.regions and type(item) is Value and item not in kept:
+                node.meta[EXPOSED] = True
 
     def _remove_unused(self) -> None:
         symbols = {proxy.node for proxy in self.recorder.proxies.values()}

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from foregrad import partition, torch_private
 from foregrad.capture.operators import facts_of
 from foregrad.descriptors import SavedForBackwardsAOTOutput
-from foregrad.interop.joint import must_run
+from foregrad.interop.joint import EXPOSED, must_run
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Value
 from foregrad.ir.types import TensorType
@@ -62,7 +62,7 @@ def _split(module: fx.GraphModule, count: int, partitioner: Partitioner) -> Halv
     nodes, outputs = [node for node in module.graph.nodes if node.op != "output"], outputs_of(module)
     tangents = [node for node in nodes if node.op == "placeholder" and "tangents" in str(node.target)]
     primals = [node for node in nodes if node.op == "placeholder" and node not in tangents]
-    needed, late = _ancestors(outputs[:count], ()), set(tangents)
+    needed, late = ancestors(outputs[:count], ()), set(tangents)
     for node in nodes:
         is_tagged = "backward" in node.meta.get("partitioner_tag", "") and node not in needed
         if is_tagged or not late.isdisjoint(node.all_input_nodes):
@@ -75,7 +75,7 @@ def _split(module: fx.GraphModule, count: int, partitioner: Partitioner) -> Halv
     cut = set(partitioner(shadow.joint))
     saved = [node for node in nodes if shadow.values.get(node) in cut]
     numbers = {node for node in nodes if node not in late and isinstance(node.meta.get("val"), SYMBOLIC)}
-    replayed = _ancestors([*outputs[count:], *late_effects], {*saved, *numbers})
+    replayed = ancestors([*outputs[count:], *late_effects], {*saved, *numbers})
     saved = [node for node in saved if node in replayed]
     # A compiler must be able to bind every symbol in a saved tensor's sizes.
     passed = [node for node in nodes if node in numbers and (node in replayed or _is_symbol(node))]
@@ -88,7 +88,7 @@ def _split(module: fx.GraphModule, count: int, partitioner: Partitioner) -> Halv
     return forward, extract(module, [*passed, *saved, *tangents], outputs[count:], late_effects, descs[count:])
 
 
-def _ancestors(roots: Iterable[Any], stops: Collection[fx.Node]) -> set[fx.Node]:
+def ancestors(roots: Iterable[Any], stops: Collection[fx.Node]) -> set[fx.Node]:
     found, stack = set(), [root for root in roots if isinstance(root, fx.Node)]
     while stack:
         if (node := stack.pop()) not in found:
@@ -110,7 +110,7 @@ def extract(
     for node, name in zip(inputs, names or [node.name for node in inputs], strict=True):
         copies[node] = graph.placeholder(name)
         copies[node].meta = dict(node.meta)
-    wanted = _ancestors([*outputs, *effects], copies)
+    wanted = ancestors([*outputs, *effects], copies)
     for node in module.graph.nodes:
         if node in wanted and node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -131,7 +131,8 @@ class _Shadow:
         primals, tangents = (self._listed(node for node in inputs if (node in late) == side) for side in (False, True))
         forward = Graph(primals, early, self._listed(outputs[:count]))
         whole = Graph((*primals, *tangents), (*early, *later), self._listed(outputs))
-        self.joint = partition.Joint(whole, forward, frozenset(tangents), frozenset(), frozenset())
+        exposed = self._listed(node for node in inputs if EXPOSED in node.meta)
+        self.joint = partition.Joint(whole, forward, frozenset(tangents), frozenset(), frozenset(exposed))
 
     def _listed(self, nodes: Iterable[Any]) -> tuple[Value, ...]:
         return tuple(self.values[node] for node in nodes if isinstance(node, fx.Node) and node in self.values)

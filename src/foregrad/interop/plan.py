@@ -1,7 +1,7 @@
 """A plan whose steps come from the user's partitioner and compilers."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,24 +9,26 @@ import torch
 from torch import Tensor, fx
 
 from foregrad import torch_private
-from foregrad.capture.backward import Types
+from foregrad.capture.backward import Types, feeds_absence_to_python
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType
 from foregrad.codegen.decompose import decompose
-from foregrad.errors import ForegradError, Unsupported
+from foregrad.errors import ForegradError, Unsupported, at_line
 from foregrad.interop.joint import JointGraph
-from foregrad.interop.partitioners import OWN, effects_of, extract, outputs_of
+from foregrad.interop.partitioners import ancestors, default_partition, effects_of, extract, outputs_of
+from foregrad.interop.saved import SavedGraphTensors
 from foregrad.interop.translate import EFFECT
-from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Value, free_values, producers
+from foregrad.ir.graph import Value
 from foregrad.ir.sizes import Values, evaluate
 from foregrad.ir.types import TensorType
 from foregrad.partition import Partition
 from foregrad.runtime import support
 from foregrad.runtime.executor import fused_step
-from foregrad.runtime.plan import Final, Plan, finished, with_replay
-from foregrad.tensor_types import to_torch_dtype, type_of
+from foregrad.runtime.faults import LateFallback, reporting_faults
+from foregrad.runtime.plan import Final, Plan, with_replay
+from foregrad.runtime.step import executing
+from foregrad.tensor_types import reinterpret, to_torch_dtype, type_of
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 Boxed = Callable[[list[Any]], list[Any]]
@@ -39,21 +41,30 @@ class Compilers:
     backward: Compiler
     inference: Compiler
     partition: Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+    may_fall_back: bool  # to ATen, where our own kernels serve a backward that the graphs cannot
 
 
 class _Backward(NamedTuple):
     step: Boxed
     numbers: tuple[Any, ...]  # its first arguments
-    outputs: list[Any]  # of its graph
+    module: fx.GraphModule
+
+
+class _Results(NamedTuple):
+    """By their positions among a backward graph's outputs."""
+
+    gradients: dict[Edge, list[int]]
+    writes: dict[Value, int]
 
 
 class FxPlan(Plan):
     def __init__(self, joint: JointGraph, compilers: Compilers, may_be_edited: bool = False) -> None:
         super().__init__(joint.trace)
         self.joint, self.signature, self.fakes, self.compilers = joint, joint.signature, joint.fakes, compilers
-        self.is_as_traced = not (may_be_edited or joint.recorder.decompositions) and compilers.partition in OWN
         self.steps: dict[Any, _Backward] = {}
-        if may_be_edited:
+        self.late_fallback = LateFallback() if compilers.may_fall_back else None
+        self.is_edited = may_be_edited and joint.is_edited
+        if self.is_edited:
             self._check_edits(joint.module)
         module = _copy_of(joint.module) if may_be_edited else joint.module  # a capture can be compiled again
         module = self._partition(module) if self.trace.regions else module
@@ -72,7 +83,6 @@ class FxPlan(Plan):
         if counts != expected:
             problem = "The graph was captured with {} inputs and {} outputs, and now has {} and {}."
             raise ForegradError(f"{problem.format(*expected, *counts)} An edit must keep them.")
-        module.recompile()
         self.fakes.annotate(module)
         for (desc, item), node in zip(signature.outputs, outputs_of(module), strict=False):
             if type(item) is Value and not _fits(node, self.fakes.number(item.type)):
@@ -109,15 +119,31 @@ class FxPlan(Plan):
         self.numbers = [
             self.fakes.meaning_of(node.meta["val"]) for place, node in handed if place not in self.saved_nodes
         ]
-        saved = [Value(self.fakes.type_of(node.meta["val"])) for node in self.saved_nodes.values()]
-        self.outputs = (*self.trace.forward.outputs, *saved)
-        # Compiled code may return an alias with a version counter of its own, so what the caller holds is saved too.
         shown = [*zip((slot.item for slot in signature.primals), _examples(forward), strict=True)]
         shown += [(value, nodes[listed[value]].meta["val"]) for value in self.trace.forward.outputs if value in listed]
-        storages = {torch_private.storage_id(node.meta["val"]) for node in self.saved_nodes.values()}
-        changed = {self.inputs[place] for place in self.written}
-        watched = (own for own, fake in shown if type(own) is Value and torch_private.storage_id(fake) in storages)
-        self.saved = dict.fromkeys(self.trace.regions, (*saved, *(value for value in watched if value not in changed)))
+        saves_reads = self.compilers.partition is default_partition and not self.is_edited
+        if not saves_reads and any(info.data and info.input.written_in_backward for info in self.trace.metadata.inputs):
+            problem = (
+                "begins a function that updates a buffer in both passes, which this partitioner may not allow for."
+            )
+            raise Unsupported(at_line(self.first_line, problem, "Use default_partition."))
+        fakes, tensors = (
+            [node.meta["val"] for node in self.saved_nodes.values()],
+            (own for own in shown if type(own[0]) is Value),
+        )
+        self.holders = SavedGraphTensors(self.joint, fakes, dict(tensors), saves_reads)
+        self.outputs, self.has_spare_inputs = (*self.trace.forward.outputs, *self.holders.own), bool(self.holders.spare)
+        self.saved = dict.fromkeys(self.trace.regions, self.holders.values)
+
+    def unchecked(self, region: Region) -> list[int]:
+        return self.holders.unchecked
+
+    def needed_by(self, region: Region, nodes: Collection[Any], done: Final) -> Collection[int]:
+        backward = self.trace.backwards[region]
+        present = frozenset(edge for edge in backward.seeds if edge.node in nodes)
+        exits = {edge for node in nodes for edge in region.nodes[node]}
+        module, numbers = self._module_for(region, present)
+        return self._reads(module, len(numbers), self._results(region, outputs_of(module), exits))
 
     def _compile(self, compiler: Compiler, module: fx.GraphModule) -> Boxed:
         with torch_private.no_autocast():
@@ -139,94 +165,116 @@ class FxPlan(Plan):
         # The inputs are about to be overwritten, so nothing may go on showing their memory.
         doomed = {torch_private.storage_id(inputs[place]) for place in self.written}
         places, outputs = [*self.results, *self.saved_nodes], []
-        for value, place in zip(self.outputs, places, strict=True):
+        for at, (value, place) in enumerate(zip(self.outputs, places, strict=True), -len(self.results)):
             tensor = inputs[self.kept[value]] if place is None else _conformed(results[place], value.type, sizes)
             is_doomed = place is not None and doomed and torch_private.storage_id(tensor) in doomed
-            outputs.append(support.duplicate(tensor) if is_doomed else tensor)
+            outputs.append(support.duplicate(tensor) if is_doomed or at in self.holders.copied else tensor)
         return outputs
 
     def final(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
         backward = self.trace.backwards[region]
-        if not all(
+        is_expected = all(
             edge in backward.seeds and _shell(type) == _shell(backward.tangents[edge])
             for edge, type in tangents.items()
-        ):
-            # The joint graph has no place for those of a second derivative, or of another subclass.
-            own = self.variants[region].final(tangents, wanted)
-            seeds = [value for edge in tangents for value in own.seeds[edge]]
-            graph, saved = with_replay(self.partition(region), decompose(own.graph), seeds)
-            return finished(own, fused_step(graph, {}).link(), saved)
-        step, numbers, results = self._backward(region, frozenset(tangents))
+        )
+        if not is_expected or (not self.is_edited and feeds_absence_to_python(region, backward.seeds, tangents)):
+            # The joint graph has no place for the tangents of a second derivative, or of another subclass. Nor does it
+            # show what a custom Function makes of an absent one.
+            return self._on_our_kernels(region, tangents, wanted)
+        step, numbers, module = self._backward(region, frozenset(tangents))
         given = [value for edge in tangents for value in backward.seeds[edge]]
         taken = [(given.index(slot.item), slot.item.type) for slot in self.signature.tangents if slot.item in given]
-        positions, gradients, remaining = list[int](), {}, iter(self.signature.positions[region])
-        for edge, type in backward.gradients.items():
-            own_positions = [next(remaining) for _ in getattr(type, "parts", [type])]
-            if edge in wanted and results[own_positions[0]] is not None:
-                gradients[edge], positions = type, positions + own_positions
-        writes, count = [*remaining], len(self.saved_nodes)
+        results = self._results(region, outputs_of(module), wanted)
+        holders, count = self.holders, len(self.holders.values)
+        positions = [position for own in results.gradients.values() for position in own]
+        writes = [(self.position_of(region, own), own in backward.quiet, at) for own, at in results.writes.items()]
 
         def run(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
-            args = [*evaluate(numbers, sizes), *inputs[:count]]
+            for at, source in holders.live.items():
+                inputs[at] = reinterpret(
+                    inputs[source], *evaluate((holders.own[at].type, holders.places[at][1]), sizes)
+                )
+            args = [*evaluate(numbers, sizes), *inputs[: len(holders.own)]]
             args += [_conformed(inputs[count + place], type, sizes) for place, type in taken]
+            targets = [(inputs[at].data if is_quiet else inputs[at], contents) for at, is_quiet, contents in writes]
             inputs.clear()
             outputs = step(args)
-            for target, contents in zip(writes[::2], writes[1::2], strict=True):
-                if outputs[contents] is not None:
-                    outputs[target].data.copy_(outputs[contents])
+            for target, contents in targets:
+                target.copy_(outputs[contents])
             return [outputs[position] for position in positions]
 
-        return Final(run, gradients, range(count))
+        reads, gradients = (
+            self._reads(module, len(numbers), results),
+            {own: backward.gradients[own] for own in results.gradients},
+        )
+        return Final(run, gradients, range(count), reads, [at for at in reads if at >= len(holders.own)])
+
+    def _on_our_kernels(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
+        backward, partition = self.variants[region].final(tangents, wanted), self.partition(region)
+        seeds = [value for edge in tangents for value in backward.seeds[edge]]
+        try:
+            with reporting_faults(self.first_line):
+                graph, saved = with_replay(partition, decompose(backward.graph), seeds)
+                return self._finished(region, backward, executing(fused_step(graph, {}).link()), saved)
+        except Unsupported as error:
+            if not self.late_fallback:
+                raise
+            final = self._on_aten(region, backward, seeds)
+            self.late_fallback.warn(error)
+            return final
+
+    def _results(self, region: Region, outputs: Sequence[Any], wanted: Collection[Edge | None]) -> _Results:
+        backward, remaining, gradients = self.trace.backwards[region], iter(self.signature.positions[region]), {}
+        for edge, type in backward.gradients.items():
+            positions = [next(remaining) for _ in getattr(type, "parts", [type])]
+            if edge in wanted and outputs[positions[0]] is not None:
+                gradients[edge] = positions
+        pairs = zip(backward.written, [*remaining][1::2], strict=True)
+        return _Results(gradients, {value: at for value, at in pairs if outputs[at] is not None})
+
+    def _reads(self, module: fx.GraphModule, skipped: int, results: _Results) -> list[int]:
+        """The positions of the saved tensors that the results depend on."""
+        outputs, holders = outputs_of(module), self.holders
+        positions = [*(at for own in results.gradients.values() for at in own), *results.writes.values()]
+        used = ancestors([*(outputs[at] for at in positions), *effects_of(module)], ())
+        inputs = module.graph.find_nodes(op="placeholder")[skipped : skipped + len(holders.own)]
+        reads = [at for at, node in enumerate(inputs) if node in used]
+        callers = {*(holders.places[at][0] for at in reads if at in holders.places), *results.writes}
+        return [*reads, *(at for at, value in enumerate(holders.values) if value in callers)]
+
+    def _module_for(self, region: Region, present: frozenset[Edge]) -> tuple[fx.GraphModule, tuple[Any, ...]]:
+        """The backward for these tangents, and the numbers that it takes first."""
+        seeds = {value for edge in present for value in self.trace.backwards[region].seeds[edge]}
+        tangents = [slot.item in seeds for slot in self.signature.tangents]
+        if all(tangents):
+            return self.backward_module, tuple(self.numbers)
+        # Zeros need sizes, and another partitioner passes only the symbols that its own backward needs.
+        symbols = [own for own in self.fakes.stand_ins.values() if isinstance(own, torch.SymInt)]
+        symbols = [own for own in symbols if self.fakes.meaning_of(own) not in self.numbers]
+        module = _pruned(self.backward_module, tangents, self.signature.positions[region], symbols)
+        return module, (*map(self.fakes.meaning_of, symbols), *self.numbers)
 
     def _backward(self, region: Region, present: frozenset[Edge]) -> _Backward:
         if (region, present) not in self.steps:
-            seeds = {value for edge in present for value in self.trace.backwards[region].seeds[edge]}
-            module, tangents = self.backward_module, [slot.item in seeds for slot in self.signature.tangents]
-            numbers = tuple(self.numbers)
-            if not all(tangents):
-                # Zeros need sizes, and another partitioner passes only the symbols that its own backward needs.
-                symbols = [own for own in self.fakes.stand_ins.values() if isinstance(own, torch.SymInt)]
-                symbols = [own for own in symbols if self.fakes.meaning_of(own) not in numbers]
-                module = _pruned(module, tangents, self.signature.positions[region], symbols)
-                numbers = (*map(self.fakes.meaning_of, symbols), *numbers)
-            before, results = self.fakes.conditions(), outputs_of(module)
+            (module, numbers), before = self._module_for(region, present), self.fakes.conditions()
             step = self._compile(self.compilers.backward, _copy_of(module))
             if hasattr(self, "forward") and self.fakes.conditions() != before:
                 log.info("A backward runs on ATen, since its compiler assumed more of the sizes than is guarded.")
                 step = self._compile(lambda own, examples: own, module)
-            self.steps[region, present] = _Backward(step, numbers, results)
+            self.steps[region, present] = _Backward(step, numbers, module)
         return self.steps[region, present]
 
     def partition(self, region: Region) -> Partition:
-        if not self.is_as_traced:
+        if self.is_edited:
             raise Unsupported(
-                "create_graph=True, or a tangent of an unexpected subclass, needs the graph as it was traced. A "
-                "partitioner, a decomposition or an edit may have changed it, so leave those out."
+                "create_graph=True, or a tangent of an unexpected kind, needs the graph as it was traced. Leave out "
+                "the edit, or take the first derivative inside the function."
             )
         with self.trace.symbols.lock:
-            self._traced_partition = self._traced_partition or self._as_traced()
+            self._traced_partition = self._traced_partition or self.holders.partition()
             return self._traced_partition
 
     _traced_partition: Partition | None = None
-
-    def _as_traced(self) -> Partition:
-        """Each value of the trace that lies in a saved tensor's memory is a view of that tensor."""
-        nodes = tuple(self.joint.forward_nodes)
-        whole = decompose(Graph(tuple(free_values(nodes)), nodes, tuple(producers(nodes))))
-        replayable = producers(node for node in whole.nodes if not node.ordered)
-        saved = [Value(value.type) for value in self.saved[self.trace.regions[0]]]
-        fakes = (node.meta["val"] for node in self.saved_nodes.values())
-        holders = {torch_private.storage_id(fake): (own, fake) for own, fake in zip(saved, fakes, strict=False)}
-        for value, tensor in self.joint.translator.tensors.items():
-            if (
-                tensor is not None
-                and not value.type.sparse
-                and (found := holders.get(torch_private.storage_id(tensor)))
-            ):
-                start = found[1].storage_offset() * found[1].itemsize // tensor.itemsize
-                offset = self.fakes.meaning_of(tensor.storage_offset() - start)
-                replayable[value] = Node(prims.VIEW, (found[0], offset), (value,))
-        return Partition(self.trace.forward, dict(zip(saved, saved, strict=True)), replayable)
 
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:

@@ -68,19 +68,22 @@ class MemoryPlan:
         visible = self.step.forward.graph.outputs[: len(self.step.joint.forward.outputs)]
         return self.schedules.forward([*visible, *(self.tasks.values[buffer] for buffer in self.extra)])
 
-    def partition(self, number: int) -> Partition:
+    def partition(self, number: int, usual: Partition) -> Partition:
         """What is saved for one backward, and how a graph that was made for the usual cut gets its values from that."""
         tasks, whole, fused = self.tasks, self.step.partition, self.step.forward
         saved = {tasks.originals.get(own, tasks.values[own]): tasks.values[own] for own in self.saved[number]}
-        replayable = whole.replayable | producers(node for node in fused.graph.nodes if not node.ordered)
+        replayable = {**usual.replayable, **producers(node for node in fused.graph.nodes if not node.ordered)}
         known = {*fused.graph.inputs, *producers(fused.graph.nodes)}
         for value, holder in whole.saved.items():
             if (own := tasks.hidden.get(holder, value)) is not value and (
                 value not in known or fused.root(own) in saved
             ):
                 replayable[value] = Node(prims.VIEW, (own, 0), (value,))
+        for node in whole.forward.nodes:  # the fused graph reads an input where the usual replay reads its copy
+            if node.op == prims.DUPLICATE and node.output in usual.saved and node.args[0] in self.step.joint.held:
+                replayable.setdefault(node.args[0], Node(prims.VIEW, (node.output, 0), node.inputs))
         outputs = *self.step.joint.forward.outputs, *(tasks.values[buffer] for buffer in self.extra)
-        return Partition(replace(whole.forward, outputs=outputs), saved, replayable)
+        return Partition(replace(whole.forward, outputs=outputs), saved, replayable, usual.shapes_only)
 
     def backward(self, number: int) -> PlannedBackward:
         return self._planned(self.schedules, 1 + number, number, self.step.backwards[number], self.peak)

@@ -1,11 +1,11 @@
 """The joint graph, and the two graphs that a choice of saved values makes of it."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from foregrad.errors import Unsupported
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Value, free_values, live_nodes, producers
+from foregrad.ir.graph import Graph, Node, Scalar, Value, free_values, live_nodes, producers
 from foregrad.ir.verify import checked
 
 
@@ -20,6 +20,7 @@ class Joint:
     # cost nothing to save, and overwriting one is an error in both. The others are `exposed`, and saved as copies.
     held: frozenset[Value]
     exposed: frozenset[Value]
+    volatile: frozenset[Value] = frozenset()  # held, but another call or a backward may overwrite them unnoticed
 
     @property
     def backward_reads(self) -> list[Value]:
@@ -31,7 +32,12 @@ class Joint:
 class Partition:
     forward: Graph  # returns the joint forward's outputs, then the saved values that it computes
     saved: dict[Value, Value]  # what a backward may take as input, and the value that holds it: itself or a copy
-    replayable: dict[Value, Node]  # how to compute the other forward values again
+    replayable: Mapping[Value, Node]  # how to compute the other forward values again
+    shapes_only: Collection[Value] = ()  # zeros stand in for these, if they can be neither taken nor computed
+
+
+class NotKept(Unsupported):
+    pass
 
 
 def split(joint: Joint, saved: Sequence[Value]) -> Partition:
@@ -45,10 +51,28 @@ def split(joint: Joint, saved: Sequence[Value]) -> Partition:
     return Partition(checked(Graph(forward.inputs, tuple(nodes), outputs)), holders, replayable)
 
 
+def path_to(values: Sequence[Value], stops: Container[Value], recipes: Mapping[Value, Node]) -> list[Value] | None:
+    """The values, and all that computing them from the stops passes through. None if the stops are not enough."""
+    stack, seen = [*reversed(values)], dict[Value, None]()
+    while stack:
+        if (value := stack.pop()) in seen:
+            continue
+        seen[value] = None
+        if value not in stops:
+            if value not in recipes:
+                return None
+            stack += reversed(recipes[value].inputs)
+    return [*seen]
+
+
 def backward_graph(partition: Partition, backward: Graph, tangents: Collection[Value]) -> Graph:
     """`backward` with only saved values and tangents as inputs. The rest is computed just before its first use."""
-    nodes: list[Node] = []
+    nodes, recipes = list[Node](), partition.replayable
     available = {*partition.saved, *tangents}
+    read = dict.fromkeys(free_values(backward.nodes, backward.outputs) if partition.shapes_only else ())
+    lost = (own for own in partition.shapes_only if own in read and path_to([own], available, recipes) is None)
+    blanks = {value: Value(value.type) for value in lost}
+    fills = {blank: Node(prims.COPY, (Scalar(0, blank.type.dtype),), (blank,)) for blank in blanks.values()}
 
     def provide(values: Iterable[Value]) -> None:
         stack = list(values)
@@ -56,9 +80,9 @@ def backward_graph(partition: Partition, backward: Graph, tangents: Collection[V
             if stack[-1] in available:
                 stack.pop()
                 continue
-            node = partition.replayable.get(stack[-1])
+            node = fills.get(stack[-1]) or recipes.get(stack[-1])
             if node is None:
-                raise Unsupported("This backward needs a value that the compiled forward did not keep.")
+                raise NotKept("This backward needs a value that the compiled forward did not keep.")
             if missing := [value for value in node.inputs if value not in available]:
                 stack += missing
                 continue
@@ -68,6 +92,7 @@ def backward_graph(partition: Partition, backward: Graph, tangents: Collection[V
             available.update(node.results)
 
     for node in backward.nodes:
+        node = node if blanks.keys().isdisjoint(node.inputs) else node.with_inputs(lambda own: blanks.get(own, own))
         provide(node.inputs)
         nodes.append(node)
         available.update(node.results)

@@ -20,7 +20,7 @@ def default_partition(joint: Joint) -> list[Value]:
     seen = set(stack)
     while stack:
         value = stack.pop()
-        if value in made_by and _must_recompute(made_by[value]):
+        if value in made_by and must_recompute(made_by[value]):
             stack += [source for source in made_by[value].inputs if source not in seen]
             seen.update(made_by[value].inputs)
         else:
@@ -45,7 +45,7 @@ def min_cut_partition(joint: Joint) -> list[Value]:
             dependencies.append((positions[source], index))
 
     def cost(value: Value) -> float:
-        if value in made_by and _must_recompute(made_by[value]):
+        if value in made_by and must_recompute(made_by[value]):
             return math.inf
         if value in joint.held:
             return 0
@@ -59,12 +59,12 @@ def min_cut_partition(joint: Joint) -> list[Value]:
     return [values[index] for index in cut]
 
 
-def _must_recompute(node: Node) -> bool:
+def must_recompute(node: Node) -> bool:
     return node.op in (prims.VIEW, prims.CONSTANT) or (node.origin.recompute and not node.ordered)
 
 
 def _may_recompute(node: Node, in_memory: bool) -> bool:
-    return _must_recompute(node) or (node.op in prims.POINTWISE and not in_memory)
+    return must_recompute(node) or (node.op in prims.POINTWISE and not in_memory)
 
 
 def _in_memory(joint: Joint) -> tuple[set[Value], set[Value]]:

@@ -203,7 +203,7 @@ class Tasks:
             cost += own_cost
         both = [touched(self.forward, step) for step in steps]
         reads = [own for own in dict.fromkeys(own for reads, _ in both for own in reads) if own is not value]
-        if not steps or not all(own in self.later for own in reads):
+        if not steps or not all(own in self.later and own not in self.joint.volatile for own in reads):
             return None
         others = [own for own in both[0][1] if own not in self.later or own in self.given]
         task = self._task(steps, self.forward, self.later, cost, reads, [v for v in both[0][1] if v not in others])

@@ -7,7 +7,8 @@ on the region's anchor, a hidden output, which makes the engine run the two in o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -19,19 +20,26 @@ from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType, is_wrapper, with_parts
+from foregrad.errors import Unsupported, at_line
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
 from foregrad.runtime import streams, support
 from foregrad.runtime.compiling import compiling
 from foregrad.runtime.layouts import TangentLayouts, strides_guard
 from foregrad.runtime.lowering import Parent
-from foregrad.runtime.plan import FusedPlan, Plan
-from foregrad.runtime.replay import link_beside_replays
+from foregrad.runtime.plan import Final, Plan
+from foregrad.runtime.saved_tensors import SavedTensors, Use
 from foregrad.runtime.step import Executable
 from foregrad.runtime.tangents import Gradients, is_plain, rewrapped, with_plain_tangents
 from foregrad.tensor_types import allocate, type_of
 
 MAX_VARIANTS = 16  # past this many, tangents are made contiguous and every gradient is computed
 Wanted = tuple[bool, ...] | None  # for each of a node's inputs, whether its gradient is needed; None for all
+Unpack = Callable[[Use | None], list[Tensor]]
+_NOT_DIFFERENTIABLE = (
+    "begins a function whose backward was given a dual tensor, a subclass without __tensor_flatten__ or a tensor of "
+    "torch.func, under create_graph=True.",
+    "Leave create_graph out, or call the function without foregrad there.",
+)
 
 
 class Route(NamedTuple):
@@ -45,6 +53,7 @@ class _Variant(NamedTuple):
     saved: Sequence[int]  # which of the saved tensors it takes, before the tangents
     applies: Callable[[Values], bool]
     shells: Sequence[WrapperType | None] = ()  # if any gradient is a wrapper, and is returned in parts
+    use: Use | None = None  # None if it takes all the saved tensors
 
 
 class _Shortcut(NamedTuple):
@@ -76,6 +85,7 @@ class RegionRunner:
         self.tangents = TangentLayouts(plan.variants[region])
         self.variants: dict[Any, list[_Variant]] = {}
         self.saved_count = len(self.saved) + len(self.saved_outputs) + 1  # the last is the anchor
+        self.saved_tensors = SavedTensors(plan, region, [*filter(None, self.edges)], self.saved_count)
         self.saved_match: Callable[..., bool] = lambda *saved: False
         self.saved_strides_match = strides_guard([value.type for value in self.saved])
         self.shortcut: _Shortcut | None = None
@@ -89,12 +99,11 @@ class RegionRunner:
         if not torch_private.backward_needs_everything():
             wanted = tuple([torch_private.backward_needs(node) for node, _ in ctx.next_functions])
         if all(map(is_plain, seeds.values())):
-            gradients = self._run(seeds, wanted, lambda: self._unpack(ctx, release=True), ctx.sizes) if seeds else {}
+            gradients = self._run(seeds, wanted, functools.partial(self._unpack, ctx, True), ctx.sizes) if seeds else {}
             if is_ordinary and wanted is None and not self.shortcut and len(seeds) == 1:
                 self.shortcut = self._shortcut_for(seeds)
         else:
-            saved = self._unpack(ctx, release=False)
-            gradients = with_plain_tangents(seeds, lambda plain: self._run(plain, wanted, lambda: saved, ctx.sizes))
+            gradients = self._run_unusual(ctx, seeds, wanted)
         results: list[Tensor | None] = [None] * (1 + self.carriers)
         for edge, gradient in gradients.items():
             carrier, by_mail = self.routes[edge]
@@ -104,10 +113,40 @@ class RegionRunner:
                 receiver.mail.setdefault(torch_private.current_backward_id(), []).append((edge, gradient))
         return results
 
+    def _run_unusual(self, ctx: Any, seeds: Gradients, wanted: Wanted) -> Gradients:
+        saved: list[Tensor] = []
+
+        def unpack(use: Use | None) -> list[Tensor]:
+            with torch_private.outside_transforms():
+                saved[:] = saved or self._unpack(ctx, False, use)
+            return saved
+
+        run = functools.partial(self._run, wanted=wanted, unpack=unpack, sizes=ctx.sizes)
+        return with_plain_tangents(seeds, run, functools.partial(self._interpret, wanted, unpack, ctx.sizes))
+
+    def _interpret(self, wanted: Wanted, unpack: Unpack, sizes: Values, seeds: Gradients) -> Gradients:
+        if torch.is_grad_enabled():
+            raise Unsupported(at_line(self.plan.first_line, *_NOT_DIFFERENTIABLE))
+        known = self.variants.setdefault(("interpreted", wanted, *seeds), [])
+        if not (variant := next((own for own in known if own.applies(sizes)), None)):
+            with self.plan.trace.symbols.today(sizes), torch_private.outside_transforms():
+                types = {edge: self.tangents.dense_type(edge, tangent) for edge, tangent in seeds.items()}
+                known.append(variant := self._final(self.plan.interpreted, types, self._exits(wanted)))
+        saved = unpack(variant.use)
+        results = variant.run([*(saved[position] for position in variant.saved), *seeds.values()], sizes)
+        return dict(
+            zip(variant.exits, rewrapped(variant.shells, results, ()) if variant.shells else results, strict=False)
+        )
+
+    def _exits(self, wanted: Wanted) -> set[Edge]:
+        return {edge for edge, route in self.routes.items() if wanted is None or wanted[route.carrier]}
+
     def _shortcut_for(self, seeds: Gradients) -> _Shortcut | None:
         (tangent,) = seeds.values()
         variant = next(iter(self.variants.get((False, None, *self.tangents.classify(seeds, None)[1]), ())), None)
         if not (variant and variant.saved) or variant.shells or is_wrapper(tangent) or len(self.edges) != 1:
+            return None
+        if self.saved_tensors.unchecked or self.plan.has_spare_inputs:
             return None
         routes = [self.routes[edge] for edge in variant.exits]
         if any(route.by_mail for route in routes):
@@ -116,11 +155,11 @@ class RegionRunner:
         route = itemgetter(*(positions.get(position, -1) for position in range(1 + self.carriers)))
         return _Shortcut(torch_private.tensor_guard([tangent]), itemgetter(*variant.saved, -1), variant.run, route)
 
-    def _unpack(self, ctx: Any, release: bool) -> list[Tensor]:
-        saved = list(ctx.saved_tensors[: self.saved_count])
+    def _unpack(self, ctx: Any, release: bool, use: Use | None) -> list[Tensor]:
+        saved = self.saved_tensors.unpack(ctx, use)
         if release:
             torch_private.release_saved_tensors(ctx)
-        is_as_saved = self.saved_match(*saved) and self.saved_strides_match(saved, ctx.sizes)
+        is_as_saved = saved[-1] is not None and self.saved_match(*saved) and self.saved_strides_match(saved, ctx.sizes)
         return saved if is_as_saved else self.restored(saved, ctx.sizes)
 
     def restored(self, saved: Sequence[Tensor], sizes: Values) -> list[Tensor]:
@@ -132,7 +171,7 @@ class RegionRunner:
             self.saved_match = torch_private.tensor_guard(saved, [*types, *outputs, type_of(saved[-1])])
         return saved
 
-    def _run(self, seeds: Gradients, wanted: Wanted, unpack: Callable[[], list[Tensor]], sizes: Values) -> Gradients:
+    def _run(self, seeds: Gradients, wanted: Wanted, unpack: Unpack, sizes: Values) -> Gradients:
         create_graph = torch.is_grad_enabled()
         seeds, layouts = self.tangents.classify(seeds, sizes)
         key = create_graph and tuple([tangent.requires_grad for tangent in seeds.values()]), wanted, *layouts
@@ -143,12 +182,15 @@ class RegionRunner:
             is_general = wanted is None and all(tangent.is_contiguous() for tangent in seeds.values())
             if len(self.variants) >= MAX_VARIANTS and not is_general:
                 return self._run({edge: tangent.contiguous() for edge, tangent in seeds.items()}, None, unpack, sizes)
-            exits = {edge for edge, route in self.routes.items() if wanted is None or wanted[route.carrier]}
-            with self.plan.trace.symbols.today(sizes), compiling("a backward"):
+            exits = self._exits(wanted)
+            with self.plan.trace.symbols.today(sizes), compiling("a backward"), torch_private.outside_transforms():
                 types = {edge: self.tangents.type_of(edge, tangent, sizes) for edge, tangent in seeds.items()}
-                variant = self._differentiable(seeds, types, exits) if create_graph else self._final(types, exits)
+                if create_graph:
+                    variant = self._differentiable(seeds, types, exits)
+                else:
+                    variant = self._final(self.plan.final, types, exits)
             self.variants.setdefault(key, []).append(variant)
-        saved = unpack() if variant.saved else []
+        saved = unpack(variant.use) if variant.saved or (variant.use and variant.use.spares) else []
         inputs = [*[saved[position] for position in variant.saved], *with_parts(seeds.values())]
         del saved
         results = variant.run(inputs, sizes)
@@ -156,26 +198,20 @@ class RegionRunner:
             results = rewrapped(variant.shells, results, seeds.values())
         return dict(zip(variant.exits, results, strict=False))
 
-    def _final(self, types: Types, exits: set[Edge]) -> _Variant:
-        run, gradients, saved, conditions = self.plan.final(self.region, types, exits)
-        shells = [type if isinstance(type, WrapperType) else None for type in gradients.values()]
-        return _Variant(run, tuple(gradients), saved, self._checker(conditions), shells * any(shells))
+    def _final(self, make: Callable[[Region, Types, set[Edge]], Final], types: Types, exits: set[Edge]) -> _Variant:
+        final = make(self.region, types, exits)
+        shells = [type if isinstance(type, WrapperType) else None for type in final.gradients.values()]
+        applies, use = self._checker(final.conditions), self.saved_tensors.use_by(final, types, exits)
+        return _Variant(final.run, tuple(final.gradients), final.saved, applies, shells * any(shells), use)
 
     def _differentiable(self, seeds: Gradients, types: Types, exits: set[Edge]) -> _Variant:
         edges: Any = tuple(self.edges[position] for position in self.saved_outputs)
-        parent = Parent(self.region, self.plan.partition(self.region), edges)
+        parent = self.plan.parent_for(self.region, edges)
         need_grad = frozenset(edge for edge, tangent in seeds.items() if tangent.requires_grad)
         found = self.plan.variants[self.region].differentiable(types, need_grad, exits)
-        nested = FusedPlan(
-            found.trace,
-            found.variants,
-            parent,
-            link=link_beside_replays,
-            watcher=self.plan.watcher,
-            late_fallback=self.plan.late_fallback,
-        )
-        self.plan.nested.append(nested)
-        run = self.write_call(nested, parent)
+        run = self.write_call(self.plan.nest(found, parent), parent)
+        if found.writes:
+            run = _writing(run, {self.plan.position_of(self.region, own): bumps for own, bumps in found.writes})
         if [*found.tangents.items()] != [*types.items()]:
             run = _rearranging(run, [*types], found.tangents)
         saved = range(len(self.saved) + len(edges) + 1)
@@ -184,6 +220,18 @@ class RegionRunner:
     def _checker(self, conditions: Sequence[Formula]) -> Callable[[Values], bool]:
         guarded = set(self.plan.trace.conditions)
         return checker(condition for condition in conditions if condition not in guarded)
+
+
+def _writing(run: Executable, writes: Mapping[int, bool]) -> Executable:
+    """The last results are new contents for the saved tensors at these positions, whose versions advance or not."""
+
+    def writing(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+        results = run(inputs, sizes)
+        for (position, bumps), contents in zip(writes.items(), results[-len(writes) :], strict=True):
+            (inputs[position].detach() if bumps else inputs[position].data).copy_(contents)
+        return results
+
+    return writing
 
 
 def _rearranging(run: Executable, given: Sequence[Edge], taken: Any) -> Executable:
@@ -204,9 +252,11 @@ class CompiledFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[RegionRunner, list[Tensor], list[Tensor], list[Tensor], Values], *carriers: Tensor
+        ctx: Any,
+        call: tuple[RegionRunner, list[Tensor], list[Tensor], list[Tensor], list[Tensor], Values],
+        *carriers: Tensor,
     ) -> Any:
-        ctx.runner, outputs, saved, watched, ctx.sizes = call
+        ctx.runner, outputs, saved, watched, visible, ctx.sizes = call
         # Here and below, the attributes that `set_materialize_grads` and `save_for_backward` set in a frame each.
         ctx.mail, ctx.materialize_grads, runner = {}, False, ctx.runner
         if runner.anchor_gpu:
@@ -215,6 +265,12 @@ class CompiledFunction(torch.autograd.Function):
             anchor = torch_private.empty_cpu((0,), (1,), torch.float32)
         if runner.other_gpus:
             ctx.streams = [*map(torch.cuda.current_stream, runner.other_gpus)]
+        if runner.saved_tensors.unchecked:
+            runner.saved_tensors.set_aside(ctx, saved, torch_private.empty_cpu((0,), (1,), torch.float32))
+        try:
+            ctx.versions = [*map(torch_private.version_now, visible)]
+        except RuntimeError:  # an inference tensor, which autograd is about to refuse in better words
+            ctx.versions = []
         ctx.to_save = *saved, *map(outputs.__getitem__, runner.saved_outputs), anchor, *watched
         return *outputs, anchor
 

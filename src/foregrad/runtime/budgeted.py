@@ -19,8 +19,9 @@ from foregrad.partition import Partition
 from foregrad.partition.budget import MemoryPlan, UsualMemory
 from foregrad.runtime.cpu_calls import MAX_HELD_BYTES
 from foregrad.runtime.executor import planned_step
+from foregrad.runtime.lowering import volatile_inputs
 from foregrad.runtime.options import Budget, bytes_as_text
-from foregrad.runtime.plan import Final, FusedPlan, finished
+from foregrad.runtime.plan import Final, FusedPlan
 from foregrad.runtime.step import Executable, executing
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,13 @@ class BudgetedPlan(FusedPlan):
     peak: int
 
     def partition(self, region: Region) -> Partition:
-        return self.memory.partition(self.numbers[region]) if self.memory else super().partition(region)
+        usual = super().partition(region)
+        return self.memory.partition(self.numbers[region], usual) if self.memory else usual
+
+    def unchecked(self, region: Region) -> list[int]:
+        """The planner computes values again from any other, so overwriting that must be an error."""
+        positions, volatile = super().unchecked(region), volatile_inputs(self.trace)
+        return [at for at in positions if not self.memory or self.saved[region][at] in volatile]
 
     def _lower_forward(self) -> None:
         step, threads = self.whole_step(), torch.get_num_threads()
@@ -94,7 +101,8 @@ class BudgetedPlan(FusedPlan):
                     "forward was planned for a gradient of every output. Return only the loss, or lower the budget.",
                     stacklevel=2,
                 )
-        return finished(backward, self._written(backward.graph, planned.schedule, {}, planned.private), planned.saved)
+        step = self._written(backward.graph, planned.schedule, {}, planned.private)
+        return self._finished(region, backward, executing(step), planned.saved)
 
     def _written(
         self, traced: Graph, schedule: Schedule, updates: Mapping[int, Value], private: Sequence[Value]

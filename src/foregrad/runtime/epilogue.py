@@ -177,8 +177,11 @@ class _Writer(SourceWriter):
         saved = ", ".join(self.values[value] for value in runner.saved)
         # A write to a wrapper advances its own version counter, and not those of its parts.
         wrappers = (added for added in self.inputs if any(part.live in runner.saved for part in added.parts))
-        watched = ", ".join(self.values[added.value] for added in wrappers)
-        state = f"{self.bind(runner)}, [{outputs}], [{saved}], [{watched}], sizes"
+        watched = [self.values[added.value] for added in wrappers]
+        visible = ", ".join(
+            [*(self.values[runner.saved[position]] for position in runner.saved_tensors.visible), *watched]
+        )
+        state = f"{self.bind(runner)}, [{outputs}], [{saved}], [{', '.join(watched)}], [{visible}], sizes"
         call = f"{self.bind(attach)}(({state}), {', '.join(carriers)})"
         names = [self.done.setdefault(key, f"t{len(self.done)}") for key in (*runner.outputs, region)]
         self.lines.append(f"[{', '.join(names)}] = {self._with_grad(True, call)}")

@@ -48,6 +48,11 @@ class TangentLayouts:
             types = [_in_symbols(type, [*shapes, *self.part_shapes], sizes) for type in types]
         return WrapperType(shell, tuple(types)) if shell else types[0]
 
+    def dense_type(self, edge: Edge, tangent: Tensor) -> TensorType:
+        """For a tangent whose own layout plays no part."""
+        shape = self.variants.tangent_shape(edge)
+        return type_of(tangent)._replace(shape=shape, strides=dense_strides(shape))
+
 
 def _packed(tangent: Tensor) -> Tensor:
     """With no gaps between its elements, so that its `_pattern` and its shape tell its strides."""

@@ -67,7 +67,11 @@ def _describe(encoder: Encoder, trace: Trace) -> Any:
     ]
     places = [info.place[0] for info in trace.metadata.tensors if info.place]
     backwards = [
-        (trace.regions.index(region), _graph(encoder, own.graph), encoder.item(tuple(map(tuple, own.seeds.values()))))
+        (
+            trace.regions.index(region),
+            _graph(encoder, own.graph),
+            encoder.item((own.shapes_only, own.unchecked, *map(tuple, own.seeds.values()))),
+        )
         for region, own in trace.backwards.items()
     ]
     bounds = sorted((atom, bound) for atom, bound in trace.symbols.lowest.items() if atom in trace.symbols.values)

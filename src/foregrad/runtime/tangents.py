@@ -1,4 +1,4 @@
-"""Reduces unusual tangents to plain tensors and wrappers of them, which is all that a compiled backward takes."""
+"""Reduces unusual tangents to plain tensors and wrappers of them, which is all that a backward's kernels take."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -10,10 +10,9 @@ from torch.autograd import forward_ad
 from foregrad import torch_private
 from foregrad.capture.inputs import Edge, unsupported_kind
 from foregrad.capture.subclasses import WrapperType, parts_of, put_together, shell_of
-from foregrad.errors import Unsupported
 
 Gradients = dict[Edge, Tensor]
-_REMEDY = "Call the function without foregrad where its backward is used in this way."
+Run = Callable[[Gradients], Gradients]
 
 
 def is_plain(tangent: Tensor) -> bool:
@@ -24,10 +23,12 @@ def is_dual(tensor: Tensor) -> bool:
     return torch_private.in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def with_plain_tangents(tangents: Gradients, run: Callable[[Gradients], Gradients]) -> Gradients:
+def with_plain_tangents(tangents: Gradients, run: Run, interpret: Run) -> Gradients:
+    """`interpret` takes those that cannot be reduced."""
     if any(map(torch_private.is_transformed, tangents.values())):
-        return _example_by_example(tangents, run)
-    return run({edge: _plain(tangent) for edge, tangent in tangents.items()})
+        return _example_by_example(tangents, run, interpret) or interpret(tangents)
+    tangents = {edge: _plain(tangent) for edge, tangent in tangents.items()}
+    return run(tangents) if all(map(is_plain, tangents.values())) else interpret(tangents)
 
 
 def rewrapped(types: Sequence[WrapperType | None], parts: list[Tensor], tangents: Iterable[Tensor]) -> list[Tensor]:
@@ -45,19 +46,17 @@ def _plain(tangent: Tensor) -> Tensor:
         tangent = tangent.to_dense().resolve_conj().resolve_neg()
         tangent = tangent if type(tangent) is Tensor else tangent.as_subclass(Tensor)
         tangent = tangent.clone() if torch_private.is_zero_tensor(tangent) else tangent
-    if not is_plain(tangent):
-        raise Unsupported(f"A compiled backward was given {unsupported_kind(tangent) or 'a dual tensor'}. {_REMEDY}")
     return tangent
 
 
-def _example_by_example(tangents: Gradients, run: Callable[[Gradients], Gradients]) -> Gradients:
-    """A backward under vmap runs once for each example in the batch."""
+def _example_by_example(tangents: Gradients, run: Run, interpret: Run) -> Gradients:
+    """A backward under vmap runs once for each example in the batch. It gives nothing inside another transform."""
     with torch_private.outside_vmap(list(tangents.values())) as outside:
         if outside is None:
-            raise Unsupported(f"A compiled backward was run inside a torch.func transform other than vmap. {_REMEDY}")
+            return {}
         batches, rebatch = outside
         size = max(len(batch) for batch in batches)
         rows = zip(*(batch.expand(size, *batch.shape[1:]) for batch in batches), strict=True)
-        examples = [with_plain_tangents(dict(zip(tangents, row, strict=True)), run) for row in rows]
+        examples = [with_plain_tangents(dict(zip(tangents, row, strict=True)), run, interpret) for row in rows]
         stacked = {edge: torch.stack([example[edge] for example in examples]) for edge in examples[0]}
     return {edge: rebatch(gradient) for edge, gradient in stacked.items()}

@@ -18,6 +18,7 @@ from foregrad.ir.types import TensorType
 from foregrad.serial import Decoder, Encoder, NotSerializable
 
 Data = dict[str, Any]
+_VALUE_LISTS = "shapes_only", "unchecked", "quiet"  # of a backward; each is left out if it is empty
 
 
 def write_symbols(symbols: Symbols) -> Data:
@@ -145,6 +146,7 @@ class TraceWriter(Encoder):
             "gradients": self._types(backward.gradients),
             "conditions": self.item(backward.conditions),
             "wanted": self._edges(backward.wanted),
+            **{name: self.item(getattr(backward, name)) for name in _VALUE_LISTS if getattr(backward, name)},
         }
 
     def _differentiable(self, own: Differentiable) -> Data:
@@ -155,6 +157,7 @@ class TraceWriter(Encoder):
             "trace": self.trace(own.trace),
             "exits": self._edges(own.exits),
             "variants": self.variants(own.trace, own.variants),
+            **({"writes": self.item(own.writes)} if own.writes else {}),
         }
 
 
@@ -250,6 +253,7 @@ class TraceReader(Decoder):
             self._types(data["gradients"]),
             self.item(data["conditions"]),
             frozenset(map(self._edge, data["wanted"])),
+            **{name: self.item(data[name]) for name in _VALUE_LISTS if name in data},
         )
 
     def _differentiable(self, data: Data) -> Differentiable:
@@ -261,6 +265,7 @@ class TraceReader(Decoder):
             trace,
             tuple(map(self._edge, data["exits"])),
             self.variants(trace, lambda: data["variants"]),
+            self.item(data["writes"]) if "writes" in data else (),
         )
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -107,3 +108,61 @@ def outside_vmap(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Call
         yield unbatched, lambda tensor: functorch._add_batch_dim(tensor, 0, level)
     finally:
         functorch.push_dynamic_layer_stack(layer)
+
+
+Slot = tuple[str, Any, Callable[..., Any] | None]  # a name, a tensor or what a hook made of it, and the way back
+
+
+def saved_slots(node: Any) -> list[Slot]:
+    """What an autograd node has saved, without unpacking it. `CopySlices` and C++ extensions' nodes show nothing."""
+    kind: Any = _C._FunctionBase if is_python_node(node) else type(node)
+    named = ((name.removeprefix("_raw_saved_"), getattr(node, name)) for name in _slot_names(kind))
+    return [slot for name, raws in named for slot in _slots(name, raws if isinstance(raws, tuple) else [raws])]
+
+
+@functools.cache
+def _slot_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _slots(name: str, raws: Iterable[Any]) -> list[Slot]:
+    slots = ((name, raw.data, raw.unpack_hook) for raw in raws if isinstance(raw, _C._autograd.SavedTensor))
+    return [slot for slot in slots if slot[1] is not None or slot[2]]
+
+
+def checkpoint_slots(unpack: Callable[..., Any]) -> list[Slot] | None:
+    """The arguments of the checkpoint whose hook this is. None for any other hook."""
+    if getattr(unpack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = zip(unpack.__code__.co_freevars, unpack.__closure__ or (), strict=True)
+    frame = next((cell.cell_contents for name, cell in cells if name == "frame"), None)
+    if hasattr(frame, "input_saver"):  # up to torch 2.11
+        return saved_slots(frame.input_saver.grad_fn)  # type: ignore[union-attr]
+    return _slots("", getattr(frame, "saved_args", ()))
+
+
+def is_training_node(node: Any) -> bool:
+    return node._saved_train if hasattr(node, "_saved_train") else node._saved_training
+
+
+def unchecked_saved_tensors(ctx: Any) -> list[Tensor]:
+    """As `ctx.saved_tensors`, even if some were overwritten. Empty if they went through hooks."""
+    return [raw.data for raw in ctx._raw_saved_tensors if not raw.unpack_hook]
+
+
+backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+version_now = operator.attrgetter("_version")
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Of `torch.func`, and of the older vmap."""
+    layers = []
+    try:
+        while _C._functorch.peek_interpreter_stack():
+            layers.append(_C._functorch.pop_dynamic_layer_stack())
+        with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))):
+            yield
+    finally:
+        for layer in reversed(layers):
+            _C._functorch.push_dynamic_layer_stack(layer)

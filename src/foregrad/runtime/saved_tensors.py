@@ -1,0 +1,123 @@
+"""The tensors that a region's autograd node has saved.
+
+Autograd checks and frees them all at once, and eager does so node by node. That shows only in a backward that runs part
+of the region, and for tensors that eager holds outside autograd. Both are put right here.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.backward import nodes_to_run
+from foregrad.capture.inputs import Edge
+from foregrad.capture.regions import Region
+from foregrad.capture.saves import saves_tensors
+from foregrad.errors import ForegradError, at_line
+from foregrad.ir.sizes import evaluate
+from foregrad.runtime.plan import Final, Plan
+from foregrad.tensor_types import allocate
+from foregrad.torch_private import version_now
+
+SPARED = "spared"  # its key in the node's mailbox
+_RECOMPUTED = (
+    "begins a function whose backward computes a value again from a tensor of shape {}, which has been overwritten.",
+    "Write to that tensor after the backward, or give the function a clone of it.",
+)
+
+
+class Use(NamedTuple):
+    """What one variant of the backward does with the saved tensors, by their positions."""
+
+    takes: Collection[int]
+    reads: Collection[int]  # for the gradients that are wanted
+    checks: Collection[int]  # overwriting these is an error in eager
+    frees: frozenset[Any]  # the traced nodes that could not run again in eager
+    spares: Collection[int]  # for the nodes that could
+
+
+class _Spared(NamedTuple):
+    tensors: dict[int, Tensor]
+    versions: dict[int, int]
+    freed: frozenset[Any]
+
+
+class SavedTensors:
+    def __init__(self, plan: Plan, region: Region, outputs: Sequence[Edge], count: int) -> None:
+        """`count` includes the saved outputs and the anchor, which follow the plan's values."""
+        self.plan, self.region, self.outputs, self.count = plan, region, outputs, count
+        self.unchecked = plan.unchecked(region)
+        self.visible = [position for position in plan.visible(region) if position not in self.unchecked]
+
+    def use_by(self, final: Final, seeds: Collection[Edge], wanted: Collection[Edge]) -> Use:
+        region = self.region
+        if not self.plan.trace.tracer:  # a file does not hold the edges between nodes
+            return Use(final.saved, final.reads, final.checks, frozenset(), ())
+        frees = frozenset(filter(saves_tensors, nodes_to_run(region, seeds, wanted)))
+        runnable = nodes_to_run(region, self.outputs, region.exits, avoided=frees)
+        spares = self.plan.needed_by(region, runnable, final) if any(map(saves_tensors, runnable)) else ()
+        return Use(final.saved, final.reads, final.checks, frees, spares)
+
+    def set_aside(self, ctx: Any, saved: list[Tensor], blank: Tensor) -> None:
+        ctx.unchecked = [saved[position] for position in self.unchecked]
+        for position in self.unchecked:
+            saved[position] = blank
+
+    def unpack(self, ctx: Any, use: Use | None) -> list[Tensor]:
+        """Without a `use`, all of them must be there and unchanged."""
+        spared = ctx.mail.get(SPARED)
+        if spared and use and spared.freed.isdisjoint(use.frees) and spared.tensors.keys() >= {*use.reads}:
+            saved = self._from_spared(spared, use, ctx.sizes)
+        else:
+            try:
+                saved = list(ctx.saved_tensors[: self.count])
+            except RuntimeError:
+                if spared or not (use and (saved := self._despite_writes(ctx, use))):
+                    raise
+        for position, tensor in zip(self.unchecked, ctx.unchecked if self.unchecked else (), strict=True):
+            saved[position] = tensor
+        if use and (spared or use.spares) and not torch_private.backward_keeps_graph():
+            self._spare(ctx, saved, use, spared)
+        return saved
+
+    def _despite_writes(self, ctx: Any, use: Use) -> list[Tensor]:
+        """Empty if the error stands."""
+        if not (saved := torch_private.unchecked_saved_tensors(ctx)):
+            return []
+        positions = [*self.visible, *range(self.count, len(saved))]
+        stale = {at for at, version in zip(positions, ctx.versions, strict=True) if version_now(saved[at]) != version}
+        if not stale or max(stale) >= self.count or not stale.isdisjoint(use.checks):
+            return []
+        self._refuse_stale(saved, stale.intersection(use.reads))
+        return saved[: self.count]
+
+    def _from_spared(self, spared: _Spared, use: Use, sizes: Any) -> list[Any]:
+        stale = {at for at, version in spared.versions.items() if version_now(spared.tensors[at]) != version}
+        if not stale.isdisjoint(use.checks):
+            raise RuntimeError("A tensor that the backward needs has been modified by an inplace operation.")
+        self._refuse_stale(spared.tensors, stale.intersection(use.reads))
+        values = self.plan.saved[self.region]
+        saved = [*map(spared.tensors.get, range(self.count))]
+        blanks = {at: allocate(evaluate(values[at].type, sizes)).zero_() for at in use.takes if saved[at] is None}
+        return [blanks.get(at, tensor) for at, tensor in enumerate(saved)]
+
+    def _refuse_stale(self, saved: Any, positions: Collection[int]) -> None:
+        if positions:
+            problem, remedy = _RECOMPUTED
+            shape = list(saved[min(positions)].shape)
+            raise ForegradError(at_line(self.plan.first_line, problem.format(shape), remedy)) from None
+
+    def _spare(self, ctx: Any, saved: list[Tensor], use: Use, before: _Spared | None) -> None:
+        kept = [at for at in use.spares if saved[at] is not None and (not before or at in before.tensors)]
+        versions = before.versions if before else self._versions_when_saved(ctx)
+        ctx.mail[SPARED] = _Spared(
+            {at: saved[at].detach() for at in kept},
+            {at: versions[at] for at in kept if at in versions},
+            use.frees | before.freed if before else use.frees,
+        )
+
+    def _versions_when_saved(self, ctx: Any) -> dict[int, int]:
+        """What went through saved-tensor hooks is not checked, as in eager."""
+        is_checked = torch_private.unchecked_saved_tensors(ctx)
+        return dict(zip(self.visible, ctx.versions, strict=False)) if is_checked else {}
