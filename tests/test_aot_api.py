@@ -98,7 +98,12 @@ def test_a_module(api):
     record, net = Recording(api), Net()
     compiled = api.aot_module(net, record("fw"), record("bw"))
     results = trained(net, compiled(torch.randn(5, 2, 4)))
-    return results, record.seen[0][:2], record.seen[1][2], [*compiled.state_dict()]
+    return (
+        results,
+        record.seen[0][:2],
+        record.seen[1][2],
+        [key.removeprefix("orig_module.") for key in compiled.state_dict()],
+    )
 
 
 @pytest.mark.parametrize("name", ["default_partition", "min_cut_rematerialization_partition"])

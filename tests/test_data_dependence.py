@@ -94,7 +94,7 @@ def test_a_returned_item_is_a_number():
     check_scenario(scenario, "direct")
 
 
-def test_a_logged_item_falls_back_and_leaves_the_log_as_eager_would():
+def test_an_item_is_logged_in_every_call():
     def scenario(wrap):
         log = []
         function = wrap(lambda x: log.append(x.sum().item() / 2))
@@ -102,8 +102,7 @@ def test_a_logged_item_falls_back_and_leaves_the_log_as_eager_would():
             function(torch.arange(start, start + 3.0))
         return log
 
-    with pytest.warns(foregrad.FallbackWarning, match="store the value"):
-        check_scenario(scenario, "direct", fallback=True)
+    check_scenario(scenario, "direct")
 
 
 @pytest.mark.parametrize("use", [float, lambda total: f"{total.item()}"])

@@ -184,7 +184,9 @@ def test_llama_over_twenty_lengths(entry, dynamic, compilations):
 
 def test_convolutions_and_batch_norm_over_batch_sizes_and_resolutions():
     batches = [(torch.randn(size, 3, side, side), torch.randint(2, (size,))) for size, side in [(4, 32), (5, 48)]]
-    assert check_lengths(test_models.resnet18(False)[0], batches, "direct", True) == 1
+    model = test_models.resnet18(False)[0]
+    model(*batches[0])  # its first call writes to its configuration, and so takes another path than later ones
+    assert check_lengths(model, batches, "direct", True) == 1
 
 
 @pytest.mark.parametrize("entry", ["direct", "fx"])

@@ -93,7 +93,7 @@ def test_nothing_is_left_changed(tool, entry):
 
 def test_why_a_direct_trace_was_compiled_again(caplog):
     caplog.set_level("INFO", "foregrad")
-    model = nn.Linear(3, 3)
+    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
     compiled = strict(lambda x, scale: model(x) * scale)
     compiled(torch.ones(2, 3), 1)
     compiled(torch.ones(5, 3), 1)
@@ -108,10 +108,10 @@ def test_why_a_direct_trace_was_compiled_again(caplog):
         "tensor 0 has requires_grad True, where it had False",
         "an argument is 7, where it was 1",
         "grad mode changed",
-        "a Linear changed between train() and eval()",
+        "model.1.training changed",
     ]
     shown = text_under("Recompilations", foregrad.explain(compiled, x, 7))
-    assert re.findall(r"because (.*?)\.", shown) == re.findall(r"because (.*?)\.", caplog.text) == reasons
+    assert re.findall(r"because (.*?)\.(?!\w)", shown) == re.findall(r"because (.*?)\.(?!\w)", caplog.text) == reasons
     assert "create_graph=True" in shown
 
 

@@ -94,16 +94,6 @@ def test_a_gradient_through_the_history_of_an_input_falls_back():
         check_scenario(scenario, "direct", fallback=True)
 
 
-def test_a_changed_argument_list_falls_back():
-    def scenario(wrap):
-        log = []
-        wrap(lambda x, log: log.append(x + 1))(torch.ones(2), log)
-        return log
-
-    with pytest.warns(foregrad.FallbackWarning, match="changes a list"):
-        check_scenario(scenario, "direct", fallback=True)
-
-
 def test_an_outer_transform_falls_back():
     with pytest.warns(foregrad.FallbackWarning, match="torch.func"):
         check_scenario(
@@ -113,7 +103,8 @@ def test_an_outer_transform_falls_back():
 
 def test_a_placeholder_that_escapes_explains_itself():
     log = []
-    strict(lambda x: log.append(x + 1))(torch.ones(2))
+    rules = {torch.ops.aten.sin.default: lambda x: log.append(x) or x.cos()}
+    foregrad.aot_function(torch.sin, decompositions=rules)(torch.ones(2))
     with pytest.raises(foregrad.ForegradError, match="Return the tensor instead"):
         log[0] + 1
 

@@ -47,11 +47,12 @@ compiling.QUIET_SECONDS = 0.05
 
 
 def function(x):
-    time.sleep(1)
     return x.sin()
 
 
-foregrad.aot_function(function, options={"fallback": False})(torch.ones(3, requires_grad=True)).sum().backward()
+slow = {torch.ops.aten.sin.default: lambda x: time.sleep(1) or x.cos()}
+compiled = foregrad.aot_function(function, decompositions=slow, options={"fallback": False})
+compiled(torch.ones(3, requires_grad=True)).sum().backward()
 """
 
 

@@ -24,6 +24,7 @@ from foregrad.runtime import plan, variant
 from foregrad.runtime.compiling import compiling
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.options import Options
+from foregrad.state.guard import Call
 
 pytestmark = pytest.mark.cpu_only
 
@@ -63,7 +64,7 @@ def selected(x):
 def test_a_thread_that_draws_gets_its_own_numbers(meanwhile, function):
     x, drawn = leaf(40), meanwhile(lambda: torch.rand(2))
     torch.manual_seed(3)
-    captured = variant.compile_variant(Compiled(function, Options(), None, True).request(None, [x]))
+    captured = variant.compile_variant(Compiled(function, Options(), None, True).request(None, [x], Call((x,), {})))
     drawn.append(torch.rand(2))
     torch.manual_seed(3)
     assert captured and len(drawn) > 3 and torch.cat(drawn).equal(torch.rand(2 * len(drawn)))

@@ -24,7 +24,7 @@ from foregrad.ir.graph import Source
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.options import Options, options_for_mode, parse_options
 from foregrad.runtime.request import Toolchain
-from foregrad.runtime.trees import as_tensor
+from foregrad.state.numbers import as_tensor
 
 _BUDGET_IS_PER_GRAPH = (
     "splits the model into graphs. Each keeps within the memory budget on its own, so the peak can exceed it by what "

@@ -106,10 +106,7 @@ def _diagnosis(comparison: Comparison, compiled: Callable[..., Any]) -> str:
             remedy = f"A script that reproduces it cannot be written: {error}"
         return at_line(culprit.origin.source, problem, remedy)
     if not differs_again:
-        return (
-            "Compiled anew, with each kernel called on its own, it agrees. Python state that was frozen at the first "
-            "trace may have changed since: pass it as an argument."
-        )
+        return "Compiled anew, with each kernel called on its own, it agrees. Please report that."
     return (
         "No kernel of ours differs from the operators that were traced. Look for Python state that changes between "
         "calls, for your own compiler or decompositions, and try foregrad.ops.check on custom operators."

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 from torch import nn
 
 from foregrad import torch_private
+from foregrad.api.stand_in import StandIn, stand_in
 from foregrad.api.toolchains import Partitioner, toolchain_for
 from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
@@ -42,7 +43,7 @@ def aot_function(
     """Compiles `fn` and its backward when it is first called, and again for each call that is unlike the earlier ones.
 
     Arguments and results may be nested. Tensors that `fn` reaches through closures or modules get gradients too.
-    Python state other than arguments, training flags, module hooks, grad mode and autocast is frozen at the trace.
+    Each call checks the Python state that `fn` read, and repeats what it wrote.
     With `dynamic`, one compilation serves arguments of other sizes, and other integers and floats. The first
     `num_params_buffers` tensors keep their sizes even then. docs/api.md describes the other arguments.
     """
@@ -76,17 +77,24 @@ def aot_module(
     dynamic: bool = False,
     options: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """A module that runs `mod` compiled, as `aot_function` would. It holds `mod` itself as `orig_module`."""
+    """A stand-in for `mod` that runs it compiled, as `aot_function` would.
+
+    It has the class, attributes, methods and `state_dict` of `mod`, which it holds as `orig_module`.
+    """
     if not isinstance(mod, nn.Module):
         raise TypeError(f"aot_module needs a torch.nn.Module, not {type(mod).__name__}; use aot_function for functions")
     keeps = keep_inference_input_mutations
     arguments = fw_compiler, bw_compiler, partition_fn, decompositions, num_params_buffers, keeps, inference_compiler
-    return _CompiledModule(mod, arguments, {"dynamic": dynamic, "options": options})
+    return stand_in(mod, functools.partial(_compile_module, arguments, dynamic, options))
+
+
+def _compile_module(arguments: tuple[Any, ...], dynamic: bool, options: Any, module: nn.Module) -> Callable[..., Any]:
+    return aot_function(module, *arguments, dynamic=dynamic, options=options)
 
 
 def original_of(compiled: Any) -> Callable[..., Any] | None:
     """What was given to `aot_function` or `aot_module`, if this is their result."""
-    if isinstance(compiled, _CompiledModule):
+    if isinstance(compiled, StandIn):
         return compiled.orig_module
     return vars(compiled)["__wrapped__"] if inspect.isfunction(compiled) and compiled in _compiled else None
 
@@ -98,8 +106,8 @@ def save(compiled: Callable[..., Any], path: File) -> None:
     """
     if isinstance(compiled, program.SavedProgram):
         program.write(compiled.program, compiled, path)
-    elif isinstance(compiled, _CompiledModule):
-        program.write(_compiled[compiled._call], compiled, path)
+    elif isinstance(compiled, StandIn):
+        program.write(_compiled[compiled._foregrad_call], compiled.orig_module, path)
     elif compiled in _compiled:
         program.write(_compiled[compiled], None, path)
     else:
@@ -113,20 +121,6 @@ def load(path: File, *, trust: bool = False) -> nn.Module:
     `trust=True` opens any other. Pass it only for a file that you would run as a program.
     """
     return program.read(path, trust=trust)
-
-
-class _CompiledModule(nn.Module):
-    def __init__(self, module: nn.Module, arguments: tuple[Any, ...], settings: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.orig_module, self.training = module, module.training
-        self._recipe, self._call = (arguments, settings), aot_function(module, *arguments, **settings)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy compiles again, for its own parameters."""
-        return _CompiledModule, (self.orig_module, *self._recipe)
 
 
 def definition(function: Any) -> Source | None:

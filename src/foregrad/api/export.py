@@ -22,8 +22,10 @@ from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import Named, named_state
 from foregrad.interop.translate import EFFECT
-from foregrad.runtime.state import Slot
 from foregrad.runtime.support import KeepHistory
+from foregrad.state.kinds import ABSENT, Kind, kind_of
+from foregrad.state.observer import active_observer
+from foregrad.state.places import ITEM, Place
 
 
 @dataclass
@@ -122,10 +124,11 @@ class _Pure:
     """A module as a function of its parameters, its buffers and its arguments, which leaves the module as it was."""
 
     def __init__(self, module: Any, state: Sequence[Named]) -> None:
-        self.places: list[Slot] = []
+        self.places: list[Place] = []
         for desc, _ in state:
             owner, _, key = vars(desc)["target"].rpartition(".")
-            self.places.append(Slot(torch_private.tensor_tables(module.get_submodule(owner))[desc.is_buffer()], key))
+            table = torch_private.tensor_tables(module.get_submodule(owner))[desc.is_buffer()]
+            self.places.append(Place(ITEM, table, key))
         self.assigned: set[int] = set()  # the positions of those that the module was seen to assign
         self.written: frozenset[int] = frozenset()  # of those whose assignment becomes a write to the input
         self.replaced: dict[int, str] = {}  # the other attributes that it assigned, by the identity of what they held
@@ -134,18 +137,15 @@ class _Pure:
         modules = module.modules() if isinstance(module, nn.Module) else ()
         tables = [(table, dict(table)) for own in modules for table in torch_private.tensor_tables(own)]
         try:
-            for position, (table, key) in enumerate(self.places):
+            for position, (_, table, key) in enumerate(self.places):
                 # What the module held before an assignment may still be returned, or saved for the backward.
                 table[key] = flat[position].clone() if position in self.written else flat[position]
             results = module(*flat[len(self.places) :], **keywords)
-            held = [table.get(key) for table, key in self.places]
+            held = [table.get(key) for _, table, key in self.places]
         finally:
-            inputs = {place.identity for place in self.places}
             for table, before in tables:
-                changed = (key for key in before if table.get(key) is not before[key])
-                self.replaced |= {id(before[key]): key for key in changed if Slot(table, key).identity not in inputs}
-                table.clear()
-                table.update(before)
+                for key in {**before, **table}:
+                    self._put_back(Place(ITEM, table, key), before.get(key, ABSENT))
         for position, (place, old, new) in enumerate(zip(self.places, flat, held, strict=False)):
             if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
                 raise Unsupported(f"The module gives {place.key!r} another shape or dtype, which no graph can express.")
@@ -154,6 +154,16 @@ class _Pure:
             elif new is not old:
                 self.assigned.add(position)
         return results
+
+    def _put_back(self, place: Place, old: Any) -> None:
+        """A plain value that the module assigned is left for the trace to take back, and for each call to repeat."""
+        if place.get() is old or (kind_of(place.get()) is Kind.VALUE and not isinstance(old, Tensor)):
+            return
+        if all(place.identity != own.identity for own in self.places):
+            self.replaced[id(old)] = place.key
+        place.put(old)
+        if observer := active_observer():
+            observer.heap.writes.forget(place)
 
 
 def _stand_in(tensor: Any) -> Any:

@@ -25,6 +25,7 @@ from foregrad.runtime.guards import global_state
 from foregrad.runtime.options import parse_options
 from foregrad.runtime.request import Capture, Toolchain
 from foregrad.runtime.variant import assemble, with_capture
+from foregrad.state.guard import Call
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Captured:
         toolchain = Toolchain(division=Division.NONE, for_fx=True)
         announced, strict = functools.partial(announcing, function, leading or ()), parse_options({"fallback": False})
         compiled = Compiled(announced, strict, self._source, True, dynamic, toolchain, len(leading or ()))
-        arguments, tensors = compiled.take_apart(tuple(args), dict(kwargs or {}))
+        arguments, tensors = compiled.take_apart(call := Call(tuple(args), dict(kwargs or {})))
         if obstacle := compiled.obstacle(tensors):
             raise obstacle
 
@@ -75,7 +76,7 @@ class Captured:
             return captured, JointGraph(signature, rules, {} if leading is None else self._constants(signature))
 
         self._key, self._dynamic, self._keywords = (arguments, global_state()), dynamic, tuple(kwargs or ())
-        self._capture, self._joint = with_capture(compiled.request(arguments, tensors), finish)
+        self._capture, self._joint = with_capture(compiled.request(arguments, tensors, call), finish)
         signature, metadata = self._joint.signature, self._capture.trace.metadata
         changes = {info.input: info for info in metadata.inputs}
         self._changes = {desc: changes[added] for added, desc in signature.desc_of.items()}

@@ -165,6 +165,17 @@ def run_engine(
             raise _Finished
         return tuple(passed)
 
+    def engine() -> None:
+        with contextlib.suppress(_Finished):
+            torch.autograd.grad(
+                [GradientEdge(*edge) for edge in roots],
+                [GradientEdge(*edge) for edge in wanted],
+                [seeds[edge].tensor for edge in roots],
+                retain_graph=True,
+                create_graph=create_graph,
+                allow_unused=True,
+            )
+
     pending = set(nodes_to_run(region, seeds, wanted))
     roots = [edge for edge in seeds if edge not in region.exits and edge.node in pending]
     with contextlib.ExitStack() as stack, torch_private.no_autocast(), torch.set_grad_enabled(create_graph):
@@ -177,16 +188,10 @@ def run_engine(
         others = [other.nodes for other in tracer.regions if other is not region]
         tracer.is_wanted = lambda: not any(torch_private.current_node() in nodes for nodes in others)
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it would look for NaN in placeholders
-        stack.enter_context(contextlib.suppress(_Finished))
-        if roots:
-            torch.autograd.grad(
-                [GradientEdge(*edge) for edge in roots],
-                [GradientEdge(*edge) for edge in wanted],
-                [seeds[edge].tensor for edge in roots],
-                retain_graph=True,
-                create_graph=create_graph,
-                allow_unused=True,
-            )
+        if roots and tracer.python:
+            tracer.python.record(engine)
+        elif roots:
+            engine()
     return {edge: gradients[edge] for edge in region.exits if edge in gradients}
 
 

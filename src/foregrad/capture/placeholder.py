@@ -13,9 +13,8 @@ from foregrad.symbolic import to_torch
 from foregrad.tensor_types import to_torch_dtype
 
 ESCAPED = (
-    "This tensor is a placeholder without data. A compiled function stored it while it was being traced (in a list, an "
-    "attribute or a global), and such Python side effects happen only then. Return the tensor instead, or use "
-    'torch.compile(backend="foregrad"), which repeats side effects on every call.'
+    "This tensor is a placeholder without data. A compiled function gave it to native code or to another thread while "
+    "it was being traced. Return the tensor instead, and hand it over outside."
 )
 
 

@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -53,6 +53,20 @@ def active_tracer() -> Tracer | None:
     return getattr(_thread, "tracer", None)
 
 
+class BackwardPython(Protocol):
+    """Looks after the Python that a direct trace runs in its backward."""
+
+    def record(self, engine: Callable[[], Any]) -> None:
+        """Runs the autograd engine."""
+
+    @property
+    def call(self) -> Any:
+        """The one whose forward or backward this thread is running."""
+
+    def resuming(self, call: Any) -> contextlib.AbstractContextManager[bool]:
+        """Around a call's backward. Says whether the recorded backwards hold for it."""
+
+
 class Tracer(torch_private.DispatchMode):
     """It outlives the forward's recording: each backward is recorded later, on the autograd graph that is left."""
 
@@ -78,6 +92,7 @@ class Tracer(torch_private.DispatchMode):
         self.lifted: dict[int, Placeholder] = {}  # by the identity of the real tensor
         self.reached: dict[int, Tensor] = {}  # the real tensors that were asked for
         self.reached_in_backward: dict[int, Tensor] = {}
+        self.borrowed: dict[int, tuple[Tensor, Input]] | None = None  # by a backward that is recorded for one use
         self.constants: dict[Value, Tensor] = {}
         self.made_by: dict[Value, Node] = {}  # filled in when a draw is repeated
         self.recordings: list[list[Node]] = []
@@ -86,6 +101,7 @@ class Tracer(torch_private.DispatchMode):
         self.source: Source | None = None  # set by a front end that knows better than the Python stack
         self.sources: dict[int, Source | None] = {}  # by the sequence number of an autograd node
         self.is_wanted: Callable[[], bool] = lambda: True
+        self.python: BackwardPython | None = None
         self.failure: Unsupported | None = None
         self.streams: list[int] = []  # each GPU's, when the latest recording began
         self.unhooked: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
@@ -184,6 +200,10 @@ class Tracer(torch_private.DispatchMode):
 
     def lift(self, real: Tensor) -> Any:
         """What stands for a real tensor, which becomes an input when it is first met."""
+        if self.borrowed is not None and id(real) not in self.lifted and not (unsupported_kind(real) or shell_of(real)):
+            if id(real) not in self.borrowed:
+                self.borrowed[id(real)] = real, self.add_input(type_of(real), offset_of(real))
+            return self.borrowed[id(real)][1].tensor
         self.reached[id(real)] = real
         if self.phase == Phase.BACKWARD:
             self.reached_in_backward[id(real)] = real

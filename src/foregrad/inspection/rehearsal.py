@@ -9,9 +9,9 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.capture.draws import save_generators
+from foregrad.inspection.surroundings import Surroundings
 from foregrad.runtime import trees, watching
 from foregrad.runtime.function import Compiled
-from foregrad.runtime.state import State
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -52,10 +52,9 @@ class Outcome(NamedTuple):
 class Rehearsal:
     def __init__(self, original: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """`original` is the function before it was compiled."""
-        self.args, self.kwargs, self.state = args, kwargs, State()
+        self.args, self.kwargs, self.around = args, kwargs, Surroundings([original, *args, *kwargs.values()])
         self.snapshots: dict[int, Snapshot] = {}  # by storage
-        with self.state.watching([original, *args, *kwargs.values()]):
-            self.names = {**_names_in(self.state), **_named("args", args), **_named("kwargs", kwargs)}
+        self.names = {**self.around.names(), **_named("args", args), **_named("kwargs", kwargs)}
 
     def protect(self, tensor: Tensor) -> None:
         """Call it before the tensor may be written."""
@@ -72,7 +71,7 @@ class Rehearsal:
             yield
         finally:
             restore_generators()
-            self.state.undo()
+            self.around.restore()
             for snapshot in self.snapshots.values():
                 snapshot.restore()
 
@@ -114,13 +113,6 @@ def _nodes_behind(outputs: Sequence[Tensor]) -> list[Any]:
 def _named(prefix: str, item: Any) -> dict[Tensor, str]:
     found = reversed(torch_private.tree_flatten_with_path(item)[0])
     return {leaf: prefix + torch_private.key_text(path) for path, leaf in found if isinstance(leaf, Tensor)}
-
-
-def _names_in(state: State) -> dict[Tensor, str]:
-    names = {value: slot.key for slot, value in state.before if isinstance(value, Tensor) and slot.key}
-    for module in reversed(state.modules.values()):  # the outermost has the last word
-        names |= {tensor: name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
-    return names
 
 
 class Visitor(watching.Observer):

@@ -127,7 +127,7 @@ def _request(body: Callable[..., Any], operands: list[Any]) -> Request:
         raise Unsupported("Its tensors are on several devices.")
     # Sizes that broadcasting lines up share a label.
     labels = [[*enumerate(tensor.shape, -tensor.dim())] for tensor in tensors]
-    return Request(body, arguments, tensors, False, None, Options(), Toolchain(), labels)
+    return Request(body, arguments, tensors, None, None, Options(), Toolchain(), labels)
 
 
 def _variant(trace: Trace, target: int | None) -> Variant:

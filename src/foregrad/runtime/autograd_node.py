@@ -7,6 +7,7 @@ on the region's anchor, a hidden output, which makes the engine run the two in o
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
@@ -84,14 +85,30 @@ class RegionRunner:
         self.carriers = 0
         self.tangents = TangentLayouts(plan.variants[region])
         self.variants: dict[Any, list[_Variant]] = {}
+        self.compiled, self.interpreted = plan.final, plan.interpreted
         self.saved_count = len(self.saved) + len(self.saved_outputs) + 1  # the last is the anchor
         self.saved_tensors = SavedTensors(plan, region, [*filter(None, self.edges)], self.saved_count)
         self.saved_match: Callable[..., bool] = lambda *saved: False
         self.saved_strides_match = strides_guard([value.type for value in self.saved])
         self.shortcut: _Shortcut | None = None
+        self.python = trace.tracer and trace.tracer.python
 
     def backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-        is_ordinary = not (ctx.mail or ctx.sizes is not None or self.other_gpus or torch.is_grad_enabled())
+        if not self.python:
+            return self._backward(ctx, tangents)
+        with self.python.resuming(ctx.python) as is_as_recorded:
+            return (self if is_as_recorded else self._for_one_use())._backward(ctx, tangents)
+
+    def _for_one_use(self) -> RegionRunner:
+        """Python state that the backward reads has changed since the forward, so no recorded backward holds."""
+        runner = copy.copy(self)
+        runner.variants, runner.compiled, runner.interpreted = {}, self.plan.recorded_afresh, self.plan.recorded_afresh
+        return runner
+
+    def _backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+        is_ordinary = not (
+            ctx.mail or ctx.sizes is not None or self.other_gpus or self.python or torch.is_grad_enabled()
+        )
         seeds: Any = {edge: tangent for edge, tangent in zip(self.edges, tangents, strict=False) if tangent is not None}
         for edge, gradient in ctx.mail.pop(torch_private.current_backward_id(), ()) if ctx.mail else ():
             seeds[edge] = seeds[edge] + gradient if edge in seeds else gradient
@@ -131,7 +148,7 @@ class RegionRunner:
         if not (variant := next((own for own in known if own.applies(sizes)), None)):
             with self.plan.trace.symbols.today(sizes), torch_private.outside_transforms():
                 types = {edge: self.tangents.dense_type(edge, tangent) for edge, tangent in seeds.items()}
-                known.append(variant := self._final(self.plan.interpreted, types, self._exits(wanted)))
+                known.append(variant := self._final(self.interpreted, types, self._exits(wanted)))
         saved = unpack(variant.use)
         results = variant.run([*(saved[position] for position in variant.saved), *seeds.values()], sizes)
         return dict(
@@ -188,7 +205,7 @@ class RegionRunner:
                 if create_graph:
                     variant = self._differentiable(seeds, types, exits)
                 else:
-                    variant = self._final(self.plan.final, types, exits)
+                    variant = self._final(self.compiled, types, exits)
             self.variants.setdefault(key, []).append(variant)
         saved = unpack(variant.use) if variant.saved or (variant.use and variant.use.spares) else []
         inputs = [*[saved[position] for position in variant.saved], *with_parts(seeds.values())]
@@ -263,6 +280,8 @@ class CompiledFunction(torch.autograd.Function):
             anchor = torch.empty(0, dtype=torch.float32, device=runner.anchor_gpu)
         else:
             anchor = torch_private.empty_cpu((0,), (1,), torch.float32)
+        if runner.python:
+            ctx.python = runner.python.call
         if runner.other_gpus:
             ctx.streams = [*map(torch.cuda.current_stream, runner.other_gpus)]
         if runner.saved_tensors.unchecked:

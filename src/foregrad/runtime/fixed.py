@@ -26,10 +26,10 @@ from foregrad.runtime.misses import Key
 from foregrad.runtime.options import Options
 from foregrad.runtime.plan import Plan
 from foregrad.runtime.request import Capture, Request
-from foregrad.runtime.state import State
 from foregrad.runtime.support import Miss
 from foregrad.runtime.variant import Variant, assemble
 from foregrad.runtime.wrappers import SyntheticBases
+from foregrad.state.guard import Call, State
 from foregrad.tensor_types import allocate, type_of
 
 
@@ -83,7 +83,7 @@ class Fixed(Compiled):
     def _refuse_tracing(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Unsupported(f"{self.name} cannot be traced as part of another function.")
 
-    def _compile_and_run(self, key: Key, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _compile_and_run(self, key: Key, request: Request, call: Call, is_last_try: bool = False) -> Any:
         if obstacle := self.obstacle(request.tensors):
             raise obstacle
         if any(map(is_wrapper, request.tensors)):
@@ -95,10 +95,10 @@ class Fixed(Compiled):
                     raise _Mismatch("the arguments are nested otherwise, or one that is no tensor has another value")
                 if prepared.modes != numeric_modes(key[1]):
                     raise _Mismatch("autocast, the default dtype or the default device is set otherwise")
-                if (fetched := prepared.state.fetch() if prepared.state else []) is None:
-                    raise _Mismatch("a module has another training flag, or other hooks, children or attributes")
+                if (fetched := prepared.state.fetch(request.tensors, call) if prepared.state else []) is None:
+                    raise _Mismatch(prepared.state and prepared.state.objection(request.tensors, call))
                 variant = _adopt(prepared, tensors := request.tensors + fetched)
-                result = self._run(variant, tensors, args, kwargs)
+                result = self._run(variant, tensors, call)
             except (_Mismatch, Miss) as error:
                 reasons.append(str(error) or "a number that depends on the data is not as it was")
             else:

@@ -5,9 +5,9 @@ import logging
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -27,6 +27,10 @@ from foregrad.runtime.request import Request, Toolchain
 from foregrad.runtime.support import Miss
 from foregrad.runtime.tangents import is_dual
 from foregrad.runtime.variant import Variant, compile_variant
+from foregrad.state.guard import Call, Constants, Guarded, History
+from foregrad.state.journal import replaying
+from foregrad.state.observer import NeedsReferences, active_observer
+from foregrad.state.recording import Recorder
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +54,9 @@ class Compiled:
         self.dynamic, self.static_count, self.toolchain = dynamic, static_count, toolchain or Toolchain()
         self.function, self.options, self.source, self.watches_state = function, options, source, watches_state
         self.variants: dict[Key, list[Variant]] = {}
-        self.has_warned = False
+        self.has_warned, self.numbers = False, History()
+        self.takes_references = False  # lists, dicts and objects among the arguments are passed as they are
+        self.unsettled: tuple[Key, Request, bool] | None = None
         self.history = deque[str](maxlen=MAX_VARIANTS)  # why it was compiled again, or is only part of a function
 
     def positional(self) -> Callable[..., Any]:
@@ -68,59 +74,77 @@ class Compiled:
                 return tuple(variant.run(args + held))
             for first in self.variants.get((None, state), ())[:1]:
                 if first.is_bare:
-                    shortcut = state, tuple(first.state.current() if first.state else ()), first
+                    shortcut = state, tuple(first.state.tensors if isinstance(first.state, Constants) else ()), first
             return self.call(args, {})
 
         return call
 
     @torch_private.hidden_from_dynamo
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments, tensors = self.take_apart(args, kwargs)
+        return self._serve(Call(args, kwargs))
+
+    def _serve(self, call: Call) -> Any:
+        arguments, tensors = self.take_apart(call)
         key, misses = (arguments, global_state()), 0
         for variant in self.variants.get(key, ()):
-            everything = variant.inputs(tensors)
+            everything = variant.inputs(tensors, call)
             if everything is not None and variant.guard.admits(everything):
                 try:
-                    return self._run(variant, everything, args, kwargs)
+                    return self._run(variant, everything, call)
                 except Miss:
                     misses += 1
                 if misses == MAX_MISSES:
-                    self.variants[key].insert(0, replace(variant, run=None))
-                    return self._fall_back(self._unstable(), args, kwargs)
+                    self.variants[key].insert(0, Variant(None, Guard(tensors), None))
+                    return self._fall_back(self._unstable(), call)
         if active_tracer():  # part of a larger function that is being traced
-            return self.function(*args, **kwargs)
+            if observer := active_observer():
+                observer.enter(self.function)
+            return self.function(*call.args, **call.kwargs)
         if any(map(torch_private.is_zero_tensor, tensors)):
             real = (tensor.clone() if torch_private.is_zero_tensor(tensor) else tensor for tensor in tensors)
-            return self.call(*(trees.unflatten(arguments, real) if arguments else (tuple(real), {})))
-        return self._compile_and_run(key, self.request(arguments, tensors), args, kwargs)
-
-    def take_apart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[trees.Tree | None, list[Tensor]]:
-        tensors = [item for item in args if isinstance(item, Tensor)]
-        if kwargs or len(tensors) != len(args):
-            return trees.flatten((args, kwargs), tensors := [], numbers_vary=self.dynamic is True), tensors
-        return None, tensors
-
-    def request(self, arguments: trees.Tree | None, tensors: list[Tensor]) -> Request:
-        labels = _every_size(tensors, self.static_count) if self.dynamic is True else self.dynamic or ()
-        settings = self.watches_state, self.source, self.options, self.toolchain
-        return Request(self.function, arguments, tensors, *settings, labels)
-
-    def _run(self, variant: Variant, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if variant.run is None:
-            return self.function(*args, **kwargs)
-        if torch_private.in_forward_mode() and any(map(is_dual, tensors)):
-            return self._fall_back(
-                self._refusal("is given a dual tensor, and forward mode is not compiled."), args, kwargs
+            return self.call(
+                *(trees.unflatten(arguments, real, iter(call.objects)) if arguments else (tuple(real), {}))
             )
+        return self._compile_and_run(key, self.request(arguments, tensors, call), call)
+
+    def take_apart(self, call: Call) -> tuple[trees.Tree | None, list[Tensor]]:
+        args, kwargs = call.args, call.kwargs
+        tensors = [item for item in args if isinstance(item, Tensor)]
+        if not kwargs and len(tensors) == len(args):
+            return None, tensors
+        if self.takes_references:
+            args, kwargs = trees.by_reference(args), {name: trees.by_reference(item) for name, item in kwargs.items()}
+        call.objects, tensors = [], []
+        return trees.flatten((args, kwargs), tensors, self.dynamic is True, call.objects), tensors
+
+    def request(self, arguments: trees.Tree | None, tensors: list[Tensor], call: Call) -> Request:
+        labels = _every_size(tensors, self.static_count) if self.dynamic is True else self.dynamic or ()
+        python = Recorder(call, self.numbers, self.dynamic is True) if self.watches_state else None
+        return Request(self.function, arguments, tensors, python, self.source, self.options, self.toolchain, labels)
+
+    def _run(self, variant: Variant, tensors: list[Tensor], call: Call) -> Any:
+        if variant.run is None:
+            return self._run_eagerly(call)
+        if torch_private.in_forward_mode() and any(map(is_dual, tensors)):
+            return self._fall_back(self._refusal("is given a dual tensor, and forward mode is not compiled."), call)
         results = variant.run(tensors)
+        if call.finish:
+            made = call.finish(results)
+            if variant.state and variant.state.makes_result:
+                return made
         return tuple(results) if variant.results is None else trees.unflatten(variant.results, iter(results))
 
-    def _compile_and_run(self, key: Key, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_eagerly(self, call: Call) -> Any:
+        if call.journal:
+            return replaying(call.journal, lambda: self.function(*call.args, **call.kwargs))
+        return self.function(*call.args, **call.kwargs)
+
+    def _compile_and_run(self, key: Key, request: Request, call: Call, is_last_try: bool = False) -> Any:
         reason = self.obstacle(request.tensors)
         is_again = not reason and self.variants and not watching.observing.get()
-        why = reason_to_compile(self.variants, key, request.tensors) if is_again else None
-        if reason := reason or self._exhaustion():
-            return self._fall_back(reason, args, kwargs)
+        why = reason_to_compile(self.variants, key, request.tensors, call) if is_again else None
+        if reason := reason or self._exhaustion(why):
+            return self._fall_back(reason, call)
         if why:
             self.history.append(f"It was compiled again because {why}.")
             log.info("%s", at_line(self.source, f"is compiled again because {why}."))
@@ -128,17 +152,39 @@ class Compiled:
         try:
             variant = compile_variant(request)
         except Unsupported as error:
-            reason, variant = error, Variant(None, guard, None)
+            reason = error
+        if isinstance(reason, NeedsReferences) and not self.takes_references:
+            self.takes_references = True
+            return self._serve(call)
+        if not reason and (tensors := variant.inputs(request.tensors, call)) is None:
+            if not is_last_try:  # another thread has changed something, or a library has filled a cache
+                return self._compile_and_run(key, request, call, is_last_try=True)
+            changed = variant.state and variant.state.objection(request.tensors, call)
+            reason = self._refusal(f"cannot be guarded, since {changed} while it was traced.")
         if reason:  # outside the handler, so that an error in the user's code is raised on its own
-            result = self._fall_back(reason, args, kwargs)
-            self.variants.setdefault(key, []).append(variant)
+            failed = request.python and request.python.first
+            eager = Variant(failed.state_until_failure() if failed else None, guard, None)
+            result = self._fall_back(reason, call)
+            self.variants.setdefault(key, []).append(eager)
             return result
         if observer := watching.observer():
             variant = observer.compiled(self, variant)
         self.variants.setdefault(key, []).insert(0, variant)
         with contextlib.suppress(Miss):  # our kernels may round otherwise than the preview did
-            return self._run(variant, variant.inputs(request.tensors) or [], args, kwargs)
-        return self._fall_back(self._unstable(), args, kwargs)
+            result = self._run(variant, tensors or [], call)
+            is_spent = isinstance(variant.state, Guarded) and variant.state.has_spoilt_itself(request.tensors, call)
+            self.unsettled = (key, request, torch.is_grad_enabled()) if is_spent else None
+            return result
+        return self._fall_back(self._unstable(), call)
+
+    def settle(self) -> None:
+        """Compiles the latest call again if it changed what it had read, as a model does that sets itself up."""
+        if self.unsettled:
+            (key, request, grad_mode), self.unsettled = self.unsettled, None
+            with torch.set_grad_enabled(grad_mode), contextlib.suppress(Unsupported):
+                if key[1] == global_state() and request.python:
+                    request = self.request(request.arguments, request.tensors, request.python.call)
+                    self.variants.setdefault(key, []).insert(0, compile_variant(request))
 
     def _unstable(self) -> Unsupported:
         problem = "needs numbers that depend on its data to stay the same, and they keep changing."
@@ -165,21 +211,21 @@ class Compiled:
     def forget(self, observer: watching.Observer) -> None:
         self.variants = {key: own for key, own in self.variants.items() if observer not in key[1]}
 
-    def _exhaustion(self) -> Unsupported | None:
+    def _exhaustion(self, why: str | None) -> Unsupported | None:
         if sum(map(len, self.current_variants().values())) < MAX_VARIANTS:
             return None
-        problem = f"has been compiled {MAX_VARIANTS} times, for different shapes or constants."
-        return self._refusal(problem, "Pass dynamic=True, or pad to a few shapes.")
+        problem = f"has been compiled {MAX_VARIANTS} times, and would be again{f' because {why}' if why else ''}."
+        return self._refusal(problem, "Pass dynamic=True, pad to a few shapes, or keep what changes in a tensor.")
 
     def _refusal(self, problem: str, remedy: str = "") -> Unsupported:
         return Unsupported(at_line(self.source, problem, remedy))
 
-    def _fall_back(self, reason: Unsupported, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _fall_back(self, reason: Unsupported, call: Call) -> Any:
         if not self.options.fallback:
             raise reason
         if observer := watching.observer():
             observer.fell_back(self, reason)
-        result = self.function(*args, **kwargs)  # if eager raises too, its error is the one to show
+        result = self._run_eagerly(call)  # if eager raises too, its error is the one to show
         if not self.has_warned:
             self.has_warned = True
             warnings.warn(f"foregrad runs this eagerly. {reason}", FallbackWarning, stacklevel=2)

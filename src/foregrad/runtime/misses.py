@@ -9,17 +9,18 @@ from torch import Tensor
 from foregrad.runtime import trees
 from foregrad.runtime.guards import GLOBAL_STATE_NAMES
 from foregrad.runtime.variant import Variant
+from foregrad.state.guard import Call
 
 Key = tuple[trees.Tree | None, tuple[Any, ...]]  # the arguments, and the global state
 
 
-def reason_to_compile(variants: Mapping[Key, Sequence[Variant]], key: Key, tensors: list[Tensor]) -> str:
+def reason_to_compile(variants: Mapping[Key, Sequence[Variant]], key: Key, tensors: list[Tensor], call: Call) -> str:
     """It compares with the latest of the variants that come closest. There must be one."""
     for variant in variants.get(key, ())[:1]:
-        if (everything := variant.inputs(tensors)) is not None:
+        if (everything := variant.inputs(tensors, call)) is not None:
             return variant.guard.objection(everything)
-        if variant.state and variant.state.fetch() is None:
-            return variant.state.objection()
+        if variant.state and variant.state.fetch(tensors, call) is None:
+            return variant.state.objection(tensors, call)
         return "a tensor subclass has another structure"
     arguments, state = max(reversed([*variants]), key=lambda own: own[0] == key[0])
     if arguments == key[0]:

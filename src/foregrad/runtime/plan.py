@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture.backward import Backward, Types
+from foregrad.capture.backward import Backward, Types, record_backward
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.saves import saves_of
@@ -75,6 +75,20 @@ class Plan:
         """The backward as it was recorded, with no pass."""
         backward = self.variants[region].final(tangents, wanted)
         return self._on_aten(region, backward, [value for edge in tangents for value in backward.seeds[edge]])
+
+    def recorded_afresh(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
+        """For one use, so it may read any tensor."""
+        tracer, borrowed = self.trace.tracer, dict[int, Any]()
+        assert tracer
+        try:
+            tracer.borrowed = borrowed
+            backward = record_backward(tracer, region, tangents, wanted, self.trace.metadata.storages)
+        finally:
+            tracer.borrowed = None
+        seeds = [value for edge in tangents for value in backward.seeds[edge]]
+        final = self._on_aten(region, backward, seeds + [added.value for _, added in borrowed.values()])
+        reals = [real.detach() for real, _ in borrowed.values()]
+        return final._replace(run=lambda inputs, sizes: final.run(inputs + reals, sizes))
 
     def _on_aten(self, region: Region, backward: Backward, seeds: Sequence[Value]) -> Final:
         graph, saved = with_replay(self.partition(region), backward.graph, seeds)

@@ -1,6 +1,5 @@
 """Traces one call of a function."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.capture.lifting import Lifting
-from foregrad.capture.numbers import take_back_numbers
 from foregrad.capture.streams import gpu_count
 from foregrad.capture.subclasses import Shell, shell_of, with_parts
 from foregrad.capture.symbols import Labels, Symbols
@@ -30,12 +28,15 @@ from foregrad.runtime.options import Options
 from foregrad.runtime.plan import FusedPlan, Partitioner, Plan
 from foregrad.runtime.profile import Stopwatch
 from foregrad.runtime.replay import link_replaying
-from foregrad.runtime.state import State
 from foregrad.runtime.step import Step
 from foregrad.runtime.watching import Watcher
 from foregrad.runtime.wrappers import Deduplicate, Flat, SyntheticBases
+from foregrad.state.guard import Constants, State
+from foregrad.state.kinds import Kind, items_of, kind_of, same
+from foregrad.state.recording import Recorder, Recording
 
 MAX_TRACES = 4
+_Traced = tuple[Trace, trees.Tree, Recording | None]
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Request:
     function: Callable[..., Any]
     arguments: trees.Tree | None  # None if they are all positional tensors
     tensors: list[Tensor]
-    watches_state: bool  # Dynamo has already made the state into arguments and guards
+    python: Recorder | None  # None if Dynamo has already made the state into arguments and guards
     caller: Source | None
     options: Options
     toolchain: Toolchain
@@ -88,20 +89,11 @@ class Capture:
 
 
 def capture(request: Request, symbols: Symbols) -> Capture:
-    """The caller must settle or undo its state."""
-    state = State()
-    try:
-        return _capture(request, state, symbols)
-    except BaseException:
-        state.undo()
-        raise
-
-
-def _capture(request: Request, state: State, symbols: Symbols) -> Capture:
-    traced, results = _settled_trace(request, state, symbols)
+    traced, results, recording = _settled_trace(request, symbols)
     # Only now is it known which other tensors the function reaches, and which ones it writes.
     tracer: Any = traced.tracer
-    given = [*request.tensors, *state.locate(real for real in tracer.reals or () if id(real) in tracer.reached)]
+    reached = [real for real in tracer.reals or () if id(real) in tracer.reached]
+    given = [*request.tensors, *reached]
     tensors, shells = with_parts(given), [*map(shell_of, given)]
     if [*map(id, Deduplicate(tensors).inputs(tensors))] != [*map(id, tracer.reals or ())]:
         raise Unsupported(at_line(request.caller, "changes which tensors a subclass among its inputs holds."))
@@ -114,17 +106,20 @@ def _capture(request: Request, state: State, symbols: Symbols) -> Capture:
             )
         if symbols.enabled and symbols.in_use:
             raise Undecided("how inputs overlap")
-        state.undo()
-        traced, results = _trace(request, state, Symbols(enabled=False), tensors, [unique, bases])
+        traced, results, recording = _trace(request, Symbols(enabled=False), tensors, [unique, bases])
+        if len(traced.metadata.inputs) != len(bases.inputs(unique.inputs(tensors))):
+            raise Unsupported(
+                at_line(request.caller, "writes to an input that overlaps one that it made from an array.")
+            )
     if traced.regions and torch.is_inference_mode_enabled():
         raise Unsupported(at_line(request.caller, "turns grad mode on inside inference mode."))
-    is_stateful = request.watches_state or state.sources
-    return Capture(traced, results, state if is_stateful else None, guard, bases, shells * any(shells), request.options)
+    state: State | None = recording.state(reached) if recording else Constants(reached) if reached else None
+    return Capture(traced, results, state, guard, bases, shells * any(shells), request.options)
 
 
-def _settled_trace(request: Request, state: State, symbols: Symbols) -> tuple[Trace, trees.Tree]:
+def _settled_trace(request: Request, symbols: Symbols) -> _Traced:
     """Traces again while that shows symbols to be needless, or brings up GPUs that were not being watched."""
-    attempt = functools.partial(_trace, request, state, symbols, request.tensors, [Deduplicate(request.tensors)])
+    attempt = functools.partial(_trace, request, symbols, request.tensors, [Deduplicate(request.tensors)])
     for _ in range(MAX_TRACES - 1):
         gpus = gpu_count()
         try:
@@ -134,59 +129,62 @@ def _settled_trace(request: Request, state: State, symbols: Symbols) -> tuple[Tr
         except Unsupported:
             if not symbols.has_learnt:
                 raise
-        state.undo()
     return attempt()
 
 
 def _trace(
-    request: Request,
-    state: State,
-    symbols: Symbols,
-    known: Sequence[Tensor],
-    wrappers: Sequence[Deduplicate | SyntheticBases],
-) -> tuple[Trace, trees.Tree]:
+    request: Request, symbols: Symbols, known: Sequence[Tensor], wrappers: Sequence[Deduplicate | SyntheticBases]
+) -> _Traced:
     """`known` are the tensors that the function takes, starting with its arguments. It may reach more."""
     symbols.start_trace()
     labels = dict(zip(map(id, with_parts(request.tensors)), request.labels, strict=False))
     toolchain, result_trees = request.toolchain, []
     fuses_draws = request.options.random == "fused"
     tracer = Tracer(symbols, labels, interpret, fuses_draws, toolchain.decompositions, toolchain.for_fx)
+    recording = request.python.record(tracer, request.tensors, labels) if request.python else None
 
     def flat(placeholders: list[Any]) -> list[Tensor]:
         tracer.lifted |= {id(real): placeholder for real, placeholder in zip(known, placeholders, strict=True)}
         tracer.reached.clear()
-        results: list[Tensor] = []
-        result_trees.append(trees.flatten(_call(request, state, tracer, placeholders[: len(request.tensors)]), results))
-        if request.watches_state and take_back_numbers(symbols):
-            raise tracer.refuse_reading("to store the value of a tensor")
-        for literal in result_trees[0].literals():
-            if literal.may_hide_tensors:
-                problem = f"returns a {type(literal.value).__name__}, which cannot be rebuilt on each call."
-                raise Unsupported(at_line(request.caller, problem, "Return tensors, or plain containers of them."))
-        return results + state.take_assignments()
+        result = _call(request, recording, tracer, placeholders[: len(request.tensors)])
+        tree = trees.flatten(result, results := list[Tensor]())
+        stored = recording.take_effects(result, all(own.is_constant for own in tree.literals())) if recording else []
+        if recording and recording.effects.result:
+            tree, results = trees.flatten((), []), []
+        result_trees.append(tree)
+        return results + stored
 
     function: Flat = flat
     inputs = known
     for wrapper in wrappers:
         function, inputs = wrapper.before(function), wrapper.inputs(inputs)
-    traced = trace(tracer, lambda: function([*map(tracer.lift, inputs)]), request.caller, toolchain.division)
-    return traced, result_trees[0]
+    try:
+        traced = trace(tracer, lambda: function([*map(tracer.lift, inputs)]), request.caller, toolchain.division)
+    finally:
+        if recording:
+            recording.writes.undo()
+    return traced, result_trees[0], recording
 
 
-def _call(request: Request, state: State, tracer: Tracer, placeholders: list[Tensor]) -> Any:
+def _call(request: Request, recording: Recording | None, tracer: Tracer, placeholders: list[Tensor]) -> Any:
     tree = request.arguments or trees.flatten((tuple(placeholders), {}), [])
-    args, kwargs = trees.unflatten(tree, iter(placeholders))
-    before = _contents((args, kwargs))
-    roots = [request.function, *(literal.value for literal in tree.literals())]
-    with state.watching(roots) if request.watches_state else contextlib.nullcontext(), Lifting(tracer):
-        call = functools.partial(request.function, *args, **kwargs)
-        result = torch_private.without_dynamo(call) if request.watches_state else call()
-    if _contents((args, kwargs)) != before:
-        raise Unsupported(at_line(request.caller, "changes a list, dict or object among its arguments."))
+    args, kwargs = trees.unflatten(tree, iter(placeholders), iter(recording.call.objects if recording else ()))
+    if not recording:
+        with Lifting(tracer):
+            return request.function(*args, **kwargs)
+    whole, given = {*map(id, recording.call.objects)}, (*args, *kwargs.values())
+    copies = [
+        own for item in given if id(item) not in whole for own in trees.mutable_parts(item) if id(own) not in whole
+    ]
+    before = _contents(copies)
+    with Lifting(tracer):
+        result = torch_private.without_dynamo(functools.partial(recording.run, request.function, args, kwargs, copies))
+    originals = trees.mutable_parts((*recording.call.args, *recording.call.kwargs.values())) if copies else ()
+    if not same(_contents(copies), before) or any(map(recording.has_written, originals)):
+        raise recording.observer.needs_references("changes a list, dict or object among its arguments.")
     return result
 
 
-def _contents(arguments: Any) -> Any:
-    tensors: list[Tensor] = []
-    tree = trees.flatten(arguments, tensors)
-    return tree, [*map(id, tree.without_numbers(tensors))]
+def _contents(parts: list[Any]) -> tuple[Any, ...]:
+    """What each of these lists, dicts and objects holds."""
+    return tuple(tuple(items_of(part if kind_of(part) is Kind.CONTAINER else vars(part))) for part in parts)

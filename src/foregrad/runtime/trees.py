@@ -11,12 +11,12 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.capture.numbers import disguised
-from foregrad.ir.sizes import kind_of
-from foregrad.symbolic import SYMBOLIC, from_torch
+from foregrad.state.kinds import Kind, kind_of
+from foregrad.state.numbers import as_tensor
+from foregrad.symbolic import SYMBOLIC
 
-MAX_OBJECT_DEPTH = 4  # plain objects nested deeper, as in a cycle, are known only by identity
+MAX_OBJECT_DEPTH = 4  # plain objects nested deeper, as in a cycle, are not taken apart
 _IMMUTABLE = (type(None), bool, int, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.layout)
-_NUMBER_DTYPES = {int: torch.int64, float: torch.float64}
 
 
 class Hole(enum.Enum):
@@ -24,6 +24,14 @@ class Hole(enum.Enum):
 
     TENSOR = enum.auto()
     NUMBER = enum.auto()  # one that may change from call to call. It travels as a tensor.
+    OBJECT = enum.auto()  # an argument that the function is given as it is. Its state is guarded like any other.
+
+
+class Reference:
+    __slots__ = ("target",)
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
 
 
 class Literal:
@@ -40,8 +48,8 @@ class Literal:
         return hash(self.key)
 
     @property
-    def may_hide_tensors(self) -> bool:
-        return not (callable(self.value) or isinstance(self.value, (*_IMMUTABLE, float, complex, np.generic)))
+    def is_constant(self) -> bool:
+        return kind_of(self.value) in (Kind.VALUE, Kind.FIXED)
 
 
 def _snapshot(value: Any) -> Hashable:
@@ -49,13 +57,9 @@ def _snapshot(value: Any) -> Hashable:
         return value
     if isinstance(value, float | complex | np.generic | slice | torch.memory_format):
         return repr(value)  # tells 0.0 from -0.0, and finds NaN equal to itself
-    if isinstance(value, np.ndarray):
-        return value.dtype.str, value.shape, value.tobytes()
-    if isinstance(value, set | frozenset):
+    if isinstance(value, frozenset):
         return frozenset(map(Literal, value))
-    if hasattr(value, "__func__"):  # a bound method is a new object each time
-        return id(value.__self__), id(value.__func__)
-    return id(value)
+    return value if kind_of(value) is Kind.VALUE else id(value)
 
 
 class Tree(NamedTuple):
@@ -66,7 +70,7 @@ class Tree(NamedTuple):
 
     def without_numbers(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Of the tensors that were taken out, those that were tensors before."""
-        holes = (leaf for leaf in self._walk() if isinstance(leaf, Hole))
+        holes = (leaf for leaf in self._walk() if isinstance(leaf, Hole) and leaf is not Hole.OBJECT)
         return [tensor for tensor, hole in zip(tensors, holes, strict=True) if hole is Hole.TENSOR]
 
     def _walk(self) -> Iterator[Any]:
@@ -86,8 +90,10 @@ class Tree(NamedTuple):
         return filter(None, self.flat_leaves())
 
 
-def flatten(item: Any, tensors: list[Tensor], numbers_vary: bool = False, depth: int = 0) -> Tree:
-    """Appends the item's tensors to `tensors`."""
+def flatten(
+    item: Any, tensors: list[Tensor], numbers_vary: bool = False, objects: list[Any] | None = None, depth: int = 0
+) -> Tree:
+    """Appends the item's tensors to `tensors`, and to `objects` whatever is neither constant nor taken apart."""
     found, spec = torch_private.tree_flatten(item)
     leaves: list[Any] = []
     for leaf in found:
@@ -96,6 +102,9 @@ def flatten(item: Any, tensors: list[Tensor], numbers_vary: bool = False, depth:
             leaves.append(Hole.TENSOR)
         elif isinstance(leaf, Hole):
             leaves.append(leaf)
+        elif type(leaf) is Reference and objects is not None:
+            objects.append(leaf.target)
+            leaves.append(Hole.OBJECT)
         elif isinstance(leaf, torch.SymBool):
             leaves.append(Literal(bool(leaf)))
         elif isinstance(leaf, SYMBOLIC) or (numbers_vary and _fits_tensor(leaf)):
@@ -104,18 +113,23 @@ def flatten(item: Any, tensors: list[Tensor], numbers_vary: bool = False, depth:
         elif isinstance(leaf, torch.Size):
             leaves.append((torch.Size, flatten(tuple(leaf), tensors, numbers_vary)))
         elif depth < MAX_OBJECT_DEPTH and is_plain_object(leaf):
-            leaves.append((type(leaf), flatten(vars(leaf), tensors, depth=depth + 1)))
+            leaves.append((type(leaf), flatten(vars(leaf), tensors, False, objects, depth + 1)))
+        elif objects is not None and kind_of(leaf) not in (Kind.VALUE, Kind.FIXED):
+            objects.append(leaf)
+            leaves.append(Hole.OBJECT)
         else:
             leaves.append(Literal(leaf))
     return Tree(spec, tuple(leaves))
 
 
-def unflatten(tree: Tree, tensors: Iterator[Tensor] | None) -> Any:
+def unflatten(tree: Tree, tensors: Iterator[Tensor] | None, objects: Iterator[Any] | None = None) -> Any:
     """With no tensors, the holes stay."""
     leaves: list[Any] = []
     for leaf in tree.leaves:
         if type(leaf) is Hole and tensors is None:
             leaves.append(leaf)
+        elif leaf is Hole.OBJECT and objects:
+            leaves.append(next(objects))
         elif type(leaf) is Hole and tensors:
             leaves.append(next(tensors) if leaf is Hole.TENSOR else disguised(next(tensors).item()))
         elif isinstance(leaf, Literal):
@@ -124,12 +138,30 @@ def unflatten(tree: Tree, tensors: Iterator[Tensor] | None) -> Any:
             leaves.append((torch.Size if tensors else tuple)(unflatten(leaf[1], tensors)))
         else:
             leaves.append(leaf[0].__new__(leaf[0]))
-            vars(leaves[-1]).update(unflatten(leaf[1], tensors))
+            vars(leaves[-1]).update(unflatten(leaf[1], tensors, objects))
     return torch_private.tree_unflatten(leaves, tree.spec)
 
 
-def as_tensor(number: Any) -> Tensor:
-    return torch.scalar_tensor(number, dtype=_NUMBER_DTYPES[kind_of(from_torch(number))], device="cpu")
+def by_reference(item: Any) -> Any:
+    """Marks the lists, dicts and objects in it, so that `flatten` leaves them whole."""
+    if type(item) is tuple:
+        return tuple(map(by_reference, item))
+    return Reference(item) if kind_of(item) in (Kind.CONTAINER, Kind.OBJECT) else item
+
+
+def mutable_parts(item: Any, depth: int = 0) -> Iterator[Any]:
+    """The lists, dicts and plain objects that `flatten` takes apart."""
+    parts: list[Any] = []
+
+    def note(part: Any) -> bool:
+        parts.append(part)
+        return False
+
+    leaves = torch_private.tree_flatten(item, note)[0]
+    yield from (part for part in parts if torch_private.is_container(type(part)) and not isinstance(part, tuple))
+    for leaf in filter(is_plain_object, leaves) if depth < MAX_OBJECT_DEPTH else ():
+        yield leaf
+        yield from mutable_parts([*vars(leaf).values()], depth + 1)
 
 
 def _fits_tensor(item: Any) -> bool:

@@ -21,8 +21,8 @@ from foregrad.runtime.guards import Guard
 from foregrad.runtime.plan import Plan
 from foregrad.runtime.request import Capture, Request, capture
 from foregrad.runtime.rewinding import with_rewinding
-from foregrad.runtime.state import State
 from foregrad.runtime.wrappers import Flat
+from foregrad.state.guard import Call, State
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -43,10 +43,10 @@ class Variant:
         may_miss = not self.made_from or self.made_from[1].trace.symbols.measured
         return self.run is not None and self.results is None and not (self.shells or may_miss)
 
-    def inputs(self, arguments: list[Tensor]) -> list[Tensor] | None:
+    def inputs(self, arguments: list[Tensor], call: Call) -> list[Tensor] | None:
         """All the tensors that it takes, or None if it was compiled for other Python state."""
         if self.state:
-            if (fetched := self.state.fetch()) is None:
+            if (fetched := self.state.fetch(arguments, call)) is None:
                 return None
             arguments = arguments + fetched
         if not self.shells:
@@ -65,23 +65,16 @@ def with_capture(request: Request, finish: Callable[[Capture], Result]) -> Resul
     """If symbols are in the way of tracing or of `finish`, both are tried again without any."""
     symbols = Symbols(has_integers=any(label is not None for labels in request.labels for label in labels))
     try:
-        return _finish_or_undo(capture(request, symbols), finish)
+        return _finished(capture(request, symbols), finish)
     except (Unsupported, Undecided) as error:
         if not symbols.in_use or isinstance(error, CompilerMissing):
             raise
         log.info("Compiling for today's sizes alone. %s", error, exc_info=error.__cause__)
-    return _finish_or_undo(capture(request, Symbols(enabled=False)), finish)
+    return _finished(capture(request, Symbols(enabled=False)), finish)
 
 
-def _finish_or_undo(captured: Capture, finish: Callable[[Capture], Result]) -> Result:
-    try:
-        result = finish(captured)
-    except BaseException:
-        if captured.state:
-            captured.state.undo()
-        raise
-    if captured.state:
-        captured.state.settle()
+def _finished(captured: Capture, finish: Callable[[Capture], Result]) -> Result:
+    result = finish(captured)
     if captured.trace.tracer:
         captured.trace.tracer.forget_reals()
     return result
@@ -91,7 +84,6 @@ def assemble(captured: Capture, plan: Plan) -> Variant:
     traced, state, guard, results = captured.trace, captured.state, captured.guard, captured.results
     guard.assume(traced, plan.conditions)
     run = guard.unique.after(captured.bases.after(_setting_grad_mode(with_rewinding(write_call(plan), traced), traced)))
-    run = state.after(run) if state else run
     return Variant(
         state, guard, run, None if results.is_tuple_of_tensors else results, captured.shells, (captured, plan)
     )

@@ -11,16 +11,17 @@ from foregrad.capture.inputs import unsupported_kind
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.ir.sizes import Scope
 from foregrad.ir.types import TensorType
-from foregrad.runtime.state import Slot, State
 from foregrad.saving.archive import STORAGES
+from foregrad.saving.state import SavedState
 from foregrad.serial import Decoder, Encoder, NotSerializable
+from foregrad.state.places import ITEM, Place
 from foregrad.tensor_types import to_torch_dtype, type_of
 
 _TABLES = ("parameters", "buffers", "attributes")
 
 
 class ModuleWriter:
-    def __init__(self, root: nn.Module | None, states: Sequence[State]) -> None:
+    def __init__(self, root: nn.Module | None, states: Sequence[SavedState]) -> None:
         """Modules and tensors that the root does not hold are given to it, as `module0` or `tensor0` and so on."""
         self.modules: list[dict[str, Any]] = []
         self.tensors: list[dict[str, Any]] = []
@@ -28,19 +29,19 @@ class ModuleWriter:
         self.numbers: dict[Any, int] = {}  # of modules, tensors and storages, by identity
         self.tables: dict[int, tuple[int, str]] = {}  # the module and the kind of each, by identity
         self.loose: dict[Any, list[Any]] = {}
-        self.read = {id(tensor) for state in states for tensor in state.current()}
+        self.read = {id(place.get()) for state in states for place in state.sources}
         self.root, self.keeps_keys = root or nn.Module(), root is not None
         self._module(self.root)
-        reached = {id(module): module for state in states for module in state.modules.values()}
+        reached = {id(module): module for state in states for module, _ in state.flags}
         inner = {id(child) for module in reached.values() for child in module.children()}
         others = [own for key, own in reached.items() if key not in inner and key not in self.numbers]
         self.modules[0]["children"] |= {f"module{count}": self._module(own) for count, own in enumerate(others)}
 
-    def state(self, state: State) -> dict[str, Any]:
+    def state(self, state: SavedState) -> dict[str, Any]:
         return {
-            "modules": [[self._module(module), flag] for module, flag in state.flags()],
+            "modules": [[self._module(module), flag] for module, flag in state.flags],
             "reads": [*map(self._slot, state.sources)],
-            "assigns": [[self._slot(slot), held] for slot, held in state.assignments()],
+            "assigns": [[self._slot(slot), held] for slot, held in state.assigned],
         }
 
     def _module(self, module: nn.Module) -> int:
@@ -56,15 +57,16 @@ class ModuleWriter:
             record["children"] = {name: self._module(child) for name, child in children if child is not None}
         return self.numbers[id(module)]
 
-    def _slot(self, slot: Slot) -> list[Any]:
-        held = slot.table.get(slot.key)
+    def _slot(self, slot: Place) -> list[Any]:
+        held = slot.get()
         held = held if isinstance(held, Tensor) else None
         place: list[Any]
-        if id(slot.table) in self.tables:
-            place = [*self.tables[id(slot.table)], slot.key]
+        if id(slot.holder) in self.tables:
+            place = [*self.tables[id(slot.holder)], slot.key]
         else:
             kind = "parameters" if held is not None and held.requires_grad else "buffers"
-            place = self.loose.setdefault(slot.identity, [0, kind, f"tensor{len(self.loose)}"])
+            identity = id(held) if slot.key == "" else slot.identity  # that key is for one whose place is unknown
+            place = self.loose.setdefault(identity, [0, kind, f"tensor{len(self.loose)}"])
             if self.keeps_keys and kind == "buffers":  # the module's own `state_dict` did not have it
                 self.modules[0]["transient"] = sorted({*self.modules[0]["transient"], place[2]})
         self.modules[place[0]][place[1]][place[2]] = self._tensor(held)
@@ -120,13 +122,13 @@ class ModuleReader:
                 blank = tensor.new_empty(0, device=type.device)
                 tensor.data = blank.set_(moved[key], tensor.storage_offset(), type.shape, type.strides)
 
-    def state(self, data: Mapping[str, Any]) -> State:
+    def state(self, data: Mapping[str, Any]) -> SavedState:
         flags = [(self.modules[number], flag) for number, flag in data["modules"]]
         assigned = [(self._slot(*place), held) for place, held in data["assigns"]]
-        return State.restored(flags, [self._slot(*place) for place in data["reads"]], assigned)
+        return SavedState(flags, [self._slot(*place) for place in data["reads"]], assigned)
 
-    def _slot(self, module: int, kind: str, name: str) -> Slot:
-        return Slot(torch_private.tensor_tables(self.modules[module])[_TABLES.index(kind)], name)
+    def _slot(self, module: int, kind: str, name: str) -> Place:
+        return Place(ITEM, torch_private.tensor_tables(self.modules[module])[_TABLES.index(kind)], name)
 
 
 def _tensor(record: Mapping[str, Any], type: TensorType, storage: Tensor, is_parameter: bool) -> Tensor:

@@ -5,8 +5,9 @@ import functools
 import io
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -23,8 +24,10 @@ from foregrad.runtime.plan import FusedPlan, Plan
 from foregrad.runtime.step_cache import environment
 from foregrad.saving import archive, structures
 from foregrad.saving.modules import ModuleReader, ModuleWriter
+from foregrad.saving.state import SavedState, as_saved
 from foregrad.saving.traces import TraceReader, TraceWriter, read_symbols, write_symbols
 from foregrad.serial import Decoder, Encoder, NotSerializable
+from foregrad.state.guard import Guarded
 
 _PARTITIONERS = {"default": default_partition, "min_cut": min_cut_partition}
 _REMEDY = "Call it once in the same way before saving. With dynamic=True, one call stands for all sizes above 1."
@@ -34,6 +37,12 @@ class SavedProgram(nn.Module):
     """It holds the parameters and buffers under the names that they had, in modules that have nothing else."""
 
     program: Fixed
+
+    def __getattr__(self, name: str) -> Any:
+        """It stands for what `aot_module` gave, and for the module in that."""
+        return (
+            self if name == "orig_module" and name not in torch_private.child_table(self) else super().__getattr__(name)
+        )
 
     @torch_private.hidden_from_dynamo
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -54,6 +63,10 @@ def write(compiled: Compiled, root: nn.Module | None, file: archive.File, signs:
         prepared = [*(compiled.prepared if isinstance(compiled, Fixed) else _prepared(compiled))]
         if not prepared and compiled.has_warned:
             raise ForegradError("There is nothing to save: it ran eagerly, for the reason in its FallbackWarning.")
+        if not prepared and compiled.variants:
+            raise ForegradError(
+                "There is nothing to save: Python state has changed since it was compiled. Call it again."
+            )
         if not prepared:
             raise ForegradError("There is nothing to save yet. Call it first: what it has compiled by then is saved.")
         modules = ModuleWriter(root, [own.state for own in prepared if own.state])
@@ -74,6 +87,7 @@ def write(compiled: Compiled, root: nn.Module | None, file: archive.File, signs:
 
 def _prepared(compiled: Compiled) -> Iterator[Prepared]:
     trees: dict[str, Any] = {}
+    compiled.settle()
     for (arguments, state), variants in compiled.current_variants().items():
         for captured, plan in (variant.made_from for variant in variants if variant.made_from and variant.run):
             if not isinstance(plan, FusedPlan):
@@ -84,8 +98,9 @@ def _prepared(compiled: Compiled) -> Iterator[Prepared]:
                 raise described
             if trees.setdefault(repr(described), arguments) != arguments:
                 raise NotSerializable("arguments that differ between two calls only in their class")
-            if not captured.state or captured.state.is_current:
-                yield prepared_from(captured, described, state, plan)
+            assert isinstance(captured.state, Guarded)
+            if saved := as_saved(captured.state):
+                yield prepared_from(replace(captured, state=saved), described, state, plan)
 
 
 def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, members: dict[str, bytes]) -> Any:
@@ -109,7 +124,7 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
         "arguments": prepared.arguments,
         "results": structures.encode_results(prepared.results),
         "modes": Encoder().item(prepared.modes),
-        "state": prepared.state and modules.state(prepared.state),
+        "state": prepared.state and modules.state(cast(SavedState, prepared.state)),
         "first": prepared.first,
         "places": [*prepared.places.items()],
         "partitioner": next(name for name, own in _PARTITIONERS.items() if own is plan.partitioner),

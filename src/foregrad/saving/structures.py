@@ -56,6 +56,8 @@ def decode_results(data: Any) -> trees.Tree:
 
 def _encode(item: Any, names_classes: bool) -> Any:
     encode, kind = functools.partial(_encode, names_classes=names_classes), type(item)
+    if item is Hole.OBJECT:
+        raise NotSerializable("an argument that is no tensor, constant or plain container of them")
     if kind is Hole:
         return item.name.lower()
     if isinstance(item, enum.Enum) and not names_classes:

@@ -91,6 +91,11 @@ def tensor_guard(tensors: Sequence[Tensor], layouts: Sequence[Any] = ()) -> Call
 
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# All that a module's `__call__` reads of it, besides `forward`.
+CALL_STATE = (
+    *(*_HOOK_TABLES, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_is_full_backward_hook", "_compiled_call_impl"),
+)
 GLOBAL_HOOK_TABLES = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
 
 

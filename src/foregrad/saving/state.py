@@ -1,0 +1,86 @@
+"""The Python state of a saved program: training flags, and the places that it reads tensors from and assigns them to.
+
+All else that the function read is fixed at what it is when the program is saved.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from foregrad import torch_private
+from foregrad.serial import NotSerializable
+from foregrad.state.guard import Call, Guarded
+from foregrad.state.places import ITEM, Place
+from foregrad.state.reads import SHARING, Line, Origin
+
+
+class SavedState:
+    makes_result = False
+
+    def __init__(
+        self,
+        flags: Sequence[tuple[nn.Module, bool | None]],
+        sources: Sequence[Place],
+        assigned: Sequence[tuple[Place, bool | None]],
+    ) -> None:
+        """Each module has the training flag that it must have, and each assigned place whether it must hold a tensor
+        before. With None, either will do."""
+        self.flags, self.sources, self.assigned = flags, sources, assigned
+        self.tables = [*torch_private.GLOBAL_HOOK_TABLES]
+        for module, _ in flags:
+            self.tables += [torch_private.child_table(module), *torch_private.hook_tables(module)]
+        self.structure = self._structure()
+
+    def _structure(self) -> list[Any]:
+        return [[*table.items()] if table else None for table in self.tables]
+
+    def fetch(self, tensors: list[Tensor], call: Call) -> list[Tensor] | None:
+        found = [place.get() for place in self.sources]
+        is_valid = (
+            all(flag in (None, module.training) for module, flag in self.flags)
+            and all(held in (None, isinstance(place.get(), Tensor)) for place, held in self.assigned)
+            and all(isinstance(tensor, Tensor) for tensor in found)
+            and self._structure() == self.structure
+        )
+        call.finish = self._assign if self.assigned else None
+        return found if is_valid else None
+
+    def objection(self, tensors: list[Tensor], call: Call) -> str:
+        return "a module has another training flag, or other hooks, children or attributes"
+
+    def _assign(self, results: list[Tensor]) -> None:
+        for place, _ in reversed(self.assigned):
+            place.put(results.pop())
+
+
+def as_saved(state: Guarded) -> SavedState | None:
+    """None if the function would no longer run as it was traced, whichever mode its modules were put in."""
+    scope: dict[str, Any] = {"tensors": [], "call": Call((), {})}
+
+    def place_of(origin: Origin) -> Place:
+        return Place(origin.access, eval(origin.holder, scope), eval(origin.key, scope))
+
+    def is_flag(line: Line) -> bool:
+        return bool(line.origin) and type(line.expected) is bool and line.path.rpartition(".")[2] == "training"
+
+    if state.effects.is_journaled:
+        raise NotSerializable("a clock, an iterator or Python's own random numbers")
+    for line in state.failures(scope):
+        if not (is_flag(line) or line.origin in state.effects.assigned or line.path == SHARING):
+            return None
+    if state.effects.obstacle:
+        raise NotSerializable(state.effects.obstacle)
+    lines = {line.origin: line for line in state.lines if line.origin}
+    homes = {line.defines: origin for origin, line in lines.items()}
+    sources = [
+        place_of(homes[name]) if name in homes else Place(ITEM, {"": eval(name, scope)}, "") for name in state.sources
+    ]
+    assigned = [(place_of(own), _holds_tensor(lines[own]) if own in lines else None) for own in state.effects.assigned]
+    flags = {id(place_of(origin).holder): line.expected for origin, line in lines.items() if is_flag(line)}
+    modules = {id(own): own for own in scope.values() if issubclass(type(own), nn.Module)}.values()
+    return SavedState([(module, flags.get(id(vars(module)))) for module in modules], sources, assigned)
+
+
+def _holds_tensor(line: Line) -> bool:
+    return isinstance(line.expected, type) and issubclass(line.expected, Tensor)

@@ -1,0 +1,133 @@
+"""At run time: checks a variant's Python state, fetches its tensors, and afterwards repeats its writes."""
+
+import functools
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from foregrad.ir import sizes
+from foregrad.state.journal import Journal
+from foregrad.state.kinds import same
+from foregrad.state.reads import Line, Origin
+
+log = logging.getLogger(__name__)
+_VARIABLE = re.compile(r"\bv\d+\b")
+
+
+class Call:
+    """One call of a compiled function."""
+
+    __slots__ = ("args", "finish", "journal", "kwargs", "objects")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.objects: list[Any] = []  # those among the arguments that are passed as they are
+        self.journal: Journal = []
+        # Set by a state that admits the call. It takes its own results off the end of the step's.
+        self.finish: Callable[[list[Tensor]], Any] | None = None
+
+
+class History:
+    """What a function's traces have learnt. A number that has changed once is taken to vary."""
+
+    def __init__(self) -> None:
+        self.first: dict[str, Any] = {}
+        self.changed: set[str] = set()
+        self.strayed = ""  # the path of something that a backward read, and that had changed since its forward
+
+    def has_changed(self, path: str, number: Any) -> bool:
+        first = self.first.setdefault(path, number)
+        if type(first) is type(number) and not same(first, number):
+            self.changed.add(path)
+        return path in self.changed
+
+
+class State(Protocol):
+    @property
+    def makes_result(self) -> bool:
+        """Whether `finish` gives the function's result, and the step only its parts."""
+
+    def fetch(self, tensors: list[Tensor], call: Call) -> list[Tensor] | None:
+        """The tensors that it takes besides the arguments, or None if something that the trace assumed has changed."""
+
+    def objection(self, tensors: list[Tensor], call: Call) -> str:
+        """Why `fetch` gives None."""
+
+
+class Constants(NamedTuple):
+    """The state of a graph of Dynamo's, which has made all else into arguments and guards."""
+
+    tensors: list[Tensor]
+    makes_result: bool = False
+
+    def fetch(self, tensors: list[Tensor], call: Call) -> list[Tensor]:
+        return self.tensors
+
+    def objection(self, tensors: list[Tensor], call: Call) -> str:
+        raise AssertionError("it admits every call")
+
+
+@dataclass
+class Effects:
+    lines: list[Line] = field(default_factory=list)
+    count: int = 0  # of the step's results that they take
+    result: str | None = None  # the expression for the function's, if they make it
+    assigned: list[Origin] = field(default_factory=list)  # places that get one of those results each
+    is_journaled: bool = False  # the guard itself has effects
+    obstacle: str | None = None  # why they could not be repeated without the function's own objects
+
+
+class Guarded:
+    """The state of a direct trace."""
+
+    def __init__(self, lines: list[Line], constants: dict[str, Any], sources: Sequence[str], effects: Effects) -> None:
+        self.lines, self.constants, self.sources, self.effects = lines, constants, sources, effects
+        self.makes_result = effects.result is not None
+        self.scope = {**sizes.FUNCTIONS, **constants, "partial": functools.partial}
+        checks = [f"if not ({line.text}): return None" if line.is_condition else line.text for line in lines]
+        body = ["try:", *(f"    {text}" for text in checks), f"    found = [{', '.join(sources)}]"]
+        body += ["except Exception:", "    return None", f"call.finish = {self._finish()}", "return found"]
+        self.fetch = self._define("fetch(tensors, call)", body)
+
+    def _finish(self) -> str:
+        effects = self.effects
+        if not (effects.lines or effects.result):
+            return "None"
+        body = [f"results = outputs[len(outputs) - {effects.count}:]", f"del outputs[len(outputs) - {effects.count}:]"]
+        body += [*(line.text for line in effects.lines), f"return {effects.result}"]
+        defined = {*_VARIABLE.findall(" ".join(line.text for line in self.lines))}
+        kept = "".join(f"{name}, " for name in sorted(defined.intersection(_VARIABLE.findall(" ".join(body)))))
+        self._define(f"finish({kept}outputs)", body)
+        return f"partial(finish, {kept})"
+
+    def _define(self, signature: str, body: list[str]) -> Any:
+        source = "\n    ".join([f"def {signature}:", *body])
+        log.debug("%s", source)
+        exec(compile(source, "<foregrad state>", "exec"), self.scope)
+        return self.scope[signature.partition("(")[0]]
+
+    def failures(self, scope: dict[str, Any]) -> Iterator[Line]:
+        """Runs the guard line by line, and leaves its variables in `scope`."""
+        scope |= self.scope
+        for line in self.lines:
+            try:
+                outcome = eval(compile(line.text, "<foregrad state>", "eval" if line.is_condition else "exec"), scope)
+                holds = outcome or not line.is_condition
+            except Exception:
+                holds = False
+            if not holds:
+                yield line
+
+    def has_spoilt_itself(self, tensors: list[Tensor], call: Call) -> bool:
+        """Whether the call that has just run changed what this assumes."""
+        if self.effects.is_journaled or not self.effects.lines:
+            return False
+        return next(self.failures({"tensors": tensors, "call": call}), None) is not None
+
+    def objection(self, tensors: list[Tensor], call: Call) -> str:
+        line = next(self.failures({"tensors": tensors, "call": call}), None)
+        return f"{line.path.rstrip('.') if line and line.path else 'some Python state'} changed"

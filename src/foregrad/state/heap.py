@@ -1,0 +1,401 @@
+"""Python's operations on objects, as reads and writes of the known ones.
+
+Each is told of before it happens. A read gives what the function is to see, which differs from what is there only for a
+number that varies.
+"""
+
+import collections
+import enum
+import gc
+import types
+from collections.abc import Iterator
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+
+from foregrad.capture.inputs import is_traced
+from foregrad.ir.sizes import evaluate
+from foregrad.state.kinds import (
+    ABSENT,
+    NATIVE_METHODS,
+    Kind,
+    container_base,
+    is_mapping,
+    is_native,
+    items_of,
+    kind_of,
+    same,
+)
+from foregrad.state.natives import is_pure, is_stateless
+from foregrad.state.places import ITEM, MEMBER, ON_CLASS, Place, native_getattr
+from foregrad.state.reads import Line, Reads, pin
+from foregrad.state.rebuild import NotRebuildable, Rebuilder, members_of
+from foregrad.state.writes import Writes, same_buffer
+
+UNSEEN: Any = object()  # a read gives it where the function may simply have what Python finds
+_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(Place)["key"]))
+
+
+class Depth(enum.IntEnum):
+    """How far native code looks into what it is given."""
+
+    KEYS = enum.auto()  # as iteration does: a mapping's values do not count
+    ITEMS = enum.auto()
+    NESTED = enum.auto()
+    ATTRIBUTES = enum.auto()
+
+
+class Refusal(Exception):
+    """The function is about to do what could be neither guarded nor repeated. The message says what."""
+
+
+class Witness(Protocol):
+    """Is told of every read while a backward is recorded, guarded already or not."""
+
+    def saw(self, place: Place, seen: Any, path: str) -> Any: ...
+
+    def saw_whole(self, value: Any, path: str, only_length: bool) -> None: ...
+
+
+class Heap:
+    def __init__(self, reads: Reads) -> None:
+        self.reads, self.writes = reads, Writes()
+        self.tags: dict[int, dict[str, Any]] = {}  # the attributes that were set on each placeholder
+        self.copied: set[int] = set()  # containers that native code was given a copy of, with symbolic numbers
+        self.is_strict = True  # false in torch's own code, whose classes and modules are not ours to guard
+        self.witness: Witness | None = None
+        self._tagged: list[Any] = []
+
+    def read(self, place: Place, label: str | None = None) -> Any:
+        """Of a place in a known holder."""
+        seen = self._read(place, label)
+        if self.witness:
+            seen = self.witness.saw(place, seen, path := self.reads.path_to(place, label))
+            if seen is not UNSEEN and kind_of(seen) not in (Kind.SYMBOLIC, Kind.TENSOR):
+                self.reads.constant(seen, path)
+        return seen
+
+    def _read(self, place: Place, label: str | None) -> Any:
+        identity, reads = place.identity, self.reads
+        if identity in self.writes.places or id(place.holder) in self.writes.exposed:
+            return UNSEEN
+        if identity not in reads.seen:
+            reads.read(place, self._key(place.key), place.get(), label)
+        return seen if kind_of(seen := reads.seen[identity]) is Kind.SYMBOLIC else UNSEEN
+
+    def write(self, place: Place) -> None:
+        if id(place.holder) in self.copied:
+            raise Refusal(f"changes {self.reads.path_of(place.holder)} after going through all of it")
+        if self.witness:  # no backward repeats a write, so it must be one that leaves things as they were
+            self.read(place)
+        self.writes.note(place)
+
+    def _show_whole(self, value: Any, only_length: bool = False) -> None:
+        if self.witness and kind_of(value) in (Kind.CONTAINER, Kind.BUFFER) and value in self.reads:
+            self.witness.saw_whole(value, self.reads.path_of(value), only_length)
+
+    def _key(self, key: Any) -> str:
+        if kind_of(key) is not Kind.VALUE:
+            self.consume(key)
+        return self.expressions(key)[0]
+
+    def expressions(self, *values: Any) -> list[str]:
+        """For the guard, as they are when the call begins. It may raise NotRebuildable."""
+        rebuilder = Rebuilder(self.reads)
+        found = [*map(rebuilder.expression, values)]
+        if changed := [own for own in rebuilder.needed if self.writes.has_changed(own)]:
+            raise NotRebuildable(changed[0])
+        self.reads.lines += [Line(text, "", False) for text in rebuilder.lines]
+        return found
+
+    # Attributes
+
+    def lookup(self, classes: tuple[type, ...], name: str) -> Any:
+        """What the first of these classes has under a name, with no descriptor applied."""
+        for cls in classes:
+            seen = self.read(Place(ON_CLASS, cls, name), name) if self.reads.is_tracked(cls) else UNSEEN
+            if name in vars(cls):
+                return vars(cls)[name] if seen is UNSEEN else seen
+        return ABSENT
+
+    def attribute(self, owner: Any, name: str, is_native_call: bool = False) -> Any:
+        """`is_native_call` says that the class's own `__getattribute__` is being passed over."""
+        cls, kind = type(owner), kind_of(owner)
+        if cls is super:
+            classes = owner.__self_class__.__mro__
+            return _if_symbolic(self.lookup(classes[classes.index(owner.__thisclass__) + 1 :], name))
+        if kind is Kind.FIXED:
+            return self._fixed_attribute(owner, name) if self.is_strict else UNSEEN
+        if kind in (Kind.VALUE, Kind.SYMBOLIC) or not (self.is_strict or owner in self.reads):
+            return UNSEEN
+        if not is_native_call and not is_native(self.lookup(cls.__mro__, "__getattribute__")):
+            return UNSEEN
+        found = self.lookup(cls.__mro__, name)
+        if type(found) in _DESCRIPTORS:
+            return self._member(owner, name, found) if owner in self.reads else UNSEEN
+        if (
+            owner in self.reads
+            and not _is_data_descriptor(found)
+            and (table := self.reads.attributes(owner)) is not None
+        ):
+            seen = self.read(Place(ITEM, table, name))
+            if name in table:
+                return seen
+        elif kind is not Kind.TENSOR and name in (getattr(owner, "__dict__", ()) if found is not ABSENT else ()):
+            return UNSEEN
+        if found is ABSENT:
+            self.lookup(cls.__mro__, "__getattr__")
+        return _if_symbolic(found)
+
+    def _fixed_attribute(self, owner: Any, name: str) -> Any:
+        cls = type(owner)
+        if issubclass(cls, type):
+            found = self.lookup(owner.__mro__, name)
+            if name == "__dict__" and self.reads.is_tracked(owner):
+                return self.query(vars, f"vars({owner.__qualname__})", owner)
+            return _if_symbolic(self.lookup(cls.__mro__, name) if found is ABSENT else found)
+        if not issubclass(cls, types.ModuleType):
+            return UNSEEN
+        self.reads.constant(table := vars(owner), f"{owner.__name__}.")
+        if name in table or (cls is types.ModuleType and "__getattr__" not in table and name != "__dict__"):
+            return self.read(Place(ITEM, table, name))
+        if (id(owner), name) not in self.reads.seen:  # it may be loaded lazily, which is no effect of the function's
+            self.reads.seen[id(owner), name] = self.query(getattr, f"{owner.__name__}.{name}", owner, name, ABSENT)
+        return _if_symbolic(self.reads.seen[id(owner), name])
+
+    def _member(self, owner: Any, name: str, descriptor: Any) -> Any:
+        kind = kind_of(owner)
+        if name == "__dict__":
+            self.reads.attributes(owner)
+        elif kind is Kind.BUFFER and name not in ("shape", "ndim", "size", "dtype"):
+            self.consume(owner)
+        elif name != "__class__" and kind is not Kind.TENSOR:  # a tensor's are the tracer's to answer
+            return self.read(Place(MEMBER, owner, descriptor), name)
+        return UNSEEN
+
+    def set_attribute(self, owner: Any, name: str, value: Any, is_native_call: bool = False) -> None:
+        """With ABSENT, it is deleted."""
+        cls, kind = type(owner), kind_of(owner)
+        if kind is Kind.FIXED and not self.is_strict:
+            return
+        hook = "__delattr__" if value is ABSENT else "__setattr__"
+        is_followed = self.is_strict or owner in self.reads
+        if not is_followed or not (is_native_call or is_native(self.lookup(cls.__mro__, hook))):
+            return
+        found = self.lookup(cls.__mro__, name)
+        if issubclass(cls, type):
+            if self.reads.is_tracked(owner):
+                self.write(Place(ON_CLASS, owner, name))
+        elif _is_data_descriptor(found):
+            if type(found) in _DESCRIPTORS and owner in self.reads and kind is not Kind.TENSOR:
+                if name in ("__class__", "__dict__") or kind in (Kind.BUFFER, Kind.OPAQUE):
+                    raise Refusal(f"sets {self.reads.path_of(owner)}.{name}")
+                self.write(Place(MEMBER, owner, found))
+        elif issubclass(cls, types.ModuleType):
+            self.reads.constant(vars(owner), f"{owner.__name__}.")
+            self.write(Place(ITEM, vars(owner), name))
+        elif owner in self.reads:
+            if (table := self.reads.attributes(owner)) is not None:
+                self.set_item(table, name, is_deleted=value is ABSENT)
+        elif kind is Kind.TENSOR and is_traced(owner) and value is not ABSENT:
+            self._tagged.append(owner)
+            self.tags.setdefault(id(owner), {})[name] = value
+
+    # Containers
+
+    def item(self, container: Any, key: Any) -> Any:
+        """Of a known container or array."""
+        if issubclass(type(container), np.ndarray) and not self.writes.changed_buffers():
+            self._show_whole(container)
+            try:
+                return self.query(np.ndarray.__getitem__, f"{self.reads.path_of(container)}[...]", container, key)
+            except (NotRebuildable, IndexError):
+                pass
+        elif place := self._place(container, key):
+            try:
+                return self.read(place)
+            except NotRebuildable:
+                pass
+        self.consume(key)
+        self.consume(container, Depth.ITEMS)
+        return UNSEEN
+
+    def subscript(self, container: Any, key: Any) -> Any:
+        """Like `item`, but a `defaultdict` makes what is missing."""
+        seen = self.item(container, key)
+        place = self._place(container, key) if issubclass(type(container), collections.defaultdict) else None
+        if place and place.get() is ABSENT:
+            self.attribute(container, "default_factory")
+            self.consume(container.default_factory)
+            self.write(place)
+        return seen
+
+    def set_item(self, container: Any, key: Any, is_deleted: bool = False) -> None:
+        if kind_of(container) is Kind.CONTAINER and not is_mapping(container):
+            self.reads.layout(container, self.writes.image(container))
+            key = key + len(container) if type(key) is int and key < 0 else key
+        place = self._place(container, key)
+        if place is None or (not is_mapping(container) and (is_deleted or place.get() is ABSENT)):
+            self.consume(container, Depth.ITEMS)
+            return
+        if is_deleted:  # it raises if there is nothing
+            self.item(container, key)
+            if place.get() is not ABSENT and place.identity not in self.writes.places:
+                self.consume(container, Depth.ITEMS)  # undoing it must restore the order too
+        self.write(place)
+
+    def _place(self, container: Any, key: Any) -> Place | None:
+        """None unless the key leads to one place whatever else the container holds."""
+        if kind_of(container) is not Kind.CONTAINER or id(container) in self.writes.appended:
+            return None
+        if is_mapping(container):
+            try:
+                hash(key)
+            except TypeError:
+                return None
+        elif type(key) is not int or container_base(type(container)) is set:
+            return None
+        elif key < 0 and (id(container), Reads.layout) in self.reads.seen:
+            key += len(container)
+        return Place(ITEM, container, key)
+
+    def contains(self, container: Any, key: Any) -> None:
+        if kind_of(container) is Kind.CONTAINER and container in self.reads and is_mapping(container):
+            self.item(container, key)
+        else:
+            self.consume(key)
+            self.consume(container, Depth.KEYS if is_mapping(container) else Depth.NESTED)
+
+    def append(self, container: Any, values: list[Any]) -> None:
+        """It needs nothing of what the list or deque holds."""
+        if id(container) in self.copied:
+            raise Refusal(f"changes {self.reads.path_of(container)} after going through all of it")
+        self.writes.image(container)
+        self.writes.appended.setdefault(id(container), []).extend(values)
+
+    def length(self, value: Any, only_truth: bool = False) -> Any:
+        if value not in self.reads or kind_of(value) in (Kind.OBJECT, Kind.TENSOR, Kind.FUNCTION, Kind.METHOD):
+            return UNSEEN
+        reads, name = self.reads, self.reads.names[id(value)]
+        self._show_whole(value, only_length=True)
+        if kind_of(value) is Kind.OPAQUE and not hasattr(type(value), "__len__"):
+            return UNSEEN
+        if kind_of(value) is not Kind.CONTAINER:
+            if kind_of(value) is Kind.BUFFER and not only_truth:
+                return self.query(len, f"len({reads.paths[name]})", value)
+            self.consume(value, Depth.KEYS)
+        elif id(value) in self.writes.images:
+            reads.layout(value, self.writes.image(value))
+        elif not is_native(self.lookup(type(value).__mro__, "__len__")):
+            reads.layout(value, items_of(value))
+        elif (identity := (id(value), len, only_truth)) in reads.seen:
+            return reads.seen[identity]
+        elif only_truth:
+            reads.require(name if len(value) else f"not {name}", reads.paths[name])
+            reads.seen[identity] = UNSEEN
+        else:
+            reads.seen[identity] = _if_symbolic(reads.found(f"len({name})", f"len({reads.paths[name]})", len(value)))
+            return reads.seen[identity]
+        return UNSEEN
+
+    # Native code
+
+    def query(self, function: Any, path: str, *args: Any, changes: bool = False, **kwargs: Any) -> Any:
+        """Calls a function that only looks, and has the guard call it too. It may raise NotRebuildable."""
+        *given, keywords = self.expressions(*args, kwargs or None)
+        value = function(*map(_today, args), **{name: _today(item) for name, item in kwargs.items()})
+        call = f"{self.reads.bind(function)}({', '.join([*given, *[f'**{keywords}'] * bool(kwargs)])})"
+        return self.reads.found(call, path, value, changes=changes)
+
+    def consume(self, value: Any, depth: Depth = Depth.NESTED, may_copy: bool = False) -> Any:
+        """Guards all that native code could see of a value. Gives what to pass in its place.
+
+        With `may_copy`, the code changes nothing, and so may be given a container with symbolic numbers.
+        """
+        if may_copy and type(value) in (list, tuple, dict) and value in self.reads and depth > Depth.KEYS:
+            self._show_whole(value)
+            seen = self._read_whole(value)
+            if id(value) not in self.writes.exposed and any(kind_of(own) is Kind.SYMBOLIC for own in seen):
+                self.copied.add(id(value))
+                items = [(key, _either(self.read(Place(ITEM, value, key)), own)) for key, own in items_of(value)]
+                value = dict(items) if type(value) is dict else type(value)(own for _, own in items)
+        pending, done = [value], set()
+        while pending:
+            if id(item := pending.pop()) not in done and kind_of(item) not in (Kind.VALUE, Kind.SYMBOLIC):
+                done.add(id(item))
+                pending += self._consume_one(item, depth)
+        return value
+
+    def _consume_one(self, value: Any, depth: Depth) -> Iterator[Any]:
+        """Gives the parts that are to be consumed as well."""
+        kind, reads, cls = kind_of(value), self.reads, type(value)
+        is_known = value in reads
+        self._show_whole(value)
+        if depth is Depth.ATTRIBUTES and kind in (Kind.OBJECT, Kind.CONTAINER):
+            if is_known:
+                yield reads.attributes(value)
+                pin(self.read(Place(MEMBER, value, own), own.__name__) for own in members_of(cls))
+            yield from (MEMBER.get(value, own) for own in members_of(cls))
+            yield native_getattr(value, "__dict__") if cls.__dictoffset__ else None
+        if kind is Kind.CONTAINER:
+            if is_known and depth is Depth.KEYS and is_mapping(value):
+                reads.layout(value, self.writes.image(value))
+            elif is_known and id(value) not in self.writes.exposed:
+                pin(self._read_whole(value))
+                self.writes.exposed.add(id(value))
+            if cls is types.MappingProxyType and not is_known:
+                yield from (own for own in gc.get_referents(value) if own in reads)
+            if depth >= Depth.NESTED:
+                yield from (part for item in items_of(value) for part in item)
+        elif kind is Kind.BUFFER and is_known and id(value) not in self.writes.buffers:
+            if getattr(value, "dtype", None) == object:  # noqa: E721
+                self._refuse(value)
+            contents = reads.bind(self.writes.keep(value))
+            reads.require(f"{reads.bind(same_buffer)}({reads.names[id(value)]}, {contents})", reads.path_of(value))
+        elif depth >= Depth.NESTED and kind is Kind.METHOD and cls is not types.MethodType:
+            if cls not in NATIVE_METHODS:
+                yield from () if kind_of(value.func) is Kind.FUNCTION else (value.func, value.args, value.keywords)
+            else:
+                yield value.__self__
+        elif cls is types.BuiltinFunctionType and self.is_strict and not is_pure(value):
+            raise Refusal(f"has {value.__qualname__} called, which may have effects")
+        elif kind is Kind.OPAQUE and is_known and not is_stateless(value):
+            self._refuse(value)
+        elif kind is Kind.OPAQUE and depth >= Depth.NESTED and _is_iterator_or_view(cls):
+            yield from gc.get_referents(value)
+
+    def _read_whole(self, container: Any) -> list[Any]:
+        reads, items = self.reads, self.writes.image(container)
+        reads.layout(container, items)
+        if container_base(type(container)) is set:
+            return []
+        return [reads.read(Place(ITEM, container, key), reads.bind(key), value) for key, value in items]
+
+    def _refuse(self, value: Any) -> NoReturn:
+        raise Refusal(f"uses {self.reads.path_of(value)}, a {type(value).__name__} whose state cannot be guarded")
+
+    def compare_identities(self, first: Any, second: Any) -> None:
+        if first in self.reads and second in self.reads and not same(first, second) and type(first) is type(second):
+            names = self.reads.names[id(first)], self.reads.names[id(second)]
+            self.reads.require("{} is not {}".format(*names), self.reads.path_of(first))
+
+
+def _is_iterator_or_view(cls: type) -> bool:
+    is_running_code = cls in (types.GeneratorType, types.FrameType, types.TracebackType, super)
+    return cls.__module__ in ("builtins", "itertools") and not is_running_code
+
+
+def _is_data_descriptor(found: Any) -> bool:
+    return hasattr(type(found), "__set__") or hasattr(type(found), "__delete__")
+
+
+def _if_symbolic(value: Any) -> Any:
+    return value if kind_of(value) is Kind.SYMBOLIC else UNSEEN
+
+
+def _either(seen: Any, value: Any) -> Any:
+    return value if seen is UNSEEN else seen
+
+
+def _today(value: Any) -> Any:
+    return evaluate(value.node.number) if kind_of(value) is Kind.SYMBOLIC else value

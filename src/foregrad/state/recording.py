@@ -1,0 +1,143 @@
+"""The Python state of one trace: from the arguments that the function is given, to the guard for later calls."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from foregrad import torch_private
+from foregrad.capture.subclasses import is_wrapper
+from foregrad.capture.symbols import Labels
+from foregrad.capture.tracer import Tracer
+from foregrad.state import frames
+from foregrad.state.backward import BackwardState
+from foregrad.state.guard import Call, Effects, Guarded, History
+from foregrad.state.heap import Refusal
+from foregrad.state.kinds import Kind, kind_of
+from foregrad.state.numbers import as_tensor
+from foregrad.state.observer import REMEDY, Observer
+from foregrad.state.places import attributes_of
+from foregrad.state.reads import Line
+from foregrad.state.rebuild import NotRebuildable, Rebuilder
+
+ARGUMENT = "<argument"  # how the path of whatever is found through one begins
+
+
+class Recorder:
+    """For all the traces that one call makes."""
+
+    def __init__(self, call: Call, history: History, sizes_vary: bool) -> None:
+        """`sizes_vary` is for the tensors that are found through arguments."""
+        self.call, self.history, self.sizes_vary = call, history, sizes_vary
+        self.first: Recording | None = None
+
+    def record(self, tracer: Tracer, tensors: list[Tensor], labels: dict[int, Labels]) -> "Recording":
+        def label(tensor: Tensor, path: str) -> None:
+            if path.startswith(ARGUMENT) and not (isinstance(tensor, nn.Parameter) or is_wrapper(tensor)):
+                with torch_private.no_function_modes():
+                    labels.setdefault(id(tensor), [object() for _ in range(tensor.dim())])
+
+        recording = Recording(tracer, self.call, self.history, tensors)
+        if self.sizes_vary:
+            recording.reads.on_tensor = label
+        self.first = self.first or recording
+        return recording
+
+
+class Recording:
+    def __init__(self, tracer: Tracer, call: Call, history: History, tensors: list[Tensor]) -> None:
+        self.tracer, self.call, self.observer = tracer, call, Observer(tracer, call, history, tensors)
+        self.reads, self.heap, self.writes = self.observer.reads, self.observer.heap, self.observer.heap.writes
+        self.effects, self.has_writes = Effects(), False
+        self.backward = tracer.python = BackwardState(self.observer)
+        self._made: dict[int, tuple[str, Any]] = {}
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], copies: list[Any]) -> Any:
+        """`copies` are the lists, dicts and objects among the arguments that were made anew around placeholders."""
+        if not frames.IS_SUPPORTED:
+            raise self.tracer.refuse(
+                "cannot be traced directly by this Python.", 'Use torch.compile(backend="foregrad").'
+            )
+        self.observer.copies = {id(own): own for own in copies}
+        self.observer.enter(function)
+        for position, own in enumerate(self.call.objects):
+            self.reads.found(f"call.objects[{position}]", f"{ARGUMENT} {type(own).__name__}>", own)
+        return self.observer.run(lambda: function(*args, **kwargs))
+
+    def has_written(self, part: Any) -> bool:
+        """To a known container, or to an object's attributes."""
+        return part in self.reads and any(map(self.writes.has_changed, (part, attributes_of(part))))
+
+    def take_effects(self, result: Any, is_plain: bool) -> list[Tensor]:
+        """Gives the further results that the step must have for them.
+
+        `is_plain` says that the function's result could be rebuilt from its tensors alone.
+        """
+        rebuilder = Rebuilder(self.reads, self.heap.tags)
+        try:
+            self._repeat(rebuilder, result, is_plain)
+        except Refusal as error:
+            raise self.tracer.refuse(f"{error}.", REMEDY) from None
+        except NotRebuildable as error:
+            problem = (
+                f"stores or returns a new {type(error.args[0]).__name__}, which cannot be made again on each call."
+            )
+            raise self.tracer.refuse(problem, "Make it beforehand.") from None
+        self.effects.count, self._made = len(rebuilder.results), rebuilder.made
+        for _, value in self._made.values():  # the caller may change them before the backward, which may read them
+            if kind_of(value) in (Kind.CONTAINER, Kind.OBJECT, Kind.CELL) and type(value) is not tuple:
+                self.reads.fresh.pop(id(value), None)
+                self.reads.constant(value, f"a new {type(value).__name__}")
+        if self.effects.count != len(self.effects.assigned):
+            self.effects.obstacle = self.effects.obstacle or "Python state in which it keeps numbers or several tensors"
+        self.effects.is_journaled = self.observer.first_journaled is not None
+        return [own if kind_of(own) is Kind.TENSOR else as_tensor(own) for own in rebuilder.results]
+
+    def _repeat(self, rebuilder: Rebuilder, result: Any, is_plain: bool) -> None:
+        reads, writes, effects = self.reads, self.writes, self.effects
+        if changed := writes.changed_buffers():
+            raise Refusal(f"writes to the array {reads.path_of(changed[0])}")
+        lines = writes.replay(rebuilder, effects)
+        self.has_writes = bool(writes.places or writes.appended or lines)
+        if not self.observer.copies.keys().isdisjoint(rebuilder.made):
+            raise self.observer.needs_references("stores a list, dict or object that is among its arguments.")
+        if not (is_plain and self._stands_alone(result, rebuilder)):
+            effects.result = rebuilder.expression(result)
+            effects.obstacle = "an object that is not plain, or that is part of its Python state"
+        effects.lines = [*(Line(text, "", False) for text in rebuilder.lines), *lines]
+
+    def _stands_alone(self, result: Any, stores: Rebuilder) -> bool:
+        """Whether a copy of the result would serve as well."""
+        alone = Rebuilder(self.reads, self.heap.tags)
+        alone.expression(result)
+        shared = [*alone.needed, *(own for identity, (_, own) in alone.made.items() if identity in stores.made)]
+        if any(id(own) in self.heap.tags for own in shared):
+            return False
+        if not all(kind_of(own) in (Kind.TENSOR, Kind.FIXED) or type(own) is tuple for own in shared):
+            return False
+        return not any(own in self.reads and type(own) is tuple for own in shared)
+
+    def state(self, reals: Sequence[Tensor]) -> Guarded:
+        """`reals` are the tensors that the function reached."""
+        reads, sources = self.reads, [*map(self.observer.expression_for, reals)]
+        lines = [*self._classes(), *reads.lines, *filter(None, [reads.distinct(with_containers=self.has_writes)])]
+        if self.backward.runs_python:
+            backward, names = reads.bind(self.backward), self.backward.complete(self._made)
+            lines.append(Line(f"{backward}.begin_forward()", "what its backward reads"))
+            variables = ", ".join(f"{name!r}: {name}" for name in names)
+            self.effects.lines.append(Line(f"{backward}.end_forward({{{variables}}})", "", False))
+        else:
+            self.tracer.python = None
+        return Guarded(lines, reads.constants, sources, self.effects)
+
+    def state_until_failure(self) -> Guarded:
+        """For calls that would fail in the same way. It makes no journaled call, since those run eagerly."""
+        lines = [*self._classes(), *self.reads.lines[: self.observer.first_journaled]]
+        return Guarded(lines, self.reads.constants, [], Effects())
+
+    def _classes(self) -> list[Line]:
+        bind = self.reads.bind
+        return [
+            Line(f"{bind(vars(cls).keys())}.isdisjoint({bind(tuple(names))})", f"the class {cls.__qualname__}")
+            for cls, names in self.reads.missing.items()
+        ]

@@ -1,0 +1,96 @@
+"""What `aot_module` gives can be used wherever the module can."""
+
+import copy
+import inspect
+import io
+import pickle
+
+import pytest
+import torch
+import transformers
+from oracle import compare, compiled_variants, strict
+from torch import nn
+
+pytestmark = pytest.mark.filterwarnings("error::foregrad.errors.FallbackWarning")
+X = torch.ones(2, 3)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.scale = nn.Linear(3, 3), 2.0
+
+    def forward(self, x, labels=None, *, shift=0):
+        return self.layer(x) * self.scale + shift
+
+    def predict(self, x):
+        return self(x).argmax()
+
+    def __len__(self):
+        return 5
+
+
+def test_it_has_the_class_signature_attributes_and_keys_of_the_model():
+    run = strict(model := Model())
+    assert isinstance(run, Model) and type(run).__name__ == "Model" and run.orig_module is model and len(run) == 5
+    assert inspect.signature(run.forward) == inspect.signature(model.forward)
+    assert inspect.signature(type(run).forward) == inspect.signature(Model.forward)
+    assert [*run.state_dict()] == [*model.state_dict()] and [*run.children()] == [model.layer]
+    run.scale, run.layer = 3.0, nn.Linear(3, 3)
+    assert model.scale == 3.0 and model.layer is run.layer and not run.eval().training and not model.training
+    with compiled_variants() as variants:
+        compare([model(X, shift=1), model.predict(X)], [run(X, shift=1), run.predict(X)])
+    assert len(variants) == 2
+
+
+def test_it_loads_a_state_dict_with_or_without_the_prefix_of_a_wrapper():
+    run = strict(Model())
+    for prefix in ("", "orig_module."):
+        other = Model()
+        run.load_state_dict({prefix + key: value for key, value in other.state_dict().items()})
+        compare(other(X), run(X))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda run: pickle.load(io.BytesIO(pickle.dumps(run)))])
+def test_a_copy_is_compiled_and_has_parameters_of_its_own(duplicate):
+    before = (run := strict(Model()))(X)
+    nn.init.zeros_((other := duplicate(run)).layer.weight)
+    with compiled_variants() as variants:
+        compare([before, other.orig_module(X)], [run(X), other(X)])
+    assert len(variants) == 1
+
+
+def test_hooks_and_a_wrapped_forward_run_once_around_the_compiled_call():
+    run, calls = strict(model := Model()), []
+    model.register_forward_hook(lambda *_: calls.append("model"))
+    run.register_forward_hook(lambda module, args, result: calls.append(float(result.detach().sum() * 0)))
+    forward = run.forward
+    run.forward = lambda x: forward(x) + 1  # as Accelerate does for autocast
+    compare(Model.forward(model, X) + 1, run(X))
+    assert calls == ["model", 0.0] and "forward" not in vars(model)
+
+
+def trained_losses(wrap, folder):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=40, **sizes))
+    rows = [{"input_ids": ids, "labels": ids.where(ids > row, -100), "unused": row} for row, ids in
+            enumerate(torch.randint(40, (12, 8)))]  # fmt: skip
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 0.01}
+    arguments = transformers.TrainingArguments(
+        folder, logging_steps=1, max_steps=3, save_strategy="no", report_to=[], use_cpu=True, **settings
+    )
+    trainer = transformers.Trainer(wrap(model), arguments, train_dataset=rows)
+    trainer.train()
+    trainer.save_model()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return losses, transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+
+@pytest.mark.slow
+def test_trainer_trains_and_saves_it_as_it_does_the_model(tmp_path):
+    losses, weights = trained_losses(lambda model: model, tmp_path / "eager")
+    with compiled_variants() as variants:
+        compiled_losses, compiled_weights = trained_losses(strict, tmp_path / "compiled")
+    assert len(losses) == 3 and compiled_losses == pytest.approx(losses, abs=1e-4) and len(variants) == 1
+    compare(weights, compiled_weights, rtol=1e-3, atol=1e-3)
