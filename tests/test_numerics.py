@@ -26,6 +26,15 @@ def test_the_tail_gives_the_same_bits_as_the_body(dtype):
     assert torch.equal(results, results[:, :1].expand(64, 19))
 
 
+@pytest.mark.cpu_only
+def test_near_overflow_every_element_is_as_in_atens_scalar_loop():
+    def function(x):
+        return x.sinh(), x.cosh(), x.fmod(1e-38), x % 1e-38
+
+    strided = torch.full((128,), 89.0)[::2]
+    torch.testing.assert_close(strict(function)(strided.contiguous()), function(strided), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_each_low_precision_operator_rounds_as_in_eager(dtype):
     def scenario(wrap):
