@@ -1,25 +1,51 @@
-"""The symbolic numbers that the user's own code is given: an argument that varies, or the result of `.item()`."""
+"""The symbolic numbers that the user's code is given: a size or an argument that varies, or the result of `.item()`."""
 
 import gc
 import inspect
+import operator
 import weakref
 from collections.abc import Callable
+from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 
+from foregrad.ir import sizes
 from foregrad.ir.sizes import Scope
+from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
 
+_OPERATORS = "add sub mul truediv floordiv mod divmod pow lshift rshift and or xor eq ne lt le gt ge"
+_LIKE_USERS = ("torch.distributions", "torch.nn.modules", "torch.nn.utils", "torch.optim", "torch.ao")
+_WRAPPED = frozenset(SYMBOLIC)
 _alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def disguised(number: Any) -> Any:
-    """It passes `isinstance` tests for the plain kind too, and so do the results of arithmetic on it."""
-    if type(number) not in _DISGUISES:
+def disguised(number: Any, is_data: bool = True) -> Any:
+    """It passes for the plain kind, and so do the results of arithmetic on it. A size is no data: keeping one, as a
+    custom Function may, is no fault."""
+    if type(number) is torch.SymBool:
+        return bool(number)  # nothing else could pass `is True`
+    if type(number) not in _DISGUISES or number.node.is_nested_int():
         return number
     result = _DISGUISES[type(number)](number.node)
-    _alive[id(result)] = result
+    if is_data:
+        _alive[id(result)] = result
     return result
+
+
+def shown_to(caller: Any, answer: Any) -> Any:
+    """What a tensor's method gives to the code in that frame. Ours and torch's internals know symbols, and would
+    assume needless things of disguised ones."""
+    is_tuple = type(answer) in (tuple, torch.Size)
+    if _WRAPPED.isdisjoint(map(type, answer if is_tuple else (answer,))):
+        return answer
+    while caller.f_code.co_name == "__torch_function__" and caller.f_back:
+        caller = caller.f_back
+    module = caller.f_globals.get("__name__", "")
+    if module.partition(".")[0] in ("torch", "foregrad") and not module.startswith(_LIKE_USERS):
+        return answer
+    return type(answer)([disguised(item, is_data=False) for item in answer]) if is_tuple else disguised(answer, False)
 
 
 def take_back_numbers(scope: Scope) -> bool:
@@ -41,17 +67,73 @@ def take_back_numbers(scope: Scope) -> bool:
 
 
 def undisguised(number: Any) -> Any:
-    return type(number).__base__(number.node) if id(number) in _alive else number  # type: ignore[misc]
+    return _WRAPPERS[type(number)](number.node) if type(number) in _WRAPPERS else number
 
 
-def _disguise(wrapper: type) -> type:
-    def delegate(method: Callable[..., Any]) -> Callable[..., Any]:
-        """torch's own arithmetic would take the disguise for a constant."""
-        return lambda *numbers: disguised(method(*map(undisguised, numbers)))
-
-    methods = {name: delegate(item) for name, item in vars(wrapper).items() if inspect.isfunction(item)}
-    del methods["__init__"]
-    return type(wrapper.__name__, (wrapper,), methods | {"__class__": property(lambda self: self.node.pytype)})
+def _plain(item: Any) -> Any:
+    """Today's value, which is assumed from now on."""
+    return sizes.pin(from_torch(item)) if isinstance(item, SYMBOLIC) else item
 
 
-_DISGUISES = {wrapper: _disguise(wrapper) for wrapper in (torch.SymInt, torch.SymFloat)}
+def _on_plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*map(_plain, args), **kwargs)
+
+
+def _delegate(method: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's own arithmetic would take the disguise for a constant."""
+    return lambda *numbers: disguised(method(*map(undisguised, numbers)), any(id(item) in _alive for item in numbers))
+
+
+def _binary(function: Callable[[Any, Any], Any], symbolic: Callable[..., Any] | None) -> Callable[..., Any]:
+    """Only Python's own real numbers can be part of a formula."""
+
+    def method(number: Any, other: Any) -> Any:
+        if isinstance(other, torch.Tensor):
+            return NotImplemented
+        is_real = type(other) in (int, float, bool) or isinstance(other, SYMBOLIC)
+        result = _delegate(symbolic)(number, other) if symbolic and is_real else NotImplemented
+        is_number = is_real or isinstance(other, Number | np.generic | np.ndarray)
+        return _on_plain(function)(number, other) if result is NotImplemented and is_number else result
+
+    return method
+
+
+def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda right, left: function(left, right)
+
+
+def _on_formulas(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda *numbers: to_torch(function(*map(from_torch, numbers)))
+
+
+def _disguise(wrapper: type, kind: type) -> type:
+    """What torch cannot do with a symbol, or would do in another way than Python, is done with the plain number."""
+    methods: dict[str, Any] = {
+        name: _delegate(item) for name, item in vars(wrapper).items() if inspect.isfunction(item) and name != "__init__"
+    }
+    for name in _OPERATORS.split():
+        function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+        for key, form in ((f"__{name}__", function), (f"__r{name}__", _reflected(function))):
+            # For floats torch rounds the true quotient down, which makes 10.0 of `1 // 0.1`.
+            symbolic = _on_formulas(form) if name in ("floordiv", "mod") else vars(wrapper).get(key)
+            if hasattr(kind, key):
+                methods[key] = _binary(form, symbolic)
+    for name in ("repr", "str", "format", "hash", "invert"):
+        if hasattr(kind, key := f"__{name}__"):
+            methods[key] = _on_plain(getattr(kind, key))
+    for name in dir(kind):
+        if not name.startswith("_") and name != "is_integer":
+            methods[name] = property(_on_plain(operator.attrgetter(name)))
+    methods |= {
+        "__class__": property(lambda number: kind),
+        "__reduce_ex__": lambda number, protocol: (kind, (_plain(number),)),
+        "__copy__": lambda number: number,
+        "__deepcopy__": lambda number, memo: number,
+        "__array__": _on_plain(np.array),
+        "__array_ufunc__": _on_plain(lambda _, ufunc, method, *args, **kwargs: getattr(ufunc, method)(*args, **kwargs)),
+    }
+    return type(wrapper.__name__, (wrapper,), methods)
+
+
+_DISGUISES = {wrapper: _disguise(wrapper, kind) for wrapper, kind in ((torch.SymInt, int), (torch.SymFloat, float))}
+_WRAPPERS = {disguise: wrapper for wrapper, disguise in _DISGUISES.items()}

@@ -1,11 +1,14 @@
 """The data-less tensors that a function is traced on."""
 
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.capture.numbers import shown_to
 from foregrad.errors import ForegradError
 from foregrad.ir.sizes import Size
 from foregrad.ir.types import FLOAT32, TensorType
@@ -33,6 +36,15 @@ class ViewKey:
     source would make a cycle through C++, which is never collected."""
 
 
+def _giving_sizes(method: Callable[..., Any]) -> Any:
+    """No function mode is on in the Python code of an operator or a subclass, or under `torch.autograd.grad`."""
+
+    def give(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return shown_to(sys._getframe(1), method(tensor, *args, **kwargs))
+
+    return give
+
+
 class Placeholder(Tensor):
     """It has a real shape, strides and storage, so that views and autograd work on it, but no memory behind them."""
 
@@ -40,6 +52,10 @@ class Placeholder(Tensor):
     restrided = False  # its metadata was changed in place
     # The version at which it was taken as a view, and that at which it was last restrided.
     taken_at, restrided_at = 0, -1
+
+    shape = property(_giving_sizes(vars(Tensor.__base__)["shape"].__get__))
+    size, stride = _giving_sizes(Tensor.size), _giving_sizes(Tensor.stride)
+    numel, nelement = _giving_sizes(Tensor.numel), _giving_sizes(Tensor.nelement)
 
     __torch_function__ = torch_private.no_torch_function_override
 

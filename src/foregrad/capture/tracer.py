@@ -27,6 +27,7 @@ from foregrad.capture.regions import Region
 from foregrad.capture.shapes import predict
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
 from foregrad.capture.symbols import Labels, Symbols
+from foregrad.capture.varying import VaryingSizes
 from foregrad.codegen.random import MAX_ELEMENTS
 from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
 from foregrad.ir import prims
@@ -124,6 +125,7 @@ class Tracer(torch_private.DispatchMode):
             detoured({**AS_COMPILER, **self.draws.start(self.refuse)}),
             assuming,
             dispatcher(),
+            VaryingSizes(self.for_fx) if self.symbols.has_integers else contextlib.nullcontext(),
             self,
             hooked(calls.refusing(self.refuse, [*default_generators().values()])) as self.unhooked,
         ):

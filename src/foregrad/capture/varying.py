@@ -1,0 +1,35 @@
+"""The function mode that keeps symbolic sizes from changing what a function does."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from foregrad import torch_private
+from foregrad.capture.numbers import disguised, shown_to
+
+# Under the Python dispatcher these become decompositions, which round, alias or lay out unlike their kernels.
+_DROPOUTS = frozenset({F.dropout, torch.dropout})
+_SHRINKS = frozenset({F.hardshrink, torch.Tensor.hardshrink, F.softshrink})
+# So do these, whose kernels take no symbols. They work on a contiguous copy.
+_CONTIGUOUS = frozenset({F.multi_margin_loss, F.multilabel_margin_loss})
+_GIVE_NUMBERS = frozenset({torch.sym_max, torch.sym_min, torch.sym_int, torch.sym_float, torch.sym_sum})
+
+
+class VaryingSizes(TorchFunctionMode):
+    def __init__(self, for_fx: bool) -> None:
+        """FX graphs need torch's shape rules, and those of the shrinks' derivatives take no symbols."""
+        super().__init__()
+        self.kept_in_cpp = _DROPOUTS if for_fx else _DROPOUTS | _SHRINKS
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in self.kept_in_cpp:
+            with torch_private.no_python_dispatcher():
+                return function(*args, **kwargs or {})
+        if function in _CONTIGUOUS:
+            args = args[0].contiguous(), *args[1:]
+        result = function(*args, **kwargs or {})
+        return disguised(result, is_data=False) if function in _GIVE_NUMBERS else shown_to(sys._getframe(), result)
