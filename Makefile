@@ -64,7 +64,7 @@ asan-check: $(VENV)/.dev
 	$(PYTEST) --capture=sys $(or $(ARGS),tests/test_properties.py tests/test_budget.py tests/test_chains.py -k 'properties or programs')
 
 opinfo: $(VENV)/.dev
-	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_opinfo.py $(ARGS)
+	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_opinfo.py tests/test_layouts.py $(ARGS)
 
 fuzz: $(VENV)/.dev
 	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_properties.py $(ARGS)

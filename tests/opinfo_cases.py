@@ -56,6 +56,17 @@ def transposed(tensor):
     return tensor.permute(dims).contiguous().permute(dims)
 
 
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.dim() > 2 else transposed(tensor)
+
+
+def shuffled(tensor):
+    """Each tensor in a layout of its own."""
+    dims = random.sample(range(tensor.dim()), tensor.dim())
+    packed = tensor.permute(dims).clone(memory_format=torch.contiguous_format)
+    return (spaced(packed) if random.random() < 0.25 else packed).permute([*map(dims.index, range(len(dims)))])
+
+
 def as_given(tensor):
     return tensor
 
@@ -76,6 +87,16 @@ def sample_cases(op, dtype, limit, device="cpu"):
         random.Random(f"{op.full_name} {dtype}").shuffle(layouts)
     turns = [(position, (position + lap) % len(layouts)) for lap in range(3) for position in range(len(samples))]
     return [laid_out(_case(op, *samples[position]), layouts[turn]) for position, turn in turns[:limit]]
+
+
+def layout_cases(op, dtype, limit):
+    """`limit` cases, in which the layouts take turns. Samples with more dimensions, and so more layouts, go first."""
+    cases = [_case(op, *sample) for sample in _samples(op, dtype, "cpu")]
+    cases = [case for case in cases if all(tensor.layout == torch.strided for tensor in case.tensors)]
+    by_rank = sorted(cases, key=lambda case: -max((item.dim() for item in case.tensors if item.numel()), default=0))
+    turns = itertools.cycle(case for pair in zip(by_rank, cases, strict=True) for case in pair)
+    layouts = itertools.cycle([channels_last, shuffled, shuffled, as_given, transposed])
+    return [*itertools.islice(map(laid_out, turns, layouts), limit)]
 
 
 def extreme_cases(op, dtype, device="cpu"):

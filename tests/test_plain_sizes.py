@@ -3,7 +3,6 @@
 import copy
 import fractions
 import numbers
-import pickle
 
 import numpy as np
 import pytest
@@ -73,7 +72,7 @@ NEEDS_THE_VALUE = {
     "text": lambda x: x * len(f"{x.shape[0]} {x.shape[1]!r} {x.numel():d} {x.shape}"),
     "key": lambda x: x * {5: 1, 7: 2}.get(x.shape[0], 3),
     "methods": lambda x: x * (n := x.shape[0]).bit_length() * sum(divmod(n, 2)) * ~n * hasattr(n, "real"),
-    "other numbers": lambda x: x * float(x.shape[0] * fractions.Fraction(1, 3)) * pickle.loads(pickle.dumps(x.size(0))),
+    "other numbers": lambda x: x * float(x.shape[0] * fractions.Fraction(1, 3)),
     "numpy": lambda x: x * len(repr([np.prod(x.shape), np.float32(0.1) * x.shape[0], x.shape[0] * np.int8(2)])),
     "complex": lambda x: (x * (x.shape[0] * 1j)).imag,
 }

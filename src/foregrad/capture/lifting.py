@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from foregrad import torch_private
 from foregrad.capture.cells import CELLS, lstm
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
+from foregrad.capture.gradient_layouts import REFLECTS, reflect
 from foregrad.capture.inputs import edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
 from foregrad.capture.regions import walk
@@ -72,6 +73,8 @@ class Lifting(TorchFunctionMode):
             return lstm(*args)
         if function in CELLS and not kwargs:
             return CELLS[function](*args)
+        if function in REFLECTS and "out" not in kwargs:
+            return reflect(function, args, kwargs)
         is_resized = function is torch.nn.functional.interpolate and tracer.symbols.has_integers
         if is_resized and (resized := interpolate(tracer, *args, **kwargs)) is not NotImplemented:
             return resized

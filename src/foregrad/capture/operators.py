@@ -21,6 +21,7 @@ _HIDDEN_WRITES = {  # which arguments, and the flag that turns the writing on
     "aten.batch_norm_gather_stats": (("running_mean", "running_var"), None),
     "aten.batch_norm_gather_stats_with_counts": (("running_mean", "running_var"), None),
 }
+_UNTAGGED_POINTWISE = frozenset({"aten.hardshrink_backward.default", "aten.softshrink_backward.default"})
 _LINEAR_ALGEBRA = ("Linalg", "Cholesky", "Ormqr", "TriangularSolve")  # how the names of its autograd nodes begin
 
 
@@ -97,7 +98,8 @@ def facts_of(op: Operator) -> Facts:
 
 def _is_pointwise(op: Operator) -> bool:
     entry = builtin_table().operators.get(str(op))
-    return "pointwise" in entry.tags if entry else torch.Tag.pointwise in op.tags and op.namespace == "aten"
+    is_tagged = torch.Tag.pointwise in op.tags and op.namespace == "aten"
+    return "pointwise" in entry.tags if entry else is_tagged or str(op) in _UNTAGGED_POINTWISE
 
 
 def _pure_counterpart(op: Operator) -> Operator | None:

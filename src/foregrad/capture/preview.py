@@ -18,6 +18,7 @@ from foregrad import torch_private
 from foregrad.capture import views
 from foregrad.capture.draws import DrawingAhead, generator_states
 from foregrad.capture.operators import facts_of
+from foregrad.capture.probes import as_probed
 from foregrad.capture.shapes import map_results, strided
 from foregrad.capture.symbols import SMALLEST, Reading
 from foregrad.ir import prims, sizes
@@ -96,7 +97,7 @@ class Preview:
                 raise NotImplementedError("its result is not a plain tensor")
             type, names = type_of(real), [symbols.measure() for _ in real.shape]
             shape = tuple(symbols.define(*pair, SMALLEST) for pair in zip(names, type.shape, strict=True))
-            value = Value(type._replace(shape=shape, strides=dense_strides(shape, type.dim_order)))
+            value = Value(as_probed(type._replace(shape=shape, strides=dense_strides(shape, type.dim_order)), real))
             outputs.append(value)
             measures.extend((value, dim, symbol) for dim, symbol in enumerate(names))
             self.known[value] = with_layout(real, sizes.evaluate(value.type))

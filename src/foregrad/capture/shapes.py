@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.capture import probes
 from foregrad.capture.operators import facts_of
 from foregrad.capture.symbols import SMALLEST, Symbols
 from foregrad.codegen.targets import target_of
@@ -58,8 +59,13 @@ class _Call:
 
 
 def corrected(op: Any, args: Sequence[Any], fakes: Any) -> Any:
-    """On the CPU, a norm with float32 weights gives float32 statistics of 16-bit data. torch's rules miss that, and
-    in 2.11 also that attention's statistics of float64 data are float64."""
+    """For FX graphs and GPUs, where no kernel is probed: statistics that are wider than torch's rules say.
+
+    On the CPU, a norm with float32 weights gives float32 statistics of 16-bit data. So does every weight norm. In 2.11
+    the rules also miss that attention's statistics of float64 data are float64.
+    """
+    if op is torch.ops.aten._weight_norm_interface.default and args[0].itemsize == 2:
+        return fakes[0], fakes[1].float()
     if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default and args[0].dtype == torch.float64:
         return fakes[0], fakes[1].double()
     if not (isinstance(op, torch_private.Operator) and facts_of(op).packet.startswith(_NORMS)):
@@ -115,13 +121,52 @@ def _predict(call: _Call, symbols: Symbols | None) -> Any:
         devices = {type.device for type in types if type.shape or type.device != "cpu"} or {"cpu"}
         ordinary = types and all(type.numel and len(type.shape) <= MAX_MINIATURE_RANK for type in types)
         if ordinary and devices == {"cpu"}:
-            return _from_miniature(call, types)
+            result = _from_miniature(call, types)
+            # A miniature has no room for a stride that lies between two others.
+            return _probed(call, types, result) if any(map(probes.has_stray_stride, types)) else result
         # A GPU's kernels share the CPU's rules for dtypes and layouts, but may take more dtypes.
         if ordinary and len(devices) == 1 and target_of(device := devices.pop()):
             with contextlib.suppress(RuntimeError):
                 return _from_miniature(call, types)._replace(device=device)
-    if symbols and facts.packet.startswith(_RESIZERS) and facts.name.endswith(".default"):
-        return _resized(call, symbols)
+    is_resizer = facts.packet.startswith(_RESIZERS) and facts.name.endswith(".default")
+    results = _resized(call, symbols) if symbols and is_resizer else _from_rule(call, types, symbols)
+    return _probed(call, types, results)
+
+
+def _probed(call: _Call, types: list[TensorType], results: Any) -> Any:
+    facts, leaves = facts_of(call.op), _leaves(results)
+    predicted = [leaf.type if isinstance(leaf, Placed) else leaf for leaf in leaves]
+    if not probes.is_worth_probing(facts, types, [type for type in predicted if isinstance(type, TensorType)]):
+        return results
+    if facts.packet.startswith("aten.rand") and facts.packet.endswith("_like"):
+        call = replace(call, op=torch.ops.aten.empty_like.default, args=call.args[:1])
+    elif facts.draws(call.args, call.kwargs):
+        if facts.positions.get("generator", -1) < len(call.args):
+            return results
+        call = replace(call, kwargs={**call.kwargs, "generator": torch.Generator()})
+    divides_integers = facts.is_pointwise and any(type.dtype.is_integer for type in types)
+    try:
+        reals = iter(_leaves(call.run(probes.ones if divides_integers else probes.zeros, sizes.evaluate)[0]))
+    except (RuntimeError, IndexError, ValueError):  # zeros do not suit it. If nothing does, the call will say so.
+        return results
+
+    def probed(result: Any) -> Any:
+        real = next(reals, None)
+        if isinstance(result, Placed):
+            return result._replace(type=probes.as_probed(result.type, real))
+        return probes.as_probed(result, real) if isinstance(result, TensorType) else result
+
+    return map_results(probed, results)
+
+
+def _leaves(results: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_results(leaves.append, results)
+    return leaves
+
+
+def _from_rule(call: _Call, types: list[TensorType], symbols: Symbols | None) -> Any:
+    facts = facts_of(call.op)
     fakes = _SymbolicFakes(symbols) if symbols else _Fakes()
     results, operands = fakes.run(call)
     if facts.written and [fakes.type_of(operand).shape for operand in operands] != [type.shape for type in types]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
-from foregrad.capture import views
+from foregrad.capture import gradient_layouts, views
 from foregrad.capture.inputs import Input
 from foregrad.capture.placeholder import Placeholder, ViewCall
 from foregrad.capture.shapes import predict
@@ -39,6 +39,10 @@ def _handles(names: str) -> Callable[[Handler], Handler]:
         return handler
 
     return register
+
+
+_handles("mul")(gradient_layouts.share_among_ties)
+_handles("masked_scatter")(gradient_layouts.scatter_selected)
 
 
 def constant(tracer: Tracer, data: Tensor) -> Placeholder:

@@ -46,13 +46,15 @@ def finished(results: Any) -> Any:
 
 
 def conform(result: Tensor | None, type: TensorType, addressed: bool) -> Tensor | None:
-    """An ATen result with the layout that was predicted for it."""
+    """An ATen result with the layout and the dtype that were predicted for it."""
     actual = None if result is None else type_of(result)
     if result is not None and actual and (actual.shape, actual.dtype) == (type.shape, type.dtype):
         return result.as_strided(type.shape, type.strides) if actual.same_layout(type) else with_layout(result, type)
     # Shape rules only guess at workspaces and index tables, which go from one ATen call to another.
     if type.numel == 0 or not (addressed or type.dtype.is_float):
         return result
+    if result is not None and actual and actual.shape == type.shape:
+        return with_layout(result, type)
     raise Unsupported(f"An operator returned {actual} where its shape rule promised {type}.")
 
 

@@ -1,0 +1,111 @@
+"""Asks a CPU kernel for the dtypes and strides of its results, by running it on zeros.
+
+torch's shape rules are right about sizes, but many of them lay a result out as a decomposition would, and not as the
+kernel does.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foregrad.capture.operators import Facts
+from foregrad.ir import sizes
+from foregrad.ir.types import Shape, TensorType, dense_strides
+from foregrad.tensor_types import to_torch_dtype, type_of
+
+SMALL = 1 << 16  # elements. Up to here a kernel takes less time than its shape rule.
+# Bytes. A model that is exported from meta tensors may need more memory than the machine has.
+LARGEST = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+def _packets(names: str) -> frozenset[str]:
+    return frozenset(f"aten.{name}" for name in names.split())
+
+
+# Costly kernels whose rules are right for operands in any layout.
+_EXACT = _packets("mm bmm addmm baddbmm sum mean embedding embedding_dense_backward slice_backward select_backward")
+_EXACT |= _packets("_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward")
+# Their rules ask the kernel's own code for the layout, but not for the strides of dimensions of size 1.
+_CONVOLUTIONS = _packets("convolution convolution_backward")
+# These take or make a workspace whose size no rule knows, and would read past the end of one that is too small.
+_UNSAFE = _packets("mkldnn_rnn_layer mkldnn_rnn_layer_backward _embedding_bag_backward _embedding_bag_dense_backward")
+_UNSAFE |= _packets("_embedding_bag_per_sample_weights_backward")
+# LAPACK counts pivots from 1, and not every kernel checks that.
+_UNSAFE |= _packets("linalg_ldl_solve")
+
+
+def is_worth_probing(facts: Facts, operands: Sequence[TensorType], results: Sequence[TensorType]) -> bool:
+    """The rules go wrong over operands that are not contiguous, the dtypes of by-products, and the strides that
+    place no element."""
+    types = [*operands, *results]
+    if facts.is_foreign or facts.packet in _EXACT or facts.packet in _UNSAFE or all(facts.returned):
+        return False
+    if not (operands and results) or any(type.device != "cpu" or type.sparse for type in types):
+        return False
+    if facts.is_view:
+        return any(1 in type.shape or not type.numel for type in results)
+    if sum(sizes.evaluate(type.numel) for type in types) <= SMALL:
+        return True
+    if sum(sizes.evaluate(type.nbytes) for type in types) > LARGEST:
+        return False
+    if facts.packet in _CONVOLUTIONS and not any(1 in image.shape[1:] for image in (operands[0], results[0])):
+        return False
+    has_narrow_floats = any(type.dtype.is_float and type.dtype.itemsize == 2 for type in operands)
+    return (has_narrow_floats and len(results) > 1) or any(type.strides != dense_strides(type.shape) for type in types)
+
+
+def has_stray_stride(type: TensorType) -> bool:
+    """Whether a dimension of size 1 has a stride that no other dimension explains."""
+    if 1 not in type.shape:
+        return False
+    dims = [*zip(*sizes.evaluate(type)[:2], strict=True)]
+    usual = {1, *(step for size, stride in dims if size > 1 for step in (stride, stride * size))}
+    return any(stride not in usual for _, stride in dims)
+
+
+def ones(type: TensorType) -> Tensor:
+    tensor = zeros(type)
+    tensor.as_strided((sizes.evaluate(type.extent),), (1,)).fill_(1)
+    return tensor
+
+
+def zeros(type: TensorType) -> Tensor:
+    """NumPy's zeros take no memory until they are written."""
+    type = sizes.evaluate(type)
+    memory = torch.from_numpy(np.zeros(type.extent * type.dtype.itemsize, np.uint8)).untyped_storage()
+    return torch.empty(0, dtype=to_torch_dtype(type.dtype), device="cpu").set_(memory, 0, type.shape, type.strides)
+
+
+def as_probed(predicted: TensorType, real: Any) -> TensorType:
+    """A prediction with the dtype and strides of the result that a kernel gave at today's sizes."""
+    if not (isinstance(real, Tensor) and real.layout == torch.strided):
+        return predicted
+    today, found = sizes.evaluate(predicted), type_of(real)
+    if found.shape != today.shape:  # a workspace, or a result that was not asked for
+        return predicted
+    strides = predicted.strides if found.strides == today.strides else _strides_for(predicted, found)
+    return predicted._replace(strides=strides, dtype=found.dtype)
+
+
+def _strides_for(predicted: TensorType, found: TensorType) -> Shape:
+    """The strides that were found, in terms of sizes that may be formulas."""
+    shape, strides = predicted[:2]
+    if not sizes.is_symbolic((shape, strides)):
+        return found.strides
+    if not sizes.evaluate(predicted).same_layout(found):
+        if not found.is_dense:
+            for size in shape:
+                sizes.pin(size)
+            return found.strides
+        strides = dense_strides(shape, found.dim_order)
+    # A dimension that is never stepped along takes its stride from another one.
+    steps = [step for size, stride in zip(shape, strides, strict=True) for step in (stride, stride * size)]
+    formulas = {sizes.evaluate(step): step for step in steps}
+    return tuple(
+        stride if sizes.evaluate(stride) == today else formulas.get(today, today)
+        for stride, today in zip(strides, found.strides, strict=True)
+    )
