@@ -18,23 +18,26 @@ NEON_CC ?= aarch64-linux-gnu-gcc
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 # The workers share the cores, so their idle threads must not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+PYTEST := PATH="$$PATH:$(abspath $(BIN))" OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 DEFAULT_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 SLICE := tests/native/test_native_sample.py tests/test_draws.py::test_positions_in_a_block
 PRELUDE_TESTS := tests/native/test_native_basics.py tests/native/test_native_math.py
 
-.PHONY: demo test slow-test matrix install-check asan-check opinfo fuzz bench memory-bench avx2-check neon-check cuda-check gpu-check lint
+.PHONY: demo programs test slow-test matrix install-check asan-check opinfo fuzz bench memory-bench avx2-check neon-check cuda-check gpu-check lint
 
 demo: $(VENV)/.package
 	$(BIN)/foregrad demo $(ARGS)
 
-test: $(VENV)/.dev
-	@command -v redis-server >/dev/null || echo "The shared cache's tests will fail until you install redis-server (apt install redis-server, or brew install redis)."
+# Redis, a browser and a C++ compiler, where the machine has none.
+programs: $(VENV)/.dev
+	@$(BIN)/python tests/get_programs.py
+
+test: programs
 	@$(BIN)/python -m compileall -q src  # for the many processes that tests start
 	$(PYTEST) --dist loadfile -m 'not slow' $(ARGS)
 
-slow-test: $(VENV)/.dev
+slow-test: programs
 	$(PYTEST) --dist loadfile -m slow $(ARGS)
 
 # Each torch and each compiler is in it. Every entry runs, even after one has failed.
@@ -81,7 +84,7 @@ avx2-check: $(VENV)/.dev
 neon-check: $(VENV)/.dev
 	CC='$(NEON_CC)' FOREGRAD_TEST_FULL=1 $(BIN)/python -m pytest -p native.on_neon $(or $(ARGS),$(PRELUDE_TESTS) $(SLICE))
 
-cuda-check: $(VENV)/.dev
+cuda-check: programs
 	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/cuda --cuda-report $(ARGS)
 
 # It installs nothing, so $(PYTHON) must have a CUDA build of torch and the packages of the extra "dev".

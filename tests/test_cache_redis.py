@@ -44,7 +44,7 @@ def unused(workspace, monkeypatch):
 def server(unused, tmp_path):
     """A client of the server at FOREGRAD_REDIS_URL."""
     if not shutil.which("redis-server"):
-        pytest.fail("Install redis-server: `apt install redis-server` or `brew install redis`.", pytrace=False)
+        pytest.fail("These tests need redis-server on PATH. `make test` gets one.", pytrace=False)
     port = unused.getsockname()[1]
     unused.close()
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--requirepass", PASSWORD, "--save", ""]

@@ -2,16 +2,15 @@
 
 import copy
 import html
-import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 import test_models
 import torch
+from browser import in_browser
 from oracle import ENTRIES, compare, compiled_variants, leaf, strict
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -159,20 +158,6 @@ def test_what_cannot_be_explained():
         foregrad.explain(torch.ones(2))
     with pytest.raises(foregrad.ForegradError, match="Nothing reached foregrad"):
         foregrad.explain(torch.compile(layer, backend="eager"), leaf(2, 2), leaf(2, 2))
-
-
-def in_browser(path, script):
-    """What the script returns, in the loaded page."""
-    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert chromium, "These tests need Chromium on PATH."
-    helpers = "const all = (s) => [...document.querySelectorAll(s)], texts = (s) => all(s).map((e) => e.textContent);"
-    ending = f"document.body.textContent = JSON.stringify((() => {{ {helpers} {script} }})())"
-    (probed := path.with_name("probed.html")).write_text(f"{path.read_text()}<script>{ending}</script>")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += " disable-sync window-size=1500,1000 dump-dom" + " no-sandbox" * (os.geteuid() == 0)
-    command = [chromium, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={path.parent / 'profile'}"]
-    dom = subprocess.run([*command, probed.as_uri()], capture_output=True, text=True, check=True, timeout=120).stdout
-    return json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
 
 
 @pytest.mark.slow

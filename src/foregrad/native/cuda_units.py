@@ -41,7 +41,8 @@ def build(
     for name, place in (templates or {}).items():
         lines += [_blaming(place), f"namespace foregrad_templates {{ using ::{name.partition('<')[0]}; }}"]
     names = [*kernels, *(f"foregrad::signature<foregrad_kernel{k}>" for k in range(len(kernels)))]
-    options = ["-default-device", *(f"-I{folder}" for folder in toolkit.runtime_headers()), *unit.cuda_flags]
+    folders = toolkit.runtime_headers(nvrtc.version()[0])
+    options = ["-default-device", *(f"-I{folder}" for folder in folders), *unit.cuda_flags]
     # The cache knows only the source and the options.
     lines += [f"// {digest}" for digest in dependencies.digests((*unit.kernels, *unit.headers), unit.cuda_flags)]
     try:

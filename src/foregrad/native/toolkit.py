@@ -102,9 +102,12 @@ def runtime_flags(nvcc: Sequence[str]) -> list[str]:
     return [*(flag for folder in folders for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")), "-lcudart"]
 
 
-def runtime_headers() -> list[str]:
-    """The folders that have headers such as cuda_fp16.h."""
-    folders = [*_packaged("cu[0-9]*"), *_packaged("cuda_*"), os.path.join(_home() or "/usr/local/cuda", "include")]
+def runtime_headers(major: int) -> list[str]:
+    """The folders that have headers such as cuda_fp16.h. Packages for CUDA 12 and 13 may be installed side by side,
+    and those for the `major` release come first."""
+    patterns = "cuda_*" if major == 12 else f"cu{major}", "cu[0-9]*", "cuda_*"
+    packaged = dict.fromkeys(folder for pattern in patterns for folder in _packaged(pattern))
+    folders = [*packaged, os.path.join(_home() or "/usr/local/cuda", "include")]
     return [own for folder in folders for own in (folder, os.path.join(folder, "cccl")) if os.path.isdir(own)]
 
 
