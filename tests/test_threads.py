@@ -72,6 +72,7 @@ def test_a_thread_that_draws_gets_its_own_numbers(meanwhile, function):
 
 def test_a_thread_that_seeds_does_not_disturb_a_checkpoint(meanwhile):
     x, seen = leaf(40), meanwhile(lambda: torch.set_rng_state(torch.manual_seed(5).get_state()))
+    recomputed(x)  # its first call in a process sets an attribute, for which the next would be traced again
     step = strict(recomputed)
     step(x).sum().backward()
 

@@ -172,14 +172,15 @@ def test_a_switch_that_python_does_not_see_falls_back(current):
 
 
 def test_another_thread_may_use_streams_during_a_trace(current):
-    event = mock.Mock()
+    event, record = mock.Mock(), tracer.Tracer.record
 
-    def with_thread(x):
+    def with_thread(*args):
         (thread := threading.Thread(target=torch.cuda.Stream.wait_event, args=(SIDE, event))).start()
         thread.join()
-        return x.sin()
+        return record(*args)
 
-    strict(with_thread)(torch.ones(2))
+    with mock.patch.object(tracer.Tracer, "record", with_thread):
+        strict(lambda x: x.sin())(torch.ones(2))
     event.wait.assert_called_once()
 
 
@@ -271,7 +272,9 @@ def test_a_call_that_is_given_up_rewinds_the_gpus(gpus):
 
 
 def test_a_function_that_initialises_cuda_is_traced_again():
-    calls = []
-    with mock.patch.object(request, "gpu_count", lambda: min(len(calls), 1)):
-        strict(lambda x: (calls.append(tracer.active_tracer() is not None), x.sin())[1])(torch.ones(2))
-    assert calls == [True, True]
+    with (
+        mock.patch.object(request, "trace", wraps=request.trace) as trace,
+        mock.patch.object(request, "gpu_count", lambda: min(trace.call_count, 1)),
+    ):
+        strict(lambda x: x.sin())(torch.ones(2))
+    assert trace.call_count == 2

@@ -8,10 +8,12 @@ import torch
 
 from foregrad.capture import draws, streams
 from foregrad.torch_private.profile_hook import Hook
+from foregrad.torch_private.redefining import OPERATOR_CALLS, watch_operator
 from foregrad.torch_private.streams import DEVICE_CALLS, STREAM_CALLS, STREAM_CODE, STREAM_TYPES
 
 _GENERATOR_CALLS = frozenset(name for name in vars(torch.Generator) if not name.startswith("_"))
 _NAMES = _GENERATOR_CALLS | STREAM_CALLS | DEVICE_CALLS
+_CODE = STREAM_CODE | OPERATOR_CALLS
 
 
 def refusing(refuse: Callable[[str, str], Exception], generators: Collection[torch.Generator]) -> Hook:
@@ -25,7 +27,9 @@ def refusing(refuse: Callable[[str, str], Exception], generators: Collection[tor
                     raise refuse(streams.PROBLEM, streams.REMEDY)
                 if isinstance(owner, torch.Generator) and owner in generators and frame.f_globals is not vars(draws):
                     raise refuse(draws.PROBLEM, draws.REMEDY)
-        elif event == "call" and id(frame.f_code) in STREAM_CODE:
-            raise refuse(streams.PROBLEM, streams.REMEDY)
+        elif event == "call" and id(frame.f_code) in _CODE:
+            if id(frame.f_code) in STREAM_CODE:
+                raise refuse(streams.PROBLEM, streams.REMEDY)
+            watch_operator(frame.f_locals["self"])  # a composite one reaches no mode under its own name
 
     return hook

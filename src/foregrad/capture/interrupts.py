@@ -24,7 +24,7 @@ MAX_DELAY_SECONDS = 30.0  # in case the user's own import or context manager nev
 
 # Each copies some state, and gives the function that puts it back.
 SAVERS: list[Callable[[], Callable[[], Any]]] = [save_thread_state]
-_DELICATE_FUNCTIONS = frozenset({"__enter__", "__exit__", "__del__", "_find_and_load"})
+_DELICATE_FUNCTIONS = frozenset({"__enter__", "__exit__", "__del__", "_find_and_load", "on_collection"})
 _DELICATE_MODULES = "foregrad.capture.", "contextlib", "threading", "weakref", "torch.utils.weak", "concurrent.futures."
 _WAITS = "wait", "_wait_for_tstate_lock", "join"
 _LIBRARIES = "foregrad.", "torch.", "contextlib"

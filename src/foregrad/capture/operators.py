@@ -10,6 +10,7 @@ import torch
 from foregrad import torch_private
 from foregrad.table.loader import builtin_table
 from foregrad.torch_private import Operator
+from foregrad.torch_private.redefining import watch_operator
 
 # Schemas that do not tell the truth.
 _HIDDEN_VIEWS = frozenset({"aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes"})
@@ -22,6 +23,10 @@ _HIDDEN_WRITES = {  # which arguments, and the flag that turns the writing on
     "aten.batch_norm_gather_stats_with_counts": (("running_mean", "running_var"), None),
 }
 _UNTAGGED_POINTWISE = frozenset({"aten.hardshrink_backward.default", "aten.softshrink_backward.default"})
+# Those whose precision in float32 a flag sets, with that flag's name.
+PRECISION_KINDS = {"aten.convolution": "conv"} | {
+    f"aten.{name}": "matmul" for name in ("mm", "bmm", "addmm", "addmm_", "addbmm", "baddbmm", "mv", "addmv")
+}
 _LINEAR_ALGEBRA = ("Linalg", "Cholesky", "Ormqr", "TriangularSolve")  # how the names of its autograd nodes begin
 
 
@@ -72,6 +77,7 @@ def facts_of(op: Operator) -> Facts:
     by_alias = {frozenset(parameter.alias_info.before_set): parameter.name for parameter in written}
     aliases = [result.alias_info for result in schema.returns]
     is_foreign = op.namespace not in ("aten", "prims")
+    watch_operator(op)
     may_draw = torch.Tag.nondeterministic_seeded in op.tags
     return Facts(
         name=str(op),
@@ -94,6 +100,9 @@ def facts_of(op: Operator) -> Facts:
         returned=tuple(by_alias.get(frozenset(alias.before_set)) if alias else None for alias in aliases),
         pure=_pure_counterpart(op) if written and not (may_draw or is_foreign) else None,
     )
+
+
+torch_private.on_redefinition.append(facts_of.cache_clear)
 
 
 def _is_pointwise(op: Operator) -> bool:

@@ -80,7 +80,8 @@ def predict(op: torch_private.Operator, args: tuple[Any, ...], kwargs: Mapping[s
     """The results, nested as the operator returns them, with a `TensorType` or a `Placed` for each tensor."""
     if symbols.in_use and facts_of(op).packet not in _SIZED_BY_SCALARS:
         args, kwargs = _with_todays_scalars(op, args, kwargs)
-    key = op, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype(), torch.backends.mkldnn.enabled
+    settings = torch.get_default_dtype(), torch_private.backend_flags(), torch_private.redefinitions
+    key = op, _key(args), _key(tuple(kwargs.items())), settings
     call = _Call(key, op, args, kwargs)
     if not (symbols.in_use and sizes.is_symbolic(key)):
         return _predict_static(call)

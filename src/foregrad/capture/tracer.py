@@ -19,7 +19,7 @@ from foregrad.capture.decompositions import decomposed
 from foregrad.capture.draws import Draws, default_generators
 from foregrad.capture.inputs import Edge, Input, make_input, make_wrapper_input, unsupported_kind
 from foregrad.capture.memory import Memory, Storage
-from foregrad.capture.operators import Facts, differentiates_linear_algebra, facts_of
+from foregrad.capture.operators import PRECISION_KINDS, Facts, differentiates_linear_algebra, facts_of
 from foregrad.capture.overlap import may_overlap, overlaps_itself
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.preview import Interpreter, Preview
@@ -105,6 +105,7 @@ class Tracer(torch_private.DispatchMode):
         self.python: BackwardPython | None = None
         self.failure: Unsupported | None = None
         self.streams: list[int] = []  # each GPU's, when the latest recording began
+        self.reduced: set[tuple[str, str]] = set()  # likewise, where ATen was allowed less precision
         self.unhooked: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self.regions: list[Region] = []  # of every order so far
         # Only for FX: the caller's flat arguments, and the values of each result's parts.
@@ -133,6 +134,7 @@ class Tracer(torch_private.DispatchMode):
             memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
             self.recordings.append(memory.nodes)
             self.phase, self.failure, self.conditions = phase, None, {}
+            self.reduced = torch_private.reduced_precisions()
             outer, _thread.tracer = active_tracer(), self
             try:
                 yield memory.nodes
@@ -282,6 +284,10 @@ class Tracer(torch_private.DispatchMode):
         return tuple([self.placeholders(part) for part in item]) if isinstance(item, list | tuple) else item
 
     def _dispatch(self, op: Operator, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kind = PRECISION_KINDS.get(facts.packet)
+        flag = kind and args[0].dtype == torch.float32 and (args[0].device.type, kind)
+        if flag in self.reduced and flag not in torch_private.reduced_precisions():
+            raise self.refuse("raises the precision of float32, which a compiled call would not.", "Set it outside.")
         if facts.changes_metadata:
             views.note_restride(self, args[0])
         if op in self.decompositions and (result := decomposed(self, op, args, kwargs)) is not NotImplemented:

@@ -31,6 +31,7 @@ def global_state() -> tuple[Any, ...]:
         torch_private.dispatch_mode_count(),
         torch_private.in_func_transform(),
         torch_private.is_deterministic(),
+        torch_private.backend_flags(),
         observing.get(),
         torch_private.redefinitions,
     )
@@ -45,6 +46,7 @@ GLOBAL_STATE_NAMES = (
     "the stack of dispatch modes",
     "the stack of torch.func transforms",
     "the setting for deterministic algorithms",
+    "the attention backend, the matmul precision or another flag of torch.backends",
     "the observer",
     "the definition of an operator",
 )

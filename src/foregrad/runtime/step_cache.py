@@ -86,7 +86,8 @@ def _graph(encoder: Encoder, graph: Graph) -> Any:
 
 def environment() -> list[str]:
     """All that lowering asks of the software and of the processor."""
-    return [_package_digest(), torch.__version__, host_target().name, str(torch_private.multiplies_bfloat16())]
+    products = torch_private.multiplies_bfloat16(), torch_private.multiplies_float32_as_bfloat16()
+    return [_package_digest(), torch.__version__, host_target().name, *map(str, products)]
 
 
 @functools.cache

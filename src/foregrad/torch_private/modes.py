@@ -38,6 +38,41 @@ is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler
 no_python_dispatcher = _C._DisablePythonDispatcher
 
 
+_precision = _C._get_fp32_precision_getter
+_HAS_GPU = torch.backends.cuda.is_built()
+
+
+def backend_flags() -> tuple[Any, ...]:
+    """Those that choose the operators of a trace, their layouts or our kernels. ATen reads the others as it runs."""
+    return (
+        _C._get_flash_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+        _C._get_overrideable_sdp_enabled(),
+        _C._get_math_sdp_allow_fp16_bf16_reduction(),
+        _C._get_mkldnn_enabled(),
+        _C._get_nnpack_enabled(),
+        _precision("mkldnn", "matmul") == "bf16",
+        _HAS_GPU and _gpu_flags(),
+    )
+
+
+def _gpu_flags() -> tuple[Any, ...]:
+    return (
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+        *_C._get_sdp_priority_order(),
+        _C._get_cudnn_enabled(),
+        _precision("cuda", "matmul") == "tf32",  # another compiler may build it in
+    )
+
+
+def reduced_precisions() -> set[tuple[str, str]]:
+    """The devices and the kinds of operator for which ATen may round float32 operands to fewer bits."""
+    backends = ("cpu", "mkldnn", "bf16"), ("cuda", "cuda", "tf32")
+    kinds = "matmul", "conv"
+    return {(device, kind) for device, name, low in backends for kind in kinds if _precision(name, kind) == low}
+
+
 def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     """Goes straight to the device's kernel, so a mode sees only the operators that the kernel calls."""
     key = _C._parse_dispatch_key(_C._dispatch_key_for_device(device.type))

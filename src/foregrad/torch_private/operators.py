@@ -76,3 +76,9 @@ def call_composite(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
 def multiplies_bfloat16() -> bool:
     """Whether this x86 processor has instructions for products of bfloat16."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def multiplies_float32_as_bfloat16() -> bool:
+    """Whether ATen does, as `torch.set_float32_matmul_precision("medium")` lets it."""
+    is_allowed = _C._get_mkldnn_enabled() and _C._get_fp32_precision_getter("mkldnn", "matmul") == "bf16"
+    return is_allowed and multiplies_bfloat16()

@@ -30,7 +30,9 @@ def is_computed_in_float32(dtype: DType, is_small: bool = False) -> bool:
     """Which cannot keep up with a processor's instructions for 16 bits. Any that has some has those for bfloat16."""
     if host_target() not in (AVX2, AVX512):  # the only ones on which it has been timed
         return False
-    return dtype == FLOAT32 or (dtype.name in HEADERS and (is_small or not torch_private.multiplies_bfloat16()))
+    if dtype == FLOAT32:
+        return not torch_private.multiplies_float32_as_bfloat16()
+    return dtype.name in HEADERS and (is_small or not torch_private.multiplies_bfloat16())
 
 
 def _strides(value: Value | None, shape: Shape) -> Shape:
