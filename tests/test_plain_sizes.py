@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from oracle import ENTRIES, leaf
 from test_dynamic_shapes import count_compilations, over_shapes
+from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 
@@ -101,3 +103,73 @@ def test_dropout_is_eagers(entry):
         return [wrap(function)(leaf(rows, 9)) for rows in (40, 7)]
 
     count_compilations(scenario, entry)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "is_packed"),
+    [
+        ("RNN", {"nonlinearity": "relu", "dropout": 0.5}, False),
+        pytest.param("RNN", {"dropout": 0.5, "bias": False}, True, marks=pytest.mark.slow),
+        pytest.param("GRU", {"dropout": 0.5, "batch_first": True}, False, marks=pytest.mark.slow),
+        pytest.param("LSTM", {"dropout": 0.5, "bidirectional": True}, False, marks=pytest.mark.slow),
+        pytest.param("LSTM", {"dropout": 0.5, "proj_size": 2}, True, marks=pytest.mark.slow),
+        pytest.param("LSTM", {}, False, marks=pytest.mark.slow),
+    ],
+)
+def test_recurrent_layers(kind, options, is_packed):
+    def scenario(wrap):
+        layer, seen = getattr(torch.nn, kind)(3, 4, 2, **options), []
+        compiled = wrap(layer)
+        for size in (4, 5):
+            x = torch.randn((size, 2, 3) if layer.batch_first else (2, size, 3))
+            x = pack_padded_sequence(x, [2] * (size - 1) + [1]) if is_packed else x
+            results = [item for item in tree_leaves(compiled(x)) if item is not None and item.requires_grad]
+            loss = sum(result.square().sum() for result in results)
+            seen.append(
+                (results, [result.stride() for result in results], torch.autograd.grad(loss, [*layer.parameters()]))
+            )
+        return seen
+
+    count_compilations(scenario, "direct")
+
+
+def with_a_write(first, second):
+    """Shows whether the two share memory."""
+    first.add_(1)
+    return second
+
+
+# For symbolic sizes torch has other versions of these, in Python.
+REPLACED = {
+    "attention": lambda x: F.scaled_dot_product_attention(*[x[None]] * 3, dropout_p=0.5),
+    "broadcast_tensors": lambda x: with_a_write(y := x * 2, torch.broadcast_tensors(y, x[0])[0]),
+    "matmul": lambda x: torch.stack([x, x * 2], 1).transpose(0, 1) @ x.t() + x @ x[0] + x.t()[None].mT @ x[1, :, None],
+    "one_hot": lambda x: F.one_hot(x.argmax(1), 6) * x,
+    "pad_sequence": lambda x: pad_sequence([x, x[1:]], padding_value=0.5, padding_side="left"),
+    "stft": lambda x: torch.istft(
+        torch.stft(x, 4, window=(hann := torch.hann_window(4)), return_complex=True), 4, window=hann
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REPLACED)
+def test_an_operator_that_torch_replaces(name):
+    count_compilations(over_shapes(REPLACED[name], [(5, 6), (7, 6)]), "direct")
+
+
+def test_a_size_that_is_stored_or_returned_is_an_int():
+    class Remembers(torch.nn.Module):
+        def forward(self, x):
+            self.rows, self.shape, self.label = x.shape[0], x.shape, [x.shape[0] / 2, x.shape[0] > 5]
+            self.part = slice(1, x.shape[0])
+            return x * 2, self.part
+
+    def scenario(wrap):
+        compiled = wrap(module := Remembers())
+        return [
+            (compiled(leaf(rows, 3)), repr([module.rows, module.shape, module.label, module.part]))
+            for rows in (6, 9, 7)
+        ]
+
+    assert count_compilations(scenario, "direct") == 1

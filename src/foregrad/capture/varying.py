@@ -16,6 +16,7 @@ _DROPOUTS = frozenset({F.dropout, torch.dropout})
 _SHRINKS = frozenset({F.hardshrink, torch.Tensor.hardshrink, F.softshrink})
 # So do these, whose kernels take no symbols. They work on a contiguous copy.
 _CONTIGUOUS = frozenset({F.multi_margin_loss, F.multilabel_margin_loss})
+_RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
 _GIVE_NUMBERS = frozenset({torch.sym_max, torch.sym_min, torch.sym_int, torch.sym_float, torch.sym_sum})
 
 
@@ -29,7 +30,33 @@ class VaryingSizes(TorchFunctionMode):
         if function in self.kept_in_cpp:
             with torch_private.no_python_dispatcher():
                 return function(*args, **kwargs or {})
+        if function in _RECURRENT:
+            return _recurrent(function, args, kwargs)
         if function in _CONTIGUOUS:
             args = args[0].contiguous(), *args[1:]
         result = function(*args, **kwargs or {})
         return disguised(result, is_data=False) if function in _GIVE_NUMBERS else shown_to(sys._getframe(), result)
+
+
+def _recurrent(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """torch's versions for symbolic sizes leave out the dropout between layers."""
+    if not kwargs:
+        is_packed = not isinstance(args[3], bool)
+        x, *lengths = args[: 1 + is_packed]
+        states, parameters, has_biases, layers, dropout, training, is_bidirectional, *layout = args[1 + is_packed :]
+        if not (training and layers > 1 and dropout):
+            return function(*args)
+    if kwargs or not x.is_cpu:  # cuDNN draws its own masks
+        with torch_private.no_python_dispatcher():
+            return function(*args, **kwargs or {})
+    x, finals = x.transpose(0, 1) if any(layout) else x, []
+    count, directions = len(parameters) // layers, 1 + is_bidirectional
+    for layer in range(layers):
+        with torch_private.no_python_dispatcher():
+            x = torch.dropout(x, dropout, True) if layer else x
+        rows = slice(layer * directions, (layer + 1) * directions)
+        first = states[rows] if isinstance(states, torch.Tensor) else [state[rows] for state in states]
+        settings = has_biases, 1, 0.0, True, is_bidirectional, *[False] * len(layout)
+        x, *last = function(x, *lengths, first, parameters[layer * count :][:count], *settings)
+        finals.append(last)
+    return x.transpose(0, 1) if any(layout) else x, *map(torch.cat, zip(*finals, strict=True))

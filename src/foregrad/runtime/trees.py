@@ -112,6 +112,8 @@ def flatten(
             leaves.append(Hole.NUMBER)
         elif isinstance(leaf, torch.Size):
             leaves.append((torch.Size, flatten(tuple(leaf), tensors, numbers_vary)))
+        elif type(leaf) is slice and Kind.SYMBOLIC in map(kind_of, bounds := (leaf.start, leaf.stop, leaf.step)):
+            leaves.append((slice, flatten(bounds, tensors)))
         elif depth < MAX_OBJECT_DEPTH and is_plain_object(leaf):
             leaves.append((type(leaf), flatten(vars(leaf), tensors, False, objects, depth + 1)))
         elif objects is not None and kind_of(leaf) not in (Kind.VALUE, Kind.FIXED):
@@ -136,6 +138,8 @@ def unflatten(tree: Tree, tensors: Iterator[Tensor] | None, objects: Iterator[An
             leaves.append(leaf.value)
         elif leaf[0] is torch.Size:
             leaves.append((torch.Size if tensors else tuple)(unflatten(leaf[1], tensors)))
+        elif leaf[0] is slice:
+            leaves.append(slice(*unflatten(leaf[1], tensors)))
         else:
             leaves.append(leaf[0].__new__(leaf[0]))
             vars(leaves[-1]).update(unflatten(leaf[1], tensors, objects))

@@ -6,6 +6,7 @@ import functools
 import types
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from foregrad.capture.inputs import is_traced
@@ -36,6 +37,10 @@ class Rebuilder:
             return reads.formula(value) or f"{self._result(value)}.item()"
         if kind is Kind.TENSOR and is_traced(value):
             return self._tensor(value)
+        if type(value) is slice and Kind.SYMBOLIC in map(kind_of, bounds := (value.start, value.stop, value.step)):
+            return self._make(value, slice, *map(self.expression, bounds))
+        if type(value) is torch.Size and Kind.SYMBOLIC in map(kind_of, value):
+            return self._make(value, torch.Size, self.expression(tuple(value)))
         if kind in (Kind.VALUE, Kind.FIXED, Kind.TENSOR):
             return reads.bind(value)
         if kind is Kind.BUFFER and getattr(value, "base", None) is None and getattr(value, "dtype", None) != object:  # noqa: E721
