@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+import foregrad
+
 
 def is_int(x):
     rows, columns = x.shape
@@ -173,3 +175,23 @@ def test_a_size_that_is_stored_or_returned_is_an_int():
         ]
 
     assert count_compilations(scenario, "direct") == 1
+
+
+class Branches(torch.nn.Module):
+    def forward(self, x, count):
+        return ((x * 2 if x.shape[0] > 4 and x.is_contiguous() else x.sin()).squeeze(1) * count / x.shape[1],)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_exported_graph_refuses_what_it_was_not_traced_for(dynamic):
+    model, x = Branches(), torch.randn(6, 3)
+    exported, _ = foregrad.aot_export_module(model, (x, 2), trace_joint=False, dynamic_shapes=dynamic)
+    varied = [(torch.randn(9, 5), 2), (x, 3)]
+    refused = [(x[:3], 2), (torch.randn(6, 1), 2), (x[0], 2), (torch.randn(3, 6).t(), 2), *varied * (not dynamic)]
+    for module in (exported, copy.deepcopy(exported)):
+        for args in [(x, 2), *varied * dynamic]:
+            torch.testing.assert_close(module(*args), model(*args))
+        for args in refused:
+            with pytest.raises(foregrad.ForegradError, match=r"needs .*arg[01]_1"):
+                module(*args)
+    torch.testing.assert_close(torch.fx.symbolic_trace(exported)(x, 2), model(x, 2))

@@ -17,6 +17,7 @@ from foregrad.api.stages import Captured, aot_compile
 from foregrad.api.toolchains import Partitioner
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
+from foregrad.interop.exported import guarded
 from foregrad.interop.partitioners import effects_of, extract, outputs_of
 from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
@@ -98,7 +99,7 @@ class JointWithDescriptors(Captured):
         self._flat = (*flat, *args), kwargs
 
     def _forbid_constants_that_vary(self, pure: "_Pure") -> None:
-        """An exported graph has no guards."""
+        """An exported graph checks no tensor's contents."""
         trace, owners = self._capture.trace, self._joint.signature.desc_of
         for position, method, _ in trace.symbols.readings.values():
             desc = owners.get(trace.metadata.inputs[position].input)
@@ -247,7 +248,7 @@ def aot_export_joint_simple(
         raise ForegradError(
             at_line(joint._source, "must take flat arguments, and return a flat tuple or list.", remedy)
         )
-    return joint.graph_module
+    return guarded(joint.graph_module, joint._joint)
 
 
 def _is_flat(spec: Any) -> bool:
@@ -280,7 +281,8 @@ def aot_export_module(
         needs_grad = {desc for desc, info in joint._changes.items() if info.edge or info.input.edge}
         joint._forbid(lambda own: own.mutates_data and own.desc in needs_grad, problem, "Clone the input first.")
         module, loss = _with_gradients(joint, output_loss_index)
-    return module, _signature(joint, module, loss)
+    signature = _signature(joint, module, loss)
+    return guarded(module, joint._joint), signature
 
 
 def _with_gradients(joint: JointWithDescriptors, index: int) -> tuple[fx.GraphModule, fx.Node]:

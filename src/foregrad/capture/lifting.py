@@ -29,6 +29,7 @@ _READS_DATA = frozenset(
     | {Tensor.storage, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
     | {Tensor.apply_, Tensor.map_, Tensor.map2_}
 )
+_READS_STRIDES = frozenset({Tensor.stride, Tensor.is_contiguous, Tensor.dim_order})
 _COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "broadcast", "reduce")  # each fills its first argument
 _ACCUMULATES = frozenset({Tensor.backward, torch.autograd.backward})
 _GRAD: Any = Tensor.grad
@@ -95,6 +96,8 @@ class Lifting(TorchFunctionMode):
             owner := tracer.input_at.get(tracer.memory.storage(parts_of(args[0])[0]))
         ):
             owner.reads_position = True
+        elif function in _READS_STRIDES:
+            tracer.reads_strides = True
         result = function(*args, **kwargs)
         # `state.total += x` must store the real tensor again, not its placeholder.
         return swapped.get(id(result), result)

@@ -86,6 +86,7 @@ class Tracer(torch_private.DispatchMode):
         self.symbols, self.labels, self.decompositions = symbols, labels, decompositions or {}
         self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
         self.may_measure, self.has_restrided = True, False
+        self.reads_strides = False  # the function's Python code has asked for a layout
         self.has_acted = False  # it has recorded an effect that could be neither previewed nor undone
         self.inputs: list[Input] = []
         self.input_at: dict[Storage, Input] = {}
