@@ -1,5 +1,6 @@
 """A direct trace guards the Python state that it read, and each call repeats what it wrote."""
 
+import abc
 import collections
 import contextvars
 import copy
@@ -644,3 +645,131 @@ def test_a_model_that_sets_itself_up_is_saved_after_one_call(tmp_path):
     (run := strict(model := SetsItselfUp(3, 2)))(X)
     foregrad.save(run, tmp_path / "model.fg")
     torch.testing.assert_close(foregrad.load(tmp_path / "model.fg")(X), model(X))
+
+
+def test_a_dropout_rate_that_keeps_changing_is_taken_at_run_time():
+    def scenario(wrap):
+        dropout, layer, x, seen = nn.Dropout(), nn.Linear(16, 16), leaf(2, 2, 32, 16), []
+        function = wrap(lambda x: dropout(layer(dropout((x @ x.mT / 4).softmax(-1)) @ x)))
+        for dropout.p in (0.1, 0.2, 0.3, 0.7):
+            seen += [y := function(x), torch.autograd.grad(y.sum(), x)]
+        return seen
+
+    assert variants_for(scenario) == 2
+
+
+def test_a_number_that_varies_becomes_one_that_python_treats_otherwise():
+    def scenario(wrap):
+        state = Holder()
+
+        def function(x):
+            try:
+                return x / state.value, 1 / state.value, isinstance(state.value**0.5, complex)
+            except ZeroDivisionError:
+                return x + 1
+
+        function = wrap(function)
+        return [function(X) for state.value in (1.5, 2.5, 0.0, -4.0, 3.5)]
+
+    check_scenario(scenario, "direct")
+
+
+class Tagged(float):
+    pass
+
+
+def registered(base, cls, value):
+    return value > 2 and base.register(cls)
+
+
+def replace_module(holder, value):
+    sys.modules["replaced"] = types.SimpleNamespace(value=value)
+
+
+def imported(holder):
+    from replaced import value
+
+    return value
+
+
+def new_class(base=object):
+    return type("New", (base,), {})
+
+
+# Each makes a holder, reads it, and changes it in a way that no instruction of the function names.
+UNNAMED = {
+    "enum": (lambda: enum.Enum("E", "A").A, lambda h: h.extra, lambda h, v: setattr(h, "extra", v)),
+    "value": (lambda: Tagged(1), lambda h: h.extra, lambda h, v: setattr(h, "extra", v)),
+    "import": (lambda: None, imported, replace_module),
+    "abstract": (
+        lambda: (new_class(abc.ABC), new_class()),
+        lambda h: issubclass(h[1], h[0]),
+        lambda h, v: registered(*h, v),
+    ),
+    "truth": (
+        lambda: new_class()(),
+        lambda h: 2 if h else 3,
+        lambda h, v: v > 2 and setattr(type(h), "__len__", lambda _: 0),
+    ),
+    "operator": (lambda: new_class()(), lambda h: h * 2, lambda h, v: setattr(type(h), "__mul__", lambda _, n: v * n)),
+}
+
+
+@pytest.mark.parametrize("place", UNNAMED)
+def test_what_python_looks_up_by_itself_is_guarded(place):
+    make, read, change = UNNAMED[place]
+
+    def scenario(wrap):
+        holder, seen = make(), []
+        function = wrap(lambda x: x * read(holder))
+        for value in (2, 3):
+            change(holder, value)
+            seen.append(function(X))
+        sys.modules.pop("replaced", None)
+        return seen
+
+    check_scenario(scenario, "direct")
+
+
+@directly
+def test_the_callers_modes(wrap):
+    class Scaling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return (
+                function(*args, **kwargs or {}) * self.scale
+                if function is torch.sin
+                else function(*args, **kwargs or {})
+            )
+
+    function, mode = wrap(lambda x: torch.sin(x) + torch.is_inference_mode_enabled()), Scaling()
+    seen = [function(X)]
+    for mode.scale in (2, 3):
+        with mode:
+            seen.append(function(X))
+    with torch.inference_mode():
+        return seen, function(X)
+
+
+@directly
+def test_a_number_that_varies_inside_a_transform(wrap):
+    state = Holder()
+    function = wrap(torch.func.grad(lambda x: (x * x * state.value).sum()))
+    return [function(X) for state.value in (1.5, 2.5, 3.5)]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+@pytest.mark.parametrize("kind", ["TorchScript", "generator", "version"])
+def test_state_inside_torchs_native_objects_runs_eagerly(kind):
+    def scenario(wrap):
+        scripted, generator, tensor = torch.jit.script(nn.Dropout()), torch.Generator(), torch.ones(3)
+        readers = {
+            "TorchScript": lambda: scripted(X),
+            "generator": generator.initial_seed,
+            "version": lambda: tensor._version,
+        }
+        before = (function := wrap(lambda x: x * readers[kind]()))(X)
+        scripted.eval(), generator.manual_seed(3), tensor.add_(1)
+        return before, function(X)
+
+    with pytest.warns(foregrad.FallbackWarning, match=kind):
+        check_scenario(scenario, "direct", fallback=True)

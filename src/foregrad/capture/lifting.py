@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_private
 from foregrad.capture.cells import CELLS, lstm
+from foregrad.capture.dropout import dropout
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
 from foregrad.capture.gradient_layouts import REFLECTS, reflect
 from foregrad.capture.inputs import edge_of, is_traced
@@ -76,6 +77,9 @@ class Lifting(TorchFunctionMode):
             return CELLS[function](*args)
         if function in REFLECTS and "out" not in kwargs:
             return reflect(function, args, kwargs)
+        is_dropout = function is torch.nn.functional.dropout
+        if is_dropout and (dropped := dropout(tracer, *args, **kwargs)) is not NotImplemented:
+            return swapped.get(id(dropped), dropped)
         is_resized = function is torch.nn.functional.interpolate and tracer.symbols.has_integers
         if is_resized and (resized := interpolate(tracer, *args, **kwargs)) is not NotImplemented:
             return resized

@@ -1,9 +1,7 @@
 """The symbolic numbers that the user's code is given: a size or an argument that varies, or the result of `.item()`."""
 
-import gc
 import inspect
 import operator
-import weakref
 from collections.abc import Callable
 from numbers import Number
 from typing import Any
@@ -12,26 +10,20 @@ import numpy as np
 import torch
 
 from foregrad.ir import sizes
-from foregrad.ir.sizes import Scope
 from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
 
 _OPERATORS = "add sub mul truediv floordiv mod divmod pow lshift rshift and or xor eq ne lt le gt ge"
 _LIKE_USERS = ("torch.distributions", "torch.nn.modules", "torch.nn.utils", "torch.optim", "torch.ao")
 _WRAPPED = frozenset(SYMBOLIC)
-_alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def disguised(number: Any, is_data: bool = True) -> Any:
-    """It passes for the plain kind, and so do the results of arithmetic on it. A size is no data: keeping one, as a
-    custom Function may, is no fault."""
+def disguised(number: Any) -> Any:
+    """It passes for the plain kind, and so do the results of arithmetic on it."""
     if type(number) is torch.SymBool:
         return bool(number)  # nothing else could pass `is True`
     if type(number) not in _DISGUISES or number.node.is_nested_int():
         return number
-    result = _DISGUISES[type(number)](number.node)
-    if is_data:
-        _alive[id(result)] = result
-    return result
+    return _DISGUISES[type(number)](number.node)
 
 
 def shown_to(caller: Any, answer: Any) -> Any:
@@ -45,25 +37,7 @@ def shown_to(caller: Any, answer: Any) -> Any:
     module = caller.f_globals.get("__name__", "")
     if module.partition(".")[0] in ("torch", "foregrad") and not module.startswith(_LIKE_USERS):
         return answer
-    return type(answer)([disguised(item, is_data=False) for item in answer]) if is_tuple else disguised(answer, False)
-
-
-def take_back_numbers(scope: Scope) -> bool:
-    """Whether a function that has returned kept such a number, as in `losses.append(loss.item())`.
-
-    The number is removed from the lists that hold it, since the function is about to run again.
-    """
-
-    def strays() -> set[int]:
-        return {key for key, number in _alive.items() if getattr(number.node.number, "scope", None) is scope}
-
-    if strays():
-        gc.collect()
-    found = strays()
-    for holder in gc.get_referrers(*map(_alive.get, found)) if found else ():
-        if type(holder) is list:
-            holder[:] = [item for item in holder if id(item) not in found]
-    return bool(found)
+    return type(answer)([*map(disguised, answer)]) if is_tuple else disguised(answer)
 
 
 def undisguised(number: Any) -> Any:
@@ -81,7 +55,7 @@ def _on_plain(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _delegate(method: Callable[..., Any]) -> Callable[..., Any]:
     """torch's own arithmetic would take the disguise for a constant."""
-    return lambda *numbers: disguised(method(*map(undisguised, numbers)), any(id(item) in _alive for item in numbers))
+    return lambda *numbers: disguised(method(*map(undisguised, numbers)))
 
 
 def _binary(function: Callable[[Any, Any], Any], symbolic: Callable[..., Any] | None) -> Callable[..., Any]:

@@ -28,6 +28,7 @@ PRECISION_KINDS = {"aten.convolution": "conv"} | {
     f"aten.{name}": "matmul" for name in ("mm", "bmm", "addmm", "addmm_", "addbmm", "baddbmm", "mv", "addmv")
 }
 _LINEAR_ALGEBRA = ("Linalg", "Cholesky", "Ormqr", "TriangularSolve")  # how the names of its autograd nodes begin
+_BERNOULLI = torch.ops.aten.bernoulli_.float  # its probability is declared a constant, but is data
 
 
 def differentiates_linear_algebra() -> bool:
@@ -93,7 +94,7 @@ def facts_of(op: Operator) -> Facts:
         scalars=frozenset(
             key
             for position, parameter in enumerate(schema.arguments)
-            if "number" in str(parameter.type) or str(parameter.type) == "Tensor"
+            if "number" in str(parameter.type) or str(parameter.type) == "Tensor" or op is _BERNOULLI
             for key in (position, parameter.name)
         ),
         written=tuple(parameter.name for parameter in written),

@@ -35,7 +35,7 @@ class VaryingSizes(TorchFunctionMode):
         if function in _CONTIGUOUS:
             args = args[0].contiguous(), *args[1:]
         result = function(*args, **kwargs or {})
-        return disguised(result, is_data=False) if function in _GIVE_NUMBERS else shown_to(sys._getframe(), result)
+        return disguised(result) if function in _GIVE_NUMBERS else shown_to(sys._getframe(), result)
 
 
 def _recurrent(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -122,6 +122,8 @@ class Guard:
             for position, (before, now) in enumerate(zip(self.facts, map(_facts, tensors), strict=True)):
                 if before[index] != now[index]:
                     return f"tensor {position} has {name} {now[index]}, where it had {before[index]}"
+        if self.sizes_fit and not self.sizes_fit(tensors):
+            return "a number that varies has left the range that was compiled for"
         return "tensors share their memory in another way"
 
 

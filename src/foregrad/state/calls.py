@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import builtins
 import collections
 import contextlib
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 
 from foregrad import torch_private
+from foregrad.capture.draws import default_generators
 from foregrad.capture.numbers import disguised, undisguised
 from foregrad.state import natives
 from foregrad.state.flags import Flags
@@ -65,6 +67,8 @@ class Calls:
                 return None, kind_of(callee) is not Kind.FUNCTION
             args = [own for _, own in items_of(args)]
         callee, args = unbound(callee, args)
+        if type(callee) is torch.ScriptMethod and torch_private.is_script_module(callee.owner):
+            raise Refusal("calls a TorchScript module, whose state cannot be guarded")
         if self.heap.is_strict and (substitute := self._repeated(callee, args, kwargs)):
             return substitute, False
         if function := self._python_function(callee):
@@ -193,6 +197,10 @@ class Calls:
                 return _giving(id(only))
             if _is_among(callee, _SYMBOLIC_FORMS) and kind_of(only) is Kind.SYMBOLIC:
                 return lambda number: disguised(_SYMBOLIC_FORMS[callee](undisguised(number)))
+        if (callee is isinstance or callee is issubclass) and len(args) == 2 and heap.is_strict:
+            self._abstract_classes(args[0] if callee is issubclass else type(args[0]), args[1])
+        if callee is torch.is_inference_mode_enabled and heap.is_strict:  # a trace runs outside that mode
+            return _giving(observer.call_is_inference or callee())
         if callee is globals:
             observer.know_globals()
             return None
@@ -207,6 +215,13 @@ class Calls:
                 heap.lookup(cls.__mro__, name)
         return None if callee is id or _is_among(callee, natives.LOOK_AT_CLASS) else NotImplemented
 
+    def _abstract_classes(self, cls: Any, classes: Any) -> None:
+        """One may have `cls` registered with it later."""
+        for base in classes if type(classes) is tuple else getattr(classes, "__args__", (classes,)):
+            is_open = type(base) is abc.ABCMeta and base.__module__ not in ("collections.abc", "numbers", "os")
+            if is_open and issubclass(type(cls), type) and (cls, base) not in self.reads.seen:
+                self.reads.seen[cls, base] = self.heap.query(issubclass, f"the class {base.__qualname__}", cls, base)
+
     def _new_class(self, make: Any, /, *args: Any, **kwargs: Any) -> Any:
         made = make(*args, **kwargs)
         self.reads.fresh[id(made)] = made
@@ -218,6 +233,8 @@ class Calls:
             return _giving(heap.attribute(owner, rest[0], is_native_call=True))
         if name in ("__setattr__", "__delattr__") and rest:
             return heap.set_attribute(owner, rest[0], rest[1] if rest[1:] else ABSENT, is_native_call=True)
+        if type(owner) is torch.Generator and owner in self.reads and owner not in default_generators().values():
+            raise Refusal(f"uses the state of the generator {self.reads.path_of(owner)}")
         if type(owner) is contextvars.ContextVar:
             return self._context_variable(owner, name)
         if kind_of(owner) is not Kind.CONTAINER or method.__objclass__ is object:

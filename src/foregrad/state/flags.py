@@ -25,7 +25,12 @@ class Flags:
             self._guard(getter or callee, args[:-1] if getter else args)
 
     def _guard(self, getter: Any, args: list[Any]) -> None:
-        if (getter, *args) not in self.seen and is_getter(getter) and kind_of(value := getter(*args)) is Kind.VALUE:
+        if (
+            (getter, *args) not in self.seen
+            and is_getter(getter)
+            and not self.heap.witness
+            and kind_of(value := getter(*args)) is Kind.VALUE
+        ):
             self.seen.add((getter, *args))
             reads = self.heap.reads
             call = f"{reads.bind(getter)}({', '.join(map(reads.bind, args))})"

@@ -25,6 +25,7 @@ from foregrad.state.kinds import (
     items_of,
     kind_of,
     same,
+    takes_attributes,
 )
 from foregrad.state.natives import is_pure, is_stateless
 from foregrad.state.places import ITEM, MEMBER, ON_CLASS, Place, native_getattr
@@ -124,7 +125,9 @@ class Heap:
         if cls is super:
             classes = owner.__self_class__.__mro__
             return _if_symbolic(self.lookup(classes[classes.index(owner.__thisclass__) + 1 :], name))
-        if kind is Kind.FIXED:
+        if kind is Kind.TENSOR and name == "_version" and self.is_strict:
+            raise Refusal("reads a tensor's version counter")
+        if kind is Kind.FIXED and not takes_attributes(cls):
             return self._fixed_attribute(owner, name) if self.is_strict else UNSEEN
         if kind in (Kind.VALUE, Kind.SYMBOLIC) or not (self.is_strict or owner in self.reads):
             return UNSEEN
@@ -273,7 +276,13 @@ class Heap:
         self.writes.image(container)
         self.writes.appended.setdefault(id(container), []).extend(values)
 
+    def special_methods(self, value: Any, *names: str) -> None:
+        """Python does without these where a class has none, so adding one changes what an operator does."""
+        for name in names if self.is_strict and kind_of(value) is Kind.OBJECT else ():
+            self.lookup(type(value).__mro__, name)
+
     def length(self, value: Any, only_truth: bool = False) -> Any:
+        self.special_methods(value, "__bool__", "__len__")
         if value not in self.reads or kind_of(value) in (Kind.OBJECT, Kind.TENSOR, Kind.FUNCTION, Kind.METHOD):
             return UNSEEN
         reads, name = self.reads, self.reads.names[id(value)]

@@ -6,6 +6,7 @@ import builtins
 import collections
 import dis
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from foregrad.state.observer import Observer
 
 _OPERATORS = [sign for _, sign in dis._nb_ops]  # type: ignore[attr-defined]
+_DONE_WITHOUT = {"==": ("__eq__", "__ne__"), "+=": ("__iadd__",), "-=": ("__isub__",), "*=": ("__imul__",)}
 
 
 class Activation:
@@ -160,12 +162,33 @@ class Activation:
         if sign == "==" and kind_of(left) is kind_of(right) is Kind.OBJECT:
             self.observer.used_identity(left)
             self.observer.used_identity(right)
+        self.heap.special_methods(left, *_DONE_WITHOUT.get(sign, ()))
+        self.heap.special_methods(right, *_DONE_WITHOUT.get(sign, ()))
+        if self._may_raise(sign.removesuffix("="), left, right):
+            left, right = self.replaced(own.top - 2, plain), self.replaced(own.top - 1, plain)
         is_joined = sign in ("+", "+=", "*") and kind_of(left) is Kind.CONTAINER
         is_namespace = types.SimpleNamespace in (type(left), type(right))
         for slot in (own.top - 2, own.top - 1):
             value = self.replaced(slot, plain) if type(left) is str else self.slots[slot]
             self.heap.consume(value, Depth.ATTRIBUTES if is_namespace else Depth.ITEMS if is_joined else Depth.NESTED)
         return None
+
+    def _may_raise(self, sign: str, left: Any, right: Any) -> bool:
+        """Or leave the real numbers. Asking this of a number that varies makes the answer a condition."""
+        numbers = [item for item in (left, right) if kind_of(item) is Kind.SYMBOLIC]
+        if not (
+            numbers and all(type(item) in (int, float) or kind_of(item) is Kind.SYMBOLIC for item in (left, right))
+        ):
+            return False
+        if sign == "**" and not (type(right) is int and right >= 0):
+            return all(map(self.heap.reads.formula, numbers)) and not left > 0
+        return sign in ("/", "//", "%") and right is numbers[-1] and bool(self.heap.reads.formula(right) and right == 0)
+
+    def import_module(self, own: Instruction) -> None:
+        level, names = self.slots[own.top - 2], self.slots[own.top - 1]
+        if self.is_strict and not level and own.argument in sys.modules:
+            self.heap.reads.constant(sys.modules, "sys.modules")
+            self.heap.read(Place(ITEM, sys.modules, own.argument if names else own.argument.partition(".")[0]))
 
     def format(self, own: Instruction) -> None:
         has_spec = own.name == "FORMAT_WITH_SPEC" or (own.name == "FORMAT_VALUE" and own.number & 4)
@@ -208,6 +231,7 @@ _HANDLERS: dict[str, Callable[[Activation, Instruction], None]] = {
     "LOAD_ATTR LOAD_METHOD IMPORT_FROM": Activation.load_attribute,
     "LOAD_SUPER_ATTR": Activation.load_from_super,
     "STORE_ATTR DELETE_ATTR": Activation.store_attribute,
+    "IMPORT_NAME": Activation.import_module,
     "BINARY_SUBSCR": Activation.load_item,
     "STORE_SUBSCR DELETE_SUBSCR": Activation.store_item,
     "CONTAINS_OP": Activation.contains,

@@ -12,6 +12,7 @@ import fractions
 import functools
 import pathlib
 import re
+import sys
 import threading
 import types
 from collections.abc import Callable
@@ -88,13 +89,21 @@ def _by_class(function: Callable[[type], Result]) -> Callable[[type], Result]:
 def _kind_of_instances(cls: type) -> Kind:
     ancestors = set(cls.__mro__)  # `issubclass` with an abstract class crashes on a type that CPython has not readied
     if kind := next((kind for bases, kind in _BY_BASE if not ancestors.isdisjoint(bases)), None):
-        return kind
+        return Kind.FIXED if kind is Kind.VALUE and takes_attributes(cls) else kind
     is_plain, module = native_base(cls) is object, str(cls.__module__)
     if module.startswith(("torch._", "torch.backends", "foregrad.", "typing")):
         return Kind.FIXED
     if is_plain:
         return Kind.OBJECT
     return Kind.FIXED if native_base(cls).__module__.startswith(("torch", "pybind11")) else Kind.OPAQUE
+
+
+@_by_class
+def takes_attributes(cls: type) -> bool:
+    """Whether it is a user's own kind of enum or value, whose instances can hold more than what they stand for."""
+    package = str(cls.__module__).partition(".")[0]
+    is_users = package not in sys.stdlib_module_names and package not in ("torch", "numpy", "foregrad")
+    return is_users and bool(cls.__dictoffset__) and not {type, types.ModuleType} & {*cls.__mro__}
 
 
 def is_bound(native: Any) -> bool:

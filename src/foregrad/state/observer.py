@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from foregrad import torch_private
@@ -85,7 +86,7 @@ class Observer:
     def __init__(self, tracer: Tracer, call: Call, history: History, tensors: list[Tensor]) -> None:
         """`tensors` are those among the arguments."""
         self.tracer, self.call, self.history, self.tensors = tracer, call, history, tensors
-        self.reads = Reads(self._vary)
+        self.reads, self.call_is_inference = Reads(self._vary), torch.is_inference_mode_enabled()
         self.heap = Heap(self.reads)
         self.calls = Calls(self)
         self.copies: dict[int, Any] = {}  # the containers and objects among the arguments that were made anew
@@ -93,6 +94,7 @@ class Observer:
         self.frames_followed = 0  # strictly
         self._running: dict[types.FrameType, Activation] = {}
         self._codes: dict[int, tuple[types.CodeType, Role]] = {}
+        self._methods: set[tuple[type, int]] = set()
         self._unseen: types.FrameType | None = None
         self._frame: Any = None
         self._is_entering = False
@@ -168,7 +170,7 @@ class Observer:
         for slot, name in enumerate(frames.variable_names(code) if code.co_cellvars else ()):
             if name in code.co_cellvars and type(cell := activation.slots[slot]) is types.CellType:
                 self._note_cell(cell)
-        if is_strict and (code.co_name.startswith("__") or code.co_flags & _TAKES_ANY):
+        if is_strict:
             self._guard_special_method(code, activation)
         frame.f_trace = on_event = functools.partial(self._on_event, activation, frames.instructions_of(code))
         frame.f_trace_opcodes = True
@@ -182,10 +184,13 @@ class Observer:
         """An operator finds it on the class, with no instruction that names it."""
         first = activation.slots[0] if code.co_argcount else None
         first = first.cell_contents if type(first) is types.CellType else first
+        if (pair := (type(first), id(code))) in self._methods:
+            return
+        self._methods.add(pair)
         self.heap.is_strict = True
         for cls in type(first).__mro__ if kind_of(first) in (Kind.OBJECT, Kind.CONTAINER) else ():
             for name, method in vars(cls).items() if self.reads.is_tracked(cls) else ():
-                if type(method) is types.FunctionType and method.__code__ is code:
+                if type(method) is types.FunctionType and method.__code__ is code and name.startswith("__"):
                     self.heap.lookup(type(first).__mro__, name)
 
     def _look_away(self, frame: types.FrameType) -> Any:
@@ -286,7 +291,7 @@ class Observer:
             return None
         if type(value) is int and abs(value) >= 2**63:
             return None
-        with torch_private.no_dispatch_modes(), torch_private.no_function_modes():
+        with torch_private.no_dispatch_modes(), torch_private.no_function_modes(), torch_private.outside_transforms():
             tensor = as_tensor(value)
             tracer.lift(tensor)
             number = tracer.symbols.read(Reading(len(tracer.inputs) - 1, "item"), tensor.item())
@@ -323,9 +328,6 @@ class Observer:
         listed = ", ".join(self._argument(real) or self.expression_for(real) for real in reals)
         reads.lines += filter(None, [reads.distinct(with_containers=True)])
         reads.lines.append(Line(f"{reads.bind(holds)}({listed})", f"what leads to {path}"))
-
-
-_TAKES_ANY = 0x04  # the flag of a function with `*args`, as a decorator's is
 
 
 def _sort_of(tensor: Tensor) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from foregrad.capture.inputs import is_traced
@@ -240,7 +241,7 @@ class Reads:
 
     def is_tracked(self, cls: type) -> bool:
         """Whether a class can change between calls. It then becomes known."""
-        if is_immutable(cls) or id(cls) in self.fresh:
+        if is_immutable(cls) or id(cls) in self.fresh or cls is torch.ScriptMethod:  # a trace detours its call
             return False
         self.constant(cls, cls.__qualname__)
         return True

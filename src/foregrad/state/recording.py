@@ -12,7 +12,7 @@ from foregrad.capture.tracer import Tracer
 from foregrad.state import frames
 from foregrad.state.backward import BackwardState
 from foregrad.state.guard import Call, Effects, Guarded, History
-from foregrad.state.heap import Refusal
+from foregrad.state.heap import Depth, Refusal
 from foregrad.state.kinds import Kind, kind_of
 from foregrad.state.numbers import as_tensor
 from foregrad.state.observer import REMEDY, Observer
@@ -49,6 +49,7 @@ class Recording:
         self.tracer, self.call, self.observer = tracer, call, Observer(tracer, call, history, tensors)
         self.reads, self.heap, self.writes = self.observer.reads, self.observer.heap, self.observer.heap.writes
         self.effects, self.has_writes = Effects(), False
+        self.modes = torch_private.function_modes()  # the caller's
         self.backward = tracer.python = BackwardState(self.observer)
         self._made: dict[int, tuple[str, Any]] = {}
 
@@ -60,6 +61,9 @@ class Recording:
             )
         self.observer.copies = {id(own): own for own in copies}
         self.observer.enter(function)
+        if self.modes:
+            self.reads.found(f"{self.reads.bind(torch_private.function_modes)}()", "the function modes", self.modes)
+            self.heap.consume(self.modes, Depth.ITEMS)
         for position, own in enumerate(self.call.objects):
             self.reads.found(f"call.objects[{position}]", f"{ARGUMENT} {type(own).__name__}>", own)
         return self.observer.run(lambda: function(*args, **kwargs))

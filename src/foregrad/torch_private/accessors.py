@@ -25,7 +25,8 @@ def _getters() -> dict[int, Any]:
 @functools.cache
 def _guardable() -> frozenset[int]:
     """The others answer for modes that a trace sets itself, and that each call checks in any case."""
-    return frozenset(id(getter) for getter in _getters().values() if "get_" in getter.__name__)
+    names = ("_get_", "get_", "is_anomaly_enabled", "is_autocast_cache_enabled")
+    return frozenset(id(getter) for getter in _getters().values() if getter.__name__.startswith(names))
 
 
 def getter_for(setter: Any) -> Any:

@@ -73,6 +73,10 @@ def reduced_precisions() -> set[tuple[str, str]]:
     return {(device, kind) for device, name, low in backends for kind in kinds if _precision(name, kind) == low}
 
 
+def function_modes() -> tuple[Any, ...]:
+    return tuple(map(_C._get_function_stack_at, range(function_mode_count())))
+
+
 def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     """Goes straight to the device's kernel, so a mode sees only the operators that the kernel calls."""
     key = _C._parse_dispatch_key(_C._dispatch_key_for_device(device.type))

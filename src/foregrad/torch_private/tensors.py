@@ -114,3 +114,8 @@ def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
 def transient_buffers(module: torch.nn.Module) -> set[str]:
     """Those that its `state_dict` leaves out."""
     return module._non_persistent_buffers_set
+
+
+def is_script_module(owner: Any) -> bool:
+    """Of the owner of a TorchScript method, which may also be an object of a C++ class."""
+    return not owner._type().qualified_name().startswith("__torch__.torch.classes.")

@@ -1,0 +1,26 @@
+"""Dropout whose rate varies. ATen takes a constant, so each rate of a schedule would need a variant."""
+
+import contextlib
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.placeholder import Placeholder
+from foregrad.capture.tracer import Tracer
+
+
+def dropout(tracer: Tracer, input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    """The steps that ATen takes on the CPU. NotImplemented wherever ATen will do."""
+    if not (type(p) is torch.SymFloat and type(input) is Placeholder and input.is_cpu and not tracer.for_fx):
+        return NotImplemented
+    if not training and 0 <= p <= 1:
+        return input
+    if not (0 < p < 1 and input.numel()) or tracer.fuses_draws:
+        return NotImplemented
+    noise, keep = torch.empty_like(input), 1.0 - cast(float, p)
+    with torch_private.only_mode(contextlib.nullcontext()):  # past the dispatcher, which would ask for the number
+        tracer.__torch_dispatch__(torch.ops.aten.bernoulli_.float, (), (noise, keep))
+    noise.div_(keep)
+    return input.mul_(noise) if inplace else input * noise
