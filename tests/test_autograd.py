@@ -3,9 +3,11 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import as_eager, compiled_graphs, everywhere, leaf, outcome, steps, strict, without_dynamo
+from oracle import as_eager, check_scenario, compiled_graphs, everywhere, leaf, outcome, steps, strict, without_dynamo
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import foregrad
 
 
 def two_heads(x, first, second):
@@ -268,3 +270,51 @@ def test_anomaly_detection_sees_the_compiled_backward(wrap):
         return [
             outcome(lambda f=f: torch.autograd.grad(wrap(f)(x).sum(), x)) for f in (torch.sin, lambda t: t.sqrt() * t)
         ]
+
+
+def _slope(x):
+    return torch.autograd.grad(x.pow(3).sum(), x, create_graph=True)[0].sum()
+
+
+@as_eager(entries=["direct", "fx"])
+def test_an_inner_grad_calls_the_hooks_that_its_input_has_at_each_call(wrap):
+    function, x, scale, limits, seen = wrap(_slope), leaf(3), leaf(3), [0.5], []
+
+    def hook(gradient):
+        seen.append(gradient.detach())
+        return gradient.clamp(max=limits[0]) * scale
+
+    results = [function(x)]
+    with x.register_hook(hook):
+        results += [function(x), function(x)]
+        limits[0] = 0.25
+        results.append(function(x))
+    results.append(function(x))
+    return results, seen, torch.autograd.grad(sum(results), (x, scale))
+
+
+@pytest.mark.parametrize("entry", ["direct", "dynamo"])
+def test_or_runs_eagerly(entry):
+    def scenario(wrap):
+        function, x = wrap(lambda x: _slope(x)), leaf(3)
+        if entry == "dynamo":
+            before = function(x)
+            x.register_hook(lambda gradient: gradient * 2)
+        else:
+            before = function(x := x * 1)
+            x.retain_grad()
+        return before, function(x), x.grad
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True), pytest.warns(foregrad.FallbackWarning, match="a hook"):
+        check_scenario(scenario, entry, fallback=True)
+
+
+@everywhere
+def test_a_hook_that_only_an_unused_output_leads_to_is_not_called(wrap):
+    function, a, b = wrap(lambda a, b: (a.sin(), a * b)), leaf(3), leaf(3)
+    function(a, b)[0].sum().backward()
+    b.register_hook(lambda gradient: gradient * 2)
+    first, second = function(a, b)
+    first.sum().backward()
+    second.sum().backward()
+    return a.grad, b.grad

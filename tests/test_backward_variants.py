@@ -100,7 +100,7 @@ class Shifting(torch.autograd.Function):
         return first * (second + 1).exp()
 
 
-@as_eager(entries=["direct", "dynamo", "fx"])
+@everywhere
 def test_a_custom_function_makes_something_of_an_absent_tangent(wrap):
     x = leaf(3)
     return grad(wrap(lambda x: Shifting.apply(x))(x)[0].sum(), x)
@@ -145,8 +145,18 @@ def test_an_optimizer_step_between_the_gradients_of_two_networks(wrap):
     return grad(loss, w, retain_graph=True), outcome(lambda: grad(loss, scale))
 
 
-def test_a_value_that_cannot_be_computed_again_is_an_error_with_a_way_out():
+@as_eager(entries=["direct", "dynamo", "stored"])
+def test_a_saved_input_is_changed_through_data(wrap):
     x, w = leaf(3), leaf(3)
+    loss = wrap(lambda x, w: (F.silu(x) * w).sin().sum())(x, w)
+    x.data.add_(1)
+    both = grad(loss, (x, w), retain_graph=True)
+    x.detach().add_(1)
+    return both, grad(loss, w)
+
+
+def test_a_large_value_that_cannot_be_computed_again_is_an_error_with_a_way_out():
+    x, w = leaf(1 << 15), leaf(1 << 15)
     loss = strict(lambda x, w: (F.silu(x) * w).sum())(x, w)
     x.detach().add_(1)
     with pytest.raises(foregrad.ForegradError, match=r"(?s)test_backward_variants.py:\d+ .*a clone of it"):
@@ -261,6 +271,7 @@ def random_backwards(seed, wrap):
     return seen, [*net.buffers()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(300) if os.environ.get("FOREGRAD_TEST_FULL") else [0])
 def test_random_programs_with_random_backwards(seed):
     options = {"memory_budget": "min"} if seed % 4 == 3 else {}
@@ -304,7 +315,25 @@ def test_tangents_that_no_kernel_can_take(wrap):
     return duals, [own.inner for own in backward(Boxed(tangent))], pushed((direction,)), batched
 
 
-def test_under_create_graph_those_are_an_error_with_a_way_out():
-    x = leaf(3)
+@as_eager(entries=["direct"], rtol=1e-9, atol=1e-9)
+def test_a_subclass_as_the_tangent_of_a_backward_that_is_differentiated(wrap):
+    x, w = leaf(3, 4, dtype=torch.float64), leaf(3, 4, dtype=torch.float64)
+    (first,) = grad(wrap(sliced)(x, w), x, Boxed(torch.randn(2, 3, dtype=x.dtype).t()), create_graph=True)
+    (second,) = grad(first.square().sum(), w, create_graph=True)
+    return [own.inner.detach() for own in (first, second, *grad(second.sum(), x))]
+
+
+@directly
+def test_a_dual_tangent_of_a_backward_that_is_differentiated(wrap):
+    x, direction = leaf(3), leaf(3)
+    y = wrap(torch.sin)(x)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.randn(3), direction)
+        primal, tangent = forward_ad.unpack_dual(grad(y, x, dual, create_graph=True)[0])
+    return primal, tangent, grad((primal * tangent).sum(), (x, direction))
+
+
+def test_a_tangent_of_torch_func_under_create_graph_is_an_error_with_a_way_out():
+    y = strict(torch.sin)(x := leaf(3))
     with pytest.raises(foregrad.ForegradError, match="Leave create_graph out"):
-        grad(strict(torch.sin)(x), x, Boxed(torch.ones(3)), create_graph=True)
+        torch.func.jvp(lambda tangent: grad(y, x, tangent, create_graph=True), (torch.ones(3),), (torch.ones(3),))

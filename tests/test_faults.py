@@ -8,7 +8,7 @@ from cache_workspace import Workspace
 from oracle import ENTRIES, check_scenario, compare, leaf, strict
 
 import foregrad
-from foregrad.runtime import executor, lowering, plan
+from foregrad.runtime import budgeted, executor, lowering, plan
 
 pytestmark = pytest.mark.cpu_only
 
@@ -83,7 +83,23 @@ def test_a_backward_goes_on_without_kernels(break_builds, order):
     ]
 
 
-@pytest.mark.parametrize("options", [{"fallback": False}, {"memory_budget": "1GiB"}])
-def test_or_raises_where_that_is_not_allowed(break_builds, options):
+@pytest.mark.parametrize("budget", ["1GiB", "min"])
+def test_and_does_so_under_a_budget(budget, monkeypatch):
+    def deep(x, weight):
+        for _ in range(4):
+            x = (x.repeat(8, 1)[:256] @ weight).tanh() @ weight.t()
+        return x.sum() / 256
+
+    def break_passes():
+        monkeypatch.setattr(executor, "fuse", faulty)
+        monkeypatch.setattr(budgeted, "planned_step", faulty)
+
+    with pytest.warns(foregrad.FallbackWarning, match="on ATen from now on") as caught:
+        got = derivatives(strict(deep, fallback=True, memory_budget=budget), break_passes)
+    compare(derivatives(deep), got, rtol=1e-3, atol=1e-4)
+    assert len(caught) == 1 and (got[0].grad_fn.runner.plan.memory is None) == (budget != "min")
+
+
+def test_or_raises_where_that_is_not_allowed(break_builds):
     with pytest.raises(foregrad.ForegradError, match="failed"):
-        derivatives(foregrad.aot_function(loss, options=options), break_builds)
+        derivatives(strict(loss), break_builds)

@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workloads
-from oracle import ENTRIES, as_eager, check_scenario, everywhere, leaf, outcome, steps, strict, without_dynamo
+from oracle import ENTRIES, as_eager, check_scenario, everywhere, leaf, outcome, steps, strict
+from torch import no_grad as frozen
 from torch.autograd import grad, gradcheck, gradgradcheck
+from torch.autograd.function import once_differentiable
 
 FUNCTIONS = {
     "pointwise": lambda x, w: (x * w).tanh() * F.silu(x) + F.gelu(w),
@@ -71,15 +73,71 @@ def second_derivative(function):
     return grad(grad(function(x).sum(), x, create_graph=True)[0].sum(), x)
 
 
-@without_dynamo
+@everywhere
 def test_second_derivative_of_a_custom_function(wrap):
     return second_derivative(wrap(lambda x: Cube.apply(x.sin()) + x * x))
 
 
-def test_behind_dynamo_a_custom_function_has_no_second_derivative_until_it_is_allowed_in_the_graph():
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(result := x.exp(), x.cos())
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0] + ctx.saved_tensors[1]
+
+
+class OnceCube(Cube):
+    backward = staticmethod(once_differentiable(Cube.backward))
+
+
+class QuietCube(Cube):
+    backward = staticmethod(torch.no_grad()(Cube.backward))
+
+
+@as_eager
+def test_each_custom_backward_keeps_its_grad_mode_and_the_history_of_what_it_saved(wrap):
+    x = leaf(3)
+    several = wrap(lambda x: Exp.apply(x) * Rounded.apply(x) + QuietCube.apply(x))
+    (slope,) = grad(wrap(lambda x: OnceCube.apply(x))(x).square().sum(), x, create_graph=True)
+    return second_derivative(several), slope.detach(), outcome(slope.sum().backward)
+
+
+def _scale(x):
+    with frozen():
+        return 3 * x**2
+
+
+class FrozenCube(Cube):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * _scale(ctx.saved_tensors[0])
+
+
+class NestingCube(Cube):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * Rounded.apply(ctx.saved_tensors[0])
+
+
+@pytest.mark.parametrize("function", [FrozenCube, NestingCube])
+def test_behind_dynamo_a_backward_that_depends_on_grad_mode_must_be_allowed_in_the_graph(function):
+    torch.compiler.reset()
     with pytest.raises(RuntimeError, match="allow_in_graph"):
-        second_derivative(strict(lambda x: Cube.apply(x) + x * x, "dynamo"))
-    allowed = torch.compiler.allow_in_graph(type("AllowedCube", (Cube,), {}))
+        second_derivative(strict(lambda x: function.apply(x) + x * x, "dynamo"))
+    allowed = torch.compiler.allow_in_graph(type("AllowedCube", (function,), {}))
     check_scenario(lambda wrap: second_derivative(wrap(lambda x: allowed.apply(x) + x * x)), "dynamo")
 
 

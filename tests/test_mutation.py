@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import check_scenario, everywhere, leaf, outcome, strict, without_dynamo
+from oracle import check_scenario, directly, everywhere, leaf, outcome, strict, without_dynamo
 from torch import nn
 
 import foregrad
@@ -282,4 +282,33 @@ def test_a_view_whose_base_was_restrided_gets_eagers_gradient():
         return torch.autograd.grad(wrap(function)(x * 1).square().sum(), x)
 
     with pytest.warns(foregrad.FallbackWarning, match="a change of strides in place"):
+        check_scenario(scenario, "direct", fallback=True)
+
+
+@everywhere
+def test_a_lone_view_is_still_a_view(wrap):
+    """Writing to a view drops its hooks."""
+    x = leaf(4)
+    y = wrap(lambda x: (x * 2).view(2, 2))(x)
+    y.register_hook(lambda gradient: gradient * 10)
+    before = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    return y._is_view(), before, torch.autograd.grad(y.mul_(3).sum(), x)
+
+
+@directly
+def test_only_the_written_one_of_two_unlinked_inputs_gets_a_new_version(wrap):
+    x, w = torch.randn(4), leaf(4)
+    product, alias = x * w, x.data
+    result = wrap(lambda x, alias: alias[1:].add_(1).sum() + x)(x, alias)
+    return result, x._version, alias._version > 0, torch.autograd.grad(product.sum(), w)
+
+
+def test_a_backward_that_needs_an_unlinked_input_runs_eagerly():
+    def scenario(wrap):
+        x, w = torch.randn(4), leaf(4)
+        product = wrap(lambda x, alias, w: alias.add_(1).sum() + x * w)(x, x.data, w)
+        x.zero_()
+        return outcome(product.sum().backward)
+
+    with pytest.warns(foregrad.FallbackWarning, match="does not link"):
         check_scenario(scenario, "direct", fallback=True)

@@ -139,3 +139,28 @@ def test_a_jagged_tensor_that_is_made_inside(wrap):
     values, offsets = leaf(7, 3), torch.tensor([0, 2, 7])
     y = wrap(lambda values, offsets: torch.nested.nested_tensor_from_jagged(values * 2, offsets).sin())(values, offsets)
     return opened([y, torch.autograd.grad(y.values().sum(), values)])
+
+
+@pytest.mark.parametrize(("entry", "dynamic"), [("direct", False), ("direct", True), ("dynamo", False), ("fx", False)])
+def test_a_wrapper_that_is_returned_as_a_view_shares_its_history(entry, dynamic):
+    def scenario(wrap):
+        seen, function = [], wrap(lambda x: (x.t()[1:], (y := x.sin()), y.view(-1)[: x.shape[0]]))
+        for rows in (3, 4):
+            source, scale = pair(rows, 2), leaf(1)
+            of_input, y, of_result = function(x := source * 1)
+            loss = (y * y).sum()
+            of_result.mul_(scale)
+            seen += [outcome(loss.backward), torch.autograd.grad(y.sum(), (source, scale))]
+            of_input.mul_(scale)
+            seen.append(torch.autograd.grad(x.sum(), scale))
+        return [item if item == "raised" else opened(item) for item in seen]
+
+    check_scenario(scenario, entry, dynamic=dynamic)
+
+
+@directly
+def test_the_values_of_a_jagged_input_are_a_view_of_it(wrap):
+    source, scale = leaf(5, 2), leaf(1)
+    x = torch.nested.nested_tensor_from_jagged(source * 1, torch.tensor([0, 2, 5]))
+    values = wrap(lambda x: x.values())(x)
+    return values._base is x._base, torch.autograd.grad((values * scale).sum(), source)

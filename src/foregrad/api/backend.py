@@ -16,6 +16,7 @@ from foregrad.api.segments import compile_in_segments, needs_python
 from foregrad.api.toolchains import Partitioner, toolchain_for
 from foregrad.capture.dynamo import run_graph, source_of
 from foregrad.capture.subclasses import with_parts
+from foregrad.capture.traced_backwards import note_inlined_code
 from foregrad.errors import at_line
 from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
@@ -80,6 +81,7 @@ def aot_module_simplified(
 def _compile_whole(
     graph: fx.GraphModule, options: Options, toolchain: Toolchain, examples: Sequence[Any]
 ) -> Callable[..., Any]:
+    note_inlined_code(graph)
     notes = [f"Dynamo compiled it again: {reason}" for reason in torch_private.failed_dynamo_guards()]
     if found := torch_private.graph_break_of(graph):
         frames, cause = found

@@ -1,5 +1,6 @@
 """Reads a trace's metadata off its placeholders, once the function has returned."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +20,9 @@ from foregrad.capture.subclasses import is_wrapper, parts_of, shell_of
 from foregrad.capture.tracer import Tracer
 from foregrad.ir import prims
 from foregrad.ir.graph import Phase, Value
+from foregrad.symbolic import from_torch
 from foregrad.tensor_types import offset_of, type_of
+from foregrad.torch_private import base_of
 
 
 def describe(tracer: Tracer, inputs: Sequence[Input], results: Sequence[Tensor]) -> Metadata:
@@ -46,6 +49,8 @@ class _Describer:
         }
         counts = Counter(map(self.memory.storage, visible.values()))
         self.shared = {storage for storage, count in counts.items() if count > 1}
+        tensors = {id(tensor): tensor for tensor in (*results, *(added.tensor for added in inputs))}.values()
+        self.family_sizes = Counter(id(tensor if (base := base_of(tensor)) is None else base) for tensor in tensors)
         self.known: dict[int, tuple[Tensor, OutputInfo]] = {}
         self.storages: set[Storage] = set()
         self.bare_parts: list[OutputInfo] = []
@@ -68,20 +73,41 @@ class _Describer:
         info = OutputInfo(OutputKind.FRESH, type_of(parts_of(tensor)[0]), edge_of(tensor), tensor.retains_grad)
         if id(tensor) in self.standing_for:
             return replace(info, kind=OutputKind.INPUT, input=self.standing_for[id(tensor)])
+        if view := self._subclass_view(tensor, info.edge):
+            is_inputs = self.memory.storage(parts_of(tensor)[0]) in self.owners
+            return replace(
+                info, kind=OutputKind.VIEW_OF_INPUT if is_inputs else OutputKind.VIEW_OF_INTERMEDIATE, view=view
+            )
         if shell := shell_of(tensor):
             return replace(info, wraps=(shell, tuple(map(self._part, parts_of(tensor)))))
         storage, is_lazy = self.memory.storage(tensor), tensor.is_conj() or tensor.is_neg()
-        # Nobody can tell a dense view from a fresh tensor if nothing else shows its memory.
+        # The calls that led to a dense view need not be repeated if nothing else shows its memory.
         is_seen_as_view = storage in self.shared or is_lazy or not (info.type.is_dense or id(tensor) in self.shown)
         if storage in self.owners:
             info = replace(info, kind=OutputKind.VIEW_OF_INPUT)
-        elif is_seen_as_view and torch_private.base_of(tensor) is not None:
+        elif is_seen_as_view and base_of(tensor) is not None:
             info = replace(info, kind=OutputKind.VIEW_OF_INTERMEDIATE)
         if is_seen_as_view and (view := self._view(tensor, info.edge)):
             return replace(info, view=view)
         if is_lazy:
             raise self.refuse("returns a lazily conjugated or negated tensor.", "Call resolve_conj() on it.")
-        return replace(info, place=self._place(tensor))
+        is_lone_view = info.edge is not None and base_of(tensor) is not None and not _has_own_history(tensor)
+        return replace(info, place=self._place(tensor), is_lone_view=is_lone_view and self.phase == Phase.FORWARD)
+
+    def _subclass_view(self, tensor: Tensor, edge: Edge | None) -> tuple[OutputInfo, ViewCall] | None:
+        """For a view that is a subclass, or is taken of one. Autograd has noted the calls that led to it."""
+        base = base_of(tensor)
+        if base is None or not (is_wrapper(tensor) or is_wrapper(base)) or self.phase != Phase.FORWARD:
+            return None
+        is_base_seen = self.family_sizes[id(base)] > 1
+        if _has_own_history(tensor) or not (is_base_seen or (edge and not self.shown)):
+            return None
+        if (numbers := torch_private.view_arguments(tensor)) is None:
+            if is_base_seen:
+                raise self.refuse("returns a view of a subclass that cannot be taken again.", "Return a clone of it.")
+            return None
+        replay = functools.partial(torch_private.take_view_again, tensor)
+        return self.output(base), ViewCall(replay, from_torch(numbers), {}, edge is not None or not base.requires_grad)
 
     def _part(self, part: Tensor) -> OutputInfo:
         """History belongs to the wrapper. A part that has none keeps its identity, which jagged offsets need."""
@@ -106,7 +132,7 @@ class _Describer:
 
     def _view(self, tensor: Any, edge: Edge | None) -> tuple[OutputInfo, ViewCall] | None:
         """How to take the view again, or None if its history is not that of a view."""
-        base: Any = torch_private.base_of(tensor)
+        base: Any = base_of(tensor)
         if base is None or is_wrapper(base) or _has_own_history(tensor):
             return None
         chain, viewed = [tensor], self.memory.viewed

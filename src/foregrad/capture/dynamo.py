@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 from foregrad import torch_private
 from foregrad.capture.control_flow import CONTROL_FLOW
 from foregrad.capture.operators import facts_of
+from foregrad.capture.traced_backwards import with_grad_mode_on
 from foregrad.capture.tracer import Tracer, active_tracer
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Source
@@ -49,10 +50,14 @@ def _on_copies(op: torch_private.Operator, arguments: dict[str, Any]) -> tuple[A
     return *(results if isinstance(results, tuple) else [results]), *map(arguments.get, written)
 
 
+def _frames(node: fx.Node) -> list[tuple[str, int]]:
+    return [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+
+
 def source_of(node: fx.Node) -> Source | None:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = _frames(node)
     users = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
-    return Source(users[-1][0], int(users[-1][1])) if users else None
+    return Source(*users[-1]) if users else None
 
 
 class _Interpreter(fx.Interpreter):
@@ -129,10 +134,14 @@ def _custom_function(
 
         @staticmethod
         def backward(ctx: Any, *tangents: Any) -> Any:
+            saved = dict(zip(ctx.checked, ctx.saved_tensors, strict=True))
+            others = [saved.get(*pair) for pair in enumerate(ctx.others)]
+            if torch.is_grad_enabled() and (found := with_grad_mode_on(backward_body, _frames)):
+                body, decorator = found
+                return decorator(lambda _, *tangents: run_graph(body, *tangents, *others))(ctx, *tangents)
             if torch.is_grad_enabled() and not torch_private.in_func_transform():
                 raise _not_twice_differentiable(backward_body)
-            saved = dict(zip(ctx.checked, ctx.saved_tensors, strict=True))
-            return run_graph(backward_body, *tangents, *(saved.get(*pair) for pair in enumerate(ctx.others)))
+            return run_graph(backward_body, *tangents, *others)
 
     return Traced.apply(*args)
 
@@ -141,8 +150,8 @@ def _not_twice_differentiable(body: fx.GraphModule) -> Exception:
     return Unsupported(
         at_line(
             next(filter(None, map(source_of, body.graph.nodes)), None),
-            "is in the backward of a custom Function, which Dynamo traces without its derivative, so it cannot run "
-            "under create_graph=True.",
+            "leads to a custom Function whose backward depends on grad mode. Dynamo traced that with the mode off, "
+            "so it cannot run under create_graph=True.",
             "Call torch.compiler.allow_in_graph(TheFunction), or use foregrad.aot_function.",
         )
     )

@@ -57,6 +57,7 @@ class Input:
     written_at: Source | None = None
     restrided_at: Source | None = None
     reads_position: bool = False  # the trace assumed where it lies in its storage
+    hooks: tuple[Any, ...] | None = None  # the caller's, if the trace depends on them
 
 
 def make_input(memory: Memory, type: TensorType, offset: int, requires_grad: bool, is_leaf: bool) -> Input:

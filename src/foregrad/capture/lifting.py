@@ -3,7 +3,9 @@
 It also sees the few Tensor methods that never reach the dispatcher.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from foregrad.capture.cells import CELLS, lstm
 from foregrad.capture.dropout import dropout
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
 from foregrad.capture.gradient_layouts import REFLECTS, reflect
-from foregrad.capture.inputs import edge_of, is_traced
+from foregrad.capture.inputs import Edge, edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
 from foregrad.capture.regions import walk
 from foregrad.capture.resizing import interpolate
@@ -38,9 +40,10 @@ _TOUCHES_GRAD = frozenset({_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__})
 
 
 class Lifting(TorchFunctionMode):
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, follow: Callable[[Any], None] | None = None) -> None:
+        """`follow` guards the Python state of a function that is about to be called."""
         super().__init__()
-        self.tracer = tracer
+        self.tracer, self.follow = tracer, follow
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, swapped = self.tracer, {}
@@ -93,7 +96,9 @@ class Lifting(TorchFunctionMode):
             raise tracer.refuse("calls backward or uses .grad.", "Do that outside, or use torch.autograd.grad.")
         if function is torch.autograd.grad:
             _check_inner_grad(tracer, args[0], args[1])
-        elif function is Tensor.register_hook:
+            with self._with_callers_hooks(args[1]):
+                return function(*args, **kwargs)
+        if function is Tensor.register_hook:
             # Recording one part of the backward passes None through the other parts.
             return function(args[0], lambda gradient: None if gradient is None else args[1](gradient))
         elif function is Tensor.storage_offset and (
@@ -105,6 +110,32 @@ class Lifting(TorchFunctionMode):
         result = function(*args, **kwargs)
         # `state.total += x` must store the real tensor again, not its placeholder.
         return swapped.get(id(result), result)
+
+    @contextlib.contextmanager
+    def _with_callers_hooks(self, targets: Sequence[Any]) -> Iterator[None]:
+        """`torch.autograd.grad` calls the hooks of the tensors whose gradients it gives."""
+        tracer, edges = self.tracer, {*map(_target_edge, targets)}
+
+        def call(hook: Callable[..., Any], gradient: Tensor) -> Any:
+            with self:
+                assert self.follow
+                self.follow(hook)
+                return hook(gradient)
+
+        with contextlib.ExitStack() as handles:
+            for added, real in zip(tracer.inputs, tracer.reals or (), strict=False):
+                if added.edge and added.edge in edges:
+                    added.hooks = torch_private.hooks_of(real)
+                    if added.hooks and not (self.follow and all(added.hooks) and edge_of(added.tensor) == added.edge):
+                        problem = "takes the gradient of an input that has a hook, or that retains its gradient."
+                        raise tracer.refuse(problem, "Apply the hook to that gradient yourself.")
+                    for hook in filter(None, added.hooks):
+                        handles.enter_context(added.tensor.register_hook(functools.partial(call, hook)))
+            yield
+
+
+def _target_edge(target: Any) -> Edge | None:
+    return edge_of(target) if isinstance(target, Tensor) else Edge(target.node, target.output_nr)
 
 
 def _is_collective(function: Any) -> bool:

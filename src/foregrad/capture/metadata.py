@@ -23,7 +23,7 @@ class OutputKind(Enum):
 
 @dataclass(frozen=True, eq=False)
 class OutputInfo:
-    """A tensor that is handed to the caller, or that one is rebuilt from. Exactly one of the last four is set."""
+    """A tensor that is handed to the caller, or that one is rebuilt from. One of `input` to `wraps` is set."""
 
     kind: OutputKind
     type: TensorType
@@ -33,6 +33,7 @@ class OutputInfo:
     place: tuple[Value, Size] | None = None  # a root and an offset; autograd does not know it for a view
     view: tuple[OutputInfo, ViewCall] | None = None  # taken again at run time, so that autograd knows
     wraps: tuple[Shell, tuple[OutputInfo, ...]] | None = None  # for a subclass, with its parts
+    is_lone_view: bool = False  # with a `place`: in eager it is a view, of memory that nothing else shows
 
     @property
     def owns_history(self) -> bool:

@@ -24,7 +24,7 @@ ESCAPED = (
 class ViewCall(NamedTuple):
     """A view operator, or its in-place form, with the arguments that follow the tensor."""
 
-    op: torch_private.Operator | None  # None for a shape, strides and an offset from the tensor's first element
+    op: Callable[..., Any] | None  # None for a shape, strides and an offset from the tensor's first element
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     grad_enabled: bool

@@ -56,7 +56,7 @@ class Division(Enum):
     """How the backward is cut into regions."""
 
     FINE = auto()
-    COARSE = auto()  # not at all, unless one output feeds another
+    COARSE = auto()  # not at all, unless one output feeds another or an input has a hook
     NONE = auto()
 
 
@@ -153,10 +153,22 @@ def _regions(tracer: Tracer, metadata: Metadata, is_older: Callable[[Edge], bool
     regions = find_regions(outputs, stops)
     visible = {info.edge for info in metadata.tensors if not (info.input and info.edge == info.input.edge)}
     feeds = any(not visible.isdisjoint(region.exits) for region in regions)
-    if len(regions) > 1 and (division is Division.NONE or (division is Division.COARSE and not feeds)):
+    if len(regions) > 1 and (
+        division is Division.NONE or (division is Division.COARSE and not feeds and _rely_on_no_hooks(tracer))
+    ):
         regions = find_regions(outputs, stops, as_one=True)
     tracer.regions += regions
     return regions
+
+
+def _rely_on_no_hooks(tracer: Tracer) -> bool:
+    """One node for all outputs would call a hook with None, where only an unused output depends on its tensor."""
+    inputs = {added: real for added, real in zip(tracer.inputs, tracer.reals or (), strict=False) if added.edge}
+    if any(map(torch_private.hooks_of, inputs.values())):
+        return False
+    for added in inputs:
+        added.hooks = ()
+    return True
 
 
 def _real_edges(tracer: Tracer, regions: list[Region], is_older: Callable[[Edge], bool]) -> dict[Edge, Input]:

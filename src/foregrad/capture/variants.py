@@ -4,6 +4,7 @@ A trace that was read from a file cannot record, and derives them from those tha
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +22,7 @@ from foregrad.ir.types import Shape, TensorType
 from foregrad.ir.verify import checked
 from foregrad.symbolic import from_torch
 
+MAX_ANTICIPATED = 30  # all the proper subsets of five tangents
 _NOT_HELD = "This saved program holds no such backward{}. Run it once in the same way before saving."
 
 
@@ -90,6 +92,8 @@ class Variants:
         tangents, exits = densified(likeliest.tangents), {*region.exits}
         with contextlib.suppress(Unsupported, Undecided):  # it is an error only once it is needed
             self.final(tangents, exits)
+            for present in self._unprunable(tangents):
+                self.final({edge: tangents[edge] for edge in present}, exits)
             second = self.differentiable(tangents, frozenset(tangents), exits)
             mail = {
                 edge: type
@@ -101,6 +105,14 @@ class Variants:
             for own in second.variants.values():
                 if held := second.trace.backwards.get(own.region):
                     own.final(densified(held.tangents), {*own.region.exits})
+
+    def _unprunable(self, tangents: Types) -> list[tuple[Edge, ...]]:
+        """The sets of tangents whose backward is not that of them all with the rest cut away, smallest first."""
+        if not any(map(torch_private.is_python_node, self.region.nodes)):
+            return []
+        subsets = (subset for size in range(1, len(tangents)) for subset in itertools.combinations(tangents, size))
+        likeliest = itertools.islice(subsets, MAX_ANTICIPATED)
+        return [subset for subset in likeliest if feeds_absence_to_python(self.region, tangents, subset)]
 
 
 def variants_of(trace: Trace) -> dict[Region, Variants]:

@@ -105,6 +105,7 @@ class Signature:
         """Results that are no tensors are returned too, so that positions are those among the flat results."""
         assert self.tracer
         traced = iter(zip(self.trace.metadata.outputs, self.tracer.results, strict=True))
+        placeholders = dict(zip(self.trace.metadata.tensors, self.trace.metadata.placeholders, strict=False))
         literals: list[Any] = [*results.flat_leaves()]
         literals += [None] * (len(self.tracer.results) - literals.count(None))  # assignments to the module
         for position, literal in enumerate(literals):
@@ -113,7 +114,7 @@ class Signature:
                 self.outputs.append(Slot(d.PlainAOTOutput(position), literal.value if is_plain else None))
                 continue
             (info, values), desc = next(traced), d.PlainAOTOutput(position)
-            shell = info.wraps[0] if info.wraps else shell_of(info.input and info.input.tensor)
+            shell = shell_of(placeholders[info])
             self.outputs += map(Slot, _parts(desc, shell, d.SubclassGetAttrAOTOutput), values)
             if info.owns_history:
                 self.desc_at.setdefault(info.edge, desc)

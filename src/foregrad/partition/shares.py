@@ -1,5 +1,6 @@
 """Turns a cut of the joint graph into what the forward saves for each region's backward."""
 
+import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -12,6 +13,8 @@ from foregrad.partition.strategies import must_recompute
 
 Key = TypeVar("Key", bound=Hashable)
 BROADCAST = 8  # a tensor that is this many times smaller than what is computed from it is cheap to copy
+# So are this many bytes in all, and this share of the bytes that a step takes in and saves.
+CHEAP_BYTES, CHEAP_SHARE = 64 << 10, 0.01
 
 
 class Needs(NamedTuple):
@@ -25,13 +28,16 @@ class Needs(NamedTuple):
 def divide(joint: Joint, cut: Sequence[Value], needs: Mapping[Key, Needs]) -> tuple[Partition, dict[Key, Partition]]:
     """The whole partition, and each region's share of it. From its share a region can get all of its reserve.
 
-    A value is computed again from a tensor of the caller's only if this region checks that tensor in eager too.
+    The caller may overwrite a tensor unnoticed, or before a backward that does not check it in eager. So replays read
+    copies, except in a checkpoint, and of the large tensors that this region checks in eager too.
     """
     made_by, roots = producers(joint.forward.nodes), prims.view_roots(joint.forward.nodes)
     replayable = {value: node for value, node in made_by.items() if not node.ordered}
     copies, shares = dict[Value, Value](), dict[Key, tuple[list[Value], Mapping[Value, Node]]]()
+    sources = [_replayed_from(own, set(cut), replayable, roots) for own in needs.values()]
+    cheap = _cheap_to_copy({value: None for found in sources for value in found}, {*joint.forward.inputs, *cut})
     for key, own in needs.items():
-        stops, copied = _without_unsafe_replays(own, set(cut), replayable, roots)
+        stops, copied = _without_unsafe_replays(own, set(cut), replayable, roots, cheap)
         stand_ins = {value: copies.setdefault(value, Value(value.type)) for value in copied}
         recipes = _reading(stand_ins, replayable)
         shares[key] = _with_reserve(own, stops.union(stand_ins.values()), recipes), recipes
@@ -45,8 +51,27 @@ def divide(joint: Joint, cut: Sequence[Value], needs: Mapping[Key, Needs]) -> tu
     }
 
 
+def _replayed_from(
+    needs: Needs, cut: Collection[Value], replayable: Mapping[Value, Node], roots: Mapping[Value, Value]
+) -> list[Value]:
+    nodes = (replayable[value] for value in path_to(needs.reads, cut, replayable) or () if value not in cut)
+    operands = (value for node in nodes if node.op != prims.VIEW and not node.origin.recompute for value in node.inputs)
+    return [root for value in operands if (root := roots.get(value, value)) in needs.callers]
+
+
+def _cheap_to_copy(candidates: Collection[Value], kept: Collection[Value]) -> set[Value]:
+    allowance = max(CHEAP_BYTES, CHEAP_SHARE * sum(map(_bytes, kept))) if candidates else 0
+    ordered = sorted(candidates, key=_bytes)
+    totals = itertools.accumulate(map(_bytes, ordered))
+    return {value for value, total in zip(ordered, totals, strict=True) if total <= allowance}
+
+
 def _without_unsafe_replays(
-    needs: Needs, stops: set[Value], replayable: Mapping[Value, Node], roots: Mapping[Value, Value]
+    needs: Needs,
+    stops: set[Value],
+    replayable: Mapping[Value, Node],
+    roots: Mapping[Value, Value],
+    cheap: Collection[Value],
 ) -> tuple[set[Value], list[Value]]:
     """The cut with more values, and the caller's tensors that replays must read from a copy."""
     stack, seen, copied = [*needs.reads], set(needs.reads), dict[Value, None]()
@@ -55,7 +80,8 @@ def _without_unsafe_replays(
             continue
         node = replayable[value]
         sources = () if node.op == prims.VIEW else ((own, roots.get(own, own)) for own in node.inputs)
-        unsafe = [root for own, root in sources if root in needs.callers and not _is_safe(node, own, root, needs)]
+        callers = [(operand, root) for operand, root in sources if root in needs.callers]
+        unsafe = [root for operand, root in callers if not _is_safe(node, operand, root, needs, cheap)]
         if unsafe and not must_recompute(node) and _bytes(value) <= sum(map(_bytes, unsafe)):
             stops.add(value)
             continue
@@ -65,13 +91,16 @@ def _without_unsafe_replays(
     return stops, [value for value in copied if value in stops]
 
 
-def _is_safe(node: Node, operand: Value, root: Value, needs: Needs) -> bool:
+def _is_safe(node: Node, operand: Value, root: Value, needs: Needs, cheap: Collection[Value]) -> bool:
     """Even a checked tensor may be overwritten before a backward that asks only for other gradients. So a clone is
     honoured, and a broadcast tensor, which is most often a parameter that an optimizer writes, is copied."""
     if root not in needs.checked or node.origin.recompute:
         return root in needs.checked
     is_clone = node.op == prims.COPY and operand.type.holds_alike(node.output.type)
-    return not is_clone and evaluate(root.type).extent * BROADCAST > evaluate(node.results[0].type).numel
+    return (
+        not (is_clone or root in cheap)
+        and evaluate(root.type).extent * BROADCAST > evaluate(node.results[0].type).numel
+    )
 
 
 def _bytes(value: Value) -> int:

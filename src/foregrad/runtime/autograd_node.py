@@ -21,13 +21,14 @@ from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType, is_wrapper, with_parts
+from foregrad.capture.variants import Differentiable
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
 from foregrad.runtime import streams, support
 from foregrad.runtime.compiling import compiling
 from foregrad.runtime.layouts import TangentLayouts, strides_guard
 from foregrad.runtime.lowering import Parent
-from foregrad.runtime.plan import Final, Plan
+from foregrad.runtime.plan import Final, InterpretedPlan, Plan
 from foregrad.runtime.saved_tensors import SavedTensors, Use
 from foregrad.runtime.step import Executable
 from foregrad.runtime.tangents import Gradients, is_plain, rewrapped, with_plain_tangents
@@ -37,8 +38,7 @@ MAX_VARIANTS = 16  # past this many, tangents are made contiguous and every grad
 Wanted = tuple[bool, ...] | None  # for each of a node's inputs, whether its gradient is needed; None for all
 Unpack = Callable[[Use | None], list[Tensor]]
 _NOT_DIFFERENTIABLE = (
-    "begins a function whose backward was given a dual tensor, a subclass without __tensor_flatten__ or a tensor of "
-    "torch.func, under create_graph=True.",
+    "begins a function whose backward was given a tensor of torch.func's grad, vjp or jvp, under create_graph=True.",
     "Leave create_graph out, or call the function without foregrad there.",
 )
 
@@ -123,6 +123,8 @@ class RegionRunner:
             gradients = self._run_unusual(ctx, seeds, wanted)
         results: list[Tensor | None] = [None] * (1 + self.carriers)
         for edge, gradient in gradients.items():
+            if edge not in self.routes:
+                continue
             carrier, by_mail = self.routes[edge]
             if not by_mail:
                 results[1 + carrier] = gradient
@@ -142,13 +144,18 @@ class RegionRunner:
         return with_plain_tangents(seeds, run, functools.partial(self._interpret, wanted, unpack, ctx.sizes))
 
     def _interpret(self, wanted: Wanted, unpack: Unpack, sizes: Values, seeds: Gradients) -> Gradients:
-        if torch.is_grad_enabled():
+        need_grad = torch.is_grad_enabled() and tuple([tangent.requires_grad for tangent in seeds.values()])
+        if need_grad and any(map(torch_private.is_transformed, seeds.values())):
             raise Unsupported(at_line(self.plan.first_line, *_NOT_DIFFERENTIABLE))
-        known = self.variants.setdefault(("interpreted", wanted, *seeds), [])
+        known = self.variants.setdefault(("interpreted", need_grad, wanted, *seeds), [])
         if not (variant := next((own for own in known if own.applies(sizes)), None)):
             with self.plan.trace.symbols.today(sizes), torch_private.outside_transforms():
                 types = {edge: self.tangents.dense_type(edge, tangent) for edge, tangent in seeds.items()}
-                known.append(variant := self._final(self.interpreted, types, self._exits(wanted)))
+                if need_grad:
+                    variant = self._differentiable(InterpretedPlan, seeds, types, self._exits(wanted))
+                else:
+                    variant = self._final(self.interpreted, types, self._exits(wanted))
+            known.append(variant)
         saved = unpack(variant.use)
         results = variant.run([*(saved[position] for position in variant.saved), *seeds.values()], sizes)
         return dict(
@@ -156,6 +163,9 @@ class RegionRunner:
         )
 
     def _exits(self, wanted: Wanted) -> set[Edge]:
+        first = self.plan.trace.backwards.get(self.region)
+        if wanted is None and first and not first.tangents:
+            return {*self.region.exits}  # a node that raises, as `once_differentiable`'s does, may lead to no route
         return {edge for edge, route in self.routes.items() if wanted is None or wanted[route.carrier]}
 
     def _shortcut_for(self, seeds: Gradients) -> _Shortcut | None:
@@ -163,7 +173,7 @@ class RegionRunner:
         variant = next(iter(self.variants.get((False, None, *self.tangents.classify(seeds, None)[1]), ())), None)
         if not (variant and variant.saved) or variant.shells or is_wrapper(tangent) or len(self.edges) != 1:
             return None
-        if self.saved_tensors.unchecked or self.plan.has_spare_inputs:
+        if self.saved_tensors.unchecked or self.plan.has_spare_inputs or not self.routes.keys() >= {*variant.exits}:
             return None
         routes = [self.routes[edge] for edge in variant.exits]
         if any(route.by_mail for route in routes):
@@ -203,7 +213,7 @@ class RegionRunner:
             with self.plan.trace.symbols.today(sizes), compiling("a backward"), torch_private.outside_transforms():
                 types = {edge: self.tangents.type_of(edge, tangent, sizes) for edge, tangent in seeds.items()}
                 if create_graph:
-                    variant = self._differentiable(seeds, types, exits)
+                    variant = self._differentiable(self.plan.nest, seeds, types, exits)
                 else:
                     variant = self._final(self.compiled, types, exits)
             self.variants.setdefault(key, []).append(variant)
@@ -221,12 +231,14 @@ class RegionRunner:
         applies, use = self._checker(final.conditions), self.saved_tensors.use_by(final, types, exits)
         return _Variant(final.run, tuple(final.gradients), final.saved, applies, shells * any(shells), use)
 
-    def _differentiable(self, seeds: Gradients, types: Types, exits: set[Edge]) -> _Variant:
+    def _differentiable(
+        self, nest: Callable[[Differentiable, Parent], Plan], seeds: Gradients, types: Types, exits: set[Edge]
+    ) -> _Variant:
         edges: Any = tuple(self.edges[position] for position in self.saved_outputs)
         parent = self.plan.parent_for(self.region, edges)
         need_grad = frozenset(edge for edge, tangent in seeds.items() if tangent.requires_grad)
         found = self.plan.variants[self.region].differentiable(types, need_grad, exits)
-        run = self.write_call(self.plan.nest(found, parent), parent)
+        run = self.write_call(nest(found, parent), parent)
         if found.writes:
             run = _writing(run, {self.plan.position_of(self.region, own): bumps for own, bumps in found.writes})
         if [*found.tangents.items()] != [*types.items()]:

@@ -186,6 +186,8 @@ class _Writer(SourceWriter):
         names = [self.done.setdefault(key, f"t{len(self.done)}") for key in (*runner.outputs, region)]
         self.lines.append(f"[{', '.join(names)}] = {self._with_grad(True, call)}")
         for info in runner.outputs:
+            if info.is_lone_view:  # a write to a view replaces its history, hooks and all
+                self.lines.append(f"{self.done[info]} = {self._with_grad(True, f'{self.done[info]}[...]')}")
             self._retain_grad(info)
         return self.done[region]
 

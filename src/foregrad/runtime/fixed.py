@@ -123,6 +123,8 @@ def _adopt(prepared: Prepared, tensors: list[Tensor]) -> Variant:
     guard = Guard(taken, trace)
     if guard.overlaps or guard.places != prepared.places:
         raise _Mismatch("a tensor that it writes overlaps another, or lies elsewhere in its storage")
+    if guard.has_other_hooks(tensors):
+        raise _Mismatch("a tensor that it takes a gradient by has other hooks, or retains that gradient")
     captured = Capture(trace, prepared.results, prepared.state, guard, SyntheticBases(taken, []), ())
     variant = assemble(captured, prepared.plan())
     if guard.sizes_fit and not guard.sizes_fit(taken):

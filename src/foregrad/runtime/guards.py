@@ -67,6 +67,7 @@ class Guard:
         self.leaves = [*map(_is_leaf, tensors)]
         self.unique, self.facts = Deduplicate(tensors), [*map(_facts, tensors)]
         self.places: dict[int, Any] = {}  # by position, for the tensors whose place in their storage was assumed
+        self.hooks: dict[int, tuple[Any, ...]] = {}  # likewise
         self.sizes_fit: Callable[[Sequence[Tensor]], bool] | None = None
         self.find_overlaps: OverlapFinder | None = None
         self.overlaps: list[Overlap] = []
@@ -83,6 +84,7 @@ class Guard:
         self.places = {
             position: _place(tensors[position]) for position in inputs if inputs[position].input.reads_position
         }
+        self.hooks = {position: info.input.hooks for position, info in inputs.items() if info.input.hooks is not None}
         if written := {index for index, info in enumerate(inputs.values()) if info.is_written}:
             self.find_overlaps = OverlapFinder(types, written, bool(trace.regions))
             self.overlaps = self.find_overlaps(unique)
@@ -105,12 +107,17 @@ class Guard:
             return False
         if self.places and any(_place(tensors[position]) != place for position, place in self.places.items()):
             return False
+        if self.hooks and self.has_other_hooks(tensors):
+            return False
         if self.sizes_fit and not self.sizes_fit(tensors):
             return False
         try:
             return not self.find_overlaps or self.find_overlaps(unique) == self.overlaps
         except Unsupported:
             return False
+
+    def has_other_hooks(self, tensors: Sequence[Tensor]) -> bool:
+        return any(torch_private.hooks_of(tensors[position]) != hooks for position, hooks in self.hooks.items())
 
     def objection(self, tensors: Sequence[Tensor]) -> str:
         """Why it does not admit them."""
@@ -124,6 +131,8 @@ class Guard:
                     return f"tensor {position} has {name} {now[index]}, where it had {before[index]}"
         if self.sizes_fit and not self.sizes_fit(tensors):
             return "a number that varies has left the range that was compiled for"
+        if self.has_other_hooks(tensors):
+            return "the hooks of a tensor changed"
         return "tensors share their memory in another way"
 
 

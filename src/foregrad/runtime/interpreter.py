@@ -50,6 +50,18 @@ def run_nodes(graph: Graph, inputs: list[Tensor], sizes: Values) -> list[Tensor]
     return [outputs[value] for value in graph.outputs]
 
 
+def run_forward(graph: Graph, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+    """Views of these results are taken by their strides, so even a subclass must have those of its type."""
+    pairs = zip(run_nodes(graph, inputs, sizes), (evaluate(value.type, sizes) for value in graph.outputs), strict=True)
+    with torch.no_grad():
+        return [
+            tensor
+            if tensor is None or _has_memory(tensor) or type_of(tensor) == type
+            else _memory(tensor, type).as_strided(*type[:2])
+            for tensor, type in pairs
+        ]
+
+
 def _laid_out(tensor: Any, type: TensorType) -> Any:
     is_settled = tensor is None or not _has_memory(tensor) or type_of(tensor) == type
     return tensor if is_settled else support.conform(tensor, type, addressed=False)

@@ -27,7 +27,7 @@ from foregrad.partition.joint import path_to
 from foregrad.partition.tasks import BackwardPart
 from foregrad.runtime.executor import Watch, aten_step, fused_step, schedule_of
 from foregrad.runtime.faults import LateFallback, reporting_faults
-from foregrad.runtime.interpreter import run_nodes
+from foregrad.runtime.interpreter import run_forward, run_nodes
 from foregrad.runtime.lowering import Parent, join, lowered, needs_of, volatile_inputs
 from foregrad.runtime.replay import link_beside_replays
 from foregrad.runtime.step import Executable, Step, executing
@@ -136,7 +136,7 @@ class Plan:
             if not self.late_fallback:
                 raise
             self.late_fallback.warn(error)
-            return InterpretedPlan(backward, parent, self.late_fallback)
+            return InterpretedPlan(backward, parent)
         return self.nested[-1]
 
     def _finished(self, region: Region, backward: Backward, run: Executable, saved: Sequence[int]) -> Final:
@@ -147,18 +147,21 @@ class Plan:
 
 
 class InterpretedPlan(Plan):
-    """For a backward under `create_graph` on which our passes failed."""
+    """For a backward under `create_graph` on which our passes failed, or whose tangents no kernel can take."""
 
-    def __init__(self, backward: Differentiable, parent: Parent, late_fallback: LateFallback) -> None:
+    def __init__(self, backward: Differentiable, parent: Parent) -> None:
         super().__init__(trace := backward.trace, backward.variants)
         graphs = {region: own.graph for region, own in trace.backwards.items()}
         joint = join(trace, trace.forward, graphs, parent, lambda graph: graph)
         whole, self.shares = divide(joint, default_partition(joint), needs_of(trace, joint, graphs, parent))
-        self.inputs, self.outputs, self.late_fallback = whole.forward.inputs, whole.forward.outputs, late_fallback
+        self.inputs, self.outputs = whole.forward.inputs, whole.forward.outputs
         self.saved = {region: [*share.saved.values()] for region, share in self.shares.items()}
-        self.forward = functools.partial(run_nodes, whole.forward)
+        self.forward = functools.partial(run_forward, whole.forward)
 
     final = Plan.interpreted
+
+    def nest(self, backward: Differentiable, parent: Parent) -> Plan:
+        return InterpretedPlan(backward, parent)
 
     def partition(self, region: Region) -> Partition:
         return self.shares[region]

@@ -77,10 +77,12 @@ class Capture:
         watcher: Watcher | None = Stopwatch(is_reported=True) if self.options.profile else None
         if observer := watching.observer():
             watcher = observer.watcher(self.trace, self.options)
-        if (budget := self.options.memory_budget) is not None:  # a replayed step would keep all its memory
-            return BudgetedPlan(self.trace, budget, partitioner=partitioner, watcher=watcher)
-        link = link_replaying if self.options.cuda_graphs else Step.link
         late_fallback = LateFallback() if self.options.fallback else None
+        if (budget := self.options.memory_budget) is not None:  # a replayed step would keep all its memory
+            return BudgetedPlan(
+                self.trace, budget, partitioner=partitioner, watcher=watcher, late_fallback=late_fallback
+            )
+        link = link_replaying if self.options.cuda_graphs else Step.link
         return FusedPlan(self.trace, partitioner=partitioner, link=link, watcher=watcher, late_fallback=late_fallback)
 
     @property
@@ -104,6 +106,10 @@ def capture(request: Request, symbols: Symbols) -> Capture:
             raise Unsupported(
                 at_line(request.caller, "takes a subclass, and writes to an input that overlaps another.")
             )
+        if any(guard.hooks.values()):
+            raise Unsupported(
+                at_line(request.caller, "calls an input's hook, and writes to an input that overlaps another.")
+            )
         if symbols.enabled and symbols.in_use:
             raise Undecided("how inputs overlap")
         traced, results, recording = _trace(request, Symbols(enabled=False), tensors, [unique, bases])
@@ -111,6 +117,7 @@ def capture(request: Request, symbols: Symbols) -> Capture:
             raise Unsupported(
                 at_line(request.caller, "writes to an input that overlaps one that it made from an array.")
             )
+        bases.check(traced)
     if traced.regions and torch.is_inference_mode_enabled():
         raise Unsupported(at_line(request.caller, "turns grad mode on inside inference mode."))
     state: State | None = recording.state(reached) if recording else Constants(reached) if reached else None
@@ -177,7 +184,7 @@ def _call(request: Request, recording: Recording | None, tracer: Tracer, placeho
         own for item in given if id(item) not in whole for own in trees.mutable_parts(item) if id(own) not in whole
     ]
     before = _contents(copies)
-    with Lifting(tracer):
+    with Lifting(tracer, recording.observer.enter):
         result = torch_private.without_dynamo(functools.partial(recording.run, request.function, args, kwargs, copies))
     originals = trees.mutable_parts((*recording.call.args, *recording.call.kwargs.values())) if copies else ()
     if not same(_contents(copies), before) or any(map(recording.has_written, originals)):

@@ -27,6 +27,8 @@ def with_plain_tangents(tangents: Gradients, run: Run, interpret: Run) -> Gradie
     """`interpret` takes those that cannot be reduced."""
     if any(map(torch_private.is_transformed, tangents.values())):
         return _example_by_example(tangents, run, interpret) or interpret(tangents)
+    if torch.is_grad_enabled() and any(map(is_dual, tangents.values())):
+        return _with_duals(tangents, run, interpret)
     tangents = {edge: _plain(tangent) for edge, tangent in tangents.items()}
     return run(tangents) if all(map(is_plain, tangents.values())) else interpret(tangents)
 
@@ -47,6 +49,21 @@ def _plain(tangent: Tensor) -> Tensor:
         tangent = tangent if type(tangent) is Tensor else tangent.as_subclass(Tensor)
         tangent = tangent.clone() if torch_private.is_zero_tensor(tangent) else tangent
     return tangent
+
+
+def _with_duals(tangents: Gradients, run: Run, interpret: Run) -> Gradients:
+    """Our autograd nodes have no forward-mode rule, so the directional derivative is taken in reverse mode."""
+    pairs = {edge: forward_ad.unpack_dual(tangent) for edge, tangent in tangents.items()}
+    moving, exits = {edge: pair for edge, pair in pairs.items() if pair.tangent is not None}, list[Edge]()
+
+    def backward(*primals: Tensor) -> tuple[Tensor, ...]:
+        gradients = with_plain_tangents(tangents | dict(zip(moving, primals, strict=True)), run, interpret)
+        exits.extend(gradients)
+        return tuple(gradients.values())
+
+    primals, directions = zip(*moving.values(), strict=True)
+    results = torch.autograd.functional.jvp(backward, primals, directions, create_graph=True)
+    return dict(zip(exits, map(forward_ad.make_dual, *results), strict=True))
 
 
 def _example_by_example(tangents: Gradients, run: Run, interpret: Run) -> Gradients:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foregrad import torch_private
+from foregrad.capture.trace import Trace
 from foregrad.errors import Unsupported
 from foregrad.runtime import support
 from foregrad.runtime.aliasing import Overlap
@@ -52,6 +54,7 @@ class SyntheticBases:
         self.alone = [position for position in range(len(tensors)) if position not in merged]
         self.unlinked = [position for overlap in overlaps if not overlap.is_linked for position in overlap.members]
         self.returned: dict[int, int] = {}  # results that are one of the overlapping inputs
+        self.advanced: list[int] = []  # the unlinked ones whose versions the function advances
 
     def inputs(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [*(tensors[position] for position in self.alone), *(o.base_of(tensors) for o in self.overlaps)]
@@ -61,6 +64,7 @@ class SyntheticBases:
             views = self._views(inputs[len(self.alone) :])
             tensors = views | dict(zip(self.alone, inputs, strict=False))
             results = function([tensors[position] for position in range(len(tensors))])
+            self.advanced = [position for position in self.unlinked if torch_private.version_of(views[position])]
             for position, view in views.items():
                 gained_history = view.requires_grad and position in self.unlinked
                 if view.restrided or type_of(view) != self.types[position] or gained_history:
@@ -77,12 +81,22 @@ class SyntheticBases:
                 for position, shift in zip(overlap.members, overlap.shifts, strict=True):
                     type, is_base = self.types[position], position == overlap.base_member
                     views[position] = base if is_base else support.restride(base, type.shape, type.strides, shift)
-        return views
+        # Each of these may have a version counter to itself.
+        return views | {position: views[position].data for position in self.unlinked}
+
+    def check(self, traced: Trace) -> None:
+        """Autograd could not notice a write to one of the unlinked inputs if it saved their common memory."""
+        saved = {value for backward in traced.backwards.values() for value in backward.graph.inputs}
+        for overlap, info in zip(self.overlaps, traced.metadata.inputs[len(self.alone) :], strict=False):
+            if not overlap.is_linked and info.input.live in saved:
+                raise Unsupported(
+                    "The backward needs an input that overlaps a written one, and autograd does not link them."
+                )
 
     def after(self, compiled: Flat) -> Flat:
         def with_bases(tensors: list[Tensor]) -> list[Tensor]:
             results = compiled(self.inputs(tensors))
-            torch.autograd.graph.increment_version([tensors[position] for position in self.unlinked])
+            torch.autograd.graph.increment_version([tensors[position] for position in self.advanced])
             for index, position in self.returned.items():
                 results[index] = tensors[position]
             return results

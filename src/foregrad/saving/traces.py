@@ -95,7 +95,10 @@ class TraceWriter(Encoder):
 
     def _input(self, info: InputInfo, numbers: dict[Any, int]) -> Data:
         added = info.input
+        if added.hooks:
+            raise NotSerializable("a hook on an input that the function differentiates by")
         return {
+            **({"has_no_hooks": True} if added.hooks is not None else {}),
             "value": self.value(added.value),
             "live": self.value(added.live),
             "edge": self._edge(added.edge),
@@ -122,6 +125,7 @@ class TraceWriter(Encoder):
             "input": numbers.get(info.input),
             "place": self.item(info.place),
             "view": info.view and [numbers[info.view[0]], self._call(info.view[1], numbers)],
+            **({"is_lone_view": True} if info.is_lone_view else {}),
         }
 
     def _call(self, call: ViewCall, numbers: dict[Any, int]) -> Data:
@@ -209,6 +213,7 @@ class TraceReader(Decoder):
         untraced: Any = None
         added = Input(self.value(data["value"]), None, untraced, self._edge(data["edge"]), 0, self.value(data["live"]))
         added.written_in_backward, added.reads_position = data["written_in_backward"], data["reads_position"]
+        added.hooks = () if data.get("has_no_hooks") else None
         return added
 
     def _change(self, data: Data, added: Input, tensors: list[OutputInfo], calls: dict[int, Any]) -> InputInfo:
@@ -233,6 +238,7 @@ class TraceReader(Decoder):
             _at(inputs, data["input"]),
             self.item(data["place"]),
             data["view"] and (earlier[data["view"][0]], self._call(data["view"][1], calls)),
+            is_lone_view=data.get("is_lone_view", False),
         )
 
     def _call(self, data: Data, calls: dict[int, Any]) -> ViewCall:

@@ -141,6 +141,25 @@ def checkpoint_slots(unpack: Callable[..., Any]) -> list[Slot] | None:
     return _slots("", getattr(frame, "saved_args", ()))
 
 
+def view_arguments(view: Any) -> tuple[Any, ...] | None:
+    """The sizes that autograd would repeat a subclass's view with. None if it also needs tensors or ragged sizes."""
+    found: list[Any] = []
+
+    def note(item: Any) -> Any:
+        found.append(item)
+        return item
+
+    with torch.no_grad():
+        view._view_func_unsafe(view._base, note, note)
+    is_ragged = (isinstance(item, torch.SymInt) and item.node.is_nested_int() for item in found)
+    return None if any(isinstance(item, Tensor) for item in found) or any(is_ragged) else tuple(found)
+
+
+def take_view_again(view: Any, base: Tensor, *sizes: int) -> Tensor:
+    remaining = iter(sizes)
+    return view._view_func_unsafe(base, lambda _: next(remaining))
+
+
 def is_training_node(node: Any) -> bool:
     return node._saved_train if hasattr(node, "_saved_train") else node._saved_training
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -75,6 +76,18 @@ def failed_dynamo_guards() -> list[str]:
     translator = getattr(symbolic_convert.tls, "current_tx", None)
     failures = utils.guard_failures.get(translator.f_code, ()) if translator else ()
     return [str(failure).partition("  #")[0].strip() for failure in failures]
+
+
+def code_after_custom_forwards() -> list[list[CodeType]]:
+    """The functions that Dynamo has inlined into the present graph after each custom Function's forward and before the
+    next one, in the order in which they returned. So each list starts with those of a backward."""
+    stretches: list[list[CodeType]] = [[]]
+    for code in torch._guards.TracingContext.get_traced_code() or ():
+        if ".fwd_trace_helper" in code.co_qualname:
+            stretches.append([])
+        else:
+            stretches[-1].append(code)
+    return [*filter(None, stretches[1:])]
 
 
 def is_compiled_by_dynamo(function: Any) -> bool:

@@ -47,6 +47,12 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def hooks_of(tensor: Tensor) -> tuple[Callable[..., Any] | None, ...]:
+    """What autograd calls with the tensor's gradient, in order. None stands for `retain_grad`."""
+    hooks = tensor._backward_hooks
+    return (*(hooks.values() if hooks else ()), *[None] * tensor.retains_grad)
+
+
 def mark_as_parameter(tensor: Tensor) -> None:
     tensor._is_param = True
 
