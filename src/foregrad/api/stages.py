@@ -64,6 +64,7 @@ class Captured:
         if isinstance(args, Tensor):
             raise TypeError("The arguments must be given in a tuple, as in (x,).")
         self._source, rules = definition(origin or function), checked_decompositions(decompositions)
+        self._function = origin or function
         toolchain = Toolchain(division=Division.NONE, for_fx=True)
         announced, strict = functools.partial(announcing, function, leading or ()), parse_options({"fallback": False})
         compiled = Compiled(announced, strict, self._source, True, dynamic, toolchain, len(leading or ()))
@@ -152,9 +153,9 @@ def aot_compile(
         raise TypeError(f"aot_compile needs the result of aot_capture, not a {type(captured).__name__}.")
     refuse_budget(settings := parse_options(options))
     compilers = compilers_for(fw_compiler, bw_compiler, partition_fn, inference_compiler, settings)
-    capture, (arguments, state) = captured._capture, captured._key
+    capture, key = captured._capture, captured._key
     plan = FxPlan(captured._joint, compilers, may_be_edited=True)
-    prepared = [prepared_from(capture, arguments, state, plan)] if capture.is_plain else []
+    prepared = [prepared_from(capture, captured._function, key, key[0], plan)] if capture.is_plain else []
     wording = "The captured graph", "Capture it again for this one."
     compiled = Fixed(prepared, captured._dynamic, lambda tree: tree, [captured._keywords], *wording)
     compiled.variants[captured._key] = [assemble(capture, plan)]

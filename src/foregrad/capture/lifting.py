@@ -108,6 +108,7 @@ class Lifting(TorchFunctionMode):
         elif function in _READS_STRIDES:
             tracer.reads_strides = True
         result = function(*args, **kwargs)
+        tracer.questions.on_torch_function(function, args, kwargs, result)
         # `state.total += x` must store the real tensor again, not its placeholder.
         return swapped.get(id(result), result)
 

@@ -23,6 +23,7 @@ from foregrad.capture.operators import PRECISION_KINDS, Facts, differentiates_li
 from foregrad.capture.overlap import may_overlap, overlaps_itself
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.preview import Interpreter, Preview
+from foregrad.capture.questions import Questions
 from foregrad.capture.regions import Region
 from foregrad.capture.shapes import predict
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
@@ -83,6 +84,7 @@ class Tracer(torch_private.DispatchMode):
         """`labels` says which sizes of a real tensor may vary, by its identity."""
         super().__init__()
         self.memory, self.draws, self.preview = Memory(for_fx), Draws(), Preview(self, interpret)
+        self.questions = Questions(self.memory)
         self.symbols, self.labels, self.decompositions = symbols, labels, decompositions or {}
         self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
         self.may_measure, self.has_restrided = True, False

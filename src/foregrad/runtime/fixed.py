@@ -20,6 +20,7 @@ from foregrad.errors import FallbackWarning, Unsupported
 from foregrad.ir.sizes import Values, checker, evaluate
 from foregrad.ir.types import TensorType
 from foregrad.runtime import trees
+from foregrad.runtime.answers import Answers, answers_of
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.guards import Guard, numeric_modes
 from foregrad.runtime.misses import Key
@@ -31,6 +32,11 @@ from foregrad.runtime.variant import Variant, assemble
 from foregrad.runtime.wrappers import SyntheticBases
 from foregrad.state.guard import Call, State
 from foregrad.tensor_types import allocate, type_of
+
+_UNKNOWN_ANSWERS = (
+    "was traced with other strides, grad mode or requires_grad, and a file from foregrad 0.1.0 does not say whether "
+    "the function asks about them. If it does, it gets the traced answers. Save it again from its source."
+)
 
 
 @dataclass(frozen=True)
@@ -45,13 +51,14 @@ class Prepared:
     trace: Trace
     results: trees.Tree
     plan: Callable[[], Plan]
+    answers: Answers | None  # None in a file from 0.1.0, which kept none
 
 
-def prepared_from(captured: Capture, arguments: Any, state: tuple[Any, ...], plan: Plan) -> Prepared:
-    """`state` is the global one."""
-    guard, modes = captured.guard, numeric_modes(state)
+def prepared_from(captured: Capture, function: Any, key: Key, described: Any, plan: Plan) -> Prepared:
+    guard, modes, answers = captured.guard, numeric_modes(key[1]), answers_of(captured, function, key)
+    first, places = guard.unique.first, guard.places
     return Prepared(
-        arguments, modes, captured.state, guard.unique.first, guard.places, plan.trace, captured.results, lambda: plan
+        described, modes, captured.state, first, places, plan.trace, captured.results, lambda: plan, answers
     )
 
 
@@ -73,11 +80,14 @@ class Fixed(Compiled):
         super().__init__(self._refuse_tracing, Options(fallback=False), None, watches_state=False, dynamic=dynamic)
         self.prepared, self.describe, self.name, self.remedy = prepared, describe, name, remedy
         self.keywords, self.orders = {(), *keywords}, {frozenset(order): order for order in keywords}
+        self.loose = {name for variant in prepared if variant.answers for name in variant.answers.keywords}
 
     @torch_private.hidden_from_dynamo
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if tuple(kwargs) not in self.keywords:
-            kwargs = {name: kwargs[name] for name in self.orders.get(frozenset(kwargs), kwargs)}
+            order = self.orders.get(frozenset(kwargs), kwargs)
+            if [*filter(self.loose.__contains__, order)] == [*filter(self.loose.__contains__, kwargs)]:
+                kwargs = {name: kwargs[name] for name in order}
         return super().call(args, kwargs)
 
     def _refuse_tracing(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -92,12 +102,14 @@ class Fixed(Compiled):
         for prepared in sorted(self.prepared, key=lambda own: own.trace.grad_enabled[0] != torch.is_grad_enabled()):
             try:
                 if prepared.arguments != arguments:
-                    raise _Mismatch("the arguments are nested otherwise, or one that is no tensor has another value")
+                    raise _Mismatch("the arguments are nested or ordered otherwise, or one has another value")
                 if prepared.modes != numeric_modes(key[1]):
                     raise _Mismatch("autocast, the default dtype or the default device is set otherwise")
                 if (fetched := prepared.state.fetch(request.tensors, call) if prepared.state else []) is None:
                     raise _Mismatch(prepared.state and prepared.state.objection(request.tensors, call))
-                variant = _adopt(prepared, tensors := request.tensors + fetched)
+                variant = _adopt(prepared, request.arguments, tensors := request.tensors + fetched)
+                if not prepared.answers and _differs(prepared, tensors):
+                    warnings.warn(f"{self.name} {_UNKNOWN_ANSWERS}", stacklevel=2)
                 result = self._run(variant, tensors, call)
             except (_Mismatch, Miss) as error:
                 reasons.append(str(error) or "a number that depends on the data is not as it was")
@@ -111,14 +123,27 @@ class Fixed(Compiled):
         raise Unsupported(f"{self.name} was not made for this call:{listed}\n{self.remedy}")
 
 
-def _adopt(prepared: Prepared, tensors: list[Tensor]) -> Variant:
+def _differs(prepared: Prepared, tensors: list[Tensor]) -> bool:
+    """From the traced call, in what a function may ask about."""
+    trace, given = prepared.trace, [tensors[position] for position in sorted(set(prepared.first))]
+    values = _symbol_values(trace, given)
+    return torch.is_grad_enabled() != trace.grad_enabled[0] or any(
+        (tensor.stride(), tensor.requires_grad)
+        != (evaluate(info.input.value.type.strides, values), bool(info.input.edge))
+        for tensor, info in zip(given, trace.metadata.inputs, strict=True)
+    )
+
+
+def _adopt(prepared: Prepared, arguments: trees.Tree | None, tensors: list[Tensor]) -> Variant:
     trace, first = prepared.trace, prepared.first
     if len(tensors) != len(first):
         raise _Mismatch(f"it is given {len(tensors) - len(first):+} tensors")
     if any(tensor is not tensors[position] for tensor, position in zip(tensors, first, strict=True)):
         raise _Mismatch("two tensors that were one and the same are now different ones")
     kept = sorted(set(first))
-    types = _checked_types(trace, {position: tensors[position] for position in kept})
+    types = _checked_types(trace, prepared.answers, {position: tensors[position] for position in kept})
+    if objection := prepared.answers and prepared.answers.objection(arguments, [tensors[place] for place in kept]):
+        raise _Mismatch(objection)
     taken = _converted(tensors, first, types)
     guard = Guard(taken, trace)
     if guard.overlaps or guard.places != prepared.places:
@@ -141,7 +166,7 @@ def _adopt(prepared: Prepared, tensors: list[Tensor]) -> Variant:
     return replace(variant, guard=Guard(tensors), run=converting)
 
 
-def _checked_types(trace: Trace, tensors: dict[int, Tensor]) -> dict[int, TensorType]:
+def _checked_types(trace: Trace, answers: Answers | None, tensors: dict[int, Tensor]) -> dict[int, TensorType]:
     """The layout in which each tensor must be passed."""
     infos, given = trace.metadata.inputs, [*tensors.values()]
     for (position, tensor), info in zip(tensors.items(), infos, strict=True):
@@ -153,11 +178,14 @@ def _checked_types(trace: Trace, tensors: dict[int, Tensor]) -> dict[int, Tensor
     values = _symbol_values(trace, given)
     has_aliases = any(info.kind in (OutputKind.INPUT, OutputKind.VIEW_OF_INPUT) for info in trace.metadata.tensors)
     types = {}
-    for (position, tensor), info in zip(tensors.items(), infos, strict=True):
+    for index, ((position, tensor), info) in enumerate(zip(tensors.items(), infos, strict=True)):
         type, actual = evaluate(info.input.value.type, values), type_of(tensor)
         is_pinned = has_aliases or info.is_mutated or info.is_written or overlaps_itself(type)
         if type.shape != actual.shape or (is_pinned and type != actual):
             raise _Mismatch(f"tensor {position} is {actual}, and not {type}")
+        if answers and not type.same_layout(actual) and not answers.allows_copy(index, type, actual):
+            problem = f"tensor {position} has the strides {list(actual.strides)}, and not {list(type.strides)}"
+            raise _Mismatch(f"{problem}, which can change its result")
         types[position] = type
     if not checker(trace.conditions)(values):
         raise _Mismatch(f"its sizes or numbers break an assumption: {' and '.join(map(str, trace.conditions))}")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from foregrad import torch_private
 from foregrad.capture.inputs import unsupported_kind
 from foregrad.capture.subclasses import is_wrapper
+from foregrad.errors import ForegradError
 from foregrad.ir.sizes import Scope
 from foregrad.ir.types import TensorType
 from foregrad.saving.archive import STORAGES
@@ -18,6 +19,19 @@ from foregrad.state.places import ITEM, Place
 from foregrad.tensor_types import to_torch_dtype, type_of
 
 _TABLES = ("parameters", "buffers", "attributes")
+_ANY_MODULES = frozenset(vars(nn.Module()))
+
+
+class Skeleton(nn.Module):
+    _fixed: frozenset[str] = frozenset()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed:
+            raise ForegradError(
+                f"The saved program has the value that {name!r} had when it was saved, and cannot take another. "
+                "Set it in the source model and save that, or keep it in a buffer."
+            )
+        super().__setattr__(name, value)
 
 
 class ModuleWriter:
@@ -42,6 +56,7 @@ class ModuleWriter:
             "modules": [[self._module(module), flag] for module, flag in state.flags],
             "reads": [*map(self._slot, state.sources)],
             "assigns": [[self._slot(slot), held] for slot, held in state.assigned],
+            "fixed": [[self._module(module), name] for module, name in state.fixed if name not in _ANY_MODULES],
         }
 
     def _module(self, module: nn.Module) -> int:
@@ -97,9 +112,9 @@ class ModuleWriter:
 
 
 class ModuleReader:
-    def __init__(self, root: nn.Module, manifest: Mapping[str, Any], storages: dict[str, Tensor]) -> None:
+    def __init__(self, root: Skeleton, manifest: Mapping[str, Any], storages: dict[str, Tensor]) -> None:
         records = manifest["modules"]
-        self.modules = [root, *(nn.Module() for _ in records[1:])]
+        self.modules = [root, *(Skeleton() for _ in records[1:])]
         parameters = {number for record in records for number in record["parameters"].values()}
         self.types = [Decoder(Scope()).type(record["type"]) for record in manifest["tensors"]]
         tensors = self.tensors = [
@@ -125,7 +140,10 @@ class ModuleReader:
     def state(self, data: Mapping[str, Any]) -> SavedState:
         flags = [(self.modules[number], flag) for number, flag in data["modules"]]
         assigned = [(self._slot(*place), held) for place, held in data["assigns"]]
-        return SavedState(flags, [self._slot(*place) for place in data["reads"]], assigned)
+        fixed = [(self.modules[number], name) for number, name in data.get("fixed", ())]
+        for module, name in fixed:
+            module._fixed |= {name}
+        return SavedState(flags, [self._slot(*place) for place in data["reads"]], assigned, fixed)
 
     def _slot(self, module: int, kind: str, name: str) -> Place:
         return Place(ITEM, torch_private.tensor_tables(self.modules[module])[_TABLES.index(kind)], name)

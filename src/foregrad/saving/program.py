@@ -5,7 +5,7 @@ import functools
 import io
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any, cast
 
@@ -17,13 +17,14 @@ from foregrad.errors import CompilerMissing, ForegradError, Unsupported
 from foregrad.ir.sizes import Scope
 from foregrad.native import compiler
 from foregrad.partition import default_partition, min_cut_partition
+from foregrad.runtime.answers import Answers
 from foregrad.runtime.budgeted import BudgetedPlan
 from foregrad.runtime.fixed import Fixed, Prepared, prepared_from
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.plan import FusedPlan, Plan
 from foregrad.runtime.step_cache import environment
 from foregrad.saving import archive, structures
-from foregrad.saving.modules import ModuleReader, ModuleWriter
+from foregrad.saving.modules import ModuleReader, ModuleWriter, Skeleton
 from foregrad.saving.state import SavedState, as_saved
 from foregrad.saving.traces import TraceReader, TraceWriter, read_symbols, write_symbols
 from foregrad.serial import Decoder, Encoder, NotSerializable
@@ -33,7 +34,7 @@ _PARTITIONERS = {"default": default_partition, "min_cut": min_cut_partition}
 _REMEDY = "Call it once in the same way before saving. With dynamic=True, one call stands for all sizes above 1."
 
 
-class SavedProgram(nn.Module):
+class SavedProgram(Skeleton):
     """It holds the parameters and buffers under the names that they had, in modules that have nothing else."""
 
     program: Fixed
@@ -100,7 +101,9 @@ def _prepared(compiled: Compiled) -> Iterator[Prepared]:
                 raise NotSerializable("arguments that differ between two calls only in their class")
             assert isinstance(captured.state, Guarded)
             if saved := as_saved(captured.state):
-                yield prepared_from(replace(captured, state=saved), described, state, plan)
+                yield prepared_from(
+                    replace(captured, state=saved), compiled.function, (arguments, state), described, plan
+                )
 
 
 def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, members: dict[str, bytes]) -> Any:
@@ -129,6 +132,7 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
         "places": [*prepared.places.items()],
         "partitioner": next(name for name, own in _PARTITIONERS.items() if own is plan.partitioner),
         **({"memory_budget": plan.budget} if isinstance(plan, BudgetedPlan) else {}),
+        **({"answers": asdict(prepared.answers)} if prepared.answers else {}),
         "operators": sorted(name for name in writer.operators if not name.startswith("prim.")),
     }
 
@@ -157,7 +161,8 @@ def read(file: archive.File, *, trust: bool = False) -> SavedProgram:
             _prepare_backwards(prepared[0].plan())
     modules.move_to_devices()
     keywords, wording = [structures.keywords_of(own.arguments) for own in prepared], ("The saved program", _REMEDY)
-    loaded.program = Fixed(prepared, manifest["dynamic"], structures.describe_arguments, keywords, *wording)
+    program = Fixed(prepared, manifest["dynamic"], structures.describe_arguments, keywords, *wording)
+    vars(loaded)["program"] = program  # even if the model read an attribute of that name
     return loaded
 
 
@@ -193,4 +198,5 @@ def _read_variant(record: Mapping[str, Any], modules: ModuleReader, members: Map
         trace,
         structures.decode_results(record["results"]),
         functools.cache(plan),
+        Answers(**record["answers"]) if "answers" in record else None,
     )

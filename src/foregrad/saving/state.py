@@ -3,9 +3,11 @@
 All else that the function read is fixed at what it is when the program is saved.
 """
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from foregrad import torch_private
@@ -23,10 +25,11 @@ class SavedState:
         flags: Sequence[tuple[nn.Module, bool | None]],
         sources: Sequence[Place],
         assigned: Sequence[tuple[Place, bool | None]],
+        fixed: Sequence[tuple[nn.Module, str]] = (),
     ) -> None:
         """Each module has the training flag that it must have, and each assigned place whether it must hold a tensor
-        before. With None, either will do."""
-        self.flags, self.sources, self.assigned = flags, sources, assigned
+        before. With None, either will do. `fixed` are the attributes whose values are now part of the trace."""
+        self.flags, self.sources, self.assigned, self.fixed = flags, sources, assigned, fixed
         self.tables = [*torch_private.GLOBAL_HOOK_TABLES]
         for module, _ in flags:
             self.tables += [torch_private.child_table(module), *torch_private.hook_tables(module)]
@@ -56,7 +59,9 @@ class SavedState:
 
 def as_saved(state: Guarded) -> SavedState | None:
     """None if the function would no longer run as it was traced, whichever mode its modules were put in."""
-    scope: dict[str, Any] = {"tensors": [], "call": Call((), {})}
+    # Which arguments are the same tensor is checked when it is called, so any different ones will do here.
+    arguments = collections.defaultdict[int, Tensor](lambda: torch.empty(0))
+    scope: dict[str, Any] = {"tensors": arguments, "call": Call((), {})}
 
     def place_of(origin: Origin) -> Place:
         return Place(origin.access, eval(origin.holder, scope), eval(origin.key, scope))
@@ -67,7 +72,8 @@ def as_saved(state: Guarded) -> SavedState | None:
     if state.effects.is_journaled:
         raise NotSerializable("a clock, an iterator or Python's own random numbers")
     for line in state.failures(scope):
-        if not (is_flag(line) or line.origin in state.effects.assigned or line.path == SHARING):
+        is_argument = bool(line.defines) and f"{line.defines} := tensors[" in line.text  # it may be of another class
+        if not (is_argument or is_flag(line) or line.origin in state.effects.assigned or line.path == SHARING):
             return None
     if state.effects.obstacle:
         raise NotSerializable(state.effects.obstacle)
@@ -79,7 +85,13 @@ def as_saved(state: Guarded) -> SavedState | None:
     assigned = [(place_of(own), _holds_tensor(lines[own]) if own in lines else None) for own in state.effects.assigned]
     flags = {id(place_of(origin).holder): line.expected for origin, line in lines.items() if is_flag(line)}
     modules = {id(own): own for own in scope.values() if issubclass(type(own), nn.Module)}.values()
-    return SavedState([(module, flags.get(id(vars(module)))) for module in modules], sources, assigned)
+    owners, read = {id(vars(module)): module for module in modules}, map(place_of, lines)
+    fixed = [
+        (owners[id(place.holder)], place.key)
+        for place in read
+        if id(place.holder) in owners and place.key in place.holder and not isinstance(place.get(), Tensor)
+    ]
+    return SavedState([(module, flags.get(id(vars(module)))) for module in modules], sources, assigned, fixed)
 
 
 def _holds_tensor(line: Line) -> bool:

@@ -172,6 +172,8 @@ class Calls:
     def _native_function(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         heap, observer = self.heap, self.observer
         self.flags.on_call(callee, args)
+        if heap.is_strict:
+            heap.questions.on_call(callee, args)
         if (callee is getattr or callee is hasattr) and len(args) > 1 and type(args[1]) is str:
             owner = observer.holder_of(args[0], args[1])
             seen = heap.attribute(owner, args[1])

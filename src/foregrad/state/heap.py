@@ -14,6 +14,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from foregrad.capture.inputs import is_traced
+from foregrad.capture.questions import Questions
 from foregrad.ir.sizes import evaluate
 from foregrad.state.kinds import (
     ABSENT,
@@ -59,8 +60,8 @@ class Witness(Protocol):
 
 
 class Heap:
-    def __init__(self, reads: Reads) -> None:
-        self.reads, self.writes = reads, Writes()
+    def __init__(self, reads: Reads, questions: Questions) -> None:
+        self.reads, self.writes, self.questions = reads, Writes(), questions
         self.tags: dict[int, dict[str, Any]] = {}  # the attributes that were set on each placeholder
         self.copied: set[int] = set()  # containers that native code was given a copy of, with symbolic numbers
         self.is_strict = True  # false in torch's own code, whose classes and modules are not ours to guard
@@ -129,6 +130,8 @@ class Heap:
             raise Refusal("reads a tensor's version counter")
         if kind is Kind.FIXED and not takes_attributes(cls):
             return self._fixed_attribute(owner, name) if self.is_strict else UNSEEN
+        if self.is_strict:
+            self.questions.on_attribute(owner, name)
         if kind in (Kind.VALUE, Kind.SYMBOLIC) or not (self.is_strict or owner in self.reads):
             return UNSEEN
         if not is_native_call and not is_native(self.lookup(cls.__mro__, "__getattribute__")):

@@ -201,6 +201,7 @@ class Activation:
 
     def match_class(self, own: Instruction) -> None:
         subject, cls, names = (self.slots[own.top - below] for below in (3, 2, 1))
+        self.heap.questions.on_class_of(subject)
         for name in (*getattr(cls, "__match_args__", ())[: own.number], *names):
             plain(self.heap.attribute(subject, name))
 

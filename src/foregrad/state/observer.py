@@ -87,7 +87,7 @@ class Observer:
         """`tensors` are those among the arguments."""
         self.tracer, self.call, self.history, self.tensors = tracer, call, history, tensors
         self.reads, self.call_is_inference = Reads(self._vary), torch.is_inference_mode_enabled()
-        self.heap = Heap(self.reads)
+        self.heap = Heap(self.reads, tracer.questions)
         self.calls = Calls(self)
         self.copies: dict[int, Any] = {}  # the containers and objects among the arguments that were made anew
         self.first_journaled: int | None = None  # the number of the guard's lines before that
@@ -192,6 +192,7 @@ class Observer:
             for name, method in vars(cls).items() if self.reads.is_tracked(cls) else ():
                 if type(method) is types.FunctionType and method.__code__ is code and name.startswith("__"):
                     self.heap.lookup(type(first).__mro__, name)
+                    self.tracer.questions.on_class_of(first)
 
     def _look_away(self, frame: types.FrameType) -> Any:
         self._unseen, stack = frame, contextlib.ExitStack()
@@ -267,6 +268,7 @@ class Observer:
         self.used_identity(value)
         if kind_of(value) is not Kind.TENSOR or not is_traced(value):
             return value
+        self.tracer.questions.identity = True
         pairs = zip(self.tracer.inputs, self.tracer.reals or (), strict=False)
         real = next((real for added, real in pairs if added.tensor is value), value)
         if real not in self.reads and (expression := self._argument(real)):
