@@ -350,6 +350,13 @@ def test_check_accepts_every_form_and_finds_a_wrong_stated_derivative(ops):
         foregrad.ops.check(ops.round_ste)
 
 
+def test_check_compares_a_body_with_its_kernel(load):
+    text, x = "- func: f(Tensor x, float p=2) -> Tensor\n  body: x * p\n  dispatch: {CPU: kernel}", torch.randn(3, 4)
+    assert ", body" in foregrad.ops.check(load(text, kernels={"kernel": lambda x, p: x * p}).f.default, x)
+    with pytest.raises(foregrad.ForegradError, match=r"the body gives .* other values than the kernel"):
+        foregrad.ops.check(load(text, kernels={"kernel": lambda x, p: x * p + 1}).f.default, x)
+
+
 def test_dispatch_names_an_operator_of_a_c_source(tmp_path):
     (source := tmp_path / "kernels.c").write_text("""
         #include "foregrad_op.h"

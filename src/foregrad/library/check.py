@@ -11,7 +11,7 @@ from torch import Tensor
 
 from foregrad import torch_private
 from foregrad.errors import ForegradError
-from foregrad.library import check_derivatives, schemas
+from foregrad.library import check_derivatives, schemas, tables
 from foregrad.library import check_examples as examples
 from foregrad.library.check_derivatives import FORWARD, REVERSE
 from foregrad.library.check_examples import Example, copied, is_strided, run, tensors_by_name
@@ -19,7 +19,7 @@ from foregrad.library.lookup import overloads_of
 from foregrad.tensor_types import tensors_in
 from foregrad.torch_private import Operator, registry
 
-_SCHEMA, _SHAPES, _LAYOUTS = "schema", "shape rule", "layouts"
+_SCHEMA, _SHAPES, _LAYOUTS, _BODY = "schema", "shape rule", "layouts", "body"
 _PARTS = (_SCHEMA, _SHAPES, _LAYOUTS, REVERSE, FORWARD)
 
 
@@ -98,6 +98,7 @@ class _Report:
         if not self.accepted:
             return f"{self.op.name()} was not checked: {self.rejection}"
         passed, others = ([part for part in _PARTS if (part in self.checked) is wanted] for wanted in (True, False))
+        passed += [_BODY] * (_BODY in self.checked)
         text = f"{self.op.name()} passed on {self.accepted} example{'s' * (self.accepted > 1)}: {', '.join(passed)}."
         return f"{text} Not checked: {', '.join(others)}." if others else text
 
@@ -108,6 +109,8 @@ class _Report:
     def _examine_layouts(self, example: Example) -> None:
         plain, others = examples.layouts(example)
         expected = self._examine_call(plain)
+        if expected is not None:
+            self._examine_body(plain, expected)
         for other in others:
             outputs = self._examine_call(other)
             # Random numbers are drawn in the order of memory.
@@ -117,6 +120,21 @@ class _Report:
             for (name, wanted), (_, actual) in zip(expected, outputs, strict=False):
                 if not _is_close(actual, wanted):
                     self._note(f"{name} has other values than with contiguous arguments", other)
+
+    def _examine_body(self, example: Example, outputs: list[tuple[str, Tensor]]) -> None:
+        """A table's kernels run eagerly and its body when compiled, so the two must agree."""
+        if not (body := tables.body_beside_kernels(self.op)):
+            return
+        try:
+            results = [*tensors_in(body(copied(example)))]
+        except Exception as error:
+            return self._note(
+                f"the body raises {type(error).__name__} where the kernel runs: {_first_line(error)}", example
+            )
+        self.checked.add(_BODY)
+        for (name, actual), wanted in zip(outputs, results, strict=False):
+            if not _is_close(actual, wanted):
+                self._note(f"the body gives {name} other values than the kernel, and so will compiled code", example)
 
     def _examine_call(self, example: Example) -> list[tuple[str, Tensor]] | None:
         """Its outputs, or None if it refuses this layout."""

@@ -252,6 +252,11 @@ class _Definition:
         shapes._predict_static.cache_clear()
 
 
+def library_of(op: Operator) -> Library | None:
+    definition = _DEFINITIONS.get(op.name())
+    return definition.library if definition else None
+
+
 def checked_key(key: Any) -> str:
     name = key.name if isinstance(key, torch.DispatchKey) else key
     if not isinstance(name, str) or name not in DISPATCH_KEYS or name == "Undefined":

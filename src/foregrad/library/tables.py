@@ -28,6 +28,7 @@ _IMPLICIT = "CompositeImplicitAutograd"
 _PREBUILT = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32)
 _libraries: dict[tuple[str, Path], registration.Library] = {}
 _entries: dict[str, Entry] = {}  # by names like "myops.swiglu.default"
+_operators: dict[str, TableOperator | None] = {}  # likewise, for functional forms
 _methods: dict[str, tuple[str, Path]] = {}  # the namespace and the table that each Tensor method of ours came from
 
 
@@ -41,6 +42,14 @@ class _Definition:
 
 def entry_of(name: str) -> Entry | None:
     return _entries.get(name)
+
+
+def body_beside_kernels(op: torch_private.Operator) -> Callable[[Mapping[str, Any]], Any] | None:
+    """What is compiled in place of the operator's kernels, if it has both. It takes the arguments by name."""
+    operator, is_from_table = _operators.get(str(op)), registration.library_of(op) in _libraries.values()
+    if not (is_from_table and operator and operator.own and operator.entry.body):
+        return None
+    return lambda arguments: operator.formula(operator.signature.values((), arguments))
 
 
 def load(path: Path, namespace: str, kernels: Callable[[str], Any]) -> None:
@@ -60,7 +69,7 @@ def load(path: Path, namespace: str, kernels: Callable[[str], Any]) -> None:
     for definition in definitions:
         schema, entry = definition.schema, definition.entry
         op = library.define(str(schema), tags=_tags(entry) if definition.operator or schema is entry.schema else ())
-        _entries[str(op)] = entry
+        _entries[str(op)], _operators[str(op)] = entry, definition.operator
         if definition.operator:
             definition.operator.op = op
             library._take_over(op, definition.kernels, definition.operator.autograd, _source(entry))
