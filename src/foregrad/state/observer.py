@@ -263,12 +263,12 @@ class Observer:
     def needs_references(self, problem: str) -> Unsupported:
         return self.tracer.refuse(problem, kind=NeedsReferences)
 
-    def original(self, value: Any) -> Any:
+    def original(self, value: Any, is_compared: bool = True) -> Any:
         """The caller's own tensor, if this one stands for it. For where only its identity counts."""
         self.used_identity(value)
         if kind_of(value) is not Kind.TENSOR or not is_traced(value):
             return value
-        self.tracer.questions.identity = True
+        self.tracer.questions.identity |= is_compared
         pairs = zip(self.tracer.inputs, self.tracer.reals or (), strict=False)
         real = next((real for added, real in pairs if added.tensor is value), value)
         if real not in self.reads and (expression := self._argument(real)):
@@ -281,7 +281,7 @@ class Observer:
     def holder_of(self, owner: Any, name: str) -> Any:
         """A placeholder lacks the attributes that were set on the tensor that it stands for."""
         if kind_of(owner) is Kind.TENSOR and not hasattr(type(owner), name) and self.heap.is_strict:
-            return owner if name in vars(owner) else self.original(owner)
+            return owner if name in vars(owner) else self.original(owner, is_compared=False)
         return owner
 
     # Numbers
