@@ -773,3 +773,15 @@ def test_state_inside_torchs_native_objects_runs_eagerly(kind):
 
     with pytest.warns(foregrad.FallbackWarning, match=kind):
         check_scenario(scenario, "direct", fallback=True)
+
+
+def test_the_fields_of_a_named_tuple():
+    def scenario(wrap):
+        config, seen = collections.namedtuple("Config", "scale activation")(2.0, torch.sin), []
+        function = wrap(lambda x: config.activation(x) * config.scale)
+        for change in ({}, {"scale": 3.0}, {"activation": torch.cos}):
+            config = config._replace(**change)
+            seen.append(function(torch.ones(3)))
+        return seen
+
+    check_scenario(scenario, "direct")

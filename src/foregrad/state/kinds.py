@@ -55,6 +55,7 @@ _FIXED = (
     *(type, types.ModuleType, types.CodeType, enum.Enum, np.ufunc, type(ABSENT), *UNBOUND_METHODS),
     *(property, staticmethod, classmethod, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(types.ClassMethodDescriptorType, torch.finfo, torch.iinfo),
+    type(vars(collections.namedtuple("Named", "field"))["field"]),
 )
 _BY_BASE = (
     (_FIXED, Kind.FIXED),
