@@ -3,7 +3,6 @@
 `make opinfo` takes every operator in every dtype, and a plain run a seeded slice.
 """
 
-import contextlib
 import os
 import random
 import warnings
@@ -12,8 +11,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from opinfo_cases import OPERATORS, Case, layout_cases
+from opinfo_cases import OPERATORS, Case, laid_out, layout_cases
 from oracle import ENTRIES, as_eager, check_scenario, strict
+from test_opinfo import FALLS_BACK
 from torch.nn.utils.parametrizations import weight_norm
 from torch.utils._pytree import tree_leaves
 
@@ -56,25 +56,35 @@ def types_seen(case, tensors):
     return repr(seen)
 
 
-def mismatches(case):
+def mismatches(case, varies=True):
     try:
         expected = types_seen(case, case.tensors)
     except Exception:
         return
     # A large call is probed less readily than these small ones.
-    for how, dynamic, small in (("static", False, probes.SMALL), ("dynamic, as if large", True, 0)):
+    for how, dynamic, small in (("static", False, probes.SMALL), ("as if large", varies, 0)):
         traced = foregrad.aot_function(lambda *tensors: types_seen(case, tensors), dynamic=dynamic, options=STRICT)
-        with mock.patch.object(probes, "SMALL", small), contextlib.suppress(Unsupported):  # test_opinfo lists those
-            if (found := traced(*case.tensors)) != expected:
-                given = [tuple(type_of(tensor)[:2]) for tensor in case.tensors]
-                yield f"{how}, {case.label}\n  given {given}\n  eager {expected}\n  found {found}"
+        shapes._predict_static.cache_clear()
+        try:
+            with mock.patch.object(probes, "SMALL", small):
+                found = traced(*case.tensors)
+        except Unsupported as error:
+            if not any(reason in str(error) for reason in FALLS_BACK):
+                raise
+            return
+        finally:
+            shapes._predict_static.cache_clear()
+        if found != expected:
+            given = [tuple(type_of(tensor)[:2]) for tensor in case.tensors]
+            yield f"{how}, {case.label}\n  given {given}\n  eager {expected}\n  found {found}"
 
 
 @pytest.mark.parametrize(("name", "dtype"), pairs())
 def test_operator(name, dtype):
     count = SAMPLES[dtype == torch.float32]
     with warnings.catch_warnings(action="ignore"):
-        found = [text for case in layout_cases(OPERATORS[name], dtype, count) for text in mismatches(case)]
+        cases = [laid_out(case, torch.resolve_conj) for case in layout_cases(OPERATORS[name], dtype, count)]
+        found = [text for case in cases for text in mismatches(case, varies=FULL)]
     assert not found, "\n".join(found)
 
 
