@@ -70,7 +70,7 @@ opinfo: $(VENV)/.dev
 	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_opinfo.py tests/test_layouts.py $(ARGS)
 
 fuzz: $(VENV)/.dev
-	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_properties.py $(ARGS)
+	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_properties.py tests/test_state_properties.py $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/bench.py $(ARGS)

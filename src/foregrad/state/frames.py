@@ -8,16 +8,23 @@ import ctypes
 import dis
 import functools
 import sys
+import sysconfig
 from _ctypes import Py_DECREF, Py_INCREF, PyObj_FromPtr
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 NULL: Any = object()  # what an empty slot reads as
-IS_SUPPORTED = sys.implementation.name == "cpython" and sys.version_info < (3, 15)
+IS_SUPPORTED = (
+    sys.implementation.name == "cpython"
+    and sys.version_info < (3, 15)
+    and not sysconfig.get_config_var("Py_GIL_DISABLED")  # its slots count references in another way
+)
 
 _WORDS = ctypes.POINTER(ctypes.c_size_t)
 _DATA = object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p)  # in a frame object, the pointer that follows `f_back`
 _BORROWED = 1  # since 3.14, the lowest bit of a slot that does not own its reference
+_is_tagged = getattr(sys, "_is_immortal", lambda value: False)  # `is None` compares that bit too
+_OPERANDS = {"LOAD_ATTR": 1, "LOAD_SUPER_ATTR": 3}
 _JUMPS = frozenset(dis.hasjrel)
 _ENDS = frozenset(
     {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
@@ -48,8 +55,8 @@ class Slots:
     def __setitem__(self, slot: int, value: Any) -> None:
         word, old = self._words[slot], self[slot]
         Py_INCREF(value)
-        self._words[slot] = id(value)
-        if not word & _BORROWED:
+        self._words[slot] = id(value) | _is_tagged(value)
+        if word and not word & _BORROWED:
             Py_DECREF(old)
 
 
@@ -71,44 +78,53 @@ def variable_names(code: CodeType) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def instructions_of(code: CodeType) -> dict[int, Instruction]:
-    """By the `f_lasti` at which a trace function is told of each."""
+    """By the `f_lasti` at which a trace function is first told of each."""
     bytecode = dis.Bytecode(code)
     listed = list(bytecode)
     depths, found = _depths(listed, bytecode.exception_entries), {}  # type: ignore[attr-defined]
     base, start, keywords = len(variable_names(code)), None, ()
-    for own in listed:
-        start = own.offset if start is None else start
-        if own.opname == "EXTENDED_ARG":  # it is reported in place of the instruction that it extends
+    for item in listed:
+        start = item.offset if start is None else start
+        if item.opname == "EXTENDED_ARG":  # it is reported before the instruction that it extends, or in its place
             continue
-        if own.offset in depths:
+        if item.offset in depths:
             # In 3.11 PRECALL is counted as popping the arguments, which CALL really does.
-            uncounted = own.arg or 0 if own.opname == "CALL" and sys.version_info < (3, 12) else 0
-            top = base + depths[own.offset] + uncounted
-            found[start] = Instruction(own.opname, own.arg or 0, own.argval, top, keywords)
-        if own.opname in ("KW_NAMES", "CALL"):
-            keywords = code.co_consts[own.arg or 0] if own.opname == "KW_NAMES" else ()
+            uncounted = item.arg or 0 if item.opname == "CALL" and sys.version_info < (3, 12) else 0
+            top = base + depths[item.offset] + uncounted
+            found[start] = Instruction(item.opname, item.arg or 0, item.argval, top, keywords)
+        if item.opname in ("KW_NAMES", "CALL"):
+            keywords = code.co_consts[item.arg or 0] if item.opname == "KW_NAMES" else ()
         start = None
     return found
 
 
 def _depths(listed: list[dis.Instruction], handlers: Any) -> dict[int, int]:
     """Of the stack before each instruction that can be reached, by its offset."""
-    positions = {own.offset: position for position, own in enumerate(listed)}
-    pending = [(next(own.offset for own in listed if own.opname == "RESUME"), 0)]
+    positions = {item.offset: position for position, item in enumerate(listed)}
+    pending = [(next(item.offset for item in listed if item.opname == "RESUME"), 0)]
     pending += [(handler.target, handler.depth + handler.lasti + 1) for handler in handlers]
     depths: dict[int, int] = {}
     while pending:
         offset, depth = pending.pop()
         for position in range(positions[offset], len(listed)):
-            if (own := listed[position]).offset in depths:
+            if (item := listed[position]).offset in depths:
                 break
-            depths[own.offset] = depth
-            if own.opcode in _JUMPS:
-                pending.append((own.argval, depth + dis.stack_effect(own.opcode, own.arg, jump=True)))
-            if own.opname in _ENDS:
+            depths[item.offset] = depth
+            if item.opcode in _JUMPS:
+                pending.append((item.argval, depth + dis.stack_effect(item.opcode, item.arg, jump=True)))
+            if item.opname in _ENDS:
                 break
-            depth += dis.stack_effect(own.opcode, own.arg, jump=False)
+            depth += dis.stack_effect(item.opcode, item.arg, jump=False)
     return depths
+
+
+def result_slot(instruction: Instruction) -> int:
+    """Where a load leaves its value. One for a call leaves an empty slot too: below it, or since 3.13 above."""
+    name, is_odd = instruction.name, instruction.number & 1
+    if name == "LOAD_METHOD":
+        return instruction.top
+    has_flag = name == "LOAD_GLOBAL" or (name in ("LOAD_ATTR", "LOAD_SUPER_ATTR") and sys.version_info >= (3, 12))
+    return instruction.top - _OPERANDS.get(name, 0) + (is_odd if has_flag and sys.version_info < (3, 13) else 0)
 
 
 class Call(NamedTuple):
@@ -138,9 +154,3 @@ def call_at(slots: Slots, instruction: Instruction) -> Call:
         return Call(first, callee, args[0], args[1] if count == 2 and args[1] is not NULL else {})
     positional = len(args) - len(keywords)
     return Call(first, callee, args[:positional], dict(zip(keywords, args[positional:], strict=True)))
-
-
-def start_tracing(function: Any) -> None:
-    """Like `sys.settrace`. Python 3.12 reports instructions only if some frame has asked for them before."""
-    sys._getframe().f_trace_opcodes = True
-    sys.settrace(function)

@@ -65,7 +65,7 @@ class Activation:
 
     def _give_variable(self, own: Instruction, seen: Any) -> None:
         if own.name in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            self.give(own.top, seen)
+            self.give(frames.result_slot(own), seen)
         else:  # a class body may have a variable of its own under that name
             plain(seen)
 
@@ -93,12 +93,12 @@ class Activation:
 
     def load_attribute(self, own: Instruction) -> None:
         seen = self.heap.attribute(self.holder(own.top - 1, own.argument), own.argument)
-        self.give(own.top - (own.name != "IMPORT_FROM"), UNSEEN if own.name == "LOAD_METHOD" else seen)
+        self.give(frames.result_slot(own), seen)
 
     def load_from_super(self, own: Instruction) -> None:
         function, cls, owner = (self.slots[own.top - below] for below in (3, 2, 1))
         if function is super:
-            self.give(own.top - 3, self.heap.attribute(super(cls, owner), own.argument))
+            self.give(frames.result_slot(own), self.heap.attribute(super(cls, owner), own.argument))
 
     def store_attribute(self, own: Instruction) -> None:
         value = self.slots[own.top - 2] if own.name == "STORE_ATTR" else ABSENT

@@ -5,12 +5,12 @@ Whichever comes to such a call first makes it, and the others get the same resul
 it only after checking all that the trace had assumed by then, so eager would have made it too.
 """
 
-import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from foregrad.state import frames
+from foregrad.state.events import Events
 from foregrad.state.kinds import NATIVE_METHODS, UNBOUND_METHODS, is_bound
 
 
@@ -55,16 +55,11 @@ def unbound(callee: Any, args: Any) -> tuple[Any, list[Any]]:
 
 def replaying(journal: Journal, function: Callable[[], Any]) -> Any:
     """Runs a function eagerly, with the journal's results in place of the calls that have already been made."""
-    pending, outer, traced = journal[::-1], sys.gettrace(), list[types.FrameType]()
+    pending = journal[::-1]
 
-    def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
-        frame.f_trace, frame.f_trace_opcodes = on_instruction, True
-        traced.append(frame)
-        return on_instruction
-
-    def on_instruction(frame: types.FrameType, event: str, argument: Any) -> Any:
+    def on_event(frame: types.FrameType, event: str, argument: Any) -> None:
         if event == "return":
-            traced.pop()
+            events.leave(frame)
         instruction = frames.instructions_of(frame.f_code).get(frame.f_lasti) if event == "opcode" else None
         if instruction and instruction.name in frames.CALLS:
             call = frames.call_at(slots := frames.Slots(frame), instruction)
@@ -72,17 +67,7 @@ def replaying(journal: Journal, function: Callable[[], Any]) -> Any:
             if callee is pending[-1].function and pending[-1].owner in (None, id(args[0]) if args else None):
                 slots[call.slot] = pending.pop().outcome
             if not pending:
-                stop()
-                return None
-        return on_instruction
+                events.stop()
 
-    def stop() -> None:
-        sys.settrace(outer)
-        for frame in traced:
-            frame.f_trace, frame.f_trace_opcodes = None, False
-
-    frames.start_tracing(on_call)
-    try:
-        return function()
-    finally:
-        stop()
+    events: Events = Events(lambda frame: events.follow(frame, on_event))
+    return events.run(function)

@@ -23,6 +23,7 @@ from foregrad.errors import Unsupported
 from foregrad.ir import sizes
 from foregrad.state import frames
 from foregrad.state.calls import Calls
+from foregrad.state.events import Events
 from foregrad.state.guard import Call, History
 from foregrad.state.heap import Heap, Refusal
 from foregrad.state.instructions import HANDLERS, NEW_CELL, Activation
@@ -98,9 +99,10 @@ class Observer:
         self._unseen: types.FrameType | None = None
         self._frame: Any = None
         self._is_entering = False
+        self._events = Events(self._on_call)
 
     def run(self, function: Callable[[], Any]) -> Any:
-        outer, thread, collecting = sys.gettrace(), threading.get_ident(), list[Any]()
+        thread, collecting = threading.get_ident(), list[Any]()
 
         def on_collection(phase: str, info: Any) -> None:
             """Finalizers are no part of the function."""
@@ -108,18 +110,11 @@ class Observer:
                 collecting.append(self._unseen)
                 self._unseen = sys._getframe() if phase == "start" else collecting[-2]
 
-        def observed() -> Any:
-            frames.start_tracing(self._on_call)
-            try:
-                return function()
-            finally:
-                sys.settrace(outer)
-
         around = active_observer()
         try:
             _local.observer = self
             gc.callbacks.append(on_collection)
-            result = sys.call_tracing(observed, ())  # a debugger's prompt has tracing switched off
+            result = self._events.run(function)
         except _Stop:
             assert self.tracer.failure
             raise self.tracer.failure from None
@@ -152,14 +147,13 @@ class Observer:
         """Whether all that it does with its arguments is seen. torch may hand them on to native code or to a mode."""
         return self._role(function.__code__, function.__globals__) in (Role.STRICT, Role.AS_CALLER)
 
-    def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+    def _on_call(self, frame: types.FrameType) -> Any:
         if self._unseen:
             return None
         code, caller = frame.f_code, self._running.get(frame.f_back)  # type: ignore[arg-type]
         role = self._role(code, frame.f_globals)
         if role is Role.OURS or not (role in (Role.STRICT, Role.UNSEEN) or caller or id(code) in self.reads.codes):
             return None
-        frame.f_trace_lines = False
         if role is Role.UNSEEN or _is_uncalled(frame):
             return self._look_away(frame)
         is_strict = role is Role.STRICT or (
@@ -172,9 +166,7 @@ class Observer:
                 self._note_cell(cell)
         if is_strict:
             self._guard_special_method(code, activation)
-        frame.f_trace = on_event = functools.partial(self._on_event, activation, frames.instructions_of(code))
-        frame.f_trace_opcodes = True
-        return on_event
+        return self._events.follow(frame, functools.partial(self._on_event, activation, frames.instructions_of(code)))
 
     def _note_cell(self, cell: types.CellType) -> None:
         if cell not in self.reads:
@@ -195,7 +187,7 @@ class Observer:
                     self.tracer.questions.on_class_of(first)
 
     def _look_away(self, frame: types.FrameType) -> Any:
-        self._unseen, stack = frame, contextlib.ExitStack()
+        self._unseen, frame.f_trace_lines, stack = frame, False, contextlib.ExitStack()
         if frame.f_code.co_filename.startswith("<frozen importlib"):  # a module's own tensors must be real ones
             stack.enter_context(torch_private.no_dispatch_modes())
             stack.enter_context(torch_private.no_function_modes())
@@ -211,6 +203,8 @@ class Observer:
     def _on_event(
         self, activation: Activation, instructions: Any, frame: types.FrameType, event: str, argument: Any
     ) -> Any:
+        if event == "opcode" and frame.f_lasti not in instructions:  # it has been reported, at its prefix
+            return None
         if activation.result:
             (slot, value), activation.result = activation.result, None
             if event == "opcode" and value is NEW_CELL:
@@ -219,7 +213,7 @@ class Observer:
                 activation.slots[slot] = value
         if event == "opcode":
             activation.is_in_native_call = False
-            if (instruction := instructions.get(frame.f_lasti)) and (handler := HANDLERS.get(instruction.name)):
+            if handler := HANDLERS.get((instruction := instructions[frame.f_lasti]).name):
                 self.heap.is_strict, self._frame = activation.is_strict, frame
                 try:
                     handler(activation, instruction)
@@ -228,7 +222,7 @@ class Observer:
                     _poison(activation, instruction)
         elif event == "return":
             del self._running[frame]
-            frame.f_trace = None  # a generator may go on when nobody is watching
+            self._events.leave(frame)
             if (caller := self._running.get(frame.f_back)) and caller.is_in_native_call:  # type: ignore[arg-type]
                 try:
                     self.heap.consume(argument)
