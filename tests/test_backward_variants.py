@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import as_eager, check_scenario, compare, directly, everywhere, leaf, outcome, strict, without_dynamo
+from oracle import as_eager, check_scenario, compare, directly, everywhere, leaf, outcome, strict
 from torch import nn
 from torch.autograd import forward_ad, grad
 from torch.utils._pytree import tree_map_only
@@ -18,7 +18,7 @@ import foregrad
 replayed = functools.partial(checkpoint, use_reentrant=False)
 
 
-@without_dynamo
+@everywhere
 def test_a_checkpoint_updates_a_buffer(wrap):
     norm, x = nn.BatchNorm1d(1), torch.tensor([[0.0], [2.0], [5.0]], requires_grad=True)
     function = wrap(lambda x: replayed(lambda x: norm(x).tanh(), x))
@@ -31,7 +31,33 @@ def test_a_checkpoint_updates_a_buffer(wrap):
 
 
 @directly
-def test_and_does_so_under_create_graph_and_saved_tensor_hooks(wrap):
+def test_a_replay_overwrites_a_buffer_that_it_does_not_read(wrap):
+    layer, x = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)), leaf(2)
+    total = wrap(lambda x: replayed(layer, x).sum())(x)
+    return [grad(total, x, retain_graph=True) for _ in range(2)], [*layer.buffers()]
+
+
+@directly
+def test_two_differentiable_backwards_reach_a_node_that_only_a_saved_tensor_leads_to(wrap):
+    x = leaf(3)
+    y = wrap(lambda x: (x * 2).sin_())(x)
+    slopes = [grad(y, x, tangent, create_graph=True)[0] for tangent in (torch.randn(3), leaf(3))]
+    return grad(sum(slopes).sum(), x)
+
+
+@directly
+def test_a_hook_that_reads_its_closure_only_for_some_tangents(wrap):
+    def function(x):
+        hidden, first, second = x * 2, x.cumsum(0), x.cumsum(1)
+        hidden.register_hook(lambda gradient: gradient * (first if gradient.is_contiguous() else second))
+        return hidden.clone()
+
+    y = wrap(function)(x := leaf(2, 2))
+    return [grad(y, x, tangent, retain_graph=True) for tangent in (torch.randn(2, 2), torch.randn(2, 2).t())]
+
+
+@directly
+def test_a_buffer_is_updated_under_create_graph_and_saved_tensor_hooks(wrap):
     norm, x = nn.BatchNorm1d(2), leaf(3, 2)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
         y = wrap(lambda x: replayed(lambda x: norm(x).tanh(), x))(x)
@@ -59,10 +85,11 @@ def test_a_replay_leaves_nothing_in_the_cache_of_autocast(wrap):
 
 
 @directly
-def test_a_selective_checkpoint_with_another_layout(wrap):
+def test_a_selective_checkpoint_with_another_layout_or_create_graph(wrap):
     contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     x, w = leaf(3, 3), leaf(3, 3)
-    return grad(wrap(lambda x, w: replayed(lambda x: (x @ w).sin(), x, context_fn=contexts))(x, w).sum(), (x, w))
+    function = wrap(lambda x, w: replayed(lambda x: (x @ w).sin(), x, context_fn=contexts))
+    return [grad(function(x, w).sum(), (x, w), create_graph=create_graph) for create_graph in (False, True)]
 
 
 @as_eager(entries=["direct", "stored"])
@@ -272,7 +299,7 @@ def random_backwards(seed, wrap):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(300) if os.environ.get("FOREGRAD_TEST_FULL") else [0])
+@pytest.mark.parametrize("seed", range(300) if os.environ.get("FOREGRAD_TEST_FULL") else [0, 73])
 def test_random_programs_with_random_backwards(seed):
     options = {"memory_budget": "min"} if seed % 4 == 3 else {}
     got = random_backwards(seed, lambda net: strict(net, dynamic=seed % 4 == 2, **options))

@@ -86,7 +86,8 @@ def record_backward(
         types = {edge: _type(tensor, results) for edge, tensor in gradients.items()}
         written = writes()
         values += [value for owner in written for value in (owner.live, memory.read(owner.tensor))]
-    live, saves = live_nodes(nodes, values), saves_of(tracer, nodes_to_run(region, seeds, wanted), nodes)
+    live = live_nodes(nodes, values)
+    saves = saves_of(tracer, nodes_to_run(region, seeds, wanted), nodes, [owner.live for owner in written])
     taken = {edge: [added.value for added in (*seed.parts, seed)] for edge, seed in seeds.items()}
     graph = checked(Graph((*dict.fromkeys([*free_values(live, values), *saves.values]),), (*live,), (*values,)))
     quiet = tuple(owner.live for owner, bumps in written.items() if not bumps)
@@ -110,7 +111,8 @@ def recording_backward(
     """
     memory = tracer.memory
     reals = {id(tracer.lifted.get(id(real))): real for real in tracer.reals or tracer.reached.values()}
-    versions = {id(own): torch_private.version_of(own) for own in (*reals.values(), *tracer.lifted.values())}
+    watched = (*reals.values(), *(added.tensor for added in tracer.inputs))
+    versions = {id(tensor): torch_private.version_of(tensor) for tensor in watched}
     bumped: list[Tensor] = []
 
     def writes() -> dict[Input, bool]:
@@ -185,8 +187,8 @@ def run_engine(
             stack.callback(node.register_hook(functools.partial(after, node)).remove)
         stack.callback(setattr, tracer, "is_wanted", tracer.is_wanted)
         # The engine may pass through other regions on its way to an exit. Their effects are not this one's.
-        others = [other.nodes for other in tracer.regions if other is not region]
-        tracer.is_wanted = lambda: not any(torch_private.current_node() in nodes for nodes in others)
+        others = {node for other in tracer.regions if other is not region for node in other.nodes} - region.nodes.keys()
+        tracer.is_wanted = lambda: torch_private.current_node() not in others
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it would look for NaN in placeholders
         if roots and tracer.python:
             tracer.python.record(engine)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 from foregrad import torch_private
 from foregrad.capture.control_flow import CONTROL_FLOW
 from foregrad.capture.operators import facts_of
+from foregrad.capture.subclasses import parts_of
 from foregrad.capture.traced_backwards import with_grad_mode_on
 from foregrad.capture.tracer import Tracer, active_tracer
 from foregrad.errors import Unsupported, at_line
@@ -19,6 +20,7 @@ from foregrad.ir.graph import Source
 from foregrad.tensor_types import tensors_in
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_WRITING_OPERATORS = ("iadd", "isub", "imul", "itruediv", "setitem")
 _TORCH = torch.__path__[0]
 
 
@@ -83,9 +85,17 @@ class _Interpreter(fx.Interpreter):
 
 def _checkpoint(tracer: Tracer | None, body: fx.GraphModule, *args: Any, **options: Any) -> Any:
     """Dynamo's own version forgets the random state, so its backward would draw another dropout mask."""
+    contexts = torch_private.checkpoint_contexts(body)
     if tracer is None:
         return torch.utils.checkpoint.checkpoint(run_graph, body, *args, use_reentrant=False)
-    policy = torch_private.checkpoint_policy(body)
+    with torch_private.no_function_modes():
+        updated = _updated_inputs(body)
+    if updated:  # eager's replay updates them again, and ours would not
+        checked = (item for position, item in enumerate(args) if position not in updated)
+        return torch.utils.checkpoint.checkpoint(
+            lambda *_: run_graph(body, *args), *checked, use_reentrant=False, context_fn=contexts
+        )
+    policy = getattr(contexts()[0], "policy_fn", None)
 
     def is_recomputed(op: torch_private.Operator, args: Any, kwargs: Any) -> bool:
         choice = policy and policy(SelectiveCheckpointContext(is_recompute=False), op, *args, **kwargs)
@@ -99,6 +109,30 @@ def _checkpoint(tracer: Tracer | None, body: fx.GraphModule, *args: Any, **optio
     if not outer:
         tracer.keep([tensor for tensor in tensors_in(results) if not torch_private.is_transformed(tensor)])
     return results
+
+
+def _updated_inputs(body: fx.GraphModule) -> set[int]:
+    def writes(node: fx.Node) -> list[Any]:
+        name = getattr(node.target, "__name__", str(node.target))
+        if name in ("batch_norm", "instance_norm") and any(
+            item is True for item in (*node.args, *node.kwargs.values())
+        ):
+            return [*node.args[1:3], node.kwargs.get("running_mean")]
+        is_in_place = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_OPERATORS
+        return [node.kwargs.get("out"), *node.args[:is_in_place]]
+
+    def memory_of(item: Any) -> list[int]:
+        """A view of an input shows in the memory of Dynamo's examples."""
+        example = torch_private.example_value(item) if isinstance(item, fx.Node) else None
+        if not isinstance(example, Tensor) or example.layout != torch.strided or torch_private.is_transformed(example):
+            return []
+        return [*map(torch_private.storage_id, parts_of(example))]
+
+    nodes = (node for module in body.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes)
+    targets = (item for node in nodes if node.op.startswith("call") for item in writes(node))
+    written = {storage for item in targets for storage in memory_of(item)}
+    inputs = enumerate(body.graph.find_nodes(op="placeholder"))
+    return {position for position, node in inputs if not written.isdisjoint(memory_of(node))}
 
 
 def _custom_function(

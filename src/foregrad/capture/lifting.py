@@ -21,6 +21,7 @@ from foregrad.capture.inputs import Edge, edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
 from foregrad.capture.regions import walk
 from foregrad.capture.resizing import interpolate
+from foregrad.capture.saves import note_hook
 from foregrad.capture.subclasses import is_wrapper, parts_of
 from foregrad.capture.tracer import Tracer
 from foregrad.capture.views import check_history
@@ -99,6 +100,7 @@ class Lifting(TorchFunctionMode):
             with self._with_callers_hooks(args[1]):
                 return function(*args, **kwargs)
         if function is Tensor.register_hook:
+            note_hook(tracer, *args[:2])
             # Recording one part of the backward passes None through the other parts.
             return function(args[0], lambda gradient: None if gradient is None else args[1](gradient))
         elif function is Tensor.storage_offset and (

@@ -26,6 +26,7 @@ class Saves(NamedTuple):
     unchecked: tuple[Value, ...]  # held outside autograd, which lets them be overwritten and reads what is there
 
 
+_HOOKS = "foregrad_hooks"  # in a node's metadata
 _STATISTICS = "running_mean", "running_var"
 
 
@@ -50,8 +51,11 @@ _SHAPES_ONLY: dict[str, Callable[[Any], Collection[str]]] = {
 }
 
 
-def saves_of(tracer: Tracer, nodes: Iterable[Any], recorded: Sequence[Node] = ()) -> Saves:
-    """`recorded` is their backward with its dead code, which shows all that a checkpoint's replay reads."""
+def saves_of(
+    tracer: Tracer, nodes: Iterable[Any], recorded: Sequence[Node] = (), written: Sequence[Value] = ()
+) -> Saves:
+    """`recorded` is their backward with its dead code, which shows all that a checkpoint's replay reads. It overwrites
+    the inputs in `written`."""
     checked, shaped, held = list[Tensor](), list[Tensor](), [*tracer.reached_in_backward.values()]
     loose, checkpoints = list[Tensor](), set[Any]()
     for node in nodes:
@@ -65,6 +69,8 @@ def saves_of(tracer: Tracer, nodes: Iterable[Any], recorded: Sequence[Node] = ()
             elif unpack not in checkpoints:
                 checkpoints.add(unpack)
                 slots += arguments
+        if tracer.has_hooks:
+            loose += _tensors_behind(node.metadata.get(_HOOKS))
         if torch_private.is_python_node(node):
             loose += _tensors_behind([*vars(node).values()])
     values = functools.partial(_values, tracer)
@@ -72,9 +78,17 @@ def saves_of(tracer: Tracer, nodes: Iterable[Any], recorded: Sequence[Node] = ()
     read = (roots.get(value, value) for node in recorded if _may_read_contents(node) for value in node.inputs)
     for value in (*values(checked), *values(loose), *read):
         shapes_only.pop(value, None)
-    needed = dict.fromkeys([*values(checked), *values(loose), *free_values(recorded)])
-    unchecked = set(values([*held, *loose])).difference(values([*checked, *shaped]))
+    needed = dict.fromkeys([*values(checked), *values(loose), *free_values(recorded), *written])
+    unchecked = {*values([*held, *loose]), *written}.difference(values([*checked, *shaped]))
     return Saves((*(needed | shapes_only),), (*shapes_only,), tuple(value for value in needed if value in unchecked))
+
+
+def note_hook(tracer: Tracer, tensor: Tensor, hook: Callable[..., Any]) -> None:
+    """Its closure may hold tensors that it reads only in some backwards."""
+    node: Any = tensor.grad_fn
+    if node:
+        node.metadata.setdefault(_HOOKS, []).append(hook)
+        tracer.has_hooks = True
 
 
 def saves_tensors(node: Any) -> bool:

@@ -50,6 +50,7 @@ class Trace:
     real_edges: Mapping[Edge, Input]  # a custom Function that is given a real tensor links to its real history
     input_edges: Collection[Edge | None]  # those of the function's own inputs, even if this is one of its backwards
     conditions: tuple[Formula, ...]  # to be checked before it is called
+    lower_regions: Sequence[Region] = ()  # if it is a backward, those of the traces that it was derived from
 
 
 class Division(Enum):
@@ -87,6 +88,8 @@ def trace(
                 # The caller's tensor now holds the new contents, so a backward reads them there, as eager's does.
                 info.input.live = info.input.storage.root = Value(info.input.value.type)
         regions = _regions(tracer, metadata, is_older, division)
+        for checkpoint in checkpoints_of(node for region in regions for node in region.nodes):
+            torch_private.allow_replays(checkpoint)
         real_edges = _real_edges(tracer, regions, is_older)
         backwards = _record_backwards(tracer, regions, metadata, may_fail=False)
     if tracer.draws.has_leaked(tracer.lifted):
@@ -99,16 +102,20 @@ def trace(
 
 
 def trace_backward(
-    tracer: Tracer, region: Region, tangents: Types, need_grad: Collection[Edge], wanted: Collection[Edge]
+    parent: Trace, region: Region, tangents: Types, need_grad: Collection[Edge], wanted: Collection[Edge]
 ) -> tuple[Trace, tuple[Edge, ...], tuple[tuple[Value, bool], ...]]:
     """A region's backward under `create_graph`, as a trace of its own, and where each of its outputs goes: to an exit,
     or into an input, whose version advances or not.
 
     Its inputs are the tangents. Its graphs also read values of the trace that the region belongs to.
     """
+    tracer = parent.tracer
+    assert tracer
     memory, edges = tracer.memory, [added.edge for added in tracer.inputs]
-    older_nodes = {node for known in tracer.regions for node in known.nodes}
-    older_edges = {edge for known in tracer.regions for edge in known.exits}
+    # Not those of another variant. A node that only a saved tensor leads to belongs to each one that reaches it.
+    lower = (*parent.lower_regions, *parent.regions)
+    older_nodes = {node for known in lower for node in known.nodes}
+    older_edges = {edge for known in lower for edge in known.exits}
     older_edges.update(filter(None, edges))
     with torch.enable_grad(), recording_backward(tracer, ()) as (nodes, writes):
         seeds = {edge: tracer.add_tangent(edge, type, edge in need_grad) for edge, type in tangents.items()}
@@ -126,10 +133,14 @@ def trace_backward(
     regions = _regions(tracer, metadata, lambda edge: edge.node in older_nodes or edge in older_edges, Division.FINE)
     # As in eager, a second derivative that does not exist is an error only once it is needed.
     backwards = _record_backwards(tracer, regions, metadata, may_fail=True)
-    if any(owner.live in {*own.graph.inputs} - {*own.shapes_only} for own in backwards.values() for owner in written):
-        raise tracer.refuse(_OVERWRITES)
+    for second in backwards.values() if written else ():
+        needed = set(free_values(second.graph.nodes)).difference(second.shapes_only)
+        if any(owner.live in needed for owner in written):
+            raise tracer.refuse(_OVERWRITES)
     forward, conditions = _forward(nodes, metadata, backwards), _conditions(assumed, backwards)
-    traced = Trace(tracer, tracer.symbols, (True, True), forward, metadata, regions, backwards, {}, edges, conditions)
+    traced = Trace(
+        tracer, tracer.symbols, (True, True), forward, metadata, regions, backwards, {}, edges, conditions, lower
+    )
     return traced, tuple(gradients), tuple((owner.live, bumps) for owner, bumps in written.items())
 
 

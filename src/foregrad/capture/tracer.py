@@ -110,6 +110,7 @@ class Tracer(torch_private.DispatchMode):
         self.streams: list[int] = []  # each GPU's, when the latest recording began
         self.reduced: set[tuple[str, str]] = set()  # likewise, where ATen was allowed less precision
         self.unhooked: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self.has_hooks = False  # the function has put one on an intermediate
         self.regions: list[Region] = []  # of every order so far
         # Only for FX: the caller's flat arguments, and the values of each result's parts.
         self.for_fx, self.arguments, self.results = for_fx, list[Any](), list[list[Value]]()

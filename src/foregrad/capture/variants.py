@@ -57,7 +57,7 @@ class Variants:
         assert self.trace.tracer
         try:
             backward = record_backward(self.trace.tracer, self.region, tangents, wanted, self.trace.metadata.storages)
-        except Unsupported as error:  # a selective checkpoint, for one, can be recorded only once
+        except Unsupported as error:  # a custom backward may, for one, delete what it has used
             return self.derived(tangents, wanted, error)
         self.finals.append(backward)
         return backward
@@ -72,8 +72,7 @@ class Variants:
         return narrowed(first, tangents, wanted)
 
     def differentiable(self, tangents: Types, need_grad: frozenset[Edge], wanted: set[Edge]) -> Differentiable:
-        assert self.trace.tracer
-        trace, exits, writes = trace_backward(self.trace.tracer, self.region, tangents, need_grad, wanted)
+        trace, exits, writes = trace_backward(self.trace, self.region, tangents, need_grad, wanted)
         self.differentiables.append(
             Differentiable(tangents, need_grad, frozenset(wanted), trace, exits, variants_of(trace), writes)
         )

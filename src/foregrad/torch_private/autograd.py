@@ -1,6 +1,7 @@
 """The autograd engine, and the transforms of torch.func."""
 
 import contextlib
+import copy
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -134,11 +135,30 @@ def checkpoint_slots(unpack: Callable[..., Any]) -> list[Slot] | None:
     """The arguments of the checkpoint whose hook this is. None for any other hook."""
     if getattr(unpack, "__module__", None) != "torch.utils.checkpoint":
         return None
-    cells = zip(unpack.__code__.co_freevars, unpack.__closure__ or (), strict=True)
-    frame = next((cell.cell_contents for name, cell in cells if name == "frame"), None)
+    frame = _closed_over(unpack, "frame")
     if hasattr(frame, "input_saver"):  # up to torch 2.11
-        return saved_slots(frame.input_saver.grad_fn)  # type: ignore[union-attr]
+        return saved_slots(frame.input_saver.grad_fn)
     return _slots("", getattr(frame, "saved_args", ()))
+
+
+def _closed_over(function: Any, wanted: str) -> Any:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return next((cell.cell_contents for name, cell in cells if name == wanted), None)
+
+
+def allow_replays(unpack: Callable[..., Any]) -> None:
+    """A selective checkpoint uses up its cache in the first replay. This makes it start each with a full one."""
+    frame = _closed_over(unpack, "frame")
+    replay = frame.recompute_fn
+    if not isinstance(cache := getattr(_closed_over(replay, "recompute_context"), "storage", None), dict):
+        return
+    full = {key: copy.copy(entries) for key, entries in cache.items()}
+
+    def refilling(*args: Any) -> Any:
+        cache.update({key: copy.copy(entries) for key, entries in full.items()})
+        return replay(*args)
+
+    frame.recompute_fn = refilling
 
 
 def view_arguments(view: Any) -> tuple[Any, ...] | None:

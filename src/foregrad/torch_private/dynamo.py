@@ -105,10 +105,9 @@ def is_torchbind_object(example: Any) -> bool:
     return isinstance(getattr(example, "real_obj", example), torch.ScriptObject)
 
 
-def checkpoint_policy(body: Any) -> Callable[..., Any] | None:
-    """That of a selective checkpoint, which Dynamo leaves on the module that is its body."""
-    make_contexts = body.meta.get("_checkpoint_context_fn")
-    return getattr(make_contexts()[0], "policy_fn", None) if make_contexts else None
+def checkpoint_contexts(body: Any) -> Callable[[], Any]:
+    """The `context_fn` of a checkpoint, which Dynamo leaves on the module that is its body."""
+    return body.meta.get("_checkpoint_context_fn") or torch.utils.checkpoint.noop_context_fn
 
 
 def dynamo_symbols(example: Any) -> list[str | None]:
