@@ -28,8 +28,9 @@ from foregrad.runtime.support import Miss
 from foregrad.runtime.tangents import is_dual
 from foregrad.runtime.variant import Variant, compile_variant
 from foregrad.state.guard import Call, Constants, Guarded, History
+from foregrad.state.inputs import NeedsReferences
 from foregrad.state.journal import replaying
-from foregrad.state.observer import NeedsReferences, active_observer
+from foregrad.state.observer import active_observer
 from foregrad.state.recording import Recorder
 
 log = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ def reason_to_compile(variants: Mapping[Key, Sequence[Variant]], key: Key, tenso
         if variant.state and variant.state.fetch(tensors, call) is None:
             return variant.state.objection(tensors, call)
         return "a tensor subclass has another structure"
-    arguments, state = max(reversed([*variants]), key=lambda own: own[0] == key[0])
+    arguments, state = max(reversed([*variants]), key=lambda other: other[0] == key[0])
     if arguments == key[0]:
         facts = zip(GLOBAL_STATE_NAMES, state, key[1], strict=True)
         return f"{' and '.join(name for name, before, now in facts if before != now)} changed"

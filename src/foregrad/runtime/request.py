@@ -155,7 +155,7 @@ def _trace(
         tracer.reached.clear()
         result = _call(request, recording, tracer, placeholders[: len(request.tensors)])
         tree = trees.flatten(result, results := list[Tensor]())
-        stored = recording.take_effects(result, all(own.is_constant for own in tree.literals())) if recording else []
+        stored = recording.take_effects(result, all(leaf.is_constant for leaf in tree.literals())) if recording else []
         if recording and recording.effects.result:
             tree, results = trees.flatten((), []), []
         result_trees.append(tree)
@@ -181,14 +181,14 @@ def _call(request: Request, recording: Recording | None, tracer: Tracer, placeho
             return request.function(*args, **kwargs)
     whole, given = {*map(id, recording.call.objects)}, (*args, *kwargs.values())
     copies = [
-        own for item in given if id(item) not in whole for own in trees.mutable_parts(item) if id(own) not in whole
+        part for item in given if id(item) not in whole for part in trees.mutable_parts(item) if id(part) not in whole
     ]
     before = _contents(copies)
     with Lifting(tracer, recording.observer.enter):
         result = torch_private.without_dynamo(functools.partial(recording.run, request.function, args, kwargs, copies))
     originals = trees.mutable_parts((*recording.call.args, *recording.call.kwargs.values())) if copies else ()
     if not same(_contents(copies), before) or any(map(recording.has_written, originals)):
-        raise recording.observer.needs_references("changes a list, dict or object among its arguments.")
+        raise recording.inputs.needs_references("changes a list, dict or object among its arguments.")
     return result
 
 

@@ -82,9 +82,12 @@ def as_saved(state: Guarded) -> SavedState | None:
     sources = [
         place_of(homes[name]) if name in homes else Place(ITEM, {"": eval(name, scope)}, "") for name in state.sources
     ]
-    assigned = [(place_of(own), _holds_tensor(lines[own]) if own in lines else None) for own in state.effects.assigned]
+    assigned = [
+        (place_of(origin), _holds_tensor(lines[origin]) if origin in lines else None)
+        for origin in state.effects.assigned
+    ]
     flags = {id(place_of(origin).holder): line.expected for origin, line in lines.items() if is_flag(line)}
-    modules = {id(own): own for own in scope.values() if issubclass(type(own), nn.Module)}.values()
+    modules = {id(value): value for value in scope.values() if issubclass(type(value), nn.Module)}.values()
     owners, read = {id(vars(module)): module for module in modules}, map(place_of, lines)
     fixed = [
         (owners[id(place.holder)], place.key)

@@ -22,7 +22,7 @@ IS_SUPPORTED = (
 
 _WORDS = ctypes.POINTER(ctypes.c_size_t)
 _DATA = object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p)  # in a frame object, the pointer that follows `f_back`
-_BORROWED = 1  # since 3.14, the lowest bit of a slot that does not own its reference
+_BORROWED = 1  # since 3.14, the lowest bit of a slot that borrows its reference
 _is_tagged = getattr(sys, "_is_immortal", lambda value: False)  # `is None` compares that bit too
 _OPERANDS = {"LOAD_ATTR": 1, "LOAD_SUPER_ATTR": 3}
 _JUMPS = frozenset(dis.hasjrel)

@@ -1,4 +1,4 @@
-"""Python's operations on objects, as reads and writes of the known ones.
+"""Python's operations on classes and containers, and what native code sees, as reads and writes of the known ones.
 
 Each is told of before it happens. A read gives what the function is to see, which differs from what is there only for a
 number that varies.
@@ -13,8 +13,6 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from foregrad.capture.inputs import is_traced
-from foregrad.capture.questions import Questions
 from foregrad.ir.sizes import evaluate
 from foregrad.state.kinds import (
     ABSENT,
@@ -26,7 +24,6 @@ from foregrad.state.kinds import (
     items_of,
     kind_of,
     same,
-    takes_attributes,
 )
 from foregrad.state.natives import is_pure, is_stateless
 from foregrad.state.places import ITEM, MEMBER, ON_CLASS, Place, native_getattr
@@ -35,7 +32,7 @@ from foregrad.state.rebuild import NotRebuildable, Rebuilder, members_of
 from foregrad.state.writes import Writes, same_buffer
 
 UNSEEN: Any = object()  # a read gives it where the function may simply have what Python finds
-_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(Place)["key"]))
+_DEFAULT_FACTORY = vars(collections.defaultdict)["default_factory"]
 
 
 class Depth(enum.IntEnum):
@@ -60,13 +57,11 @@ class Witness(Protocol):
 
 
 class Heap:
-    def __init__(self, reads: Reads, questions: Questions) -> None:
-        self.reads, self.writes, self.questions = reads, Writes(), questions
-        self.tags: dict[int, dict[str, Any]] = {}  # the attributes that were set on each placeholder
+    def __init__(self, reads: Reads) -> None:
+        self.reads, self.writes = reads, Writes()
         self.copied: set[int] = set()  # containers that native code was given a copy of, with symbolic numbers
         self.is_strict = True  # false in torch's own code, whose classes and modules are not ours to guard
         self.witness: Witness | None = None
-        self._tagged: list[Any] = []
 
     def read(self, place: Place, label: str | None = None) -> Any:
         """Of a place in a known holder."""
@@ -105,12 +100,12 @@ class Heap:
         """For the guard, as they are when the call begins. It may raise NotRebuildable."""
         rebuilder = Rebuilder(self.reads)
         found = [*map(rebuilder.expression, values)]
-        if changed := [own for own in rebuilder.needed if self.writes.has_changed(own)]:
+        if changed := [part for part in rebuilder.needed if self.writes.has_changed(part)]:
             raise NotRebuildable(changed[0])
         self.reads.lines += [Line(text, "", False) for text in rebuilder.lines]
         return found
 
-    # Attributes
+    # Classes
 
     def lookup(self, classes: tuple[type, ...], name: str) -> Any:
         """What the first of these classes has under a name, with no descriptor applied."""
@@ -119,93 +114,6 @@ class Heap:
             if name in vars(cls):
                 return vars(cls)[name] if seen is UNSEEN else seen
         return ABSENT
-
-    def attribute(self, owner: Any, name: str, is_native_call: bool = False) -> Any:
-        """`is_native_call` says that the class's own `__getattribute__` is being passed over."""
-        cls, kind = type(owner), kind_of(owner)
-        if cls is super:
-            classes = owner.__self_class__.__mro__
-            return _if_symbolic(self.lookup(classes[classes.index(owner.__thisclass__) + 1 :], name))
-        if kind is Kind.TENSOR and name == "_version" and self.is_strict:
-            raise Refusal("reads a tensor's version counter")
-        if kind is Kind.FIXED and not takes_attributes(cls):
-            return self._fixed_attribute(owner, name) if self.is_strict else UNSEEN
-        if self.is_strict:
-            self.questions.on_attribute(owner, name)
-        if kind in (Kind.VALUE, Kind.SYMBOLIC) or not (self.is_strict or owner in self.reads):
-            return UNSEEN
-        if not is_native_call and not is_native(self.lookup(cls.__mro__, "__getattribute__")):
-            return UNSEEN
-        found = self.lookup(cls.__mro__, name)
-        if type(found) in _DESCRIPTORS:
-            return self._member(owner, name, found) if owner in self.reads else UNSEEN
-        if (
-            owner in self.reads
-            and not _is_data_descriptor(found)
-            and (table := self.reads.attributes(owner)) is not None
-        ):
-            seen = self.read(Place(ITEM, table, name))
-            if name in table:
-                return seen
-        elif kind is not Kind.TENSOR and name in (getattr(owner, "__dict__", ()) if found is not ABSENT else ()):
-            return UNSEEN
-        if found is ABSENT:
-            self.lookup(cls.__mro__, "__getattr__")
-        return _if_symbolic(found)
-
-    def _fixed_attribute(self, owner: Any, name: str) -> Any:
-        cls = type(owner)
-        if issubclass(cls, type):
-            found = self.lookup(owner.__mro__, name)
-            if name == "__dict__" and self.reads.is_tracked(owner):
-                return self.query(vars, f"vars({owner.__qualname__})", owner)
-            return _if_symbolic(self.lookup(cls.__mro__, name) if found is ABSENT else found)
-        if not issubclass(cls, types.ModuleType):
-            return UNSEEN
-        self.reads.constant(table := vars(owner), f"{owner.__name__}.")
-        if name in table or (cls is types.ModuleType and "__getattr__" not in table and name != "__dict__"):
-            return self.read(Place(ITEM, table, name))
-        if (id(owner), name) not in self.reads.seen:  # it may be loaded lazily, which is no effect of the function's
-            self.reads.seen[id(owner), name] = self.query(getattr, f"{owner.__name__}.{name}", owner, name, ABSENT)
-        return _if_symbolic(self.reads.seen[id(owner), name])
-
-    def _member(self, owner: Any, name: str, descriptor: Any) -> Any:
-        kind = kind_of(owner)
-        if name == "__dict__":
-            self.reads.attributes(owner)
-        elif kind is Kind.BUFFER and name not in ("shape", "ndim", "size", "dtype"):
-            self.consume(owner)
-        elif name != "__class__" and kind is not Kind.TENSOR:  # a tensor's are the tracer's to answer
-            return self.read(Place(MEMBER, owner, descriptor), name)
-        return UNSEEN
-
-    def set_attribute(self, owner: Any, name: str, value: Any, is_native_call: bool = False) -> None:
-        """With ABSENT, it is deleted."""
-        cls, kind = type(owner), kind_of(owner)
-        if kind is Kind.FIXED and not self.is_strict:
-            return
-        hook = "__delattr__" if value is ABSENT else "__setattr__"
-        is_followed = self.is_strict or owner in self.reads
-        if not is_followed or not (is_native_call or is_native(self.lookup(cls.__mro__, hook))):
-            return
-        found = self.lookup(cls.__mro__, name)
-        if issubclass(cls, type):
-            if self.reads.is_tracked(owner):
-                self.write(Place(ON_CLASS, owner, name))
-        elif _is_data_descriptor(found):
-            if type(found) in _DESCRIPTORS and owner in self.reads and kind is not Kind.TENSOR:
-                if name in ("__class__", "__dict__") or kind in (Kind.BUFFER, Kind.OPAQUE):
-                    raise Refusal(f"sets {self.reads.path_of(owner)}.{name}")
-                self.write(Place(MEMBER, owner, found))
-        elif issubclass(cls, types.ModuleType):
-            self.reads.constant(vars(owner), f"{owner.__name__}.")
-            self.write(Place(ITEM, vars(owner), name))
-        elif owner in self.reads:
-            if (table := self.reads.attributes(owner)) is not None:
-                self.set_item(table, name, is_deleted=value is ABSENT)
-        elif kind is Kind.TENSOR and is_traced(owner) and value is not ABSENT:
-            self._tagged.append(owner)
-            self.tags.setdefault(id(owner), {})[name] = value
 
     # Containers
 
@@ -231,7 +139,7 @@ class Heap:
         seen = self.item(container, key)
         place = self._place(container, key) if issubclass(type(container), collections.defaultdict) else None
         if place and place.get() is ABSENT:
-            self.attribute(container, "default_factory")
+            self.read(Place(MEMBER, container, _DEFAULT_FACTORY), "default_factory")
             self.consume(container.default_factory)
             self.write(place)
         return seen
@@ -306,7 +214,7 @@ class Heap:
             reads.require(name if len(value) else f"not {name}", reads.paths[name])
             reads.seen[identity] = UNSEEN
         else:
-            reads.seen[identity] = _if_symbolic(reads.found(f"len({name})", f"len({reads.paths[name]})", len(value)))
+            reads.seen[identity] = if_symbolic(reads.found(f"len({name})", f"len({reads.paths[name]})", len(value)))
             return reads.seen[identity]
         return UNSEEN
 
@@ -327,10 +235,10 @@ class Heap:
         if may_copy and type(value) in (list, tuple, dict) and value in self.reads and depth > Depth.KEYS:
             self._show_whole(value)
             seen = self._read_whole(value)
-            if id(value) not in self.writes.exposed and any(kind_of(own) is Kind.SYMBOLIC for own in seen):
+            if id(value) not in self.writes.exposed and any(kind_of(item) is Kind.SYMBOLIC for item in seen):
                 self.copied.add(id(value))
-                items = [(key, _either(self.read(Place(ITEM, value, key)), own)) for key, own in items_of(value)]
-                value = dict(items) if type(value) is dict else type(value)(own for _, own in items)
+                items = [(key, _either(self.read(Place(ITEM, value, key)), item)) for key, item in items_of(value)]
+                value = dict(items) if type(value) is dict else type(value)(item for _, item in items)
         pending, done = [value], set()
         while pending:
             if id(item := pending.pop()) not in done and kind_of(item) not in (Kind.VALUE, Kind.SYMBOLIC):
@@ -346,8 +254,8 @@ class Heap:
         if depth is Depth.ATTRIBUTES and kind in (Kind.OBJECT, Kind.CONTAINER):
             if is_known:
                 yield reads.attributes(value)
-                pin(self.read(Place(MEMBER, value, own), own.__name__) for own in members_of(cls))
-            yield from (MEMBER.get(value, own) for own in members_of(cls))
+                pin(self.read(Place(MEMBER, value, member), member.__name__) for member in members_of(cls))
+            yield from (MEMBER.get(value, member) for member in members_of(cls))
             yield native_getattr(value, "__dict__") if cls.__dictoffset__ else None
         if kind is Kind.CONTAINER:
             if is_known and depth is Depth.KEYS and is_mapping(value):
@@ -356,7 +264,7 @@ class Heap:
                 pin(self._read_whole(value))
                 self.writes.exposed.add(id(value))
             if cls is types.MappingProxyType and not is_known:
-                yield from (own for own in gc.get_referents(value) if own in reads)
+                yield from (mapping for mapping in gc.get_referents(value) if mapping in reads)
             if depth >= Depth.NESTED:
                 yield from (part for item in items_of(value) for part in item)
         elif kind is Kind.BUFFER and is_known and id(value) not in self.writes.buffers:
@@ -397,11 +305,7 @@ def _is_iterator_or_view(cls: type) -> bool:
     return cls.__module__ in ("builtins", "itertools") and not is_running_code
 
 
-def _is_data_descriptor(found: Any) -> bool:
-    return hasattr(type(found), "__set__") or hasattr(type(found), "__delete__")
-
-
-def _if_symbolic(value: Any) -> Any:
+def if_symbolic(value: Any) -> Any:
     return value if kind_of(value) is Kind.SYMBOLIC else UNSEEN
 
 

@@ -30,6 +30,7 @@ class Activation:
 
     def __init__(self, observer: Observer, frame: types.FrameType, is_strict: bool) -> None:
         self.observer, self.heap, self.is_strict = observer, observer.heap, is_strict
+        self.attributes, self.inputs = observer.attributes, observer.inputs
         self.slots, self.globals, self.builtins = Slots(frame), frame.f_globals, frame.f_builtins
         self.result: tuple[int, Any] | None = None  # a slot, and what to put there once the instruction has run
         self.is_in_native_call = False
@@ -44,65 +45,65 @@ class Activation:
         return new
 
     def holder(self, slot: int, name: str) -> Any:
-        return self.replaced(slot, lambda owner: self.observer.holder_of(owner, name))
+        return self.replaced(slot, lambda owner: self.attributes.holder_of(owner, name))
 
     def key(self, slot: int, container: Any) -> Any:
         if container not in self.heap.reads:
             if is_mapping(container) or type(container) is set:
-                self.observer.used_identity(self.slots[slot])
+                self.inputs.used_identity(self.slots[slot])
                 return self.replaced(slot, plain)
             return self.slots[slot]
-        return self.replaced(slot, lambda key: self.observer.original(plain(key)))
+        return self.replaced(slot, lambda key: self.inputs.original(plain(key)))
 
-    def load_global(self, own: Instruction) -> None:
+    def load_global(self, instruction: Instruction) -> None:
         if self.is_strict:
             self.observer.know_globals(self.globals)
-            seen = self.heap.read(Place(ITEM, self.globals, own.argument))
-            if own.argument not in self.globals and own.argument not in _BUILT_IN:
+            seen = self.heap.read(Place(ITEM, self.globals, instruction.argument))
+            if instruction.argument not in self.globals and instruction.argument not in _BUILT_IN:
                 self.heap.reads.constant(self.builtins, "builtins.")
-                seen = self.heap.read(Place(ITEM, self.builtins, own.argument))
-            self._give_variable(own, seen)
+                seen = self.heap.read(Place(ITEM, self.builtins, instruction.argument))
+            self._give_variable(instruction, seen)
 
-    def _give_variable(self, own: Instruction, seen: Any) -> None:
-        if own.name in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            self.give(frames.result_slot(own), seen)
+    def _give_variable(self, instruction: Instruction, seen: Any) -> None:
+        if instruction.name in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            self.give(frames.result_slot(instruction), seen)
         else:  # a class body may have a variable of its own under that name
             plain(seen)
 
-    def store_global(self, own: Instruction) -> None:
+    def store_global(self, instruction: Instruction) -> None:
         if self.is_strict:
             self.observer.know_globals(self.globals)
-            self.heap.set_item(self.globals, own.argument, is_deleted=own.name == "DELETE_GLOBAL")
+            self.heap.set_item(self.globals, instruction.argument, is_deleted=instruction.name == "DELETE_GLOBAL")
 
-    def _cell(self, own: Instruction) -> Place | None:
+    def _cell(self, instruction: Instruction) -> Place | None:
         if self.is_strict:
-            self.heap.reads.constant(self.slots[own.number], "")
-        return cell_place(cell) if (cell := self.slots[own.number]) in self.heap.reads else None
+            self.heap.reads.constant(self.slots[instruction.number], "")
+        return cell_place(cell) if (cell := self.slots[instruction.number]) in self.heap.reads else None
 
-    def load_cell(self, own: Instruction) -> None:
-        if place := self._cell(own):
-            seen = self.heap.read(place, own.argument)
-            self._give_variable(own, seen)
+    def load_cell(self, instruction: Instruction) -> None:
+        if place := self._cell(instruction):
+            seen = self.heap.read(place, instruction.argument)
+            self._give_variable(instruction, seen)
 
-    def store_cell(self, own: Instruction) -> None:
-        if place := self._cell(own):
+    def store_cell(self, instruction: Instruction) -> None:
+        if place := self._cell(instruction):
             self.heap.write(place)
 
-    def make_cell(self, own: Instruction) -> None:
-        self.result = own.number, NEW_CELL
+    def make_cell(self, instruction: Instruction) -> None:
+        self.result = instruction.number, NEW_CELL
 
-    def load_attribute(self, own: Instruction) -> None:
-        seen = self.heap.attribute(self.holder(own.top - 1, own.argument), own.argument)
-        self.give(frames.result_slot(own), seen)
+    def load_attribute(self, instruction: Instruction) -> None:
+        seen = self.attributes.get(self.holder(instruction.top - 1, instruction.argument), instruction.argument)
+        self.give(frames.result_slot(instruction), seen)
 
-    def load_from_super(self, own: Instruction) -> None:
-        function, cls, owner = (self.slots[own.top - below] for below in (3, 2, 1))
+    def load_from_super(self, instruction: Instruction) -> None:
+        function, cls, owner = (self.slots[instruction.top - below] for below in (3, 2, 1))
         if function is super:
-            self.give(frames.result_slot(own), self.heap.attribute(super(cls, owner), own.argument))
+            self.give(frames.result_slot(instruction), self.attributes.get(super(cls, owner), instruction.argument))
 
-    def store_attribute(self, own: Instruction) -> None:
-        value = self.slots[own.top - 2] if own.name == "STORE_ATTR" else ABSENT
-        self.heap.set_attribute(self.holder(own.top - 1, own.argument), own.argument, value)
+    def store_attribute(self, instruction: Instruction) -> None:
+        value = self.slots[instruction.top - 2] if instruction.name == "STORE_ATTR" else ABSENT
+        self.attributes.set(self.holder(instruction.top - 1, instruction.argument), instruction.argument, value)
 
     def _is_followed(self, container: Any, method: str) -> bool:
         """Whether it is known, and its class leaves this operation to native code."""
@@ -110,65 +111,67 @@ class Activation:
             return False
         return is_native(self.heap.lookup(type(container).__mro__, method))
 
-    def load_item(self, own: Instruction) -> None:
-        if self._is_followed(container := self.slots[own.top - 2], "__getitem__"):
-            self.give(own.top - 2, self.heap.subscript(container, self.key(own.top - 1, container)))
+    def load_item(self, instruction: Instruction) -> None:
+        if self._is_followed(container := self.slots[instruction.top - 2], "__getitem__"):
+            self.give(instruction.top - 2, self.heap.subscript(container, self.key(instruction.top - 1, container)))
         else:
-            self.heap.consume(self.key(own.top - 1, container) if container not in self.heap.reads else None)
+            self.heap.consume(self.key(instruction.top - 1, container) if container not in self.heap.reads else None)
 
-    def store_item(self, own: Instruction) -> None:
-        is_deleted, container = own.name == "DELETE_SUBSCR", self.slots[own.top - 2]
+    def store_item(self, instruction: Instruction) -> None:
+        is_deleted, container = instruction.name == "DELETE_SUBSCR", self.slots[instruction.top - 2]
         if self._is_followed(container, "__delitem__" if is_deleted else "__setitem__"):
-            self.heap.set_item(container, self.key(own.top - 1, container), is_deleted)
+            self.heap.set_item(container, self.key(instruction.top - 1, container), is_deleted)
         elif kind_of(container) is not Kind.OBJECT:
-            self.heap.consume(self.key(own.top - 1, container))
-        is_kept = kind_of(container) in (Kind.CONTAINER, Kind.OBJECT) and type(self.slots[own.top - 1]) is not slice
+            self.heap.consume(self.key(instruction.top - 1, container))
+        is_kept = (
+            kind_of(container) in (Kind.CONTAINER, Kind.OBJECT) and type(self.slots[instruction.top - 1]) is not slice
+        )
         if not (is_deleted or is_kept):
-            self.heap.consume(self.slots[own.top - 3])
+            self.heap.consume(self.slots[instruction.top - 3])
 
-    def contains(self, own: Instruction) -> None:
-        container = self.slots[own.top - 1]
+    def contains(self, instruction: Instruction) -> None:
+        container = self.slots[instruction.top - 1]
         if kind_of(container) is not Kind.OBJECT:
-            self.observer.used_identity(self.slots[own.top - 2])
-            self.heap.contains(container, self.key(own.top - 2, container))
+            self.inputs.used_identity(self.slots[instruction.top - 2])
+            self.heap.contains(container, self.key(instruction.top - 2, container))
 
-    def compare_identities(self, own: Instruction) -> None:
-        first, second = self.slots[own.top - 2], self.slots[own.top - 1]
+    def compare_identities(self, instruction: Instruction) -> None:
+        first, second = self.slots[instruction.top - 2], self.slots[instruction.top - 1]
         if first is not second and kind_of(first) is kind_of(second) is not Kind.VALUE:
-            first, second = (self.replaced(own.top - below, self.observer.original) for below in (2, 1))
+            first, second = (self.replaced(instruction.top - below, self.inputs.original) for below in (2, 1))
             self.heap.compare_identities(first, second)
 
-    def test_truth(self, own: Instruction) -> None:
-        self.heap.length(self.slots[own.top - 1], only_truth=True)
+    def test_truth(self, instruction: Instruction) -> None:
+        self.heap.length(self.slots[instruction.top - 1], only_truth=True)
 
-    def measure(self, own: Instruction) -> None:
-        plain(self.heap.length(self.slots[own.top - 1]))
+    def measure(self, instruction: Instruction) -> None:
+        plain(self.heap.length(self.slots[instruction.top - 1]))
 
-    def iterate(self, own: Instruction) -> None:
-        depth = Depth.KEYS if is_mapping(self.slots[own.top - 1]) else Depth.ITEMS
-        self.replaced(own.top - 1, lambda value: self.heap.consume(value, depth, may_copy=True))
+    def iterate(self, instruction: Instruction) -> None:
+        depth = Depth.KEYS if is_mapping(self.slots[instruction.top - 1]) else Depth.ITEMS
+        self.replaced(instruction.top - 1, lambda value: self.heap.consume(value, depth, may_copy=True))
 
-    def merge(self, own: Instruction) -> None:
-        self.replaced(own.top - 1, lambda value: self.heap.consume(value, Depth.ITEMS, may_copy=True))
+    def merge(self, instruction: Instruction) -> None:
+        self.replaced(instruction.top - 1, lambda value: self.heap.consume(value, Depth.ITEMS, may_copy=True))
 
-    def binary(self, own: Instruction) -> None:
-        sign = _OPERATORS[own.number] if own.name == "BINARY_OP" else "=="
-        left, right = self.slots[own.top - 2], self.slots[own.top - 1]
+    def binary(self, instruction: Instruction) -> None:
+        sign = _OPERATORS[instruction.number] if instruction.name == "BINARY_OP" else "=="
+        left, right = self.slots[instruction.top - 2], self.slots[instruction.top - 1]
         if sign == "[]":
-            return self.load_item(own)
+            return self.load_item(instruction)
         is_sequence = issubclass(type(left), list | collections.deque) and type(right) in (list, tuple)
         if sign == "+=" and is_sequence and left in self.heap.reads and right not in self.heap.reads:
             return self.heap.append(left, [*right])
         if sign == "==" and kind_of(left) is kind_of(right) is Kind.OBJECT:
-            self.observer.used_identity(left)
-            self.observer.used_identity(right)
+            self.inputs.used_identity(left)
+            self.inputs.used_identity(right)
         self.heap.special_methods(left, *_DONE_WITHOUT.get(sign, ()))
         self.heap.special_methods(right, *_DONE_WITHOUT.get(sign, ()))
         if self._may_raise(sign.removesuffix("="), left, right):
-            left, right = self.replaced(own.top - 2, plain), self.replaced(own.top - 1, plain)
+            left, right = self.replaced(instruction.top - 2, plain), self.replaced(instruction.top - 1, plain)
         is_joined = sign in ("+", "+=", "*") and kind_of(left) is Kind.CONTAINER
         is_namespace = types.SimpleNamespace in (type(left), type(right))
-        for slot in (own.top - 2, own.top - 1):
+        for slot in (instruction.top - 2, instruction.top - 1):
             value = self.replaced(slot, plain) if type(left) is str else self.slots[slot]
             self.heap.consume(value, Depth.ATTRIBUTES if is_namespace else Depth.ITEMS if is_joined else Depth.NESTED)
         return None
@@ -184,31 +187,35 @@ class Activation:
             return all(map(self.heap.reads.formula, numbers)) and not left > 0
         return sign in ("/", "//", "%") and right is numbers[-1] and bool(self.heap.reads.formula(right) and right == 0)
 
-    def import_module(self, own: Instruction) -> None:
-        level, names = self.slots[own.top - 2], self.slots[own.top - 1]
-        if self.is_strict and not level and own.argument in sys.modules:
+    def import_module(self, instruction: Instruction) -> None:
+        level, names = self.slots[instruction.top - 2], self.slots[instruction.top - 1]
+        if self.is_strict and not level and instruction.argument in sys.modules:
             self.heap.reads.constant(sys.modules, "sys.modules")
-            self.heap.read(Place(ITEM, sys.modules, own.argument if names else own.argument.partition(".")[0]))
+            self.heap.read(
+                Place(ITEM, sys.modules, instruction.argument if names else instruction.argument.partition(".")[0])
+            )
 
-    def format(self, own: Instruction) -> None:
-        has_spec = own.name == "FORMAT_WITH_SPEC" or (own.name == "FORMAT_VALUE" and own.number & 4)
-        value = self.replaced(own.top - 1 - bool(has_spec), plain)
+    def format(self, instruction: Instruction) -> None:
+        has_spec = instruction.name == "FORMAT_WITH_SPEC" or (
+            instruction.name == "FORMAT_VALUE" and instruction.number & 4
+        )
+        value = self.replaced(instruction.top - 1 - bool(has_spec), plain)
         self.heap.consume(value, Depth.ATTRIBUTES if type(value) is types.SimpleNamespace else Depth.NESTED)
 
-    def consume(self, own: Instruction, count: int, depth: Depth) -> None:
-        for slot in range(own.top - count, own.top):
+    def consume(self, instruction: Instruction, count: int, depth: Depth) -> None:
+        for slot in range(instruction.top - count, instruction.top):
             self.heap.consume(self.slots[slot], depth)
 
-    def match_class(self, own: Instruction) -> None:
-        subject, cls, names = (self.slots[own.top - below] for below in (3, 2, 1))
-        self.heap.questions.on_class_of(subject)
-        for name in (*getattr(cls, "__match_args__", ())[: own.number], *names):
-            plain(self.heap.attribute(subject, name))
+    def match_class(self, instruction: Instruction) -> None:
+        subject, cls, names = (self.slots[instruction.top - below] for below in (3, 2, 1))
+        self.attributes.questions.on_class_of(subject)
+        for name in (*getattr(cls, "__match_args__", ())[: instruction.number], *names):
+            plain(self.attributes.get(subject, name))
 
-    def call(self, own: Instruction) -> None:
-        slot, callee, args, kwargs = frames.call_at(self.slots, own)
-        if own.name == "CALL_FUNCTION_EX":
-            unpacked = next(slot for slot in (own.top - 2, own.top - 1) if self.slots[slot] is args)
+    def call(self, instruction: Instruction) -> None:
+        slot, callee, args, kwargs = frames.call_at(self.slots, instruction)
+        if instruction.name == "CALL_FUNCTION_EX":
+            unpacked = next(slot for slot in (instruction.top - 2, instruction.top - 1) if self.slots[slot] is args)
             args = self.replaced(unpacked, lambda value: self.heap.consume(value, Depth.ITEMS, may_copy=True))
         substitute, self.is_in_native_call = self.observer.calls.on_call(callee, args, kwargs)
         if substitute:

@@ -48,7 +48,7 @@ def unbound(callee: Any, args: Any) -> tuple[Any, list[Any]]:
         callee, args = callee.__func__, [callee.__self__, *args]
     if type(callee) in NATIVE_METHODS and is_bound(callee):
         found = (vars(cls).get(callee.__name__) for cls in type(callee.__self__).__mro__)
-        if method := next((own for own in found if type(own) in UNBOUND_METHODS), None):
+        if method := next((entry for entry in found if type(entry) in UNBOUND_METHODS), None):
             return method, [callee.__self__, *args]
     return callee, args
 

@@ -53,6 +53,12 @@ LOOK_AT_ITEMS = frozenset({iter, list, tuple, zip, enumerate, reversed, set, fro
 CHANGE_NOTHING = LOOK_AT_ITEMS | {sum, min, max, any, all, sorted, map, filter, dict}
 
 
+def is_among(callee: Any, functions: Any) -> bool:
+    """A callable object may have a hash of its own, or none."""
+    is_hashable = kind_of(callee) in (Kind.FIXED, Kind.FUNCTION, Kind.OPAQUE) and type(callee).__hash__ is not None
+    return is_hashable and callee in functions
+
+
 def package_of(native: Any) -> str:
     if (owner := getattr(native, "__objclass__", None)) is not None:
         module = owner.__module__
@@ -83,6 +89,8 @@ def is_plain_iterator(iterator: Any) -> bool:
     if cls.__module__ not in ("builtins", "itertools", "_collections") or cls is types.GeneratorType:
         return False
     parts = gc.get_referents(iterator)
-    parts += [own for part in parts if type(part) is tuple and cls in (zip, map) for own in part]
-    inner = (own for own in parts if kind_of(own) not in (Kind.VALUE, Kind.CONTAINER, Kind.BUFFER) and own is not cls)
+    parts += [source for part in parts if type(part) is tuple and cls in (zip, map) for source in part]
+    inner = (
+        part for part in parts if kind_of(part) not in (Kind.VALUE, Kind.CONTAINER, Kind.BUFFER) and part is not cls
+    )
     return hasattr(cls, "__next__") and all(map(is_plain_iterator, inner))

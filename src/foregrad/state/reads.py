@@ -235,8 +235,8 @@ class Reads:
             if table in self:
                 self.require(f"{expression} is {self.names[id(table)]}", path)
             else:
-                self.lines.append(Line(f"{(own := self.variable())} = {expression}", path, False))
-                self._know(table, own, path)
+                self.lines.append(Line(f"{(variable := self.variable())} = {expression}", path, False))
+                self._know(table, variable, path)
         return table
 
     def is_tracked(self, cls: type) -> bool:
@@ -251,7 +251,7 @@ class Reads:
         formula = number.node.number
         if not isinstance(formula, sizes.Formula):
             return self.bind(formula)
-        names = {str(own.symbolic.node.number): own.name for own in self.numbers}
+        names = {str(varied.symbolic.node.number): varied.name for varied in self.numbers}
         if not formula.symbols <= names.keys():
             return None
         return f"({sizes.SYMBOL.sub(lambda match: names[match[0]], formula.text)})"

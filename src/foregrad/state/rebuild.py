@@ -130,5 +130,5 @@ class Rebuilder:
 
 def members_of(cls: type) -> list[Any]:
     """The descriptors of its `__slots__`."""
-    own = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).values())
-    return [item for item in own if type(item) is types.MemberDescriptorType]
+    entries = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).values())
+    return [item for item in entries if type(item) is types.MemberDescriptorType]

@@ -48,6 +48,7 @@ class Recording:
     def __init__(self, tracer: Tracer, call: Call, history: History, tensors: list[Tensor]) -> None:
         self.tracer, self.call, self.observer = tracer, call, Observer(tracer, call, history, tensors)
         self.reads, self.heap, self.writes = self.observer.reads, self.observer.heap, self.observer.heap.writes
+        self.inputs, self.tags = self.observer.inputs, self.observer.attributes.tags
         self.effects, self.has_writes = Effects(), False
         self.modes = torch_private.function_modes()  # the caller's
         self.backward = tracer.python = BackwardState(self.observer)
@@ -59,13 +60,13 @@ class Recording:
             raise self.tracer.refuse(
                 "cannot be traced directly by this Python.", 'Use torch.compile(backend="foregrad").'
             )
-        self.observer.copies = {id(own): own for own in copies}
+        self.inputs.copies = {id(copy): copy for copy in copies}
         self.observer.enter(function)
         if self.modes:
             self.reads.found(f"{self.reads.bind(torch_private.function_modes)}()", "the function modes", self.modes)
             self.heap.consume(self.modes, Depth.ITEMS)
-        for position, own in enumerate(self.call.objects):
-            self.reads.found(f"call.objects[{position}]", f"{ARGUMENT} {type(own).__name__}>", own)
+        for position, argument in enumerate(self.call.objects):
+            self.reads.found(f"call.objects[{position}]", f"{ARGUMENT} {type(argument).__name__}>", argument)
         return self.observer.run(lambda: function(*args, **kwargs))
 
     def has_written(self, part: Any) -> bool:
@@ -77,7 +78,7 @@ class Recording:
 
         `is_plain` says that the function's result could be rebuilt from its tensors alone.
         """
-        rebuilder = Rebuilder(self.reads, self.heap.tags)
+        rebuilder = Rebuilder(self.reads, self.tags)
         try:
             self._repeat(rebuilder, result, is_plain)
         except Refusal as error:
@@ -94,8 +95,8 @@ class Recording:
                 self.reads.constant(value, f"a new {type(value).__name__}")
         if self.effects.count != len(self.effects.assigned):
             self.effects.obstacle = self.effects.obstacle or "Python state in which it keeps numbers or several tensors"
-        self.effects.is_journaled = self.observer.first_journaled is not None
-        return [own if kind_of(own) is Kind.TENSOR else as_tensor(own) for own in rebuilder.results]
+        self.effects.is_journaled = self.inputs.first_journaled is not None
+        return [value if kind_of(value) is Kind.TENSOR else as_tensor(value) for value in rebuilder.results]
 
     def _repeat(self, rebuilder: Rebuilder, result: Any, is_plain: bool) -> None:
         reads, writes, effects = self.reads, self.writes, self.effects
@@ -103,8 +104,8 @@ class Recording:
             raise Refusal(f"writes to the array {reads.path_of(changed[0])}")
         lines = writes.replay(rebuilder, effects)
         self.has_writes = bool(writes.places or writes.appended or lines)
-        if not self.observer.copies.keys().isdisjoint(rebuilder.made):
-            raise self.observer.needs_references("stores a list, dict or object that is among its arguments.")
+        if not self.inputs.copies.keys().isdisjoint(rebuilder.made):
+            raise self.inputs.needs_references("stores a list, dict or object that is among its arguments.")
         if not (is_plain and self._stands_alone(result, rebuilder)):
             effects.result = rebuilder.expression(result)
             effects.obstacle = "an object that is not plain, or that is part of its Python state"
@@ -112,18 +113,18 @@ class Recording:
 
     def _stands_alone(self, result: Any, stores: Rebuilder) -> bool:
         """Whether a copy of the result would serve as well."""
-        alone = Rebuilder(self.reads, self.heap.tags)
+        alone = Rebuilder(self.reads, self.tags)
         alone.expression(result)
-        shared = [*alone.needed, *(own for identity, (_, own) in alone.made.items() if identity in stores.made)]
-        if any(id(own) in self.heap.tags for own in shared):
+        shared = [*alone.needed, *(part for identity, (_, part) in alone.made.items() if identity in stores.made)]
+        if any(id(part) in self.tags for part in shared):
             return False
-        if not all(kind_of(own) in (Kind.TENSOR, Kind.FIXED) or type(own) is tuple for own in shared):
+        if not all(kind_of(part) in (Kind.TENSOR, Kind.FIXED) or type(part) is tuple for part in shared):
             return False
-        return not any(own in self.reads and type(own) is tuple for own in shared)
+        return not any(part in self.reads and type(part) is tuple for part in shared)
 
     def state(self, reals: Sequence[Tensor]) -> Guarded:
         """`reals` are the tensors that the function reached."""
-        reads, sources = self.reads, [*map(self.observer.expression_for, reals)]
+        reads, sources = self.reads, [*map(self.inputs.expression_for, reals)]
         lines = [*self._classes(), *reads.lines, *filter(None, [reads.distinct(with_containers=self.has_writes)])]
         if self.backward.runs_python:
             backward, names = reads.bind(self.backward), self.backward.complete(self._made)
@@ -136,7 +137,7 @@ class Recording:
 
     def state_until_failure(self) -> Guarded:
         """For calls that would fail in the same way. It makes no journaled call, since those run eagerly."""
-        lines = [*self._classes(), *self.reads.lines[: self.observer.first_journaled]]
+        lines = [*self._classes(), *self.reads.lines[: self.inputs.first_journaled]]
         return Guarded(lines, self.reads.constants, [], Effects())
 
     def _classes(self) -> list[Line]:

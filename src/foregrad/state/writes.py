@@ -115,7 +115,7 @@ class Writes:
         for identity, (container, before) in self.images.items():
             is_list = isinstance(container, list) and identity not in self.exposed
             for item in reversed(self.appended.get(identity, ())) if is_list else ():
-                positions = [position for position, own in items_of(container) if own is item]
+                positions = [position for position, held in items_of(container) if held is item]
                 list.__delitem__(container, slice(positions[-1], positions[-1] + 1) if positions else slice(0))
             is_reordered = identity in self.exposed or (identity in self.appended and not is_list)
             if is_reordered and self.has_changed(container):

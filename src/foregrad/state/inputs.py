@@ -1,0 +1,110 @@
+"""Links the tracer's inputs to the guard: the tensors behind placeholders, and the numbers that vary."""
+
+from typing import Any
+
+from torch import Tensor
+
+from foregrad import torch_private
+from foregrad.capture.inputs import is_traced
+from foregrad.capture.numbers import disguised
+from foregrad.capture.symbols import Reading
+from foregrad.capture.tracer import Tracer
+from foregrad.errors import Unsupported
+from foregrad.ir import sizes
+from foregrad.state.guard import History
+from foregrad.state.heap import Refusal
+from foregrad.state.kinds import Kind, kind_of
+from foregrad.state.numbers import as_tensor
+from foregrad.state.reads import Line, Reads
+from foregrad.symbolic import to_torch
+from foregrad.tensor_types import type_of
+
+
+class NeedsReferences(Unsupported):
+    """The function cannot be given copies of its arguments' lists, dicts and objects."""
+
+
+class Inputs:
+    def __init__(self, tracer: Tracer, history: History, tensors: list[Tensor]) -> None:
+        """`tensors` are those among the arguments."""
+        self.tracer, self.history, self.tensors, self.reads = tracer, history, tensors, Reads(self._vary)
+        self.copies: dict[int, Any] = {}  # the containers and objects among the arguments that were made anew
+        self.first_journaled: int | None = None  # the number of the guard's lines before its first journaled call
+
+    # Arguments
+
+    def used_identity(self, value: Any) -> None:
+        if id(value) in self.copies:
+            raise self.needs_references("asks which object one of its arguments is.")
+
+    def needs_references(self, problem: str) -> Unsupported:
+        return self.tracer.refuse(problem, kind=NeedsReferences)
+
+    def original(self, value: Any, is_compared: bool = True) -> Any:
+        """The caller's own tensor, if this one stands for it. For where only its identity counts."""
+        self.used_identity(value)
+        if kind_of(value) is not Kind.TENSOR or not is_traced(value):
+            return value
+        self.tracer.questions.identity |= is_compared
+        pairs = zip(self.tracer.inputs, self.tracer.reals or (), strict=False)
+        real = next((real for added, real in pairs if added.tensor is value), value)
+        if real not in self.reads and (expression := self._argument(real)):
+            self.reads.found(expression, "a tensor argument", real)
+        return real
+
+    def _argument(self, tensor: Tensor) -> str | None:
+        return next(
+            (f"tensors[{position}]" for position, argument in enumerate(self.tensors) if argument is tensor), None
+        )
+
+    # Numbers
+
+    def _vary(self, path: str, value: Any, changes: bool) -> tuple[Tensor, Any] | None:
+        tracer = self.tracer
+        has_changed = self.history.has_changed(path, value) or (changes and type(value) is not int)
+        if not (has_changed and tracer.symbols.enabled and tracer.reals is not None) or tracer.for_fx:
+            return None
+        if type(value) is int and abs(value) >= 2**63:
+            return None
+        with torch_private.no_dispatch_modes(), torch_private.no_function_modes(), torch_private.outside_transforms():
+            tensor = as_tensor(value)
+            tracer.lift(tensor)
+            number = tracer.symbols.read(Reading(len(tracer.inputs) - 1, "item"), tensor.item())
+        return tensor, disguised(to_torch(number))
+
+    # Journaled calls
+
+    def expression_for(self, real: Tensor) -> str:
+        """In the guard, for a tensor that the tracer has made an input."""
+        if number := next((varied for varied in self.reads.numbers if varied.tensor is real), None):
+            return f"{self.reads.bind(as_tensor)}({number.name})"
+        return self.reads.names.get(id(real)) or self.reads.bind(real)
+
+    def check_so_far(self, path: str) -> None:
+        """Has the guard check here what the tracer has assumed of tensors and numbers up to now."""
+        tracer, reads = self.tracer, self.reads
+        if tracer.symbols.measured or any(added.parts for added in tracer.inputs) or tracer.phase.value != "forward":
+            raise Refusal(f"calls {path} at a point that a call cannot know beforehand that it will reach")
+        if self.first_journaled is None:
+            self.first_journaled = len(reads.lines)
+        reals, traced_types = [*(tracer.reals or ())], tuple(added.value.type for added in tracer.inputs)
+        with torch_private.no_function_modes():
+            traced_kinds = [*map(_sort_of, reals)]
+        readings, conditions_hold = dict(tracer.symbols.readings), sizes.checker(tracer.conditions)
+
+        def holds(*tensors: Tensor) -> bool:
+            values = {name: _read(tensors, *reading) for name, reading in readings.items()}
+            is_alike = [*map(_sort_of, tensors)] == traced_kinds and conditions_hold(values)
+            return is_alike and tuple(map(type_of, tensors)) == sizes.evaluate(traced_types, values)
+
+        listed = ", ".join(self._argument(real) or self.expression_for(real) for real in reals)
+        reads.lines += filter(None, [reads.distinct(with_containers=True)])
+        reads.lines.append(Line(f"{reads.bind(holds)}({listed})", f"what leads to {path}"))
+
+
+def _sort_of(tensor: Tensor) -> tuple[Any, ...]:
+    return type(tensor), tensor.requires_grad, tensor.is_leaf
+
+
+def _read(tensors: tuple[Tensor, ...], position: int, method: str, dim: int | None) -> Any:
+    return getattr(tensors[position], method)(*[dim] * (dim is not None))

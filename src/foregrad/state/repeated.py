@@ -1,0 +1,127 @@
+"""Calls that are made again on each call: queries and journaled calls in the guard, and output after the step."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import types
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from foregrad import torch_private
+from foregrad.state import natives
+from foregrad.state.heap import Refusal
+from foregrad.state.journal import once
+from foregrad.state.kinds import (
+    Kind,
+    kind_of,
+)
+from foregrad.state.natives import is_among
+from foregrad.state.reads import plain
+from foregrad.state.rebuild import NotRebuildable
+from foregrad.state.substitutes import Substitute, calling, giving
+
+if TYPE_CHECKING:
+    from foregrad.state.observer import Observer
+
+_LOG: Any = vars(logging.Logger)["_log"]
+
+
+class RepeatedCalls:
+    def __init__(self, observer: Observer) -> None:
+        self.observer, self.heap, self.reads = observer, observer.heap, observer.reads
+        self.journaled = 0
+        self.clock_read_at: int | None = None  # how many operators had been recorded then
+
+    def substitute(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Substitute:
+        owner, is_known = (args[0], args[0] in self.reads) if args else (None, False)
+        if callee is print or callee is _LOG:
+            return self._deferred(callee, args, kwargs)
+        with contextlib.suppress(NotRebuildable):
+            if is_among(callee, natives.MAKES_RANDOM):
+                return self._journaled(callee, args, kwargs, is_method=False)
+            if is_among(callee, natives.CLOCKS):
+                return self._clock(callee)
+            if is_known and issubclass(type(owner), natives.GENERATORS) and _draws(callee, args, kwargs):
+                return self._journaled(callee, args, kwargs, is_method=True)
+            if is_known and callee is next and natives.is_plain_iterator(owner):
+                return self._journaled(callee, args, kwargs, is_method=True)
+            is_array = is_known and issubclass(type(owner), np.ndarray) and id(owner) not in self.heap.writes.buffers
+            if is_array if is_among(callee, natives.FROM_ARRAYS | {torch.from_numpy}) else _is_query(callee):
+                return self.query(callee, *args, **kwargs)
+        if type(callee) is natives.CACHED:  # its arguments are of this call alone, so the cache cannot have them
+            self.observer.attributes.get(callee, "__wrapped__")
+            return calling(callee.__wrapped__, args, kwargs)
+        return None
+
+    def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Substitute:
+        path = f"{getattr(function, '__qualname__', 'a weak reference')}()"
+        with torch_private.no_dispatch_modes(), torch_private.no_function_modes():
+            return giving(self.heap.query(function, path, *args, **kwargs))
+
+    def _journaled(self, function: Any, args: list[Any], kwargs: dict[str, Any], is_method: bool) -> Substitute:
+        args, kwargs = [*map(plain, args)], {name: plain(item) for name, item in kwargs.items()}
+        *given, keywords = self.heap.expressions(*args, kwargs or None)
+        path = f"{function.__qualname__}()"
+        self.observer.inputs.check_so_far(path)
+        leading, bind = (self.journaled, function, is_method), self.reads.bind
+        self.journaled += 1
+        try:
+            value = once(self.observer.call.journal, *leading, *args, **kwargs)
+        except Exception as error:
+            raise Refusal(f"calls {path}, which raised {type(error).__name__}") from error
+        listed = ", ".join(["call.journal", *map(bind, leading), *given, *[f"**{keywords}"] * bool(kwargs)])
+        return giving(self.reads.found(f"{bind(once)}({listed})", path, value, changes=True))
+
+    def _clock(self, clock: Any) -> Substitute:
+        if self.clock_read_at not in (None, recorded := len(self.observer.tracer.memory.nodes)):
+            raise Refusal("measures the time of its own operators, which a compiled function runs all at once")
+        self.clock_read_at = recorded
+        return self._journaled(clock, [], {}, is_method=False)
+
+    def _deferred(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Substitute:
+        """Output waits until the step has run. Whatever could change meanwhile is turned into text now."""
+        calls, caller = self.heap.writes.calls, self.observer.frame_outside("logging")
+        self.heap.consume(args[function is _LOG :])
+        if function is print:
+            file = kwargs.get("file")
+            if file is not None and file not in self.reads:
+                return calling(print, args, kwargs)
+            return lambda *_, **__: calls.append((print, tuple(map(_fixed_text, args)), kwargs))
+        if kwargs.keys() - {"stacklevel"} or len(args) > 4:
+            raise Refusal("logs with more than a message")
+        logger, level, message, parts = args
+        place = caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name
+
+        def log(*_: Any, **__: Any) -> None:
+            is_fixed = all(kind_of(part) in (Kind.VALUE, Kind.SYMBOLIC) for part in (message, *parts))
+            text = (
+                (message, parts)
+                if is_fixed
+                else (logging.LogRecord("", 0, "", 0, message, parts, None).getMessage(), ())
+            )
+            calls.append((_emit, (logger, level, *place, *text), {}))
+
+        return log
+
+
+def _is_query(callee: Any) -> bool:
+    return type(callee) is natives.CACHED or callee is logging.Logger.isEnabledFor or is_among(callee, natives.QUERIES)
+
+
+def _draws(callee: Any, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether it is one of a generator's own methods, and changes nothing but the generator."""
+    name = getattr(callee, "__name__", "")
+    is_its_method = any(vars(base).get(name) is callee for cls in natives.GENERATORS for base in cls.__mro__[:-1])
+    is_python = type(callee) is types.FunctionType  # then following it keeps symbolic numbers as they are
+    return is_its_method and name != "shuffle" and "out" not in kwargs and not (is_python and name == "uniform")
+
+
+def _fixed_text(item: Any) -> Any:
+    return item if kind_of(item) in (Kind.VALUE, Kind.SYMBOLIC) else str(item)
+
+
+def _emit(logger: logging.Logger, level: int, file: str, line: int, function: str, message: Any, parts: Any) -> None:
+    logger.handle(logger.makeRecord(logger.name, level, file, line, message, parts, None, function))
