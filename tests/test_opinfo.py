@@ -27,11 +27,6 @@ FALLS_BACK = {
     "calls aten.as_strided_scatter": {"as_strided_scatter"},
     "the result of aten._unique": {"index_fill"},
 }
-# Derivatives that look at their data in eager, and cannot while traced. docs/semantics.md lists them.
-DIFFERS = {
-    "linalg.eig": "only eager raises: linalg_eig_backward",
-    "prod": "with infinities and NaN: gradient 0 differs",
-}
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -82,10 +77,6 @@ def check_all(name, cases, tally):
             tally["cases compared" if check(case, name in UNINITIALISED) else "cases that both reject"] += 1
         except Unsupported as error:
             reasons.append((case.label, str(error)))
-        except AssertionError as error:
-            if name not in DIFFERS or DIFFERS[name] not in str(error):
-                raise
-            tally["cases that differ as documented"] += 1
     listed = [reason for reason, names in FALLS_BACK.items() if name in names]
     for label, message in reasons:
         assert any(reason in message for reason in listed), f"{label}: falls back: {message}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from foregrad.capture import draws, streams
+from foregrad.capture import draws, encoders, streams
 from foregrad.torch_private.profile_hook import Hook
 from foregrad.torch_private.redefining import OPERATOR_CALLS, watch_operator
 from foregrad.torch_private.streams import DEVICE_CALLS, STREAM_CALLS, STREAM_CODE, STREAM_TYPES
@@ -31,5 +31,7 @@ def refusing(refuse: Callable[[str, str], Exception], generators: Collection[tor
             if id(frame.f_code) in STREAM_CODE:
                 raise refuse(streams.PROBLEM, streams.REMEDY)
             watch_operator(frame.f_locals["self"])  # a composite one reaches no mode under its own name
+        elif event == "return" and frame.f_code is encoders.FORWARD and function is not None:
+            encoders.blank_padding(frame.f_locals, function)
 
     return hook

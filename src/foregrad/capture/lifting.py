@@ -87,6 +87,8 @@ class Lifting(TorchFunctionMode):
         is_resized = function is torch.nn.functional.interpolate and tracer.symbols.has_integers
         if is_resized and (resized := interpolate(tracer, *args, **kwargs)) is not NotImplemented:
             return resized
+        if function is torch.nn.functional.one_hot:
+            return _one_hot(*args, **kwargs)
         if function is Tensor.item:
             return disguised(args[0].item())
         if function is Tensor.__bool__:
@@ -144,6 +146,15 @@ def _target_edge(target: Any) -> Edge | None:
 def _is_collective(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     return name.startswith(_COLLECTIVES) and getattr(torch.distributed, name, None) is function
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """For a placeholder torch leaves out its check, and a bad class would give a row of zeros."""
+    result = torch.nn.functional.one_hot(input, num_classes)
+    if input.is_cpu and not (is_wrapper(input) or torch_private.is_transformed(input)):
+        is_known = (input >= 0) & (input < result.shape[-1])
+        torch_private.assert_later(is_known.all(), "Class values must be from 0 to num_classes - 1.")
+    return result
 
 
 def _listed(tensor: Tensor) -> Any:

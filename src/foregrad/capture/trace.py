@@ -30,8 +30,9 @@ from foregrad.capture.subclasses import parts_of
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.tracer import Tracer, run_traced
 from foregrad.capture.views import check_history
+from foregrad.codegen.failures import with_unused_checks
 from foregrad.errors import Unsupported, at_line
-from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values, live_nodes
+from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values
 from foregrad.ir.sizes import Formula
 from foregrad.ir.verify import checked
 
@@ -233,5 +234,6 @@ def _forward(nodes: list[Node], metadata: Metadata, backwards: Mapping[Region, B
     roots = [info.place[0] for info in metadata.tensors if info.place]
     roots += [info.data for info in metadata.inputs if info.data]
     outputs = tuple(dict.fromkeys(root for root in roots if root not in given))
-    live = live_nodes(nodes, (*outputs, *(value for backward in backwards.values() for value in backward.graph.inputs)))
+    saved = (value for backward in backwards.values() for value in backward.graph.inputs)
+    live = with_unused_checks(nodes, (*outputs, *saved))
     return checked(Graph(tuple(given | dict.fromkeys(free_values(live, outputs))), tuple(live), outputs))

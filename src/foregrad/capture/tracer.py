@@ -16,6 +16,7 @@ from torch import Tensor
 from foregrad import torch_private
 from foregrad.capture import calls, special, streams, turns, views
 from foregrad.capture.decompositions import decomposed
+from foregrad.capture.derivatives import Derivatives, replaced_check
 from foregrad.capture.draws import Draws, default_generators
 from foregrad.capture.inputs import Edge, Input, make_input, make_wrapper_input, unsupported_kind
 from foregrad.capture.memory import Memory, Storage
@@ -85,6 +86,7 @@ class Tracer(torch_private.DispatchMode):
         super().__init__()
         self.memory, self.draws, self.preview = Memory(for_fx), Draws(), Preview(self, interpret)
         self.questions = Questions(self.memory)
+        self.derivatives = Derivatives()
         self.symbols, self.labels, self.decompositions = symbols, labels, decompositions or {}
         self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
         self.may_measure, self.has_restrided = True, False
@@ -272,7 +274,8 @@ class Tracer(torch_private.DispatchMode):
                     self.placeholders(args),
                     {name: self.placeholders(item) for name, item in kwargs.items()},
                 )
-                return self._dispatch(op, facts, args, kwargs)
+                self.derivatives.note(op, args, results := self._dispatch(op, facts, args, kwargs))
+                return results
             except ForegradError:
                 raise
             except Exception as error:
@@ -295,6 +298,8 @@ class Tracer(torch_private.DispatchMode):
         if facts.changes_metadata:
             views.note_restride(self, args[0])
         if op in self.decompositions and (result := decomposed(self, op, args, kwargs)) is not NotImplemented:
+            return result
+        if (result := replaced_check(self, op, args, kwargs)) is not NotImplemented:
             return result
         if handler := special.handler_for(facts.packet):
             result = handler(self, op, args, kwargs)

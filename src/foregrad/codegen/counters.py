@@ -1,23 +1,27 @@
-"""Stores the new value of a one-element input, such as an optimizer's count of steps, with a kernel.
+"""Stores the new contents of a small input, such as an optimizer's count of steps, with a last kernel.
 
-Other kernels often still read the old value, and copying the new one back from Python costs more than a small kernel.
+Other kernels often still read the old ones, or may fail. Copying from Python would cost more than a small kernel.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 
+from foregrad.codegen.failures import may_fail
 from foregrad.codegen.fuse import Schedule, fuse
 from foregrad.codegen.lifetimes import Lifetimes
 from foregrad.codegen.targets import CPU, has_kernels
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value
 
+MAX_ELEMENTS = 4096  # where a step may fail, as for batch norm's statistics before a loss. Otherwise 1
+
 
 def store_counters_last(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
     """Ends with a copy of each, which `Lifetimes` then finds can go straight into the input."""
     graph = schedule.graph
     roots = {index: schedule.root(graph.outputs[index]) for index in updates}
-    roots = {index: root for index, root in roots.items() if _is_counter(root, updates[index])}
+    most = MAX_ELEMENTS if updates and any(map(may_fail, schedule.steps)) else 1
+    roots = {index: root for index, root in roots.items() if _is_counter(root, updates[index], most)}
     if not roots:
         return schedule
     in_place = Lifetimes(schedule, updates).in_place
@@ -34,6 +38,7 @@ def store_counters_last(schedule: Schedule, updates: Mapping[int, Value]) -> Sch
     return replace(schedule, graph=graph, steps=schedule.steps + last.steps)
 
 
-def _is_counter(value: Value, target: Value) -> bool:
+def _is_counter(value: Value, target: Value, most: int) -> bool:
     type = value.type
-    return type == target.type and type.numel == 1 and type.device == CPU and has_kernels(type)
+    is_small = isinstance(type.numel, int) and 0 < type.numel <= most and type.is_dense
+    return type == target.type and is_small and type.device == CPU and has_kernels(type)

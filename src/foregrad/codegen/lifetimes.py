@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+from foregrad.codegen.failures import may_fail
 from foregrad.codegen.fuse import Kernel, Schedule
 from foregrad.codegen.nest import Nest
 from foregrad.ir import prims
@@ -34,13 +35,13 @@ class Lifetimes:
         """The input for each buffer that its kernel may store straight into that input."""
         schedule, found = self.schedule, {}
         roots = Counter(map(schedule.root, schedule.graph.outputs))
-        makers = defaultdict(list)
+        makers, first = defaultdict(list), 0
         for position, step in enumerate(schedule.steps):
             if isinstance(step, Kernel):
                 for buffer in step.stored:
                     makers[buffer].append((position, step.nest))
-            elif step.op == prims.ASSUME:  # a call that is given up must have written nothing
-                makers.clear()
+            if may_fail(step) or (isinstance(step, Node) and step.op == prims.ASSUME):
+                first = position + 1  # a call that fails or is given up must have written nothing
         for index, target in updates.items():
             output = schedule.graph.outputs[index]
             buffer, offset = schedule.views.get(output, (output, 0))
@@ -48,7 +49,7 @@ class Lifetimes:
             if is_alike and roots[buffer] == 1 and len(makers[buffer]) == 1:
                 position, nest = makers[buffer][0]
                 is_free = self.last_use.get(target, 0) <= position and not any(own.reduced for own in nest.members)
-                if is_free and reads_only_where_it_writes(nest, target, buffer):
+                if is_free and position >= first and reads_only_where_it_writes(nest, target, buffer):
                     found[buffer] = target
         return found
 

@@ -8,12 +8,13 @@ from torch import Tensor, fx
 
 from foregrad import torch_private
 from foregrad.capture.operators import facts_of
+from foregrad.codegen.failures import with_unused_checks
 from foregrad.errors import DataDependentError, at_line
 from foregrad.interop.recorder import Decompositions, Fakes, Recorder
 from foregrad.interop.signature import Signature
 from foregrad.interop.translate import EFFECT, Translator
 from foregrad.ir import prims
-from foregrad.ir.graph import Value, live_nodes
+from foregrad.ir.graph import Value
 from foregrad.ir.sizes import Undecided
 
 EXPOSED = "foregrad_exposed"  # in the meta of an input that eager does not save, so that saving it takes a copy
@@ -40,7 +41,7 @@ class JointGraph:
             info.input.live: info.data for info in self.trace.metadata.inputs if info.input.live is not info.input.value
         }
         needed = [*results, *(value for node in self.backward_nodes for value in node.inputs), *self.current.values()]
-        self.forward_nodes = live_nodes(tracer.recordings[0], needed)
+        self.forward_nodes = with_unused_checks(tracer.recordings[0], needed)
         nodes = [*self.forward_nodes, *self.backward_nodes]
         self.translator = Translator(
             self.recorder, tracer.memory.view_calls or {}, nodes, [*results, *self.current.values()]

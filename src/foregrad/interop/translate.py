@@ -12,6 +12,7 @@ from foregrad import torch_private
 from foregrad.capture.decompositions import is_misshapen
 from foregrad.capture.operators import facts_of, pure_overloads
 from foregrad.capture.placeholder import ViewCall
+from foregrad.codegen.failures import READ
 from foregrad.errors import Unsupported, at_line
 from foregrad.interop.recorder import Recorder, stack_trace
 from foregrad.interop.views import Views, laid_out
@@ -62,6 +63,9 @@ class Translator:
         op = torch_private.operator_named(node.op)
         args = self._operands(node.args)
         kwargs = {name: self._operands(item) for name, item in node.kwargs.items()}
+        if node.op == READ:  # a composite operator that calls no other, so it would vanish
+            self.recorder.call(op, args, kwargs, None)
+            return
         if node.writes:
             results = (self._on_copies if facts_of(op).is_foreign else _purely)(op, args, kwargs)
             pairs = zip(node.results, [item for item in flatten(results) if item is not None], strict=True)

@@ -25,6 +25,7 @@ from foregrad.ir.sizes import Values
 from foregrad.runtime.buffers import BufferWriter
 from foregrad.runtime.cpu_calls import CpuCalls
 from foregrad.runtime.gpu_calls import GpuCalls
+from foregrad.runtime.recovery import EFFECTS_DONE, is_collective, is_effect
 from foregrad.runtime.step import DIRECT, Step, execute
 from foregrad.runtime.watching import WatchedStep, Watcher
 from foregrad.tensor_types import to_torch_dtype
@@ -86,6 +87,8 @@ class _Writer(BufferWriter):
         self.operators: dict[tuple[str, bool], str] = {}  # the name of each, by what `Step` says of it
         self.unchecked: list[Value] = []  # ATen results whose types may name symbols that are yet to be measured
         self.sources: dict[int, str] = {}
+        self.effects: int | None = 0  # so far, as EFFECTS_DONE will have it
+        self.has_overwritten = False  # an input
         graph = schedule.graph
         # Values whose memory we address ourselves, trusting their type.
         self.addressed = {value for node in graph.nodes if node.op in prims.ALL for value in node.inputs}
@@ -138,6 +141,7 @@ class _Writer(BufferWriter):
         self.lines.append(f"lap({position}, {{{', '.join(f'{self.bind(own)}: {tensors[own]}' for own in written)}}})")
 
     def add(self, step: Kernel | Node, position: int) -> None:
+        self.has_overwritten |= isinstance(step, Kernel) and not self.lifetimes.in_place.keys().isdisjoint(step.stored)
         if isinstance(step, Kernel) and target_of(step.nest.device) != CUDA:
             self.cpu.kernel(step)
         elif isinstance(step, Kernel):
@@ -147,7 +151,15 @@ class _Writer(BufferWriter):
             self.cpu.routine(step)
         else:
             self.cpu.finish()
+            if self.effects is not None and (self.has_overwritten or is_collective(step)):
+                self.note_effects(None)
             self.operator(step, position)
+            if self.effects is not None and is_effect(step):
+                self.note_effects(self.effects + 1)
+
+    def note_effects(self, count: int | None) -> None:
+        self.effects = count
+        self.lines.append(f"{EFFECTS_DONE} = {count}")
 
     def writable(self, value: Value, node: Node, position: int) -> str:
         """The value itself if nothing else will see it change, or else a copy."""

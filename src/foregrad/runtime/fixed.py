@@ -93,6 +93,9 @@ class Fixed(Compiled):
     def _refuse_tracing(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Unsupported(f"{self.name} cannot be traced as part of another function.")
 
+    def _recover(self, error: Exception, call: Call) -> NoReturn:
+        raise error  # there is no function to run eagerly
+
     def _compile_and_run(self, key: Key, request: Request, call: Call, is_last_try: bool = False) -> Any:
         if obstacle := self.obstacle(request.tensors):
             raise obstacle

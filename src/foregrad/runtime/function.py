@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from foregrad.runtime import trees, watching
 from foregrad.runtime.guards import Guard, global_state
 from foregrad.runtime.misses import Key, reason_to_compile
 from foregrad.runtime.options import Options
+from foregrad.runtime.recovery import effects_before, skipping_effects
 from foregrad.runtime.request import Request, Toolchain
 from foregrad.runtime.support import Miss
 from foregrad.runtime.tangents import is_dual
@@ -72,7 +74,10 @@ class Compiled:
             nonlocal shortcut
             state, (expected, held, variant) = global_state(), shortcut
             if state == expected and torch_private.forward_mode_level() < 0 and variant.guard.admits(args + held):
-                return tuple(variant.run(args + held))
+                try:
+                    return tuple(variant.run(args + held))
+                except Exception as error:
+                    return self._recover(error, Call(args, {}))
             for first in self.variants.get((None, state), ())[:1]:
                 if first.is_bare:
                     shortcut = state, tuple(first.state.tensors if isinstance(first.state, Constants) else ()), first
@@ -128,12 +133,32 @@ class Compiled:
             return self._run_eagerly(call)
         if torch_private.in_forward_mode() and any(map(is_dual, tensors)):
             return self._fall_back(self._refusal("is given a dual tensor, and forward mode is not compiled."), call)
-        results = variant.run(tensors)
+        try:
+            results = variant.run(tensors)
+        except Exception as error:
+            return self._recover(error, call)
         if call.finish:
             made = call.finish(results)
             if variant.state and variant.state.makes_result:
                 return made
         return tuple(results) if variant.results is None else trees.unflatten(variant.results, iter(results))
+
+    def _recover(self, error: Exception, call: Call) -> Any:
+        """Makes a call that failed again eagerly, if it has done nothing that must not be done twice."""
+        if (effects := effects_before(error)) is None:
+            raise error
+        traceback.clear_frames(error.__traceback__)  # which hold the step's tensors
+        try:
+            with skipping_effects(effects):
+                result = self._run_eagerly(call)
+        except Exception as eager_error:
+            eager_error.__suppress_context__ |= eager_error.__context__ is error
+            raise
+        reason = self._refusal(f"raised an error when compiled that it catches or avoids in eager: {error}")
+        if not self.options.fallback:
+            raise reason from error
+        self._warn(reason)
+        return result
 
     def _run_eagerly(self, call: Call) -> Any:
         if call.journal:
@@ -227,10 +252,13 @@ class Compiled:
         if observer := watching.observer():
             observer.fell_back(self, reason)
         result = self._run_eagerly(call)  # if eager raises too, its error is the one to show
+        self._warn(reason)
+        return result
+
+    def _warn(self, reason: Unsupported) -> None:
         if not self.has_warned:
             self.has_warned = True
-            warnings.warn(f"foregrad runs this eagerly. {reason}", FallbackWarning, stacklevel=2)
-        return result
+            warnings.warn(f"foregrad runs this eagerly. {reason}", FallbackWarning, stacklevel=3)
 
 
 def _every_size(tensors: list[Tensor], static_count: int) -> list[Labels]:

@@ -11,12 +11,13 @@ from foregrad.capture.trace import Trace
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph
 from foregrad.runtime.executor import interpret
+from foregrad.runtime.recovery import restoring_generators
 from foregrad.runtime.support import Miss
 from foregrad.runtime.wrappers import Flat
 
 
 def with_rewinding(compiled: Flat, traced: Trace) -> Flat:
-    nodes = traced.forward.nodes
+    nodes, compiled = traced.forward.nodes, restoring_generators(compiled, traced)
     end = max((position for position, node in enumerate(nodes) if node.op == prims.ASSUME), default=0)
     if not any(node.ordered and node.results for node in nodes[:end]):
         return compiled

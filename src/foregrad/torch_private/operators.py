@@ -11,6 +11,7 @@ from foregrad.ir.sizes import Formula
 _C: Any = torch._C
 Operator = torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator
+assert_later = torch._assert_async  # an operator, so a trace keeps it
 
 
 def operator_named(name: str) -> Operator:
