@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from oracle import as_eager, check_scenario, compiled_graphs, leaf, steps, strict
 
-from foregrad.codegen.cpu.render import render
+from foregrad.codegen.cpu.kernels import generate
 
 
 def train(function, *makers):
@@ -79,7 +79,7 @@ def test_equal_layers_share_their_kernels():
         strict(layers)(rows(), leaf(100, 100))
     kernels = [step for step, name in zip(graphs[0].steps, steps(graphs[0]), strict=True) if name == "kernel"]
     assert len(kernels) == 6
-    assert len({render(kernel, 64, {}).source for kernel in kernels}) == 1
+    assert len({generate(kernel, 64, {}).source for kernel in kernels}) == 1
 
 
 def test_a_long_sum_of_large_products_does_not_keep_them_all():

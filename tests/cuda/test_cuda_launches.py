@@ -13,7 +13,7 @@ from kernel_cases import check_against_eager, numbers
 from oracle import compare, compiled_graphs, steps, strict
 
 import foregrad
-from foregrad.codegen.cuda import render
+from foregrad.codegen.cuda import kernels
 from foregrad.native.cuda import driver, nvrtc
 from foregrad.runtime import gpu
 
@@ -57,7 +57,7 @@ def test_misaligned_memory_gets_a_kernel_of_its_own(launched):
 
 
 def test_one_dynamic_kernel_takes_odd_sizes_and_grows_to_64_bit_positions(launched, monkeypatch):
-    monkeypatch.setattr(render, "NARROW_LIMIT", 100_000)
+    monkeypatch.setattr(kernels, "NARROW_LIMIT", 100_000)
     with compiled_graphs() as graphs:
         function = strict(lambda x: x.softmax(1), dynamic=True)
         for shape in ((128, 256), (3, 5), (70, 1024), (41, 1023), (100, 1024)):

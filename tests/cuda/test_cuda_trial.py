@@ -9,7 +9,7 @@ from kernel_cases import CASES, check_against_eager
 from oracle import compare, leaf, strict, uncached
 
 import foregrad
-from foregrad.codegen.cuda import expressions
+from foregrad.codegen.cuda import render
 from foregrad.native.cuda import driver
 from foregrad.runtime import trial
 
@@ -39,7 +39,7 @@ def test_only_the_first_call_is_checked(launched):
 
 
 def test_a_wrong_kernel_is_caught_before_its_numbers_are_used(launched, monkeypatch):
-    monkeypatch.setitem(expressions._LIBRARY_NAMES, "exp", "expm1")
+    monkeypatch.setitem(render._LIBRARY, "exp", "expm1")
     with pytest.warns(foregrad.FallbackWarning, match="foregrad_.*exp.* gave other numbers") as warned:
         compare(train(lambda function: function), train(strict))
     assert len(warned) <= 2 and sum("expm1" in source for source in launched) == len(warned)

@@ -21,7 +21,7 @@ class Stages:
 
     def __init__(self, kernel: Kernel) -> None:
         nest, loops = kernel.nest, kernel.loops
-        self.nest, self.loops, self.members = nest, loops, nest.members
+        self.nest, self.loops, self.members, self.stored = nest, loops, nest.members, kernel.stored
         self.outer = nest.axes & ~loops.inner
         self.vector: Axes = 0 if loops.vector is None else 1 << loops.vector
         self.position = {member.result: index for index, member in enumerate(nest.members)}

@@ -9,7 +9,7 @@ import torch
 from foregrad.codegen.arena import lay_out
 from foregrad.codegen.cpu.chains import Chain, scratch_of
 from foregrad.codegen.cpu.chunks import Chunk, Shift
-from foregrad.codegen.cpu.render import render
+from foregrad.codegen.cpu.kernels import generate
 from foregrad.codegen.cpu.reuse import place_buffers
 from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.labels import name_of
@@ -34,7 +34,7 @@ class _Call(NamedTuple):
 
 def _call_of(step: Kernel | Node, views: Mapping[Value, tuple[Value, int]], in_place: Mapping[Value, Value]) -> _Call:
     if isinstance(step, Kernel):
-        return _Call(name_of(step), *render(step, host_target().vector_bytes, in_place))
+        return _Call(name_of(step), *generate(step, host_target().vector_bytes, in_place))
 
     def pointer(value: Value) -> tuple[Value, Any]:
         root, offset = views.get(value, (value, 0))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad.codegen.cuda.render import variant_of
+from foregrad.codegen.cuda.kernels import variant_of
 from foregrad.errors import ForegradError
 from foregrad.ir.types import Shape
 from foregrad.native.cuda import driver, nvrtc

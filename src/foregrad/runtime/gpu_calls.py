@@ -1,6 +1,6 @@
 """The part of a step's writer that launches CUDA kernels."""
 
-from foregrad.codegen.cuda.render import Launch, render
+from foregrad.codegen.cuda.kernels import Launch, generate
 from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.targets import CUDA, target_of
 from foregrad.ir import prims, sizes
@@ -30,7 +30,7 @@ class GpuCalls:
         self.writer.lines += ["if check: check.end()"] * bool(self.indices)
 
     def kernel(self, kernel: Kernel) -> None:
-        writer, launches = self.writer, render(kernel, self.writer.lifetimes.in_place)
+        writer, launches = self.writer, generate(kernel, self.writer.lifetimes.in_place)
         writer.source = "\n".join(dict.fromkeys(launch.source for launch in launches))
         partials = [buffer for buffer, _ in launches[0].pointers if buffer not in writer.lifetimes.last_use]
         description, buffers = describe(kernel)
@@ -56,8 +56,8 @@ class GpuCalls:
         ]
         arguments += map(str, launch.numbers)
         for own in launch.elements:
-            assert own.buffer
-            arguments.append(f"{writer.view(own.buffer, TensorType((), (), own.dtype), own.offset)}.item()")
+            assert own.value
+            arguments.append(f"{writer.view(own.value, TensorType((), (), own.dtype), own.offset)}.item()")
         # What torch's allocator gives is aligned.
         foreign = [own for own in launch.aligned if own not in writer.allocated or own in writer.lifetimes.in_place]
         misfits = [*(f"{names[own]}.data_ptr() & 15" for own in foreign), *map(str, launch.misfits)]

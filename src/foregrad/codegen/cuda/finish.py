@@ -1,12 +1,19 @@
 """The second launch of a kernel in which several blocks contribute to one total. It is an ordinary nest."""
 
-from foregrad.codegen.cuda.expressions import accumulator
 from foregrad.codegen.cuda.geometry import Geometry
 from foregrad.codegen.fuse import Kernel
 from foregrad.codegen.loops import Loops, vector_axis
 from foregrad.codegen.nest import Access, Member, Nest, coalesce, remap
+from foregrad.ir import prims
 from foregrad.ir.graph import Value
-from foregrad.ir.types import TensorType
+from foregrad.ir.types import FLOAT32, FLOAT64, DType, TensorType
+
+# A count, a mean and a sum of squared deviations: the running total of `prim.deviations`.
+MOMENTS = {FLOAT32: DType("moments<f32>", 12), FLOAT64: DType("moments<f64>", 24)}
+
+
+def accumulator(member: Member) -> DType:
+    return MOMENTS[member.result.dtype] if member.node.op == prims.DEVIATIONS else member.result.dtype
 
 
 def partial_totals(facts: Geometry, member: Member) -> Access:

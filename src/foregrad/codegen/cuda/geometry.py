@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from foregrad.codegen.fuse import Kernel
+from foregrad.codegen.kernel.ir import ceil_divide
 from foregrad.codegen.loops import traffic_of
 from foregrad.codegen.nest import Access, Axes
 from foregrad.codegen.stages import Stages
@@ -32,10 +33,6 @@ class Digit(NamedTuple):
     axis: int
     radix: Size
     step: int
-
-
-def ceil_divide(dividend: Any, divisor: int) -> Any:
-    return (dividend + divisor - 1) // divisor
 
 
 def count_of(digits: Iterable[Digit]) -> Size:

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from oracle import compare, leaf, strict, uncached
 
-from foregrad.codegen.cpu import interleave
+from foregrad.codegen.cpu import kernels
+from foregrad.codegen.kernel import unroll
 
 pytestmark = pytest.mark.cpu_only
 
@@ -29,11 +30,11 @@ def test_no_bit_changes(name, dynamic):
         return (result := function(*inputs)), *torch.autograd.grad(result, inputs, gradient)
 
     with uncached():
-        with mock.patch.object(interleave, "interleaved", wraps=interleave.interleaved) as interleaved:
+        with mock.patch.object(unroll, "_jammed", wraps=unroll._jammed) as jammed:
             got = train(strict(function, dynamic=dynamic))
-        with mock.patch.object(interleave, "count_for", return_value=1) as count_for:
+        with mock.patch.object(kernels, "unroll_math", side_effect=lambda function, *_: function) as skipped:
             plain = train(strict(function, dynamic=dynamic))
-    assert interleaved.called
-    assert count_for.called
+    assert jammed.called
+    assert skipped.called
     assert all(map(torch.equal, got, plain))
     compare(train(function), got)
