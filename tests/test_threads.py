@@ -6,6 +6,7 @@ import pstats
 import queue
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -131,6 +132,20 @@ def test_garbage_is_collected_as_usual_while_there_are_other_threads():
         before = pool.submit(gc.get_threshold).result()
         with compiling("a function"):
             assert pool.submit(gc.get_threshold).result() == before
+
+
+def test_the_collectors_callbacks_are_no_part_of_the_function():
+    times = []
+    gc.callbacks.append(timing := lambda phase, info: times.append((phase, time.perf_counter())))
+    try:
+        (step := strict(lambda x: (gc.collect(0), x.sin())[1]))(torch.ones(2))
+        gc.disable()
+        times.clear()
+        step(torch.ones(2))
+    finally:
+        gc.enable()
+        gc.callbacks.remove(timing)
+    assert not times
 
 
 def test_a_backward_that_is_built_under_another_default_dtype(meanwhile):

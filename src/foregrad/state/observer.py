@@ -68,16 +68,17 @@ class Observer:
     def run(self, function: Callable[[], Any]) -> Any:
         thread, collecting = threading.get_ident(), list[Any]()
 
-        def on_collection(phase: str, info: Any) -> None:
-            """Finalizers are no part of the function."""
-            if threading.get_ident() == thread:
+        def on_collection(awaited: str, phase: str, info: Any) -> None:
+            """Finalizers and the collector's other callbacks are no part of the function."""
+            if phase == awaited and threading.get_ident() == thread:
                 collecting.append(self._unseen)
                 self._unseen = sys._getframe() if phase == "start" else collecting[-2]
 
         around = active_observer()
+        first, last = (functools.partial(on_collection, phase) for phase in ("start", "stop"))
         try:
             _local.observer = self
-            gc.callbacks.append(on_collection)
+            gc.callbacks[:] = first, *gc.callbacks, last
             result = self._events.run(function)
         except _Stop:
             assert self.tracer.failure
@@ -85,7 +86,8 @@ class Observer:
         finally:
             _local.observer, self._frame = around, None
             with contextlib.suppress(ValueError):
-                gc.callbacks.remove(on_collection)
+                gc.callbacks.remove(first)
+                gc.callbacks.remove(last)
             flag = self.calls.flags.undo()
         if flag:
             raise self.tracer.refuse(f"leaves torch's flag {flag} changed.", "Set it outside.")
