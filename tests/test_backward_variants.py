@@ -56,6 +56,7 @@ def test_a_hook_that_reads_its_closure_only_for_some_tangents(wrap):
     return [grad(y, x, tangent, retain_graph=True) for tangent in (torch.randn(2, 2), torch.randn(2, 2).t())]
 
 
+@pytest.mark.slow
 @directly
 def test_a_buffer_is_updated_under_create_graph_and_saved_tensor_hooks(wrap):
     norm, x = nn.BatchNorm1d(2), leaf(3, 2)
@@ -75,6 +76,7 @@ def test_a_checkpoint_that_updates_a_buffer_for_two_outputs_runs_eagerly():
         check_scenario(scenario, "direct", fallback=True)
 
 
+@pytest.mark.slow
 @as_eager(entries=["direct"], rtol=1.6e-2, atol=1e-2)
 def test_a_replay_leaves_nothing_in_the_cache_of_autocast(wrap):
     layer, x = nn.Linear(4, 4), leaf(3, 4)
@@ -92,6 +94,7 @@ def test_a_selective_checkpoint_with_another_layout_or_create_graph(wrap):
     return [grad(function(x, w).sum(), (x, w), create_graph=create_graph) for create_graph in (False, True)]
 
 
+@pytest.mark.slow
 @as_eager(entries=["direct", "stored"])
 def test_second_derivatives_that_read_more_than_the_first(wrap):
     def function(x):

@@ -61,7 +61,7 @@ def test_verifying_lets_it_through(monkeypatch):
         derivatives(strict(loss, fallback=True))
 
 
-@pytest.fixture(params=["pass", "early pass", "compiler"])
+@pytest.fixture(params=["pass", pytest.param("early pass", marks=pytest.mark.slow), "compiler"])
 def break_builds(request, workspace, monkeypatch):
     if request.param == "pass":
         return lambda: monkeypatch.setattr(executor, "fuse", faulty)
@@ -83,6 +83,7 @@ def test_a_backward_goes_on_without_kernels(break_builds, order):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", ["1GiB", "min"])
 def test_and_does_so_under_a_budget(budget, monkeypatch):
     def deep(x, weight):
