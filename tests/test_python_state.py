@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import contextlib
 import contextvars
 import copy
 import dataclasses
@@ -9,6 +10,7 @@ import enum
 import functools
 import gc
 import heapq
+import io
 import itertools
 import logging
 import math
@@ -64,6 +66,25 @@ def variants_for(scenario, **settings):
     return len(variants)
 
 
+class DotDict(dict):
+    __getattr__, __setattr__, __delattr__ = dict.get, dict.__setitem__, dict.__delitem__
+
+
+class StrictDotDict(DotDict):
+    __getattr__ = dict.__getitem__
+
+
+class Indirect(Holder):
+    alias = property(operator.attrgetter("value"))
+    __getitem__, __setitem__ = object.__getattribute__, object.__setattr__
+
+
+def pybind(value):
+    made = pytest.importorskip("scipy.optimize._highspy._core").HighsOptions()
+    made.time_limit = value
+    return made
+
+
 def slotted(value):
     made = Slotted()
     made.value = value
@@ -90,6 +111,16 @@ PLACES = {
     "attrgetter": (lambda v: Holder(value=v), lambda h: operator.attrgetter("value")(h), set_value),
     "copy": (lambda v: Holder(value=v), lambda h: copy.copy(h).value, set_value),
     "format": (lambda v: Holder(value=v), lambda h: float("{0.value}".format(h)), set_value),  # noqa: UP030, UP032
+    "dots": (lambda v: DotDict(value=v), lambda h: h.value, set_item("value")),
+    "strict dots": (lambda v: StrictDotDict(value=v), lambda h: h.value, set_value),
+    "native property": (lambda v: Indirect(value=v), lambda h: h.alias, set_value),
+    "attribute as item": (lambda v: Indirect(value=v), lambda h: h["value"], set_value),
+    "partial getattr": (lambda v: Holder(value=v), lambda h: functools.partial(getattr, h)("value"), set_value),
+    "pybind": (pybind, lambda h: h.time_limit, lambda h, v: setattr(h, "time_limit", v)),
+    "proxy": (lambda v: (held := Holder(value=v), weakref.proxy(held)), lambda h: h[1].value,
+              lambda h, v: set_value(h[0], v)),
+    "compiled": (lambda v: Holder(value=foregrad.aot_function(lambda: v)), lambda h: h.value(),
+                 lambda h, v: set_value(h, foregrad.aot_function(lambda: v))),
     "slot": (slotted, lambda h: h.value, set_value),
     "namespace": (lambda v: types.SimpleNamespace(value=v), lambda h: h.value, set_value),
     "thread local": (local, lambda h: h.value, set_value),
@@ -123,7 +154,7 @@ PLACES = {
         lambda h, v: set_value(h, functools.partial(lambda a: a, v)),
     ),
     "context": (lambda v: contextvars.ContextVar("v", default=v), lambda h: h.get(), lambda h, v: h.set(v)),
-    "weak": (lambda v: (own := Holder(value=v), weakref.ref(own)), lambda h: h[1]().value,
+    "weak": (lambda v: (held := Holder(value=v), weakref.ref(held)), lambda h: h[1]().value,
              lambda h, v: set_value(h[0], v)),
 }  # fmt: skip
 
@@ -291,6 +322,63 @@ def test_every_kind_of_write_is_repeated(wrap):
         return state.items, state.table["last"].value, [*window], numbers
 
 
+@directly
+def test_writes_that_go_through_native_code(wrap):
+    dots, indirect, holder = DotDict(count=0, steps=0, gone=1), Indirect(), Holder()
+    put = functools.partial(setattr, holder, "value")
+
+    def function(x):
+        dots.steps += 1
+        if dots.gone:
+            del dots.gone
+        indirect["value"] = x + 1
+        put(x + 2)
+        [*map(setattr, [holder], ["other"], [x + 3])]
+        return x * dots.steps
+
+    function = wrap(function)
+    return [(function(X + step), {**dots}, indirect.value, holder.value, holder.other) for step in range(3)]
+
+
+def test_a_total_that_starts_as_an_int_varies_as_a_float():
+    def scenario(wrap):
+        meter = Holder(total=0)
+        function = wrap(lambda x: setattr(meter, "total", meter.total + x.sum().item()) or x * 2)
+        return [function(X + step) for step in range(7)], meter.total
+
+    assert variants_for(scenario) == 3
+
+
+def test_a_history_that_grows_and_a_schedule_compile_twice():
+    def scenario(wrap):
+        history, rates, table = [X], [step / 9 for step in range(9)], np.linspace(1, 2, 9)
+
+        def function(x):
+            history.append(x + history[-1])
+            assert history
+            return history[-1] / len(history) * rates[len(history)] + table[len(history) - 1]
+
+        function = wrap(function)
+        return [function(X + step) for step in range(7)], history
+
+    assert variants_for(scenario) == 2
+
+
+def test_a_hook_that_the_function_adds_and_removes():
+    def scenario(wrap):
+        model = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+
+        def function(x):
+            kept = []
+            with model[0].register_forward_hook(lambda module, args, result: kept.append(result)):
+                return model(x) + kept[0]
+
+        function = wrap(function)
+        return [function(X + step) for step in range(4)], len(model[0]._forward_hooks)
+
+    assert variants_for(scenario) == 1
+
+
 @as_eager
 def test_a_hook_collects_activations_with_their_history(wrap):
     model, kept = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), []
@@ -454,7 +542,61 @@ def test_every_call_prints_and_logs(capsys, caplog):
     for _ in range(3):
         function(X)
     assert capsys.readouterr().out == "step 1 [3]\nstep 2 [3]\nstep 3 [3]\n"
-    assert [(own.getMessage(), own.funcName) for own in caplog.records] == [(f"at {n}", "function") for n in (1, 2, 3)]
+    assert [(r.getMessage(), r.funcName) for r in caplog.records] == [(f"at {n}", "function") for n in (1, 2, 3)]
+
+
+@directly
+def test_output_that_the_function_redirects(wrap):
+    def function(x):
+        logging.getLogger(__name__).debug("unseen")
+        with contextlib.redirect_stdout(io.StringIO()) as inner:
+            print("inner")
+        print("outer")
+        return x * len(inner.getvalue())
+
+    function = wrap(function)
+    with contextlib.redirect_stdout(io.StringIO()) as outer:
+        return function(X), function(X), outer.getvalue()
+
+
+@pytest.mark.parametrize("show", [print, lambda x: print(repr([x]))])
+def test_a_tensor_is_printed_with_its_values(show, capsys):
+    def scenario(wrap):
+        return wrap(lambda x: show(x + 1) or x * 2)(X), capsys.readouterr().out
+
+    with pytest.warns(foregrad.FallbackWarning, match="a tensor's data"):
+        check_scenario(scenario, "direct", fallback=True)
+
+
+def test_a_model_that_holds_its_compiled_method_is_freed():
+    def use():
+        table = torch.ones(3)
+
+        class Model(nn.Linear):
+            def step(self, x):
+                return self(x) * table
+
+        model = Model(3, 3)
+        model.compiled = strict(model.step)
+        model.compiled(X).sum().backward()
+        strict(model)(X)
+        return weakref.ref(model), weakref.ref(table)
+
+    watched = use()
+    for _ in range(3):
+        gc.collect()
+    assert [reference() for reference in watched] == [None, None]
+
+
+def test_no_reason_is_sought_for_calls_beyond_the_last_variant():
+    state = Holder(name="")
+    function = strict(lambda x: x + len(state.name), fallback=True)
+    with mock.patch("foregrad.runtime.function.MAX_VARIANTS", 1), pytest.warns(foregrad.FallbackWarning, match="name"):
+        for state.name in ("a", "bb"):
+            function(X)
+        state.name = "ccc"
+        with mock.patch("foregrad.runtime.function.reason_to_compile", side_effect=AssertionError):
+            assert function(X).equal(X + 3)
 
 
 @directly

@@ -8,8 +8,11 @@ import pickle
 import pytest
 import torch
 import transformers
-from oracle import compare, compiled_variants, strict
+from oracle import compare, compiled_variants, directly, strict
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+
+import foregrad
 
 pytestmark = pytest.mark.filterwarnings("error::foregrad.errors.FallbackWarning")
 X = torch.ones(2, 3)
@@ -68,6 +71,74 @@ def test_hooks_and_a_wrapped_forward_run_once_around_the_compiled_call():
     run.forward = lambda x: forward(x) + 1  # as Accelerate does for autocast
     compare(Model.forward(model, X) + 1, run(X))
     assert calls == ["model", 0.0] and "forward" not in vars(model)
+
+
+def doubling(module, args, result):
+    return result * 2
+
+
+@directly
+def test_copies_keep_its_hooks(wrap):
+    run = wrap(Model())
+    run.register_forward_hook(doubling)
+    shallow, replica = copy.copy(run), run._replicate_for_data_parallel()
+    shallow.scale = 5.0
+    return [other(X) for other in (run, shallow, replica, copy.deepcopy(run), pickle.loads(pickle.dumps(run)))]
+
+
+@directly
+def test_a_hook_that_all_modules_have_runs_once(wrap):
+    with nn.modules.module.register_module_forward_hook(doubling):
+        return wrap(Model())(X)
+
+
+@directly
+def test_its_class_makes_plain_modules(wrap):
+    run = wrap(nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)))
+    return run(X), run[:2](X), type(run)(nn.Tanh())(X), run.__class__ is nn.Sequential
+
+
+@directly
+def test_the_class_of_the_module_may_change(wrap):
+    seen = []
+    for through_stand_in in (False, True):
+        run = wrap(model := nn.Linear(3, 3))
+        run(X)
+        parametrizations.weight_norm(target := run if through_stand_in else model)
+        run.weight = torch.ones(3, 3)
+        seen += [run(X), model(X), run.weight, run.state_dict(), repr(run)]
+        parametrize.remove_parametrizations(target, "weight")
+        seen += [run(X), model(X), repr(run)]
+    return seen
+
+
+@directly
+def test_one_inside_another_is_followed(wrap):
+    run = wrap(model := nn.Sequential(wrap(Model())))
+    seen = [run(X)]
+    model[0] = wrap(Model())
+    seen.append(run(X))
+    model[0].register_forward_hook(doubling)
+    seen.append(run(X))
+    model[0].forward = torch.sin
+    return seen, run(X)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_runs_eagerly():
+    run = strict(model := torch.jit.script(nn.Linear(3, 3)), fallback=True)
+    with pytest.warns(foregrad.FallbackWarning, match="TorchScript"):
+        compare(model(X), run(X))
+
+
+@directly
+def test_a_copy_of_a_model_with_a_compiled_method_runs_its_own_parameters(wrap):
+    model = Model()
+    model.forward = wrap(model.forward)
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    seen = [model(X), [*inspect.signature(model.forward).parameters]]
+    nn.init.zeros_(model.layer.weight)
+    return seen, model(X), [other(X) for other in copies]
 
 
 def trained_losses(wrap, folder):

@@ -24,7 +24,21 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-_compiled: weakref.WeakKeyDictionary[Callable[..., Any], Compiled] = weakref.WeakKeyDictionary()
+# The values are weak too: a model that holds a compiled method of its own would otherwise never be freed.
+_compiled = weakref.WeakKeyDictionary[Callable[..., Any], Callable[[], Any]]()
+
+
+class _Bound(functools.partial[Any]):
+    """A compiled method or module. A deep copy of it runs the copy of its object, as one of the method would."""
+
+    compile: Callable[[Any], Any]
+    __wrapped__: Any
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self
+
+    def __reduce__(self) -> Any:
+        return self.compile, (self.__wrapped__,)
 
 
 def aot_function(
@@ -60,8 +74,13 @@ def aot_function(
     def call(*args: Any, **kwargs: Any) -> Any:
         return compiled.call(args, kwargs)
 
-    _compiled[call] = compiled
-    return torch_private.hidden_from_dynamo(call)
+    entry: Any = torch_private.hidden_from_dynamo(call)
+    if inspect.ismethod(fn) or isinstance(fn, nn.Module):
+        entry = functools.update_wrapper(_Bound(entry), fn, updated=())
+        others = fw_compiler, bw_compiler, partition_fn, decompositions, num_params_buffers, keeps, inference_compiler
+        entry.compile = functools.partial(_compile, others, dynamic, options)
+    _compiled[entry] = weakref.ref(compiled)
+    return entry
 
 
 def aot_module(
@@ -85,18 +104,19 @@ def aot_module(
         raise TypeError(f"aot_module needs a torch.nn.Module, not {type(mod).__name__}; use aot_function for functions")
     keeps = keep_inference_input_mutations
     arguments = fw_compiler, bw_compiler, partition_fn, decompositions, num_params_buffers, keeps, inference_compiler
-    return stand_in(mod, functools.partial(_compile_module, arguments, dynamic, options))
+    return stand_in(mod, functools.partial(_compile, arguments, dynamic, options))
 
 
-def _compile_module(arguments: tuple[Any, ...], dynamic: bool, options: Any, module: nn.Module) -> Callable[..., Any]:
-    return aot_function(module, *arguments, dynamic=dynamic, options=options)
+def _compile(arguments: tuple[Any, ...], dynamic: bool, options: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
+    return aot_function(fn, *arguments, dynamic=dynamic, options=options)
 
 
 def original_of(compiled: Any) -> Callable[..., Any] | None:
     """What was given to `aot_function` or `aot_module`, if this is their result."""
     if isinstance(compiled, StandIn):
         return compiled.orig_module
-    return vars(compiled)["__wrapped__"] if inspect.isfunction(compiled) and compiled in _compiled else None
+    is_ours = (inspect.isfunction(compiled) or type(compiled) is _Bound) and compiled in _compiled
+    return vars(compiled)["__wrapped__"] if is_ours else None
 
 
 def save(compiled: Callable[..., Any], path: File) -> None:
@@ -107,9 +127,9 @@ def save(compiled: Callable[..., Any], path: File) -> None:
     if isinstance(compiled, program.SavedProgram):
         program.write(compiled.program, compiled, path)
     elif isinstance(compiled, StandIn):
-        program.write(_compiled[compiled._foregrad_call], compiled.orig_module, path)
+        program.write(_compiled[compiled._foregrad_call](), compiled.orig_module, path)
     elif compiled in _compiled:
-        program.write(_compiled[compiled], None, path)
+        program.write(_compiled[compiled](), None, path)
     else:
         raise TypeError(f"save needs the result of aot_function or aot_module, not a {type(compiled).__name__}.")
 

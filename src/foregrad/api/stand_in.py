@@ -8,6 +8,7 @@ it are its own: they run around the compiled call, as they would around a wrappe
 import collections
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,30 +19,66 @@ from foregrad import torch_private
 
 Compile = Callable[[nn.Module], Callable[..., Any]]
 _PREFIX = "orig_module."  # of the keys in a wrapper's `state_dict`, as PyTorch's `aot_module` makes it
-_OWN = ("orig_module", "_foregrad_compile", "_foregrad_call", "_foregrad_forward", *torch_private.CALL_STATE)
-_classes = weakref.WeakValueDictionary[type, type]()
+_AROUND_CALL = ("_foregrad_forward", *torch_private.CALL_STATE)
+_SLOTS = ("orig_module", "_foregrad_compile", "_foregrad_call", *_AROUND_CALL)
+_UNSHARED = frozenset({"forward", *_SLOTS})
+_classes = weakref.WeakKeyDictionary[type, weakref.ref[type]]()
 
 
 class StandIn:
     __slots__ = ()
     orig_module: nn.Module
+    forward: Callable[..., Any]
     _foregrad_compile: Compile
     _foregrad_call: Callable[..., Any]
 
-    __call__ = nn.Module.__call__  # the class's own runs inside the compiled call
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(self)(...)` in one of the module's methods makes a plain module."""
+        return cls.__bases__[-1](*args, **kwargs)
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A library's own would register the stand-in's class as one more model."""
+        """A library's would register the stand-in's class as one more model."""
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """The class's `__call__` runs inside the compiled call, and with it the hooks that all modules have."""
+        if torch_private.is_wrapped_in_call(self):
+            return nn.Module.__call__(self, *args, **kwargs)
+        return (self._foregrad_forward or self._foregrad_call)(*args, **kwargs)
+
+    # The module's class may be changed, as a parametrization or a lazy module's first call does.
+
+    __class__: Any = property(lambda self: self.orig_module.__class__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "orig_module"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _UNSHARED:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.orig_module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in _UNSHARED:
+            object.__delattr__(self, name)
+        else:
+            delattr(self.orig_module, name)
+
+    # A copy compiles again, for its own parameters.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy compiles again, for its own parameters."""
-        return stand_in, (self.orig_module, self._foregrad_compile)
+        return stand_in, (self.orig_module, self._foregrad_compile), _around_call(self), None, None, _set_slots
+
+    def __copy__(self) -> nn.Module:
+        return _set_slots(stand_in(copy.copy(self.orig_module), self._foregrad_compile), _around_call(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        return stand_in(copy.deepcopy(self.orig_module, memo), self._foregrad_compile)
+        made = memo.setdefault(id(self), stand_in(copy.deepcopy(self.orig_module, memo), self._foregrad_compile))
+        return _set_slots(made, copy.deepcopy(_around_call(self), memo))
 
     def _replicate_for_data_parallel(self) -> nn.Module:
-        return self.orig_module._replicate_for_data_parallel()
+        replica = self.orig_module._replicate_for_data_parallel()
+        return _set_slots(stand_in(replica, lambda module: module), _around_call(self))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         for key in [
@@ -72,21 +109,30 @@ class _Forward:
 
 
 def stand_in(module: nn.Module, compile: Compile) -> nn.Module:
-    module = module.orig_module if isinstance(module, StandIn) else module
-    made = object.__new__(_class_for(module))
+    """One for a stand-in takes its place, and keeps its hooks."""
+    if isinstance(module, StandIn):
+        return _set_slots(stand_in(module.orig_module, compile), _around_call(module))
     hooks: dict[str, Any] = {
-        name: collections.OrderedDict() if name.endswith(("hooks", "kwargs", "called")) else None for name in _OWN
+        name: collections.OrderedDict() if name.endswith(("hooks", "kwargs", "called")) else None for name in _SLOTS
     }
     parts = {"orig_module": module, "_foregrad_compile": compile, "_foregrad_call": compile(module)}
-    for name, value in {"__dict__": vars(module), **hooks, **parts}.items():
+    return _set_slots(object.__new__(_class_for(type(module))), {"__dict__": vars(module), **hooks, **parts})
+
+
+def _around_call(made: StandIn) -> dict[str, Any]:
+    """What `Module.compile` set is bound to this very module, so a copy of any module drops it."""
+    return {name: getattr(made, name) for name in _AROUND_CALL if name != torch_private.COMPILED_CALL}
+
+
+def _set_slots(made: Any, values: dict[str, Any]) -> nn.Module:
+    for name, value in values.items():
         object.__setattr__(made, name, value)
     return made
 
 
-def _class_for(module: nn.Module) -> Any:
-    base: Any = type(module)
-    if (made := _classes.get(base)) is None:
+def _class_for(base: type) -> Any:
+    if base not in _classes or (made := _classes[base]()) is None:
         names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-        body = {**names, "__slots__": _OWN, "forward": _Forward(vars(base).get("forward") or base.forward)}
-        made = _classes[base] = type.__new__(type(base), base.__name__, (StandIn, base), body)
+        body = {**names, "__slots__": _SLOTS, "forward": _Forward(inspect.getattr_static(base, "forward"))}
+        _classes[base] = weakref.ref(made := type.__new__(type(base), base.__name__, (StandIn, base), body))
     return made

@@ -167,7 +167,8 @@ class Compiled:
 
     def _compile_and_run(self, key: Key, request: Request, call: Call, is_last_try: bool = False) -> Any:
         reason = self.obstacle(request.tensors)
-        is_again = not reason and self.variants and not watching.observing.get()
+        is_silent = self.has_warned and self._exhaustion(None)  # finding out why takes far longer than a call
+        is_again = not (reason or is_silent) and self.variants and not watching.observing.get()
         why = reason_to_compile(self.variants, key, request.tensors, call) if is_again else None
         if reason := reason or self._exhaustion(why):
             return self._fall_back(reason, call)
@@ -231,11 +232,11 @@ class Compiled:
 
     def current_variants(self) -> dict[Key, list[Variant]]:
         """Those from before an operator was last defined again can never match, and are dropped."""
-        self.variants = {key: own for key, own in self.variants.items() if key[1][-1] == torch_private.redefinitions}
+        self.variants = {key: kept for key, kept in self.variants.items() if key[1][-1] == torch_private.redefinitions}
         return self.variants
 
     def forget(self, observer: watching.Observer) -> None:
-        self.variants = {key: own for key, own in self.variants.items() if observer not in key[1]}
+        self.variants = {key: kept for key, kept in self.variants.items() if observer not in key[1]}
 
     def _exhaustion(self, why: str | None) -> Unsupported | None:
         if sum(map(len, self.current_variants().values())) < MAX_VARIANTS:

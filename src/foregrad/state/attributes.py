@@ -1,18 +1,13 @@
 """Python's rules for getting and setting attributes, as reads and writes of places."""
 
 import types
+import weakref
 from typing import Any
 
 from foregrad.capture.inputs import is_traced
-from foregrad.state.heap import UNSEEN, Heap, Refusal, if_symbolic
+from foregrad.state.heap import UNSEEN, Depth, Heap, Refusal, if_symbolic
 from foregrad.state.inputs import Inputs
-from foregrad.state.kinds import (
-    ABSENT,
-    Kind,
-    is_native,
-    kind_of,
-    takes_attributes,
-)
+from foregrad.state.kinds import ABSENT, Kind, is_mapping, is_native, kind_of, takes_attributes
 from foregrad.state.places import ITEM, MEMBER, ON_CLASS, Place
 
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(Place)["key"]))
@@ -25,7 +20,10 @@ class Attributes:
         self._tagged: list[Any] = []  # kept alive, so that no identity is used again
 
     def holder_of(self, owner: Any, name: str) -> Any:
-        """A placeholder lacks the attributes that were set on the tensor that it stands for."""
+        """A placeholder lacks the attributes that were set on the tensor that it stands for, and a proxy has none."""
+        if type(owner) in weakref.ProxyTypes:
+            is_known = owner in self.reads
+            return self.heap.query(_referent, self.reads.path_of(owner), owner) if is_known else _referent(owner)
         if kind_of(owner) is Kind.TENSOR and not hasattr(type(owner), name) and self.heap.is_strict:
             return owner if name in vars(owner) else self.inputs.original(owner, is_compared=False)
         return owner
@@ -49,6 +47,10 @@ class Attributes:
         found = self.heap.lookup(cls.__mro__, name)
         if type(found) in _DESCRIPTORS:
             return self._member(owner, name, found) if owner in self.reads else UNSEEN
+        if type(found) is property and _is_hidden(found.fget):
+            if kind is Kind.OPAQUE and owner in self.reads:  # which the function cannot have changed
+                return self.heap.query(getattr, f"{self.reads.path_of(owner)}.{name}", owner, name)
+            self.heap.consume(owner, Depth.ATTRIBUTES)
         if (
             owner in self.reads
             and not _is_data_descriptor(found)
@@ -59,9 +61,21 @@ class Attributes:
                 return seen
         elif kind is not Kind.TENSOR and name in (getattr(owner, "__dict__", ()) if found is not ABSENT else ()):
             return UNSEEN
-        if found is ABSENT:
-            self.heap.lookup(cls.__mro__, "__getattr__")
+        if found is ABSENT and is_native(hook := self.heap.lookup(cls.__mro__, "__getattr__")):
+            return self._through_native_hook(hook, owner, name)
         return if_symbolic(found)
+
+    def _through_native_hook(self, hook: Any, owner: Any, name: str) -> Any:
+        """As in a dict whose class has `__getattr__ = dict.get` and `__setattr__ = dict.__setitem__`."""
+        if not (is_mapping(owner) and owner in self.reads):
+            self.heap.consume(owner, Depth.ATTRIBUTES)
+        elif hook.__name__ in ("__setitem__", "__delitem__"):
+            self.heap.set_item(owner, name, is_deleted=hook.__name__ == "__delitem__")
+        elif hook.__name__ in ("__getitem__", "get"):
+            return (self.heap.item if hook.__name__ == "get" else self.heap.subscript)(owner, name)
+        else:
+            self.heap.consume(owner, Depth.ATTRIBUTES)
+        return UNSEEN
 
     def _fixed_attribute(self, owner: Any, name: str) -> Any:
         cls = type(owner)
@@ -94,10 +108,15 @@ class Attributes:
         cls, kind = type(owner), kind_of(owner)
         if kind is Kind.FIXED and not self.heap.is_strict:
             return
-        hook = "__delattr__" if value is ABSENT else "__setattr__"
-        is_followed = self.heap.is_strict or owner in self.reads
-        if not is_followed or not (is_native_call or is_native(self.heap.lookup(cls.__mro__, hook))):
+        if not (self.heap.is_strict or owner in self.reads):
             return
+        if not is_native_call:
+            hook = self.heap.lookup(cls.__mro__, usual := "__delattr__" if value is ABSENT else "__setattr__")
+            if not is_native(hook):
+                return
+            if hook.__name__ != usual:
+                self._through_native_hook(hook, owner, name)
+                return
         found = self.heap.lookup(cls.__mro__, name)
         if issubclass(cls, type):
             if self.reads.is_tracked(owner):
@@ -107,6 +126,8 @@ class Attributes:
                 if name in ("__class__", "__dict__") or kind in (Kind.BUFFER, Kind.OPAQUE):
                     raise Refusal(f"sets {self.reads.path_of(owner)}.{name}")
                 self.heap.write(Place(MEMBER, owner, found))
+            elif type(found) is property and _is_hidden(found.fdel if value is ABSENT else found.fset):
+                self.heap.consume(owner, Depth.ATTRIBUTES)
         elif issubclass(cls, types.ModuleType):
             self.reads.constant(vars(owner), f"{owner.__name__}.")
             self.heap.write(Place(ITEM, vars(owner), name))
@@ -116,6 +137,16 @@ class Attributes:
         elif kind is Kind.TENSOR and is_traced(owner) and value is not ABSENT:
             self._tagged.append(owner)
             self.tags.setdefault(id(owner), {})[name] = value
+
+
+def _is_hidden(accessor: Any) -> bool:
+    """Whether a property has native code here, such as an `attrgetter`."""
+    return accessor is not None and type(accessor) is not types.FunctionType
+
+
+def _referent(proxy: Any) -> Any:
+    """A dead proxy raises."""
+    return proxy.__getattribute__.__self__
 
 
 def _is_data_descriptor(found: Any) -> bool:

@@ -64,6 +64,10 @@ class Calls:
                 return None, kind_of(callee) is not Kind.FUNCTION
             args = [item for _, item in items_of(args)]
         callee, args = unbound(callee, args)
+        if type(callee) is functools.partial and not self._python_function(callee):
+            args, kwargs = [*callee.args, *args], {**callee.keywords, **kwargs}
+            substitute, is_native_call = self.on_call(callee.func, args, kwargs)
+            return substitute and calling(substitute, args, kwargs), is_native_call
         if type(callee) is torch.ScriptMethod and torch_private.is_script_module(callee.owner):
             raise Refusal("calls a TorchScript module, whose state cannot be guarded")
         if self.heap.is_strict and (substitute := self.repeated.substitute(callee, args, kwargs)):
@@ -262,7 +266,7 @@ class Calls:
 
 def _reads_attributes(value: Any) -> bool:
     is_format = type(value) is str and "{" in value and "." in value.partition("{")[2]
-    return is_format or value is getattr or value is vars or type(value) in natives.READ_ATTRIBUTES
+    return is_format or is_among(value, natives.BY_NAME) or type(value) in natives.READ_ATTRIBUTES
 
 
 def _unguarded_lookup(classes: tuple[type, ...], name: str) -> Any:

@@ -127,6 +127,11 @@ def result_slot(instruction: Instruction) -> int:
     return instruction.top - _OPERANDS.get(name, 0) + (is_odd if has_flag and sys.version_info < (3, 13) else 0)
 
 
+def gives_truth(instruction: Instruction) -> bool:
+    """Since 3.13 a comparison may also convert its result, for a jump that takes nothing but a `bool`."""
+    return instruction.name == "COMPARE_OP" and sys.version_info >= (3, 13) and bool(instruction.number & 16)
+
+
 class Call(NamedTuple):
     slot: int  # of the callee
     callee: Any

@@ -35,13 +35,12 @@ class History:
     """What a function's traces have learnt. A number that has changed once is taken to vary."""
 
     def __init__(self) -> None:
-        self.first: dict[str, Any] = {}
+        self.first: dict[tuple[str, type], Any] = {}  # a total may start as 0 and go on as a float
         self.changed: set[str] = set()
         self.strayed = ""  # the path of something that a backward read, and that had changed since its forward
 
     def has_changed(self, path: str, number: Any) -> bool:
-        first = self.first.setdefault(path, number)
-        if type(first) is type(number) and not same(first, number):
+        if not same(self.first.setdefault((path, type(number)), number), number):
             self.changed.add(path)
         return path in self.changed
 

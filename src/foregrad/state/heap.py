@@ -7,8 +7,9 @@ number that varies.
 import collections
 import enum
 import gc
+import operator
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -62,6 +63,7 @@ class Heap:
         self.copied: set[int] = set()  # containers that native code was given a copy of, with symbolic numbers
         self.is_strict = True  # false in torch's own code, whose classes and modules are not ours to guard
         self.witness: Witness | None = None
+        self.on_array: Callable[[Any], None] = lambda array: None  # before its contents are read
 
     def read(self, place: Place, label: str | None = None) -> Any:
         """Of a place in a known holder."""
@@ -121,6 +123,7 @@ class Heap:
         """Of a known container or array."""
         if issubclass(type(container), np.ndarray) and not self.writes.changed_buffers():
             self._show_whole(container)
+            self.on_array(container)
             try:
                 return self.query(np.ndarray.__getitem__, f"{self.reads.path_of(container)}[...]", container, key)
             except (NotRebuildable, IndexError):
@@ -130,9 +133,31 @@ class Heap:
                 return self.read(place)
             except NotRebuildable:
                 pass
+        elif type(key) is int and -len(self._appended(container)) <= key < 0:
+            return UNSEEN
         self.consume(key)
-        self.consume(container, Depth.ITEMS)
+        self._consume_items(container)
         return UNSEEN
+
+    def item_at_any(self, sequence: Any, index: Any) -> Any:
+        """At an index that varies, as a schedule is read. UNSEEN if the index must be a constant."""
+        is_fixed = self.witness or id(sequence) in self.writes.images or type(sequence) not in (list, tuple, np.ndarray)
+        if is_fixed or self.writes.changed_buffers() or kind_of(index) is not Kind.SYMBOLIC:
+            return UNSEEN
+        self.on_array(sequence)
+        try:
+            return self.query(operator.getitem, f"{self.reads.path_of(sequence)}[...]", sequence, index, changes=True)
+        except (NotRebuildable, IndexError, TypeError):
+            return UNSEEN
+
+    def _consume_items(self, container: Any) -> None:
+        """An object's items are its attributes, where its class has `__getitem__ = object.__getattribute__`."""
+        self.consume(container, Depth.ATTRIBUTES if kind_of(container) is Kind.OBJECT else Depth.ITEMS)
+
+    def _appended(self, container: Any) -> list[Any]:
+        """To a list, if that is the only way in which its length has changed."""
+        is_known = type(container) is list and id(container) not in self.writes.exposed
+        return self.writes.appended.get(id(container), []) if is_known else []
 
     def subscript(self, container: Any, key: Any) -> Any:
         """Like `item`, but a `defaultdict` makes what is missing."""
@@ -150,7 +175,7 @@ class Heap:
             key = key + len(container) if type(key) is int and key < 0 else key
         place = self._place(container, key)
         if place is None or (not is_mapping(container) and (is_deleted or place.get() is ABSENT)):
-            self.consume(container, Depth.ITEMS)
+            self._consume_items(container)
             return
         if is_deleted:  # it raises if there is nothing
             self.item(container, key)
@@ -204,26 +229,32 @@ class Heap:
             if kind_of(value) is Kind.BUFFER and not only_truth:
                 return self.query(len, f"len({reads.paths[name]})", value)
             self.consume(value, Depth.KEYS)
+        elif appended := self._appended(value):
+            before = UNSEEN if only_truth else self._first_length(value, len(self.writes.image(value)))
+            return before if before is UNSEEN else before + len(appended)
         elif id(value) in self.writes.images:
             reads.layout(value, self.writes.image(value))
         elif not is_native(self.lookup(type(value).__mro__, "__len__")):
             reads.layout(value, items_of(value))
-        elif (identity := (id(value), len, only_truth)) in reads.seen:
-            return reads.seen[identity]
-        elif only_truth:
+        elif not only_truth:
+            return self._first_length(value, len(value))
+        elif (id(value), bool) not in reads.seen:
             reads.require(name if len(value) else f"not {name}", reads.paths[name])
-            reads.seen[identity] = UNSEEN
-        else:
-            reads.seen[identity] = if_symbolic(reads.found(f"len({name})", f"len({reads.paths[name]})", len(value)))
-            return reads.seen[identity]
+            reads.seen[id(value), bool] = UNSEEN
         return UNSEEN
+
+    def _first_length(self, container: Any, length: int) -> Any:
+        reads, name = self.reads, self.reads.names[id(container)]
+        if (identity := (id(container), len)) not in reads.seen:
+            reads.seen[identity] = if_symbolic(reads.found(f"len({name})", f"len({reads.paths[name]})", length))
+        return reads.seen[identity]
 
     # Native code
 
     def query(self, function: Any, path: str, *args: Any, changes: bool = False, **kwargs: Any) -> Any:
         """Calls a function that only looks, and has the guard call it too. It may raise NotRebuildable."""
         *given, keywords = self.expressions(*args, kwargs or None)
-        value = function(*map(_today, args), **{name: _today(item) for name, item in kwargs.items()})
+        value = function(*map(size_hint, args), **{name: size_hint(item) for name, item in kwargs.items()})
         call = f"{self.reads.bind(function)}({', '.join([*given, *[f'**{keywords}'] * bool(kwargs)])})"
         return self.reads.found(call, path, value, changes=changes)
 
@@ -251,6 +282,8 @@ class Heap:
         kind, reads, cls = kind_of(value), self.reads, type(value)
         is_known = value in reads
         self._show_whole(value)
+        if kind is Kind.BUFFER:
+            self.on_array(value)
         if depth is Depth.ATTRIBUTES and kind in (Kind.OBJECT, Kind.CONTAINER):
             if is_known:
                 yield reads.attributes(value)
@@ -313,5 +346,5 @@ def _either(seen: Any, value: Any) -> Any:
     return value if seen is UNSEEN else seen
 
 
-def _today(value: Any) -> Any:
+def size_hint(value: Any) -> Any:
     return evaluate(value.node.number) if kind_of(value) is Kind.SYMBOLIC else value

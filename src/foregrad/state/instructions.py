@@ -11,9 +11,12 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from foregrad.state import frames
+from foregrad.state.arrays import OPERATORS
 from foregrad.state.frames import Instruction, Slots
-from foregrad.state.heap import UNSEEN, Depth
+from foregrad.state.heap import UNSEEN, Depth, size_hint
 from foregrad.state.kinds import ABSENT, Kind, is_mapping, is_native, kind_of
 from foregrad.state.places import ITEM, Place
 from foregrad.state.reads import cell_place, plain
@@ -112,7 +115,15 @@ class Activation:
         return is_native(self.heap.lookup(type(container).__mro__, method))
 
     def load_item(self, instruction: Instruction) -> None:
-        if self._is_followed(container := self.slots[instruction.top - 2], "__getitem__"):
+        container, key = self.slots[instruction.top - 2], self.slots[instruction.top - 1]
+        if kind_of(container) is Kind.TENSOR:
+            self.replaced(instruction.top - 1, self.observer.arrays.as_index)
+        elif container not in self.heap.reads:
+            self.heap.on_array(container)
+        elif (seen := self.heap.item_at_any(container, key)) is not UNSEEN:
+            self.slots[instruction.top - 1] = size_hint(key)
+            return self.give(instruction.top - 2, seen)
+        if self._is_followed(container, "__getitem__"):
             self.give(instruction.top - 2, self.heap.subscript(container, self.key(instruction.top - 1, container)))
         else:
             self.heap.consume(self.key(instruction.top - 1, container) if container not in self.heap.reads else None)
@@ -159,6 +170,8 @@ class Activation:
         left, right = self.slots[instruction.top - 2], self.slots[instruction.top - 1]
         if sign == "[]":
             return self.load_item(instruction)
+        if np.ndarray in (type(left), type(right)) and self._compute_with_arrays(instruction, left, right):
+            return None
         is_sequence = issubclass(type(left), list | collections.deque) and type(right) in (list, tuple)
         if sign == "+=" and is_sequence and left in self.heap.reads and right not in self.heap.reads:
             return self.heap.append(left, [*right])
@@ -175,6 +188,18 @@ class Activation:
             value = self.replaced(slot, plain) if type(left) is str else self.slots[slot]
             self.heap.consume(value, Depth.ATTRIBUTES if is_namespace else Depth.ITEMS if is_joined else Depth.NESTED)
         return None
+
+    def _compute_with_arrays(self, instruction: Instruction, left: Any, right: Any) -> bool:
+        """False unless one of them varies."""
+        sign = _OPERATORS[instruction.number] if instruction.name == "BINARY_OP" else instruction.argument
+        operands, kinds = [left, right], (Kind.BUFFER, Kind.VALUE, Kind.SYMBOLIC)
+        if sign not in OPERATORS or frames.gives_truth(instruction) or any(kind_of(x) not in kinds for x in operands):
+            return False
+        if (seen := self.observer.arrays.compute(OPERATORS[sign], operands, operands, {})) is UNSEEN:
+            return False
+        self.replaced(instruction.top - 2, size_hint), self.replaced(instruction.top - 1, size_hint)
+        self.give(instruction.top - 2, seen)
+        return True
 
     def _may_raise(self, sign: str, left: Any, right: Any) -> bool:
         """Or leave the real numbers. Asking this of a number that varies makes the answer a condition."""

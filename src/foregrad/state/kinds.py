@@ -15,8 +15,9 @@ import re
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -83,7 +84,15 @@ def kind_of(value: Any) -> Kind:
 
 
 def _by_class(function: Callable[[type], Result]) -> Callable[[type], Result]:
-    return cast(Any, functools.lru_cache(maxsize=4096)(function))
+    """A cache that keeps no class alive, nor so what its methods have closed over."""
+    results: dict[int, tuple[Result, Any]] = {}
+
+    def cached(cls: type) -> Result:
+        if (key := id(cls)) not in results:
+            results[key] = function(cls), weakref.ref(cls, functools.partial(results.pop, key))
+        return results[key][0]
+
+    return cached
 
 
 @_by_class
@@ -96,7 +105,9 @@ def _kind_of_instances(cls: type) -> Kind:
         return Kind.FIXED
     if is_plain:
         return Kind.OBJECT
-    return Kind.FIXED if native_base(cls).__module__.startswith(("torch", "pybind11")) else Kind.OPAQUE
+    base = native_base(cls).__module__  # all of pybind11's classes have the same
+    modules = [str(ancestor.__module__) for ancestor in ancestors] if base.startswith("pybind11") else [base]
+    return Kind.FIXED if any(name.partition(".")[0] in ("torch", "functorch") for name in modules) else Kind.OPAQUE
 
 
 @_by_class

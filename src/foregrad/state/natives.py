@@ -3,6 +3,7 @@
 import copyreg
 import functools
 import gc
+import logging
 import operator
 import os
 import random
@@ -37,8 +38,15 @@ _IMPURE_NAMES = frozenset(
 _STATELESS = (operator.attrgetter, operator.itemgetter, operator.methodcaller, type(np.mean), type(np.random.seed))
 
 # They only look, so a guard can call them too.
-QUERIES = frozenset({os.getpid, os.getcwd, os.cpu_count, threading.get_ident, torch.get_num_threads, torch.from_numpy})
-FROM_ARRAYS = frozenset({torch.tensor, torch.as_tensor, torch.asarray})
+QUERIES = frozenset(
+    {os.getpid, os.getcwd, os.cpu_count, threading.get_ident, torch.get_num_threads}
+    | {logging.getLogger, logging.Logger.isEnabledFor}
+)
+# They make a tensor of an array, which for all but the first may share its memory.
+FROM_ARRAYS = frozenset(
+    {torch.tensor, torch.from_numpy, torch.as_tensor, torch.asarray, torch.Tensor}
+    | {getattr(torch, f"{name}Tensor") for name in ("Float", "Double", "Long", "Int", "Byte", "Bool")}
+)
 CACHED: Any = type(functools.cache(int))
 CLOCKS = frozenset(
     getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")
@@ -48,6 +56,7 @@ MAKES_RANDOM = frozenset({*GENERATORS, np.random.default_rng, np.random.seed, os
 
 READ_ATTRIBUTES = (operator.attrgetter, operator.methodcaller)  # by their classes
 READS_ATTRIBUTES = frozenset({"__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "dir", "format_map", "getattr"})
+BY_NAME = frozenset({getattr, hasattr, setattr, delattr, vars})
 LOOK_AT_CLASS = frozenset({isinstance, issubclass, callable, type, super, locals, weakref.ref, copyreg.constructor})
 LOOK_AT_ITEMS = frozenset({iter, list, tuple, zip, enumerate, reversed, set, frozenset})
 CHANGE_NOTHING = LOOK_AT_ITEMS | {sum, min, max, any, all, sorted, map, filter, dict}
@@ -56,7 +65,7 @@ CHANGE_NOTHING = LOOK_AT_ITEMS | {sum, min, max, any, all, sorted, map, filter, 
 def is_among(callee: Any, functions: Any) -> bool:
     """A callable object may have a hash of its own, or none."""
     is_hashable = kind_of(callee) in (Kind.FIXED, Kind.FUNCTION, Kind.OPAQUE) and type(callee).__hash__ is not None
-    return is_hashable and callee in functions
+    return is_hashable and not issubclass(type(callee), weakref.ref) and callee in functions
 
 
 def package_of(native: Any) -> str:

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_private
+from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.tracer import Tracer
 from foregrad.errors import Unsupported
 from foregrad.state import frames
+from foregrad.state.arrays import Arrays
 from foregrad.state.attributes import Attributes
 from foregrad.state.calls import Calls
 from foregrad.state.events import Events
@@ -27,6 +29,7 @@ from foregrad.state.kinds import Kind, kind_of
 from foregrad.state.roles import Role, is_uncalled, role_of
 
 REMEDY = 'Do that outside, or use torch.compile(backend="foregrad"), which splits the function there.'
+_PLACEHOLDER_REPR = Placeholder.__repr__.__code__
 _local = threading.local()
 
 
@@ -54,7 +57,7 @@ class Observer:
         self.tracer, self.call, self.history = tracer, call, history
         self.inputs, self.call_is_inference = Inputs(tracer, history, tensors), torch.is_inference_mode_enabled()
         self.reads, self.heap = self.inputs.reads, Heap(self.inputs.reads)
-        self.attributes = Attributes(self.heap, self.inputs)
+        self.attributes, self.arrays = Attributes(self.heap, self.inputs), Arrays(self.heap, self.inputs)
         self.calls = Calls(self)
         self.frames_followed = 0  # strictly
         self._running: dict[types.FrameType, Activation] = {}
@@ -115,6 +118,8 @@ class Observer:
             return None
         code, caller = frame.f_code, self._running.get(frame.f_back)  # type: ignore[arg-type]
         role = self._role(code, frame.f_globals)
+        if code is _PLACEHOLDER_REPR:  # which a debugger may call, so it does not raise itself
+            self.tracer.refuse_reading("a tensor's data")
         if role is Role.OURS or not (role in (Role.STRICT, Role.UNSEEN) or caller or id(code) in self.reads.codes):
             return None
         if role is Role.UNSEEN or is_uncalled(frame):

@@ -21,7 +21,6 @@ from foregrad.state.places import ITEM, MEMBER, ON_CLASS, Access, Place, attribu
 
 CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 SHARING = "which objects are one and the same"
-_LIBRARIES = ("torch.", "foregrad.")  # whose functions are not edited in place
 
 
 class Origin(NamedTuple):
@@ -269,7 +268,9 @@ class Reads:
 
 
 def _is_libraries(function: Any) -> bool:
-    return not function.__closure__ and function.__globals__.get("__name__", "").startswith(_LIBRARIES)
+    """Whether it is guarded by its identity. These are not edited in place, and what ours read is not followed."""
+    module = function.__globals__.get("__name__", "")
+    return module.startswith("foregrad.") or (module.startswith("torch.") and not function.__closure__)
 
 
 def plain(number: Any) -> Any:

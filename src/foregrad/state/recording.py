@@ -109,6 +109,7 @@ class Recording:
         if not (is_plain and self._stands_alone(result, rebuilder)):
             effects.result = rebuilder.expression(result)
             effects.obstacle = "an object that is not plain, or that is part of its Python state"
+        self.observer.arrays.check_end(value for _, value in rebuilder.made.values())
         effects.lines = [*(Line(text, "", False) for text in rebuilder.lines), *lines]
 
     def _stands_alone(self, result: Any, stores: Rebuilder) -> bool:

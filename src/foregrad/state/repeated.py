@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import sys
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,9 @@ from foregrad import torch_private
 from foregrad.state import natives
 from foregrad.state.heap import Refusal
 from foregrad.state.journal import once
-from foregrad.state.kinds import (
-    Kind,
-    kind_of,
-)
+from foregrad.state.kinds import Kind, kind_of
 from foregrad.state.natives import is_among
+from foregrad.state.places import ITEM, Place
 from foregrad.state.reads import plain
 from foregrad.state.rebuild import NotRebuildable
 from foregrad.state.substitutes import Substitute, calling, giving
@@ -48,13 +47,28 @@ class RepeatedCalls:
                 return self._journaled(callee, args, kwargs, is_method=True)
             if is_known and callee is next and natives.is_plain_iterator(owner):
                 return self._journaled(callee, args, kwargs, is_method=True)
-            is_array = is_known and issubclass(type(owner), np.ndarray) and id(owner) not in self.heap.writes.buffers
-            if is_array if is_among(callee, natives.FROM_ARRAYS | {torch.from_numpy}) else _is_query(callee):
+            if issubclass(type(owner), np.ndarray) and is_among(callee, natives.FROM_ARRAYS):
+                return self._from_array(callee, args, kwargs)
+            if type(callee) is natives.CACHED or is_among(callee, natives.QUERIES):
                 return self.query(callee, *args, **kwargs)
         if type(callee) is natives.CACHED:  # its arguments are of this call alone, so the cache cannot have them
             self.observer.attributes.get(callee, "__wrapped__")
             return calling(callee.__wrapped__, args, kwargs)
-        return None
+        return giving(self.observer.arrays.call(callee, args, kwargs))
+
+    def _from_array(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Substitute:
+        array, arrays = args[0], self.observer.arrays
+        if function is torch.tensor:
+            arrays.check_read(array)
+            is_input = array in self.reads and id(array) not in self.heap.writes.buffers
+            return self.query(function, *args, **kwargs) if is_input else None
+        if array in self.reads or function is torch.from_numpy:
+            with contextlib.suppress(NotRebuildable):
+                substitute = self.query(function, *args, **kwargs)
+                arrays.share(array, None)
+                return substitute
+        self.heap.consume(args)
+        return lambda *_, **__: arrays.share(array, function(*args, **kwargs))
 
     def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Substitute:
         path = f"{getattr(function, '__qualname__', 'a weak reference')}()"
@@ -73,7 +87,8 @@ class RepeatedCalls:
         except Exception as error:
             raise Refusal(f"calls {path}, which raised {type(error).__name__}") from error
         listed = ", ".join(["call.journal", *map(bind, leading), *given, *[f"**{keywords}"] * bool(kwargs)])
-        return giving(self.reads.found(f"{bind(once)}({listed})", path, value, changes=True))
+        seen = self.reads.found(f"{bind(once)}({listed})", path, value, changes=True)
+        return giving(self.observer.arrays.note_varying(seen))
 
     def _clock(self, clock: Any) -> Substitute:
         if self.clock_read_at not in (None, recorded := len(self.observer.tracer.memory.nodes)):
@@ -87,6 +102,8 @@ class RepeatedCalls:
         self.heap.consume(args[function is _LOG :])
         if function is print:
             file = kwargs.get("file")
+            if file is None and Place(ITEM, vars(sys), "stdout").identity in self.heap.writes.places:
+                file, kwargs = sys.stdout, {**kwargs, "file": sys.stdout}  # the function has redirected it
             if file is not None and file not in self.reads:
                 return calling(print, args, kwargs)
             return lambda *_, **__: calls.append((print, tuple(map(_fixed_text, args)), kwargs))
@@ -105,10 +122,6 @@ class RepeatedCalls:
             calls.append((_emit, (logger, level, *place, *text), {}))
 
         return log
-
-
-def _is_query(callee: Any) -> bool:
-    return type(callee) is natives.CACHED or callee is logging.Logger.isEnabledFor or is_among(callee, natives.QUERIES)
 
 
 def _draws(callee: Any, args: list[Any], kwargs: dict[str, Any]) -> bool:

@@ -6,6 +6,7 @@ import types
 import weakref
 from typing import Any
 
+from foregrad import torch_private
 from foregrad.capture.tracer import Tracer
 from foregrad.state import frames
 
@@ -22,7 +23,7 @@ class Role(enum.Enum):
 
 # The first prefix that fits a module's name decides. Any other module is strict.
 _ROLES = (
-    (("foregrad.api.demo.",), Role.STRICT),
+    (("foregrad.api.demo.", "foregrad.api.stand_in."), Role.STRICT),
     (("foregrad.", "torch.nn.functional.", "torch.overrides.", "torch._tensor.", "torch._ops."), Role.OURS),
     (("torch.nn.modules.", "torch.nn.utils.", "torch.distributions.", "torch.utils.data."), Role.STRICT),
     (("torch.", "re.", "abc.", "typing.", "inspect.", "enum.", "linecache."), Role.LENIENT),
@@ -38,7 +39,7 @@ def role_of(code: types.CodeType, scope: dict[str, Any]) -> Role:
     module = "foregrad." if code.co_filename.startswith("<foregrad") else f"{scope.get('__name__')}."
     role = next((role for prefixes, role in _ROLES if module.startswith(prefixes)), Role.STRICT)
     is_unseen = code is Tracer.__torch_dispatch__.__code__ or module + code.co_name in _LAZY_SET_UP
-    return Role.UNSEEN if is_unseen else role
+    return Role.UNSEEN if is_unseen else Role.STRICT if code is torch_private.is_wrapped_in_call.__code__ else role
 
 
 def is_uncalled(frame: types.FrameType) -> bool:

@@ -97,16 +97,23 @@ def tensor_guard(tensors: Sequence[Tensor], layouts: Sequence[Any] = ()) -> Call
 
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+COMPILED_CALL = "_compiled_call_impl"  # what `Module.compile` sets
 # All that a module's `__call__` reads of it, besides `forward`.
 CALL_STATE = (
     *(*_HOOK_TABLES, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"),
-    *("_is_full_backward_hook", "_compiled_call_impl"),
+    *("_is_full_backward_hook", COMPILED_CALL),
 )
 GLOBAL_HOOK_TABLES = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
 
 
 def hook_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
     return [getattr(module, name) for name in _HOOK_TABLES]
+
+
+def is_wrapped_in_call(module: torch.nn.Module) -> bool:
+    """Whether calling it does more than `forward` and the hooks that all modules have."""
+    forward = module._forward_pre_hooks or module._forward_hooks or module._compiled_call_impl
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
 def child_table(module: torch.nn.Module) -> dict[str, Any]:
