@@ -545,6 +545,88 @@ def test_every_call_prints_and_logs(capsys, caplog):
     assert [(r.getMessage(), r.funcName) for r in caplog.records] == [(f"at {n}", "function") for n in (1, 2, 3)]
 
 
+def test_f_strings_that_are_printed_or_logged_keep_numbers_varying(capsys, caplog):
+    def scenario(wrap):
+        state, logger = Holder(step=0), logging.getLogger(__name__)
+
+        def function(x):
+            state.step += 1
+            print(
+                f"step {state.step:>3} of {len(x)}: {x.sum().item():.{len(x)}f}", f"{state.step}", end=f"{x[1].item()}!"
+            )
+            logger.debug(f"unseen {state.step}")
+            logger.warning(f"at {state.step / 2} {state.step + 1}%s", "%")
+            return x + 1
+
+        function = wrap(function)
+        caplog.clear()
+        return [function(X + step) for step in range(6)], capsys.readouterr().out, caplog.messages
+
+    assert variants_for(scenario) == 2
+
+
+TEXTS = {
+    "method": lambda state: print(f"{state.step}".zfill(3)),
+    "inner call": lambda state: print(len(f"{state.step}")),
+    "operator": lambda state: print("<" + f"{state.step}" * 2),
+    "operand": lambda state: print(f"{state.step}" == str(10)),
+    "kept": lambda state: print(text := f"{state.step}", len(text)),
+    "nested": lambda state: print(f"{f'{state.step}':>5}|{1:{state.step}}"),
+    "branch": lambda state: print(f"{state.step}" or "none"),
+    "list": lambda state: print([f"{state.step}", 1]),
+    "conversion": lambda state: print(f"{state.step!r:5}|"),
+    "argument of a log": lambda state: logging.getLogger(__name__).warning("%5s|", f"{state.step}"),
+    "new file": lambda state: (print(f"{state.step}", file=(file := io.StringIO())), print(file.getvalue())),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_an_f_string_that_is_used_otherwise_has_its_real_text(name, capsys, caplog):
+    def scenario(wrap):
+        state = Holder()
+        function = wrap(lambda x: (TEXTS[name](state), x + 1)[1])
+        caplog.clear()
+        return [function(X) for state.step in (8, 9, 10)], capsys.readouterr().out, caplog.messages
+
+    check_scenario(scenario, "direct")
+
+
+def cached(cache, position, x):
+    cache[:, position] = x[:2]
+    cache[..., None, -position] += 1
+    return cache[1, position] + cache[:, : position + 1].sum()
+
+
+USES = {
+    "tensor": lambda state, x: x * torch.tensor(state.rate) + torch.as_tensor([state.step, 1, 2]),
+    "dtypes": lambda state, x: (torch.tensor([state.step, 0.5]), x.double().new_tensor(state.rate)),
+    "distribution": lambda state, x: torch.distributions.Normal(x, state.rate, validate_args=False).log_prob(x * 2),
+    "index": lambda state, x: x * state.cache[0][state.step] + state.cache[None, ..., -state.step].sum(),
+    "cache": lambda state, x: cached(state.cache, state.step, x),
+    "noise": lambda state, x: x * np.random.normal(0, state.rate) + random.gauss(0, sigma=state.rate),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_uses_that_keep_a_number_varying(name):
+    def scenario(wrap):
+        random.seed(0), np.random.seed(0)
+        state = Holder(cache=torch.randn(2, 9))
+        function = wrap(lambda x: USES[name](state, x))
+        return [function(X) for state.step, state.rate in ((n, n / 7) for n in range(1, 8))], state.cache
+
+    assert variants_for(scenario) == 2
+
+
+def test_an_index_that_varies_raises_beyond_the_end():
+    state = Holder()
+    function = strict(lambda x: x[state.step] * 2, fallback=True)
+    assert [function(X).item() for state.step in (0, 1, 2, -1, -3)] == [0, 2, 4, 4, 0]
+    for state.step in (3, -4):
+        with pytest.raises(IndexError):
+            function(X)
+
+
 @directly
 def test_output_that_the_function_redirects(wrap):
     def function(x):

@@ -23,6 +23,7 @@ from foregrad.capture.regions import walk
 from foregrad.capture.resizing import interpolate
 from foregrad.capture.saves import note_hook
 from foregrad.capture.subclasses import is_wrapper, parts_of
+from foregrad.capture.symbolic_arguments import KEEP_SYMBOLS
 from foregrad.capture.tracer import Tracer
 from foregrad.capture.views import check_history
 from foregrad.tensor_types import tensors_in
@@ -89,6 +90,8 @@ class Lifting(TorchFunctionMode):
             return resized
         if function is torch.nn.functional.one_hot:
             return _one_hot(*args, **kwargs)
+        if function in KEEP_SYMBOLS and (made := KEEP_SYMBOLS[function](*args, **kwargs)) is not NotImplemented:
+            return made
         if function is Tensor.item:
             return disguised(args[0].item())
         if function is Tensor.__bool__:

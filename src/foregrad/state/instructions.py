@@ -6,6 +6,7 @@ import builtins
 import collections
 import dis
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from foregrad.state.heap import UNSEEN, Depth, size_hint
 from foregrad.state.kinds import ABSENT, Kind, is_mapping, is_native, kind_of
 from foregrad.state.places import ITEM, Place
 from foregrad.state.reads import cell_place, plain
+from foregrad.state.texts import is_output
 
 if TYPE_CHECKING:
     from foregrad.state.observer import Observer
@@ -35,6 +37,7 @@ class Activation:
         self.observer, self.heap, self.is_strict = observer, observer.heap, is_strict
         self.attributes, self.inputs = observer.attributes, observer.inputs
         self.slots, self.globals, self.builtins = Slots(frame), frame.f_globals, frame.f_builtins
+        self.code = frame.f_code
         self.result: tuple[int, Any] | None = None  # a slot, and what to put there once the instruction has run
         self.is_in_native_call = False
 
@@ -224,8 +227,19 @@ class Activation:
         has_spec = instruction.name == "FORMAT_WITH_SPEC" or (
             instruction.name == "FORMAT_VALUE" and instruction.number & 4
         )
-        value = self.replaced(instruction.top - 1 - bool(has_spec), plain)
+        slot = instruction.top - 1 - bool(has_spec)
+        if kind_of(self.slots[slot]) is Kind.SYMBOLIC and self._is_for_output(instruction, slot):
+            self.replaced(slot, self.observer.calls.repeated.texts.marker)
+            return
+        value = self.replaced(slot, plain)
         self.heap.consume(value, Depth.ATTRIBUTES if type(value) is types.SimpleNamespace else Depth.NESTED)
+
+    def _is_for_output(self, instruction: Instruction, slot: int) -> bool:
+        if instruction.name == "CONVERT_VALUE" or (instruction.name == "FORMAT_VALUE" and instruction.number & 3):
+            return False
+        listed = frames.instructions_of(self.code).values()
+        following = [*itertools.dropwhile(lambda other: other is not instruction, listed)][1:]
+        return self.is_strict and is_output(self.slots, slot, following)
 
     def consume(self, instruction: Instruction, count: int, depth: Depth) -> None:
         for slot in range(instruction.top - count, instruction.top):

@@ -13,7 +13,7 @@ import torch
 
 from foregrad import torch_private
 from foregrad.state import natives
-from foregrad.state.heap import Refusal
+from foregrad.state.heap import Refusal, size_hint
 from foregrad.state.journal import once
 from foregrad.state.kinds import Kind, kind_of
 from foregrad.state.natives import is_among
@@ -21,6 +21,7 @@ from foregrad.state.places import ITEM, Place
 from foregrad.state.reads import plain
 from foregrad.state.rebuild import NotRebuildable
 from foregrad.state.substitutes import Substitute, calling, giving
+from foregrad.state.texts import Field, Texts, filled
 
 if TYPE_CHECKING:
     from foregrad.state.observer import Observer
@@ -31,7 +32,7 @@ _LOG: Any = vars(logging.Logger)["_log"]
 class RepeatedCalls:
     def __init__(self, observer: Observer) -> None:
         self.observer, self.heap, self.reads = observer, observer.heap, observer.reads
-        self.journaled = 0
+        self.journaled, self.texts = 0, Texts()
         self.clock_read_at: int | None = None  # how many operators had been recorded then
 
     def substitute(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Substitute:
@@ -76,8 +77,9 @@ class RepeatedCalls:
             return giving(self.heap.query(function, path, *args, **kwargs))
 
     def _journaled(self, function: Any, args: list[Any], kwargs: dict[str, Any], is_method: bool) -> Substitute:
-        args, kwargs = [*map(plain, args)], {name: plain(item) for name, item in kwargs.items()}
+        args, kwargs = [*map(self._in_guard, args)], {name: self._in_guard(item) for name, item in kwargs.items()}
         *given, keywords = self.heap.expressions(*args, kwargs or None)
+        args, kwargs = [*map(size_hint, args)], {name: size_hint(item) for name, item in kwargs.items()}
         path = f"{function.__qualname__}()"
         self.observer.inputs.check_so_far(path)
         leading, bind = (self.journaled, function, is_method), self.reads.bind
@@ -90,6 +92,10 @@ class RepeatedCalls:
         seen = self.reads.found(f"{bind(once)}({listed})", path, value, changes=True)
         return giving(self.observer.arrays.note_varying(seen))
 
+    def _in_guard(self, argument: Any) -> Any:
+        """A number stays symbolic if the guard can work it out, as it can the scale of noise that is annealed."""
+        return argument if kind_of(argument) is Kind.SYMBOLIC and self.reads.formula(argument) else plain(argument)
+
     def _clock(self, clock: Any) -> Substitute:
         if self.clock_read_at not in (None, recorded := len(self.observer.tracer.memory.nodes)):
             raise Refusal("measures the time of its own operators, which a compiled function runs all at once")
@@ -101,12 +107,13 @@ class RepeatedCalls:
         calls, caller = self.heap.writes.calls, self.observer.frame_outside("logging")
         self.heap.consume(args[function is _LOG :])
         if function is print:
+            fields = self.texts.fields_in([*args, *kwargs.values()])
             file = kwargs.get("file")
             if file is None and Place(ITEM, vars(sys), "stdout").identity in self.heap.writes.places:
                 file, kwargs = sys.stdout, {**kwargs, "file": sys.stdout}  # the function has redirected it
             if file is not None and file not in self.reads:
-                return calling(print, args, kwargs)
-            return lambda *_, **__: calls.append((print, tuple(map(_fixed_text, args)), kwargs))
+                return calling(_print, [_as_constants(fields), *args], kwargs)
+            return lambda *_, **__: calls.append((_print, (fields, *map(_fixed_text, args)), kwargs))
         if kwargs.keys() - {"stacklevel"} or len(args) > 4:
             raise Refusal("logs with more than a message")
         logger, level, message, parts = args
@@ -119,7 +126,7 @@ class RepeatedCalls:
                 if is_fixed
                 else (logging.LogRecord("", 0, "", 0, message, parts, None).getMessage(), ())
             )
-            calls.append((_emit, (logger, level, *place, *text), {}))
+            calls.append((_emit, (self.texts.fields_in([message]), logger, level, *place, *text), {}))
 
         return log
 
@@ -136,5 +143,15 @@ def _fixed_text(item: Any) -> Any:
     return item if kind_of(item) in (Kind.VALUE, Kind.SYMBOLIC) else str(item)
 
 
-def _emit(logger: logging.Logger, level: int, file: str, line: int, function: str, message: Any, parts: Any) -> None:
-    logger.handle(logger.makeRecord(logger.name, level, file, line, message, parts, None, function))
+def _as_constants(fields: dict[int, Field]) -> dict[int, Field]:
+    return {key: (plain(number), spec) for key, (number, spec) in fields.items()}
+
+
+def _print(fields: dict[int, Field], /, *items: Any, **options: Any) -> None:
+    print(*(filled(item, fields) for item in items), **{name: filled(item, fields) for name, item in options.items()})
+
+
+def _emit(
+    fields: dict[int, Field], logger: Any, level: int, file: str, line: int, function: str, message: Any, parts: Any
+) -> None:
+    logger.handle(logger.makeRecord(logger.name, level, file, line, filled(message, fields), parts, None, function))
