@@ -1,5 +1,7 @@
 """Python's complex numbers as operands, arguments and fill values."""
 
+import cmath
+
 import pytest
 import torch
 from oracle import ENTRIES, as_eager, check_scenario, leaf
@@ -67,3 +69,18 @@ def test_the_gradient_of_a_phase(wrap):
     angle = leaf(4)
     wrap(lambda angle: torch.exp(1j * angle))(angle).real.sum().backward()
     return angle.grad
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_an_attribute_that_changes(entry):
+    class Evolves(torch.nn.Module):
+        def forward(self, x):
+            return torch.exp(-1j * self.time * x) * self.phase.conjugate() + cmath.exp(self.phase) * abs(self.phase)
+
+    def scenario(wrap):
+        x, compiled, seen = leaf(4), wrap(model := Evolves()), []
+        for model.time, model.phase in [(0.1, 1j), (0.2, 1j), (0.3, 1 - 1j)]:
+            seen += [result := compiled(x), torch.autograd.grad(result.imag.sum(), x)]
+        return seen
+
+    check_scenario(scenario, entry)

@@ -79,11 +79,17 @@ def mismatches(case, varies=True):
             yield f"{how}, {case.label}\n  given {given}\n  eager {expected}\n  found {found}"
 
 
+def without_zeros(tensor):
+    return tensor if tensor.dtype == torch.bool else tensor.masked_fill_(tensor == 0, 1)
+
+
 @pytest.mark.parametrize(("name", "dtype"), pairs())
 def test_operator(name, dtype):
     count = SAMPLES[dtype == torch.float32]
     with warnings.catch_warnings(action="ignore"):
         cases = [laid_out(case, torch.resolve_conj) for case in layout_cases(OPERATORS[name], dtype, count)]
+        if name in ("prod", "masked.prod"):  # with a zero, eager takes a formula that has another layout
+            cases = [laid_out(case, without_zeros) for case in cases]
         found = [text for case in cases for text in mismatches(case, varies=FULL)]
     assert not found, "\n".join(found)
 
@@ -134,6 +140,17 @@ def test_as_strided_sees_the_layout_of_an_intermediate(entry, dynamic):
         return [function(torch.randn(2, 3, rows, 4).contiguous(memory_format=torch.channels_last)) for rows in (2, 5)]
 
     check_scenario(scenario, entry, dynamic=dynamic)
+
+
+def test_as_strided_falls_back_where_no_kernel_can_be_probed(request):
+    request.addfinalizer(shapes._predict_static.cache_clear)
+    image = torch.randn(2, 3, 7, 4).contiguous(memory_format=torch.channels_last)
+    with mock.patch.multiple(probes, SMALL=0, LARGEST=0):
+        with pytest.raises(Unsupported, match="as_strided on a result"):
+            strict(lambda x: x.roll(1, 0).sin().as_strided((4, 3), (5, 1)))(image)
+        for change in (torch.sin, lambda x: x.contiguous().roll(1, 0), lambda x: x @ x.mT):
+            result = strict(lambda x, change=change: change(x).as_strided((4, 3), (5, 1)))(image)
+            torch.testing.assert_close(result, change(image).as_strided((4, 3), (5, 1)))
 
 
 @as_eager(entries=[*ENTRIES, "fx"], rtol=1e-2, atol=1e-2)

@@ -14,6 +14,7 @@ from foregrad.ir import sizes
 from foregrad.ir.sizes import Formula
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_OPEN_END = 2**63 - 1
 _WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 
 
@@ -81,7 +82,9 @@ class _Node(torch_private.SymNode):
     lshift, rshift = _opaque("(({}) << ({}))", int), _opaque("(({}) >> ({}))", int)
     bitwise_and, bitwise_or, bitwise_xor = (_opaque(f"(({{}}) {sign} ({{}}))", int) for sign in "&|^")
     eq, ne = _method(lambda a, b: sizes.compare("==", a, b)), _method(lambda a, b: sizes.compare("!=", a, b))
-    lt, le = _method(lambda a, b: sizes.compare("<", a, b)), _method(lambda a, b: sizes.compare("<=", a, b))
+    lt = _method(lambda a, b: sizes.compare("<", a, b))
+    # Indexing asks this to skip a `:`, as it does for plain sizes. A slice would lay the gradient out anew.
+    le = _method(lambda a, b: (type(b) is int and b == _OPEN_END) or sizes.compare("<=", a, b))
     gt, ge = _method(lambda a, b: sizes.compare("<", b, a)), _method(lambda a, b: sizes.compare("<=", b, a))
     sym_and = and_ = _method(lambda a, b: sizes.holds(a) and sizes.holds(b))
     sym_or = or_ = _method(lambda a, b: sizes.holds(a) or sizes.holds(b))

@@ -53,7 +53,10 @@ def _as_gradient(gradient: Tensor, x: Tensor) -> Tensor:
 
 def _extreme(general: Tensor, tangent: Tensor, result: Tensor, x: Tensor) -> Tensor:
     """The other elements get zero, even from an infinite tangent. On a GPU eager multiplies, as under a mode."""
-    return general if x.is_cuda else torch.where((x == result) | (x.isnan() & result.isnan()), general, 0)
+    if x.is_cuda:
+        return general
+    shares = torch.where((x == result) | (x.isnan() & result.isnan()), general, 0)
+    return shares.clone(memory_format=torch.contiguous_format)  # eager fills a new tensor
 
 
 def _det(general: Tensor, tangent: Tensor, result: Tensor, x: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_highe
 from foregrad.capture.gradient_layouts import REFLECTS, reflect
 from foregrad.capture.inputs import Edge, edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
+from foregrad.capture.placeholder import Placeholder
+from foregrad.capture.probes import rests_on_a_guess
 from foregrad.capture.regions import walk
 from foregrad.capture.resizing import interpolate
 from foregrad.capture.saves import note_hook
@@ -33,6 +35,9 @@ _READS_DATA = frozenset(
     {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage}
     | {Tensor.storage, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
     | {Tensor.apply_, Tensor.map_, Tensor.map2_}
+)
+_RESTRIDES = frozenset(
+    {Tensor.as_strided, Tensor.as_strided_, torch.as_strided, torch.as_strided_, torch.as_strided_copy}
 )
 _READS_STRIDES = frozenset({Tensor.stride, Tensor.is_contiguous, Tensor.dim_order})
 _COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "broadcast", "reduce")  # each fills its first argument
@@ -112,6 +117,10 @@ class Lifting(TorchFunctionMode):
             owner := tracer.input_at.get(tracer.memory.storage(parts_of(args[0])[0]))
         ):
             owner.reads_position = True
+        elif function in _RESTRIDES and args and type(args[0]) is Placeholder:
+            if rests_on_a_guess(tracer.memory.storage(args[0]).root, tracer.memory.nodes):
+                problem = "calls as_strided on a result whose layout is known only once its kernel has run."
+                raise tracer.refuse(problem, "Give that operator contiguous operands.")
         elif function in _READS_STRIDES:
             tracer.reads_strides = True
         result = function(*args, **kwargs)

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foregrad.capture.operators import Facts
+from foregrad import torch_private
+from foregrad.capture.operators import Facts, facts_of
 from foregrad.ir import sizes
+from foregrad.ir.graph import Node, Value, producers
 from foregrad.ir.types import Shape, TensorType, dense_strides
 from foregrad.tensor_types import to_torch_dtype, type_of
 
@@ -28,7 +30,8 @@ def _packets(names: str) -> frozenset[str]:
 
 # Costly kernels whose rules are right for operands in any layout.
 _EXACT = _packets("mm bmm addmm baddbmm sum mean embedding embedding_dense_backward slice_backward select_backward")
-_EXACT |= _packets("_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward")
+_EXACT |= _packets("_scaled_dot_product_flash_attention_for_cpu_backward")
+_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu"  # its rule is right but for dimensions of size 1
 # Their rules ask the kernel's own code for the layout, but not for the strides of dimensions of size 1.
 _CONVOLUTIONS = _packets("convolution convolution_backward")
 # These take or make a workspace whose size no rule knows, and would read past the end of one that is too small.
@@ -48,14 +51,43 @@ def is_worth_probing(facts: Facts, operands: Sequence[TensorType], results: Sequ
         return False
     if facts.is_view:
         return any(1 in type.shape or not type.numel for type in results)
-    if sum(sizes.evaluate(type.numel) for type in types) <= SMALL:
+    if sum(sizes.evaluate(type.numel) for type in types) <= SMALL or not all(type.numel for type in results):
         return True
-    if sum(sizes.evaluate(type.nbytes) for type in types) > LARGEST:
+    if _is_too_large(types):
         return False
     if facts.packet in _CONVOLUTIONS and not any(1 in image.shape[1:] for image in (operands[0], results[0])):
         return False
+    if facts.packet == _ATTENTION:
+        return 1 in operands[0].shape[1:] or has_stray_stride(operands[0])
     has_narrow_floats = any(type.dtype.is_float and type.dtype.itemsize == 2 for type in operands)
     return (has_narrow_floats and len(results) > 1) or any(type.strides != dense_strides(type.shape) for type in types)
+
+
+def rests_on_a_guess(value: Value, nodes: Sequence[Node]) -> bool:
+    """Whether the value's layout may come from a rule that is often wrong, where no kernel could be probed."""
+    made_by, pending, seen = producers(nodes), [value], {value}
+    while pending:
+        if not (node := made_by.get(pending.pop())):
+            continue
+        inputs = [*node.inputs]
+        if not node.op.startswith("prim."):
+            facts, operands = facts_of(torch_private.operator_named(node.op)), [item.type for item in inputs]
+            if facts.is_foreign or facts.packet in _EXACT or facts.packet in _CONVOLUTIONS:
+                continue
+            types = [*operands, *(result.type for result in node.results)]
+            is_out_of_reach = any(type.device != "cpu" for type in types) or _is_too_large(types)
+            is_permuted = any(
+                not type.same_layout(type._replace(strides=dense_strides(type.shape))) for type in operands
+            )
+            if is_out_of_reach and is_permuted and not facts.is_pointwise:
+                return True
+        pending += {*inputs} - seen
+        seen.update(inputs)
+    return False
+
+
+def _is_too_large(types: Sequence[TensorType]) -> bool:
+    return sum(sizes.evaluate(type.nbytes) for type in types) > LARGEST
 
 
 def has_stray_stride(type: TensorType) -> bool:

@@ -41,7 +41,6 @@ def _handles(names: str) -> Callable[[Handler], Handler]:
     return register
 
 
-_handles("mul")(gradient_layouts.share_among_ties)
 _handles("masked_scatter")(gradient_layouts.scatter_selected)
 
 
