@@ -41,6 +41,24 @@ def test_a_branch_on_an_array_that_varies():
     check_scenario(scenario, "direct")
 
 
+DTYPES = {
+    "tensor": lambda number: torch.tensor(number),
+    "list": lambda number: torch.as_tensor([1 - number]),
+    "operator": lambda number: torch.from_numpy(np.ones(3, np.float32) * number),
+    "ufunc": lambda number: torch.from_numpy(np.add(np.ones(3, np.float32), number)),
+}
+
+
+@pytest.mark.parametrize("use", DTYPES)
+def test_a_numpy_number_that_varies_still_decides_a_dtype(use):
+    def scenario(wrap):
+        state = {}
+        function = wrap(lambda x: x.sum() * DTYPES[use](state["number"]))
+        return [function(X) for state["number"] in np.linspace(0, 1, 3)]
+
+    check_scenario(scenario, "direct")
+
+
 def test_a_tensor_writes_to_an_array_that_was_read_before():
     def scenario(wrap):
         array = np.ones(3)

@@ -1,11 +1,12 @@
 """Python that a direct trace runs in its backward reads what eager's would, when eager's would."""
 
 import random
+import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
-from oracle import check_scenario, compiled_variants, leaf
+from oracle import check_scenario, compiled_variants, leaf, strict
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -146,3 +147,26 @@ def test_an_effect_in_the_backward_runs_eagerly(effect, capsys):
 
     with pytest.warns(foregrad.FallbackWarning):
         check_scenario(scenario, "direct", fallback=True)
+
+
+def test_what_another_thread_appends_is_not_the_backwards_doing():
+    log = []
+
+    @torch.library.custom_op("backward_state_test::pause", mutates_args=())
+    def pause(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    @pause.register_fake
+    def _(x):
+        (thread := threading.Thread(target=log.append, args=("other",))).start()
+        thread.join()
+        return torch.empty_like(x)
+
+    def function(x):
+        log.append("function")
+        (y := x * 2).register_hook(lambda gradient: pause(gradient))
+        return y.sin().sum()
+
+    strict(function)(x := leaf(3)).backward()
+    torch.testing.assert_close(x.grad, 2 * (2 * x).cos())
+    assert log.count("function") == 1 and "other" in log

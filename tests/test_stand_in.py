@@ -124,6 +124,26 @@ def test_one_inside_another_is_followed(wrap):
     return seen, run(X)
 
 
+@directly
+def test_it_may_be_given_to_torch_compile(wrap):
+    torch.compiler.reset()
+    run = wrap(model := Model())
+    method = wrap(model.forward)
+    seen = [torch.compile(run, backend="eager")(X), torch.compile(lambda x: method(run(x + 1)), backend="eager")(X)]
+    run.register_forward_hook(doubling)
+    run.compile(backend="eager")
+    return seen, run(X)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is (deprecated|not supported)")
+def test_jit_trace_sees_its_operators():
+    run = strict(model := Model(), fallback=True)
+    run(X)
+    with pytest.warns(foregrad.FallbackWarning, match="torch.jit.trace"):
+        traced = torch.jit.trace(run, X)
+    compare(model(X + 1), traced(X + 1))
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_module_runs_eagerly():
     run = strict(model := torch.jit.script(nn.Linear(3, 3)), fallback=True)

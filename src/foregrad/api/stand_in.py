@@ -41,9 +41,12 @@ class StandIn:
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         """The class's `__call__` runs inside the compiled call, and with it the hooks that all modules have."""
-        if torch_private.is_wrapped_in_call(self):
-            return nn.Module.__call__(self, *args, **kwargs)
+        if torch_private.has_call_hooks(self):
+            return torch_private.call_with_hooks(self, *args, **kwargs)
         return (self._foregrad_forward or self._foregrad_call)(*args, **kwargs)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """It is compiled already. `Module.compile` would make the module itself call the stand-in."""
 
     # The module's class may be changed, as a parametrization or a lazy module's first call does.
 
@@ -120,8 +123,7 @@ def stand_in(module: nn.Module, compile: Compile) -> nn.Module:
 
 
 def _around_call(made: StandIn) -> dict[str, Any]:
-    """What `Module.compile` set is bound to this very module, so a copy of any module drops it."""
-    return {name: getattr(made, name) for name in _AROUND_CALL if name != torch_private.COMPILED_CALL}
+    return {name: getattr(made, name) for name in _AROUND_CALL}
 
 
 def _set_slots(made: Any, values: dict[str, Any]) -> nn.Module:

@@ -224,6 +224,8 @@ class Compiled:
             )
         if torch_private.dispatch_mode_count():
             return self._refusal("is called under a TorchDispatchMode, which must see every operator.")
+        if torch_private.in_jit_trace():
+            return self._refusal("is called under torch.jit.trace, which must see every operator.")
         if is_capturing():
             return self._refusal("is first called while a CUDA graph is being captured.", "Call it once before that.")
         if kind := next(filter(None, map(unsupported_kind, tensors)), None):

@@ -18,7 +18,7 @@ from foregrad.capture.inputs import is_traced
 from foregrad.state.heap import UNSEEN, Heap, Refusal, size_hint
 from foregrad.state.inputs import Inputs
 from foregrad.state.kinds import Kind, kind_of
-from foregrad.state.natives import package_of
+from foregrad.state.natives import FROM_ARRAYS, is_among, package_of
 from foregrad.state.rebuild import NotRebuildable
 from foregrad.state.writes import same_buffer
 
@@ -58,12 +58,27 @@ class Arrays:
             self._varies[id(value)] = has_changed or self._varies.get(id(value.base), False)
         return self._varies[id(value)]
 
+    def check_promotion(self, operands: list[Any]) -> None:
+        """NumPy widens a narrow array for an `np.float64`, but not for a `float`."""
+        if any(issubclass(type(item), np.ndarray) and item.dtype.char in "efF" for item in operands):
+            self._check_dtypes(operands)
+
+    def _check_dtypes(self, operands: list[Any]) -> None:
+        """For where an `np.float64` decides a dtype. A symbol passes for a `float`, so the trace must do without."""
+        items = (item for operand in operands for item in (operand if type(operand) in (list, tuple) else [operand]))
+        if any(map(self.reads.may_be_numpys, items)):
+            raise Refusal("takes a dtype from a NumPy number that varies")
+
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The result, if NumPy computes it from an array that varies. Otherwise UNSEEN."""
         first: Any = args[0] if args else None
         operands = [*(first if type(first) in (list, tuple) else ()), *args]
+        if is_among(function, FROM_ARRAYS) and type(function) is not type(torch.FloatTensor) and "dtype" not in kwargs:
+            self._check_dtypes(args[:1])
         if np.ndarray not in map(type, operands) or kind_of(function) in (Kind.OBJECT, Kind.CONTAINER):
             return UNSEEN
+        if package_of(function) == "numpy":
+            self.check_promotion(args)
         is_listed = getattr(function, "__name__", None) in _COMPUTE and package_of(function) == "numpy"
         return self.compute(function, operands, args, kwargs) if is_listed or type(function) is np.ufunc else UNSEEN
 

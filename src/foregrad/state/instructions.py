@@ -196,6 +196,7 @@ class Activation:
         """False unless one of them varies."""
         sign = _OPERATORS[instruction.number] if instruction.name == "BINARY_OP" else instruction.argument
         operands, kinds = [left, right], (Kind.BUFFER, Kind.VALUE, Kind.SYMBOLIC)
+        self.observer.arrays.check_promotion(operands)
         if sign not in OPERATORS or frames.gives_truth(instruction) or any(kind_of(x) not in kinds for x in operands):
             return False
         if (seen := self.observer.arrays.compute(OPERATORS[sign], operands, operands, {})) is UNSEEN:

@@ -44,6 +44,7 @@ class Number(NamedTuple):
     """One that varies. It reaches the compiled step as a tensor."""
 
     name: str
+    cls: type
     tensor: Tensor
     symbolic: Any
 
@@ -142,7 +143,7 @@ class Reads:
         if cls in (int, float, np.float64):
             self._uses[path] += 1
             if stand_in := self.vary(f"{path}#{self._uses[path]}", value, changes):
-                self.numbers.append(Number(self._assign(expression, path, cls, origin), *stand_in))
+                self.numbers.append(Number(self._assign(expression, path, cls, origin), cls, *stand_in))
                 return stand_in[1]
         if id(value) in self.names:
             self.require(f"{expression} is {self.names[id(value)]}", path, origin, cls)
@@ -254,6 +255,12 @@ class Reads:
         if not formula.symbols <= names.keys():
             return None
         return f"({sizes.SYMBOL.sub(lambda match: names[match[0]], formula.text)})"
+
+    def may_be_numpys(self, value: Any) -> bool:
+        """Whether it is a symbolic number that eager may have as an `np.float64`."""
+        formula = value.node.number if kind_of(value) is Kind.SYMBOLIC else None
+        symbols = formula.symbols if isinstance(formula, sizes.Formula) else ()
+        return any(varied.cls is np.float64 and str(varied.symbolic.node.number) in symbols for varied in self.numbers)
 
     def distinct(self, with_containers: bool) -> Line | None:
         """Objects that were two must not be one. That matters for containers only if some are written."""

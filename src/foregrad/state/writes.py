@@ -16,8 +16,8 @@ from foregrad.state.rebuild import Rebuilder
 class Marks(NamedTuple):
     """How things stood at one moment."""
 
-    places: dict[Hashable, Any]
     items: dict[int, list[tuple[Any, Any]]]
+    appended: dict[int, int]
     calls: int
 
 
@@ -29,6 +29,7 @@ class Writes:
         self.exposed: set[int] = set()  # containers that native code was given whole, and may have changed anyhow
         self.buffers: dict[int, tuple[Any, Any]] = {}  # with a copy of each
         self.calls: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []  # put off until the step has run
+        self._since_marks: dict[Hashable, tuple[Place, Any]] = {}
 
     def image(self, container: Any) -> list[tuple[Any, Any]]:
         """Its items when the call began. The first request must come before any change."""
@@ -41,23 +42,27 @@ class Writes:
         if place.access is ITEM:
             self.image(place.holder)
         self.places.setdefault(place.identity, (place, place.get()))
+        self._since_marks.setdefault(place.identity, (place, place.get()))
 
     def forget(self, place: Place) -> None:
         self.places.pop(place.identity, None)
 
     def marks(self) -> Marks:
-        places = {identity: place.get() for identity, (place, _) in self.places.items()}
-        return Marks(
-            places, {identity: items_of(whole) for identity, (whole, _) in self.images.items()}, len(self.calls)
-        )
+        self._since_marks.clear()
+        items = {identity: items_of(whole) for identity, (whole, _) in self.images.items()}
+        return Marks(items, {identity: len(added) for identity, added in self.appended.items()}, len(self.calls))
 
     def changed_since(self, marks: Marks) -> Any:
-        """An object that has, `calls` if that has grown, or else None."""
-        for identity, (place, before) in self.places.items():
-            if not same(place.get(), marks.places.get(identity, before)):
+        """An object that has, `calls` if that has grown, or else None. Other threads' changes mostly do not count."""
+        for place, before in self._since_marks.values():
+            if not same(place.get(), before):
                 return place.holder
         for identity, (container, before) in self.images.items():
-            if not same(tuple(items_of(container)), tuple(marks.items.get(identity, before))):
+            has_grown = len(self.appended.get(identity, ())) > marks.appended.get(identity, 0)
+            if identity in self.exposed:
+                if not same(tuple(items_of(container)), tuple(marks.items.get(identity, before))):
+                    return container
+            elif has_grown:
                 return container
         return self.calls if len(self.calls) > marks.calls else next(iter(self.changed_buffers()), None)
 
@@ -123,7 +128,7 @@ class Writes:
         for place, before in self.places.values():
             if id(place.holder) not in self.exposed and place.get() is not before:
                 place.put(before)
-        for record in (self.places, self.images, self.appended, self.buffers):
+        for record in (self.places, self.images, self.appended, self.buffers, self._since_marks):
             record.clear()
 
     def keep(self, buffer: Any) -> Any:

@@ -69,6 +69,7 @@ def no_saved_tensor_hooks() -> Iterator[None]:
 
 
 in_func_transform = _C._are_functorch_transforms_active
+in_jit_trace = _C._is_tracing
 forward_mode_level = functools.partial(getattr, forward_ad, "_current_level")
 
 

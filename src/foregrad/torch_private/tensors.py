@@ -97,11 +97,10 @@ def tensor_guard(tensors: Sequence[Tensor], layouts: Sequence[Any] = ()) -> Call
 
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-COMPILED_CALL = "_compiled_call_impl"  # what `Module.compile` sets
-# All that a module's `__call__` reads of it, besides `forward`.
+# All that `call_with_hooks` reads of a module, besides `forward`.
 CALL_STATE = (
     *(*_HOOK_TABLES, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"),
-    *("_is_full_backward_hook", COMPILED_CALL),
+    "_is_full_backward_hook",
 )
 GLOBAL_HOOK_TABLES = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
 
@@ -110,10 +109,13 @@ def hook_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
     return [getattr(module, name) for name in _HOOK_TABLES]
 
 
-def is_wrapped_in_call(module: torch.nn.Module) -> bool:
-    """Whether calling it does more than `forward` and the hooks that all modules have."""
-    forward = module._forward_pre_hooks or module._forward_hooks or module._compiled_call_impl
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Apart from those that all modules have."""
+    forward = module._forward_pre_hooks or module._forward_hooks
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+call_with_hooks = torch.nn.Module._call_impl  # `__call__`, but for what `Module.compile` has set
 
 
 def child_table(module: torch.nn.Module) -> dict[str, Any]:
