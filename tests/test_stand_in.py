@@ -161,6 +161,14 @@ def test_a_copy_of_a_model_with_a_compiled_method_runs_its_own_parameters(wrap):
     return seen, model(X), [other(X) for other in copies]
 
 
+def test_a_compiled_method_is_checked_and_saved_like_a_function(tmp_path):
+    method = strict((model := Model()).forward)
+    foregrad.check(method, X)
+    compare(model(X), method(X))
+    foregrad.save(method, tmp_path / "method.fg")
+    compare(model(X), foregrad.load(tmp_path / "method.fg")(X))
+
+
 def trained_losses(wrap, folder):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -131,6 +131,13 @@ class Activation:
         else:
             self.heap.consume(self.key(instruction.top - 1, container) if container not in self.heap.reads else None)
 
+    def load_slice(self, instruction: Instruction) -> None:
+        array, *bounds = (self.slots[slot] for slot in range(instruction.top - 3, instruction.top))
+        if type(array) is np.ndarray and array in self.heap.reads and all(kind_of(b) is Kind.VALUE for b in bounds):
+            self.give(instruction.top - 3, self.heap.item(array, slice(*bounds)))
+        else:
+            self.consume(instruction, 3, Depth.ITEMS)
+
     def store_item(self, instruction: Instruction) -> None:
         is_deleted, container = instruction.name == "DELETE_SUBSCR", self.slots[instruction.top - 2]
         if self._is_followed(container, "__delitem__" if is_deleted else "__setitem__"):
@@ -295,7 +302,7 @@ _HANDLERS: dict[str, Callable[[Activation, Instruction], None]] = {
     "FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE": Activation.format,
     "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT BEFORE_WITH LOAD_SPECIAL GET_AWAITABLE": _consuming(1, Depth.NESTED),
     "MATCH_KEYS": _consuming(2, Depth.ITEMS),
-    "BINARY_SLICE": _consuming(3, Depth.ITEMS),
+    "BINARY_SLICE": Activation.load_slice,
     "STORE_SLICE": _consuming(4, Depth.ITEMS),
     "MATCH_CLASS": Activation.match_class,
     " ".join(frames.CALLS): Activation.call,

@@ -17,7 +17,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -80,22 +80,23 @@ def kind_of(value: Any) -> Kind:
         return Kind.VALUE  # a shape or the like. One with floats is a container, since they may vary
     if cls is types.BuiltinFunctionType and not is_bound(value):
         return Kind.FIXED
-    return _kind_of_instances(cls)
+    return _kind_of_instances.results.get(id(cls)) or _kind_of_instances(cls)  # a trace asks at every instruction
 
 
-def _by_class(function: Callable[[type], Result]) -> Callable[[type], Result]:
-    """A cache that keeps no class alive, nor so what its methods have closed over."""
-    results: dict[int, tuple[Result, Any]] = {}
+class _ByClass(Generic[Result]):
+    """A function's cache that keeps no class alive, nor so what its methods have closed over."""
 
-    def cached(cls: type) -> Result:
-        if (key := id(cls)) not in results:
-            results[key] = function(cls), weakref.ref(cls, functools.partial(results.pop, key))
-        return results[key][0]
+    def __init__(self, function: Callable[[type], Result]) -> None:
+        self.function, self.results = function, dict[int, Result]()
 
-    return cached
+    def __call__(self, cls: type) -> Result:
+        if id(cls) not in self.results:
+            self.results[id(cls)] = self.function(cls)
+            weakref.finalize(cls, self.results.pop, id(cls), None).atexit = False
+        return self.results[id(cls)]
 
 
-@_by_class
+@_ByClass
 def _kind_of_instances(cls: type) -> Kind:
     ancestors = set(cls.__mro__)  # `issubclass` with an abstract class crashes on a type that CPython has not readied
     if kind := next((kind for bases, kind in _BY_BASE if not ancestors.isdisjoint(bases)), None):
@@ -110,7 +111,7 @@ def _kind_of_instances(cls: type) -> Kind:
     return Kind.FIXED if any(name.partition(".")[0] in ("torch", "functorch") for name in modules) else Kind.OPAQUE
 
 
-@_by_class
+@_ByClass
 def takes_attributes(cls: type) -> bool:
     """Whether it is a user's own kind of enum or value, whose instances can hold more than what they stand for."""
     package = str(cls.__module__).partition(".")[0]
@@ -138,7 +139,7 @@ def native_base(cls: type) -> Any:
     return base
 
 
-@_by_class
+@_ByClass
 def container_base(cls: type) -> Any:
     """Whose methods show what a container really holds, whatever its own class overrides."""
     return next(base for base in CONTAINERS if issubclass(cls, base))
