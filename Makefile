@@ -64,7 +64,7 @@ install-check:
 asan-check: $(VENV)/.dev
 	CC='gcc -fsanitize=address' ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-	$(PYTEST) --capture=sys $(or $(ARGS),tests/test_properties.py tests/test_budget.py tests/test_chains.py -k 'properties or programs')
+	$(PYTEST) --capture=sys $(or $(ARGS),tests/test_properties.py tests/test_budget.py tests/test_tiled_fusion.py -k 'properties or programs')
 
 opinfo: $(VENV)/.dev
 	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_opinfo.py tests/test_layouts.py $(ARGS)

@@ -20,7 +20,7 @@ from machine import read_memory_mib, reset_peak_memory
 from workloads import Built, Loss, Lstm, model_tokens
 
 import foregrad
-from foregrad.runtime.step_cache import StepCache
+from foregrad.plans.program_cache import ProgramCache
 
 
 def llama(layers: int) -> Built:
@@ -57,7 +57,7 @@ def measure(model: str, depth: int, is_cold: bool) -> dict[str, float]:
     heads = torch.ones(1, 1, 20, 16, requires_grad=True)
     foregrad.aot_function(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x))(heads).sum().backward()
     seconds, mib = first_step(built)
-    with mock.patch.object(StepCache, "get", return_value=None):
+    with mock.patch.object(ProgramCache, "get", return_value=None):
         return {"cold, s": seconds, "cold, MiB": mib, "again, s": first_step(built)[0]}
 
 

@@ -99,7 +99,7 @@ def compile_within(function: Callable[..., Any], name: str, budget: str) -> Call
 
 def record_planned_peaks() -> list[int]:
     """In bytes, as foregrad logs them from now on."""
-    peaks, logger = list[int](), logging.getLogger("foregrad.runtime.budgeted")
+    peaks, logger = list[int](), logging.getLogger("foregrad.plans.budgeted")
     logger.setLevel(logging.INFO)
     logger.addFilter(lambda record: peaks.append(record.args[0]))
     return peaks
@@ -194,7 +194,7 @@ def measure_start(
 
 def allocated_mib(step: Step, leaves: list[torch.Tensor]) -> float:
     """The peak of what torch's allocator has given out during a step, with the block that foregrad keeps for all."""
-    from foregrad.runtime.memory import shared_blocks
+    from foregrad.backends.cpu.memory import shared_blocks
 
     for leaf in leaves:
         leaf.grad = None

@@ -6,10 +6,10 @@ import operator
 
 import torch
 
-from foregrad.codegen.kernel import ir
+from foregrad.backends import reference
 from foregrad.ir import prims
 from foregrad.ir.graph import Scalar
-from foregrad.runtime import reference
+from foregrad.kernel import ir
 from foregrad.tensor_types import to_torch_dtype
 
 ON_INDICES = {

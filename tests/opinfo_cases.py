@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from foregrad.codegen.decompositions import RULES, RULES_IN_LAYOUT
+from foregrad.operators import RULES, RULES_IN_LAYOUT
 from foregrad.table.loader import builtin_table
 
 with torch.backends.__allow_nonbracketed_mutation():  # the import would lock torch.backends for every other test

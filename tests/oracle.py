@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import foregrad
+from foregrad import pipeline
 from foregrad.api import direct
 from foregrad.capture.variants import variants_of
-from foregrad.codegen.fuse import Kernel
-from foregrad.runtime import executor, function, step_cache
-from foregrad.runtime.plan import FusedPlan
+from foregrad.ir.schedule import Kernel
+from foregrad.plans import program_cache
+from foregrad.plans.plan import FusedPlan
+from foregrad.runtime import function
 from foregrad.runtime.request import Toolchain
 from foregrad.saving.traces import TraceReader, TraceWriter, read_symbols, write_symbols
 
@@ -73,19 +75,22 @@ def compiled_variants():
 
 def uncached():
     """Every step is compiled anew, and none is stored, so that a test may spy on the compiler or alter it."""
-    return mock.patch.multiple(step_cache.StepCache, get=lambda *args: None, put=lambda *args: None)
+    return mock.patch.multiple(program_cache.ProgramCache, get=lambda *args: None, put=lambda *args: None)
 
 
 @contextlib.contextmanager
 def compiled_graphs():
     """Collects the schedule of every graph that is compiled."""
-    schedules, fuse = [], executor.fuse
+    schedules, fuse = [], pipeline.fuse
 
     def spy(graph):
         schedules.append(fuse(graph))
         return schedules[-1]
 
-    with mock.patch.object(executor, "fuse", spy), mock.patch.object(step_cache.StepCache, "get", return_value=None):
+    with (
+        mock.patch.object(pipeline, "fuse", spy),
+        mock.patch.object(program_cache.ProgramCache, "get", return_value=None),
+    ):
         _handed_over.append(schedules)
         try:
             yield schedules
@@ -94,7 +99,7 @@ def compiled_graphs():
 
 
 def steps(schedule):
-    return ["kernel" if isinstance(step, Kernel) else step.op for step in schedule.steps]
+    return ["kernel" if isinstance(step, Kernel) else step.op for step in schedule.calls]
 
 
 def compare(want, got, **tolerance):

@@ -9,7 +9,7 @@ import torch
 from oracle import compare, strict
 from torch import nn
 
-from foregrad.runtime import replay
+from foregrad.backends.cuda import replay
 
 CASES = []
 STEPS, SETTLED = 10, 7

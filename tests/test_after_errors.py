@@ -18,7 +18,7 @@ from oracle import (
 from torch import nn
 
 import foregrad
-from foregrad.codegen import lifetimes
+from foregrad.passes import lifetimes
 
 pytestmark = pytest.mark.cpu_only
 GOOD, BAD = torch.tensor([0, 1, 2]), torch.tensor([0, 1, 99])

@@ -9,8 +9,8 @@ import pytest
 import torch
 from oracle import compare, leaf, strict
 
-from foregrad.codegen.arena import lay_out
-from foregrad.runtime import memory
+from foregrad.backends.cpu import memory
+from foregrad.backends.cpu.arena import lay_out
 
 
 def layers(x, weight):

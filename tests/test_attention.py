@@ -11,9 +11,9 @@ from oracle import check_scenario, compare, compiled_graphs, steps, strict, unca
 from torch.nn.functional import scaled_dot_product_attention as attend
 from torch.utils.checkpoint import checkpoint
 
-from foregrad.codegen import attention_operators
-from foregrad.codegen.cpu.routines import attention
-from foregrad.codegen.cpu.routines.registry import RULES
+from foregrad.backends.cpu.library import attention
+from foregrad.backends.cpu.library.registry import RULES
+from foregrad.operators import attention as attention_operators
 
 pytestmark = pytest.mark.cpu_only
 INF, NAN, LOWEST = float("inf"), float("nan"), torch.finfo(torch.float32).min
@@ -26,7 +26,7 @@ BOTH = {"attention_forward", "attention_backward"}
 def routines(expected=BOTH):
     """Checks which routines are compiled in. They are used whether or not they are faster."""
     with (
-        mock.patch.object(attention, "routine", wraps=attention.routine) as spy,
+        mock.patch.object(attention, "_call", wraps=attention._call) as spy,
         mock.patch.object(attention, "is_faster", return_value=True),
         uncached(),
     ):
@@ -201,7 +201,7 @@ def test_bfloat16(mask_dtype):
     mask = mask_dtype and (future(70, 90, -INF) + torch.randn(70, 90).bfloat16()).to(mask_dtype)
     exact = with_gradients(attend, [tensor.float() for tensor in tensors], mask_dtype and mask.float())
     eager = with_gradients(attend, tensors, mask)
-    with routines(), mock.patch.object(attention.torch_private, "multiplies_bfloat16", return_value=False):
+    with routines(), mock.patch.object(attention.torch_compat, "multiplies_bfloat16", return_value=False):
         ours = with_gradients(strict(attend), tensors, mask)
     for want, theirs, got in zip(*((out, *gradients) for out, gradients in (exact, eager, ours)), strict=True):
         assert got.dtype == torch.bfloat16 and (got - want).norm() <= (theirs - want).norm()

@@ -16,18 +16,18 @@ import torch.nn.functional as F
 from kernel_cases import check_against_eager
 from oracle import ENTRIES, as_it_is, compare, compiled_variants, leaf, strict
 from programs import pointwise_and_reductions, views_and_writes
-from test_chains import check_random_program
 from test_properties import EXAMPLES, check_memory, check_numbers, for_all
+from test_tiled_fusion import check_random_program
 from torch import nn
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 import foregrad
-from foregrad.codegen.cpu import chains
+from foregrad.backends.cpu import tiled_fusion as chains
 from foregrad.native.compiler import host_target
+from foregrad.options import parse_options
 from foregrad.partition import schedules
-from foregrad.runtime import budgeted
-from foregrad.runtime.options import parse_options
+from foregrad.plans import budgeted
 
 pytestmark = pytest.mark.cpu_only
 
@@ -35,9 +35,9 @@ pytestmark = pytest.mark.cpu_only
 @pytest.fixture
 def planned(caplog):
     """Gives the peak of each plan so far."""
-    caplog.set_level(logging.INFO, "foregrad.runtime.budgeted")
+    caplog.set_level(logging.INFO, "foregrad.plans.budgeted")
     torch.compiler.reset()
-    return lambda: [record.args[0] for record in caplog.records if record.name == "foregrad.runtime.budgeted"]
+    return lambda: [record.args[0] for record in caplog.records if record.name == "foregrad.plans.budgeted"]
 
 
 @pytest.fixture(autouse=True)
@@ -123,7 +123,7 @@ def test_a_budget_that_is_ample_changes_nothing(planned):
     with compiled_variants() as variants:
         for options in ({}, {"memory_budget": "1 GB"}):
             peak = measured_peak(model, strict(model, **options), x)
-    usual, budgeted = ([step.sequences for step in variant.made_from[1].steps] for variant in variants)
+    usual, budgeted = ([step.parts for step in variant.made_from[1].steps] for variant in variants)
     assert usual == budgeted and peak < planned()[0]
 
 

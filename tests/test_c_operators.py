@@ -16,9 +16,9 @@ import foregrad
 from foregrad import ForegradError
 from foregrad.errors import CompilerMissing
 from foregrad.ir.types import BOOL, FLOAT64, INT64, DType
-from foregrad.library import elementwise
-from foregrad.library.sources import load_inline, load_sources
 from foregrad.tensor_types import type_of
+from foregrad.toolkit import elementwise
+from foregrad.toolkit.sources import load_inline, load_sources
 
 ROOT = Path(__file__).parents[1]
 HEADER = '#include "foregrad_op.h"\n'

@@ -8,7 +8,7 @@ from cache_workspace import Child, Workspace, train
 from oracle import compare, leaf, strict
 
 import foregrad
-from foregrad.runtime import plan
+from foregrad.plans import plan
 
 
 @pytest.fixture(autouse=True)

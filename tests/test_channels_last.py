@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from kernel_cases import channels_last, check_against_eager
 from oracle import compare, compiled_graphs, leaf, strict
 
-from foregrad.codegen.fuse import Kernel
+from foregrad.ir.schedule import Kernel
 
 pytestmark = pytest.mark.cpu_only
 
 
 def large_contiguous_images(graphs):
-    stored = [value for graph in graphs for step in graph.steps if isinstance(step, Kernel) for value in step.stored]
+    stored = [value for graph in graphs for step in graph.calls if isinstance(step, Kernel) for value in step.stored]
     return [value for value in stored if value.type.shape[2:] == (9, 7) and value.type.strides[1] != 1]
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from foregrad.errors import ForegradError
-from foregrad.library.check import check
-from foregrad.library.registration import Library
+from foregrad.toolkit.check import check
+from foregrad.toolkit.registration import Library
 
 EVERYTHING = "schema, shape rule, layouts, reverse derivative, forward derivative."
 

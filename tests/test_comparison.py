@@ -14,9 +14,9 @@ from oracle import ENTRIES, leaf, strict, uncached
 from torch import nn
 
 import foregrad
-from foregrad.codegen.cpu.routines.registry import RULES
-from foregrad.inspection.shadow import Expected, Shadow, judge
-from foregrad.runtime import cpu_calls
+from foregrad.backends.cpu import calls as cpu_calls
+from foregrad.backends.cpu.library.registry import RULES
+from foregrad.inspect.shadow import Expected, Shadow, judge
 
 pytestmark = pytest.mark.cpu_only
 
@@ -30,14 +30,14 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.fixture
 def miscompile(monkeypatch):
     """Replaces one word in the C of every kernel."""
-    render = cpu_calls.render
+    render = cpu_calls.generate
 
     def plant(right, wrong):
-        def faulty(*args):
-            source, *rest = render(*args)
+        def faulty(*args, **options):
+            source, *rest = render(*args, **options)
             return re.sub(rf"\b{right}", wrong, source), *rest
 
-        monkeypatch.setattr(cpu_calls, "render", faulty)
+        monkeypatch.setattr(cpu_calls, "generate", faulty)
 
     with uncached():
         yield plant
@@ -129,12 +129,13 @@ def test_a_wrong_mutation(miscompile):
     assert not average.any()
 
 
-def test_python_state_that_went_stale():
+def test_python_state_that_has_changed_passes(capsys):
     settings = {"scale": 2}
     compiled = strict(lambda x: x * settings["scale"])
     compiled(leaf(3))
     settings["scale"] = 3
-    assert "frozen at the first trace" in mismatch(compiled, leaf(3))
+    foregrad.check(compiled, leaf(3))
+    assert "agrees with eager" in capsys.readouterr().out
 
 
 def test_faults_before_the_kernels():

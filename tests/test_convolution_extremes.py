@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import channels_last
 from oracle import as_eager, check_scenario, compare, leaf, strict
-from test_products import threads
+from test_matmuls import threads
 
 import foregrad
 

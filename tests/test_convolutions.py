@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import channels_last, check_against_eager, results_and_gradients
 from oracle import compiled_graphs, leaf, strict
-from test_products import kernels_of, threads
+from test_matmuls import kernels_of, threads
 
 import foregrad
-from foregrad import torch_private
+from foregrad import torch_compat
 
 CHANNELS = [12, 17, 40, 64, 70, 133]
 SIDES = [6, 7, 10, 13]
@@ -22,7 +22,7 @@ def padded(padding=1, **options):
 
 
 def convolutions_in(kernels):
-    return sorted(name.partition("[")[0] for _, name in kernels if re.search("conv|filter|product", name))
+    return sorted(name.partition("[")[0] for _, name in kernels if re.search("conv|filter|matmul", name))
 
 
 ALL_OURS = ["foregrad_convolution", "foregrad_convolution", "foregrad_filter_gradient"]
@@ -79,7 +79,7 @@ def test_the_filter_gradient_with_a_stride(seed):
 @pytest.mark.parametrize("bias", [False, True])
 def test_one_by_one_filters_are_products(bias):
     operands = [leaf(3, 40, 9, 11), leaf(70, 40, 1, 1), leaf(70)][: 2 + bias]
-    assert convolutions_in(kernels_of(padded(0), *operands)) == ["foregrad_product"] * 3
+    assert convolutions_in(kernels_of(padded(0), *operands)) == ["foregrad_matmul"] * 3
 
 
 @pytest.mark.parametrize(("image", "outputs"), [((9, 70, 1, 1), 20), ((3, 260, 9, 11), 257), ((5, 17, 31, 33), 18)])
@@ -107,7 +107,7 @@ def test_emulated_bfloat16_is_computed_in_float32(size, stride, monkeypatch):
         result = function(*own)
         return [value.bfloat16() for value in (result, *torch.autograd.grad(result, own, result.detach().sign()))]
 
-    monkeypatch.setattr(torch_private, "multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr(torch_compat, "multiplies_bfloat16", lambda: False)
     image, *rest = (torch.randint(-5, 6, shape) for shape in ((3, 32, 9, 11), (20, 32, size, size), (20,)))
     operands, function = [channels_last(image), *rest], padded(size // 2, stride=stride)
     foregrad.kernel_times()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from kernel_cases import check_against_eager
 from oracle import leaf, strict
 from test_depthwise import convolutions_in
-from test_products import kernels_of, threads
+from test_matmuls import kernels_of, threads
 
 import foregrad
 from foregrad.native.compiler import AVX2, AVX512, host_target

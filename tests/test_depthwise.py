@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import channels_last, check_against_eager, results_and_gradients
 from oracle import leaf, strict
-from test_products import kernels_of, threads
+from test_matmuls import kernels_of, threads
 
 import foregrad
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 from oracle import check_scenario, leaf
 
+from foregrad.backends.cpu import masks
 from foregrad.errors import CompilerMissing, Unsupported
-from foregrad.runtime import masks
 
 pytestmark = pytest.mark.cpu_only
 SIZE = masks.MIN_ELEMENTS

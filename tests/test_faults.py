@@ -8,7 +8,8 @@ from cache_workspace import Workspace
 from oracle import ENTRIES, check_scenario, compare, leaf, strict
 
 import foregrad
-from foregrad.runtime import budgeted, executor, lowering, plan
+from foregrad import pipeline
+from foregrad.plans import budgeted, plan
 
 pytestmark = pytest.mark.cpu_only
 
@@ -39,7 +40,7 @@ def derivatives(function, after_forward=lambda: None, order=1):
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
-@pytest.mark.parametrize(("module", "name"), [(lowering, "decompose"), (plan, "divide"), (executor, "fuse")])
+@pytest.mark.parametrize(("module", "name"), [(pipeline, "decompose"), (plan, "divide"), (pipeline, "fuse")])
 def test_a_fault_in_a_pass_falls_back_with_one_warning(entry, module, name, monkeypatch):
     monkeypatch.setattr(module, name, faulty)
     with pytest.warns(foregrad.FallbackWarning, match=r"(?s)test_faults.py:\d+ .*KeyError.*layer_norm") as caught:
@@ -48,14 +49,14 @@ def test_a_fault_in_a_pass_falls_back_with_one_warning(entry, module, name, monk
 
 
 def test_without_fallback_it_is_an_error_with_its_cause(monkeypatch):
-    monkeypatch.setattr(executor, "fuse", faulty)
+    monkeypatch.setattr(pipeline, "fuse", faulty)
     with pytest.raises(foregrad.ForegradError, match="foregrad itself failed") as caught:
         derivatives(strict(loss))
     assert isinstance(caught.value.__cause__, KeyError)
 
 
 def test_verifying_lets_it_through(monkeypatch):
-    monkeypatch.setattr(executor, "fuse", faulty)
+    monkeypatch.setattr(pipeline, "fuse", faulty)
     monkeypatch.setenv("FOREGRAD_VERIFY", "1")
     with pytest.raises(KeyError):
         derivatives(strict(loss, fallback=True))
@@ -64,9 +65,9 @@ def test_verifying_lets_it_through(monkeypatch):
 @pytest.fixture(params=["pass", pytest.param("early pass", marks=pytest.mark.slow), "compiler"])
 def break_builds(request, workspace, monkeypatch):
     if request.param == "pass":
-        return lambda: monkeypatch.setattr(executor, "fuse", faulty)
+        return lambda: monkeypatch.setattr(pipeline, "fuse", faulty)
     if request.param == "early pass":
-        return lambda: [monkeypatch.setattr(module, "with_image_layouts", faulty) for module in (plan, lowering)]
+        return lambda: [monkeypatch.setattr(module, "with_image_layouts", faulty) for module in (plan, pipeline)]
     broken = workspace.root / "broken"  # a script cannot be rewritten while a build is running it
     workspace.install_compiler(f'test -e "{broken}" && exit 1')
     return broken.touch
@@ -92,8 +93,8 @@ def test_and_does_so_under_a_budget(budget, monkeypatch):
         return x.sum() / 256
 
     def break_passes():
-        monkeypatch.setattr(executor, "fuse", faulty)
-        monkeypatch.setattr(budgeted, "planned_step", faulty)
+        monkeypatch.setattr(pipeline, "fuse", faulty)
+        monkeypatch.setattr(budgeted, "write_program", faulty)
 
     with pytest.warns(foregrad.FallbackWarning, match="on ATen from now on") as caught:
         got = derivatives(strict(deep, fallback=True, memory_budget=budget), break_passes)

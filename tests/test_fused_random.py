@@ -85,7 +85,7 @@ def test_the_mask_is_drawn_again_and_not_saved(region, entry):
         y = fused(lambda x: region(lambda h: F.dropout(h @ identity, 0.5), x), entry)(x)
     y.sum().backward()
     assert torch.equal(x.grad, (y != 0) * 2.0)
-    assert all(tensor.numel() < x.numel() for tensor in saved)
+    assert all(tensor.numel() < x.numel() or tensor.is_set_to(x) for tensor in saved)  # a checkpoint saves its input
 
 
 def test_an_unknown_choice_is_refused():

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from oracle import as_eager, check_scenario, compiled_graphs, leaf, steps, strict
 
-from foregrad.codegen.cpu.kernels import generate
+from foregrad.backends.cpu.kernels import generate
 
 
 def train(function, *makers):
@@ -77,7 +77,7 @@ def test_equal_layers_share_their_kernels():
 
     with compiled_graphs() as graphs, torch.no_grad():
         strict(layers)(rows(), leaf(100, 100))
-    kernels = [step for step, name in zip(graphs[0].steps, steps(graphs[0]), strict=True) if name == "kernel"]
+    kernels = [step for step, name in zip(graphs[0].calls, steps(graphs[0]), strict=True) if name == "kernel"]
     assert len(kernels) == 6
     assert len({generate(kernel, 64, {}).source for kernel in kernels}) == 1
 
@@ -126,7 +126,7 @@ def test_a_kernel_that_is_needed_early_does_not_let_later_work_run_first():
 
     with compiled_graphs() as graphs:
         strict(function)(torch.randn(8, 8), torch.randn(4, 3), torch.randn(8, 5))
-    kernel, first, unrelated = graphs[0].steps
+    kernel, first, unrelated = graphs[0].calls
     assert len(kernel.stored) == 2
     assert (first.output.type.shape, unrelated.output.type.shape) == ((8, 5), (3, 3))
 

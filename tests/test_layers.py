@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from kernel_cases import channels_last, check_against_eager
 from oracle import check_scenario, compiled_graphs, compiled_variants, leaf, steps, strict
 
-from foregrad.codegen.fuse import Kernel
+from foregrad.ir.schedule import Kernel
 
 pytestmark = pytest.mark.cpu_only
 
@@ -103,7 +103,7 @@ def test_an_image_stays_channels_last_between_convolutions(resample):
     channels = resample(torch.empty(1, 36, 6, 12)).shape[1]
     with compiled_graphs() as graphs:
         check_against_eager(function, [image(), leaf(36, 18, 1, 1), leaf(5, channels, 1, 1)], strict(function))
-    types = [own.type for graph in graphs for step in graph.steps for own in graph.buffers(step)]
+    types = [own.type for graph in graphs for step in graph.calls for own in graph.buffers(step)]
     assert {own.strides[1] < own.strides[2] for own in types if own.shape[:2] in ((2, 36), (2, channels))} == {True}
 
 
@@ -158,7 +158,7 @@ def test_the_gradients_of_slices_are_put_together_and_not_added(name, dtype):
     with compiled_graphs() as graphs:
         got, want = (torch.autograd.grad(own(x), x, gradient)[0] for own in (strict(function), function))
     assert torch.equal(got.view(torch.int16), want.view(torch.int16))
-    stored = {own for step in graphs[1].steps if isinstance(step, Kernel) for own in step.stored}
+    stored = {own for step in graphs[1].calls if isinstance(step, Kernel) for own in step.stored}
     assert sum(own.type.shape == x.shape for own in stored) == whole_tensors
 
 

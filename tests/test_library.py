@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import foregrad
 from foregrad.errors import ForegradError
-from foregrad.library.registration import Library
+from foregrad.toolkit.registration import Library
 
 
 @pytest.fixture
@@ -287,7 +287,7 @@ def test_closing_leaves_another_librarys_overload(lib):
 
 def test_a_process_ends_cleanly_with_a_library_open():
     script = (
-        "import torch; from foregrad.library.registration import Library; lib = Library('open')\n"
+        "import torch; from foregrad.toolkit.registration import Library; lib = Library('open')\n"
         "for _ in range(2): lib.define('f(Tensor(a!) x) -> ()'); lib.impl('f', lambda x: None); lib.f(torch.ones(1))"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)

@@ -7,16 +7,16 @@ import torch
 from loop_interpreter import interpret
 from oracle import compare
 
+from foregrad import pipeline
+from foregrad.backends.cpu import kernels, loops, transposes
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.trace import trace
 from foregrad.capture.tracer import Tracer
-from foregrad.codegen.cpu import kernels, loops, transposes
-from foregrad.codegen.decompose import decompose
-from foregrad.codegen.kernel import ir
-from foregrad.codegen.kernel.verify import verify
 from foregrad.ir.types import FLOAT32, FLOAT64
 from foregrad.ir.verify import InvalidGraph
-from foregrad.runtime import executor
+from foregrad.kernel import ir
+from foregrad.kernel.verify import verify
+from foregrad.passes.decompose import decompose
 from foregrad.tensor_types import to_torch_dtype
 
 pytestmark = pytest.mark.cpu_only
@@ -51,19 +51,19 @@ def small_kernels_get_every_pass():
 
 
 def schedule_for(function, inputs):
-    tracer = Tracer(Symbols(enabled=False), {}, executor.interpret)
+    tracer = Tracer(Symbols(enabled=False), {}, pipeline.interpret)
 
     def traced():
         results = function(*map(tracer.lift, inputs))
         return [*results] if isinstance(results, tuple) else [results]
 
-    return executor.schedule_of(decompose(trace(tracer, traced, None).forward))
+    return pipeline.schedule_of(decompose(trace(tracer, traced, None).forward))
 
 
 def run(schedule, inputs, stage):
     """Gives the results, and the text of the functions that ran."""
     memory, texts = {value: x.flatten() for value, x in zip(schedule.graph.inputs, inputs, strict=True)}, []
-    for step in schedule.steps:
+    for step in schedule.calls:
         if not hasattr(step, "nest"):
             memory[step.output] = step.args[0].flatten()  # a constant
             continue
@@ -88,7 +88,7 @@ def test_each_pass(name):
 
 
 def test_the_printer():
-    (kernel,) = schedule_for(lambda x: x.sum(1), [torch.ones(3, 5)]).steps
+    (kernel,) = schedule_for(lambda x: x.sum(1), [torch.ones(3, 5)]).calls
     assert repr(next(kernels.passes(kernel, 16, {}))).splitlines() == [
         "def kernel():",
         "    for i0 in rows[0:3]:",

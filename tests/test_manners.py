@@ -105,7 +105,7 @@ def test_ctrl_c_anywhere_in_a_first_step(entry):
         return strict(nn.Sequential(model), entry)
 
     with compiled_variants() as variants, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("foregrad.runtime.step_cache.StepCache.get", lambda *args: None)
+        patch.setattr("foregrad.plans.program_cache.ProgramCache.get", lambda *args: None)
         total = min(calls_until(-1, lambda: observe(fresh(), x)) for _ in range(2))
         for limit in random.Random(0).sample(range(total), 30 if entry == "direct" else 8):
             compiled = fresh()

@@ -5,7 +5,7 @@ from foregrad.capture.metadata import OutputKind
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.trace import trace
 from foregrad.capture.tracer import Tracer
-from foregrad.runtime.executor import interpret
+from foregrad.pipeline import interpret
 
 
 def traced(function, *inputs):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from oracle import as_eager, check_scenario, compiled_variants, everywhere, leaf, steps, strict
 
-from foregrad import torch_private
+from foregrad import torch_compat
 
 OPTIMIZERS = {
     "sgd": (torch.optim.SGD, {"lr": 0.1}),
@@ -61,7 +61,7 @@ def test_a_step_allocates_nothing(name, foreach):
     parameter.grad = torch.randn(50, 20)
     kind, settings = OPTIMIZERS[name]
     step = strict(kind([parameter], foreach=foreach, **settings).step, "dynamo")
-    with mock.patch.object(torch_private, "empty_cpu", wraps=torch_private.empty_cpu) as allocate:
+    with mock.patch.object(torch_compat, "empty_cpu", wraps=torch_compat.empty_cpu) as allocate:
         step()
         step()
         allocate.reset_mock()

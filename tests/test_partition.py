@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foregrad
 from foregrad.ir.graph import Phase
-from foregrad.runtime import plan
+from foregrad.plans import plan
 
 
 def saved_by(function, *inputs):

@@ -23,7 +23,7 @@ def test_each_kernel_has_its_time_and_its_line(entry):
         compiled(leaf(30, 20), leaf(20, 10)).backward()
     rows = foregrad.kernel_times()
     lines = {(row.phase, row.kernel): row.line for row in rows}
-    assert lines["forward", "foregrad_tanh[300]"] == lines["backward", "foregrad_product[20, 10]"]
+    assert lines["forward", "foregrad_tanh[300]"] == lines["backward", "foregrad_matmul[20, 10]"]
     assert lines["forward", "foregrad_tanh[300]"] == f"{__file__}:{first + 1}"
     assert lines["forward", "aten.cumsum.default[30, 10]"] == f"{__file__}:{first + 2}"
     assert all(row.seconds > 0 and row.calls % 3 == 0 for row in rows) and rows == sorted(rows, key=lambda row: -row[0])
@@ -42,4 +42,4 @@ def test_kernels_have_names_in_torchs_profiler():
         torch.testing.assert_close(result := compiled(*inputs), function(*inputs))
         result.backward()
     names = [event.name for event in profile.events()]
-    assert (names.count("foregrad_product"), names.count("foregrad_tanh")) == (3, 1)
+    assert (names.count("foregrad_matmul"), names.count("foregrad_tanh")) == (3, 1)

@@ -1,10 +1,13 @@
+import pitfall_cases
 import pytest
+import reported_cases
 import torch
 from oracle import ENTRIES, check_scenario
-from reported_cases import BROKEN_BY_DYNAMO, CASES
 
 import foregrad
 
+CASES = reported_cases.CASES | pitfall_cases.CASES
+BROKEN_BY_DYNAMO = reported_cases.BROKEN_BY_DYNAMO | pitfall_cases.BROKEN_BY_DYNAMO
 FALL_BACK = {"dual_input_keeps_tangent"}
 DIRECT_ONLY = BROKEN_BY_DYNAMO | {"retained_grad_of_returned_intermediate"}  # Dynamo hands over no graph for that one
 if torch.__version__ >= "2.16":

@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import CASES, check_against_eager, check_case
 from oracle import compiled_graphs, leaf, strict
-from test_chains import check_random_program
+from test_tiled_fusion import check_random_program
 
-from foregrad.codegen.cpu import reuse
-from foregrad.runtime import memory
-from foregrad.runtime.buffers import BufferWriter
+from foregrad.backends.buffers import BufferWriter
+from foregrad.backends.cpu import memory, reuse
 
 
 @pytest.fixture(autouse=True)

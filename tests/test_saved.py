@@ -22,7 +22,7 @@ from torch import nn
 
 import foregrad
 from foregrad.native import compiler
-from foregrad.runtime import step_cache
+from foregrad.plans import program_cache
 from foregrad.saving import program
 
 SAMPLES = sorted(Path(__file__).with_name("data").glob("format_*.fg"))
@@ -80,7 +80,7 @@ def test_nothing_is_lowered_or_built_again(bare_machine):
     exercise(compiled, 6)
     foregrad.save(compiled, file := io.BytesIO())
     bare_machine()
-    with mock.patch("foregrad.runtime.plan.decompose", side_effect=AssertionError):
+    with mock.patch("foregrad.plans.plan.decompose", side_effect=AssertionError):
         loaded = foregrad.load(io.BytesIO(file.getvalue()))
         assert [*loaded.state_dict()] == [*compiled.state_dict()] and not loaded.training
         assert loaded.orig_module.head.weight is loaded.orig_module.embed.weight
@@ -107,7 +107,7 @@ def test_another_machine_rebuilds_or_runs_on_aten(has_compiler, bare_machine, mo
     compiled = strict(Sample())
     exercise(compiled, 6)
     foregrad.save(compiled, file := io.BytesIO())
-    monkeypatch.setattr(step_cache, "_package_digest", lambda: "another release")
+    monkeypatch.setattr(program_cache, "_package_digest", lambda: "another release")
     monkeypatch.setattr(compiler, "prelude_digest", lambda: "another prelude")
     if not has_compiler:
         bare_machine()

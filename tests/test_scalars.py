@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from oracle import as_eager, compiled_variants, strict
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.table.loader import builtin_table
 
 LENGTH = 256  # ATen's vector loops leave no tail, which would round more often
@@ -19,7 +19,7 @@ INEXACT = ("aten.lerp.", "aten.huber_loss.", "aten.smooth_l1_loss.", "addmm", "n
 
 def with_number(name, place, x, y, number):
     """The operator on x, and on y if it takes more tensors."""
-    op, tensors, args, kwargs = torch_private.operator_named(name), [x, y, y], [], {}
+    op, tensors, args, kwargs = torch_compat.operator_named(name), [x, y, y], [], {}
     for parameter in op._schema.arguments:
         if parameter.name == place:
             item = number
@@ -29,7 +29,7 @@ def with_number(name, place, x, y, number):
         else:
             item = USUAL.get(parameter.name, parameter.default_value if parameter.has_default_value() else 1)
         kwargs.update({parameter.name: item}) if parameter.kwarg_only else args.append(item)
-    return torch_private.callable_for(name, args)(*args, **kwargs)
+    return torch_compat.callable_for(name, args)(*args, **kwargs)
 
 
 def takes_number(name, parameter):

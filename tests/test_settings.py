@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foregrad
-from foregrad import torch_private
+from foregrad import torch_compat
 
 pytestmark = pytest.mark.cpu_only
 
@@ -77,14 +77,14 @@ def test_the_attention_backend_decides_the_second_derivative(wrap):
         return usual, second()
 
 
-def test_products_are_atens_where_it_may_use_bfloat16():
+def test_matmuls_are_atens_where_it_may_use_bfloat16():
     def operators():
         with compiled_variants() as variants:
             compare(x @ x, strict(lambda x: x @ x)(x))
         return [name for name, _ in variants[0].made_from[1].steps[0].operators.values()]
 
     x = torch.ones(8, 8)
-    with mock.patch.object(torch_private.operators, "multiplies_bfloat16", lambda: True):
+    with mock.patch.object(torch_compat.operators, "multiplies_bfloat16", lambda: True):
         usual = operators()
         with medium_precision():
             assert operators() == ["aten.mm.default"]
@@ -170,8 +170,8 @@ def test_a_derivative_goes_away_with_its_library(wrap):
 
 
 def test_an_operator_that_was_never_traced_makes_nothing_compile_again():
-    before = torch_private.redefinitions
+    before = torch_compat.redefinitions
     with torch.library._scoped_library("test_settings", "FRAGMENT") as library:
         library.define("unused(Tensor x) -> Tensor")
         library.impl("unused", torch.sin, "CPU")
-    assert torch_private.redefinitions == before
+    assert torch_compat.redefinitions == before

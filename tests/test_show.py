@@ -6,9 +6,9 @@ import re
 import pytest
 
 from foregrad.errors import ForegradError
-from foregrad.library import show, tables
-from foregrad.library.registration import Library
-from foregrad.library.show import describe
+from foregrad.toolkit import show, tables
+from foregrad.toolkit.registration import Library
+from foregrad.toolkit.show import describe
 
 
 def line_at(pattern, text):

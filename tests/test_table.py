@@ -7,9 +7,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foregrad import torch_private
-from foregrad.codegen.decompositions import RULES
+from foregrad import torch_compat
 from foregrad.errors import TableError
+from foregrad.operators import RULES
 from foregrad.table import document
 from foregrad.table.body import Body
 from foregrad.table.loader import builtin_table, load_table
@@ -37,7 +37,7 @@ def load(tmp_path, content):
 
 def test_builtin_entries_have_the_arguments_of_the_real_operators():
     for name, entry in builtin_table().operators.items():
-        real = torch_private.schema_of(torch_private.operator_named(name)).arguments
+        real = torch_compat.schema_of(torch_compat.operator_named(name)).arguments
         assert [(p.name, p.keyword_only) for p in entry.schema.parameters] == [(p.name, p.kwarg_only) for p in real]
 
 
@@ -48,7 +48,7 @@ def test_the_builtin_table_loads_without_libyaml(monkeypatch):
 
 
 def test_no_operator_has_both_a_body_and_a_rule():
-    assert all(map(torch_private.operator_named, RULES))
+    assert all(map(torch_compat.operator_named, RULES))
     assert not RULES.keys() & builtin_table().operators.keys()
 
 

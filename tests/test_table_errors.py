@@ -8,7 +8,7 @@ import torch
 from oracle import compare
 
 import foregrad
-from foregrad.library.table_formula import Formula
+from foregrad.toolkit.table_formula import Formula
 
 HEAD = "- func: f(Tensor x, Tensor y, float p=0.5) -> Tensor\n  body: "
 _numbers = itertools.count()

@@ -9,7 +9,7 @@ from oracle import ENTRIES, check_scenario, compare, compiled_graphs, leaf, step
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import foregrad
-from foregrad.library import tables
+from foregrad.toolkit import tables
 
 EXAMPLES = Path(__file__).with_name("data") / "example_ops.yaml"
 _numbers = itertools.count()

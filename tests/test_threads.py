@@ -21,10 +21,11 @@ from torch.utils.checkpoint import checkpoint
 import foregrad
 from foregrad.capture import turns
 from foregrad.capture.tracer import Tracer
-from foregrad.runtime import plan, variant
+from foregrad.options import Options
+from foregrad.plans import plan
+from foregrad.runtime import variant
 from foregrad.runtime.compiling import compiling
 from foregrad.runtime.function import Compiled
-from foregrad.runtime.options import Options
 from foregrad.state.guard import Call
 
 pytestmark = pytest.mark.cpu_only
@@ -47,7 +48,7 @@ def meanwhile(monkeypatch):
             monkeypatch.setattr(
                 owner, name, lambda *args, original=original: (seen.append(elsewhere(action)), original(*args))[1]
             )
-        monkeypatch.setattr("foregrad.runtime.step_cache.StepCache.get", lambda *args: None)
+        monkeypatch.setattr("foregrad.plans.program_cache.ProgramCache.get", lambda *args: None)
         return seen
 
     return arrange

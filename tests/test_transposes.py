@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import check_against_eager
 from oracle import leaf, strict, uncached
-from test_products import threads
+from test_matmuls import threads
 
-from foregrad.codegen.cpu import transposes
+from foregrad.backends.cpu import transposes
 
 pytestmark = pytest.mark.cpu_only
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from oracle import compare, leaf, strict, uncached
 
-from foregrad.codegen.cpu import kernels
-from foregrad.codegen.kernel import unroll
+from foregrad.backends.cpu import kernels
+from foregrad.kernel import unroll
 
 pytestmark = pytest.mark.cpu_only
 

@@ -36,7 +36,7 @@ from foregrad.descriptors import (
     TangentAOTInput,
 )
 from foregrad.errors import DataDependentError, FallbackWarning, ForegradError, MemoryBudgetError, MismatchError
-from foregrad.inspection import debug as _debug
+from foregrad.inspect import debug as _debug
 from foregrad.interop.partitioners import default_partition, min_cut_rematerialization_partition
 from foregrad.runtime import watching as _watching
 from foregrad.runtime.profile import kernel_times

@@ -26,7 +26,7 @@ def register(
     `kernels` maps names such as "aten::mm.out" to functions that take the operator's arguments. An operator with no
     kernel, or whose kernel returns `NotImplemented`, runs on the CPU.
     """
-    from foregrad.library import device, device_runtime
+    from foregrad.toolkit import device, device_runtime
 
     driver = device_runtime.Driver(name, allocate, free, copy_to_device, copy_to_host)
     return device.register(driver, {} if kernels is None else kernels)

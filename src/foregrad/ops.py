@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from foregrad.library import sources, tables
-from foregrad.library.check import check
-from foregrad.library.registration import Library
-from foregrad.library.sources import load_inline
+from foregrad.toolkit import sources, tables
+from foregrad.toolkit.check import check
+from foregrad.toolkit.registration import Library
+from foregrad.toolkit.sources import load_inline
 
 __all__ = ["Library", "check", "load", "load_inline", "stubs"]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.ir import sizes
 from foregrad.ir.sizes import Formula
 
@@ -59,7 +59,7 @@ def _rounding(function: str) -> Callable[..., _Node]:
     return _method(lambda x: x if sizes.kind_of(x) is int else sizes.apply(f"{function}({{}})", int, x))
 
 
-class _Node(torch_private.SymNode):
+class _Node(torch_compat.SymNode):
     """torch's own class works on sympy expressions, at many times the cost."""
 
     shape_env = fx_node = expr = None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.ir.types import DType, TensorType, dense_strides
 from foregrad.symbolic import from_torch
 
@@ -24,7 +24,7 @@ def to_torch_dtype(dtype: DType) -> torch.dtype:
 def type_of(tensor: Tensor) -> TensorType:
     shape, sparse = tuple(tensor.shape), tensor.is_sparse
     strides = dense_strides(shape) if sparse else tensor.stride()
-    if torch_private.has_symbolic_sizes(tensor):
+    if torch_compat.has_symbolic_sizes(tensor):
         shape, strides = from_torch((shape, strides))
     device = "cpu" if tensor.is_cpu else str(tensor.device)
     return TensorType(shape, strides, from_torch_dtype(tensor.dtype), device, sparse)
@@ -51,7 +51,7 @@ def reinterpret(root: Tensor, type: TensorType, offset: int) -> Tensor:
     """The memory of `root`, from its first element plus `offset`, as a new tensor that autograd knows nothing of."""
     dtype = to_torch_dtype(type.dtype)
     if dtype == root.dtype:
-        return torch_private.reinterpret(root, type.shape, type.strides, offset)
+        return torch_compat.reinterpret(root, type.shape, type.strides, offset)
     start = int(root.storage_offset()) * root.itemsize // dtype.itemsize + offset
     return root.new_empty(0, dtype=dtype).set_(root.untyped_storage(), start, type.shape, type.strides)
 

@@ -17,13 +17,13 @@ from unittest import mock
 
 import torch
 
-from foregrad.codegen import targets
+from foregrad import targets
 from foregrad.native import disk
 from foregrad.native.builds import builds
 from foregrad.native.compiler import digest
 from foregrad.native.cuda import driver, nvrtc
-from foregrad.runtime import step_cache
-from foregrad.torch_private import gpu
+from foregrad.plans import program_cache
+from foregrad.torch_compat import gpu
 
 HERE = Path(__file__).parent
 ARCHITECTURES = (80, 90)
@@ -110,8 +110,8 @@ def emulated():
         launched.append(sources[function.value])
 
     with (
-        mock.patch.dict(targets.TARGETS, cpu=targets.CUDA),
-        mock.patch.object(step_cache, "environment", return_value=[*step_cache.environment(), "emulated"]),
+        mock.patch.dict(targets.TARGETS, cpu=targets.TARGETS["cuda"]),
+        mock.patch.object(program_cache, "environment", return_value=[*program_cache.environment(), "emulated"]),
         mock.patch.object(nvrtc, "build", _build),
         mock.patch.multiple(driver, library=host_driver, device=functools.cache(driver.Device)),
         mock.patch.multiple(gpu, raw_stream=lambda _: STREAM, current_gpu=lambda: 0, empty_on_current_gpu=_poisoned),

@@ -10,16 +10,16 @@ from emulation import ARCHITECTURES, build_with_nvrtc
 from kernel_cases import check_against_eager, numbers
 from oracle import compare, compiled_graphs, steps, strict
 
+from foregrad.backends.cuda import launcher as gpu
+from foregrad.backends.cuda.first_call_check import FirstCallCheck
+from foregrad.backends.program import execute
 from foregrad.capture.shapes import predict
 from foregrad.capture.symbols import Symbols
-from foregrad.codegen.decompose import decompose
-from foregrad.codegen.decompositions import products
 from foregrad.ir.graph import Graph, Node, Value
 from foregrad.ir.types import TensorType, dense_strides
-from foregrad.runtime import gpu
-from foregrad.runtime.executor import aten_step, fused_step
-from foregrad.runtime.step import execute
-from foregrad.runtime.trial import Trial
+from foregrad.operators import matmuls as products
+from foregrad.passes.decompose import decompose
+from foregrad.pipeline import aten_program, program_of
 from foregrad.tensor_types import from_torch_dtype, type_of
 
 aten = torch.ops.aten
@@ -43,8 +43,8 @@ def add_call(nodes, op, *args):
 
 def built_for_a_gpu(inputs, nodes, outputs):
     with mock.patch.object(gpu, "architecture_of", return_value=90), compiled_graphs() as graphs:
-        step = fused_step(decompose(Graph(tuple(inputs), tuple(nodes), tuple(outputs))), {})
-    for source, *_ in step.launchers.values():
+        step = program_of(decompose(Graph(tuple(inputs), tuple(nodes), tuple(outputs))), {})
+    for source, *_ in step.parts["cuda"]["kernels"].values():
         assert all(build_with_nvrtc(source, own).result().startswith(b"\x7fELF") for own in ARCHITECTURES)
     return step, steps(graphs[0])
 
@@ -61,7 +61,7 @@ def test_attention_stays_with_aten_between_kernels(name):
 def test_a_number_on_the_cpu_is_passed_by_value():
     nodes, x, number = [], value(300, 200), value(dtype=torch.float64, device="cpu")
     step, taken = built_for_a_gpu([x, number], nodes, add_call(nodes, aten.mul.Tensor, x, number))
-    ((*_, codes, device),) = step.launchers.values()
+    ((*_, codes, device),) = step.parts["cuda"]["kernels"].values()
     assert (taken, codes, device, step.is_replayable) == (["kernel"], "QQd", "cuda:0", False)
 
 
@@ -71,7 +71,7 @@ def test_a_number_that_a_cpu_kernel_computes_reaches_the_gpu():
     step, _ = built_for_a_gpu([x, number], nodes, add_call(nodes, aten.mul.Tensor, x, root))
     with (
         mock.patch.multiple(gpu, Launcher=mock.DEFAULT, queue=mock.DEFAULT, allocator=mock.DEFAULT) as mocks,
-        mock.patch.object(Trial, "start", return_value=None),
+        mock.patch.object(FirstCallCheck, "start", return_value=None),
     ):
         execute(step.link(), [torch.empty(300, 200), torch.tensor(9.0, dtype=torch.float64)], None)
     assert mocks["Launcher"].return_value.launch.call_args.args[-1] == 3
@@ -87,7 +87,9 @@ def test_each_device_has_its_own_kernels():
         (own,) = add_call(nodes, aten.sin.default, nodes[-1].output)
     step, taken = built_for_a_gpu([x], nodes, [own])
     assert taken == ["kernel", "aten._to_copy.default"] * 2 + ["kernel"]
-    assert len(step.kernels) == 1 and [launcher[-1] for launcher in step.launchers.values()] == ["cuda:0", "cuda:1"]
+    assert len(step.parts["cpu"]["kernels"]) == 1 and [
+        launcher[-1] for launcher in step.parts["cuda"]["kernels"].values()
+    ] == ["cuda:0", "cuda:1"]
 
 
 @pytest.mark.parametrize("shape", [(2**33,), (2**21, 2**12), (3, 2**31 + 1), (2**31 + 8, 2)])
@@ -98,9 +100,10 @@ def test_enormous_tensors_stay_within_the_limits_of_a_launch(shape):
     grids = [eval(line.split(", ", 1)[1].partition(")")[0] + ")") for line in step.lines if line.startswith("launch")]
     assert grids and all(0 < x < 2**31 and 0 < y < 2**16 for x, y, _ in grids)
     assert all(
-        threads <= 1024 and struct.calcsize(codes) <= 4096 for _, _, threads, codes, _ in step.launchers.values()
+        threads <= 1024 and struct.calcsize(codes) <= 4096
+        for _, _, threads, codes, _ in step.parts["cuda"]["kernels"].values()
     )
-    assert "FG_WIDE" in step.launchers["launch0"][0]
+    assert "FG_WIDE" in step.parts["cuda"]["kernels"]["launch0"][0]
 
 
 def run_operator(op, args, wanted):
@@ -110,7 +113,7 @@ def run_operator(op, args, wanted):
     inputs = tuple(item for item in values if isinstance(item, Value))
     graph = decompose(Graph(inputs, (Node(str(op), values, outputs),), outputs), repeatable=False)
     assert all(node.op.startswith("prim.") for node in graph.nodes)
-    for step in (fused_step(graph, {}), aten_step(graph)):
+    for step in (program_of(graph, {}), aten_program(graph)):
         got = execute(step.link(), [item.detach() for item in args if isinstance(item, torch.Tensor)], None)
         compare([result.detach() for result in wanted], got)
 
@@ -145,7 +148,7 @@ def test_native_dropout_and_its_backward(launched):
     assert launched
 
 
-def test_products_with_odd_sizes_are_padded(launched, monkeypatch):
+def test_matmuls_with_odd_sizes_are_padded(launched, monkeypatch):
     monkeypatch.setattr(products, "MIN_SIZE", 0)
     monkeypatch.setattr(products, "MIN_MULTIPLICATIONS", 0)
     inputs = [numbers(*shape, dtype=torch.bfloat16)("cpu") for shape in ((21, 19), (35, 19), (35,))]

@@ -13,9 +13,9 @@ from kernel_cases import check_against_eager, numbers
 from oracle import compare, compiled_graphs, steps, strict
 
 import foregrad
-from foregrad.codegen.cuda import kernels
+from foregrad.backends.cuda import kernels
+from foregrad.backends.cuda import launcher as gpu
 from foregrad.native.cuda import driver, nvrtc
-from foregrad.runtime import gpu
 
 EVERY_KIND = """extern "C" __global__ void __launch_bounds__(1) kinds(
     double *out, int small, long long large, float single, double wide) {
@@ -71,7 +71,7 @@ def test_one_dynamic_kernel_takes_odd_sizes_and_grows_to_64_bit_positions(launch
 @pytest.mark.parametrize("function", [lambda x, i: F.embedding(i, x), F.cross_entropy])
 def test_a_bad_index_ends_in_an_assertion(launched, function, bad):
     compiled, x = strict(function), torch.randn(5, 5)
-    with pytest.raises(RuntimeError, match="is out of"):  # from the first call's check
+    with pytest.raises(IndexError, match="out of"):  # the first call's check fails, and so it is made again eagerly
         compiled(x, torch.tensor([0, 1, bad, 3, 4]))
     compiled(x, torch.arange(5))
     with pytest.raises(foregrad.ForegradError, match="device-side assert"):

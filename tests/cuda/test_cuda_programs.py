@@ -10,8 +10,8 @@ import workloads
 from oracle import compiled_graphs, strict
 from programs import at_other_sizes, pointwise_and_reductions, views_and_writes
 
-from foregrad.codegen import repeat
-from foregrad.codegen.cuda import geometry, loops
+from foregrad.backends.cuda import geometry, loops
+from foregrad.passes import repeat
 
 IS_FULL = bool(os.environ.get("FOREGRAD_TEST_FULL"))
 SEEDS, EXAMPLES = (range(4), 50) if IS_FULL else (range(1), 6)

@@ -13,10 +13,12 @@ import torch
 from oracle import compare, compiled_variants, strict
 from replay_cases import CASES, Net, batch, counting, loss_of, run
 
-from foregrad.runtime import cuda_graphs, replay, request
-from foregrad.runtime.step import Step
+from foregrad.backends.cuda import graph_capture as cuda_graphs
+from foregrad.backends.cuda import replay
+from foregrad.backends.program import Program
+from foregrad.runtime import request
 from foregrad.tensor_types import type_of
-from foregrad.torch_private import streams
+from foregrad.torch_compat import streams
 
 
 def by_address(tensor):
@@ -256,14 +258,14 @@ def test_each_stream_has_its_own_recording_and_the_users_capture_has_none(fake):
 
 def test_attentions_backward_gets_its_seed_on_the_host():
     op = "aten._scaled_dot_product_efficient_attention_backward.default"
-    step = Step(["return op0(*inputs)"], {}, {"op0": (op, False)}, {}, {}, {}, [], False, False)
+    step = Program(["return op0(*inputs)"], {}, {"op0": (op, False)}, {}, [], False, False)
     seed, offset = mock.Mock(), mock.Mock()
-    with mock.patch.object(replay.torch_private, "callable_for", return_value=lambda *args: args[7:9]):
+    with mock.patch.object(replay.torch_compat, "callable_for", return_value=lambda *args: args[7:9]):
         backward = replay.link_beside_replays(step)
         assert backward([*range(7), seed, offset, 0.1]) == (seed.cpu(), offset.cpu())
         assert backward([*range(7), seed, offset, 0.0]) == (seed, offset)
     for name, (rate, position) in replay.SEEDED_BY_FORWARD.items():
-        names = [argument.name for argument in replay.torch_private.operator_named(name)._schema.arguments]
+        names = [argument.name for argument in replay.torch_compat.operator_named(name)._schema.arguments]
         assert [names[rate], *names[position : position + 2]] == ["dropout_p", "philox_seed", "philox_offset"]
 
 

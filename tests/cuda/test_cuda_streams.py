@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foregrad
 from foregrad.api import streams as dynamo_streams
+from foregrad.backends.support import Miss
 from foregrad.capture import draws, streams, tracer
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Phase, Value
@@ -20,8 +21,7 @@ from foregrad.ir.types import FLOAT32, TensorType
 from foregrad.runtime import function, request
 from foregrad.runtime.rewinding import with_rewinding
 from foregrad.runtime.streams import gpus_of
-from foregrad.runtime.support import Miss
-from foregrad.torch_private.detours import detoured
+from foregrad.torch_compat.detours import detoured
 
 SIDE, EVENT = torch.Stream("cpu"), torch.Event("cpu")
 
@@ -264,7 +264,10 @@ def test_a_call_that_is_given_up_rewinds_the_gpus(gpus):
         torch.rand(3, generator=gpus[0])
         raise Miss
 
-    nodes = [mock.Mock(), mock.Mock(op=prims.ASSUME)]
+    nodes = [
+        Node("aten.rand.default", (), (Value(TensorType((), (), FLOAT32)),), ordered=True),
+        Node(prims.ASSUME, (), ()),
+    ]
     trace, before = SimpleNamespace(forward=mock.Mock(nodes=nodes)), gpus[0].get_state()
     with pytest.raises(Miss), mock.patch("sys._current_frames", lambda: [None]):
         with_rewinding(missing, trace)([])

@@ -11,7 +11,7 @@ from replay_cases import CASES, Net, batch, counting, descend, gradients, loss_o
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from foregrad.runtime import replay
+from foregrad.backends.cuda import replay
 
 DELAY = 20_000_000  # cycles
 

@@ -74,7 +74,7 @@ def test_a_number_on_the_cpu_is_an_argument():
     assert not operators_left(lambda x, n: x * n.exp() + n, numbers(300, 200), lambda _: torch.tensor(0.5))
 
 
-def test_products_with_odd_sizes_are_padded():
+def test_matmuls_with_odd_sizes_are_padded():
     def head(x, weight, bias):
         return F.linear(x, weight, bias).float().log_softmax(1)
 

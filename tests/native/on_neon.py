@@ -15,9 +15,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from foregrad.codegen.cpu.routines import attention, products
+from foregrad.backends.cpu import masks
+from foregrad.backends.cpu.library import attention
+from foregrad.backends.cpu.library import matmul as products
 from foregrad.native import compiler, threads
-from foregrad.runtime import masks
 
 PAGE = 4096
 FIND, CALL = range(2)

@@ -11,10 +11,10 @@ from cache_workspace import Workspace, answer
 from oracle import compare, strict
 
 import foregrad
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.errors import CompilerMissing
 from foregrad.native import compiler, identity, library, toolkit, units
-from foregrad.runtime import step_cache
+from foregrad.plans import program_cache
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 processors")
 pytestmark = pytest.mark.cpu_only
@@ -126,9 +126,11 @@ def test_native_gpus_are_resolved_in_keys(monkeypatch, flags):
 
 
 def test_a_step_is_keyed_by_whether_bfloat16_is_multiplied(workspace, monkeypatch):
-    x, keys, put = torch.ones(2, dtype=torch.bfloat16), [], step_cache.StepCache.put
-    monkeypatch.setattr(step_cache.StepCache, "put", lambda self, key, entry: keys.append(key) or put(self, key, entry))
+    x, keys, put = torch.ones(2, dtype=torch.bfloat16), [], program_cache.ProgramCache.put
+    monkeypatch.setattr(
+        program_cache.ProgramCache, "put", lambda self, key, entry: keys.append(key) or put(self, key, entry)
+    )
     for multiplies in (False, True, False):
-        monkeypatch.setattr(torch_private, "multiplies_bfloat16", lambda multiplies=multiplies: multiplies)
+        monkeypatch.setattr(torch_compat, "multiplies_bfloat16", lambda multiplies=multiplies: multiplies)
         compare(-x, strict(torch.neg)(x))
     assert len(keys) == len(set(keys)) == 2

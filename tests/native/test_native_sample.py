@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from kernel_cases import CASES, channels_last, check_against_eager
 from oracle import compiled_graphs, leaf, strict
 from test_attention import check, operands
-from test_products import kernels_of
+from test_matmuls import kernels_of
 
 from foregrad.native.compiler import host_target
 
@@ -21,7 +21,7 @@ FEW = ["bfloat16", "float64", "transposed", "integers", "argmax", "channels-last
 CONVOLUTIONS = {  # the image's channels, the weight's shape, the stride, and the routines
     "3x3": (40, (17, 40, 3, 3), 1, {"convolution", "filter_gradient"}),
     "strided": (17, (40, 17, 3, 3), 2, {"strided_filter_gradient"}),
-    "1x1": (40, (70, 40, 1, 1), 1, {"product"}),
+    "1x1": (40, (70, 40, 1, 1), 1, {"matmul"}),
     "depthwise": (41, (41, 1, 5, 5), 2, {"depthwise"}),
 }
 
@@ -56,8 +56,8 @@ def test_convolutions(name):
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 70, 33), (7, 17, 5), (131, 300, 97)])
-def test_products(rows, depth, columns):
-    assert "product" in routines_in(F.linear, leaf(rows, depth), leaf(columns, depth), leaf(columns))
+def test_matmuls(rows, depth, columns):
+    assert "matmul" in routines_in(F.linear, leaf(rows, depth), leaf(columns, depth), leaf(columns))
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

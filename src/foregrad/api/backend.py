@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.api import streams
 from foregrad.api.direct import aot_function
 from foregrad.api.segments import compile_in_segments, needs_python
@@ -22,8 +22,8 @@ from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import announcing
 from foregrad.ir.graph import Source
+from foregrad.options import Options, options_for_mode, parse_options
 from foregrad.runtime.function import Compiled
-from foregrad.runtime.options import Options, options_for_mode, parse_options
 from foregrad.runtime.request import Toolchain
 from foregrad.state.numbers import as_tensor
 
@@ -63,7 +63,7 @@ def aot_module_simplified(
     """Compiles the graph that Dynamo gives a backend, or any other module, when the result is first called."""
     module: Any = mod
     nodes = module.graph.nodes if isinstance(mod, fx.GraphModule) else ()
-    is_dynamos = any(torch_private.example_value(node) is not None for node in nodes)
+    is_dynamos = any(torch_compat.example_value(node) is not None for node in nodes)
     if nodes and pre_grad_passes:
         module = pre_grad_passes(module, args)
     tools, keeps = (fw_compiler, bw_compiler, partition_fn, decompositions), keep_inference_input_mutations
@@ -82,8 +82,8 @@ def _compile_whole(
     graph: fx.GraphModule, options: Options, toolchain: Toolchain, examples: Sequence[Any]
 ) -> Callable[..., Any]:
     note_inlined_code(graph)
-    notes = [f"Dynamo compiled it again: {reason}" for reason in torch_private.failed_dynamo_guards()]
-    if found := torch_private.graph_break_of(graph):
+    notes = [f"Dynamo compiled it again: {reason}" for reason in torch_compat.failed_dynamo_guards()]
+    if found := torch_compat.graph_break_of(graph):
         frames, cause = found
         source = Source(frames[-1].filename, frames[-1].lineno) if frames else None
         notes.append(at_line(source, "ends this graph with a graph break.", cause.strip().partition("\n")[0]))
@@ -120,16 +120,16 @@ class _Inputs:
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any]) -> None:
         pairs = itertools.zip_longest(graph.graph.find_nodes(op="placeholder"), examples)
-        examples = [*itertools.starmap(torch_private.example_value, pairs)]
-        labels = [*map(torch_private.dynamo_symbols, examples)]
+        examples = [*itertools.starmap(torch_compat.example_value, pairs)]
+        labels = [*map(torch_compat.dynamo_symbols, examples)]
         tensors = [position for position, example in enumerate(examples) if isinstance(example, Tensor)]
         owners = {label: (position, dim) for position in tensors for dim, label in enumerate(labels[position])}
         varying = {position: own[0] for position, own in enumerate(labels) if position not in tensors and own[0]}
         self.sizes = {position: owners[label] for position, label in varying.items() if label in owners}
         self.numbers = [position for position in varying if position not in self.sizes]
         self.kept = [position for position in range(len(labels)) if position not in varying]
-        leaves = (leaf for leaf in torch_private.tree_flatten(examples)[0] if isinstance(leaf, Tensor))
-        self.labels = [*map(torch_private.dynamo_symbols, with_parts(leaves))]
+        leaves = (leaf for leaf in torch_compat.tree_flatten(examples)[0] if isinstance(leaf, Tensor))
+        self.labels = [*map(torch_compat.dynamo_symbols, with_parts(leaves))]
 
     def without_numbers(self, args: Sequence[Any]) -> tuple[Any, ...]:
         return *[args[position] for position in self.kept], *[as_tensor(args[position]) for position in self.numbers]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from foregrad.api import demo, doctor
 from foregrad.errors import ForegradError
-from foregrad.library import show, tables, wheel
 from foregrad.native import disk, remote
+from foregrad.toolkit import show, tables, wheel
 
 
 def step_count(text: str) -> int:

@@ -10,19 +10,19 @@ from typing import Any
 
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.api.direct import aot_function, original_of
 from foregrad.capture.trace import Trace
 from foregrad.errors import ForegradError, MismatchError, at_line
-from foregrad.inspection import page, script
-from foregrad.inspection.comparison import Comparison
-from foregrad.inspection.probe import Search
-from foregrad.inspection.rehearsal import Rehearsal, Visitor
-from foregrad.inspection.report import Report
-from foregrad.inspection.shadow import Verdict
+from foregrad.inspect import page, script
+from foregrad.inspect.comparison import Comparison
+from foregrad.inspect.probe import Search
+from foregrad.inspect.rehearsal import Rehearsal, Visitor
+from foregrad.inspect.report import Report
+from foregrad.inspect.shadow import Verdict
+from foregrad.options import Options
+from foregrad.plans.plan import Plan
 from foregrad.runtime.function import Compiled
-from foregrad.runtime.options import Options
-from foregrad.runtime.plan import Plan
 from foregrad.runtime.profile import Stopwatch
 from foregrad.runtime.variant import Variant
 from foregrad.saving.program import SavedProgram
@@ -78,14 +78,14 @@ def _both_forms(fn: Any, fallback: bool) -> tuple[Callable[..., Any], Callable[.
         raise TypeError(f"The first argument must be a function or a module, not a {type(fn).__name__}.")
     if (original := original_of(fn)) is not None:
         return original, fn
-    if torch_private.is_compiled_by_dynamo(fn):
-        module = torch_private.module_inside(fn)
+    if torch_compat.is_compiled_by_dynamo(fn):
+        module = torch_compat.module_inside(fn)
         return inspect.unwrap(fn, stop=_is_users) if module is None else module, fn
     return fn, aot_function(fn, options={"fallback": fallback})
 
 
 def _is_users(function: Any) -> bool:
-    return not torch_private.is_compiled_by_dynamo(function)
+    return not torch_compat.is_compiled_by_dynamo(function)
 
 
 def _problems(verdicts: dict[str, Verdict | str]) -> list[str]:
@@ -108,8 +108,8 @@ def _diagnosis(comparison: Comparison, compiled: Callable[..., Any]) -> str:
     if not differs_again:
         return "Compiled anew, with each kernel called on its own, it agrees. Please report that."
     return (
-        "No kernel of ours differs from the operators that were traced. Look for Python state that changes between "
-        "calls, for your own compiler or decompositions, and try foregrad.ops.check on custom operators."
+        "No kernel of ours differs from the operators that were traced. Look at your own compiler or decompositions, "
+        "and try foregrad.ops.check on custom operators."
     )
 
 

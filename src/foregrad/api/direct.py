@@ -8,15 +8,15 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch import nn
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.api.stand_in import StandIn, stand_in
 from foregrad.api.toolchains import Partitioner, toolchain_for
 from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import announcing
 from foregrad.ir.graph import Source
+from foregrad.options import parse_options
 from foregrad.runtime.function import Compiled
-from foregrad.runtime.options import parse_options
 from foregrad.saving import program
 from foregrad.saving.archive import File
 
@@ -74,7 +74,7 @@ def aot_function(
     def call(*args: Any, **kwargs: Any) -> Any:
         return compiled.call(args, kwargs)
 
-    entry: Any = torch_private.hidden_from_dynamo(call)
+    entry: Any = torch_compat.hidden_from_dynamo(call)
     if inspect.ismethod(fn) or isinstance(fn, nn.Module):
         entry = functools.update_wrapper(_Bound(entry), fn, updated=())
         others = fw_compiler, bw_compiler, partition_fn, decompositions, num_params_buffers, keeps, inference_compiler

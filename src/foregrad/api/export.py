@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from foregrad import descriptors as d
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.api.stages import Captured, aot_compile
 from foregrad.api.toolchains import Partitioner
+from foregrad.backends.support import KeepHistory
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
 from foregrad.interop.exported import guarded
@@ -23,7 +24,6 @@ from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import Named, named_state
 from foregrad.interop.translate import EFFECT
-from foregrad.runtime.support import KeepHistory
 from foregrad.state.kinds import ABSENT, Kind, kind_of
 from foregrad.state.observer import active_observer
 from foregrad.state.places import ITEM, Place
@@ -81,20 +81,20 @@ class JointWithDescriptors(Captured):
         self._tied = {desc for desc, tensor in state if counts[id(tensor)] > 1}
         pure = _Pure(module, state)
         function = functools.partial(pure.call, module)  # in which a trace finds the module, and watches it
-        with torch_private.outside_fake_mode():
+        with torch_compat.outside_fake_mode():
             # Tied parameters get a gradient each, as in PyTorch. Tied buffers must see each other's writes.
             pairs = zip(pure.places, state, strict=True)
             keys = [place.identity if desc.is_param() else id(own) for place, (desc, own) in pairs]
             tied: dict[Any, Tensor] = {}
             flat = [tied.setdefault(key, _stand_in(tensor)) for key, (_, tensor) in zip(keys, state, strict=True)]
-            args, kwargs = torch_private.map_leaves(_stand_in, (tuple(args), dict(kwargs or {})))
+            args, kwargs = torch_compat.map_leaves(_stand_in, (tuple(args), dict(kwargs or {})))
             settings = decompositions, keeps_mutations, dynamic, [desc for desc, _ in state], module
             super().__init__(function, (*flat, *args), kwargs, *settings)
             if pure.assigned:
                 pure.written = frozenset(pure.assigned)
                 super().__init__(function, (*flat, *args), kwargs, *settings)
         self._forbid_constants_that_vary(pure)
-        self.in_spec = torch_private.tree_flatten(([*flat, *args], kwargs))[1]
+        self.in_spec = torch_compat.tree_flatten(([*flat, *args], kwargs))[1]
         self.out_spec = self._capture.results.spec
         self._flat = (*flat, *args), kwargs
 
@@ -128,7 +128,7 @@ class _Pure:
         self.places: list[Place] = []
         for desc, _ in state:
             owner, _, key = vars(desc)["target"].rpartition(".")
-            table = torch_private.tensor_tables(module.get_submodule(owner))[desc.is_buffer()]
+            table = torch_compat.tensor_tables(module.get_submodule(owner))[desc.is_buffer()]
             self.places.append(Place(ITEM, table, key))
         self.assigned: set[int] = set()  # the positions of those that the module was seen to assign
         self.written: frozenset[int] = frozenset()  # of those whose assignment becomes a write to the input
@@ -136,7 +136,7 @@ class _Pure:
 
     def call(self, module: Any, /, *flat: Any, **keywords: Any) -> Any:
         modules = module.modules() if isinstance(module, nn.Module) else ()
-        tables = [(table, dict(table)) for own in modules for table in torch_private.tensor_tables(own)]
+        tables = [(table, dict(table)) for own in modules for table in torch_compat.tensor_tables(own)]
         try:
             for position, (_, table, key) in enumerate(self.places):
                 # What the module held before an assignment may still be returned, or saved for the backward.
@@ -196,9 +196,9 @@ def _argument_names(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any
         named = [own.name for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
     named = [*named, *(f"args[{position}]" for position in range(len(named), len(args)))]
     return [
-        name + torch_private.key_text(path)
+        name + torch_compat.key_text(path)
         for name, item in (*zip(named, args, strict=False), *kwargs.items())
-        for path, _ in torch_private.tree_flatten_with_path(item)[0]
+        for path, _ in torch_compat.tree_flatten_with_path(item)[0]
     ]
 
 
@@ -244,7 +244,7 @@ def aot_export_joint_simple(
     if alias := next((own for own in joint.outputs if own.base), None):
         problem = f"returns an alias of an input or of another output, as output {alias.desc.idx}."
         raise ForegradError(at_line(joint._source, problem, f"Clone it. {remedy}"))
-    if not (_is_flat(joint.out_spec) and _is_flat(torch_private.tree_flatten(tuple(args))[1])):
+    if not (_is_flat(joint.out_spec) and _is_flat(torch_compat.tree_flatten(tuple(args))[1])):
         raise ForegradError(
             at_line(joint._source, "must take flat arguments, and return a flat tuple or list.", remedy)
         )
@@ -374,7 +374,7 @@ def _signature(joint: JointWithDescriptors, module: fx.GraphModule, loss: fx.Nod
         mapping(d.InputMutationAOTOutput, d.BufferAOTInput),
         mapping(d.InputMutationAOTOutput, d.ParamAOTInput),
         mapping(d.InputMutationAOTOutput, plain),
-        torch_private.tree_flatten(joint._flat)[1],
+        torch_compat.tree_flatten(joint._flat)[1],
         joint.out_spec,
         BackwardSignature(mapping(d.GradAOTOutput, *state), mapping(d.GradAOTOutput, plain), loss.name)
         if loss

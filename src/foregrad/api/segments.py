@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.api import streams
 from foregrad.capture.control_flow import CONTROL_FLOW
 from foregrad.capture.dynamo import higher_order_name
-from foregrad.torch_private.streams import forget_stream, stream_index
+from foregrad.torch_compat.streams import forget_stream, stream_index
 
 Compiler = Callable[[fx.GraphModule], Callable[..., Any]]
 
 
 def needs_python(node: fx.Node) -> bool:
-    examples = map(torch_private.example_value, node.all_input_nodes)
-    takes_object = node.op != "output" and any(map(torch_private.is_torchbind_object, examples))
+    examples = map(torch_compat.example_value, node.all_input_nodes)
+    takes_object = node.op != "output" and any(map(torch_compat.is_torchbind_object, examples))
     return takes_object or streams.acts(node) or higher_order_name(node.target) in CONTROL_FLOW
 
 
@@ -48,7 +48,7 @@ def _stays_outside(node: fx.Node) -> bool:
     """So does a change of mode, such as entering autocast, since it may outlast a segment."""
     if node.target is operator.getitem:
         return isinstance(node.args[0], fx.Node) and needs_python(node.args[0])
-    examples, _ = torch_private.tree_flatten([*map(torch_private.example_value, (node, *node.all_input_nodes))])
+    examples, _ = torch_compat.tree_flatten([*map(torch_compat.example_value, (node, *node.all_input_nodes))])
     return needs_python(node) or not any(isinstance(item, torch.Tensor | torch.SymInt) for item in examples)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor, fx
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.api.direct import definition
 from foregrad.api.toolchains import Partitioner, checked_decompositions, compilers_for, refuse_budget
 from foregrad.capture.metadata import InputInfo, OutputInfo
@@ -19,10 +19,10 @@ from foregrad.interop.plan import Compiler, FxPlan
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import Signature, announcing
 from foregrad.ir.graph import Value
+from foregrad.options import parse_options
 from foregrad.runtime.fixed import Fixed, prepared_from
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.guards import global_state
-from foregrad.runtime.options import parse_options
 from foregrad.runtime.request import Capture, Toolchain
 from foregrad.runtime.variant import assemble, with_capture
 from foregrad.state.guard import Call
@@ -163,4 +163,4 @@ def aot_compile(
     def call(*args: Any, **kwargs: Any) -> Any:
         return compiled.call(args, kwargs)
 
-    return torch_private.hidden_from_dynamo(call)
+    return torch_compat.hidden_from_dynamo(call)

@@ -15,11 +15,11 @@ from typing import Any
 
 from torch import nn
 
-from foregrad import torch_private
+from foregrad import torch_compat
 
 Compile = Callable[[nn.Module], Callable[..., Any]]
 _PREFIX = "orig_module."  # of the keys in a wrapper's `state_dict`, as PyTorch's `aot_module` makes it
-_AROUND_CALL = ("_foregrad_forward", *torch_private.CALL_STATE)
+_AROUND_CALL = ("_foregrad_forward", *torch_compat.CALL_STATE)
 _SLOTS = ("orig_module", "_foregrad_compile", "_foregrad_call", *_AROUND_CALL)
 _UNSHARED = frozenset({"forward", *_SLOTS})
 _classes = weakref.WeakKeyDictionary[type, weakref.ref[type]]()
@@ -41,8 +41,8 @@ class StandIn:
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         """The class's `__call__` runs inside the compiled call, and with it the hooks that all modules have."""
-        if torch_private.has_call_hooks(self):
-            return torch_private.call_with_hooks(self, *args, **kwargs)
+        if torch_compat.has_call_hooks(self):
+            return torch_compat.call_with_hooks(self, *args, **kwargs)
         return (self._foregrad_forward or self._foregrad_call)(*args, **kwargs)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:

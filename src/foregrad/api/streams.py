@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.dynamo import source_of
 from foregrad.errors import FallbackWarning, Unsupported, at_line
-from foregrad.torch_private import streams
-from foregrad.torch_private.streams import stream_index
+from foregrad.torch_compat import streams
+from foregrad.torch_compat.streams import stream_index
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "record_event": lambda event, stream: _fetch(event).record(_fetch(stream)),
@@ -28,7 +28,7 @@ def acts(node: fx.Node) -> bool:
     """Whether it does something to a stream, an event or a device."""
     if not node.op.startswith("call"):
         return False
-    examples = map(torch_private.example_value, node.all_input_nodes)
+    examples = map(torch_compat.example_value, node.all_input_nodes)
     takes_one = any(isinstance(example, torch.Stream | torch.Event) for example in examples)
     return takes_one or bool(streams.stream_operator_name(node.target)) or streams.is_device_call(node.target)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.dynamo import run_graph
 from foregrad.capture.trace import Division
 from foregrad.interop.joint import JointGraph
@@ -15,9 +15,9 @@ from foregrad.interop.partitioners import OWN, default_partition, min_cut_remate
 from foregrad.interop.plan import Compiler, Compilers, FxPlan
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import Signature
+from foregrad.options import Options
+from foregrad.plans.plan import Plan
 from foregrad.runtime.function import Compiled
-from foregrad.runtime.options import Options
-from foregrad.runtime.plan import Plan
 from foregrad.runtime.request import Capture, Toolchain
 
 Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
@@ -30,7 +30,7 @@ def make_boxed_func(f: Callable[..., Any]) -> Callable[[list[Any]], Any]:
     def boxed(args: list[Any]) -> Any:
         return f(*args)
 
-    return torch_private.mark_as_boxed(boxed)
+    return torch_compat.mark_as_boxed(boxed)
 
 
 def compilers_for(
@@ -90,9 +90,7 @@ def checked_decompositions(given: Decompositions | None) -> dict[Any, Callable[.
     rules: dict[Any, Callable[..., Any]] = {}
     for key, rule in (given or {}).items():
         overloads = [getattr(key, name) for name in key.overloads()] if hasattr(key, "overloads") else [key]
-        if not (
-            callable(rule) and isinstance(overloads[0], torch_private.Operator | torch_private.HigherOrderOperator)
-        ):
+        if not (callable(rule) and isinstance(overloads[0], torch_compat.Operator | torch_compat.HigherOrderOperator)):
             raise TypeError(f"decompositions must map operators such as aten.sin.default to functions, not {key!r}.")
         rules |= {overload: rule for overload in overloads if overload is key or overload not in given}  # type: ignore[operator]
     return rules

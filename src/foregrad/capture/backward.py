@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.inputs import Edge, Input
 from foregrad.capture.regions import Region
 from foregrad.capture.saves import saves_of
@@ -112,7 +112,7 @@ def recording_backward(
     memory = tracer.memory
     reals = {id(tracer.lifted.get(id(real))): real for real in tracer.reals or tracer.reached.values()}
     watched = (*reals.values(), *(added.tensor for added in tracer.inputs))
-    versions = {id(tensor): torch_private.version_of(tensor) for tensor in watched}
+    versions = {id(tensor): torch_compat.version_of(tensor) for tensor in watched}
     bumped: list[Tensor] = []
 
     def writes() -> dict[Input, bool]:
@@ -129,7 +129,7 @@ def recording_backward(
         return written
 
     def has_changed(tensor: Tensor) -> bool:
-        return torch_private.version_of(tensor) != versions.get(id(tensor))
+        return torch_compat.version_of(tensor) != versions.get(id(tensor))
 
     torch.clear_autocast_cache()
     try:
@@ -138,7 +138,7 @@ def recording_backward(
     finally:
         torch.clear_autocast_cache()
         for real in bumped:
-            torch_private.set_version(real, versions[id(real)])
+            torch_compat.set_version(real, versions[id(real)])
 
 
 def _type(gradient: Tensor, values: Mapping[int, Value]) -> TensorType | WrapperType:
@@ -180,7 +180,7 @@ def run_engine(
 
     pending = set(nodes_to_run(region, seeds, wanted))
     roots = [edge for edge in seeds if edge not in region.exits and edge.node in pending]
-    with contextlib.ExitStack() as stack, torch_private.no_autocast(), torch.set_grad_enabled(create_graph):
+    with contextlib.ExitStack() as stack, torch_compat.no_autocast(), torch.set_grad_enabled(create_graph):
         for edge in seeds.keys() & region.exits.keys():
             collect(edge, seeds[edge].tensor)
         for node in pending:
@@ -188,7 +188,7 @@ def run_engine(
         stack.callback(setattr, tracer, "is_wanted", tracer.is_wanted)
         # The engine may pass through other regions on its way to an exit. Their effects are not this one's.
         others = {node for other in tracer.regions if other is not region for node in other.nodes} - region.nodes.keys()
-        tracer.is_wanted = lambda: torch_private.current_node() not in others
+        tracer.is_wanted = lambda: torch_compat.current_node() not in others
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it would look for NaN in placeholders
         if roots and tracer.python:
             tracer.python.record(engine)
@@ -206,9 +206,7 @@ def feeds_absence_to_python(region: Region, expected: Iterable[Edge], present: I
         return {*seeds, *(edge for node in nodes_to_run(region, seeds, region.exits) for edge in region.nodes[node])}
 
     given = arriving(present)
-    running = {
-        edge.node for edge in given if edge and region.contains(edge) and torch_private.is_python_node(edge.node)
-    }
+    running = {edge.node for edge in given if edge and region.contains(edge) and torch_compat.is_python_node(edge.node)}
     return any(edge and edge.node in running for edge in arriving(expected) - given)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from foregrad.capture import draws, encoders, streams
-from foregrad.torch_private.profile_hook import Hook
-from foregrad.torch_private.redefining import OPERATOR_CALLS, watch_operator
-from foregrad.torch_private.streams import DEVICE_CALLS, STREAM_CALLS, STREAM_CODE, STREAM_TYPES
+from foregrad.torch_compat.profile_hook import Hook
+from foregrad.torch_compat.redefining import OPERATOR_CALLS, watch_operator
+from foregrad.torch_compat.streams import DEVICE_CALLS, STREAM_CALLS, STREAM_CODE, STREAM_TYPES
 
 _GENERATOR_CALLS = frozenset(name for name in vars(torch.Generator) if not name.startswith("_"))
 _NAMES = _GENERATOR_CALLS | STREAM_CALLS | DEVICE_CALLS

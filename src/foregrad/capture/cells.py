@@ -33,7 +33,7 @@ def lstm_cell(x: Tensor, states: Sequence[Tensor], *parameters: Any) -> Any:
 
 
 def lstm(x: Tensor, states: Any, parameters: Sequence[Tensor], *settings: Any) -> Any:
-    """Step by step, wherever ATen might call oneDNN: not for a packed sequence, nor with projections."""
+    """Program by step, wherever ATen might call oneDNN: not for a packed sequence, nor with projections."""
     if isinstance(states, Tensor) or not (x.is_cpu and x.numel() and states[0].shape == states[1].shape):
         return torch.lstm(x, states, parameters, *settings)  # type: ignore[call-overload]
     has_biases, layers, dropout, training, is_bidirectional, is_batch_first = settings

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.operators import facts_of
 from foregrad.capture.shapes import predict
 from foregrad.ir import prims
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from foregrad.capture.tracer import Tracer
 
 
-def decomposed(tracer: Tracer, op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def decomposed(tracer: Tracer, op: torch_compat.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Results keep the operator's own layout, and are tensors of their own. Views and writes are no work, and stay."""
     facts = facts_of(op)
     if facts.is_view or facts.written:

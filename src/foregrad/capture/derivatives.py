@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.subclasses import is_wrapper
 
 aten = torch.ops.aten
-_CHECK = torch_private.operator_named("aten._linalg_check_errors.default")
+_CHECK = torch_compat.operator_named("aten._linalg_check_errors.default")
 PHASE_TOLERANCE = 1e-2  # eager's
 _ILL_DEFINED = "The loss depends on the phase of complex eigenvectors or singular vectors, which is arbitrary."
 Formula = Callable[..., Tensor]  # of torch's gradient, the tangent, the result, and the operator's arguments
@@ -80,18 +80,18 @@ _FORMULAS: dict[Any, Formula] = {
     aten.prod.dim_int: _prod,
     aten.cumprod.default: _cumprod,
     **dict.fromkeys((aten.max.default, aten.min.default, aten.median.default, aten.nanmedian.default), _extreme),
-    torch_private.operator_named("aten._linalg_det.default"): _det,
+    torch_compat.operator_named("aten._linalg_det.default"): _det,
 }
-_EIGENVECTORS = aten.linalg_eig.default, torch_private.operator_named("aten._linalg_eigh.default")
+_EIGENVECTORS = aten.linalg_eig.default, torch_compat.operator_named("aten._linalg_eigh.default")
 
 
 class Derivatives:
     def __init__(self) -> None:
         # A node unpacks what it saved only once in a checkpoint, so the operands are kept here.
-        self.calls: list[tuple[torch_private.Operator, tuple[Tensor, ...], tuple[Any, ...]]] = []
+        self.calls: list[tuple[torch_compat.Operator, tuple[Tensor, ...], tuple[Any, ...]]] = []
         self.is_waiting = False  # autograd has yet to give the last result its node
 
-    def note(self, op: torch_private.Operator, args: tuple[Any, ...], results: Any) -> None:
+    def note(self, op: torch_compat.Operator, args: tuple[Any, ...], results: Any) -> None:
         """For each operator that is traced, below autograd. The one after these detaches their result, to save it."""
         if self.is_waiting:
             self.is_waiting = False
@@ -102,14 +102,14 @@ class Derivatives:
             self.is_waiting = True
 
 
-def replaced_check(tracer: torch_private.DispatchMode, op: torch_private.Operator, args: Any, kwargs: Any) -> Any:
+def replaced_check(tracer: torch_compat.DispatchMode, op: torch_compat.Operator, args: Any, kwargs: Any) -> Any:
     """The result of a check in a derivative that cannot be traced as it is, or else NotImplemented."""
-    node = op in (_CHECK, aten.allclose.default) and torch_private.current_node()
+    node = op in (_CHECK, aten.allclose.default) and torch_compat.current_node()
     if node and op is _CHECK and node.name() == "LinalgDetBackward0":
         return None  # the SVD that `_det` discards would raise for a matrix that is not finite
     if node and op is not _CHECK and node.name() == "LinalgSvdBackward0":
         with tracer:
-            torch_private.assert_later(torch.isclose(*args, **kwargs).all(), _ILL_DEFINED)
+            torch_compat.assert_later(torch.isclose(*args, **kwargs).all(), _ILL_DEFINED)
         return True
     return NotImplemented
 
@@ -119,12 +119,12 @@ def _corrected(owner: weakref.ref[Derivatives], position: int, gradients: Any, t
     derivatives, given = owner(), [tangent for tangent in tangents if tangent is not None]
     if not derivatives or gradients[0] is None or any(map(is_wrapper, given)):
         return None  # for a subclass eager takes the general formula too
-    if any(map(torch_private.is_transformed, given)):
+    if any(map(torch_compat.is_transformed, given)):
         return None
     op, results, args = derivatives.calls[position]
     if op in _FORMULAS:
         return (_FORMULAS[op](gradients[0], tangents[0], results[0], *args),)
     if tangents[1] is not None and results[1].is_complex():
         slopes = (results[1].detach().conj() * tangents[1].detach()).sum(-2).imag  # along each vector's phase
-        torch_private.assert_later((slopes.abs() <= PHASE_TOLERANCE).all(), _ILL_DEFINED)
+        torch_compat.assert_later((slopes.abs() <= PHASE_TOLERANCE).all(), _ILL_DEFINED)
     return None

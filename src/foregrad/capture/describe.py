@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.inputs import Edge, Input, edge_of
 from foregrad.capture.memory import Storage
 from foregrad.capture.metadata import InputInfo, Metadata, OutputInfo, OutputKind
@@ -22,7 +22,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Phase, Value
 from foregrad.symbolic import from_torch
 from foregrad.tensor_types import offset_of, type_of
-from foregrad.torch_private import base_of
+from foregrad.torch_compat import base_of
 
 
 def describe(tracer: Tracer, inputs: Sequence[Input], results: Sequence[Tensor]) -> Metadata:
@@ -62,9 +62,9 @@ class _Describer:
 
     def output(self, tensor: Tensor) -> OutputInfo:
         if id(tensor) not in self.known:
-            if torch_private.has_hooks(tensor):
+            if torch_compat.has_hooks(tensor):
                 raise self.refuse("returns a tensor that it put a hook on.", "Register the hook outside.")
-            if torch_private.in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:
+            if torch_compat.in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:
                 raise self.refuse("returns a dual tensor.")
             self.known[id(tensor)] = tensor, self._output(tensor)
         return self.known[id(tensor)][1]
@@ -102,11 +102,11 @@ class _Describer:
         is_base_seen = self.family_sizes[id(base)] > 1
         if _has_own_history(tensor) or not (is_base_seen or (edge and not self.shown)):
             return None
-        if (numbers := torch_private.view_arguments(tensor)) is None:
+        if (numbers := torch_compat.view_arguments(tensor)) is None:
             if is_base_seen:
                 raise self.refuse("returns a view of a subclass that cannot be taken again.", "Return a clone of it.")
             return None
-        replay = functools.partial(torch_private.take_view_again, tensor)
+        replay = functools.partial(torch_compat.take_view_again, tensor)
         return self.output(base), ViewCall(replay, from_torch(numbers), {}, edge is not None or not base.requires_grad)
 
     def _part(self, part: Tensor) -> OutputInfo:
@@ -152,9 +152,9 @@ class _Describer:
 
     def input(self, added: Input) -> InputInfo:
         tensor = added.tensor
-        if torch_private.has_hooks(tensor) or tensor.retains_grad:
+        if torch_compat.has_hooks(tensor) or tensor.retains_grad:
             raise self.refuse("puts a hook on one of its inputs, or retains its gradient.", "Do that outside.")
-        bumps_version = torch_private.version_of(tensor) != added.version
+        bumps_version = torch_compat.version_of(tensor) != added.version
         info = InputInfo(added, None, bumps_version, tuple(added.restrides), edge=edge_of(tensor))
         if added.parts:
             if info.edge != added.edge or not {id(part.tensor) for part in added.parts} <= {*map(id, parts_of(tensor))}:
@@ -198,4 +198,4 @@ class _Describer:
 
 def _has_own_history(view: Tensor) -> bool:
     """It came out of a custom Function, or was made a leaf."""
-    return torch_private.is_python_node(view.grad_fn) or (view.grad_fn is None and edge_of(view) is not None)
+    return torch_compat.is_python_node(view.grad_fn) or (view.grad_fn is None and edge_of(view) is not None)

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.operators import facts_of
 from foregrad.capture.streams import gpu_count
 from foregrad.ir.graph import Node, Phase, Value
 from foregrad.tensor_types import tensors_in
-from foregrad.torch_private.detours import Detours
+from foregrad.torch_compat.detours import Detours
 
 PROBLEM = "seeds a random number generator, or uses its state."
 REMEDY = "Do that outside."
@@ -123,21 +123,21 @@ def generator_states() -> dict[str, Tensor]:
     return {device: generator.get_state() for device, generator in default_generators().items()}
 
 
-class DrawingAhead(torch_private.DispatchMode):
+class DrawingAhead(torch_compat.DispatchMode):
     """Draws the numbers that follow these states, which it advances in place of the default generators."""
 
     def __init__(self, states: dict[str, Tensor]) -> None:
         super().__init__()
         self.states = states
 
-    def __torch_dispatch__(self, op: torch_private.Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: torch_compat.Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(op), kwargs or {}
         if not facts.draws(args, kwargs):
-            return torch_private.callable_for(facts.name, args)(*args, **kwargs)
+            return torch_compat.callable_for(facts.name, args)(*args, **kwargs)
         device = torch.device(kwargs.get("device") or next((own.device for own in tensors_in(args)), "cpu"))
         if "generator" not in facts.positions and (facts.is_foreign or device.type != "cuda"):
             with self:  # its kernel draws through operators that do take a generator
-                return torch_private.call_kernel(op, device, args, kwargs)
+                return torch_compat.call_kernel(op, device, args, kwargs)
         name = _gpu(device) if device.type == "cuda" else "cpu"
         generator = torch.Generator(name).set_state(self.states[name])
         if "generator" in facts.positions:

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.tracer import Tracer
 
@@ -20,7 +20,7 @@ def dropout(tracer: Tracer, input: Tensor, p: Any = 0.5, training: bool = True, 
     if not (0 < p < 1 and input.numel()) or tracer.fuses_draws:
         return NotImplemented
     noise, keep = torch.empty_like(input), 1.0 - cast(float, p)
-    with torch_private.only_mode(contextlib.nullcontext()):  # past the dispatcher, which would ask for the number
+    with torch_compat.only_mode(contextlib.nullcontext()):  # past the dispatcher, which would ask for the number
         tracer.__torch_dispatch__(torch.ops.aten.bernoulli_.float, (), (noise, keep))
     noise.div_(keep)
     return input.mul_(noise) if inplace else input * noise

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.control_flow import CONTROL_FLOW
 from foregrad.capture.operators import facts_of
 from foregrad.capture.subclasses import parts_of
@@ -30,7 +30,7 @@ def run_graph(module: fx.GraphModule, *args: Any) -> Any:
 
 
 def higher_order_name(target: Any) -> str:
-    return target.name() if isinstance(target, torch_private.HigherOrderOperator) else ""
+    return target.name() if isinstance(target, torch_compat.HigherOrderOperator) else ""
 
 
 def trace_higher_order(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -44,10 +44,10 @@ def trace_higher_order(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: Map
     return tracer.call_later(op, args, kwargs)
 
 
-def _on_copies(op: torch_private.Operator, arguments: dict[str, Any]) -> tuple[Any, ...]:
+def _on_copies(op: torch_compat.Operator, arguments: dict[str, Any]) -> tuple[Any, ...]:
     """How an FX graph calls another library's operator that writes: its results, then the written copies."""
     written = facts_of(op).written
-    arguments |= {name: torch_private.map_tensors(torch.clone, arguments[name]) for name in written}
+    arguments |= {name: torch_compat.map_tensors(torch.clone, arguments[name]) for name in written}
     results = op(**arguments)
     return *(results if isinstance(results, tuple) else [results]), *map(arguments.get, written)
 
@@ -85,10 +85,10 @@ class _Interpreter(fx.Interpreter):
 
 def _checkpoint(tracer: Tracer | None, body: fx.GraphModule, *args: Any, **options: Any) -> Any:
     """Dynamo's own version forgets the random state, so its backward would draw another dropout mask."""
-    contexts = torch_private.checkpoint_contexts(body)
+    contexts = torch_compat.checkpoint_contexts(body)
     if tracer is None:
         return torch.utils.checkpoint.checkpoint(run_graph, body, *args, use_reentrant=False)
-    with torch_private.no_function_modes():
+    with torch_compat.no_function_modes():
         updated = _updated_inputs(body)
     if updated:  # eager's replay updates them again, and ours would not
         checked = (item for position, item in enumerate(args) if position not in updated)
@@ -97,7 +97,7 @@ def _checkpoint(tracer: Tracer | None, body: fx.GraphModule, *args: Any, **optio
         )
     policy = getattr(contexts()[0], "policy_fn", None)
 
-    def is_recomputed(op: torch_private.Operator, args: Any, kwargs: Any) -> bool:
+    def is_recomputed(op: torch_compat.Operator, args: Any, kwargs: Any) -> bool:
         choice = policy and policy(SelectiveCheckpointContext(is_recompute=False), op, *args, **kwargs)
         return choice not in (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
@@ -107,7 +107,7 @@ def _checkpoint(tracer: Tracer | None, body: fx.GraphModule, *args: Any, **optio
     finally:
         tracer.is_recomputed = outer
     if not outer:
-        tracer.keep([tensor for tensor in tensors_in(results) if not torch_private.is_transformed(tensor)])
+        tracer.keep([tensor for tensor in tensors_in(results) if not torch_compat.is_transformed(tensor)])
     return results
 
 
@@ -123,10 +123,10 @@ def _updated_inputs(body: fx.GraphModule) -> set[int]:
 
     def memory_of(item: Any) -> list[int]:
         """A view of an input shows in the memory of Dynamo's examples."""
-        example = torch_private.example_value(item) if isinstance(item, fx.Node) else None
-        if not isinstance(example, Tensor) or example.layout != torch.strided or torch_private.is_transformed(example):
+        example = torch_compat.example_value(item) if isinstance(item, fx.Node) else None
+        if not isinstance(example, Tensor) or example.layout != torch.strided or torch_compat.is_transformed(example):
             return []
-        return [*map(torch_private.storage_id, parts_of(example))]
+        return [*map(torch_compat.storage_id, parts_of(example))]
 
     nodes = (node for module in body.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes)
     targets = (item for node in nodes if node.op.startswith("call") for item in writes(node))
@@ -173,7 +173,7 @@ def _custom_function(
             if torch.is_grad_enabled() and (found := with_grad_mode_on(backward_body, _frames)):
                 body, decorator = found
                 return decorator(lambda _, *tangents: run_graph(body, *tangents, *others))(ctx, *tangents)
-            if torch.is_grad_enabled() and not torch_private.in_func_transform():
+            if torch.is_grad_enabled() and not torch_compat.in_func_transform():
                 raise _not_twice_differentiable(backward_body)
             return run_graph(backward_body, *tangents, *others)
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.ir import prims
 from foregrad.tensor_types import type_of
-from foregrad.torch_private import Operator
+from foregrad.torch_compat import Operator
 
 if TYPE_CHECKING:
     from foregrad.capture.tracer import Tracer
@@ -21,7 +21,7 @@ REFLECTS = frozenset({torch.linalg.householder_product, torch.orgqr, torch.ormqr
 
 
 def scatter_selected(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    node = torch_private.current_node()
+    node = torch_compat.current_node()
     if node is None or node.name() != "MaskedSelectBackward0":
         return NotImplemented
     scattered = tracer.values(tracer.call(op, args, kwargs))

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.placeholder import Placeholder, ViewCall, with_history
 from foregrad.capture.subclasses import Shell, is_wrapper, parts_of, put_together
@@ -27,11 +28,11 @@ def edge_of(tensor: Tensor) -> Edge | None:
         return None
     if tensor.grad_fn is not None:
         return Edge(tensor.grad_fn, tensor.output_nr)
-    if torch_private.base_of(tensor) is not None and not _is_marked_leaf(tensor):
+    if torch_compat.base_of(tensor) is not None and not _is_marked_leaf(tensor):
         return None
     # torch finds the node by taking a view, which the tracer need not see unless its sizes are symbolic.
-    is_plain = type(tensor) is Placeholder and not torch_private.has_symbolic_sizes(tensor)
-    with torch.enable_grad(), torch_private.no_dispatch_modes() if is_plain else contextlib.nullcontext():
+    is_plain = type(tensor) is Placeholder and not torch_compat.has_symbolic_sizes(tensor)
+    with torch.enable_grad(), torch_compat.no_dispatch_modes() if is_plain else contextlib.nullcontext():
         return Edge(torch.autograd.graph.get_gradient_edge(tensor).node, 0)
 
 
@@ -65,7 +66,7 @@ def make_input(memory: Memory, type: TensorType, offset: int, requires_grad: boo
     tensor = memory.new_tensor(value, offset, requires_grad and is_leaf)
     if requires_grad and not is_leaf:
         tensor = with_history(tensor)
-    return Input(value, tensor, memory.storage(tensor), edge_of(tensor), torch_private.version_of(tensor), value)
+    return Input(value, tensor, memory.storage(tensor), edge_of(tensor), torch_compat.version_of(tensor), value)
 
 
 def make_wrapper_input(shell: Shell, parts: list[Input], requires_grad: bool, is_leaf: bool) -> Input:
@@ -74,7 +75,7 @@ def make_wrapper_input(shell: Shell, parts: list[Input], requires_grad: bool, is
     tensor = put_together(shell, (part.tensor for part in parts)).requires_grad_(requires_grad and is_leaf)
     if requires_grad and not is_leaf:
         tensor = with_history(tensor)
-    version = torch_private.version_of(tensor)
+    version = torch_compat.version_of(tensor)
     return Input(value, tensor, Storage(value, 0, 0), edge_of(tensor), version, value, parts=parts)
 
 
@@ -84,14 +85,22 @@ def is_traced(tensor: Tensor) -> bool:
 
 def unsupported_kind(tensor: Tensor) -> str | None:
     """What sort of tensor this is, if it is none that a graph can take."""
-    if is_wrapper(tensor) and not torch_private.is_transformed(tensor):
+    if is_wrapper(tensor) and not torch_compat.is_transformed(tensor):
         return next(filter(None, map(unsupported_kind, parts_of(tensor))), None)
-    if torch_private.overrides_operators(type(tensor)):
+    if torch_compat.overrides_operators(type(tensor)):
         return f"a tensor of the subclass {type(tensor).__name__} without __tensor_flatten__"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         return "a sparse, nested, quantized or meta tensor"
-    if torch_private.is_transformed(tensor):
+    if torch_compat.is_transformed(tensor):
         return "a tensor from vmap or another torch.func transform"
     if tensor.is_conj() or tensor.is_neg():
         return "a lazily conjugated or negated tensor"
     return None
+
+
+def is_plain(tangent: Tensor) -> bool:
+    return not (unsupported_kind(tangent) or torch_compat.is_zero_tensor(tangent) or is_dual(tangent))
+
+
+def is_dual(tensor: Tensor) -> bool:
+    return torch_compat.in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None

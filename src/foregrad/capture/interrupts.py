@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from foregrad.torch_private.thread_state import save_thread_state
+from foregrad.torch_compat.thread_state import save_thread_state
 
 RETRY_SECONDS = 0.01
 MAX_DELAY_SECONDS = 30.0  # in case the user's own import or context manager never ends

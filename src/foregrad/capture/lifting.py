@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.cells import CELLS, lstm
 from foregrad.capture.dropout import dropout
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
@@ -54,13 +54,13 @@ class Lifting(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, swapped = self.tracer, {}
-        if torch_private.in_fake_mode():
+        if torch_compat.in_fake_mode():
             return function(*args, **kwargs or {})
 
         def lift(item: Any) -> Any:
             if isinstance(item, Tensor):
                 check_history(tracer, item)
-                if is_traced(item) or torch_private.is_transformed(item) or (is_wrapper(item) and item.is_meta):
+                if is_traced(item) or torch_compat.is_transformed(item) or (is_wrapper(item) and item.is_meta):
                     return item
                 swapped[id(placeholder := tracer.lift(item))] = item
                 return placeholder
@@ -142,7 +142,7 @@ class Lifting(TorchFunctionMode):
         with contextlib.ExitStack() as handles:
             for added, real in zip(tracer.inputs, tracer.reals or (), strict=False):
                 if added.edge and added.edge in edges:
-                    added.hooks = torch_private.hooks_of(real)
+                    added.hooks = torch_compat.hooks_of(real)
                     if added.hooks and not (self.follow and all(added.hooks) and edge_of(added.tensor) == added.edge):
                         problem = "takes the gradient of an input that has a hook, or that retains its gradient."
                         raise tracer.refuse(problem, "Apply the hook to that gradient yourself.")
@@ -163,9 +163,9 @@ def _is_collective(function: Any) -> bool:
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     """For a placeholder torch leaves out its check, and a bad class would give a row of zeros."""
     result = torch.nn.functional.one_hot(input, num_classes)
-    if input.is_cpu and not (is_wrapper(input) or torch_private.is_transformed(input)):
+    if input.is_cpu and not (is_wrapper(input) or torch_compat.is_transformed(input)):
         is_known = (input >= 0) & (input < result.shape[-1])
-        torch_private.assert_later(is_known.all(), "Class values must be from 0 to num_classes - 1.")
+        torch_compat.assert_later(is_known.all(), "Class values must be from 0 to num_classes - 1.")
     return result
 
 
@@ -191,5 +191,5 @@ def _check_inner_grad(tracer: Tracer, outputs: Sequence[Tensor], targets: Sequen
     roots = [edge for output in tensors_in(outputs) if is_traced(output) and (edge := edge_of(output))]
     _, reached = walk(roots, outside.__contains__)
     for edge in reached:
-        if edge in outside and torch_private.is_python_node(edge.node) and edges & outside - {edge}:
+        if edge in outside and torch_compat.is_python_node(edge.node) and edges & outside - {edge}:
             raise tracer.refuse("takes a gradient that may pass through the history of one of the function's inputs.")

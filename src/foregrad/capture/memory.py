@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.placeholder import ESCAPED, Placeholder, ViewCall, ViewKey, make_placeholder
 from foregrad.errors import ForegradError
 from foregrad.ir import prims
@@ -54,7 +54,7 @@ class Memory:
             for storage, root in self.overwritten.items():
                 storage.root = root
             while self.old_versions:
-                torch_private.set_version(*self.old_versions.pop())
+                torch_compat.set_version(*self.old_versions.pop())
 
     def emit(self, op: str, args: tuple[Any, ...], type: TensorType, **kwargs: Any) -> Value:
         self.nodes.append(Node(op, args, (Value(type),), self.origin, kwargs))
@@ -76,16 +76,16 @@ class Memory:
         size = storage.start // tensor.itemsize + storage.root.type.extent
         larger = make_placeholder(type._replace(shape=(size,), strides=(1,)))
         self._register(larger, storage)
-        with torch_private.no_dispatch_modes():
+        with torch_compat.no_dispatch_modes():
             torch.ops.aten.set_.source_Storage_storage_offset(tensor, larger.untyped_storage(), offset, *type[:2])
 
     def _register(self, tensor: Tensor, storage: Storage) -> None:
         self.handles.append(tensor.untyped_storage())
-        self.storages[torch_private.storage_id(tensor)] = storage
+        self.storages[torch_compat.storage_id(tensor)] = storage
 
     def storage(self, tensor: Tensor) -> Storage:
         try:
-            return self.storages[torch_private.storage_id(tensor)]
+            return self.storages[torch_compat.storage_id(tensor)]
         except KeyError:
             raise ForegradError(ESCAPED) from None
 
@@ -122,7 +122,7 @@ class Memory:
             return
         if storage.recording < self.recording:
             self.overwritten.setdefault(storage, root)
-            self.old_versions.append((tensor, torch_private.version_of(tensor)))
+            self.old_versions.append((tensor, torch_compat.version_of(tensor)))
         if is_symbolic(value.type.shape + type.shape):  # sizes may be equal by assumption, and not in form
             pairs = zip(value.type.shape[::-1], type.shape[::-1], strict=False)
             shape = tuple(1 if own == 1 else size for own, size in pairs)[::-1]

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.table.loader import builtin_table
-from foregrad.torch_private import Operator
-from foregrad.torch_private.redefining import watch_operator
+from foregrad.torch_compat import Operator
+from foregrad.torch_compat.redefining import watch_operator
 
 # Schemas that do not tell the truth.
 _HIDDEN_VIEWS = frozenset({"aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes"})
@@ -32,7 +32,7 @@ _BERNOULLI = torch.ops.aten.bernoulli_.float  # its probability is declared a co
 
 
 def differentiates_linear_algebra() -> bool:
-    node = torch_private.current_node()
+    node = torch_compat.current_node()
     return node is not None and node.name().startswith(_LINEAR_ALGEBRA)
 
 
@@ -67,13 +67,13 @@ class Facts:
 
     def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         if self.may_draw and "dropout_p" in self.positions:
-            return bool(torch_private.bind(self.name, args, kwargs)["dropout_p"])
+            return bool(torch_compat.bind(self.name, args, kwargs)["dropout_p"])
         return self.may_draw
 
 
 @functools.cache
 def facts_of(op: Operator) -> Facts:
-    schema, packet = torch_private.schema_of(op), str(op.overloadpacket)
+    schema, packet = torch_compat.schema_of(op), str(op.overloadpacket)
     written = [parameter for parameter in schema.arguments if parameter.alias_info and parameter.alias_info.is_write]
     by_alias = {frozenset(parameter.alias_info.before_set): parameter.name for parameter in written}
     aliases = [result.alias_info for result in schema.returns]
@@ -83,7 +83,7 @@ def facts_of(op: Operator) -> Facts:
     return Facts(
         name=str(op),
         packet=packet,
-        is_composite=torch_private.is_composite(op),
+        is_composite=torch_compat.is_composite(op),
         is_view=packet in _HIDDEN_VIEWS or any(alias and not alias.is_write for alias in aliases),
         changes_metadata=torch.Tag.inplace_view in op.tags,
         is_pointwise=_is_pointwise(op) and not may_draw,
@@ -103,7 +103,7 @@ def facts_of(op: Operator) -> Facts:
     )
 
 
-torch_private.on_redefinition.append(facts_of.cache_clear)
+torch_compat.on_redefinition.append(facts_of.cache_clear)
 
 
 def _is_pointwise(op: Operator) -> bool:
@@ -115,7 +115,7 @@ def _is_pointwise(op: Operator) -> bool:
 def _pure_counterpart(op: Operator) -> Operator | None:
     """For an `out=` form, or an in-place form that could be fused. Other in-place operators are run on a copy."""
 
-    has_out = any(parameter.is_out for parameter in torch_private.schema_of(op).arguments)
+    has_out = any(parameter.is_out for parameter in torch_compat.schema_of(op).arguments)
     name = op.overloadpacket.__name__
     for candidate in pure_overloads(op, name if has_out else name.removesuffix("_")):
         if (
@@ -131,14 +131,12 @@ def pure_overloads(op: Operator, name: str) -> list[Operator]:
     """ATen's operators of that name that write nothing, and take the arguments of `op`, less any `out`."""
 
     def signature(candidate: Operator) -> list[tuple[str, bool]]:
-        parameters = torch_private.schema_of(candidate).arguments
+        parameters = torch_compat.schema_of(candidate).arguments
         return [(str(parameter.type), parameter.kwarg_only) for parameter in parameters if not parameter.is_out]
 
     packet = getattr(torch.ops.aten, name, None)
     candidates = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return [
-        own for own in candidates if not torch_private.schema_of(own).is_mutable and signature(own) == signature(op)
-    ]
+    return [own for own in candidates if not torch_compat.schema_of(own).is_mutable and signature(own) == signature(op)]
 
 
 # For others, the dtype of `out` can change what is computed.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.numbers import shown_to
 from foregrad.errors import ForegradError
 from foregrad.ir.sizes import Size
@@ -57,7 +57,7 @@ class Placeholder(Tensor):
     size, stride = _giving_sizes(Tensor.size), _giving_sizes(Tensor.stride)
     numel, nelement = _giving_sizes(Tensor.numel), _giving_sizes(Tensor.nelement)
 
-    __torch_function__ = torch_private.no_torch_function_override
+    __torch_function__ = torch_compat.no_torch_function_override
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -73,7 +73,7 @@ class Placeholder(Tensor):
 
 
 def make_placeholder(type: TensorType, offset: Size = 0, requires_grad: bool = False) -> Placeholder:
-    return torch_private.make_wrapper(
+    return torch_compat.make_wrapper(
         Placeholder,
         to_torch(type.shape),
         strides=to_torch(type.strides),

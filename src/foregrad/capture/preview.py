@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture import views
 from foregrad.capture.draws import DrawingAhead, generator_states
 from foregrad.capture.operators import facts_of
@@ -78,14 +78,14 @@ class Preview:
             self.found[key] = views.view(self.tracer, torch.ops.aten.unbind.int, (table, 1), {})
         return self.found[key]
 
-    def call(self, op: torch_private.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, op: torch_compat.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Records an operator that writes nothing, and whose results could not be predicted."""
         tracer, symbols, name = self.tracer, self.tracer.symbols, facts_of(op).name
         self._catch_up()
         reals, options = sizes.evaluate(map_values(self.known.get, (args, tuple(kwargs.values()))))
         draws = facts_of(op).draws(args, kwargs)
         with self._drawing_ahead(draws):
-            results = torch_private.callable_for(name, args)(*reals, **dict(zip(kwargs, options, strict=True)))
+            results = torch_compat.callable_for(name, args)(*reals, **dict(zip(kwargs, options, strict=True)))
         outputs: list[Value | None] = []
         measures: list[tuple[Value, int, str]] = []
         conditions: list[Formula] = []

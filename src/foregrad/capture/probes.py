@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.operators import Facts, facts_of
 from foregrad.ir import sizes
 from foregrad.ir.graph import Node, Value, producers
@@ -71,7 +71,7 @@ def rests_on_a_guess(value: Value, nodes: Sequence[Node]) -> bool:
             continue
         inputs = [*node.inputs]
         if not node.op.startswith("prim."):
-            facts, operands = facts_of(torch_private.operator_named(node.op)), [item.type for item in inputs]
+            facts, operands = facts_of(torch_compat.operator_named(node.op)), [item.type for item in inputs]
             if facts.is_foreign or facts.packet in _EXACT or facts.packet in _CONVOLUTIONS:
                 continue
             types = [*operands, *(result.type for result in node.results)]

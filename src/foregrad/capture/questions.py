@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.placeholder import Placeholder
 from foregrad.ir.graph import Value
@@ -60,7 +60,7 @@ class Questions:
                 self.copies.append((old, old.root, new, new.root))
 
     def _storage(self, tensor: Tensor) -> Storage:
-        with torch_private.no_function_modes():
+        with torch_compat.no_function_modes():
             return self.memory.storage(tensor)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.tracer import Tracer
 
 _NEAREST = {"nearest": "upsample_nearest", "nearest-exact": "_upsample_nearest_exact"}
@@ -37,7 +37,7 @@ def interpolate(
             return NotImplemented
         raise tracer.refuse("interpolates by a scale that is not whole, at sizes that vary.")
     sizes = [*map(_scaled, x.shape[2:], scales)] or given
-    with torch_private.no_python_dispatcher():
+    with torch_compat.no_python_dispatcher():
         return getattr(torch.ops.aten, f"{name}{rank}d").default(x, sizes, *options, *scales)
 
 

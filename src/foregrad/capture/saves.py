@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.inputs import is_traced
 from foregrad.capture.subclasses import parts_of
 from foregrad.capture.tracer import Tracer
@@ -31,7 +31,7 @@ _STATISTICS = "running_mean", "running_var"
 
 
 def _batch_norm(node: Any) -> Collection[str]:
-    if torch_private.is_training_node(node):
+    if torch_compat.is_training_node(node):
         return _STATISTICS
     return () if node.next_functions[1][0] else ("input",)
 
@@ -45,7 +45,7 @@ _SIZED_BY_SELF = (
 _SHAPES_ONLY: dict[str, Callable[[Any], Collection[str]]] = {
     **{f"{name}Backward0": lambda node: ("self",) for name in _SIZED_BY_SELF.split()},
     **{f"{name}Backward0": _batch_norm for name in ("NativeBatchNorm", "NativeBatchNormLegit", "CudnnBatchNorm")},
-    "NativeBatchNormBackwardBackward0": lambda node: _STATISTICS if torch_private.is_training_node(node) else (),
+    "NativeBatchNormBackwardBackward0": lambda node: _STATISTICS if torch_compat.is_training_node(node) else (),
     "NativeLayerNormBackward0": lambda node: ("bias",),
     "ConvolutionBackward0": lambda node: () if node.next_functions[1][0] else ("input",),
 }
@@ -60,18 +60,18 @@ def saves_of(
     loose, checkpoints = list[Tensor](), set[Any]()
     for node in nodes:
         rule = _SHAPES_ONLY.get(type(node).__name__)
-        slots, sized = torch_private.saved_slots(node), rule(node) if rule else ()
+        slots, sized = torch_compat.saved_slots(node), rule(node) if rule else ()
         for name, item, unpack in slots:  # grows as the loop goes
             if unpack is None:
                 (shaped if name in sized else checked).append(item)
-            elif (arguments := torch_private.checkpoint_slots(unpack)) is None:
+            elif (arguments := torch_compat.checkpoint_slots(unpack)) is None:
                 loose += _tensors_behind(item)
             elif unpack not in checkpoints:
                 checkpoints.add(unpack)
                 slots += arguments
         if tracer.has_hooks:
             loose += _tensors_behind(node.metadata.get(_HOOKS))
-        if torch_private.is_python_node(node):
+        if torch_compat.is_python_node(node):
             loose += _tensors_behind([*vars(node).values()])
     values = functools.partial(_values, tracer)
     roots, shapes_only = prims.view_roots([*recorded]), dict.fromkeys(values(shaped))
@@ -93,12 +93,12 @@ def note_hook(tracer: Tracer, tensor: Tensor, hook: Callable[..., Any]) -> None:
 
 def saves_tensors(node: Any) -> bool:
     """Whether a backward that does not retain the graph leaves the node unable to run again."""
-    return type(node).__name__ == "CopySlices" or bool(torch_private.saved_slots(node))
+    return type(node).__name__ == "CopySlices" or bool(torch_compat.saved_slots(node))
 
 
 def checkpoints_of(nodes: Iterable[Any]) -> set[Any]:
-    hooks = {unpack for node in nodes for _, _, unpack in torch_private.saved_slots(node) if unpack}
-    return {unpack for unpack in hooks if torch_private.checkpoint_slots(unpack) is not None}
+    hooks = {unpack for node in nodes for _, _, unpack in torch_compat.saved_slots(node) if unpack}
+    return {unpack for unpack in hooks if torch_compat.checkpoint_slots(unpack) is not None}
 
 
 def _may_read_contents(node: Node) -> bool:
@@ -111,7 +111,7 @@ def _values(tracer: Tracer, tensors: Iterable[Tensor]) -> Iterator[Value]:
     for tensor in tensors:
         traced = tensor if is_traced(tensor) else tracer.lifted.get(id(tensor))
         for part in () if traced is None else parts_of(traced):
-            storage = memory.storages.get(torch_private.storage_id(part))
+            storage = memory.storages.get(torch_compat.storage_id(part))
             if storage and storage.recording < memory.recording:
                 yield storage.whole or storage.root
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture import probes
 from foregrad.capture.operators import facts_of
 from foregrad.capture.symbols import SMALLEST, Symbols
-from foregrad.codegen.targets import target_of
 from foregrad.ir import sizes
 from foregrad.ir.graph import Value, map_values, values_in
 from foregrad.ir.sizes import Formula, Size
 from foregrad.ir.types import Shape, TensorType, dense_strides
 from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
+from foregrad.targets import target_of
 from foregrad.tensor_types import allocate, from_torch_dtype, to_torch_dtype, type_of
 
 MAX_MINIATURE_RANK = 12
@@ -38,7 +38,7 @@ class Placed(NamedTuple):
 @dataclass(frozen=True)
 class _Call:
     key: Any
-    op: torch_private.Operator = field(compare=False)
+    op: torch_compat.Operator = field(compare=False)
     args: tuple[Any, ...] = field(compare=False)
     kwargs: Mapping[str, Any] = field(compare=False)
 
@@ -54,7 +54,7 @@ class _Call:
             return [convert(part) for part in item] if type(item) is tuple else item
 
         args, kwargs = convert(self.args), {name: convert(item) for name, item in self.kwargs.items()}
-        function = torch_private.callable_for(str(self.op), self.args)
+        function = torch_compat.callable_for(str(self.op), self.args)
         return corrected(self.op, args, function(*args, **kwargs)), operands
 
 
@@ -68,7 +68,7 @@ def corrected(op: Any, args: Sequence[Any], fakes: Any) -> Any:
         return fakes[0], fakes[1].float()
     if op is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default and args[0].dtype == torch.float64:
         return fakes[0], fakes[1].double()
-    if not (isinstance(op, torch_private.Operator) and facts_of(op).packet.startswith(_NORMS)):
+    if not (isinstance(op, torch_compat.Operator) and facts_of(op).packet.startswith(_NORMS)):
         return fakes
     has_wide_weights = any(isinstance(item, Tensor) and item.dtype == torch.float32 for item in args)
     if "backward" in op.name() or not (has_wide_weights and args[0].is_cpu and args[0].itemsize == 2):
@@ -76,11 +76,11 @@ def corrected(op: Any, args: Sequence[Any], fakes: Any) -> Any:
     return fakes[0], fakes[1].float(), fakes[2].float(), *fakes[3:]
 
 
-def predict(op: torch_private.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], symbols: Symbols) -> Any:
+def predict(op: torch_compat.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], symbols: Symbols) -> Any:
     """The results, nested as the operator returns them, with a `TensorType` or a `Placed` for each tensor."""
     if symbols.in_use and facts_of(op).packet not in _SIZED_BY_SCALARS:
         args, kwargs = _with_todays_scalars(op, args, kwargs)
-    settings = torch.get_default_dtype(), torch_private.backend_flags(), torch_private.redefinitions
+    settings = torch.get_default_dtype(), torch_compat.backend_flags(), torch_compat.redefinitions
     key = op, _key(args), _key(tuple(kwargs.items())), settings
     call = _Call(key, op, args, kwargs)
     if not (symbols.in_use and sizes.is_symbolic(key)):
@@ -95,7 +95,7 @@ def predict(op: torch_private.Operator, args: tuple[Any, ...], kwargs: Mapping[s
     return results
 
 
-def _with_todays_scalars(op: torch_private.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def _with_todays_scalars(op: torch_compat.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """A number that is data, and no size, has no bearing on the types."""
     scalars = facts_of(op).scalars
     return (
@@ -118,7 +118,7 @@ def _predict_static(call: _Call) -> Any:
 def _predict(call: _Call, symbols: Symbols | None) -> Any:
     facts = facts_of(call.op)
     types = [value.type for value in values_in((*call.args, *call.kwargs.values()))]
-    if facts.is_pointwise and not facts.written and torch_private.returns_one_tensor(facts.name):
+    if facts.is_pointwise and not facts.written and torch_compat.returns_one_tensor(facts.name):
         devices = {type.device for type in types if type.shape or type.device != "cpu"} or {"cpu"}
         ordinary = types and all(type.numel and len(type.shape) <= MAX_MINIATURE_RANK for type in types)
         if ordinary and devices == {"cpu"}:
@@ -126,7 +126,7 @@ def _predict(call: _Call, symbols: Symbols | None) -> Any:
             # A miniature has no room for a stride that lies between two others.
             return _probed(call, types, result) if any(map(probes.has_stray_stride, types)) else result
         # A GPU's kernels share the CPU's rules for dtypes and layouts, but may take more dtypes.
-        if ordinary and len(devices) == 1 and target_of(device := devices.pop()):
+        if ordinary and len(devices) == 1 and target_of(device := devices.pop()).has_kernels:
             with contextlib.suppress(RuntimeError):
                 return _from_miniature(call, types)._replace(device=device)
     is_resizer = facts.packet.startswith(_RESIZERS) and facts.name.endswith(".default")
@@ -210,7 +210,7 @@ class _Fakes:
     """Runs torch's shape rules."""
 
     def run(self, call: _Call) -> tuple[Any, list[Tensor]]:
-        with torch_private.fake_mode():
+        with torch_compat.fake_mode():
             return call.run(allocate, sizes.evaluate)
 
     def type_of(self, fake: Tensor) -> TensorType:
@@ -224,14 +224,14 @@ class _SymbolicFakes(_Fakes):
     """Each atom of our formulas is one of torch's symbols, for the length of one call."""
 
     def __init__(self, symbols: Symbols) -> None:
-        self.symbols, self.fake, self.atoms = symbols, torch_private.SymbolicFakeMode(), dict[str, Any]()
+        self.symbols, self.fake, self.atoms = symbols, torch_compat.SymbolicFakeMode(), dict[str, Any]()
 
     def run(self, call: _Call) -> tuple[Any, list[Tensor]]:
         def make(type: TensorType) -> Tensor:
             shape, strides = (tuple(map(self._stand_in, numbers)) for numbers in type[:2])
             return allocate(type._replace(shape=shape, strides=strides))
 
-        with self.fake.mode, torch_private.taking_symbolic_sizes():
+        with self.fake.mode, torch_compat.taking_symbolic_sizes():
             results = call.run(make, self._stand_in)
         for assumption in self.fake.assumptions():
             bool(assumption)  # asking is assuming

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
-from foregrad.capture import gradient_layouts, views
+from foregrad import torch_compat
+from foregrad.capture import fixed_sizes, gradient_layouts, views
 from foregrad.capture.inputs import Input
 from foregrad.capture.placeholder import Placeholder, ViewCall
 from foregrad.capture.shapes import predict
-from foregrad.codegen.targets import target_of
 from foregrad.ir import prims, sizes
 from foregrad.ir.graph import Phase, Value
 from foregrad.ir.types import FLOAT32, TensorType, dense_strides
 from foregrad.symbolic import to_torch
+from foregrad.targets import target_of
 from foregrad.tensor_types import from_torch_dtype, offset_of, to_torch_dtype, type_of
-from foregrad.torch_private import Operator
+from foregrad.torch_compat import Operator
 
 if TYPE_CHECKING:
     from foregrad.capture.tracer import Tracer
@@ -41,6 +41,9 @@ def _handles(names: str) -> Callable[[Handler], Handler]:
     return register
 
 
+_handles("convolution")(fixed_sizes.of_convolution)
+_handles("_scaled_dot_product_flash_attention_for_cpu")(fixed_sizes.of_attention)
+_handles("bmm")(fixed_sizes.of_batched_matmul)
 _handles("masked_scatter")(gradient_layouts.scatter_selected)
 
 
@@ -130,9 +133,9 @@ def _batch_norm(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str,
     """The names under which torch sends `native_batch_norm` when sizes are symbolic."""
     if kwargs:
         return NotImplemented
-    given = {"running_mean": None, "running_var": None, "training": False} | torch_private.bind(str(op), args, kwargs)
+    given = {"running_mean": None, "running_var": None, "training": False} | torch_compat.bind(str(op), args, kwargs)
     plain = torch.ops.aten.native_batch_norm.default
-    return tracer.call(plain, tuple(torch_private.bind(str(plain), (), given).values()), {})
+    return tracer.call(plain, tuple(torch_compat.bind(str(plain), (), given).values()), {})
 
 
 @_handles("cudnn_batch_norm")
@@ -209,7 +212,7 @@ def _copy(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any])
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
-    return torch_private.storage_id(tensor), offset_of(tensor), type_of(tensor), tensor.is_conj(), tensor.is_neg()
+    return torch_compat.storage_id(tensor), offset_of(tensor), type_of(tensor), tensor.is_conj(), tensor.is_neg()
 
 
 @_handles("add")
@@ -230,7 +233,7 @@ def _for_each(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, A
     lists = [item for item in args if isinstance(item, tuple)]
     if "out" in kwargs or name in ("norm", "powsum", "max", "mm") or isinstance((*args, None, None, None)[3], Tensor):
         return NotImplemented
-    if not all(target_of(str(tensor.device)) for tensor in lists[0]):
+    if not all(target_of(str(tensor.device)).has_kernels for tensor in lists[0]):
         return NotImplemented
     rows = zip(*(item if isinstance(item, tuple) else [item] * len(lists[0]) for item in args), strict=True)
     function = getattr(Tensor if name.endswith("_") else torch, name)
@@ -269,7 +272,7 @@ def _as_strided(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str,
     tensor, name = args[0], op.overloadpacket.__name__
     storage = tracer.memory.storage(tensor)
     if owner := tracer.input_at.get(storage):
-        given = torch_private.bind(str(op), args, kwargs)
+        given = torch_compat.bind(str(op), args, kwargs)
         owner.reads_position |= given["storage_offset"] is not None
         start = offset_of(tensor) if given["storage_offset"] is None else given["storage_offset"]
         first, extent = storage.start // tensor.itemsize, TensorType(given["size"], given["stride"], FLOAT32).extent
@@ -298,7 +301,7 @@ def _copy_whole_storage(tracer: Tracer, owner: Input, is_read_only: bool) -> Non
 def _set(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     if op is not torch.ops.aten.set_.source_Tensor:
         raise NotImplementedError("only set_(tensor) is understood")
-    with torch_private.no_dispatch_modes():
+    with torch_compat.no_dispatch_modes():
         op(*args)
     args[0].restrided = True
     return args[0]

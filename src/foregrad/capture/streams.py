@@ -2,7 +2,7 @@
 
 import torch
 
-from foregrad.torch_private import gpu
+from foregrad.torch_compat import gpu
 
 PROBLEM = "uses a stream or an event, or synchronises, which a compiled function would not repeat."
 REMEDY = 'Do that outside, or use torch.compile(backend="foregrad"), which splits the function there.'

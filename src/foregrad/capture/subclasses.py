@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.ir.sizes import Undecided
 from foregrad.ir.types import TensorType
 from foregrad.symbolic import SYMBOLIC
@@ -49,7 +49,7 @@ def parts_of(tensor: Any) -> list[Tensor]:
     """A plain tensor is its own one part."""
     if not is_wrapper(tensor):
         return [tensor]
-    torch_private.finish_collective(tensor)
+    torch_compat.finish_collective(tensor)
     attributes = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [part for item in attributes if isinstance(item, Tensor) for part in parts_of(item)]
 

@@ -9,7 +9,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture import draws
 from foregrad.capture.backward import (
     Backward,
@@ -30,11 +30,11 @@ from foregrad.capture.subclasses import parts_of
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.tracer import Tracer, run_traced
 from foregrad.capture.views import check_history
-from foregrad.codegen.failures import with_unused_checks
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values
 from foregrad.ir.sizes import Formula
 from foregrad.ir.verify import checked
+from foregrad.passes.failures import with_unused_checks
 
 _OVERWRITES = "overwrites, in a backward that is itself differentiated, a tensor that the second derivative needs."
 
@@ -67,10 +67,10 @@ def trace(
     tracer: Tracer, function: Callable[[], Sequence[Tensor]], caller: Source | None, division: Division = Division.FINE
 ) -> Trace:
     """The function gets its inputs from `tracer.lift`, or uses real tensors under `Lifting`."""
-    grad_enabled, first_node = torch.is_grad_enabled(), torch_private.next_sequence_number()
+    grad_enabled, first_node = torch.is_grad_enabled(), torch_compat.next_sequence_number()
 
     def is_older(edge: Edge) -> bool:
-        return torch_private.sequence_number(edge.node) < first_node
+        return torch_compat.sequence_number(edge.node) < first_node
 
     # In inference mode tensors have no version counter, and operators arrive whole. No gradient is recorded either way.
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
@@ -90,7 +90,7 @@ def trace(
                 info.input.live = info.input.storage.root = Value(info.input.value.type)
         regions = _regions(tracer, metadata, is_older, division)
         for checkpoint in checkpoints_of(node for region in regions for node in region.nodes):
-            torch_private.allow_replays(checkpoint)
+            torch_compat.allow_replays(checkpoint)
         real_edges = _real_edges(tracer, regions, is_older)
         backwards = _record_backwards(tracer, regions, metadata, may_fail=False)
     if tracer.draws.has_leaked(tracer.lifted):
@@ -176,7 +176,7 @@ def _regions(tracer: Tracer, metadata: Metadata, is_older: Callable[[Edge], bool
 def _rely_on_no_hooks(tracer: Tracer) -> bool:
     """One node for all outputs would call a hook with None, where only an unused output depends on its tensor."""
     inputs = {added: real for added, real in zip(tracer.inputs, tracer.reals or (), strict=False) if added.edge}
-    if any(map(torch_private.hooks_of, inputs.values())):
+    if any(map(torch_compat.hooks_of, inputs.values())):
         return False
     for added in inputs:
         added.hooks = ()
@@ -192,7 +192,7 @@ def _real_edges(tracer: Tracer, regions: list[Region], is_older: Callable[[Edge]
             real = next((real for real in tracer.reals or () if real.grad_fn and edge_of(real) == edge), None)
         else:
             continue
-        if real is None or torch_private.has_hooks(real) or not (owner := tracer.input_of(tracer.lift(real))):
+        if real is None or torch_compat.has_hooks(real) or not (owner := tracer.input_of(tracer.lift(real))):
             raise tracer.refuse(
                 "gives a custom Function a tensor from its closure that has hooks, or that the Function does not use.",
                 "Pass that tensor as an argument.",

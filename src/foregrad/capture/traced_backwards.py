@@ -15,7 +15,7 @@ import torch
 from torch import fx
 from torch.autograd.function import once_differentiable
 
-from foregrad import torch_private
+from foregrad import torch_compat
 
 _INLINED = "foregrad_inlined_code"  # in a body's meta
 _NAMES = {
@@ -30,7 +30,7 @@ Frames = Callable[[fx.Node], list[tuple[str, int]]]
 
 def note_inlined_code(graph: fx.GraphModule) -> None:
     """Call it while Dynamo compiles the graph."""
-    stretches = torch_private.code_after_custom_forwards()
+    stretches = torch_compat.code_after_custom_forwards()
     for body in graph.modules() if stretches else ():
         if isinstance(body, fx.GraphModule):
             body.meta[_INLINED] = stretches
@@ -38,7 +38,7 @@ def note_inlined_code(graph: fx.GraphModule) -> None:
 
 def with_grad_mode_on(body: fx.GraphModule, frames: Frames) -> tuple[fx.GraphModule, Callable[..., Any]] | None:
     """The graph to run, and the decorator to run it under. None if it may differ from what eager would run."""
-    switches = [node for node in body.graph.nodes if node.target is torch_private.set_grad_enabled]
+    switches = [node for node in body.graph.nodes if node.target is torch_compat.set_grad_enabled]
     backwards = _code_of(body, frames)
     if len(switches) > 2 or not backwards:  # two are Dynamo's own
         return None
@@ -51,8 +51,8 @@ def with_grad_mode_on(body: fx.GraphModule, frames: Frames) -> tuple[fx.GraphMod
         return None
     else:
         decorator = functools.partial
-    graph = torch_private.copy_of_graph(body.graph)
-    for node in graph.find_nodes(op="call_function", target=torch_private.set_grad_enabled):
+    graph = torch_compat.copy_of_graph(body.graph)
+    for node in graph.find_nodes(op="call_function", target=torch_compat.set_grad_enabled):
         graph.erase_node(node)
     return fx.GraphModule(body, graph), decorator
 

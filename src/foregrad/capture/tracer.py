@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture import calls, special, streams, turns, views
 from foregrad.capture.decompositions import decomposed
 from foregrad.capture.derivatives import Derivatives, replaced_check
@@ -30,17 +30,17 @@ from foregrad.capture.shapes import predict
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
 from foregrad.capture.symbols import Labels, Symbols
 from foregrad.capture.varying import VaryingSizes
-from foregrad.codegen.random import MAX_ELEMENTS
 from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Phase, Source, Value, producers
 from foregrad.ir.sizes import Formula
 from foregrad.ir.types import TensorType
+from foregrad.operators.random import MAX_ELEMENTS
 from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
 from foregrad.tensor_types import offset_of, tensors_in, type_of
-from foregrad.torch_private import Operator
-from foregrad.torch_private.detours import AS_COMPILER, detoured
-from foregrad.torch_private.profile_hook import hooked
+from foregrad.torch_compat import Operator
+from foregrad.torch_compat.detours import AS_COMPILER, detoured
+from foregrad.torch_compat.profile_hook import hooked
 
 _LIBRARIES = (
     str(Path(torch.__file__).parent / "_")[:-1],
@@ -70,7 +70,7 @@ class BackwardPython(Protocol):
         """Around a call's backward. Says whether the recorded backwards hold for it."""
 
 
-class Tracer(torch_private.DispatchMode):
+class Tracer(torch_compat.DispatchMode):
     """It outlives the forward's recording: each backward is recorded later, on the autograd graph that is left."""
 
     def __init__(
@@ -122,13 +122,13 @@ class Tracer(torch_private.DispatchMode):
         if streams.is_capturing():
             problem = "must be traced, which cannot be done while a CUDA graph is being captured."
             raise Unsupported(at_line(self.memory.origin.source, problem, "Run the same step once before the capture."))
-        dispatcher = torch_private.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
+        dispatcher = torch_compat.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
         assuming = self.symbols.sending(self._assume)
         with (
             self.symbols.lock,
             turns.taking_turn(self.memory),
             torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
-            torch_private.no_saved_tensor_hooks(),
+            torch_compat.no_saved_tensor_hooks(),
             detoured({**AS_COMPILER, **self.draws.start(self.refuse)}),
             assuming,
             dispatcher(),
@@ -140,7 +140,7 @@ class Tracer(torch_private.DispatchMode):
             memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
             self.recordings.append(memory.nodes)
             self.phase, self.failure, self.conditions = phase, None, {}
-            self.reduced = torch_private.reduced_precisions()
+            self.reduced = torch_compat.reduced_precisions()
             outer, _thread.tracer = active_tracer(), self
             try:
                 yield memory.nodes
@@ -186,8 +186,8 @@ class Tracer(torch_private.DispatchMode):
 
     def current_source(self) -> Source | None:
         if self.phase == Phase.BACKWARD:
-            node = torch_private.current_node()
-            return node and self.sources.get(torch_private.sequence_number(node))
+            node = torch_compat.current_node()
+            return node and self.sources.get(torch_compat.sequence_number(node))
         frame: Any = sys._getframe(1)
         while frame and not self.source and frame.f_code is not run_traced.__code__:
             if not frame.f_code.co_filename.startswith(_LIBRARIES):
@@ -205,7 +205,7 @@ class Tracer(torch_private.DispatchMode):
             return self.add_input(type, 0, requires_grad, is_leaf=False)
         parts = [*map(self.add_input, type.parts)]
         if (first := put_together(type.shell, (part.tensor for part in parts))).is_nested:
-            torch_private.share_ragged_size(first, torch_private.gradient_shape(*edge))
+            torch_compat.share_ragged_size(first, torch_compat.gradient_shape(*edge))
         return make_wrapper_input(type.shell, parts, requires_grad, is_leaf=False)
 
     def lift(self, real: Tensor) -> Any:
@@ -234,7 +234,7 @@ class Tracer(torch_private.DispatchMode):
                 added = self.add_input(type, offset_of(real), real.requires_grad, real.is_leaf)
             added.storage.recording = 1  # an input belongs to the forward, even if a backward meets it first
             if isinstance(real, torch.nn.Parameter):
-                torch_private.mark_as_parameter(added.tensor)
+                torch_compat.mark_as_parameter(added.tensor)
             self.inputs.append(added)
             self.reals.append(real)
             self.lifted[id(real)] = added.tensor
@@ -248,21 +248,21 @@ class Tracer(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(op), kwargs or {}
-        if op.namespace == "profiler" or torch_private.in_fake_mode():  # DTensor works out shapes in that mode
+        if op.namespace == "profiler" or torch_compat.in_fake_mode():  # DTensor works out shapes in that mode
             return op(*args, **kwargs)
         # In a backward it is autograd that switches streams.
         has_switched = self.streams and self.phase == Phase.FORWARD and self.streams != streams.current_streams()
         if has_switched or op is torch.ops.aten.record_stream.default:
             raise self.refuse(streams.PROBLEM, streams.REMEDY)
         if any(map(is_wrapper, types)):
-            self.sources.setdefault(torch_private.next_sequence_number() - 1, self.current_source())
+            self.sources.setdefault(torch_compat.next_sequence_number() - 1, self.current_source())
             return NotImplemented  # the subclass goes first, and calls operators on its parts
         if facts.is_composite:  # only reached where autograd is off altogether, as in inference mode
             with self:
-                return torch_private.call_composite(op, args, kwargs)
-        with self.unhooked, torch_private.no_function_modes(), torch_private.no_python_dispatcher():
+                return torch_compat.call_composite(op, args, kwargs)
+        with self.unhooked, torch_compat.no_function_modes(), torch_compat.no_python_dispatcher():
             source = self.current_source()
-            self.sources.setdefault(torch_private.next_sequence_number() - 1, source)
+            self.sources.setdefault(torch_compat.next_sequence_number() - 1, source)
             recompute = bool(self.is_recomputed and self.is_recomputed(op, args, kwargs))
             self.memory.origin = Origin(
                 source, self.phase, recompute, self.fuses_draws, differentiates_linear_algebra()
@@ -279,7 +279,7 @@ class Tracer(torch_private.DispatchMode):
             except ForegradError:
                 raise
             except Exception as error:
-                if torch_private.is_data_dependent(error):
+                if torch_compat.is_data_dependent(error):
                     raise self.refuse_reading(f"the result of {facts.packet}") from error
                 raise self.refuse(f"calls {facts.packet}, which cannot be traced: {error}") from error
 
@@ -293,7 +293,7 @@ class Tracer(torch_private.DispatchMode):
     def _dispatch(self, op: Operator, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind = PRECISION_KINDS.get(facts.packet)
         flag = kind and args[0].dtype == torch.float32 and (args[0].device.type, kind)
-        if flag in self.reduced and flag not in torch_private.reduced_precisions():
+        if flag in self.reduced and flag not in torch_compat.reduced_precisions():
             raise self.refuse("raises the precision of float32, which a compiled call would not.", "Set it outside.")
         if facts.changes_metadata:
             views.note_restride(self, args[0])
@@ -322,7 +322,7 @@ class Tracer(torch_private.DispatchMode):
 
     def keep(self, tensors: Sequence[Tensor]) -> None:
         """Lets the results of a checkpoint region be saved, so that a later region need not replay this one."""
-        with torch_private.no_function_modes():
+        with torch_compat.no_function_modes():
             for storage in {
                 self.memory.storage(part) for tensor in tensors for part in parts_of(tensor)
             } - self.input_at.keys():
@@ -401,7 +401,7 @@ class Tracer(torch_private.DispatchMode):
             if (
                 writes
                 or not self.preview.is_possible
-                or (facts.is_foreign and not torch_private.is_data_dependent(error))
+                or (facts.is_foreign and not torch_compat.is_data_dependent(error))
             ):
                 raise
             return self.preview.call(op, inputs, options)
@@ -452,7 +452,7 @@ class Tracer(torch_private.DispatchMode):
         """Records a Python call that is made for its effect. It may overwrite its first argument."""
         if not self.is_wanted():
             return
-        with torch_private.no_function_modes():
+        with torch_compat.no_function_modes():
             self.memory.origin, self.has_acted = Origin(self.current_source(), self.phase), True
             targets = list(tensors_in(self.placeholders(args[:writes])))
             inputs, options = self.values(self.placeholders((args, tuple(kwargs.values()))))

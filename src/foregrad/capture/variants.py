@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.backward import Backward, Types, densified, feeds_absence_to_python, record_backward
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
@@ -49,7 +49,7 @@ class Variants:
         self._has_anticipated = False
 
     def tangent_shape(self, edge: Edge) -> Shape:
-        return from_torch(tuple(torch_private.gradient_shape(*edge)))
+        return from_torch(tuple(torch_compat.gradient_shape(*edge)))
 
     def final(self, tangents: Types, wanted: set[Edge]) -> Backward:
         if found := next((backward for backward in self.finals if backward.serves(tangents, wanted)), None):
@@ -107,7 +107,7 @@ class Variants:
 
     def _unprunable(self, tangents: Types) -> list[tuple[Edge, ...]]:
         """The sets of tangents whose backward is not that of them all with the rest cut away, smallest first."""
-        if not any(map(torch_private.is_python_node, self.region.nodes)):
+        if not any(map(torch_compat.is_python_node, self.region.nodes)):
             return []
         subsets = (subset for size in range(1, len(tangents)) for subset in itertools.combinations(tangents, size))
         likeliest = itertools.islice(subsets, MAX_ANTICIPATED)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.numbers import disguised, shown_to
 
 # Under the Python dispatcher these become decompositions, which round, alias or lay out unlike their kernels.
@@ -28,7 +28,7 @@ class VaryingSizes(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in self.kept_in_cpp:
-            with torch_private.no_python_dispatcher():
+            with torch_compat.no_python_dispatcher():
                 return function(*args, **kwargs or {})
         if function in _RECURRENT:
             return _recurrent(function, args, kwargs)
@@ -47,12 +47,12 @@ def _recurrent(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not (training and layers > 1 and dropout):
             return function(*args)
     if kwargs or not x.is_cpu:  # cuDNN draws its own masks
-        with torch_private.no_python_dispatcher():
+        with torch_compat.no_python_dispatcher():
             return function(*args, **kwargs or {})
     x, finals = x.transpose(0, 1) if any(layout) else x, []
     count, directions = len(parameters) // layers, 1 + is_bidirectional
     for layer in range(layers):
-        with torch_private.no_python_dispatcher():
+        with torch_compat.no_python_dispatcher():
             x = torch.dropout(x, dropout, True) if layer else x
         rows = slice(layer * directions, (layer + 1) * directions)
         first = states[rows] if isinstance(states, torch.Tensor) else [state[rows] for state in states]

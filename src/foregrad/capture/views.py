@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.operators import facts_of
 from foregrad.capture.placeholder import Placeholder, ViewCall, ViewKey, make_placeholder
 from foregrad.capture.shapes import Placed, map_results, predict
@@ -15,7 +15,7 @@ from foregrad.ir.graph import Value
 from foregrad.ir.sizes import is_symbolic
 from foregrad.symbolic import to_torch
 from foregrad.tensor_types import offset_of, type_of
-from foregrad.torch_private import Operator
+from foregrad.torch_compat import Operator
 
 if TYPE_CHECKING:
     from foregrad.capture.tracer import Tracer
@@ -30,17 +30,17 @@ def view(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, 
 
     def adopt(result: Any, position: int | None) -> Placeholder:
         if isinstance(result, Placed):
-            torch_private.share_storage(result := make_placeholder(*result), source)
+            torch_compat.share_storage(result := make_placeholder(*result), source)
         else:
-            result = torch_private.as_subclass(Placeholder, result)
+            result = torch_compat.as_subclass(Placeholder, result)
         result.view_key = ViewKey()
         tracer.memory.views[result.view_key] = source, call._replace(position=position)
-        result.taken_at = torch_private.version_of(source)
+        result.taken_at = torch_compat.version_of(source)
         tracer.memory.storage(result)
         return result
 
     results = _places(tracer, op, args, kwargs) if _varies(tracer, args) else None
-    with torch_private.no_dispatch_modes():
+    with torch_compat.no_dispatch_modes():
         results = op(*args, **kwargs) if results is None else results
         if isinstance(results, Tensor | Placed):
             return adopt(results, None)
@@ -51,11 +51,11 @@ def restride(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[s
     tensor = args[0]
     tracer.memory.storage(tensor)
     if _varies(tracer, args):
-        type, offset = _places(tracer, torch_private.operator_named(str(op).replace("_.", ".")), args, kwargs)
-        with torch_private.no_dispatch_modes():
+        type, offset = _places(tracer, torch_compat.operator_named(str(op).replace("_.", ".")), args, kwargs)
+        with torch_compat.no_dispatch_modes():
             torch.ops.aten.as_strided_.default(tensor, *to_torch((type.shape, type.strides, offset)))
     else:
-        with torch_private.no_dispatch_modes():
+        with torch_compat.no_dispatch_modes():
             op(*args, **kwargs)
     tensor.restrided = True
     if owner := tracer.input_of(tensor):
@@ -65,7 +65,7 @@ def restride(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[s
 
 def note_restride(tracer: Tracer, tensor: Any) -> None:
     check_history(tracer, tensor, is_written=True)
-    tracer.has_restrided, tensor.restrided_at = True, torch_private.version_of(tensor)
+    tracer.has_restrided, tensor.restrided_at = True, torch_compat.version_of(tensor)
     if owner := tracer.input_of(tensor):
         owner.restrided_at = owner.restrided_at or tracer.memory.origin.source
 
@@ -75,9 +75,9 @@ def check_history(tracer: Tracer, tensor: Any, is_written: bool = False) -> None
     calls, and that goes wrong if strides were changed in place along the way."""
     if not (tracer.has_restrided and type(tensor) is Placeholder):
         return
-    with torch_private.no_function_modes():
-        base, settled = torch_private.base_of(tensor), max(tensor.taken_at, tensor.restrided_at + 1)
-        if base is None or not (is_written or torch_private.version_of(tensor) > settled):
+    with torch_compat.no_function_modes():
+        base, settled = torch_compat.base_of(tensor), max(tensor.taken_at, tensor.restrided_at + 1)
+        if base is None or not (is_written or torch_compat.version_of(tensor) > settled):
             return
         if not (
             base.requires_grad or (is_written and torch.is_grad_enabled() and any(own.edge for own in tracer.inputs))
@@ -99,7 +99,7 @@ def _varies(tracer: Tracer, args: tuple[Any, ...]) -> bool:
         return True
     if not tracer.symbols.in_use:
         return False
-    return torch_private.has_symbolic_sizes(args[0]) or is_symbolic((args, tracer.memory.storage(args[0]).root.type))
+    return torch_compat.has_symbolic_sizes(args[0]) or is_symbolic((args, tracer.memory.storage(args[0]).root.type))
 
 
 def _places(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -108,7 +108,7 @@ def _places(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[st
     if source.is_conj() or source.is_neg():
         raise NotImplementedError("it takes a lazily conjugated or negated tensor whose sizes vary")
     if op is torch.ops.aten.as_strided.default:  # its rule would check against a storage that fits the source alone
-        _, shape, strides, offset = torch_private.bind(str(op), args, kwargs).values()
+        _, shape, strides, offset = torch_compat.bind(str(op), args, kwargs).values()
         type = tracer.symbols.settled(type._replace(shape=shape, strides=strides))
         storage = tracer.memory.storage(source)
         end = (

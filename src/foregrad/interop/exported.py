@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.errors import ForegradError
 from foregrad.interop.joint import JointGraph
 from foregrad.ir import sizes
@@ -23,7 +23,7 @@ class _Assumptions(NamedTuple):
 class Exported(fx.GraphModule):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         names = [node.name for node in self.graph.find_nodes(op="placeholder")]
-        given = [*torch_private.tree_flatten(args)[0], *(kwargs[name] for name in names if name in kwargs)]
+        given = [*torch_compat.tree_flatten(args)[0], *(kwargs[name] for name in names if name in kwargs)]
         assumed = self.meta.get(_KEY)
         # A graph whose inputs were edited is no longer the one that was traced.
         is_intact = assumed and len(given) == len(names) and assumed.inputs.keys() <= {*names}

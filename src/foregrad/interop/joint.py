@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.operators import facts_of
-from foregrad.codegen.failures import with_unused_checks
 from foregrad.errors import DataDependentError, at_line
 from foregrad.interop.recorder import Decompositions, Fakes, Recorder
 from foregrad.interop.signature import Signature
@@ -16,6 +15,7 @@ from foregrad.interop.translate import EFFECT, Translator
 from foregrad.ir import prims
 from foregrad.ir.graph import Value
 from foregrad.ir.sizes import Undecided
+from foregrad.passes.failures import with_unused_checks
 
 EXPOSED = "foregrad_exposed"  # in the meta of an input that eager does not save, so that saving it takes a copy
 
@@ -55,7 +55,7 @@ class JointGraph:
         self._mark_exposed()
         if self.trace.regions:
             nesting = [0] * len(signature.outputs), [0] * len(signature.gradients)
-            torch_private.take_two_lists(self.recorder.graph, len(signature.primals), len(signature.tangents), nesting)
+            torch_compat.take_two_lists(self.recorder.graph, len(signature.primals), len(signature.tangents), nesting)
         self.module = fx.GraphModule(self.recorder.root, self.recorder.graph)
         self._as_made = [*self.module.graph.nodes], self.module.code
 
@@ -81,7 +81,7 @@ class JointGraph:
         tensors |= {value: recorder.constant(real) for value, real in constants.items()}
         for name, symbol in self.fakes.stand_ins.items():
             position, method, dim = self.trace.symbols.readings[name]
-            if isinstance(symbol, torch.SymInt) and torch_private.symbol_of(symbol) not in recorder.proxies:
+            if isinstance(symbol, torch.SymInt) and torch_compat.symbol_of(symbol) not in recorder.proxies:
                 source = self.trace.metadata.inputs[position].input.value
                 if method == "item":
                     raise Undecided(f"the number {name}, which no argument holds")
@@ -122,7 +122,7 @@ def must_run(node: fx.Node) -> bool:
     """Whether or not anything reads it."""
     if node.op in ("placeholder", "output") or EFFECT in node.meta:
         return True
-    if not isinstance(node.target, torch_private.Operator):
+    if not isinstance(node.target, torch_compat.Operator):
         return node.target is torch.ops.higher_order.auto_functionalized or node.is_impure()
     facts = facts_of(node.target)
     return bool(facts.written) or facts.draws(node.args, node.kwargs)

@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from foregrad import partition, torch_private
+from foregrad import partition, torch_compat
 from foregrad.capture.operators import facts_of
 from foregrad.descriptors import SavedForBackwardsAOTOutput
 from foregrad.interop.joint import EXPOSED, must_run
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Value
 from foregrad.ir.types import TensorType
-from foregrad.runtime.plan import Partitioner
+from foregrad.plans.plan import Partitioner
 from foregrad.symbolic import SYMBOLIC
 from foregrad.tensor_types import from_torch_dtype
 
@@ -51,7 +51,7 @@ OWN: dict[Callable[..., Halves], Partitioner] = {
 
 
 def outputs_of(module: fx.GraphModule) -> list[Any]:
-    return torch_private.tree_flatten(module.graph.output_node().args)[0]
+    return torch_compat.tree_flatten(module.graph.output_node().args)[0]
 
 
 def effects_of(module: fx.GraphModule) -> list[fx.Node]:
@@ -145,7 +145,7 @@ class _Shadow:
     def _nodes(self, node: fx.Node) -> list[Node]:
         if node.op == "placeholder" or node.target is operator.getitem or isinstance(node.meta.get("val"), SYMBOLIC):
             return []
-        facts = facts_of(node.target) if isinstance(node.target, torch_private.Operator) else None
+        facts = facts_of(node.target) if isinstance(node.target, torch_compat.Operator) else None
         operands, results = self._listed(node.all_input_nodes), self._results(node)
         origin = Origin(recompute=node.meta.get("recompute") in _RECOMPUTED)
         if facts and facts.is_view:
@@ -157,8 +157,8 @@ class _Shadow:
 
 
 def _bulk(fake: Tensor) -> TensorType:
-    return TensorType((torch_private.hint_of(fake.numel()),), (1,), from_torch_dtype(fake.dtype))
+    return TensorType((torch_compat.hint_of(fake.numel()),), (1,), from_torch_dtype(fake.dtype))
 
 
 def _is_symbol(node: fx.Node) -> bool:
-    return torch_private.symbol_of(node.meta["val"]).is_symbol
+    return torch_compat.symbol_of(node.meta["val"]).is_symbol

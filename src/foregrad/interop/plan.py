@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from foregrad import torch_private
+from foregrad import torch_compat
+from foregrad.backends import support
+from foregrad.backends.program import executing
 from foregrad.capture.backward import Types, feeds_absence_to_python
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType
-from foregrad.codegen.decompose import decompose
 from foregrad.errors import ForegradError, Unsupported, at_line
 from foregrad.interop.joint import JointGraph
 from foregrad.interop.partitioners import ancestors, default_partition, effects_of, extract, outputs_of
@@ -23,11 +24,10 @@ from foregrad.ir.graph import Value
 from foregrad.ir.sizes import Values, evaluate
 from foregrad.ir.types import TensorType
 from foregrad.partition import Partition
-from foregrad.runtime import support
-from foregrad.runtime.executor import fused_step
-from foregrad.runtime.faults import LateFallback, reporting_faults
-from foregrad.runtime.plan import Final, Plan, with_replay
-from foregrad.runtime.step import executing
+from foregrad.passes.decompose import decompose
+from foregrad.pipeline import program_of
+from foregrad.plans.faults import LateFallback, reporting_faults
+from foregrad.plans.plan import Final, Plan, with_replay
 from foregrad.tensor_types import reinterpret, to_torch_dtype, type_of
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -146,14 +146,14 @@ class FxPlan(Plan):
         return self._reads(module, len(numbers), self._results(region, outputs_of(module), exits))
 
     def _compile(self, compiler: Compiler, module: fx.GraphModule) -> Boxed:
-        with torch_private.no_autocast():
+        with torch_compat.no_autocast():
             compiled = compiler(module, _examples(module))
         if not callable(compiled):
             raise TypeError(f"A compiler must return a callable, but {compiler!r} gave {compiled!r}.")
 
         def run(args: list[Any]) -> list[Any]:
-            with torch.no_grad(), torch_private.no_autocast():
-                return support.flatten(compiled(args) if torch_private.is_boxed(compiled) else compiled(*args))
+            with torch.no_grad(), torch_compat.no_autocast():
+                return support.flatten(compiled(args) if torch_compat.is_boxed(compiled) else compiled(*args))
 
         return run
 
@@ -163,11 +163,11 @@ class FxPlan(Plan):
         pairs = zip(self.arguments, self.signature.primals, strict=True)
         results = self.step([evaluate(slot.item, sizes) if place is None else inputs[place] for place, slot in pairs])
         # The inputs are about to be overwritten, so nothing may go on showing their memory.
-        doomed = {torch_private.storage_id(inputs[place]) for place in self.written}
+        doomed = {torch_compat.storage_id(inputs[place]) for place in self.written}
         places, outputs = [*self.results, *self.saved_nodes], []
         for at, (value, place) in enumerate(zip(self.outputs, places, strict=True), -len(self.results)):
             tensor = inputs[self.kept[value]] if place is None else _conformed(results[place], value.type, sizes)
-            is_doomed = place is not None and doomed and torch_private.storage_id(tensor) in doomed
+            is_doomed = place is not None and doomed and torch_compat.storage_id(tensor) in doomed
             outputs.append(support.duplicate(tensor) if is_doomed or at in self.holders.copied else tensor)
         return outputs
 
@@ -215,7 +215,7 @@ class FxPlan(Plan):
         try:
             with reporting_faults(self.first_line):
                 graph, saved = with_replay(partition, decompose(backward.graph), seeds)
-                return self._finished(region, backward, executing(fused_step(graph, {}).link()), saved)
+                return self._finished(region, backward, executing(program_of(graph, {}).link()), saved)
         except Unsupported as error:
             if not self.late_fallback:
                 raise
@@ -279,7 +279,7 @@ class FxPlan(Plan):
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
     """A compiler or a partitioner may change the one that it is given."""
-    twin = fx.GraphModule(module, torch_private.copy_of_graph(module.graph))
+    twin = fx.GraphModule(module, torch_compat.copy_of_graph(module.graph))
     twin.meta.update(module.meta)
     return twin
 
@@ -294,7 +294,7 @@ def _pruned(
     module = _copy_of(module)
     with module.graph.inserting_before(next(iter(module.graph.nodes))):
         for symbol in symbols:
-            module.graph.placeholder(f"size_{torch_private.symbol_of(symbol)}").meta["val"] = symbol
+            module.graph.placeholder(f"size_{torch_compat.symbol_of(symbol)}").meta["val"] = symbol
     inputs = module.graph.find_nodes(op="placeholder")
     carrying = set(inputs[-len(present) :])
     absent = {node for node, is_given in zip(inputs[-len(present) :], present, strict=True) if not is_given}
@@ -314,9 +314,9 @@ def _zeros(reader: fx.Node, like: Tensor, inputs: Sequence[fx.Node]) -> fx.Node:
     graph = reader.graph
     symbols = [node for node in inputs if isinstance(node.meta["val"], torch.SymInt)]
     tracer = fx.proxy.GraphAppendingTracer(graph)
-    proxies = {torch_private.symbol_of(node.meta["val"]): fx.Proxy(node, tracer) for node in symbols}
+    proxies = {torch_compat.symbol_of(node.meta["val"]): fx.Proxy(node, tracer) for node in symbols}
     with graph.inserting_before(reader):
-        shape = [torch_private.worked_out(size, proxies) for size in like.shape]
+        shape = [torch_compat.worked_out(size, proxies) for size in like.shape]
         args = [getattr(size, "node", size) for size in shape], 0
         node = graph.call_function(torch.ops.aten.full.default, args, {"dtype": like.dtype, "device": like.device})
     node.meta["val"] = like

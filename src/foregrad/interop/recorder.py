@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.operators import facts_of
 from foregrad.capture.shapes import corrected
 from foregrad.capture.symbols import SMALLEST, Symbols
@@ -28,7 +28,7 @@ class Fakes:
     """A fake mode whose symbols stand for a trace's. Whatever is assumed of them ends up in `conditions`."""
 
     def __init__(self, symbols: Symbols) -> None:
-        self.symbols, self.fake = symbols, torch_private.SymbolicFakeMode()
+        self.symbols, self.fake = symbols, torch_compat.SymbolicFakeMode()
         self.mode, self.stand_ins, self.assumed = self.fake.mode, dict[str, Any](), list[Formula]()
         self.mode.allow_non_fake_inputs = True
         with symbols.sending(self.assumed.append):
@@ -41,8 +41,8 @@ class Fakes:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        dispatcher = torch_private.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
-        with self.mode, dispatcher(), torch.inference_mode(False), torch.no_grad(), torch_private.no_autocast():
+        dispatcher = torch_compat.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
+        with self.mode, dispatcher(), torch.inference_mode(False), torch.no_grad(), torch_compat.no_autocast():
             yield
 
     def number(self, item: Any) -> Any:
@@ -81,7 +81,7 @@ class _Interpreter(fx.Interpreter):
         return corrected(target, args, target(*args, **kwargs))
 
 
-class Recorder(torch_private.DispatchMode):
+class Recorder(torch_compat.DispatchMode):
     def __init__(self, fakes: Fakes, decompositions: Decompositions) -> None:
         super().__init__()
         self.fakes, self.decompositions = fakes, decompositions
@@ -95,12 +95,12 @@ class Recorder(torch_private.DispatchMode):
 
     def bind_symbol(self, node: fx.Node) -> None:
         proxy = fx.Proxy(node, fx.proxy.GraphAppendingTracer(self.graph))
-        self.proxies.setdefault(torch_private.symbol_of(node.meta["val"]), proxy)
+        self.proxies.setdefault(torch_compat.symbol_of(node.meta["val"]), proxy)
 
     def constant(self, real: Tensor) -> Tensor:
         name = f"_tensor_constant{len([*self.root.named_buffers(remove_duplicate=False)])}"
         self.root.register_buffer(name, real)
-        with torch_private.only_mode(self.fakes.mode):
+        with torch_compat.only_mode(self.fakes.mode):
             fake = self.fakes.tensor(type_of(real))
         self._track(self.graph.create_node("get_attr", name), fake)
         return fake
@@ -113,10 +113,10 @@ class Recorder(torch_private.DispatchMode):
             if op in self.decompositions and (result := self.decompositions[op](*args, **kwargs)) is not NotImplemented:
                 return result
             if facts_of(op).is_composite:
-                return torch_private.call_composite(op, args, kwargs)
+                return torch_compat.call_composite(op, args, kwargs)
         if op is torch.ops.aten.lift_fresh.default:
             op = torch.ops.aten.lift_fresh_copy.default
-        args = torch_private.map_tensors(lambda item: item if id(item) in self.nodes else self.constant(item), args)
+        args = torch_compat.map_tensors(lambda item: item if id(item) in self.nodes else self.constant(item), args)
         return self.call(op, args, kwargs, corrected(op, args, op(*args, **kwargs))).meta["val"]
 
     def call(self, target: Any, args: Any, kwargs: Mapping[str, Any], result: Any) -> fx.Node:
@@ -135,7 +135,7 @@ class Recorder(torch_private.DispatchMode):
 
     def _number(self, number: Any) -> Any:
         if str(number) not in self.nodes:
-            result = torch_private.worked_out(number, self.proxies)
+            result = torch_compat.worked_out(number, self.proxies)
             if not isinstance(result, fx.Proxy):
                 return result
             self._evaluate(result.node)
@@ -162,7 +162,7 @@ class Recorder(torch_private.DispatchMode):
 def _describe(node: fx.Node, value: Any) -> None:
     node.meta["val"] = value
     if isinstance(value, Tensor) and value.layout == torch.strided:
-        node.meta["tensor_meta"] = torch_private.tensor_meta(value)
+        node.meta["tensor_meta"] = torch_compat.tensor_meta(value)
 
 
 def stack_trace(source: Source) -> str:

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from foregrad import torch_private
-from foregrad.codegen.decompose import decompose
+from foregrad import torch_compat
 from foregrad.interop.joint import JointGraph
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, free_values, producers
 from foregrad.partition import Partition
 from foregrad.partition.joint import path_to
-from foregrad.runtime.lowering import read_by_checkpoints
+from foregrad.passes.decompose import decompose
+from foregrad.plans.joint import read_by_checkpoints
 
 
 class SavedGraphTensors:
@@ -34,8 +34,8 @@ class SavedGraphTensors:
         kept = dict.fromkeys(value for own in backwards for value in own.graph.inputs)
         written = dict.fromkeys(value for own in backwards for value in own.written)
         updated = {info.data: info.input.live for info in infos if info.input.live in written and info.data}
-        callers = {torch_private.storage_id(fake): (updated.get(value, value), fake) for value, fake in shown.items()}
-        aliases = {at: callers.get(torch_private.storage_id(fake)) for at, fake in enumerate(fakes)}
+        callers = {torch_compat.storage_id(fake): (updated.get(value, value), fake) for value, fake in shown.items()}
+        aliases = {at: callers.get(torch_compat.storage_id(fake)) for at, fake in enumerate(fakes)}
         # For each saved tensor that lies in the caller's memory, whose that is and where it lies.
         self.places = {
             at: (found[0], self._offset(fakes[at], found[1]))
@@ -65,10 +65,10 @@ class SavedGraphTensors:
         )
 
     def _in_saved_memory(self) -> dict[Value, tuple[int, Tensor]]:
-        holders = {torch_private.storage_id(fake): at for at, fake in enumerate(self.fakes)}
+        holders = {torch_compat.storage_id(fake): at for at, fake in enumerate(self.fakes)}
         tensors = self.joint.translator.tensors.items()
         dense = ((value, own) for value, own in tensors if own is not None and not value.type.sparse)
-        found = ((value, holders.get(torch_private.storage_id(own)), own) for value, own in dense)
+        found = ((value, holders.get(torch_compat.storage_id(own)), own) for value, own in dense)
         type_of = self.joint.fakes.type_of  # a decomposition may give a result another type
         return {value: (at, own) for value, at, own in found if at is not None and type_of(own).holds_alike(value.type)}
 

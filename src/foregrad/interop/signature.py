@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from foregrad import descriptors as d
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.inputs import Edge, Input
 from foregrad.capture.metadata import OutputInfo
 from foregrad.capture.numbers import undisguised
@@ -39,9 +39,9 @@ def announcing(function: Callable[..., Any], leading: Sequence[d.AOTInput], /, *
     tracer = active_tracer()
     if tracer and tracer.for_fx and not tracer.arguments:
         state = named_state(function) if isinstance(function, nn.Module) else []
-        leaves = torch_private.tree_flatten((args, kwargs))[0]
+        leaves = torch_compat.tree_flatten((args, kwargs))[0]
         plain = (d.PlainAOTInput(position) for position in range(len(leaves) - len(leading)))
-        with torch_private.no_function_modes():
+        with torch_compat.no_function_modes():
             tracer.arguments = [(desc, tracer.lift(real)) for desc, real in state]
         tracer.arguments += zip([*leading, *plain], (from_torch(undisguised(leaf)) for leaf in leaves), strict=True)
     return function(*args, **kwargs)

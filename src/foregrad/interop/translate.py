@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from foregrad import torch_private
+from foregrad import torch_compat
+from foregrad.backends.support import flatten
 from foregrad.capture.decompositions import is_misshapen
 from foregrad.capture.operators import facts_of, pure_overloads
 from foregrad.capture.placeholder import ViewCall
-from foregrad.codegen.failures import READ
 from foregrad.errors import Unsupported, at_line
 from foregrad.interop.recorder import Recorder, stack_trace
 from foregrad.interop.views import Views, laid_out
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, map_values, producers
 from foregrad.ir.types import TensorType, dense_strides
-from foregrad.runtime.support import flatten
+from foregrad.passes.failures import READ
 from foregrad.tensor_types import to_torch_dtype
 
 aten = torch.ops.aten
@@ -60,7 +60,7 @@ class Translator:
             _last_node(graph).meta |= {EFFECT: True, "partitioner_tag": f"must_be_in_{origin.phase.value}"}
 
     def _operator(self, node: Node) -> None:
-        op = torch_private.operator_named(node.op)
+        op = torch_compat.operator_named(node.op)
         args = self._operands(node.args)
         kwargs = {name: self._operands(item) for name, item in node.kwargs.items()}
         if node.op == READ:  # a composite operator that calls no other, so it would vanish
@@ -70,7 +70,7 @@ class Translator:
             results = (self._on_copies if facts_of(op).is_foreign else _purely)(op, args, kwargs)
             pairs = zip(node.results, [item for item in flatten(results) if item is not None], strict=True)
         else:
-            results = flatten(torch_private.callable_for(node.op, node.args)(*args, **kwargs))
+            results = flatten(torch_compat.callable_for(node.op, node.args)(*args, **kwargs))
             others = zip(node.outputs[1:], results[1:], strict=False)
             if any(value and self.uses[value] and is_misshapen(result, value.type) for value, result in others):
                 results = flatten(self._as_it_is(op, args, kwargs))
@@ -87,14 +87,14 @@ class Translator:
         return self.number(map_values(self.tensors.__getitem__, item))
 
     def _on_copies(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        facts, arguments = facts_of(op), torch_private.bind(str(op), args, kwargs)
+        facts, arguments = facts_of(op), torch_compat.bind(str(op), args, kwargs)
         if any(facts.returned):
             raise NotImplementedError(f"{op} returns an argument that it writes")
         return self._as_it_is(torch.ops.higher_order.auto_functionalized, [op], arguments)
 
     def _as_it_is(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Records the call, with no decomposition."""
-        with torch_private.only_mode(self.recorder.fakes.mode):
+        with torch_compat.only_mode(self.recorder.fakes.mode):
             results = target(*args, **kwargs)
         return self.recorder.call(target, args, kwargs, results).meta["val"]
 
@@ -149,7 +149,7 @@ class Translator:
         if written is None:
             geometry = self.number((*region[:2], offset))
             return aten.as_strided_scatter.default(self._memory(root, region), contents, *geometry)
-        if torch_private.storage_id(written) == torch_private.storage_id(contents) and not self._is_spare(source):
+        if torch_compat.storage_id(written) == torch_compat.storage_id(contents) and not self._is_spare(source):
             written = aten.clone.default(written)
         return self._conform(written, root.type)
 
@@ -167,18 +167,18 @@ class Translator:
 
 def _purely(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Calls the functional form of an operator that writes. It returns the new contents after its own results."""
-    name, arguments = op.overloadpacket.__name__, torch_private.bind(str(op), args, kwargs)
+    name, arguments = op.overloadpacket.__name__, torch_compat.bind(str(op), args, kwargs)
     if name == "native_batch_norm":
         return aten._native_batch_norm_legit_functional.default(*arguments.values())
     if op is aten.bernoulli_.float and not args[0].is_contiguous():  # it draws in the order of memory
-        order = sorted(range(args[0].dim()), key=lambda dim: -torch_private.hint_of(args[0].stride(dim)))
+        order = sorted(range(args[0].dim()), key=lambda dim: -torch_compat.hint_of(args[0].stride(dim)))
         drawn = aten.bernoulli.p(args[0].permute(order), arguments["p"])
         return drawn.permute(sorted(range(len(order)), key=order.__getitem__))
     stem = name.removesuffix("_")
     pure = next(iter(pure_overloads(op, f"{stem}_functional") + pure_overloads(op, stem)), None)
     if pure is None or facts_of(pure).written_keys(args, kwargs):
         raise NotImplementedError(f"{op} has no functional form")
-    parameters = torch_private.schema_of(op).arguments
+    parameters = torch_compat.schema_of(op).arguments
     outs = [arguments[own.name] for own in parameters if own.is_out]
     positional = [arguments[own.name] for own in parameters if not own.kwarg_only]
     results = pure(

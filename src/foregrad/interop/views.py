@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.placeholder import ViewCall
 from foregrad.ir.types import TensorType
 
@@ -36,7 +36,7 @@ class Views:
     def written(self, root: Tensor, calls: Sequence[ViewCall], contents: Tensor) -> Tensor | None:
         """The root with new contents in the view that the calls take. None if one has no inverse."""
         for parent, call in reversed([*zip(self.chain(root, calls[:-1]), calls, strict=False)]):
-            given = torch_private.bind(str(call.op), (parent, *self.number(call.args)), call.kwargs)
+            given = torch_compat.bind(str(call.op), (parent, *self.number(call.args)), call.kwargs)
             if (contents := _undo(call, parent, contents, given)) is None:  # type: ignore[assignment]
                 return None
         return contents

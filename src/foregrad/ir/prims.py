@@ -21,8 +21,6 @@ WHERE = "prim.where"
 MEASURE = "prim.measure"  # (x, dim, symbol): from here on the symbol is that size of x, or with no dim its one element
 ASSUME = "prim.assume"  # (condition): gives the call up, for another variant, unless the condition holds
 CALL = "prim.call"  # (function, ...): a Python call, for its effect
-# (source, operands, numbers): a hand-written C kernel. It gets the operands' addresses, the outputs', and the numbers
-ROUTINE = "prim.routine"
 PHILOX = "prim.philox"  # (counter, stream, key): 32 random bits
 # In these two, operands have the output's rank, and broadcast along every dimension but `dim`.
 GATHER = "prim.gather"  # (x, index, dim): x, with index in place of the position along dim
@@ -61,7 +59,7 @@ POINTWISE = (
 REDUCTIONS = {"prim.sum": "add", "prim.prod": "mul", "prim.amax": "maximum", "prim.amin": "minimum"}
 REDUCTIONS[DEVIATIONS] = "moments"
 FUSABLE = POINTWISE | REDUCTIONS.keys()
-ALL = FUSABLE | FENCES | {CALL, ROUTINE, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY, GATHER, SCATTER}
+ALL = FUSABLE | FENCES | {CALL, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY, GATHER, SCATTER}
 
 
 def identity(function: str, dtype: DType) -> float:

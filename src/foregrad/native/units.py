@@ -20,7 +20,7 @@ from foregrad.errors import CompilerMissing, ForegradError
 from foregrad.native import cache, compiler, dependencies, disk, library, toolkit
 from foregrad.native.compiler import Target
 from foregrad.native.identity import identity
-from foregrad.torch_private import registry
+from foregrad.torch_compat import registry
 
 FOLDER = compiler.PRELUDE_FOLDER / "operators"
 TORCH_FOLDER = Path(torch.__file__).parent

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from foregrad.codegen.fuse import Schedule
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, producers
+from foregrad.ir.schedule import Schedule
 from foregrad.ir.sizes import Formula
 from foregrad.partition.joint import Joint, Partition
 from foregrad.partition.prices import span_of

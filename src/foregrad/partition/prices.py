@@ -1,14 +1,11 @@
 """What a step of a schedule costs: its time, and the memory that it uses beyond its operands and results."""
 
-import math
-
-from foregrad.codegen.cpu.chains import scratch_of
-from foregrad.codegen.fuse import Kernel
-from foregrad.codegen.labels import name_of
-from foregrad.codegen.stages import cost_of
+from foregrad.backends.registry import backend_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
+from foregrad.ir.schedule import Kernel, LibraryCall, device_of
 from foregrad.ir.sizes import Size, evaluate
+from foregrad.ir.stages import cost_of
 
 CALL_BYTES = 20_000  # time is counted in the bytes that could be read or written meanwhile
 FLOPS_PER_BYTE = 8
@@ -45,10 +42,8 @@ def scratch_of_step(step: Kernel | Node, threads: int) -> int:
     """Our own kernels keep a few blocks of the cache's size, which do not count."""
     if isinstance(step, Kernel):
         return 0
-    if chain := step.kwargs.get("chain") if step.op == prims.ROUTINE else None:
-        return scratch_of(chain).size * (1 if chain.takes_turns else min(threads, chain.count))
-    if step.op == prims.ROUTINE and name_of(step).startswith("foregrad_attention"):  # each thread packs one head
-        return 16 * threads * evaluate(math.prod(step.inputs[1].type.shape[2:]))
+    if isinstance(step, LibraryCall):
+        return backend_of(device_of(step)).scratch_bytes(step, threads)
     if step.op in prims.ALL:
         return 0
     if step.op in (_CONVOLUTION, _CONVOLUTION_BACKWARD):  # the libraries copy each into a layout of their own

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from foregrad.codegen.fuse import Kernel, Schedule
-from foregrad.codegen.nest import Access, Nest
-from foregrad.codegen.targets import CPU, target_of
+from foregrad.backends.registry import backend_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
+from foregrad.ir.loop_nest import Access, Nest
+from foregrad.ir.schedule import Kernel, Schedule, is_native
 from foregrad.partition.tasks import Tasks, Work, touched
 from foregrad.partition.timeline import Copy, Freedom, Run, Timeline
 
@@ -86,13 +86,13 @@ class Schedules:
         return reused
 
     def _kind(self, copy: Copy) -> Hashable:
-        """Only what our own kernels write on the CPU has one."""
+        """Only what our own kernels write has one."""
         work = copy.birth.task.work
         if copy.buffer.size < MIN_RECYCLED_BYTES or copy.buffer not in self.tasks.owned or not work:
             return None
         type, step = self.tasks.values[copy.buffer].type, work.steps[0]
-        is_native = isinstance(step, Kernel) or (step.op == prims.ROUTINE and "chain" not in step.kwargs)
-        return (type.dtype, type.numel) if is_native and type.is_dense and target_of(type.device) == CPU else None
+        is_plain = is_native(step) and not getattr(step, "parts", ()) and type.is_dense
+        return (type.dtype, type.numel) if is_plain and backend_of(type.device).recycles_buffers else None
 
 
 def _needed_steps(run: Run) -> Sequence[Kernel | Node]:

@@ -6,18 +6,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from foregrad.codegen.cpu.chains import with_chains
-from foregrad.codegen.cpu.reuse import overwritable, place_buffers
-from foregrad.codegen.cpu.routines import replacement, with_routines
-from foregrad.codegen.fuse import Kernel, Schedule
-from foregrad.codegen.lifetimes import Lifetimes, may_keep_tensors
-from foregrad.codegen.repeat import kernel_for
+from foregrad import backends
+from foregrad.backends.registry import backend_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, producers
+from foregrad.ir.schedule import Kernel, Schedule
 from foregrad.ir.sizes import evaluate
 from foregrad.partition.joint import Joint, Partition
 from foregrad.partition.prices import scratch_of_step, span_of, time_of
 from foregrad.partition.timeline import Buffer, Freedom, Task
+from foregrad.passes.lifetimes import Lifetimes, may_keep_tensors
+from foregrad.passes.repeat import kernel_for
 
 Places = dict[Value, tuple[Buffer, int]]  # where the values of some steps lie: a buffer, and an offset in bytes
 
@@ -125,15 +124,16 @@ class Tasks:
     def _tasks(
         self, schedule: Schedule, updates: Mapping[int, Value], private: Collection[Value], places: Places
     ) -> list[Task]:
-        schedule = with_chains(schedule, only_huge=not self.is_usual)
-        schedule = with_routines(schedule) if self.is_usual else schedule
-        steps = [(own, step, len(rep)) for step in schedule.steps for rep in [replacement(step)] for own in rep]
-        lifetimes = Lifetimes(replace(schedule, steps=tuple(own for own, _, _ in steps)), updates)
+        schedule = backends.finished(schedule, {}) if self.is_usual else backends.prepared_for_budget(schedule)
+        steps = [
+            (own, step, len(rep)) for step in schedule.calls for rep in [backends.library_calls(step)] for own in rep
+        ]
+        lifetimes = Lifetimes(replace(schedule, calls=tuple(own for own, _, _ in steps)), updates)
         elsewhere, reused, tasks, first_writers = set(lifetimes.in_place), None, list[Task](), dict[Buffer, Task]()
         if self.is_usual:
-            arena, reused = place_buffers(lifetimes, private)
-            self.arena_bytes = max(self.arena_bytes, arena.likely_bytes)
-            elsewhere.update(arena.buffers)
+            pooled, pool_bytes, reused = backends.placement(lifetimes, private)
+            self.arena_bytes = max(self.arena_bytes, pool_bytes)
+            elsewhere.update(pooled)
         for step, whole, count in steps:
             reads, writes = touched(schedule, step)
             continued = [places[value][0] for value in writes if value in places]
@@ -176,7 +176,7 @@ class Tasks:
             pairs = [(value, reused[value]) for value in writes if value in reused]
         elif isinstance(first, Kernel) and len(steps) == 1:
             whole = [own for own in reads if operands.count(places[own][0]) == 1 and self._is_whole(own, places)]
-            pairs = overwritable(first, whole)
+            pairs = backend_of(first.nest.device).overwritable(first, whole)
         return Task(
             [*dict.fromkeys(operands)],
             [places[value][0] for value in writes],

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.overlap import may_overlap
 from foregrad.errors import Unsupported
 from foregrad.ir.sizes import is_symbolic
@@ -51,7 +51,7 @@ class OverlapFinder:
         starts = [*map(Tensor.data_ptr, tensors)]
         lows, highs = starts.copy(), [*map(operator.add, starts, extents)]
         for position in as_their_bases:
-            if (base := torch_private.base_of(tensors[position])) is not None:
+            if (base := torch_compat.base_of(tensors[position])) is not None:
                 lows[position] = base.data_ptr()
                 highs[position] = base.data_ptr() + type_of(base).extent * base.itemsize
         if all(map(operator.le, sorted(highs), sorted(lows)[1:])):  # each span ends before the next one starts
@@ -79,7 +79,7 @@ class OverlapFinder:
 
 def _overlap(tensors: Sequence[Tensor], members: list[int]) -> Overlap:
     group = [tensors[position] for position in members]
-    if len({(torch_private.storage_id(tensor), tensor.dtype) for tensor in group}) > 1:
+    if len({(torch_compat.storage_id(tensor), tensor.dtype) for tensor in group}) > 1:
         raise Unsupported("The function writes to an input that overlaps another of a different storage or dtype.")
     base = _autograd_base(group[0])
     is_linked = type_of(base).is_dense and all(_is_ordinary_view(tensor, base) for tensor in group)
@@ -93,7 +93,7 @@ def _overlap(tensors: Sequence[Tensor], members: list[int]) -> Overlap:
 
 
 def _autograd_base(tensor: Tensor) -> Tensor:
-    base = torch_private.base_of(tensor)
+    base = torch_compat.base_of(tensor)
     return tensor if base is None else base
 
 
@@ -101,11 +101,11 @@ def _is_ordinary_view(tensor: Tensor, base: Tensor) -> bool:
     if tensor is base:
         return True
     follows_base = (tensor.grad_fn is not None) == tensor.requires_grad == base.requires_grad
-    is_custom = torch_private.is_python_node(tensor.grad_fn)
-    return torch_private.base_of(tensor) is base and tensor.dtype == base.dtype and follows_base and not is_custom
+    is_custom = torch_compat.is_python_node(tensor.grad_fn)
+    return torch_compat.base_of(tensor) is base and tensor.dtype == base.dtype and follows_base and not is_custom
 
 
 def _span(group: Sequence[Tensor]) -> Tensor:
     start = min(int(tensor.storage_offset()) for tensor in group)
     end = max(int(tensor.storage_offset()) + type_of(tensor).extent for tensor in group)
-    return torch_private.reinterpret(group[0], (end - start,), (1,), start - group[0].storage_offset())
+    return torch_compat.reinterpret(group[0], (end - start,), (1,), start - group[0].storage_offset())

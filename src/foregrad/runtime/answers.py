@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.memory import Storage
 from foregrad.capture.operators import facts_of
 from foregrad.capture.questions import Questions
@@ -83,7 +83,7 @@ def _shared_or_not(asked: Questions, trace: Trace, inputs: list[Storage]) -> Ite
 def _draws_in_memory_order(node: Node) -> bool:
     if not (node.ordered and node.op.startswith("aten.")) or node.origin.fuses_draws:
         return False
-    return facts_of(torch_private.operator_named(node.op)).draws(node.args, node.kwargs)
+    return facts_of(torch_compat.operator_named(node.op)).draws(node.args, node.kwargs)
 
 
 def _order(type: TensorType) -> list[int | None]:
@@ -96,13 +96,13 @@ def _classes(tree: trees.Tree | None) -> list[type]:
     found: list[type] = []
 
     def note(part: Any) -> bool:
-        if trees.is_plain_object(part) or (torch_private.is_container(type(part)) or isinstance(part, tuple)):
+        if trees.is_plain_object(part) or (torch_compat.is_container(type(part)) or isinstance(part, tuple)):
             found.append(type(part))
-        if trees.is_plain_object(part) and not torch_private.is_container(type(part)):
-            torch_private.tree_flatten(vars(part), note)
+        if trees.is_plain_object(part) and not torch_compat.is_container(type(part)):
+            torch_compat.tree_flatten(vars(part), note)
         return False
 
-    torch_private.tree_flatten(tree and trees.unflatten(tree, None), note)
+    torch_compat.tree_flatten(tree and trees.unflatten(tree, None), note)
     return [cls for cls in found if cls not in _PLAIN_CONTAINERS]
 
 

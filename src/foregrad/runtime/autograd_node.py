@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
+from foregrad.backends import support
+from foregrad.backends.program import Executable
 from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
@@ -24,13 +26,12 @@ from foregrad.capture.subclasses import WrapperType, is_wrapper, with_parts
 from foregrad.capture.variants import Differentiable
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
-from foregrad.runtime import streams, support
+from foregrad.plans.joint import Parent
+from foregrad.plans.plan import Final, InterpretedPlan, Plan
+from foregrad.runtime import streams
 from foregrad.runtime.compiling import compiling
 from foregrad.runtime.layouts import TangentLayouts, strides_guard
-from foregrad.runtime.lowering import Parent
-from foregrad.runtime.plan import Final, InterpretedPlan, Plan
 from foregrad.runtime.saved_tensors import SavedTensors, Use
-from foregrad.runtime.step import Executable
 from foregrad.runtime.tangents import Gradients, is_plain, rewrapped, with_plain_tangents
 from foregrad.tensor_types import allocate, type_of
 
@@ -110,11 +111,11 @@ class RegionRunner:
             ctx.mail or ctx.sizes is not None or self.other_gpus or self.python or torch.is_grad_enabled()
         )
         seeds: Any = {edge: tangent for edge, tangent in zip(self.edges, tangents, strict=False) if tangent is not None}
-        for edge, gradient in ctx.mail.pop(torch_private.current_backward_id(), ()) if ctx.mail else ():
+        for edge, gradient in ctx.mail.pop(torch_compat.current_backward_id(), ()) if ctx.mail else ():
             seeds[edge] = seeds[edge] + gradient if edge in seeds else gradient
         wanted = None
-        if not torch_private.backward_needs_everything():
-            wanted = tuple([torch_private.backward_needs(node) for node, _ in ctx.next_functions])
+        if not torch_compat.backward_needs_everything():
+            wanted = tuple([torch_compat.backward_needs(node) for node, _ in ctx.next_functions])
         if all(map(is_plain, seeds.values())):
             gradients = self._run(seeds, wanted, functools.partial(self._unpack, ctx, True), ctx.sizes) if seeds else {}
             if is_ordinary and wanted is None and not self.shortcut and len(seeds) == 1:
@@ -129,14 +130,14 @@ class RegionRunner:
             if not by_mail:
                 results[1 + carrier] = gradient
             elif receiver := ctx.next_functions[carrier][0]:
-                receiver.mail.setdefault(torch_private.current_backward_id(), []).append((edge, gradient))
+                receiver.mail.setdefault(torch_compat.current_backward_id(), []).append((edge, gradient))
         return results
 
     def _run_unusual(self, ctx: Any, seeds: Gradients, wanted: Wanted) -> Gradients:
         saved: list[Tensor] = []
 
         def unpack(use: Use | None) -> list[Tensor]:
-            with torch_private.outside_transforms():
+            with torch_compat.outside_transforms():
                 saved[:] = saved or self._unpack(ctx, False, use)
             return saved
 
@@ -145,11 +146,11 @@ class RegionRunner:
 
     def _interpret(self, wanted: Wanted, unpack: Unpack, sizes: Values, seeds: Gradients) -> Gradients:
         need_grad = torch.is_grad_enabled() and tuple([tangent.requires_grad for tangent in seeds.values()])
-        if need_grad and any(map(torch_private.is_transformed, seeds.values())):
+        if need_grad and any(map(torch_compat.is_transformed, seeds.values())):
             raise Unsupported(at_line(self.plan.first_line, *_NOT_DIFFERENTIABLE))
         known = self.variants.setdefault(("interpreted", need_grad, wanted, *seeds), [])
         if not (variant := next((own for own in known if own.applies(sizes)), None)):
-            with self.plan.trace.symbols.today(sizes), torch_private.outside_transforms():
+            with self.plan.trace.symbols.today(sizes), torch_compat.outside_transforms():
                 types = {edge: self.tangents.dense_type(edge, tangent) for edge, tangent in seeds.items()}
                 if need_grad:
                     variant = self._differentiable(InterpretedPlan, seeds, types, self._exits(wanted))
@@ -180,12 +181,12 @@ class RegionRunner:
             return None
         positions = {1 + route.carrier: position for position, route in enumerate(routes)}
         route = itemgetter(*(positions.get(position, -1) for position in range(1 + self.carriers)))
-        return _Shortcut(torch_private.tensor_guard([tangent]), itemgetter(*variant.saved, -1), variant.run, route)
+        return _Shortcut(torch_compat.tensor_guard([tangent]), itemgetter(*variant.saved, -1), variant.run, route)
 
     def _unpack(self, ctx: Any, release: bool, use: Use | None) -> list[Tensor]:
         saved = self.saved_tensors.unpack(ctx, use)
         if release:
-            torch_private.release_saved_tensors(ctx)
+            torch_compat.release_saved_tensors(ctx)
         is_as_saved = saved[-1] is not None and self.saved_match(*saved) and self.saved_strides_match(saved, ctx.sizes)
         return saved if is_as_saved else self.restored(saved, ctx.sizes)
 
@@ -195,7 +196,7 @@ class RegionRunner:
         saved = [*map(support.restore_layout, saved, [evaluate(type, sizes) for type in types]), *saved[len(types) :]]
         if all(tensor is not None for tensor in saved):
             outputs = [self.outputs[position].type for position in self.saved_outputs]
-            self.saved_match = torch_private.tensor_guard(saved, [*types, *outputs, type_of(saved[-1])])
+            self.saved_match = torch_compat.tensor_guard(saved, [*types, *outputs, type_of(saved[-1])])
         return saved
 
     def _run(self, seeds: Gradients, wanted: Wanted, unpack: Unpack, sizes: Values) -> Gradients:
@@ -210,7 +211,7 @@ class RegionRunner:
             if len(self.variants) >= MAX_VARIANTS and not is_general:
                 return self._run({edge: tangent.contiguous() for edge, tangent in seeds.items()}, None, unpack, sizes)
             exits = self._exits(wanted)
-            with self.plan.trace.symbols.today(sizes), compiling("a backward"), torch_private.outside_transforms():
+            with self.plan.trace.symbols.today(sizes), compiling("a backward"), torch_compat.outside_transforms():
                 types = {edge: self.tangents.type_of(edge, tangent, sizes) for edge, tangent in seeds.items()}
                 if create_graph:
                     variant = self._differentiable(self.plan.nest, seeds, types, exits)
@@ -291,29 +292,29 @@ class CompiledFunction(torch.autograd.Function):
         if runner.anchor_gpu:
             anchor = torch.empty(0, dtype=torch.float32, device=runner.anchor_gpu)
         else:
-            anchor = torch_private.empty_cpu((0,), (1,), torch.float32)
+            anchor = torch_compat.empty_cpu((0,), (1,), torch.float32)
         if runner.python:
             ctx.python = runner.python.call
         if runner.other_gpus:
             ctx.streams = [*map(torch.cuda.current_stream, runner.other_gpus)]
         if runner.saved_tensors.unchecked:
-            runner.saved_tensors.set_aside(ctx, saved, torch_private.empty_cpu((0,), (1,), torch.float32))
+            runner.saved_tensors.set_aside(ctx, saved, torch_compat.empty_cpu((0,), (1,), torch.float32))
         try:
-            ctx.versions = [*map(torch_private.version_now, visible)]
+            ctx.versions = [*map(torch_compat.version_now, visible)]
         except RuntimeError:  # an inference tensor, which autograd is about to refuse in better words
             ctx.versions = []
         ctx.to_save = *saved, *map(outputs.__getitem__, runner.saved_outputs), anchor, *watched
         return *outputs, anchor
 
     @staticmethod
-    @torch_private.hidden_from_dynamo
+    @torch_compat.hidden_from_dynamo
     def backward(ctx: Any, *tangents: Tensor | None) -> Any:
         runner = ctx.runner
-        if runner.shortcut and not (ctx.mail or torch.is_grad_enabled() or torch_private.forward_mode_level() >= 0):
+        if runner.shortcut and not (ctx.mail or torch.is_grad_enabled() or torch_compat.forward_mode_level() >= 0):
             fits, take, run, route = runner.shortcut
-            if fits(tangents[0]) and torch_private.backward_needs_everything():
+            if fits(tangents[0]) and torch_compat.backward_needs_everything():
                 inputs = ctx.saved_tensors[: runner.saved_count]
-                torch_private.release_saved_tensors(ctx)
+                torch_compat.release_saved_tensors(ctx)
                 if not runner.saved_match(*inputs):
                     inputs = runner.restored(inputs, None)
                 inputs = [*take((*inputs, tangents[0]))]
@@ -324,5 +325,5 @@ class CompiledFunction(torch.autograd.Function):
             return tuple(runner.backward(ctx, tangents))
 
 
-torch_private.call_backward_directly(CompiledFunction)
-attach = torch_private.native_apply(CompiledFunction)
+torch_compat.call_backward_directly(CompiledFunction)
+attach = torch_compat.native_apply(CompiledFunction)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foregrad.backends import support
+from foregrad.backends.source import SourceWriter
 from foregrad.capture.inputs import Edge, Input
 from foregrad.capture.metadata import InputInfo, OutputInfo
 from foregrad.capture.placeholder import ViewCall
@@ -17,11 +19,9 @@ from foregrad.capture.regions import Region, is_leaf
 from foregrad.capture.subclasses import put_together
 from foregrad.errors import Unsupported
 from foregrad.ir.printer import Names
-from foregrad.runtime import support
+from foregrad.plans.joint import Parent
+from foregrad.plans.plan import Plan
 from foregrad.runtime.autograd_node import RegionRunner, Route, attach
-from foregrad.runtime.lowering import Parent
-from foregrad.runtime.plan import Plan
-from foregrad.runtime.source import SourceWriter
 
 
 def write_call(plan: Plan, parent: Parent | None = None) -> Callable[..., list[Tensor]]:

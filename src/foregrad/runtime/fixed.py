@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
+from foregrad.backends.support import Miss
 from foregrad.capture.metadata import OutputKind
 from foregrad.capture.overlap import overlaps_itself
 from foregrad.capture.subclasses import is_wrapper
@@ -19,15 +20,14 @@ from foregrad.capture.trace import Trace
 from foregrad.errors import FallbackWarning, Unsupported
 from foregrad.ir.sizes import Values, checker, evaluate
 from foregrad.ir.types import TensorType
+from foregrad.options import Options
+from foregrad.plans.plan import Plan
 from foregrad.runtime import trees
 from foregrad.runtime.answers import Answers, answers_of
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.guards import Guard, numeric_modes
 from foregrad.runtime.misses import Key
-from foregrad.runtime.options import Options
-from foregrad.runtime.plan import Plan
 from foregrad.runtime.request import Capture, Request
-from foregrad.runtime.support import Miss
 from foregrad.runtime.variant import Variant, assemble
 from foregrad.runtime.wrappers import SyntheticBases
 from foregrad.state.guard import Call, State
@@ -82,7 +82,7 @@ class Fixed(Compiled):
         self.keywords, self.orders = {(), *keywords}, {frozenset(order): order for order in keywords}
         self.loose = {name for variant in prepared if variant.answers for name in variant.answers.keywords}
 
-    @torch_private.hidden_from_dynamo
+    @torch_compat.hidden_from_dynamo
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if tuple(kwargs) not in self.keywords:
             order = self.orders.get(frozenset(kwargs), kwargs)

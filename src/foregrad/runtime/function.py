@@ -12,22 +12,21 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from foregrad import torch_private
-from foregrad.capture.inputs import unsupported_kind
+from foregrad import torch_compat
+from foregrad.backends.support import Miss
+from foregrad.capture.inputs import is_dual, unsupported_kind
 from foregrad.capture.streams import is_capturing
 from foregrad.capture.subclasses import with_parts
 from foregrad.capture.symbols import Labels
 from foregrad.capture.tracer import active_tracer
 from foregrad.errors import DataDependentError, FallbackWarning, Unsupported, at_line
 from foregrad.ir.graph import Source
+from foregrad.options import Options
 from foregrad.runtime import trees, watching
 from foregrad.runtime.guards import Guard, global_state
 from foregrad.runtime.misses import Key, reason_to_compile
-from foregrad.runtime.options import Options
 from foregrad.runtime.recovery import effects_before, skipping_effects
 from foregrad.runtime.request import Request, Toolchain
-from foregrad.runtime.support import Miss
-from foregrad.runtime.tangents import is_dual
 from foregrad.runtime.variant import Variant, compile_variant
 from foregrad.state.guard import Call, Constants, Guarded, History
 from foregrad.state.inputs import NeedsReferences
@@ -69,11 +68,11 @@ class Compiled:
         """
         shortcut: tuple[Any, ...] = None, (), None
 
-        @torch_private.hidden_from_dynamo
+        @torch_compat.hidden_from_dynamo
         def call(*args: Any) -> Any:
             nonlocal shortcut
             state, (expected, held, variant) = global_state(), shortcut
-            if state == expected and torch_private.forward_mode_level() < 0 and variant.guard.admits(args + held):
+            if state == expected and torch_compat.forward_mode_level() < 0 and variant.guard.admits(args + held):
                 try:
                     return tuple(variant.run(args + held))
                 except Exception as error:
@@ -85,7 +84,7 @@ class Compiled:
 
         return call
 
-    @torch_private.hidden_from_dynamo
+    @torch_compat.hidden_from_dynamo
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._serve(Call(args, kwargs))
 
@@ -106,8 +105,8 @@ class Compiled:
             if observer := active_observer():
                 observer.enter(self.function)
             return self.function(*call.args, **call.kwargs)
-        if any(map(torch_private.is_zero_tensor, tensors)):
-            real = (tensor.clone() if torch_private.is_zero_tensor(tensor) else tensor for tensor in tensors)
+        if any(map(torch_compat.is_zero_tensor, tensors)):
+            real = (tensor.clone() if torch_compat.is_zero_tensor(tensor) else tensor for tensor in tensors)
             return self.call(
                 *(trees.unflatten(arguments, real, iter(call.objects)) if arguments else (tuple(real), {}))
             )
@@ -131,7 +130,7 @@ class Compiled:
     def _run(self, variant: Variant, tensors: list[Tensor], call: Call) -> Any:
         if variant.run is None:
             return self._run_eagerly(call)
-        if torch_private.in_forward_mode() and any(map(is_dual, tensors)):
+        if torch_compat.in_forward_mode() and any(map(is_dual, tensors)):
             return self._fall_back(self._refusal("is given a dual tensor, and forward mode is not compiled."), call)
         try:
             results = variant.run(tensors)
@@ -218,13 +217,13 @@ class Compiled:
         return DataDependentError(at_line(self.source, problem, "Use torch.where, or pad to a fixed size."))
 
     def obstacle(self, tensors: list[Tensor]) -> Unsupported | None:
-        if torch_private.in_func_transform():
+        if torch_compat.in_func_transform():
             return self._refusal(
                 "is called inside a torch.func transform.", "Compile the transformed function instead."
             )
-        if torch_private.dispatch_mode_count():
+        if torch_compat.dispatch_mode_count():
             return self._refusal("is called under a TorchDispatchMode, which must see every operator.")
-        if torch_private.in_jit_trace():
+        if torch_compat.in_jit_trace():
             return self._refusal("is called under torch.jit.trace, which must see every operator.")
         if is_capturing():
             return self._refusal("is first called while a CUDA graph is being captured.", "Call it once before that.")
@@ -234,7 +233,7 @@ class Compiled:
 
     def current_variants(self) -> dict[Key, list[Variant]]:
         """Those from before an operator was last defined again can never match, and are dropped."""
-        self.variants = {key: kept for key, kept in self.variants.items() if key[1][-1] == torch_private.redefinitions}
+        self.variants = {key: kept for key, kept in self.variants.items() if key[1][-1] == torch_compat.redefinitions}
         return self.variants
 
     def forget(self, observer: watching.Observer) -> None:

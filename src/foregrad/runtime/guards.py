@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
+from foregrad.backends.source import SourceWriter
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.capture.trace import Trace
 from foregrad.errors import Unsupported
 from foregrad.ir.sizes import Formula
 from foregrad.runtime.aliasing import Overlap, OverlapFinder
-from foregrad.runtime.source import SourceWriter
 from foregrad.runtime.watching import observing
 from foregrad.runtime.wrappers import Deduplicate, first_positions
 
@@ -24,17 +24,17 @@ def global_state() -> tuple[Any, ...]:
     """The modes that change what a function traces to. `numeric_modes` reads the first three."""
     return (
         torch.get_default_dtype(),
-        torch_private.any_autocast() and (_autocast("cpu"), _autocast("cuda")),
-        torch_private.function_mode_count() and torch.get_default_device(),
+        torch_compat.any_autocast() and (_autocast("cpu"), _autocast("cuda")),
+        torch_compat.function_mode_count() and torch.get_default_device(),
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
-        torch_private.dispatch_mode_count(),
-        torch_private.in_func_transform(),
-        torch_private.in_jit_trace(),
-        torch_private.is_deterministic(),
-        torch_private.backend_flags(),
+        torch_compat.dispatch_mode_count(),
+        torch_compat.in_func_transform(),
+        torch_compat.in_jit_trace(),
+        torch_compat.is_deterministic(),
+        torch_compat.backend_flags(),
         observing.get(),
-        torch_private.redefinitions,
+        torch_compat.redefinitions,
     )
 
 
@@ -80,7 +80,7 @@ class Guard:
             ([None] * tensor.dim(),) * 2 if is_wrapper(tensor) else type
             for tensor, type in zip(unique, types, strict=False)
         ]
-        self.types_match = torch_private.tensor_guard(unique, layouts)
+        self.types_match = torch_compat.tensor_guard(unique, layouts)
         if trace is None:
             return
         self.places = {
@@ -119,7 +119,7 @@ class Guard:
             return False
 
     def has_other_hooks(self, tensors: Sequence[Tensor]) -> bool:
-        return any(torch_private.hooks_of(tensors[position]) != hooks for position, hooks in self.hooks.items())
+        return any(torch_compat.hooks_of(tensors[position]) != hooks for position, hooks in self.hooks.items())
 
     def objection(self, tensors: Sequence[Tensor]) -> str:
         """Why it does not admit them."""

@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
+from foregrad.backends.source import SourceWriter
 from foregrad.capture.inputs import Edge
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, shell_of
 from foregrad.capture.variants import Variants
 from foregrad.ir.sizes import Values, evaluate, is_symbolic
 from foregrad.ir.types import Shape, TensorType, dense_strides
-from foregrad.runtime.source import SourceWriter
 from foregrad.tensor_types import type_of, without_broadcast
 
 

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from foregrad.codegen.fuse import Kernel
-from foregrad.codegen.labels import name_of, origin_of
+from foregrad.backends.watching import AfterCall, Start, WatchedProgram, Watcher
 from foregrad.ir.graph import Node
-from foregrad.runtime.watching import Lap, Start, WatchedStep, Watcher
+from foregrad.ir.schedule import Kernel, name_of, origin_of
 
 Site = tuple[str, str, str]  # the phase, the kernel, and the user's line
 
@@ -59,10 +58,10 @@ class Stopwatch(Watcher):
     def __init__(self, is_reported: bool) -> None:
         """If it is reported, its times go to `kernel_times` too."""
         self.is_reported = is_reported
-        self.steps: list[tuple[WatchedStep, list[float]]] = []  # with the shortest time of each position so far
+        self.steps: list[tuple[WatchedProgram, list[float]]] = []  # with the shortest time of each position so far
 
-    def watch(self, step: WatchedStep) -> Start:
-        sites, gpus = [*map(site_of, step.schedule.steps)], {*step.devices} - {"cpu", "meta"}
+    def watch(self, step: WatchedProgram) -> Start:
+        sites, gpus = [*map(site_of, step.schedule.calls)], {*step.devices} - {"cpu", "meta"}
         self.steps.append((step, shortest := [math.inf] * len(sites)))
 
         def now() -> float:
@@ -70,7 +69,7 @@ class Stopwatch(Watcher):
                 torch.accelerator.synchronize(gpu)
             return time.perf_counter()
 
-        def start(inputs: object, sizes: object) -> Lap:
+        def start(inputs: object, sizes: object) -> AfterCall:
             last = now()
 
             def lap(position: int, written: object) -> None:

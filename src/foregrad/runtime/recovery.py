@@ -11,38 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
+from foregrad.backends.support import Miss
 from foregrad.capture.draws import default_generators, generator_states
 from foregrad.capture.operators import facts_of
 from foregrad.capture.streams import is_capturing
 from foregrad.capture.trace import Trace
-from foregrad.codegen.failures import may_fail
-from foregrad.ir import prims
-from foregrad.ir.graph import Node
-from foregrad.runtime.support import Miss
+from foregrad.errors import ForegradError
+from foregrad.passes.failures import EFFECTS_DONE, may_fail
 from foregrad.runtime.wrappers import Flat
-
-EFFECTS_DONE = "effects_done"  # a step's variable. It is None once something was done that may not be done again
-_COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor")
-
-
-def is_collective(node: Node) -> bool:
-    is_call = node.op == prims.CALL and not isinstance(node.args[0], torch_private.HigherOrderOperator)
-    return is_call or node.op.startswith(_COLLECTIVES)
-
-
-def is_effect(node: Node) -> bool:
-    """Whether `skipping_effects` counts it: a print, or another library's operator that neither returns nor writes."""
-    is_foreign = not node.op.startswith(("aten.", "prim."))
-    return not node.outputs and (is_foreign or node.op in (prims.CALL, "aten._print.default"))
 
 
 def effects_before(error: Exception) -> int | None:
     """How many a step had made when it raised this. None if no step did, or if the call cannot be made again."""
-    if isinstance(error, Miss | MemoryError | torch.OutOfMemoryError):
+    if isinstance(error, Miss | MemoryError | torch.OutOfMemoryError) or type(error) is ForegradError:  # a GPU's fault
         return None
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    step = next((frame for frame in frames if frame.f_code.co_filename == "<foregrad step>"), None)
+    step = next((frame for frame in frames if frame.f_code.co_filename == "<foregrad program>"), None)
     return step.f_locals.get(EFFECTS_DONE, 0) if step else None
 
 
@@ -67,7 +52,7 @@ def skipping_effects(count: int) -> contextlib.AbstractContextManager[Any]:
     return _Skipping(count) if count else contextlib.nullcontext()
 
 
-class _Skipping(torch_private.DispatchMode):
+class _Skipping(torch_compat.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, count: int) -> None:
@@ -82,7 +67,7 @@ class _Skipping(torch_private.DispatchMode):
 
 
 def _has_only_an_effect(op: Any) -> bool:
-    if isinstance(op, torch_private.HigherOrderOperator):
+    if isinstance(op, torch_compat.HigherOrderOperator):
         return bool(op.name() == "print")
     facts = facts_of(op)
     return facts.has_effects and op.namespace != "profiler" and not (facts.returned or facts.written)

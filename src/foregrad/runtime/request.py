@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
+from foregrad.backends.cuda.replay import link_replaying
+from foregrad.backends.program import Program
+from foregrad.backends.watching import Watcher
 from foregrad.capture.lifting import Lifting
 from foregrad.capture.streams import gpu_count
 from foregrad.capture.subclasses import Shell, shell_of, with_parts
@@ -18,18 +21,15 @@ from foregrad.capture.tracer import Tracer
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Source
 from foregrad.ir.sizes import Undecided
+from foregrad.options import Options
 from foregrad.partition import min_cut_partition
+from foregrad.pipeline import interpret
+from foregrad.plans.budgeted import BudgetedPlan
+from foregrad.plans.faults import LateFallback
+from foregrad.plans.plan import FusedPlan, Partitioner, Plan
 from foregrad.runtime import trees, watching
-from foregrad.runtime.budgeted import BudgetedPlan
-from foregrad.runtime.executor import interpret
-from foregrad.runtime.faults import LateFallback
 from foregrad.runtime.guards import Guard
-from foregrad.runtime.options import Options
-from foregrad.runtime.plan import FusedPlan, Partitioner, Plan
 from foregrad.runtime.profile import Stopwatch
-from foregrad.runtime.replay import link_replaying
-from foregrad.runtime.step import Step
-from foregrad.runtime.watching import Watcher
 from foregrad.runtime.wrappers import Deduplicate, Flat, SyntheticBases
 from foregrad.state.guard import Constants, State
 from foregrad.state.kinds import Kind, items_of, kind_of, same
@@ -82,7 +82,7 @@ class Capture:
             return BudgetedPlan(
                 self.trace, budget, partitioner=partitioner, watcher=watcher, late_fallback=late_fallback
             )
-        link = link_replaying if self.options.cuda_graphs else Step.link
+        link = link_replaying if self.options.cuda_graphs else Program.link
         return FusedPlan(self.trace, partitioner=partitioner, link=link, watcher=watcher, late_fallback=late_fallback)
 
     @property
@@ -185,7 +185,7 @@ def _call(request: Request, recording: Recording | None, tracer: Tracer, placeho
     ]
     before = _contents(copies)
     with Lifting(tracer, recording.observer.enter):
-        result = torch_private.without_dynamo(functools.partial(recording.run, request.function, args, kwargs, copies))
+        result = torch_compat.without_dynamo(functools.partial(recording.run, request.function, args, kwargs, copies))
     originals = trees.mutable_parts((*recording.call.args, *recording.call.kwargs.values())) if copies else ()
     if not same(_contents(copies), before) or any(map(recording.has_written, originals)):
         raise recording.inputs.needs_references("changes a list, dict or object among its arguments.")

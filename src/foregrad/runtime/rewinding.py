@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from foregrad.backends.support import Miss
 from foregrad.capture.draws import DrawingAhead, default_generators, generator_states
 from foregrad.capture.trace import Trace
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph
-from foregrad.runtime.executor import interpret
+from foregrad.pipeline import interpret
 from foregrad.runtime.recovery import restoring_generators
-from foregrad.runtime.support import Miss
 from foregrad.runtime.wrappers import Flat
 
 

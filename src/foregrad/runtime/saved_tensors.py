@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.backward import nodes_to_run
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.saves import saves_tensors
 from foregrad.errors import ForegradError, at_line
 from foregrad.ir.sizes import evaluate
-from foregrad.runtime.plan import Final, Plan
+from foregrad.plans.plan import Final, Plan
 from foregrad.tensor_types import allocate
-from foregrad.torch_private import version_now
+from foregrad.torch_compat import version_now
 
 SPARED = "spared"  # its key in the node's mailbox
 _RECOMPUTED = (
@@ -77,13 +77,13 @@ class SavedTensors:
                     raise
         for position, tensor in zip(self.unchecked, ctx.unchecked if self.unchecked else (), strict=True):
             saved[position] = tensor
-        if use and (spared or use.spares) and not torch_private.backward_keeps_graph():
+        if use and (spared or use.spares) and not torch_compat.backward_keeps_graph():
             self._spare(ctx, saved, use, spared)
         return saved
 
     def _despite_writes(self, ctx: Any, use: Use) -> list[Tensor]:
         """Empty if the error stands."""
-        if not (saved := torch_private.unchecked_saved_tensors(ctx)):
+        if not (saved := torch_compat.unchecked_saved_tensors(ctx)):
             return []
         positions = [*self.visible, *range(self.count, len(saved))]
         stale = {at for at, version in zip(positions, ctx.versions, strict=True) if version_now(saved[at]) != version}
@@ -119,5 +119,5 @@ class SavedTensors:
 
     def _versions_when_saved(self, ctx: Any) -> dict[int, int]:
         """What went through saved-tensor hooks is not checked, as in eager."""
-        is_checked = torch_private.unchecked_saved_tensors(ctx)
+        is_checked = torch_compat.unchecked_saved_tensors(ctx)
         return dict(zip(self.visible, ctx.versions, strict=False)) if is_checked else {}

@@ -7,25 +7,17 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from foregrad import torch_private
-from foregrad.capture.inputs import Edge, unsupported_kind
+from foregrad import torch_compat
+from foregrad.capture.inputs import Edge, is_dual, is_plain
 from foregrad.capture.subclasses import WrapperType, parts_of, put_together, shell_of
 
 Gradients = dict[Edge, Tensor]
 Run = Callable[[Gradients], Gradients]
 
 
-def is_plain(tangent: Tensor) -> bool:
-    return not (unsupported_kind(tangent) or torch_private.is_zero_tensor(tangent) or is_dual(tangent))
-
-
-def is_dual(tensor: Tensor) -> bool:
-    return torch_private.in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
-
-
 def with_plain_tangents(tangents: Gradients, run: Run, interpret: Run) -> Gradients:
     """`interpret` takes those that cannot be reduced."""
-    if any(map(torch_private.is_transformed, tangents.values())):
+    if any(map(torch_compat.is_transformed, tangents.values())):
         return _example_by_example(tangents, run, interpret) or interpret(tangents)
     if torch.is_grad_enabled() and any(map(is_dual, tangents.values())):
         return _with_duals(tangents, run, interpret)
@@ -47,7 +39,7 @@ def _plain(tangent: Tensor) -> Tensor:
     if type(tangent).__torch_dispatch__ is Tensor.__torch_dispatch__:
         tangent = tangent.to_dense().resolve_conj().resolve_neg()
         tangent = tangent if type(tangent) is Tensor else tangent.as_subclass(Tensor)
-        tangent = tangent.clone() if torch_private.is_zero_tensor(tangent) else tangent
+        tangent = tangent.clone() if torch_compat.is_zero_tensor(tangent) else tangent
     return tangent
 
 
@@ -68,7 +60,7 @@ def _with_duals(tangents: Gradients, run: Run, interpret: Run) -> Gradients:
 
 def _example_by_example(tangents: Gradients, run: Run, interpret: Run) -> Gradients:
     """A backward under vmap runs once for each example in the batch. It gives nothing inside another transform."""
-    with torch_private.outside_vmap(list(tangents.values())) as outside:
+    with torch_compat.outside_vmap(list(tangents.values())) as outside:
         if outside is None:
             return {}
         batches, rebatch = outside

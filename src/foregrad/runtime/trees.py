@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.numbers import disguised
 from foregrad.state.kinds import Kind, kind_of
 from foregrad.state.numbers import as_tensor
@@ -83,7 +83,7 @@ class Tree(NamedTuple):
 
     @property
     def is_tuple_of_tensors(self) -> bool:
-        plain = torch_private.tree_flatten((0,) * len(self.leaves))[1]
+        plain = torch_compat.tree_flatten((0,) * len(self.leaves))[1]
         return self.spec == plain and all(leaf is Hole.TENSOR for leaf in self.leaves)
 
     def literals(self) -> Iterator[Literal]:
@@ -94,7 +94,7 @@ def flatten(
     item: Any, tensors: list[Tensor], numbers_vary: bool = False, objects: list[Any] | None = None, depth: int = 0
 ) -> Tree:
     """Appends the item's tensors to `tensors`, and to `objects` whatever is neither constant nor taken apart."""
-    found, spec = torch_private.tree_flatten(item)
+    found, spec = torch_compat.tree_flatten(item)
     leaves: list[Any] = []
     for leaf in found:
         if isinstance(leaf, Tensor):
@@ -143,7 +143,7 @@ def unflatten(tree: Tree, tensors: Iterator[Tensor] | None, objects: Iterator[An
         else:
             leaves.append(leaf[0].__new__(leaf[0]))
             vars(leaves[-1]).update(unflatten(leaf[1], tensors, objects))
-    return torch_private.tree_unflatten(leaves, tree.spec)
+    return torch_compat.tree_unflatten(leaves, tree.spec)
 
 
 def by_reference(item: Any) -> Any:
@@ -161,8 +161,8 @@ def mutable_parts(item: Any, depth: int = 0) -> Iterator[Any]:
         parts.append(part)
         return False
 
-    leaves = torch_private.tree_flatten(item, note)[0]
-    yield from (part for part in parts if torch_private.is_container(type(part)) and not isinstance(part, tuple))
+    leaves = torch_compat.tree_flatten(item, note)[0]
+    yield from (part for part in parts if torch_compat.is_container(type(part)) and not isinstance(part, tuple))
     for leaf in filter(is_plain_object, leaves) if depth < MAX_OBJECT_DEPTH else ():
         yield leaf
         yield from mutable_parts([*vars(leaf).values()], depth + 1)

@@ -7,18 +7,18 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.subclasses import Shell, shell_of, with_parts
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.trace import Trace
 from foregrad.errors import CompilerMissing, Unsupported
 from foregrad.ir.sizes import Undecided
 from foregrad.native.compiler import find_compiler
+from foregrad.plans.plan import Plan
 from foregrad.runtime import trees
 from foregrad.runtime.compiling import compiling
 from foregrad.runtime.epilogue import write_call
 from foregrad.runtime.guards import Guard
-from foregrad.runtime.plan import Plan
 from foregrad.runtime.request import Capture, Request, capture
 from foregrad.runtime.rewinding import with_rewinding
 from foregrad.runtime.wrappers import Flat
@@ -95,7 +95,7 @@ def _setting_grad_mode(compiled: Flat, traced: Trace) -> Flat:
 
     def setting(tensors: list[Tensor]) -> list[Tensor]:
         results = compiled(tensors)
-        torch_private.set_grad_enabled(final)
+        torch_compat.set_grad_enabled(final)
         return results
 
     return compiled if final == initial else setting

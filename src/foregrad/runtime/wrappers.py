@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
+from foregrad.backends import support
 from foregrad.capture.trace import Trace
 from foregrad.errors import Unsupported
-from foregrad.runtime import support
 from foregrad.runtime.aliasing import Overlap
 from foregrad.tensor_types import type_of
 
@@ -64,7 +64,7 @@ class SyntheticBases:
             views = self._views(inputs[len(self.alone) :])
             tensors = views | dict(zip(self.alone, inputs, strict=False))
             results = function([tensors[position] for position in range(len(tensors))])
-            self.advanced = [position for position in self.unlinked if torch_private.version_of(views[position])]
+            self.advanced = [position for position in self.unlinked if torch_compat.version_of(views[position])]
             for position, view in views.items():
                 gained_history = view.requires_grad and position in self.unlinked
                 if view.restrided or type_of(view) != self.types[position] or gained_history:

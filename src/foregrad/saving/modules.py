@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.inputs import unsupported_kind
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.errors import ForegradError
@@ -64,11 +64,11 @@ class ModuleWriter:
             number = self.numbers[id(module)] = len(self.modules)
             record: dict[str, Any] = {"training": module.training}
             self.modules.append(record)
-            for kind, table in zip(_TABLES, torch_private.tensor_tables(module), strict=True):
+            for kind, table in zip(_TABLES, torch_compat.tensor_tables(module), strict=True):
                 self.tables[id(table)] = number, kind
                 record[kind] = {} if kind == "attributes" else {name: self._tensor(own) for name, own in table.items()}
-            record["transient"] = sorted(torch_private.transient_buffers(module))
-            children = torch_private.child_table(module).items()
+            record["transient"] = sorted(torch_compat.transient_buffers(module))
+            children = torch_compat.child_table(module).items()
             record["children"] = {name: self._module(child) for name, child in children if child is not None}
         return self.numbers[id(module)]
 
@@ -93,7 +93,7 @@ class ModuleWriter:
                 raise NotSerializable(kind)
             if not tensor.is_leaf and id(tensor) in self.read:
                 raise NotSerializable("a tensor with a history, computed outside the function")
-            key = "storage", torch_private.storage_id(tensor)
+            key = "storage", torch_compat.storage_id(tensor)
             if key not in self.numbers:
                 self.numbers[key] = len(self.storages)
                 self.storages.append(
@@ -123,16 +123,16 @@ class ModuleReader:
         ]
         for module, record in zip(self.modules, records, strict=True):
             module.training = record["training"]
-            for kind, table in zip(_TABLES, torch_private.tensor_tables(module), strict=True):
+            for kind, table in zip(_TABLES, torch_compat.tensor_tables(module), strict=True):
                 table |= {name: None if number is None else tensors[number] for name, number in record[kind].items()}
-            torch_private.transient_buffers(module).update(record["transient"])
-            torch_private.child_table(module).update({name: self.modules[n] for name, n in record["children"].items()})
+            torch_compat.transient_buffers(module).update(record["transient"])
+            torch_compat.child_table(module).update({name: self.modules[n] for name, n in record["children"].items()})
 
     def move_to_devices(self) -> None:
         moved: dict[int, torch.UntypedStorage] = {}
         for tensor, type in zip(self.tensors, self.types, strict=True):
             if type.device != "cpu":
-                if (key := torch_private.storage_id(tensor)) not in moved:
+                if (key := torch_compat.storage_id(tensor)) not in moved:
                     moved[key] = tensor.untyped_storage().to(device=torch.device(type.device))
                 blank = tensor.new_empty(0, device=type.device)
                 tensor.data = blank.set_(moved[key], tensor.storage_offset(), type.shape, type.strides)
@@ -146,7 +146,7 @@ class ModuleReader:
         return SavedState(flags, [self._slot(*place) for place in data["reads"]], assigned, fixed)
 
     def _slot(self, module: int, kind: str, name: str) -> Place:
-        return Place(ITEM, torch_private.tensor_tables(self.modules[module])[_TABLES.index(kind)], name)
+        return Place(ITEM, torch_compat.tensor_tables(self.modules[module])[_TABLES.index(kind)], name)
 
 
 def _tensor(record: Mapping[str, Any], type: TensorType, storage: Tensor, is_parameter: bool) -> Tensor:

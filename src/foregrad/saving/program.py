@@ -12,17 +12,17 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.errors import CompilerMissing, ForegradError, Unsupported
 from foregrad.ir.sizes import Scope
 from foregrad.native import compiler
 from foregrad.partition import default_partition, min_cut_partition
+from foregrad.plans.budgeted import BudgetedPlan
+from foregrad.plans.plan import FusedPlan, Plan
+from foregrad.plans.program_cache import environment
 from foregrad.runtime.answers import Answers
-from foregrad.runtime.budgeted import BudgetedPlan
 from foregrad.runtime.fixed import Fixed, Prepared, prepared_from
 from foregrad.runtime.function import Compiled
-from foregrad.runtime.plan import FusedPlan, Plan
-from foregrad.runtime.step_cache import environment
 from foregrad.saving import archive, structures
 from foregrad.saving.modules import ModuleReader, ModuleWriter, Skeleton
 from foregrad.saving.state import SavedState, as_saved
@@ -42,10 +42,10 @@ class SavedProgram(Skeleton):
     def __getattr__(self, name: str) -> Any:
         """It stands for what `aot_module` gave, and for the module in that."""
         return (
-            self if name == "orig_module" and name not in torch_private.child_table(self) else super().__getattr__(name)
+            self if name == "orig_module" and name not in torch_compat.child_table(self) else super().__getattr__(name)
         )
 
-    @torch_private.hidden_from_dynamo
+    @torch_compat.hidden_from_dynamo
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.program.call(args, kwargs)
 
@@ -138,9 +138,9 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
 
 
 def _kernels(plan: FusedPlan) -> Iterator[str]:
-    cached = (json.loads(entry)["step"]["kernels"] for entry in plan.cache.used.values())
-    for kernels in (*cached, *(step.kernels for step in plan.steps)):
-        yield from kernels.values()
+    cached = (json.loads(entry)["step"]["parts"] for entry in plan.cache.used.values())
+    for parts in (*cached, *(step.parts for step in plan.steps)):
+        yield from parts["cpu"]["kernels"].values()  # a GPU's are built where they run
     for nested in plan.nested:
         yield from _kernels(nested)
 
@@ -174,7 +174,7 @@ def _prepare_backwards(plan: Plan) -> None:
 def _read_variant(record: Mapping[str, Any], modules: ModuleReader, members: Mapping[str, bytes]) -> Prepared:
     for name in record["operators"]:
         try:
-            torch_private.operator_named(name)
+            torch_compat.operator_named(name)
         except AttributeError:
             raise Unsupported(f"The saved program calls {name}. Import what defines that, before loading.") from None
     data, others = json.loads(members[f"{record['folder']}trace.json"]), members[f"{record['folder']}backwards.json"]

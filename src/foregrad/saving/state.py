@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.serial import NotSerializable
 from foregrad.state.guard import Call, Guarded
 from foregrad.state.places import ITEM, Place
@@ -30,9 +30,9 @@ class SavedState:
         """Each module has the training flag that it must have, and each assigned place whether it must hold a tensor
         before. With None, either will do. `fixed` are the attributes whose values are now part of the trace."""
         self.flags, self.sources, self.assigned, self.fixed = flags, sources, assigned, fixed
-        self.tables = [*torch_private.GLOBAL_HOOK_TABLES]
+        self.tables = [*torch_compat.GLOBAL_HOOK_TABLES]
         for module, _ in flags:
-            self.tables += [torch_private.child_table(module), *torch_private.hook_tables(module)]
+            self.tables += [torch_compat.child_table(module), *torch_compat.hook_tables(module)]
         self.structure = self._structure()
 
     def _structure(self) -> list[Any]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.ir.sizes import Scope
 from foregrad.runtime import trees
 from foregrad.runtime.trees import Hole
@@ -29,7 +29,7 @@ class Record(dict[str, Any]):
         return tuple(self.values())[key] if isinstance(key, int | slice) else super().__getitem__(key)
 
 
-torch_private.register_container(
+torch_compat.register_container(
     Record, lambda record: ([*record.values()], [*record]), lambda values, keys: Record(zip(keys, values, strict=True))
 )
 
@@ -101,7 +101,7 @@ def _instance(form: str, fields: dict[str, Any], module: str, name: str) -> Any:
             return _stand_in(name.split(".")[-1], fields)(**fields)
         return kind(**fields) if hasattr(kind, "_fields") else kind(fields.values())
     if form == "mapping":
-        return kind(**fields) if torch_private.is_container(kind) else Record(fields)
+        return kind(**fields) if torch_compat.is_container(kind) else Record(fields)
     result = object.__new__(kind) if isinstance(kind, type) and kind.__new__ is object.__new__ else SimpleNamespace()
     vars(result).update(fields)
     return result

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.backward import Backward, Types
 from foregrad.capture.inputs import Edge, Input
 from foregrad.capture.metadata import InputInfo, Metadata, OutputInfo, OutputKind
@@ -243,7 +243,7 @@ class TraceReader(Decoder):
 
     def _call(self, data: Data, calls: dict[int, Any]) -> ViewCall:
         kwargs = calls.setdefault(data["call"], {name: self.item(item) for name, item in data["kwargs"].items()})
-        op = data["op"] and torch_private.operator_named(data["op"])
+        op = data["op"] and torch_compat.operator_named(data["op"])
         return ViewCall(op, self.item(data["args"]), kwargs, data["grad_enabled"], data["position"])
 
     def _region(self, data: Data) -> Region:

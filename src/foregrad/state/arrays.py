@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.inputs import is_traced
 from foregrad.state.heap import UNSEEN, Heap, Refusal, size_hint
 from foregrad.state.inputs import Inputs
@@ -99,7 +99,7 @@ class Arrays:
         """What a tensor is to be indexed with."""
         if type(key) is not np.ndarray or key.dtype != np.int64 or not key.ndim:
             return key
-        with torch_private.no_dispatch_modes(), torch_private.no_function_modes():
+        with torch_compat.no_dispatch_modes(), torch_compat.no_function_modes():
             index = self.compute(torch.tensor, [key], [key], {})
         return key if index is UNSEEN else index
 
@@ -120,8 +120,8 @@ class Arrays:
 
     def _written_memory(self) -> list[tuple[int, int]]:
         """The address and the size of each range."""
-        is_written, inputs = torch_private.version_of, zip(self.tracer.inputs, self.tracer.reals or (), strict=False)
-        with torch_private.no_function_modes():
+        is_written, inputs = torch_compat.version_of, zip(self.tracer.inputs, self.tracer.reals or (), strict=False)
+        with torch_compat.no_function_modes():
             reals = [real for added, real in inputs if not added.parts and is_written(added.tensor) and real.is_cpu]
             storages = [real.untyped_storage() for real in reals if not is_traced(real)]
             arrays = [array for array, _, constant in self._shared if constant is not None and is_written(constant)]

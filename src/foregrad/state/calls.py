@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.draws import default_generators
 from foregrad.capture.numbers import disguised, undisguised
 from foregrad.state import natives
@@ -68,7 +68,7 @@ class Calls:
             args, kwargs = [*callee.args, *args], {**callee.keywords, **kwargs}
             substitute, is_native_call = self.on_call(callee.func, args, kwargs)
             return substitute and calling(substitute, args, kwargs), is_native_call
-        if type(callee) is torch.ScriptMethod and torch_private.is_script_module(callee.owner):
+        if type(callee) is torch.ScriptMethod and torch_compat.is_script_module(callee.owner):
             raise Refusal("calls a TorchScript module, whose state cannot be guarded")
         if self.heap.is_strict and (substitute := self.repeated.substitute(callee, args, kwargs)):
             return substitute, False

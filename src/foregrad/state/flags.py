@@ -6,7 +6,7 @@ from typing import Any
 
 from foregrad.state.heap import Heap
 from foregrad.state.kinds import Kind, kind_of, same
-from foregrad.torch_private.accessors import getter_for, is_getter
+from foregrad.torch_compat.accessors import getter_for, is_getter
 
 
 class Flags:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.inputs import is_traced
 from foregrad.capture.numbers import disguised
 from foregrad.capture.symbols import Reading
@@ -66,7 +66,7 @@ class Inputs:
             return None
         if type(value) is int and abs(value) >= 2**63:
             return None
-        with torch_private.no_dispatch_modes(), torch_private.no_function_modes(), torch_private.outside_transforms():
+        with torch_compat.no_dispatch_modes(), torch_compat.no_function_modes(), torch_compat.outside_transforms():
             tensor = as_tensor(value)
             tracer.lift(tensor)
             number = tracer.symbols.read(Reading(len(tracer.inputs) - 1, "item"), tensor.item())
@@ -88,7 +88,7 @@ class Inputs:
         if self.first_journaled is None:
             self.first_journaled = len(reads.lines)
         reals, traced_types = [*(tracer.reals or ())], tuple(added.value.type for added in tracer.inputs)
-        with torch_private.no_function_modes():
+        with torch_compat.no_function_modes():
             traced_kinds = [*map(_sort_of, reals)]
         readings, conditions_hold = dict(tracer.symbols.readings), sizes.checker(tracer.conditions)
 

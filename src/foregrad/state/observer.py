@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.tracer import Tracer
 from foregrad.errors import Unsupported
@@ -157,8 +157,8 @@ class Observer:
     def _look_away(self, frame: types.FrameType) -> Any:
         self._unseen, frame.f_trace_lines, stack = frame, False, contextlib.ExitStack()
         if frame.f_code.co_filename.startswith("<frozen importlib"):  # a module's own tensors must be real ones
-            stack.enter_context(torch_private.no_dispatch_modes())
-            stack.enter_context(torch_private.no_function_modes())
+            stack.enter_context(torch_compat.no_dispatch_modes())
+            stack.enter_context(torch_compat.no_function_modes())
 
         def on_event(frame: types.FrameType, event: str, argument: Any) -> Any:
             if event == "return":

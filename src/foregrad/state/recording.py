@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.capture.symbols import Labels
 from foregrad.capture.tracer import Tracer
@@ -34,7 +34,7 @@ class Recorder:
     def record(self, tracer: Tracer, tensors: list[Tensor], labels: dict[int, Labels]) -> "Recording":
         def label(tensor: Tensor, path: str) -> None:
             if path.startswith(ARGUMENT) and not (isinstance(tensor, nn.Parameter) or is_wrapper(tensor)):
-                with torch_private.no_function_modes():
+                with torch_compat.no_function_modes():
                     labels.setdefault(id(tensor), [object() for _ in range(tensor.dim())])
 
         recording = Recording(tracer, self.call, self.history, tensors)
@@ -50,7 +50,7 @@ class Recording:
         self.reads, self.heap, self.writes = self.observer.reads, self.observer.heap, self.observer.heap.writes
         self.inputs, self.tags = self.observer.inputs, self.observer.attributes.tags
         self.effects, self.has_writes = Effects(), False
-        self.modes = torch_private.function_modes()  # the caller's
+        self.modes = torch_compat.function_modes()  # the caller's
         self.backward = tracer.python = BackwardState(self.observer)
         self._made: dict[int, tuple[str, Any]] = {}
 
@@ -63,7 +63,7 @@ class Recording:
         self.inputs.copies = {id(copy): copy for copy in copies}
         self.observer.enter(function)
         if self.modes:
-            self.reads.found(f"{self.reads.bind(torch_private.function_modes)}()", "the function modes", self.modes)
+            self.reads.found(f"{self.reads.bind(torch_compat.function_modes)}()", "the function modes", self.modes)
             self.heap.consume(self.modes, Depth.ITEMS)
         for position, argument in enumerate(self.call.objects):
             self.reads.found(f"call.objects[{position}]", f"{ARGUMENT} {type(argument).__name__}>", argument)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.state import natives
 from foregrad.state.heap import Refusal, size_hint
 from foregrad.state.journal import once
@@ -73,7 +73,7 @@ class RepeatedCalls:
 
     def query(self, function: Any, /, *args: Any, **kwargs: Any) -> Substitute:
         path = f"{getattr(function, '__qualname__', 'a weak reference')}()"
-        with torch_private.no_dispatch_modes(), torch_private.no_function_modes():
+        with torch_compat.no_dispatch_modes(), torch_compat.no_function_modes():
             return giving(self.heap.query(function, path, *args, **kwargs))
 
     def _journaled(self, function: Any, args: list[Any], kwargs: dict[str, Any], is_method: bool) -> Substitute:

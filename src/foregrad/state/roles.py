@@ -6,7 +6,7 @@ import types
 import weakref
 from typing import Any
 
-from foregrad import torch_private
+from foregrad import torch_compat
 from foregrad.capture.tracer import Tracer
 from foregrad.state import frames
 
@@ -39,7 +39,7 @@ def role_of(code: types.CodeType, scope: dict[str, Any]) -> Role:
     module = "foregrad." if code.co_filename.startswith("<foregrad") else f"{scope.get('__name__')}."
     role = next((role for prefixes, role in _ROLES if module.startswith(prefixes)), Role.STRICT)
     is_unseen = code is Tracer.__torch_dispatch__.__code__ or module + code.co_name in _LAZY_SET_UP
-    return Role.UNSEEN if is_unseen else Role.STRICT if code is torch_private.has_call_hooks.__code__ else role
+    return Role.UNSEEN if is_unseen else Role.STRICT if code is torch_compat.has_call_hooks.__code__ else role
 
 
 def is_uncalled(frame: types.FrameType) -> bool:

@@ -13,26 +13,18 @@
 #define VANISHING 100  // a score this far below another has no weight
 #define WORK_FOR_A_THREAD (1 << 18)  // in multiplications of one product
 
-// The order of the arguments. The forward's end before GRAD_OUT.
+// The order of the pointers among the arguments. The forward's end before GRAD_OUT.
 enum { QUERY, KEY, VALUE, MASK, KEEP, OUT, STATISTICS, GRAD_OUT, GRAD_QUERY, GRAD_KEY, GRAD_VALUE, GRAD_SCORES };
 
 // What the kernel stands in for. Flash attention's statistic is each query's logsumexp, which a huge mask would absorb.
 // The others have two: a weight is exp(score - first) * second. A query that sees nothing gets NaN from SOFTMAX.
 enum { FLASH, SOFTMAX, SAFE_SOFTMAX };
 
-// The numbers that follow the pointers.
-typedef struct {
-    i64 batch, key_heads, group, queries, keys, size, is_causal;  // `group` heads of queries share one of keys
-    i64 form;
-    f64 query_factor, key_factor;  // applied first. The gradients are those of the products
-    f64 scale, keep_factor;        // of the scores, or 0 for the default, and of the weights that KEEP has a 1 for
-    f64 fill;                      // of the scores where a MASK of bools is true
-    struct { i64 strides[4], itemsize; } layouts[];
-} problem;
+typedef arguments problem;  // backends/cpu/library/attention.py says what each is
 
 typedef struct job job;
 struct job {
-    const fg_word *pointers;
+    void *const *pointers;
     const problem *p;
     void (*task)(job *j, f32 *scratch, i64 batch, i64 key_head, i64 part);
     f32 scale;
@@ -45,8 +37,8 @@ struct job {
 };
 
 FG_INLINE operand head_of(const job *j, int tensor, i64 batch, i64 head) {
-    const i64 *strides = j->p->layouts[tensor].strides, itemsize = j->p->layouts[tensor].itemsize;
-    u8 *data = j->pointers[tensor].pointer;
+    const i64 *strides = j->p->layouts[tensor], itemsize = strides[4];
+    u8 *data = j->pointers[tensor];
     if (data) data += (batch * strides[0] + head * strides[1]) * itemsize;
     return (operand){data, strides[2] * itemsize, strides[3] * itemsize, itemsize};
 }
@@ -62,11 +54,10 @@ FG_INLINE i64 owner(const job *j, i64 block) {
     return block / j->parts % 2 ? j->parts - 1 - block % j->parts : block % j->parts;
 }
 
-FG_INLINE job new_job(const fg_word *arguments, int tensors) {
-    const problem *p = (const problem *)(arguments + tensors);
+FG_INLINE job new_job(const problem *p) {
     const i64 padded = round_up(p->size, 16);
     return (job){
-        .pointers = arguments,
+        .pointers = (void *const *)p,
         .p = p,
         .scale = p->scale ? p->scale : 1 / __builtin_sqrt(p->size),
         .pitch = padded % 128 ? padded : padded + 16,  // or a panel would use only some of the cache's sets
@@ -106,7 +97,7 @@ FG_INLINE int run_job(job *j, const fg_runtime *runtime, int threads) {
     const problem *p = j->p;
     threads = FG_MIN(threads, p->batch * p->key_heads * j->parts);
     const i64 sizes[] = {p->batch, p->key_heads * p->group, p->queries, p->keys};
-    const i64 surveyed = plan_survey(&j->survey, head_of(j, MASK, 0, 0), p->fill, p->layouts[MASK].strides, sizes);
+    const i64 surveyed = plan_survey(&j->survey, head_of(j, MASK, 0, 0), p->fill, p->layouts[MASK], sizes);
     void *memory = malloc(threads * j->scratch_length * sizeof(f32) + surveyed * sizeof(square) + 64);
     if (!memory) return OUT_OF_MEMORY;
     j->scratch = (f32 *)round_up((i64)memory, 64);
@@ -142,8 +133,8 @@ typedef struct {
 
 FG_INLINE query_block block_at(const job *j, i64 batch, i64 head, i64 start, kept_tile *kept) {
     query_block block = {start, FG_MIN(j->p->queries - start, BLOCK), .kept = kept};
-    if (j->pointers[MASK].pointer) block.mask = part_of(head_of(j, MASK, batch, head), start, 0);
-    if (j->pointers[KEEP].pointer) block.keep = part_of(head_of(j, KEEP, batch, head), start, 0);
+    if (j->pointers[MASK]) block.mask = part_of(head_of(j, MASK, batch, head), start, 0);
+    if (j->pointers[KEEP]) block.keep = part_of(head_of(j, KEEP, batch, head), start, 0);
     block.squares = squares_from(&j->survey, batch, head, start), kept->key = -1;
     return block;
 }

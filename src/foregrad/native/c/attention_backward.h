@@ -110,11 +110,11 @@ static void add_gradients(const job *j, const workspace *w, const query_block *b
         if (block->mask.itemsize == 1) apply_mask(block, t, w->slopes, 0);
         const matrix weights = from(w->weights, 0, t.first), slopes = from(w->slopes, 0, t.first);
         const i64 queries = block->count - t.first;
-        if (owns_keys && j->pointers[GRAD_VALUE].pointer) {
+        if (owns_keys && j->pointers[GRAD_VALUE]) {
             const matrix target = from(w->grad_values, t.key, 0), factor = from(w->grad_out, t.first, 0);
             multiply(&(product){target, weights, factor, t.count, queries, 1, 1}, size);
         }
-        if (owns_keys && j->pointers[GRAD_KEY].pointer) {
+        if (owns_keys && j->pointers[GRAD_KEY]) {
             const matrix target = from(w->grad_keys, t.key, 0), factor = from(w->queries, t.first, 0);
             multiply(&(product){target, slopes, factor, t.count, queries, j->scale, 1}, size);
         }
@@ -164,9 +164,9 @@ static void backward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 par
             block.keys = w.keys, block.across = w.queries_across;
             block.score_bound = bound_on_scores(j, largest, largest_key, others);
             if (!are_finite && p->form != FLASH) sum_offsets(j, &w, &block);
-            const int owns_queries = owner(j, number++) == part && j->pointers[GRAD_QUERY].pointer;
+            const int owns_queries = owner(j, number++) == part && j->pointers[GRAD_QUERY];
             if (owns_queries) clear(w.grad_queries, round_up(count, ROW_MULTIPLE));
-            const operand grad_scores = j->pointers[GRAD_SCORES].pointer ? HERE(GRAD_SCORES) : (operand){0};
+            const operand grad_scores = j->pointers[GRAD_SCORES] ? HERE(GRAD_SCORES) : (operand){0};
             add_gradients(j, &w, &block, grad_scores, owns_queries, part);
             if (owns_queries) unpack(HERE(GRAD_QUERY), w.grad_queries, count, p->size);
         }
@@ -175,8 +175,8 @@ static void backward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 par
     write_key_gradients(j, head_of(j, GRAD_VALUE, batch, key_head), w.grad_values, part);
 }
 
-int kernel(const fg_runtime *runtime, int threads, const fg_word *arguments) {
-    job j = new_job(arguments, GRAD_SCORES + 1);
+int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
+    job j = new_job(given);
     j.task = backward_task;
     j.scratch_length = (4 * round_up(j.p->keys, 16) + 5 * BLOCK) * j.pitch + (2 * BLOCK + 3) * BLOCK;
     threads = useful_threads(&j, threads);

@@ -1,7 +1,7 @@
 // Moves between the caller's tensors and attention's padded, aligned matrices.
 #pragma once
 
-#include "attention_product.h"
+#include "attention_matmul.h"
 #include "transpose.h"
 
 #define ROWS_AHEAD 8  // rows of one head lie too far apart for the hardware to fetch them in advance

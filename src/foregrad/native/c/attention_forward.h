@@ -115,8 +115,8 @@ static void forward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 part
     }
 }
 
-int kernel(const fg_runtime *runtime, int threads, const fg_word *arguments) {
-    job j = new_job(arguments, GRAD_OUT);
+int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
+    job j = new_job(given);
     j.task = forward_task;
     j.scratch_length = (2 * round_up(j.p->keys, 16) + 3 * BLOCK) * j.pitch + BLOCK * BLOCK;
     threads = useful_threads(&j, threads);

@@ -1,5 +1,5 @@
 // A 3x3 convolution with a stride of 1, of channels-last float32 images. With the filters flipped and their axes
-// swapped, it is also the gradient of the input. codegen/cpu/routines/convolutions.py calls it.
+// swapped, it is also the gradient of the input. backends/cpu/library/convolutions.py calls it.
 //
 // A task is a panel of output channels for some patches. Each element is summed in one order whoever computes it.
 #pragma once
@@ -164,12 +164,10 @@ static void run_tasks(void *shared, int thread, int threads) {
     }
 }
 
-// The arguments are x, the filters, the bias or null, and y; the numbers of x, y and the filters, in the order of their
-// structs; the batch; the padding of rows and of columns; and whether to flip the filters.
-int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
-    convolution p = {image_from(given, given + 4), image_from(given + 3, given + 10),
-                     {given[1].pointer, given[16].number, given[17].number, given[18].number}, given[2].pointer,
-                     given[19].number, given[20].number, given[21].number, given[22].number};
+int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
+    convolution p = {image_from(given->x, given->x_geometry), image_from(given->y, given->y_geometry),
+                     filters_from(given->w, given->w_strides), given->bias, given->batch, given->padding[0],
+                     given->padding[1], given->flips};
     p.patches *= patches_in(&p.y);
     threads = FG_MIN(threads, 1 + POINTS * p.patches * p.x.channels * p.y.channels / WORK_PER_THREAD);
     // Each cut transforms the filters again. Where that is cheap, spare cuts make up for a thread that is held up.

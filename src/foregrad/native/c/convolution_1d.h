@@ -1,10 +1,10 @@
-// A one-dimensional convolution of float32 signals, and its gradients. codegen/cpu/routines/signals.py calls it.
+// A one-dimensional convolution of float32 signals, and its gradients. backends/cpu/library/convolutions_1d.py calls it.
 //
 // Each is a matrix product with the windows of the input, which exist only a block at a time. A term is one tap of one
 // input channel. Each element is summed in one order whoever computes it.
 #pragma once
 
-#include "product_block.h"
+#include "matmul_block.h"
 
 #define WIDTH 256  // windows in a block
 #define WINDOWS_ROW (WIDTH + LINE_FLOATS)
@@ -153,16 +153,13 @@ static void cut_blocks(convolution *p, i64 total, i64 most, i64 unit, i64 sharer
     p->blocks = FG_CEIL_DIVIDE(total, p->block_size);
 }
 
-// The arguments are the job's operands and result, with null for an absent bias; the strides of x and of y, each as
-// batch, channel and position; and the numbers from `job` to `dilation`.
-int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
-    static const int places[][4] = {{0, 3, 1, 2}, {3, 0, 1, 2}, {0, 1, 3, 2}};  // of x, y, w and the bias, by job
-    const fg_word *n = given + 4;
-    const int *place = places[n[6].number];
-    convolution p = {{{given[place[0]].pointer, n[1].number, n[2].number}, n[0].number},
-                     {{given[place[1]].pointer, n[4].number, n[5].number}, n[3].number},
-                     given[place[2]].pointer, given[place[3]].pointer, n[6].number, n[7].number, n[8].number,
-                     n[9].number, n[10].number, n[11].number, n[12].number, n[13].number, n[14].number, n[15].number};
+// Of x, y and w, the one that the job computes is null, and `result` stands for it.
+int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
+    const i64 *x = given->x_strides, *y_strides = given->y_strides;
+    convolution p = {{{given->x ?: given->result, x[1], x[2]}, x[0]},
+                     {{given->y ?: given->result, y_strides[1], y_strides[2]}, y_strides[0]},
+                     given->w ?: given->result, given->bias, given->job, given->batch, given->inputs, given->length,
+                     given->outputs, given->windows, given->taps, given->stride, given->padding, given->dilation};
     p.terms = p.inputs * p.taps;
     threads = FG_MIN(threads, 1 + p.count * p.windows * p.outputs * p.terms / FG_LANES / WORK_PER_THREAD);
     const i64 signals = p.job == FILTER_GRADIENT ? 1 : p.count, sharers = FG_CEIL_DIVIDE(threads, signals);

@@ -1,5 +1,5 @@
 // A depthwise convolution of channels-last float32 images, and its gradients. Each lane has a channel of its own.
-// codegen/cpu/routines/depthwise.py calls it, with at least one whole vector of channels.
+// backends/cpu/library/depthwise.py calls it, with at least one whole vector of channels.
 #pragma once
 
 #define UNROLLED _Pragma("GCC unroll 32")
@@ -191,18 +191,15 @@ static void pack_filters(const depthwise *p) {
     }
 }
 
-#define FOUR(n) (n)[0].number, (n)[1].number, (n)[2].number, (n)[3].number
-#define FIVE(n) FOUR(n), (n)[4].number
+#define FOUR(n) (n)[0], (n)[1], (n)[2], (n)[3]
+#define FIVE(n) FOUR(n), (n)[4]
 
-// The arguments are x, y, the filters and the bias or null, in the job's order; scratch memory; and then the numbers.
-int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
-    static const int orders[][4] = {[OUTPUT] = {0, 3, 1, 2}, [IMAGE_GRADIENT] = {3, 0, 1, 2},
-                                    [FILTER_GRADIENT] = {0, 1, 3, 2}};
-    const fg_word *n = given + 5;
-    const int *order = orders[n[18].number];
-    depthwise p = {{given[order[0]].pointer, FIVE(n)}, {given[order[1]].pointer, FIVE(n + 5)},
-                   given[order[2]].pointer, given[order[3]].pointer, (vf32 *)((given[4].number + 63) & -64),
-                   {FOUR(n + 10)}, {FOUR(n + 14)}, FIVE(n + 18)};
+// Of x, y and w, the one that the job computes is null, and `result` stands for it.
+int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
+    depthwise p = {{given->x ?: given->result, FIVE(given->x_geometry)},
+                   {given->y ?: given->result, FIVE(given->y_geometry)}, given->w ?: given->result, given->bias,
+                   (vf32 *)(((i64)given->scratch + 63) & -64), {FOUR(given->down)}, {FOUR(given->across)},
+                   given->job, given->batch, given->channels, given->w_stride, given->parts};
     p.vectors = (p.channels + FG_LANES - 1) / FG_LANES, p.taps = p.down.size * p.across.size;
     const i64 most = 1 + p.batch * p.y.height * p.y.width * p.channels * p.taps / WORK_PER_THREAD;
     if (threads > most) threads = most;

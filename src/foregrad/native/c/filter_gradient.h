@@ -1,4 +1,4 @@
-// The gradient of the filters of convolution.h. codegen/cpu/routines/convolutions.py calls it.
+// The gradient of the filters of convolution.h. backends/cpu/library/convolutions.py calls it.
 //
 // The patches are cut into parts, whose number the caller fixes, so that the order of the sums does not depend on the
 // threads. A task is one part, a panel of input channels, and some output channels.
@@ -211,13 +211,11 @@ static int is_masked(filters w, i64 outputs, i64 inputs) {
     return 0;
 }
 
-// The arguments are x, y, the filters, their gradient, and `partial`; the numbers of x, y and that gradient, in
-// the order of their structs; the batch; the padding of rows and of columns; the filters' strides; and the parts.
-int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
-    gradient p = {image_from(given, given + 5), image_from(given + 1, given + 11),
-                  {given[3].pointer, given[17].number, given[18].number, given[19].number}, given[4].pointer,
-                  given[20].number, given[21].number, given[22].number, given[26].number};
-    const filters weight = {given[2].pointer, given[23].number, given[24].number, given[25].number};
+int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
+    gradient p = {image_from(given->x, given->x_geometry), image_from(given->y, given->y_geometry),
+                  filters_from(given->w_gradient, given->gradient_strides), given->partial, given->batch,
+                  given->padding[0], given->padding[1], given->parts};
+    const filters weight = filters_from(given->w, given->w_strides);
     p.is_masked = is_masked(weight, p.y.channels, p.x.channels);
     p.patches = p.samples * patches_in(&p.y), p.parts = FG_MIN(p.parts, p.patches);
     threads = FG_MIN(threads, 1 + POINTS * p.patches * p.x.channels * p.y.channels / WORK_PER_THREAD);

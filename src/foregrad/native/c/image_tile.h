@@ -3,7 +3,7 @@
 // The includer defines the strides of the strip, A_ROW and A_STEP.
 #pragma once
 
-#include "product_tile.h"
+#include "matmul_tile.h"
 
 #define PANEL 64              // columns of a product
 #define DEPTH (FG_LANES * 8)  // the most terms that it adds up at once
@@ -19,8 +19,8 @@ typedef struct {
     i64 sample, row, column;
 } place;
 
-FG_INLINE image image_from(const fg_word *pointer, const fg_word *n) {
-    return (image){pointer->pointer, n[0].number, n[1].number, n[2].number, n[3].number, n[4].number, n[5].number};
+FG_INLINE image image_from(f32 *first, const i64 *geometry) {
+    return (image){first, geometry[0], geometry[1], geometry[2], geometry[3], geometry[4], geometry[5]};
 }
 
 // Null outside the image.
@@ -66,7 +66,7 @@ FG_INLINE void share_wishes(wishes *list, i64 products, i64 rows, i64 columns) {
     list->burst = FG_CEIL_DIVIDE(list->count, calls);
 }
 
-// Unlike the tile of product_tile.h, this has constant strides and fetches scattered lines.
+// Unlike the tile of matmul_tile.h, this has constant strides and fetches scattered lines.
 FG_INLINE void multiply_tile(const f32 *a, const f32 *b, f32 *c, i64 depth, wishes *list, const int rows,
                              const int vectors, const int is_added) {
     tile_sums sums;

@@ -1,13 +1,13 @@
-// Converts between bfloat16 and float32, around a routine that takes only float32.
+// Converts between bfloat16 and float32, around a kernel that takes only float32.
 #pragma once
 
 #define ELEMENTS_PER_THREAD (1 << 15)
 
 static void convert(void *shared, int thread, int threads) {
-    const fg_word *given = shared;
-    const i64 count = given[2].number, end = count * (thread + 1) / threads, widens = given[3].number;
-    u16 *narrow = given[!widens].pointer;
-    f32 *wide = given[widens].pointer;
+    const arguments *given = shared;
+    const i64 count = given->count, end = count * (thread + 1) / threads, widens = given->widens;
+    u16 *narrow = widens ? given->source : given->target;
+    f32 *wide = widens ? given->target : given->source;
     for (i64 at = count * thread / threads; at < end; at += FG_LANES) {
         const int lanes = end - at < FG_LANES ? end - at : FG_LANES;
         if (widens) store_f32(wide + at, 1, lanes, load_bf16(narrow + at, 1, lanes));
@@ -15,9 +15,8 @@ static void convert(void *shared, int thread, int threads) {
     }
 }
 
-// The arguments are the source, the target, the number of elements, and whether the source is the narrow one.
-int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
-    const i64 shares = 1 + given[2].number / ELEMENTS_PER_THREAD;
+int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
+    const i64 shares = 1 + given->count / ELEMENTS_PER_THREAD;
     fg_parallel(runtime, threads < shares ? threads : shares, convert, (void *)given);
     return 0;
 }

@@ -1,8 +1,8 @@
-// Calls kernels one after another, so that Python makes one call for all of them. runtime/sequence.py writes the table.
+// Calls kernels one after another, so that Python makes one call for all of them. backends/cpu/sequence.py writes the table.
 #pragma once
 
 #define OUT_OF_MEMORY -1  // what a kernel returns then
-#define NOT_FINITE -2     // asks for runtime/rerun.py. A sequence then returns this, less the number of earlier calls
+#define NOT_FINITE -2     // asks for backends/cpu/rerun.py. A sequence then returns this, less the number of earlier calls
 
 #define FG_MAX_ARGUMENTS 4096
 

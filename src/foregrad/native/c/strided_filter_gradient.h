@@ -1,5 +1,5 @@
 // The gradient of the channels-last filters of a convolution of channels-last float32 images, with any size, stride
-// and dilation. codegen/cpu/routines/convolutions.py calls it.
+// and dilation. backends/cpu/library/convolutions.py calls it.
 //
 // The pixels are cut into parts, whose number the caller fixes, so that the order of the sums does not depend on the
 // threads. A task is one part, a block of terms, and some output channels.
@@ -87,12 +87,14 @@ static void join_parts(void *shared, int thread, int threads) {
         for (i64 part = 1; part < p->parts; part++) add_row(filter_of(p, 0, k), filter_of(p, part, k), terms, 0);
 }
 
-// The arguments are x, y, the filters and `partial`; the geometry; and the number of parts.
-int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
-    gradient p = {geometry_from(given, given + 1, given + 4), given[2].pointer, given[3].pointer};
+int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
+    const i64 *down = given->down, *across = given->across;
+    gradient p = {{image_from(given->x, given->x_geometry), image_from(given->y, given->y_geometry), given->batch,
+                   {down[0], down[1], down[2], down[3]}, {across[0], across[1], across[2], across[3]}},
+                  given->w_gradient, given->partial};
     const i64 terms = terms_of(&p.g), pixels = pixels_of(&p.g);
     threads = FG_MIN(threads, 1 + pixels * terms * p.g.y.channels / WORK_PER_THREAD);
-    p.parts = FG_MIN(given[25].number, pixels);
+    p.parts = FG_MIN(given->parts, pixels);
     p.block = even_share(FG_CEIL_DIVIDE(terms, PANEL), PANELS) * PANEL, p.blocks = FG_CEIL_DIVIDE(terms, p.block);
     p.cuts = cuts_for(p.parts * p.blocks, threads, FG_CEIL_DIVIDE(p.g.y.channels, STRIP));
     fg_parallel(runtime, threads, run_tasks, &p);

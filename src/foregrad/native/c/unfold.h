@@ -16,12 +16,6 @@ typedef struct {
     axis down, across;
 } geometry;
 
-FG_INLINE geometry geometry_from(const fg_word *x, const fg_word *y, const fg_word *n) {
-    return (geometry){image_from(x, n), image_from(y, n + 6), n[12].number,
-                      {n[13].number, n[14].number, n[15].number, n[16].number},
-                      {n[17].number, n[18].number, n[19].number, n[20].number}};
-}
-
 FG_INLINE i64 terms_of(const geometry *g) { return g->down.size * g->across.size * g->x.channels; }
 
 FG_INLINE i64 pixels_of(const geometry *g) { return g->samples * g->y.height * g->y.width; }

@@ -20,6 +20,10 @@ typedef struct {
     i64 output, input, tap;  // strides, of which one is 1
 } filters;
 
+FG_INLINE filters filters_from(f32 *first, const i64 *strides) {
+    return (filters){first, strides[0], strides[1], strides[2]};
+}
+
 FG_INLINE i64 patches_in(const image *y) { return (y->height + 1) / 2 * ((y->width + 1) / 2); }
 
 FG_INLINE place patch_at(const image *y, i64 index) {

@@ -53,7 +53,7 @@ struct fg_call {
 
 typedef void (*fg_boxed)(unsigned long long *stack, unsigned long long arguments, unsigned long long returns);
 
-// `_Operator` in library/boxed.py.
+// `_Operator` in toolkit/boxed.py.
 typedef struct fg_operator {
     const char *schema;
     void (*meta)(fg_call *call);
@@ -70,7 +70,7 @@ typedef struct fg_operator {
 
     // The loader fills these in from the schema.
     void (*run)(const struct fg_operator *op, unsigned long long *stack, int on_gpu);
-    // `Launcher` in library/launches.py. It sets `*problem` to null if all went well.
+    // `Launcher` in toolkit/launches.py. It sets `*problem` to null if all went well.
     void (*launch)(const char *site, const char *kinds, const long long *words, const char **problem);
     const char *name;
     const char *kinds;  // a letter for each argument

@@ -1,0 +1,45 @@
+"""The backends, which turn schedules into programs. Nothing outside this package asks which device a kernel is for."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+
+from foregrad.backends.cpu.backend import Cpu
+from foregrad.backends.cuda.backend import Cuda
+from foregrad.backends.interface import Placement
+from foregrad.backends.registry import BACKENDS, register
+from foregrad.ir.graph import Value
+from foregrad.ir.schedule import Call, Schedule
+from foregrad.passes.lifetimes import Lifetimes
+
+register(Cpu(), "cpu")
+register(Cuda(), *["cuda"] * (not torch.version.hip))  # ROCm calls its devices cuda too
+
+
+def finished(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
+    for backend in BACKENDS.values():
+        schedule = backend.finish(schedule, updates)
+    return schedule
+
+
+def prepared_for_budget(schedule: Schedule) -> Schedule:
+    for backend in BACKENDS.values():
+        schedule = backend.prepare_for_budget(schedule)
+    return schedule
+
+
+def library_calls(call: Call) -> Sequence[Call]:
+    calls = [call]
+    for backend in BACKENDS.values():
+        calls = [new for old in calls for new in backend.library_calls(old)]
+    return calls
+
+
+def placement(lifetimes: Lifetimes, private: Collection[Value]) -> Placement:
+    parts = [backend.place(lifetimes, private) for backend in BACKENDS.values()]
+    reused = {result: operand for part in parts for result, operand in part.reused.items()}
+    return Placement({value for part in parts for value in part.pooled}, sum(part.pool_bytes for part in parts), reused)
+
+
+def hardware() -> list[str]:
+    return [item for backend in BACKENDS.values() for item in backend.hardware()]

@@ -1,0 +1,108 @@
+"""The backend for CPUs: generated C, and a library of hand-written kernels."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from foregrad import torch_compat
+from foregrad.backends.cpu import layouts, library, loops, masks, memory, reuse
+from foregrad.backends.cpu.arena import lay_out
+from foregrad.backends.cpu.calls import CpuCalls
+from foregrad.backends.cpu.counters import store_counters_last
+from foregrad.backends.cpu.epilogues import fuse_epilogues
+from foregrad.backends.cpu.library import attention, depthwise, matmul
+from foregrad.backends.cpu.render import OUT_OF_MEMORY
+from foregrad.backends.cpu.sequence import linked
+from foregrad.backends.cpu.tiled_fusion import TiledFusion, fuse_tiles, scratch_of
+from foregrad.backends.interface import Backend, Placement
+from foregrad.ir import prims
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.loop_nest import Nest
+from foregrad.ir.row_loops import Loops
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
+from foregrad.ir.sizes import evaluate
+from foregrad.native.compiler import build, host_target
+from foregrad.passes.lifetimes import Lifetimes
+
+
+class Cpu(Backend):
+    name, call_writer = "cpu", CpuCalls
+    reports_errors, rounds_as_gpu, recycles_buffers = True, False, True
+
+    def choose_loops(self, nest: Nest) -> Loops | None:
+        return loops.choose_loops(nest)
+
+    def takes_channels_last(self, convolution: Node) -> bool:
+        return layouts.takes_channels_last(convolution)
+
+    def refuses_channels_last(self, convolution: Node) -> bool:
+        return layouts.trips_onednn(convolution)
+
+    def takes_as_they_are(self, convolution: Node) -> Collection[Value]:
+        return layouts.takes_as_they_are(convolution)
+
+    def has_depthwise_kernel(self, convolution: Node) -> bool:
+        return depthwise.suits_depthwise(convolution)
+
+    def has_attention_kernel(self, queries: int, keys: int, size: int) -> bool:
+        return attention.is_faster(queries, keys, size)
+
+    def finish(self, schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
+        schedule = store_counters_last(fuse_tiles(schedule), updates)
+        calls = matmul.pack_shared_operands([new for old in schedule.calls for new in library.replacement(old)])
+        return fuse_epilogues(replace(schedule, calls=tuple(calls)), updates)
+
+    def prepare_for_budget(self, schedule: Schedule) -> Schedule:
+        return fuse_tiles(schedule, only_huge=True)
+
+    def library_calls(self, call: Call) -> Sequence[Call]:
+        return library.replacement(call)
+
+    def place(self, lifetimes: Lifetimes, private: Collection[Value]) -> Placement:
+        arena, reused = reuse.place_buffers(lifetimes, private)
+        return Placement(arena.buffers, arena.likely_bytes, reused)
+
+    def overwritable(self, kernel: Kernel, operands: Sequence[Value]) -> Iterable[tuple[Value, Value]]:
+        return reuse.overwritable(kernel, operands)
+
+    def scratch_bytes(self, call: LibraryCall, threads: int) -> int:
+        """A few blocks of the cache's size do not count."""
+        if isinstance(fusion := call.details, TiledFusion):
+            return scratch_of(fusion).size * (1 if fusion.takes_turns else min(threads, fusion.count))
+        if key := call.kwargs.get("key"):  # in attention, each thread packs one head
+            return 16 * threads * evaluate(math.prod(key.type.shape[2:]))
+        return 0
+
+    def link(self, part: Any, scope: dict[str, Any]) -> Callable[[], None]:
+        builds = {name: build(source) for name, source in part["kernels"].items()}
+        scope |= {**_SCOPE, "blocks": memory.shared_blocks()}
+
+        def wait() -> None:
+            libraries = {name: future.result() for name, future in builds.items()}
+            scope.update({name: linked(calls, libraries) for name, calls in part["sequences"].items()})
+
+        return wait
+
+    def stand_in(self, op: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        return masks.accelerated(function) if op == masks.OPERATOR else function
+
+    def hardware(self) -> list[str]:
+        precisions = torch_compat.multiplies_bfloat16(), torch_compat.multiplies_float32_as_bfloat16()
+        return [host_target().name, *map(str, precisions)]
+
+
+def _raise(code: int) -> None:
+    if code == OUT_OF_MEMORY:
+        raise MemoryError("a kernel could not allocate its accumulators")
+    kind, message = list(prims.ERRORS.values())[code - 1]
+    raise kind(message)
+
+
+_SCOPE = {
+    "empty_cpu": torch_compat.empty_cpu,
+    "empty_large": memory.empty_large,
+    "fail": _raise,
+    "lay_out": lay_out,
+    "unshared": memory.unshared,
+}

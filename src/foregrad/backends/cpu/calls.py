@@ -1,0 +1,200 @@
+"""The part of a step's writer that calls C kernels."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from foregrad.backends.buffers import BufferWriter
+from foregrad.backends.cpu.arena import lay_out
+from foregrad.backends.cpu.chunks import Chunk, Shift
+from foregrad.backends.cpu.epilogues import Epilogue
+from foregrad.backends.cpu.kernels import generate
+from foregrad.backends.cpu.library.registry import KERNELS
+from foregrad.backends.cpu.library.rerun import Rerunnable
+from foregrad.backends.cpu.memory import LARGE_BYTES
+from foregrad.backends.cpu.reuse import place_buffers
+from foregrad.backends.cpu.sequence import Argument, Calls, Draft
+from foregrad.backends.cpu.tiled_fusion import TiledFusion, scratch_of
+from foregrad.backends.interface import CallWriter
+from foregrad.ir import prims
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, name_of
+from foregrad.ir.sizes import evaluate, is_symbolic
+from foregrad.ir.types import TensorType
+from foregrad.native.compiler import build, host_target
+
+# A sequence's results are allocated before it, and what it has read is freed after it. So it ends past this many bytes.
+MAX_HELD_BYTES = 1 << 23
+_SCRATCH_SLOT, _FIRST_BUFFER_SLOT = 2, 3  # in the table of a chain
+
+
+class _Call(NamedTuple):
+    label: str
+    source: str
+    pointers: Sequence[tuple[Value, Any] | None]  # each one's buffer and offset in bytes
+    numbers: Sequence[Any]
+
+
+def _call_of(call: Call, views: Mapping[Value, tuple[Value, int]], in_place: Mapping[Value, Value]) -> _Call:
+    if isinstance(call, Kernel):
+        return _Call(name_of(call), *generate(call, host_target().vector_bytes, in_place))
+
+    def pointer(value: Value) -> tuple[Value, Any]:
+        root, offset = views.get(value, (value, 0))
+        return root, offset * value.type.dtype.itemsize
+
+    kernel = KERNELS[call.op]
+    pointers = [pointer(value) if value else None for value in kernel.pointers(call)]
+    return _Call(name_of(call), kernel.source, pointers, [*kernel.numbers(call)])
+
+
+class CpuCalls(CallWriter):
+    def __init__(self, writer: BufferWriter, private: Collection[Value]) -> None:
+        super().__init__(writer, private)
+        self.arena, self.reused = place_buffers(writer.lifetimes, private)
+        self.most_held = MAX_HELD_BYTES if writer.schedule.reused is None else 0
+        self.offsets: list[int] = []  # in the arena, unless they depend on the call
+        self.kernels: dict[str, str] = {}  # the name for each source
+        self.sequences: dict[str, Calls] = {}
+        self.draft, self.freed, self.held = Draft(), list[Value](), 0
+
+    def allocator(self, type: TensorType) -> str:
+        return "empty_large" if evaluate(type.nbytes) >= LARGE_BYTES else "empty_cpu"
+
+    def part(self) -> Any:
+        return {"kernels": {name: source for source, name in self.kernels.items()}, "sequences": self.sequences}
+
+    def start(self) -> None:
+        _, lengths, events = self.arena
+        if is_symbolic(lengths):
+            self.writer.lines.append(f"offsets, size = lay_out({lengths}, {self.writer.bind(events)})")
+            self.writer.lines.append("block = blocks.take(size)")
+        elif events:
+            self.offsets, size = lay_out(lengths, events)
+            self.writer.lines.append(f"block = blocks.take({size})")
+
+    def end(self) -> None:
+        self.flush()
+        self.writer.lines += ["blocks.give_back(block)"] * bool(self.arena.events)
+
+    def add(self, call: Kernel | LibraryCall) -> None:
+        if isinstance(call, Kernel):
+            self._kernel(call)
+        elif isinstance(call.details, TiledFusion):
+            self._chain(call, call.details)
+        else:
+            self._library_call(call)
+
+    def _kernel(self, kernel: Kernel) -> None:
+        (first, *others), reads = kernel.nest.members, kernel.nest.reads
+        overwritten = {result: own for result, own in self._take_over(kernel.stored).items() if own in reads}
+        if overwritten and not others and first.node.op == prims.COPY:
+            return
+        call = _call_of(kernel, {}, self.writer.lifetimes.in_place | overwritten)
+        self._add(call, self.draft, lambda buffer, offset: self._address(buffer, offset, kernel.stored))
+
+    def _library_call(self, call: LibraryCall) -> None:
+        self._take_over(call.results)
+        written = _call_of(call, self.writer.schedule.views, {})
+        if isinstance(call.details, Rerunnable):
+            self.draft.reruns.append((len(self.draft.calls), call.details.rerun))
+            written = written._replace(numbers=[*written.numbers, *call.details.numbers])
+        self._add(written, self.draft, lambda buffer, offset: self._address(buffer, offset, call.outputs))
+        if isinstance(call.details, Epilogue):
+            self.draft.calls[-1][1].extend(self._epilogue(call, call.details))
+
+    def _epilogue(self, call: LibraryCall, epilogue: Epilogue) -> list[Argument]:
+        """The further arguments of its matmul, as native/c/matmul.h reads them."""
+        (kernel,), number = call.parts, self.draft.number
+        assert isinstance(kernel, Kernel)
+        source, pointers, numbers = generate(kernel, host_target().vector_bytes, epilogue.in_place, is_tile=True)
+        self.writer.source = source
+        self.sequences[name := f"epilogue{len(self.sequences)}"] = Calls(
+            "", [(self._name(name_of(kernel), source), [])]
+        )
+        words = [self.draft.argument(f"{name}.table"), number(len(pointers) + len(numbers))]
+        for pointer in pointers:
+            words += [self._address(*pointer, call.outputs), *map(number, (*epilogue.strides[pointer], 0, 0))]
+        for formula in numbers:
+            is_size = [int(formula == size) for size in kernel.nest.sizes]
+            words += map(number, (0 if any(is_size) else formula, 0, 0, *is_size))
+        return words
+
+    def _take_over(self, results: Iterable[Value]) -> dict[Value, Value]:
+        reused = {own: self.reused[own] for own in results if own in self.reused and own not in self.writer.allocated}
+        if any(operand in self.private for operand in reused.values()):
+            self.flush()  # it may have to be copied, and its name goes
+        for result, operand in reused.items():
+            self.writer.take_over(result, operand, operand in self.private)
+        return reused
+
+    def _chain(self, node: Node, chain: TiledFusion) -> None:
+        body, scratch, slots = Draft(), scratch_of(chain), dict[tuple[Value, Shift], int]()
+
+        def address(chunk: Chunk, buffer: Value, offset: int) -> Argument:
+            own = chunk.shifts[buffer]
+            slot = 0 if buffer in chain.locals else slots.setdefault((buffer, own), _FIRST_BUFFER_SLOT + len(slots))
+            return (_SCRATCH_SLOT, scratch.parts[buffer] + offset) if buffer in scratch.parts else (slot, offset)
+
+        for chunk in chain.chunks:
+            self._add(_call_of(chunk.step, chunk.views, {}), body, functools.partial(address, chunk))
+        self.sequences[name := f"chain{len(self.sequences)}"] = Calls("", body.calls)
+        sharers = 1 if chain.takes_turns else f"min(threads, {chain.count})"
+        self.writer.lines.append(
+            f"scratch = empty_large(({sharers} * {scratch.size},), (1,), {self.writer.bind(torch.uint8)})"
+        )
+        draft = self.draft
+        arguments = [draft.argument(f"{name}.table"), (0, chain.count), (0, int(chain.takes_turns))]
+        arguments += [draft.argument("scratch.data_ptr()"), (0, scratch.size), (0, len(slots))]
+        given = dict(zip(chain.buffers, (*node.inputs, *node.results), strict=True))
+        for buffer, shift in slots:
+            root, start = self.writer.schedule.views.get(given[buffer], (given[buffer], 0))
+            floats = buffer.type.extent if buffer in scratch.sums else 0
+            numbers = *shift, floats, scratch.sums.get(buffer, 0), scratch.parts.get(buffer, -1)
+            arguments.append(self._address(root, start * buffer.type.dtype.itemsize, node.outputs))
+            arguments += map(draft.number, numbers)
+        draft.calls.append((self._name(name_of(node), KERNELS[node.op].source), arguments))
+        self.flush()
+        self.writer.lines.append("del scratch")
+
+    def free(self, buffers: list[Value]) -> list[Value]:
+        """They may have to outlive a sequence that is yet to be written."""
+        tensors = [buffer for buffer in buffers if buffer not in self.arena.buffers]
+        self.freed += tensors
+        self.held += sum(evaluate(buffer.type.nbytes) for buffer in tensors)
+        if self.held > self.most_held or not self.draft.calls:
+            self.flush()
+        return []
+
+    def flush(self) -> None:
+        """Writes the call for the kernels so far."""
+        draft, lines = self.draft, self.writer.lines
+        if draft.calls:
+            self.sequences[name := f"sequence{len(self.sequences)}"] = Calls(draft.codes, draft.calls, draft.reruns)
+            lines.append(f"if error := {name}({', '.join(draft.slots)}): fail(error)")
+        if self.freed:
+            lines.append(f"del {', '.join(self.writer.names[buffer] for buffer in self.freed)}")
+        self.draft, self.freed, self.held = Draft(), [], 0
+
+    def _name(self, label: str, source: str) -> str:
+        if source not in self.kernels:
+            self.kernels[source] = f"{label}_{len(self.kernels)}"
+            build(source)  # in the background, while the others are written
+        return self.kernels[source]
+
+    def _add(self, call: _Call, draft: Draft, address: Callable[[Value, Any], Argument]) -> None:
+        self.writer.source = call.source
+        addresses = [address(*pointer) if pointer else (0, 0) for pointer in call.pointers]
+        draft.calls.append((self._name(call.label, call.source), [*addresses, *map(draft.number, call.numbers)]))
+
+    def _address(self, buffer: Value, offset: Any, written: Collection[Value | None]) -> Argument:
+        if (number := self.arena.buffers.get(buffer)) is not None:
+            if self.offsets:
+                return self.draft.argument("block[0]", self.offsets[number] + offset)
+            return self.draft.argument(f"block[0] + offsets[{number}]", offset)
+        if buffer in written:
+            self.writer.allocate(buffer)
+            self.held += evaluate(buffer.type.nbytes)
+        return self.draft.argument(f"{self.writer.names[buffer]}.data_ptr()", offset)

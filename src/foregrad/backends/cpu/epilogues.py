@@ -1,0 +1,99 @@
+"""Fuses the pointwise kernel that follows a matmul into it, as with an activation.
+
+The kernel is generated for a tile of any size, and the matmul calls it on each tile that it finishes, while that is
+still in cache. So the matmul is built once for a machine, and every dtype and every size that it takes can be fused.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from foregrad.backends.cpu.library.matmul import is_matmul
+from foregrad.ir import prims
+from foregrad.ir.graph import Value
+from foregrad.ir.loop_nest import Access, Nest, remap
+from foregrad.ir.row_loops import Loops
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
+from foregrad.ir.sizes import Scope, Size, evaluate
+
+MIN_COLUMNS = 16  # shorter rows leave too many lanes idle
+MIN_K, FEW_ELEMENTS = 16, 8192  # a matmul with a smaller K takes fewer threads than its epilogue would
+WIDEST_VECTOR = 16
+
+
+class Epilogue(NamedTuple):
+    """Its kernel's sizes are those of a tile."""
+
+    strides: Mapping[tuple[Value, Size], tuple[Size, ...]]  # in bytes, by a buffer and an offset in bytes
+    in_place: Mapping[Value, Value]  # if it stores over the product, which then needs no memory of its own
+
+
+def fuse_epilogues(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
+    if not any(map(is_matmul, schedule.calls)):
+        return schedule
+    outputs = [*map(schedule.root, schedule.graph.outputs)]
+    users = Counter([*outputs, *(buffer for call in schedule.calls for buffer in {*schedule.buffers(call)})])
+    writers = Counter(buffer for call in schedule.calls if isinstance(call, Kernel) for buffer in call.stored)
+    updated = {outputs[position] for position in updates}  # such a kernel may store straight into an input
+    calls: list[Call] = []
+    for previous, call in itertools.pairwise([None, *schedule.calls]):
+        assert call
+        is_candidate = isinstance(call, Kernel) and len(call.stored) == 1 and updated.isdisjoint(call.stored)
+        if is_candidate and is_matmul(previous) and (fused := _fused(previous, call, users, writers)):
+            calls[-1] = fused
+        else:
+            calls.append(call)
+    return replace(schedule, calls=tuple(calls))
+
+
+def _fused(matmul: Any, kernel: Any, users: Counter[Value], writers: Counter[Value]) -> LibraryCall | None:
+    product, (result,), given = matmul.output, kernel.stored, matmul.kwargs
+    rows, columns = given["rows"], given["columns"]
+    if given["a"] is None or given["count"] != 1 or given["c_strides"][1:] != (columns, 1) or writers[result] > 1:
+        return None
+    if evaluate(columns) < MIN_COLUMNS or (evaluate(given["k"]) < MIN_K and evaluate(rows * columns) > FEW_ELEMENTS):
+        return None
+    if not (nest := _as_matrix(kernel.nest, rows, columns)) or product not in nest.reads:
+        return None
+    identity, stored = Access(product, product.type.dtype, 0, (0 if rows == 1 else columns, 1)), _stored(nest, result)
+    accesses = [stored, *(item for member in nest.members for item in member.accesses if item.buffer in nest.reads)]
+    strides: dict[Any, tuple[Size, ...]] = {}
+    for access in accesses:
+        size = access.dtype.itemsize
+        steps = tuple(stride * size for stride in access.strides)
+        if strides.setdefault((access.buffer, access.offset * size), steps) != steps or access.strides[1] not in (0, 1):
+            return None
+        if access.buffer is product and access != identity:
+            return None
+    if stored._replace(buffer=product, dtype=identity.dtype) != identity or result.type.numel != product.type.numel:
+        return None
+    overwrites = users[product] == 2 and stored.dtype == identity.dtype
+    return replace(
+        matmul,
+        kwargs={**given, "has_epilogue": 1, "epilogue_reads": tuple(nest.reads - {product})},
+        outputs=(result,) if overwrites else (product, result),
+        parts=(Kernel(nest._replace(sizes=_tile(rows, columns)), Loops(0b10, 1, False), kernel.stored),),
+        details=Epilogue(strides, {result: product} if overwrites else {}),
+    )
+
+
+def _as_matrix(nest: Nest, rows: int, columns: int) -> Nest | None:
+    for member in nest.members:
+        is_plain = member.node.op in prims.POINTWISE and member.node.op != prims.CHECK
+        if not is_plain or any(access.buffer is None for access in member.accesses):
+            return None
+    if nest.sizes == (rows * columns,):
+        return remap(nest, (rows, columns), [(None, 0) if rows == 1 else (0, columns), (0, 1)])
+    return nest if nest.sizes == (rows, columns) else None
+
+
+def _stored(nest: Nest, result: Value) -> Access:
+    return next(member.result for member in nest.members if member.result.buffer is result)
+
+
+def _tile(rows: Size, columns: Size) -> tuple[Any, Any]:
+    """Its sizes, as symbols of their own. Tiles begin at whole vectors, so they end at one if the rows do."""
+    scope, unit = Scope(), WIDEST_VECTOR if columns % WIDEST_VECTOR == 0 else 1
+    return scope.symbol("tile_rows", evaluate(rows)), scope.symbol("tile_columns", evaluate(columns) // unit) * unit

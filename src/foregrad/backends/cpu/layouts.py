@@ -1,0 +1,31 @@
+"""Which convolutions are better off with channels-last images on the CPU."""
+
+from foregrad.backends.cpu.library.convolutions import suits_winograd
+from foregrad.backends.cpu.library.depthwise import suits_depthwise
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import dense_strides
+from foregrad.passes.channels_last import is_grouped, is_single_or_half
+
+
+def takes_channels_last(node: Node) -> bool:
+    return suits_depthwise(node) if is_grouped(node) else is_single_or_half(node) and not trips_onednn(node)
+
+
+def trips_onednn(node: Node) -> bool:
+    """For a strided 1x1 filter and part of a vector of channels, its channels-last weight gradient overruns memory."""
+    if node.op != "aten.convolution_backward.default":
+        return False
+    weight, stride, is_transposed = node.args[2].type, node.args[4], node.args[7]
+    is_whole = weight.shape[1] % 16 == 0 and not (is_transposed and weight.shape[0] % 16)
+    return evaluate(weight.shape[2:]) == (1, 1) and {*stride} != {1} and not is_whole
+
+
+def takes_as_they_are(node: Node) -> set[Value]:
+    """Winograd's transforms read a contiguous weight and write its gradient, so copies of those would be wasted."""
+    if not suits_winograd(node):
+        return set()
+    is_forward = node.op == "aten.convolution.default"
+    filters = [node.args[1]] if is_forward else [node.args[2], node.outputs[1]]
+    contiguous = {value for value in filters if value and value.type.strides == dense_strides(value.type.shape)}
+    return contiguous - {*node.args[: 1 if is_forward else 2]}

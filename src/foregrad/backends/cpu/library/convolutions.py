@@ -1,0 +1,199 @@
+"""Two-dimensional convolutions of channels-last float32 images, in the cases where we beat oneDNN.
+
+With a stride of 1, 3x3 filters use native/c/winograd.h and 1x1 filters are matrix products. With a larger stride only
+the gradient of the weight is ours. Where oneDNN would emulate bfloat16, operands are widened and results rounded.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from foregrad.backends.cpu.library import matmul
+from foregrad.backends.cpu.library.convolutions_1d import convolution_1d
+from foregrad.backends.cpu.library.depthwise import depthwise
+from foregrad.backends.cpu.library.registry import LibraryKernel, replaces
+from foregrad.backends.cpu.library.rerun import convolution_with_rerun
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.schedule import LibraryCall
+from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import CHANNELS_LAST, FLOAT32, TensorType, dense_strides
+
+MIN_CHANNELS, MIN_WINOGRAD_CHANNELS = 16, 12
+MIN_PIXELS = 64  # of the output, in the whole batch
+MIN_TERMS = 64  # of one filter, for a strided gradient
+MAX_PARTS = 64
+LINE_FLOATS = 16
+
+# x and y are a convolution's input and output, or their gradients, and w its filters. A geometry has an image's
+# channels, height and width, and then the strides of samples, rows and columns. Filters have those of outputs, inputs
+# and taps.
+_IMAGES = "x_geometry[6] y_geometry[6] batch"
+WINOGRAD = LibraryKernel("convolution", "x w bias", "y", f"{_IMAGES} w_strides[3] padding[2] flips")
+FILTER_GRADIENT = LibraryKernel(
+    "filter_gradient", "x y w", "w_gradient partial", f"{_IMAGES} gradient_strides[3] w_strides[3] padding[2] parts"
+)
+# Each direction has the filter's size, the stride, the padding and the dilation.
+STRIDED_GRADIENT = LibraryKernel(
+    "strided_filter_gradient", "x y", "w_gradient partial", f"{_IMAGES} down[4] across[4] parts"
+)
+RECAST = LibraryKernel("recast", "source", "target", "count widens")
+
+
+def suits_winograd(node: Node) -> bool:
+    """For a convolution or its backward. The weight and its gradient may then be channels-last or contiguous."""
+    start = node.op == "aten.convolution_backward.default"
+    image, weight, _, stride, padding, dilation, transposed, _, groups = node.args[start : start + 9]
+    if not _is_plain(image, weight, transposed, groups) or weight.type.shape[2:] != (3, 3):
+        return False
+    if {*stride, *dilation} != {1} or not {*padding} <= {0, 1, 2}:
+        return False
+    batch, channels, height, width = evaluate(image.type.shape)
+    rows, columns = height + 2 * padding[0] - 2, width + 2 * padding[-1] - 2
+    is_wide = min(channels, evaluate(weight.type.shape[0])) >= MIN_WINOGRAD_CHANNELS
+    return bool(is_wide and min(height, width, rows, columns) > 1 and batch * rows * columns >= MIN_PIXELS)
+
+
+@replaces("convolution")
+def convolution(
+    node: Node, image: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, *rest: Any
+) -> list[Node] | None:
+    _, transposed, _, groups = rest
+    if len(image.type.shape) == 3:
+        return convolution_1d(node)
+    if _is_emulated(image, transposed, groups):
+        return _in_float32(convolution, node, image, weight, bias, stride, padding, *rest)
+    if not _is_plain(image, weight, transposed, groups) or (bias and bias.type.strides != (1,)):
+        return depthwise(node)
+    if suits_winograd(node) and _lie_well(image, node.output, weight):
+        filters = {"w": weight, "w_strides": _filter_strides(weight), "padding": (padding[0], padding[-1])}
+        return [
+            convolution_with_rerun(WINOGRAD(node, **_images(image, node.output), **filters, bias=bias, flips=0), node)
+        ]
+    if _is_product(image, node.output, weight, stride, padding):
+        return [_product(node, image, weight, weight.type.strides[1::-1], bias, node.output)]
+    return None
+
+
+@replaces("convolution_backward")
+def convolution_backward(node: Node, gradient: Value, image: Value, weight: Value, *rest: Any) -> list[Node] | None:
+    _, stride, padding, dilation, transposed, _, groups, mask = rest
+    of_image, of_weight, of_bias = node.outputs
+    if of_bias or [*map(bool, node.outputs)] != [*mask]:  # decompositions/convolutions.py takes the bias
+        return None
+    if len(image.type.shape) == 3:
+        return convolution_1d(node)
+    # In float32 that can overrun memory: see passes/channels_last.py.
+    may_trip_onednn = evaluate(weight.type.shape[2:]) == (1, 1) and weight.type.shape[1] % 16 != 0
+    if _is_emulated(image, transposed, groups) and not may_trip_onednn:
+        return _in_float32(convolution_backward, node, gradient, image, weight, *rest)
+    if not _is_plain(image, weight, transposed, groups):
+        return depthwise(node)
+    first = of_weight and _weight_gradient(node, gradient, image, weight, of_weight, stride, padding, dilation)
+    second = of_image and _image_gradient(node, gradient, weight, of_image, stride, padding)
+    if not first and not second:
+        return None
+    left = None if second else of_image, None if first else of_weight, None
+    remainder = replace(node, args=(*node.args[:-1], tuple(map(bool, left))), outputs=left) if any(left) else None
+    return [own for own in (first, second, remainder) if own]
+
+
+def _is_emulated(image: Value, transposed: bool, groups: int) -> bool:
+    is_narrow = image.type.dtype.name == "bfloat16" and matmul.is_computed_in_float32(image.type.dtype)
+    return is_narrow and len(image.type.shape) == 4 and not transposed and groups == 1
+
+
+def _in_float32(rule: Callable[..., list[Node] | None], node: Node, *args: Any) -> list[Node]:
+    wide = {own: Value(own.type._replace(dtype=FLOAT32)) for own in (*node.inputs, *node.results)}
+    args = tuple(wide[own] if isinstance(own, Value) else own for own in args)
+    inner = Node(node.op, args, tuple(own and wide[own] for own in node.outputs), node.origin)
+    return [
+        *(
+            RECAST(node, source=own, target=wide[own], count=own.type.extent, widens=1)
+            for own in dict.fromkeys(node.inputs)
+        ),
+        *map(_rerun_in_bfloat16, rule(inner, *args) or [inner]),
+        *(RECAST(node, source=wide[own], target=own, count=own.type.extent, widens=0) for own in node.results),
+    ]
+
+
+def _rerun_in_bfloat16(call: Node) -> Node:
+    if not (isinstance(call, LibraryCall) and call.details):
+        return call
+    return replace(call, details=call.details._replace(rerun=call.details.rerun._replace(dtype="bfloat16")))
+
+
+def _image_gradient(
+    node: Node, gradient: Value, weight: Value, result: Value, stride: Any, padding: Any
+) -> Node | None:
+    if suits_winograd(node) and _lie_well(gradient, result, weight):
+        output, input, tap = _filter_strides(weight)
+        filters = {"w": weight, "w_strides": (input, output, tap), "padding": (2 - padding[0], 2 - padding[-1])}
+        return convolution_with_rerun(WINOGRAD(node, **_images(gradient, result), **filters, flips=1), node)
+    if _is_product(gradient, result, weight, stride, padding):
+        return _product(node, gradient, weight, weight.type.strides[:2], None, result)
+    return None
+
+
+def _weight_gradient(
+    node: Node, gradient: Value, image: Value, weight: Value, result: Value, stride: Any, padding: Any, dilation: Any
+) -> Node | None:
+    outputs, inputs, *size = result.type.shape
+    terms, pixels = inputs * math.prod(size), gradient.type.shape[0] * math.prod(gradient.type.shape[2:])
+    are_channels_last = all(map(_is_channels_last, (image, gradient, result)))
+    if are_channels_last and _is_pointwise(result, stride, padding):
+        strides = (0, 1, outputs), (0, inputs, 1), (0, 0, 1), (0, inputs, 1)
+        return matmul.call(node, (gradient, image, None), strides, (1, outputs, inputs, pixels), result)
+    if suits_winograd(node) and all(_lie_well(image, gradient, own) for own in (weight, result)):
+        kernel, given = FILTER_GRADIENT, {"w": weight, "padding": (padding[0], padding[-1])}
+        given |= {"gradient_strides": _filter_strides(result), "w_strides": _filter_strides(weight)}
+    elif are_channels_last and {*stride} != {1} and evaluate(terms) >= MIN_TERMS:
+        down, across = (tuple(pair[axis] for pair in (size, stride, padding, dilation)) for axis in (0, -1))
+        kernel, given = STRIDED_GRADIENT, {"down": down, "across": across}
+    else:
+        return None
+    # Threads sum parts of the batch, few enough that their sums take much less memory than the images.
+    parts = min(max(evaluate(pixels) // (16 * max(evaluate((outputs, inputs)))), 1), MAX_PARTS)
+    partial = Value(TensorType((parts * outputs * (terms + LINE_FLOATS),), (1,), FLOAT32))
+    return convolution_with_rerun(
+        kernel(node, **_images(image, gradient), **given, w_gradient=result, partial=partial, parts=parts), node
+    )
+
+
+def _is_plain(image: Value, weight: Value, transposed: bool, groups: int) -> bool:
+    is_float = image.type.dtype == weight.type.dtype == FLOAT32
+    return is_float and len(image.type.shape) == 4 and not transposed and groups == 1
+
+
+def _is_channels_last(value: Value) -> bool:
+    return value.type.same_layout(value.type._replace(strides=dense_strides(value.type.shape, CHANNELS_LAST)))
+
+
+def _is_pointwise(weight: Value, stride: Any, padding: Any) -> bool:
+    return weight.type.shape[2:] == (1, 1) and {*stride} == {1} and {*padding} == {0}
+
+
+def _is_product(source: Value, target: Value, weight: Value, stride: Any, padding: Any) -> bool:
+    is_wide = min(evaluate(weight.type.shape[:2])) >= MIN_CHANNELS
+    return is_wide and _is_pointwise(weight, stride, padding) and all(map(_is_channels_last, (source, target)))
+
+
+def _product(node: Node, source: Value, weight: Value, strides: Any, bias: Value | None, target: Value) -> Node:
+    (batch, depth, height, width), columns = source.type.shape, target.type.shape[1]
+    all_strides = (0, depth, 1), (0, *strides), (0, 0, 1), (0, columns, 1)
+    return matmul.call(node, (source, weight, bias), all_strides, (1, batch * height * width, columns, depth), target)
+
+
+def _lie_well(first: Value, second: Value, weight: Value) -> bool:
+    _, input, row, tap = weight.type.strides
+    return bool(first.type.strides[1] == second.type.strides[1] == 1 and row == 3 * tap and 1 in (input, tap))
+
+
+def _filter_strides(weight: Value) -> tuple[Any, ...]:
+    output, input, _, tap = weight.type.strides
+    return output, input, tap
+
+
+def _images(x: Value, y: Value) -> dict[str, Any]:
+    geometries = [(*type.shape[1:], type.strides[0], *type.strides[2:]) for type in (x.type, y.type)]
+    return {"x": x, "y": y, "x_geometry": geometries[0], "y_geometry": geometries[1], "batch": x.type.shape[0]}

@@ -1,0 +1,96 @@
+"""Matmuls. See native/c/matmul.h."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from foregrad import torch_compat
+from foregrad.backends.cpu.library.registry import LibraryKernel, replaces
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.schedule import Call, LibraryCall
+from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import FLOAT32, DType, Shape, broadcast_strides
+from foregrad.native.compiler import AVX2, AVX512, host_target
+
+_INTEGERS = "a_strides[3] b_strides[3] addend_strides[3] c_strides[3] count rows columns k is_packed has_epilogue"
+MATMULS = {
+    dtype: LibraryKernel(name, "a b addend", "c", _INTEGERS)
+    for dtype, name in {"float32": "matmul", "bfloat16": "matmul_bf16", "float16": "matmul_f16"}.items()
+}
+FEW_ROWS = 128
+SMALL_WORK = 1 << 22  # multiplications that take about as long as setting up a call of oneDNN
+WIDEST_TILE = 64  # a multiple of TILE_COLUMNS on every machine
+
+
+def call(like: Node, operands: Sequence[Value | None], strides: Sequence[Shape], sizes: Shape, c: Value) -> LibraryCall:
+    """The operands are A, B and the addend. Each of them, and then C, has strides for a batch, a row and a column. The
+    sizes are those of C, and then K."""
+    given: dict[str, Any] = dict(zip(("a", "b", "addend"), operands, strict=True))
+    given |= zip(("a_strides", "b_strides", "addend_strides", "c_strides"), strides, strict=True)
+    given |= zip(("count", "rows", "columns", "k"), sizes, strict=True)
+    return MATMULS[c.type.dtype.name](like, c=c, is_packed=0, has_epilogue=0, **given)
+
+
+def is_matmul(call: Call | None) -> bool:
+    return isinstance(call, LibraryCall) and "has_epilogue" in call.kwargs
+
+
+def is_computed_in_float32(dtype: DType, is_small: bool = False) -> bool:
+    """Which cannot keep up with a processor's instructions for 16 bits. Any that has some has those for bfloat16."""
+    if host_target() not in (AVX2, AVX512):  # the only ones on which it has been timed
+        return False
+    if dtype == FLOAT32:
+        return not torch_compat.multiplies_float32_as_bfloat16()
+    return dtype.name in MATMULS and (is_small or not torch_compat.multiplies_bfloat16())
+
+
+def _strides(value: Value | None, shape: Shape) -> Shape:
+    if not value:
+        return 0, 0, 0
+    batch, row, column = broadcast_strides(value.type, shape)
+    return batch, row, 1 if shape[2] == 1 else column
+
+
+def _matmul(node: Node, addend: Value | None, left: Value, right: Value) -> list[Node] | None:
+    count, rows, columns = shape = (1, *node.output.type.shape)[-3:]
+    k = left.type.shape[-1]
+    shapes = (count, rows, k), (count, k, columns), shape, shape
+    strides = [*map(_strides, (left, right, addend, node.output), shapes)]
+    if not is_computed_in_float32(node.output.type.dtype, evaluate(count * rows * columns * k) <= SMALL_WORK):
+        return None
+    if node.origin.is_sensitive or strides[3][2] != 1 or (addend and strides[2][2] != 1):
+        return None
+    return [call(node, (left, right, addend), strides, (*shape, k), node.output)]
+
+
+@replaces("mm", "bmm")
+def matmul(node: Node, left: Value, right: Value) -> list[Node] | None:
+    return _matmul(node, None, left, right)
+
+
+@replaces("addmm", "baddbmm")
+def matmul_and_sum(node: Node, addend: Value, left: Value, right: Value, beta: Any, alpha: Any) -> list[Node] | None:
+    return _matmul(node, addend, left, right) if (beta, alpha) == (1, 1) else None
+
+
+def pack_shared_operands(calls: Sequence[Any]) -> list[Call]:
+    """Packs a right operand once if several matmuls with few rows have it, as in a loop over time steps."""
+    rights = {id(call): call.kwargs["b"] for call in calls if _gains_from_packing(call)}
+    counts, packed, changed = Counter(rights.values()), dict[Value, Value](), list[Call]()
+    for call in calls:
+        if (right := rights.get(id(call))) and counts[right] > 1:
+            if right not in packed:
+                k, columns = right.type.shape
+                size = (columns + WIDEST_TILE - 1) // WIDEST_TILE * WIDEST_TILE * k
+                packed[right] = Value(right.type._replace(shape=(size,), strides=(1,), dtype=FLOAT32))
+                changed.append(
+                    replace(call, kwargs={**call.kwargs, "a": None, "addend": None}, outputs=(packed[right],))
+                )
+            call = replace(call, kwargs={**call.kwargs, "b": packed[right], "is_packed": 1})
+        changed.append(call)
+    return changed
+
+
+def _gains_from_packing(call: Any) -> bool:
+    return is_matmul(call) and len(call.output.type.shape) == 2 and evaluate(call.output.type.shape[0]) <= FEW_ROWS

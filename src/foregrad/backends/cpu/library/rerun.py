@@ -1,0 +1,65 @@
+"""The ATen call that a routine stands for, as data. backends/cpu/rerun.py makes it when the routine meets an infinity.
+
+Which results ATen then makes NaN depends on its backend, the layout and the processor. Some of its convolutions
+multiply the padding and some skip it, and its attention treats the last keys of a row unlike the others.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from foregrad.backends.cpu.library.registry import KERNELS
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.sizes import Formula
+
+
+class Rerun(NamedTuple):
+    """A dict stands for a tensor or a number, and gives positions among the kernel's arguments."""
+
+    op: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    outputs: list[Any]
+    is_contiguous: bool = False  # eager's operands are, whatever the routine's layouts
+    dtype: str | None = None  # of eager's operands, if the routine's are wider
+
+
+class Rerunnable(NamedTuple):
+    """The details of such a call."""
+
+    rerun: Rerun
+    numbers: tuple[Any, ...]  # that follow the kernel's own arguments
+
+
+def with_rerun(call: Any, original: Node, is_contiguous: bool = False) -> Node:
+    """`call` is the library's. The results of `original` that it does not compute are left out."""
+    kernel, numbers = KERNELS[call.op], list[Any]()
+    pointers = kernel.pointers(call)
+    first = len(pointers) + len([*kernel.numbers(call)])
+
+    def position(number: Any) -> int:
+        numbers.append(number)
+        return first + len(numbers) - 1
+
+    def described(item: Any) -> Any:
+        if isinstance(item, Value):
+            shape, strides, dtype, *_ = item.type
+            pointer = pointers.index(item) if item in pointers else None  # then only its shape matters
+            geometry = {"shape": [*map(position, shape)], "strides": [*map(position, strides)]}
+            return {"pointer": pointer, "dtype": dtype.name, **geometry}
+        if isinstance(item, Formula):
+            return {"number": position(item)}
+        return [*map(described, item)] if isinstance(item, tuple) else item
+
+    args, kwargs = described(original.args), {name: described(item) for name, item in original.kwargs.items()}
+    outputs = [described(own) if own in call.outputs else None for own in original.outputs]
+    rerun = Rerun(original.op, args, kwargs, outputs, is_contiguous)
+    return replace(call, details=Rerunnable(rerun, tuple(numbers)))
+
+
+def convolution_with_rerun(call: Node, original: Node) -> Node:
+    """`call` computes one result of a convolution or of its backward."""
+    result = call.results[0]
+    if original.op == "aten.convolution_backward.default":
+        original = replace(original, args=(*original.args[:-1], tuple(own is result for own in original.outputs)))
+    is_signal = len(result.type.shape) == 3 or original.args[0].type.shape[2] == 1
+    return with_rerun(call, original, is_signal or (result.twin_of or result).type.strides[1] != 1)

@@ -1,0 +1,56 @@
+"""Lets a kernel store a large result over an operand that nothing reads later, which spares memory and its traffic."""
+
+from collections.abc import Container, Iterator, Sequence
+
+from foregrad.backends.cpu.arena import Arena, plan_arena
+from foregrad.backends.cpu.devices import is_ours
+from foregrad.ir import prims
+from foregrad.ir.graph import Value
+from foregrad.ir.schedule import Kernel
+from foregrad.ir.sizes import evaluate
+from foregrad.ir.stages import Stages
+from foregrad.passes.lifetimes import Lifetimes, reads_only_where_it_writes
+
+MIN_BYTES = 1 << 20
+
+
+def place_buffers(lifetimes: Lifetimes, private: Container[Value]) -> tuple[Arena, dict[Value, Value]]:
+    """The arena, and the operand for each result that takes one over. Of the inputs only `private` ones are taken."""
+    if lifetimes.schedule.reused is not None:
+        return Arena({}, (), ()), lifetimes.schedule.reused
+    arena, reused, written = plan_arena(lifetimes), dict[Value, Value](), {*lifetimes.in_place}
+    for position, kernel in enumerate(lifetimes.schedule.calls):
+        if not isinstance(kernel, Kernel):
+            continue
+        dying = [own for own in lifetimes.freed_after[position] if own in private or own not in lifetimes.borrowed]
+        dying = [own for own in dying if own not in kernel.stored and evaluate(own.type.nbytes) >= MIN_BYTES]
+        for result, operand in overwritable(kernel, [*dying]):
+            gains = operand not in arena.buffers or result not in arena.buffers
+            if gains and operand in dying and result not in written and result not in reused:
+                reused[result] = operand
+                dying.remove(operand)
+        written.update(kernel.stored)
+    return plan_arena(lifetimes, [*reused, *reused.values()]) if reused else arena, reused
+
+
+def overwritable(kernel: Kernel, operands: Sequence[Value]) -> Iterator[tuple[Value, Value]]:
+    """Each result with each of the operands that it could be stored over."""
+    for index, member in enumerate(kernel.nest.members if is_ours(kernel.nest.device) else ()):
+        for operand in operands if member.node.output in kernel.stored else ():
+            if _is_alike(operand, member.node.output) and _may_overwrite(kernel, index, operand):
+                yield member.node.output, operand
+
+
+def _is_alike(operand: Value, result: Value) -> bool:
+    first, second = operand.type, result.type
+    return (first.dtype, first.numel) == (second.dtype, second.numel) and first.is_dense and second.is_dense
+
+
+def _may_overwrite(kernel: Kernel, index: int, operand: Value) -> bool:
+    """The store must come in the last walk along the row."""
+    nest, stages = kernel.nest, Stages(kernel)
+    writer, members = nest.members[index], enumerate(nest.members)
+    walks = (stages.stage[i] - kernel.loops.along_row(own) for i, own in members if own.span & kernel.loops.inner)
+    last_walk = max(walks, default=0)
+    is_plain = not writer.reduced and writer.node.op != prims.SCATTER and stages.stage[index] == last_walk
+    return is_plain and reads_only_where_it_writes(nest, operand, writer.node.output)

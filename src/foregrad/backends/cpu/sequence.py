@@ -1,0 +1,82 @@
+"""Calls of C kernels that follow each other, as one native call."""
+
+import ctypes
+import itertools
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from foregrad.backends.cpu.library.rerun import Rerun
+from foregrad.backends.cpu.rerun import rerun_on_aten
+from foregrad.native.threads import runtime_address
+from foregrad.torch_compat import is_profiling
+
+Argument = tuple[int, int]  # a slot, and a number to add to it
+NOT_FINITE = -2  # as in native/c/sequence.h
+
+
+class Calls(NamedTuple):
+    codes: str  # of the `struct` module, for each slot
+    calls: Sequence[tuple[str, Sequence[Argument]]]  # with the name of each kernel
+    reruns: Sequence[tuple[int, Rerun]] = ()  # with the position of each one's call
+
+
+class Draft:
+    """A slot holds what Python works out in each step: the address of a tensor, or a formula."""
+
+    def __init__(self) -> None:
+        self.slots = {"0": 0, "threads": 1}
+        self.codes = "qq"
+        self.calls: list[tuple[str, list[Argument]]] = []
+        self.reruns: list[tuple[int, Rerun]] = []
+
+    def argument(self, expression: str, added: Any = 0, is_float: bool = False) -> Argument:
+        if not isinstance(added, int):
+            expression, added = f"{expression} + {added}", 0
+        if expression not in self.slots:
+            self.slots[expression] = len(self.slots)
+            self.codes += "d" if is_float else "q"
+        return self.slots[expression], added
+
+    def number(self, number: Any) -> Argument:
+        if isinstance(number, float):
+            return 0, struct.unpack("q", struct.pack("d", number))[0]
+        return (0, int(number)) if isinstance(number, int) else self.argument(str(number), 0, number.kind is float)
+
+
+def linked(sequence: Calls, libraries: Mapping[str, ctypes.CDLL]) -> Callable[..., int]:
+    """A function of the slots' values. See native/c/sequence.h."""
+    codes, calls, reruns = sequence
+
+    def table_of(calls: Sequence[tuple[str, Sequence[Argument]]]) -> bytes:
+        words = [runtime_address()]
+        for name, arguments in calls:
+            words += [addresses[name], len(arguments), *itertools.chain(*arguments)]
+        return struct.pack(f"{len(words) + 1}q", *words, 0)
+
+    addresses = {name: ctypes.cast(libraries[name]["kernel"], ctypes.c_void_p).value or 0 for name in dict(calls)}
+    table, pack, run = table_of(calls), struct.Struct(codes).pack, libraries[calls[0][0]]["fg_sequence"]
+
+    def settle(status: int, start: int, end: int, packed: bytes) -> int:
+        """Finishes the calls from `start` to `end`, which have stopped with this status."""
+        while status <= NOT_FINITE:
+            stopped, values = start + NOT_FINITE - status, struct.unpack(f"{len(codes)}q", packed)
+            rerun_on_aten(Rerun(*dict(reruns)[stopped]), [values[slot] + added for slot, added in calls[stopped][1]])
+            start = stopped + 1
+            status = run(table_of(calls[start:end]), packed)
+        return status
+
+    def call(*slots: Any) -> int:
+        if not is_profiling():
+            return (status := run(table, pack(*slots))) and settle(status, 0, len(calls), pack(*slots))
+        for position, own in enumerate(calls):
+            single, packed = table_of([own]), pack(*slots)
+            with torch.profiler.record_function(own[0].rpartition("_")[0]):
+                if error := settle(run(single, packed), position, position + 1, packed):
+                    return error
+        return 0
+
+    call.table = ctypes.cast(table, ctypes.c_void_p).value  # type: ignore[attr-defined, arg-type]
+    return call

@@ -1,0 +1,43 @@
+"""The second launch of a kernel in which several blocks contribute to one total. It is an ordinary nest."""
+
+from foregrad.backends.cuda.geometry import Geometry
+from foregrad.ir import prims
+from foregrad.ir.graph import Value
+from foregrad.ir.loop_nest import Access, Member, Nest, coalesce, remap
+from foregrad.ir.row_loops import Loops, vector_axis
+from foregrad.ir.schedule import Kernel
+from foregrad.ir.types import FLOAT32, FLOAT64, DType, TensorType
+
+# A count, a mean and a sum of squared deviations: the running total of `prim.deviations`.
+MOMENTS = {FLOAT32: DType("moments<f32>", 12), FLOAT64: DType("moments<f64>", 24)}
+
+
+def accumulator(member: Member) -> DType:
+    return MOMENTS[member.result.dtype] if member.node.op == prims.DEVIATIONS else member.result.dtype
+
+
+def partial_totals(facts: Geometry, member: Member) -> Access:
+    """New memory for them. It has one more axis than the nest, which numbers the parts."""
+    strides, step = [0] * len(facts.nest.sizes), 1
+    for axis in reversed(facts.axes_of(member.span & ~member.reduced)):
+        strides[axis], step = step, step * facts.nest.sizes[axis]
+    dtype, own = accumulator(member), member.result.dtype
+    memory = TensorType((facts.parts * step * (dtype.itemsize // own.itemsize),), (1,), own, facts.nest.device)
+    return Access(Value(memory), dtype, 0, (*strides, step))
+
+
+def finishing(facts: Geometry, partials: dict[int, Access], stores: list[int]) -> Kernel:
+    """`partials` has those of each total, by its position in the nest."""
+    rank, combined = len(facts.nest.sizes), facts.members[next(iter(partials))].reduced
+    sizes = [1 if combined >> axis & 1 else size for axis, size in enumerate(facts.nest.sizes)]
+    widened = remap(facts.nest, [*sizes, facts.parts], [*((axis, 1) for axis in range(rank)), (None, 0)])
+    needed, members = set(stores), []
+    for index, member in reversed([*enumerate(widened.members)]):
+        if index in needed and index in partials:
+            members.append(member._replace(operands=(partials[index],), span=widened.axes, reduced=1 << rank))
+        elif index in needed:
+            members.append(member)
+            needed.update(facts.position[own] for own in facts.members[index].accesses if own in facts.position)
+    nest = coalesce(Nest(widened.sizes, tuple(reversed(members))))
+    loops = Loops(max(member.reduced for member in nest.members), vector_axis(nest), False)
+    return Kernel(nest, loops, frozenset(facts.members[index].node.output for index in stores))

@@ -1,0 +1,53 @@
+"""What a step calls to run kernels on a GPU."""
+
+import functools
+from collections.abc import Callable
+from ctypes import c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foregrad.backends.cuda.kernels import variant_of
+from foregrad.errors import ForegradError
+from foregrad.ir.types import Shape
+from foregrad.native.cuda import driver, nvrtc
+from foregrad.torch_compat import gpu
+
+
+def index_of(device: str) -> int:
+    return torch.device(device).index or 0
+
+
+def architecture_of(device: str) -> int:
+    return driver.device(index_of(device)).architecture
+
+
+def queue(index: int) -> driver.Queue:
+    return driver.Queue(driver.device(index), gpu.raw_stream(index))
+
+
+def allocator(index: int) -> Callable[[Shape, Shape, torch.dtype], Tensor]:
+    if gpu.current_gpu() == index:
+        return gpu.empty_on_current_gpu
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=f"cuda:{index}")
+
+
+class Launcher:
+    """One kernel on one GPU. Its variants for misaligned memory and 64-bit positions are built when first needed."""
+
+    def __init__(self, source: str, name: str, threads: int, codes: str, device: str) -> None:
+        self.source, self.name, self.block, self.device = source, name, (threads, 1, 1), device
+        self.packing = driver.packer(codes)
+        self.usual = nvrtc.build(source, architecture_of(device))
+        self.variant: Callable[[bool, bool], c_void_p] = functools.cache(self._load)
+
+    def _load(self, is_misaligned: bool, is_wide: bool) -> c_void_p:
+        binary = nvrtc.build(variant_of(self.source, is_misaligned, is_wide), architecture_of(self.device)).result()
+        return driver.device(index_of(self.device)).function(binary, self.name)
+
+    def launch(self, queue: driver.Queue, grid: driver.Dimensions, misfit: int, is_wide: bool, *arguments: Any) -> None:
+        try:
+            queue.launch(self.variant(misfit != 0, is_wide), self.packing, grid, self.block, arguments)
+        except ForegradError as error:
+            queue.failed(error)

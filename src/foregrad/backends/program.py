@@ -1,0 +1,97 @@
+"""A step: the Python source that calls a graph's kernels and ATen operators in order, as data that can be stored.
+
+Linked, it is a function that takes a list of inputs and empties it, and drops each tensor after its last use, so memory
+is released as the step goes. Call it through `execute`, or `executing`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_compat
+from foregrad.backends import reference, support
+from foregrad.backends.registry import BACKENDS
+from foregrad.backends.source import define
+from foregrad.ir.sizes import Scope, Values
+from foregrad.serial import Decoder, Encoder
+from foregrad.tensor_types import allocate, reinterpret
+
+Executable = Callable[[list[Tensor], Values], list[Tensor]]
+
+# These bindings cost a third of a call through torch.ops, and always give a contiguous result.
+DIRECT = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "aten.bmm.default": torch.bmm}
+_SCOPE = {
+    "Miss": support.Miss,
+    "allocate": allocate,
+    "conform": support.conform,
+    "duplicate": support.duplicate,
+    "enable_grad": torch.enable_grad,
+    "finished": support.finished,
+    "flatten": support.flatten,
+    "get_num_threads": torch.get_num_threads,
+    "primitive": reference.primitive,
+    "reinterpret": reinterpret,
+    "scalar": reference.scalar,
+    "view": torch_compat.reinterpret,
+}
+
+
+@dataclass(frozen=True)
+class Program:
+    """The mappings give the meaning of the names in `lines`."""
+
+    lines: Sequence[str]
+    constants: Mapping[str, Any]
+    operators: Mapping[str, tuple[str, bool]]  # a name, and whether a number stands where its schema has a tensor
+    parts: Mapping[str, Any]  # for `Backend.link`, by the backend's name. Each lists its `kernels`
+    overwritten: Sequence[int]  # the inputs that it stores into, each of which is an output too
+    is_replayable: bool  # all its work goes to one GPU, and is the same in every call
+    is_all_native: bool  # it calls nothing that autograd or autocast could see
+
+    def link(self) -> Executable:
+        scope: dict[str, Any] = {**_SCOPE, **self.constants}
+        waits = [BACKENDS[name].link(part, scope) for name, part in self.parts.items()]
+        for name, (op, wraps_numbers) in self.operators.items():
+            scope[name] = DIRECT.get(op) or torch_compat.lasting_entry_point(op, wraps_numbers)
+            for backend in BACKENDS.values():
+                scope[name] = backend.stand_in(op, scope[name])
+        function = define("program", self.lines, scope)
+        for wait in waits:
+            wait()
+        function.is_all_native = self.is_all_native  # type: ignore[attr-defined]
+        return function
+
+    def encoded(self) -> dict[str, Any]:
+        return {**vars(self), "constants": {name: Encoder().item(item) for name, item in self.constants.items()}}
+
+    @staticmethod
+    def decoded(data: dict[str, Any], scope: Scope) -> Program:
+        decode = Decoder(scope).item
+        constants = {name: decode(item) for name, item in data["constants"].items()}
+        return replace(Program(**data), constants=constants)
+
+
+def executing(step: Executable) -> Executable:
+    return step if getattr(step, "is_all_native", False) else functools.partial(execute, step)
+
+
+def execute(step: Executable, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+    """Runs a step with autograd and autocast off: what they do is in the graph already."""
+    if getattr(step, "is_all_native", False):
+        return step(inputs, sizes)
+    grad_enabled = torch.is_grad_enabled()
+    try:
+        torch_compat.set_grad_enabled(False)
+        with torch_compat.below_autograd():
+            if not torch_compat.any_autocast():
+                return step(inputs, sizes)
+            with torch_compat.no_autocast():
+                return step(inputs, sizes)
+    finally:
+        torch_compat.set_grad_enabled(grad_enabled)

@@ -1,0 +1,133 @@
+"""Finds the first kernel whose result is not that of the traced operators, as ATen computes them."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from foregrad.backends.program import execute
+from foregrad.backends.support import duplicate
+from foregrad.backends.watching import AfterCall, Start, WatchedProgram, Watcher
+from foregrad.capture.draws import save_generators
+from foregrad.capture.trace import Trace
+from foregrad.inspect import script
+from foregrad.inspect.rehearsal import Visitor
+from foregrad.inspect.shadow import Shadow, Verdict, judge
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Origin, Value, free_values, live_nodes, producers
+from foregrad.ir.schedule import Kernel, is_native, name_of, origin_of
+from foregrad.ir.sizes import Values
+from foregrad.options import Options
+from foregrad.passes.decompose import decompose
+from foregrad.pipeline import interpret, program_of
+from foregrad.runtime.function import Compiled
+from foregrad.runtime.variant import Variant
+
+MAX_FLIPPED = 0.01  # of a mask's or an index's elements, which rounding may tip
+
+
+class Culprit(NamedTuple):
+    kernel: str
+    origin: Origin
+    verdict: Verdict
+    piece: Graph  # the traced operators from results that were right to the one that is wrong
+    inputs: Sequence[Tensor]
+    sizes: Values
+
+
+class Search(Visitor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.culprit: Culprit | None = None
+        self.has_own_draws = False
+
+    def watcher(self, trace: Trace, options: Options) -> Watcher:
+        self.has_own_draws |= options.random == "fused" and any(node.ordered for node in trace.forward.nodes)
+        return _Probe(self, trace)
+
+    def compiled(self, function: Compiled, variant: Variant) -> Variant:
+        self.functions[function] = None
+        return variant
+
+
+class _Probe(Watcher):
+    wants_tensors = True
+
+    def __init__(self, search: Search, trace: Trace) -> None:
+        self.search, self.forward, self.shadow = search, trace.forward, Shadow()
+        self.known: dict[Value, Tensor] = {}  # as ATen computes them
+        self.made_by: dict[Value, Node] = {}
+        self.passed: set[Value] = set()
+        self.forwards = 0
+
+    def watch(self, step: WatchedProgram) -> Start:
+        steps = step.schedule.calls
+        last_writers = {value: position for position, own in enumerate(steps) for value in _results(own)}
+
+        def start(inputs: list[Tensor], sizes: Values) -> AfterCall:
+            sizes = dict(sizes or {})
+            is_known = not self.search.culprit and self._evaluate(step, inputs, sizes)
+
+            def lap(position: int, written: Mapping[Value, Tensor]) -> None:
+                for value in _results(steps[position]) if is_known else ():
+                    if last_writers[value] == position and not self.search.culprit:
+                        self._compare(steps[position], value.twin_of or value, written[value], sizes)
+
+            return lap
+
+        return start
+
+    def _evaluate(self, step: WatchedProgram, inputs: list[Tensor], sizes: Values) -> bool:
+        if step.traced is self.forward:
+            self.known, self.forwards = {}, self.forwards + 1
+        elif self.forwards > 1:  # it is not known which call this backward belongs to
+            return False
+        for value, tensor in zip(step.schedule.graph.inputs, inputs, strict=True):
+            if value not in self.known and tensor is not None:
+                self.known[value] = duplicate(tensor.detach())
+        made_by, needed = producers(step.traced.nodes), free_values(step.traced.nodes)
+        if not all(value in self.known for value in needed):
+            return False
+        graph, restore_generators = Graph(tuple(needed), step.traced.nodes, tuple(made_by)), save_generators()
+        with self.shadow:
+            self.known |= zip(made_by, interpret(graph, [self.known[own] for own in needed], sizes), strict=True)
+        restore_generators()
+        self.made_by |= made_by
+        return True
+
+    def _fault(self, value: Value, tensor: Tensor | None) -> Verdict | None:
+        node = self.made_by.get(value)
+        if not node or "empty" in node.op or tensor is None or self.known.get(value) is None:
+            return None
+        verdict = judge(tensor, self.shadow.expected(self.known[value]))
+        if verdict.differs and (tensor.is_floating_point() or verdict.error > MAX_FLIPPED):
+            return verdict
+        self.passed.add(value)
+        return None
+
+    def _compare(self, step: Kernel | Node, value: Value, tensor: Tensor, sizes: Values) -> None:
+        if not (verdict := self._fault(value, tensor)):
+            return
+        piece, origin = self._piece(value, self.passed), origin_of(step)
+        # With each of its values stored, the piece may show which of the fused operators is at fault.
+        stored = tuple(own for node in piece.nodes if node.op != prims.VIEW for own in node.results[:1])
+        compiled = program_of(decompose(Graph(piece.inputs, piece.nodes, stored), False), {}).link()
+        results = execute(compiled, [self.known[own] for own in piece.inputs], sizes)
+        passed = {*self.passed}
+        if first := next((own for own, got in zip(stored, results, strict=True) if self._fault(own, got)), None):
+            piece, origin = self._piece(first, passed), self.made_by[first].origin
+        inputs = [self.known[own] for own in piece.inputs]
+        self.search.culprit = Culprit(name_of(step), origin, verdict, piece, inputs, sizes)
+
+    def _piece(self, value: Value, passed: Container[Value]) -> Graph:
+        nodes = [node for node in dict.fromkeys(self.made_by.values()) if script.can_spell(node)]
+        nodes = [node for node in nodes if value in node.outputs or not any(own in passed for own in node.results)]
+        nodes = live_nodes(nodes, [value])
+        return Graph(tuple(free_values(nodes, [value])), tuple(nodes), (value,))
+
+
+def _results(step: Kernel | Node) -> list[Value]:
+    """In order. Beyond its first, those of an operator in ATen may be workspaces."""
+    if isinstance(step, Kernel):
+        return [own.node.output for own in step.nest.members if own.node.output in step.stored]
+    return step.results if is_native(step) else step.results[:1]

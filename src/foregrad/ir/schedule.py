@@ -1,0 +1,91 @@
+"""A schedule: a graph's work as kernels, library calls and ATen calls, in the order that they run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Origin, Value, map_values
+from foregrad.ir.loop_nest import Nest
+from foregrad.ir.row_loops import Loops
+
+_NOTABLE = prims.EXPENSIVE | prims.REDUCTIONS.keys() | {prims.GATHER, prims.SCATTER}
+MAX_WORDS = 4  # in a kernel's name
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A generated one."""
+
+    nest: Nest
+    loops: Loops
+    stored: frozenset[Value]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class LibraryCall(Node):
+    """Of a backend's hand-written kernel. `op` is its name, and `kwargs` are its arguments."""
+
+    parts: tuple[Kernel | Node, ...] = ()  # the work that is fused into it
+    details: Any = None  # for its backend alone
+
+    def with_inputs(self, change: Callable[[Value], Any]) -> Node:
+        return replace(self, kwargs={name: map_values(change, item) for name, item in self.kwargs.items()})
+
+
+Call = Kernel | Node
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Views are no calls: `views` gives the root and offset of each."""
+
+    graph: Graph
+    calls: tuple[Call, ...]
+    views: dict[Value, tuple[Value, int]]
+    # A memory plan says whose memory each result takes over. Every other result is allocated just before its call.
+    reused: dict[Value, Value] | None = None
+
+    def root(self, value: Value) -> Value:
+        return self.views[value][0] if value in self.views else value
+
+    def buffers(self, call: Call) -> list[Value]:
+        """Those that it reads or writes."""
+        if isinstance(call, Kernel):
+            return [*call.nest.reads, *call.stored]
+        return [*map(self.root, call.inputs), *call.results]
+
+
+def is_native(call: Call) -> bool:
+    """Whether a backend runs it, and not ATen."""
+    return isinstance(call, Kernel | LibraryCall)
+
+
+def device_of(call: Call) -> str:
+    return call.nest.device if isinstance(call, Kernel) else call.results[0].type.device
+
+
+def name_of(call: Call) -> str:
+    """In profiles. For our own kernels it is an identifier."""
+    return "_".join(["foregrad", *_words(call)]) if is_native(call) else call.op  # type: ignore[union-attr]
+
+
+def _words(call: Call) -> list[str]:
+    if not isinstance(call, Kernel):
+        is_epilogue = isinstance(call, LibraryCall) and len(call.parts) == 1
+        return [call.op, *(_words(call.parts[0]) if is_epilogue else ())]  # type: ignore[attr-defined]
+    ops = sorted(dict.fromkeys(member.node.op for member in call.nest.members), key=lambda op: op not in _NOTABLE)
+    return [op.removeprefix("prim.") for op in ops[:MAX_WORDS]]
+
+
+def origin_of(call: Call) -> Origin:
+    """A kernel goes by the line that most of its work came from, and is of the backward if any of that work is."""
+    if isinstance(call, Node):
+        return call.origin
+    origins = [member.node.origin for member in call.nest.members]
+    sources = Counter(origin.source for origin in origins if origin.source).most_common(1)
+    phase = min((origin.phase for origin in origins), key=lambda phase: phase.value)
+    return Origin(sources[0][0] if sources else None, phase)

@@ -1,0 +1,46 @@
+// What a matrix product is asked to do.
+#pragma once
+
+#include "matmul_tile.h"
+
+#ifndef load_elements  // a header for another type defines these
+typedef f32 element;
+#define load_elements load_f32
+#define store_elements store_f32
+#endif
+#define IS_NARROW (sizeof(element) < sizeof(f32))
+
+typedef struct {
+    element *first;
+    i64 row, column;  // strides
+} operand;
+
+// Only for float32.
+FG_INLINE matrix in_place(operand x) { return (matrix){(f32 *)x.first, x.row, x.column}; }
+
+typedef struct {
+    operand first;
+    i64 stride;
+} batch;
+
+typedef struct {
+    batch a, b, addend, c;
+    i64 count, rows, columns, depth, is_packed;
+} product;
+
+FG_INLINE operand member(batch x, i64 index) { return x.first.first += index * x.stride, x.first; }
+
+FG_INLINE batch transposed(batch x) { return (batch){{x.first.first, x.first.column, x.first.row}, x.stride}; }
+
+FG_INLINE product transposed_product(product p) {
+    return (product){transposed(p.b), transposed(p.a), transposed(p.addend), transposed(p.c), p.count, p.columns,
+                     p.rows, p.depth};
+}
+
+// The vector multiplications for one matrix of C.
+FG_INLINE i64 steps_of(product p) { return p.rows * p.depth * FG_CEIL_DIVIDE(p.columns, FG_LANES); }
+
+// The size of each of the fewest equal parts that are no larger than `most`, in whole units.
+FG_INLINE i64 share(i64 total, i64 most, i64 unit) {
+    return FG_CEIL_DIVIDE(FG_CEIL_DIVIDE(total, FG_CEIL_DIVIDE(total, most)), unit) * unit;
+}

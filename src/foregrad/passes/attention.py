@@ -1,0 +1,173 @@
+"""Finds `dropout(softmax(q @ k.mT * scale + mask)) @ v` and its gradients, so that the scores are never stored.
+
+That is how ATen spells attention with dropout on the CPU, and how users write it by hand. Only the products that end it
+are replaced. The nodes before them stay, unread, for a backward that does not match to compute again.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Origin, Value, free_values, live_nodes, producers
+from foregrad.ir.types import dense_strides
+from foregrad.ir.verify import checked
+from foregrad.operators.attention import BACKWARD, FORWARD, Numbers
+from foregrad.passes.attention_sites import (
+    KEY,
+    PRODUCT,
+    QUERY,
+    SAFE_SOFTMAX,
+    SOFTMAX,
+    SOFTMAX_BACKWARD,
+    Matcher,
+    Site,
+    is_plain,
+    with_rows,
+)
+from foregrad.passes.decompose import decompose
+from foregrad.passes.provenance import COPIES, Place, factor_of
+
+
+class FusedAttention:
+    """`forward` has more outputs than was given, which keep the unread nodes alive."""
+
+    def __init__(self, forward: Graph, backwards: Iterable[Graph]) -> None:
+        self.forward, self.sites = forward, list[Site]()
+        if not any(node.op in (SOFTMAX, SAFE_SOFTMAX) and is_plain(node.output) for node in forward.nodes):
+            return
+        nodes = [part for node in forward.nodes for part in _with_mask_as_bool(node)]
+        graph, self.made_by = replace(forward, nodes=tuple(nodes)), producers(nodes)
+        self.sites = Matcher(self.made_by).sites(nodes)
+        # Scores that something else reads would be computed twice.
+        read = [*forward.outputs, *(value for own in backwards for value in self.backward(own).inputs)]
+        needed = producers(live_nodes(_Rewriter(self.made_by).rewritten(graph, self.sites, ()), read))
+        self.sites = [site for site in self.sites if site.first.output not in needed]
+        if self.sites:
+            unread = (value for site in self.sites for value in site.product.inputs)
+            rewriter = _Rewriter(self.made_by)
+            nodes, self.made_by = rewriter.rewritten(graph, self.sites, ()), rewriter.made_by
+            self.forward = Graph(forward.inputs, tuple(nodes), (*forward.outputs, *unread))
+
+    def backward(self, graph: Graph) -> Graph:
+        if not self.sites:
+            return graph
+        rewriter = _Rewriter(self.made_by | producers(graph.nodes))
+        nodes = live_nodes(rewriter.rewritten(graph, (), self.sites), graph.outputs)
+        return checked(Graph(tuple(free_values(nodes, graph.outputs)), tuple(nodes), graph.outputs))
+
+
+def _with_mask_as_bool(node: Node) -> Sequence[Node]:
+    is_mask = node.op == "aten.bernoulli_.float" and node.results[0].type.device == "cpu"
+    return decompose(Graph(node.inputs, (node,), (*node.results,))).nodes if is_mask else [node]
+
+
+class _Rewriter(Matcher):
+    def __init__(self, made_by: Mapping[Value, Node]) -> None:
+        super().__init__(made_by)
+        self.nodes, self.results, self.calls = list[Node](), set[Value](), dict[tuple[Value, Place], Node]()
+        self.exact_copies: dict[Value, Value] = {}
+        for value, node in made_by.items():
+            if node.op in COPIES and node.inputs and node.args[0].type.holds_alike(value.type):
+                place = self.place_of(node.args[0])
+                if place.offset == 0 and place.root.type.numel == value.type.numel:
+                    self.exact_copies.setdefault(place.root, value)
+
+    def rewritten(self, graph: Graph, forwards: Iterable[Site], backwards: Iterable[Site]) -> list[Node]:
+        """With operators for the outputs of the sites in `forwards`, and for the gradients of those in `backwards`."""
+        ends = {site.product: site for site in forwards}
+        readers: dict[Value, list[Site]] = {}
+        for site in backwards:
+            for value in (*site.first.args, site.product.args[0], site.weights.base):
+                readers.setdefault(self.place_of(value).root, []).append(site)
+        for node in graph.nodes:
+            if node in ends:
+                self._call(FORWARD, ends[node], (), (ends[node].out, ends[node].statistics), node.origin)
+                self._define(node, ends[node].out)
+            elif node.op in (PRODUCT, SOFTMAX_BACKWARD) and (gradient := self._differentiated(node, readers)):
+                self._define(node, gradient)
+            else:
+                self._add(self._without_detours(node))
+        if not self.calls:
+            return self.nodes
+        # A gradient that nothing reads is not computed.
+        read = {value for node in live_nodes(self.nodes, graph.outputs) for value in node.inputs}
+        return [
+            replace(node, outputs=tuple(own if own in read else None for own in node.outputs))
+            if node.op == BACKWARD
+            else node
+            for node in self.nodes
+        ]
+
+    def _differentiated(self, node: Node, readers: Mapping[Value, list[Site]]) -> Value | None:
+        for site in (site for own in node.inputs for site in readers.get(self.place_of(own).root, ())):
+            if is_plain(node.output) and (found := self.gradient(node, site)):
+                position, grad_out = found
+                if (site.out, grad_out) not in self.calls:
+                    self.calls[site.out, grad_out] = self._call_backward(site, grad_out, node.origin)
+                gradient = self.calls[site.out, grad_out].results[position]
+                return self._view(self.place_of(gradient).transposed, node.origin) if position == KEY else gradient
+        return None
+
+    def _call_backward(self, site: Site, grad_out: Place, origin: Origin) -> Node:
+        heads = site.out.type.shape[:2]
+        given = self._view(self.source(grad_out.split(*heads), False)[0], origin)
+        gradients = [with_rows(own.shape, own) for own, _ in self.sources(site)]
+        gradients.append(with_rows((*heads, *site.first.output.type.shape[1:])))
+        return self._call(BACKWARD, site, (self._saved(site, origin), site.statistics, given), gradients, origin)
+
+    def _call(self, op: str, site: Site, rest: Sequence[Value], outputs: Sequence[Value], origin: Origin) -> Node:
+        batch, heads, queries, _ = site.out.type.shape
+        sources = self.sources(site)
+        query, key, value = (self._view(place, origin) for place, _ in sources)
+        mask, keep, shape = site.mask, site.weights.keep, (batch, heads, queries, key.type.shape[2])
+        if mask and len(mask.type.shape) == len(site.weights.base.type.shape) == 3:
+            mask = self._view(self.place_of(mask).split(mask.type.shape[0], 1), origin)
+        if mask and mask.type.shape[-1:] not in ((), (1,)) and mask.type.strides[-1] not in (0, 1):
+            in_rows = Value(mask.type._replace(strides=dense_strides(mask.type.shape)))
+            mask = self._add(Node(prims.COPY, (mask,), (in_rows,), origin)).output
+        keep = keep and self._view(Place(keep, 0, shape, dense_strides(shape)), origin)
+        numbers = Numbers(sources[QUERY][1], sources[KEY][1], site.scale, site.weights.factor, site.fill)
+        args = query, key, value, mask, keep, *rest, tuple(numbers), site.is_safe
+        return self._add(Node(op, args, tuple(outputs), origin))
+
+    def _define(self, node: Node, result: Value) -> None:
+        """Its output must still own its memory, since the caller may get it and overwrite it."""
+        self.results.add(copy := with_rows(result.type.shape))
+        self._add(Node(prims.COPY, (result,), (copy,), node.origin))
+        view = self._add(Node(prims.VIEW, (copy, 0), (Value(node.output.type),), node.origin))
+        self.nodes.append(Node(prims.COPY, (view.output,), node.outputs, node.origin))
+        if node.op == PRODUCT:  # later products are recognised by the softmax's backward behind them
+            self.made_by[node.output] = view
+
+    def _without_detours(self, node: Node) -> Node:
+        """A copy of a result reads it as the operator left it, and not in the layout that the product would have."""
+        if node.op in (*COPIES, "aten.cat.default"):
+            return node.with_inputs(lambda value: self._shortcut(value, node.origin))
+        if factor_of(node) and self.place_of(node.args[0]).root in self.results:
+            self.results.add(node.output)
+        return node
+
+    def _shortcut(self, value: Value, origin: Origin) -> Value:
+        if (place := self.place_of(value)).root not in self.results:
+            return value
+        place, factor = self.source(place, True)
+        view = self._view(place, origin)
+        if factor == 1:
+            return view
+        return self._add(Node("aten.mul.Scalar", (view, factor), (Value(view.type.densified()),), origin)).output
+
+    def _saved(self, site: Site, origin: Origin) -> Value:
+        """The output, from an exact copy if there is one, since the next layer's backward is likely to keep that."""
+        root = self.exact_copies.get(site.out, site.out)
+        if root is self.place_of(site.product.output).root:
+            root = site.product.output
+        return self._view(self.place_of(site.out)._replace(root=root), origin)
+
+    def _add(self, node: Node) -> Node:
+        self.nodes.append(node)
+        self.made_by.update(dict.fromkeys(node.results, node))
+        return node
+
+    def _view(self, place: Place, origin: Origin) -> Value:
+        type = place.root.type._replace(shape=place.shape, strides=place.strides)
+        return self._add(Node(prims.VIEW, (place.root, place.offset), (Value(type),), origin)).output

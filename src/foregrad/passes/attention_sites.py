@@ -1,0 +1,132 @@
+"""Recognises attention among the operators of a traced forward, and its gradients among those of a backward."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import BOOL, FLOAT32, Shape, TensorType, dense_strides
+from foregrad.passes.provenance import Multiple, Place, Provenance, is_flat
+from foregrad.targets import target_of
+
+PRODUCT, SOFTMAX_BACKWARD = "aten.bmm.default", "aten._softmax_backward_data.default"
+SOFTMAX, SAFE_SOFTMAX = "aten._softmax.default", "aten._safe_softmax.default"
+_ADD, _FILL = "aten.add.Tensor", "aten.masked_fill.Scalar"
+QUERY, KEY, VALUE, SCORES = range(4)
+
+
+@dataclass(frozen=True)
+class Site:
+    product: Node  # of the weights and the values
+    first: Node  # the product of the queries and the keys
+    weights: Multiple  # of the softmax
+    mask: Value | None
+    fill: float
+    scale: float
+    is_safe: bool
+    out: Value  # these two are new: the results of the operator
+    statistics: Value
+
+
+class Matcher(Provenance):
+    def sites(self, nodes: Iterable[Node]) -> list[Site]:
+        return [site for node in nodes if node.op == PRODUCT and (site := self._site(node))]
+
+    def _site(self, product: Node) -> Site | None:
+        weights = self.multiple(product.args[0])
+        softmax = self._maker(weights.base, SOFTMAX, SAFE_SOFTMAX)
+        if not (softmax and is_plain(product.output) and is_plain(softmax.args[0])):
+            return None
+        shape = softmax.output.type.shape
+        if len(shape) not in (3, 4) or softmax.args[1] not in (-1, len(shape) - 1):
+            return None
+        scores, mask, fill = self._unmasked(softmax.args[0])
+        first = self._maker(scores.base, PRODUCT)
+        if not first or scores.keep or (weights.factor != 1 and not weights.keep):
+            return None
+        if not first.output.type.shape[1:] == product.args[0].type.shape[1:] == shape[-2:]:
+            return None
+        if len({node.origin.recompute for node in (first, softmax, product)}) > 1:
+            return None
+        query, key, value = self._operands(first, product)
+        _, queries, size = query.shape
+        target = target_of(product.output.type.device)
+        if key.shape != value.shape or not target.has_attention_kernel(*evaluate((queries, key.shape[1], size))):
+            return None
+        heads = (*shape[:-2], 1)[:2]
+        out = with_rows((*heads, queries, size), self.source(query.split(*heads), True)[0])
+        statistics, is_safe = with_rows((*heads, queries, 2)), softmax.op == SAFE_SOFTMAX
+        return Site(product, first, weights, mask, fill, scores.factor, is_safe, out, statistics)
+
+    def _operands(self, first: Node, product: Node) -> list[Place]:
+        query, key, value = map(self.place_of, (*first.args, product.args[1]))
+        return [query, key.transposed, value]
+
+    def sources(self, site: Site) -> list[tuple[Place, float]]:
+        operands = enumerate(self._operands(site.first, site.product))
+        return [self.source(own.split(*site.out.type.shape[:2]), position != VALUE) for position, own in operands]
+
+    def _unmasked(self, masked: Value) -> tuple[Multiple, Value | None, float]:
+        """The scores, and the mask that is added to them or that says where they are filled with the number."""
+        scores = self.multiple(masked)
+        node = self._maker(scores.base, _ADD, _FILL)
+        if node and len(node.inputs) == 2 and not node.kwargs and scores == Multiple(scores.base):
+            (unmasked, mask), fill = node.inputs, node.args[2] if node.op == _FILL else 0
+            is_whole = unmasked.type.shape == node.output.type.shape == masked.type.shape
+            if is_whole and mask.type.dtype == (FLOAT32 if node.op == _ADD else BOOL) and type(fill) in (int, float):
+                return self.multiple(unmasked), mask, float(fill)
+        return scores, None, 0.0
+
+    def gradient(self, node: Node, site: Site) -> tuple[int, Place] | None:
+        """Whose gradient the node computes, and the gradient of the output that it comes from."""
+        if node.op == SOFTMAX_BACKWARD:
+            return (SCORES, grad_out) if (grad_out := self._behind_softmax(node, site)) else None
+        left, right = map(self.place_of, node.args)
+        query, key, _ = self._operands(site.first, site.product)
+        if left == self.place_of(site.product.args[0]).transposed and right.shape == query.shape:
+            return VALUE, right
+        if right == key and (grad_out := self._behind_slopes(node.args[0], site)):
+            return QUERY, grad_out
+        if left == query.transposed and (grad_out := self._behind_slopes(node.args[1], site)):
+            return KEY, grad_out
+        return None
+
+    def _behind_slopes(self, slopes: Value, site: Site) -> Place | None:
+        """The output's gradient, if `slopes` is the gradient of the first product that comes from it."""
+        base, *scaling = self.multiple(slopes)
+        if scaling != [site.scale, None] or slopes.type.shape != site.first.output.type.shape:
+            return None
+        if site.mask and site.mask.type.dtype == BOOL:
+            filled = self._maker(base, _FILL)
+            if not filled or filled.args[2] != 0 or base.type.shape != site.weights.base.type.shape:
+                return None
+            base, *scaling = self.multiple(filled.args[0])
+            if scaling != [1, None] or self.place_of(filled.args[1]) != self.place_of(site.mask):
+                return None
+        softmax = self._maker(base, SOFTMAX_BACKWARD)
+        return self._behind_softmax(softmax, site) if softmax else None
+
+    def _behind_softmax(self, softmax: Node, site: Site) -> Place | None:
+        (grad_weights, weights, dim, _), shape = softmax.args, site.first.output.type.shape
+        if self.place_of(weights) != self.place_of(site.weights.base) or dim not in (-1, len(weights.type.shape) - 1):
+            return None
+        dropped = self.multiple(grad_weights)
+        product = self._maker(dropped.base, PRODUCT)
+        if not product or dropped[1:] != site.weights[1:] or product.output.type.shape != shape:
+            return None
+        grad_out, value = map(self.place_of, product.args)
+        return grad_out if value == self.place_of(site.product.args[1]).transposed else None
+
+    def _maker(self, value: Value, *ops: str) -> Node | None:
+        node = self.made_by.get(value)
+        return node if node and node.op in ops and is_plain(value) else None
+
+
+def with_rows(shape: Shape, like: Place | None = None) -> Value:
+    """Its rows are contiguous, and lie in the order of those of `like`."""
+    order = TensorType(like.shape[:3], like.strides[:3], FLOAT32).dim_order if like else range(3)
+    return Value(TensorType(shape, dense_strides(shape, [*order, 3]), FLOAT32))
+
+
+def is_plain(value: Value) -> bool:
+    return value.type[2:] == (FLOAT32, "cpu", False) and value.type.numel != 0 and is_flat(value)

@@ -1,0 +1,253 @@
+"""Groups primitives into kernels, and orders the kernels among the operators that stay with ATen."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Scalar, Value
+from foregrad.ir.loop_nest import Access, Member, Nest, coalesce, merge
+from foregrad.ir.row_loops import Loops
+from foregrad.ir.schedule import Kernel, Schedule
+from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import INT64, Shape, broadcast_shapes, broadcast_strides
+from foregrad.targets import has_kernels, is_on_one_device, target_of
+
+MAX_MEMBERS = 160  # bounds the time that one kernel takes to build
+MAX_BUFFERS = 48
+# All that a kernel reads is alive at once, so a long chain of additions is cut unless its buffers are small.
+MAX_LARGE_READS, FREE_READ_BYTES = 8, 1 << 22
+MAX_SIBLINGS = 4  # earlier readers of a buffer that a new reader tries to join
+MAX_REORDERED = (
+    256  # groups that a merge may move. Otherwise each layer of a deep model would walk all the earlier ones
+)
+
+
+@dataclass(eq=False)
+class _Group:
+    rank: int  # in a topological order that is kept up to date
+    node: Node | None = None
+    nest: Nest | None = None
+    before: set[_Group] = field(default_factory=set)
+    after: set[_Group] = field(default_factory=set)
+    merged_into: _Group | None = None
+
+    def current(self) -> _Group:
+        group = self
+        while group.merged_into:
+            group = group.merged_into
+        return group
+
+
+def fuse(graph: Graph) -> Schedule:
+    """`graph` must be simplified."""
+    fuser = _Fuser()
+    for node in graph.nodes:
+        fuser.add(node)
+    return Schedule(graph, tuple(fuser.steps(graph.outputs)), fuser.views)
+
+
+def unfused(graph: Graph) -> Schedule:
+    """With every step left to ATen. `graph` must be simplified."""
+    steps = tuple(node for node in graph.nodes if node.op != prims.VIEW)
+    return Schedule(graph, steps, {node.output: node.args for node in graph.nodes if node.op == prims.VIEW})
+
+
+class _Fuser:
+    def __init__(self) -> None:
+        self.groups: list[_Group] = []
+        self.views: dict[Value, tuple[Value, int]] = {}
+        self.counters: set[Value] = set()
+        self.fills: dict[Value, Scalar] = {}
+        self.producer: dict[Value, _Group] = {}
+        self.readers: defaultdict[Value, list[_Group]] = defaultdict(list)
+        self.last_ordered: list[_Group] = []
+        self.fence = 0  # groups that rank below it are closed
+
+    def root(self, value: Value) -> Value:
+        return self.views[value][0] if value in self.views else value
+
+    def add(self, node: Node) -> None:
+        if node.op == prims.VIEW:
+            self.views[node.output] = node.args
+        elif node.op == prims.ASSEMBLE:
+            # Equal margins are one value. Reading it would join the padding of all layers into one early kernel.
+            copies = [Node(prims.COPY, (self.fills.get(own, own),), node.outputs, node.origin) for own in node.args[0]]
+            pieces = [*map(self._add_nest, copies, (piece.type.shape for piece in node.args[0]), node.args[1])]
+            self.producer[node.output] = self._new_group([piece.current() for piece in pieces])
+        elif node.op == prims.SCATTER:
+            x, index, addends, _ = node.args
+            start = self._add_nest(Node(prims.COPY, (x,), node.outputs, node.origin), node.output.type.shape, 0)
+            shape = broadcast_shapes([index.type.shape, addends.type.shape])
+            added = self._add_nest(node, shape, 0, after=[self._new_group([start.current()])])
+            self.producer[node.output] = self._new_group([added.current()])
+        elif _has_kernel(node):
+            shape = (node.args[0] if node.op in prims.REDUCTIONS else node.output).type.shape
+            self.producer[node.output] = self._add_nest(node, shape, 0)
+            if node.op == prims.IOTA:
+                self.counters.add(node.output)
+            elif node.op == prims.COPY and not node.inputs and node.args[0].dtype == node.output.type.dtype:
+                self.fills[node.output] = node.args[0]
+        else:
+            before = self._producers([self.root(value) for value in node.inputs])
+            group = self._new_group(before + self.last_ordered * node.ordered)
+            group.node = node
+            self.producer.update(dict.fromkeys(node.results, group))
+            if node.ordered:
+                self.last_ordered = [group]
+            if node.op in prims.FENCES:
+                self.fence = group.rank
+
+    def _producers(self, buffers: list[Value]) -> list[_Group]:
+        return [self.producer[buffer].current() for buffer in buffers if buffer in self.producer]
+
+    def _new_group(self, before: list[_Group]) -> _Group:
+        group = _Group(len(self.groups), before=set(before))
+        for earlier in before:
+            earlier.after.add(group)
+        self.groups.append(group)
+        return group
+
+    def _add_nest(self, node: Node, shape: Shape, offset: int, after: Sequence[_Group] = ()) -> _Group:
+        nest = coalesce(Nest(shape, (self._member(node, shape, offset),)))
+        buffers = [access.buffer for access in nest.members[0].accesses if access.buffer]
+        buffers.sort(key=lambda buffer: -evaluate(buffer.type.numel))
+        group = self._new_group([*self._producers(buffers), *after])
+        group.nest = nest
+        for buffer in buffers:
+            for producer in self._producers([buffer]):
+                self._try_merge(producer, group.current(), buffer)
+        # Sharing a read saves memory traffic only if the buffer is as large as the loop.
+        for buffer in buffers:
+            if 2 * evaluate(buffer.type.numel) > nest.likely_size(nest.axes):
+                for sibling in dict.fromkeys(reader.current() for reader in self.readers[buffer][-MAX_SIBLINGS:]):
+                    self._try_merge(sibling.current(), group.current(), buffer)
+                self.readers[buffer].append(group)
+        return group
+
+    def _member(self, node: Node, shape: Shape, offset: int) -> Member:
+        def access(value: Value) -> Access:
+            root, start = self.views.get(value, (value, 0))
+            is_counter = root in self.counters and root.type.dtype == value.type.dtype
+            return Access(None if is_counter else root, value.type.dtype, start, broadcast_strides(value.type, shape))
+
+        type, reduced = node.output.type, 0
+        operands = [access(item) if isinstance(item, Value) else item for item in node.args]
+        if node.op == prims.IOTA:
+            operands = [Access(None, type.dtype, 0, (1,))]
+        elif node.op in prims.REDUCTIONS:
+            reduced = sum(1 << dim for dim in node.args[1])
+        result = Access(node.output, type.dtype, offset, broadcast_strides(type, shape))
+        if node.op == prims.GATHER:
+            operands[0], step = _indexed(operands[0], node.args[0], node.args[-1])
+            operands.append(step)
+        elif node.op == prims.SCATTER:
+            result, step = _indexed(result, node.output, node.args[-1])
+            operands = [*operands[1:], step]
+        kept = tuple(operand for operand in operands if isinstance(operand, Access | Scalar))
+        return Member(node, kept, result, (1 << len(shape)) - 1, reduced)
+
+    def _try_merge(self, one: _Group, other: _Group, buffer: Value) -> None:
+        first, second = (one, other) if one.rank < other.rank else (other, one)
+        if first is second or first.rank < self.fence or not first.nest or not second.nest:
+            return
+        if first.nest.device != second.nest.device:
+            return
+        if len(first.nest.members) + len(second.nest.members) > MAX_MEMBERS:
+            return
+        nest = merge(first.nest, _access_to(first.nest, buffer), second.nest, _access_to(second.nest, buffer))
+        if not nest or not _reads_are_bounded(nest) or not choose_loops(nest):
+            return
+        if not _make_adjacent(first, second):
+            return
+        first.merged_into, second.nest = second, nest
+        for group in first.before:
+            group.after.remove(first)
+            group.after.add(second)
+        for group in first.after:
+            group.before.remove(first)
+            group.before.add(second)
+        second.before = (second.before | first.before) - {second}
+        second.after = (second.after | first.after) - {second}
+
+    def steps(self, outputs: tuple[Value, ...]) -> Iterator[Kernel | Node]:
+        groups = [group for group in self.groups if not group.merged_into]
+        needed = set(map(self.root, outputs))
+        for group in groups:
+            if group.node:
+                needed.update(map(self.root, group.node.inputs))
+            elif group.nest:
+                needed.update(group.nest.reads)
+        # A kernel's turn is that of its last member, unless an earlier step needs it. To let that step wait instead
+        # would run unrelated work ahead of its time, whose results take memory.
+        due = {group: index for index, group in enumerate(groups)}
+        for group in sorted(groups, key=lambda group: -group.rank):
+            due[group] = min(due[own] for own in (group, *group.after))
+        for group in sorted(groups, key=lambda group: (due[group], group.rank)):
+            if group.node:
+                yield group.node
+            elif group.nest and (stored := needed.intersection(member.node.output for member in group.nest.members)):
+                nest = coalesce(group.nest)
+                if not (loops := choose_loops(nest)):  # joining axes can change which one is vectorised
+                    nest, loops = group.nest, choose_loops(group.nest)
+                assert loops
+                yield Kernel(nest, loops, frozenset(stored))
+
+
+def choose_loops(nest: Nest) -> Loops | None:
+    # A gather reads memory. It lines up with what makes its source if that is expanded along the indexed axis.
+    gathered = [member.accesses[0].buffer for member in nest.members if member.node.op == prims.GATHER]
+    if gathered and any(member.result.buffer in gathered for member in nest.members):
+        return None
+    return target_of(nest.device).choose_loops(nest)
+
+
+def _has_kernel(node: Node) -> bool:
+    is_known = node.op in prims.FUSABLE or node.op == prims.GATHER
+    return is_known and all(has_kernels(value.type) for value in (*node.inputs, node.output)) and is_on_one_device(node)
+
+
+def _indexed(access: Access, value: Value, dim: int) -> tuple[Access, Scalar]:
+    """Where index 0 leads, and how far each further one moves."""
+    strides = (*access.strides[:dim], 0, *access.strides[dim + 1 :])
+    return access._replace(strides=strides), Scalar(value.type.strides[dim], INT64)
+
+
+def _access_to(nest: Nest, buffer: Value) -> Access:
+    accesses = (access for member in nest.members for access in (member.result, *member.accesses))
+    return next(access for access in accesses if access.buffer is buffer)
+
+
+def _reads_are_bounded(nest: Nest) -> bool:
+    if len(nest.members) < MAX_LARGE_READS:
+        return True
+    sizes = [evaluate(buffer.type.nbytes) for buffer in nest.reads]
+    return len(sizes) <= MAX_BUFFERS and sum(sizes) <= max(FREE_READ_BYTES, MAX_LARGE_READS * max(sizes, default=0))
+
+
+def _make_adjacent(first: _Group, second: _Group) -> bool:
+    """Reorders so that all that follows `first` ranks after `second`. Fails if a path leads through a third group."""
+
+    def reach(start: _Group, forward: bool) -> set[_Group]:
+        found, stack = set[_Group](), [start]
+        while stack and len(found) <= MAX_REORDERED:
+            group = stack.pop()
+            for neighbor in group.after if forward else group.before:
+                if first.rank < neighbor.rank < second.rank and neighbor not in found:
+                    found.add(neighbor)
+                    stack.append(neighbor)
+        return found
+
+    followers = reach(first, forward=True)
+    if not followers:
+        return True
+    if len(followers) > MAX_REORDERED or not followers.isdisjoint(second.before):
+        return False
+    if len(leaders := reach(second, forward=False)) > MAX_REORDERED:
+        return False
+    order = [*sorted(leaders, key=lambda group: group.rank), second, *sorted(followers, key=lambda group: group.rank)]
+    for group, rank in zip(order, sorted(group.rank for group in order), strict=True):
+        group.rank = rank
+    return True

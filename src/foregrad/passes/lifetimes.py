@@ -1,0 +1,72 @@
+"""When each buffer of a schedule is last used, so that it can be freed then, or overwritten in place."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from foregrad.ir import prims
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.loop_nest import Nest
+from foregrad.ir.schedule import Kernel, Schedule, is_native
+from foregrad.passes.failures import may_fail
+
+
+class Lifetimes:
+    def __init__(self, schedule: Schedule, updates: Mapping[int, Value]) -> None:
+        """`updates` gives the input that an output is the new contents of, by that output's position."""
+        self.schedule, graph = schedule, schedule.graph
+        self.last_use = {
+            buffer: position for position, step in enumerate(schedule.calls) for buffer in schedule.buffers(step)
+        }
+        self.last_use |= dict.fromkeys(map(schedule.root, graph.outputs), len(schedule.calls))
+        self.in_place = self._in_place(updates) if updates else {}
+        self.last_use |= dict.fromkeys(self.in_place.values(), len(schedule.calls))
+        for position, step in reversed([*enumerate(schedule.calls)]) if schedule.reused else ():
+            results = step.stored if isinstance(step, Kernel) else step.results
+            self.last_use |= {operand: position for operand in map((schedule.reused or {}).get, results) if operand}
+        self.freed_after: defaultdict[int, list[Value]] = defaultdict(list)
+        for buffer, position in self.last_use.items():
+            self.freed_after[position].append(buffer)
+        self.borrowed = {*graph.inputs, *(node.output for node in graph.nodes if node.op == prims.CONSTANT)}
+        for node in graph.nodes:
+            if may_keep_tensors(node):
+                self.borrowed.update(map(schedule.root, node.inputs), node.results)
+
+    def _in_place(self, updates: Mapping[int, Value]) -> dict[Value, Value]:
+        """The input for each buffer that its kernel may store straight into that input."""
+        schedule, found = self.schedule, {}
+        roots = Counter(map(schedule.root, schedule.graph.outputs))
+        makers, first = defaultdict(list), 0
+        for position, step in enumerate(schedule.calls):
+            if isinstance(step, Kernel):
+                for buffer in step.stored:
+                    makers[buffer].append((position, step.nest))
+            if may_fail(step) or (isinstance(step, Node) and step.op == prims.ASSUME):
+                first = position + 1  # a call that fails or is given up must have written nothing
+        for index, target in updates.items():
+            output = schedule.graph.outputs[index]
+            buffer, offset = schedule.views.get(output, (output, 0))
+            is_alike = not offset and buffer.type.holds_alike(target.type)
+            if is_alike and roots[buffer] == 1 and len(makers[buffer]) == 1:
+                position, nest = makers[buffer][0]
+                is_free = self.last_use.get(target, 0) <= position and not any(own.reduced for own in nest.members)
+                if is_free and position >= first and reads_only_where_it_writes(nest, target, buffer):
+                    found[buffer] = target
+        return found
+
+    def may_overwrite(self, value: Value, node: Node, position: int) -> bool:
+        """Whether nothing else would see the value change."""
+        root = self.schedule.root(value)
+        is_read_once = [*map(self.schedule.root, node.inputs)].count(root) == 1
+        return is_read_once and self.last_use[root] == position and root not in self.borrowed
+
+
+def may_keep_tensors(node: Node) -> bool:
+    return node.op == prims.CALL or not (is_native(node) or node.op.startswith(("aten.", "prim.")))
+
+
+def reads_only_where_it_writes(nest: Nest, source: Value, result: Value) -> bool:
+    writer = next(member for member in nest.members if member.result.buffer is result)
+    same_place = writer.result._replace(buffer=source)
+    reads = (access for member in nest.members for access in member.accesses if access.buffer is source)
+    is_whole = writer.span == nest.axes and nest.size(nest.axes) == result.type.numel
+    return is_whole and all(access == same_place for access in reads)

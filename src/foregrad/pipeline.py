@@ -1,0 +1,66 @@
+"""The passes from a traced graph to a program, in their order.
+
+1. `FusedAttention` finds attention in a forward and its backwards together.
+2. `lowered` decomposes each of them into primitives.
+3. A partitioner chooses what the forward saves (`partition/`). Under a budget, it rearranges schedules after step 4.
+4. `schedule_of` simplifies each graph and fuses it.
+5. `program_of` lets each backend put in its library kernels, and writes the program.
+
+`plans/` applies them to a trace, and caches what they give.
+"""
+
+from collections.abc import Collection, Mapping
+
+from torch import Tensor
+
+from foregrad import backends
+from foregrad.backends.program import Program, execute
+from foregrad.backends.watching import Watch
+from foregrad.backends.writer import write_program
+from foregrad.ir.graph import Graph, Value
+from foregrad.ir.schedule import Schedule
+from foregrad.ir.sizes import Values
+from foregrad.passes.decompose import decompose, with_image_layouts
+from foregrad.passes.fuse import fuse, unfused
+from foregrad.passes.padded_sums import assemble_padded_sums
+from foregrad.passes.repeat import repeat_cheap_work
+from foregrad.passes.scatters import scatter_onto_addends
+from foregrad.passes.simplify import simplify
+from foregrad.passes.summed_matmuls import join_summed_matmuls
+
+# Each takes a simplified graph, and gives that very one if it has nothing to change.
+REWRITES = (scatter_onto_addends, assemble_padded_sums, join_summed_matmuls)
+
+
+def lowered(graph: Graph, repeatable: bool) -> Graph:
+    return with_image_layouts(decompose(graph, repeatable))
+
+
+def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:
+    """`graph` must be decomposed. Its last `hidden` outputs are only for the backward."""
+    graph = simplify(graph, hidden)
+    for rewrite in REWRITES:
+        if (rewritten := rewrite(graph)) is not graph:
+            graph = simplify(rewritten, hidden)
+    return repeat_cheap_work(fuse(graph))
+
+
+def program_of(
+    graph: Graph,
+    updates: Mapping[int, Value],
+    hidden: int = 0,
+    watch: Watch | None = None,
+    private: Collection[Value] = (),
+) -> Program:
+    """An output whose position is in `updates` may be stored straight into that input. As a rule, nobody else holds the
+    `private` inputs."""
+    return write_program(backends.finished(schedule_of(graph, hidden), updates), updates, private, watch)
+
+
+def aten_program(graph: Graph) -> Program:
+    """One with no kernels."""
+    return write_program(unfused(simplify(graph)), {})
+
+
+def interpret(graph: Graph, inputs: list[Tensor], values: Values) -> list[Tensor]:
+    return execute(aten_program(graph).link(), inputs, values)

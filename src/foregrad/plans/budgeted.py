@@ -1,0 +1,111 @@
+"""The plan for `options={"memory_budget": ...}`."""
+
+import logging
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from foregrad.backends.cpu.calls import MAX_HELD_BYTES
+from foregrad.backends.program import Executable, executing
+from foregrad.backends.writer import write_program
+from foregrad.capture.backward import Backward
+from foregrad.capture.regions import Region
+from foregrad.capture.trace import Trace
+from foregrad.errors import MemoryBudgetError, at_line
+from foregrad.ir.graph import Graph, Value
+from foregrad.ir.schedule import Schedule
+from foregrad.ir.sizes import Formula, compare, evaluate
+from foregrad.options import Budget, bytes_as_text
+from foregrad.partition import Partition
+from foregrad.partition.budget import MemoryPlan, UsualMemory
+from foregrad.plans.joint import volatile_inputs
+from foregrad.plans.plan import Final, FusedPlan
+
+log = logging.getLogger(__name__)
+
+# If it can, a plan leaves room for what is no tensor: the compiler's own memory, and what allocators round up.
+RESERVE_BYTES, MAX_RESERVE_SHARE = 80 << 20, 0.5
+ROOM_TO_GROW = 1.25  # for sizes that vary, or else each new largest size would need a new plan
+
+
+class BudgetedPlan(FusedPlan):
+    """Its steps are not cached, though their kernels are."""
+
+    is_cached = False
+
+    def __init__(self, trace: Trace, budget: Budget, **settings: Any) -> None:
+        self.budget, self.memory = budget, None
+        self.numbers = {region: number for number, region in enumerate(trace.backwards)}
+        super().__init__(trace, **settings)
+
+    memory: MemoryPlan | None  # None if the usual steps fit
+    peak: int
+
+    def partition(self, region: Region) -> Partition:
+        usual = super().partition(region)
+        return self.memory.partition(self.numbers[region], usual) if self.memory else usual
+
+    def unchecked(self, region: Region) -> list[int]:
+        """The planner computes values again from any other, so overwriting that must be an error."""
+        positions, volatile = super().unchecked(region), volatile_inputs(self.trace)
+        return [at for at in positions if not self.memory or self.saved[region][at] in volatile]
+
+    def _lower_forward(self) -> None:
+        step, threads = self.whole_step(), torch.get_num_threads()
+        usual, budget = UsualMemory(step, threads, MAX_HELD_BYTES), 0 if self.budget == "min" else self.budget
+        limit, varying = budget - min(RESERVE_BYTES, int(MAX_RESERVE_SHARE * budget)), usual.varying_sizes
+        self.peak, self.target = usual.peak, int(limit / ROOM_TO_GROW) if varying else limit
+        if usual.peak > self.target and (memory := MemoryPlan(step, threads, self.target)).peak < usual.peak:
+            self.peak, self.memory = memory.peak, memory
+        if self.budget != "min":
+            if self.peak > budget:
+                raise self._refusal()
+            self.conditions = self._bounds(varying, (limit if self.peak < limit else budget) / max(self.peak, 1))
+        log.info("The step is planned to take %d bytes at its peak.", self.peak)
+        if not self.memory:
+            super()._lower_forward()
+            return
+        forward = self.memory.forward()
+        extra = forward.graph.outputs[len(self.trace.forward.outputs) :]
+        self.inputs, self.outputs = forward.graph.inputs, (*self.trace.forward.outputs, *extra)
+        self.saved = {region: [*self.partition(region).saved.values()] for region in self.trace.regions}
+        self.forward = executing(self._written(self.trace.forward, forward, step.updates, ()))
+
+    def _bounds(self, sizes: Sequence[Formula], growth: float) -> list[Formula]:
+        """If no buffer grows by more than some factor, neither does the peak."""
+        known = (size for size in sizes if not self.trace.symbols.depends_on_data(size))
+        bounds = (compare("<=", size, math.floor(evaluate(size) * growth)) for size in known)
+        return [bound for bound in bounds if isinstance(bound, Formula)]
+
+    def _refusal(self) -> MemoryBudgetError:
+        problem = f"begins a step that cannot keep within the memory budget of {bytes_as_text(int(self.budget))}."
+        remedy = (
+            f'The smallest that it can keep is "{bytes_as_text(self.peak)}". Give that or "min", or a smaller batch.'
+        )
+        return MemoryBudgetError(at_line(self.first_line, problem, remedy))
+
+    def _final(self, region: Region, backward: Backward, seeds: list[Value]) -> Final:
+        if not self.memory:
+            return super()._final(region, backward, seeds)
+        if backward is self.trace.backwards[region] and seeds == backward.all_seeds:
+            planned = self.memory.backward(self.numbers[region])
+        else:
+            part = self._part(region, self._lowered_backward(region, backward), seeds)
+            planned = self.memory.other_backward(self.numbers[region], part, max(self.target, self.peak))
+            if self.budget != "min" and planned.peak > self.budget:
+                warnings.warn(
+                    f"This backward takes {bytes_as_text(planned.peak)}, which is above foregrad's memory budget. The "
+                    "forward was planned for a gradient of every output. Return only the loss, or lower the budget.",
+                    stacklevel=2,
+                )
+        step = self._written(backward.graph, planned.schedule, {}, planned.private)
+        return self._finished(region, backward, executing(step), planned.saved)
+
+    def _written(
+        self, traced: Graph, schedule: Schedule, updates: Mapping[int, Value], private: Sequence[Value]
+    ) -> Executable:
+        self.steps.append(step := write_program(schedule, updates, {*private}, self._watch(traced)))
+        return self.link(step)

@@ -1,0 +1,399 @@
+"""A plan: the steps that run a trace's graphs, and what its forward saves for each region."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foregrad import torch_compat
+from foregrad.backends.cuda.replay import link_beside_replays
+from foregrad.backends.program import Executable, Program, executing
+from foregrad.backends.watching import Watch, Watcher
+from foregrad.capture.backward import Backward, Types, record_backward
+from foregrad.capture.inputs import Edge
+from foregrad.capture.regions import Region
+from foregrad.capture.saves import saves_of
+from foregrad.capture.trace import Trace
+from foregrad.capture.variants import Differentiable, Variants, variants_of
+from foregrad.errors import Unsupported
+from foregrad.ir.graph import Graph, Source, Value
+from foregrad.ir.sizes import Formula, Values
+from foregrad.operators.bodies import promoting_to
+from foregrad.partition import Joint, NotKept, Partition, backward_graph, default_partition, divide, min_cut_partition
+from foregrad.partition.budget import FusedStep
+from foregrad.partition.joint import path_to
+from foregrad.partition.tasks import BackwardPart
+from foregrad.passes.attention import FusedAttention
+from foregrad.passes.decompose import decompose, with_image_layouts
+from foregrad.pipeline import aten_program, lowered, program_of, schedule_of
+from foregrad.plans.faults import LateFallback, reporting_faults
+from foregrad.plans.interpreter import run_forward, run_nodes
+from foregrad.plans.joint import Parent, join, needs_of, volatile_inputs
+from foregrad.plans.program_cache import Entry, ProgramCache
+from foregrad.serial import Decoder, Encoder
+
+Partitioner = Callable[[Joint], list[Value]]
+
+
+class Final(NamedTuple):
+    """A backward that will not be differentiated."""
+
+    run: Executable
+    gradients: Types
+    saved: Sequence[int]  # which of the saved tensors it takes, before the tangents
+    reads: Collection[int]  # which of them it uses
+    checks: Collection[int]  # which of them eager would check
+    conditions: Sequence[Formula] = ()
+
+
+class Plan:
+    forward: Executable
+    inputs: Sequence[Value]  # of the forward
+    outputs: Sequence[Value]  # those of the trace's forward, then the saved values that it computes
+    saved: Mapping[Region, Sequence[Value]]
+    conditions: Sequence[Formula] = ()  # that the steps assume, beyond the trace's
+    has_spare_inputs = False  # it saves some that only a second derivative reads, and that may be overwritten
+    watcher: Watcher | None = None
+    late_fallback: LateFallback | None = None
+    why_no_kernels: str | None = None  # if a saved program's forward runs on ATen
+
+    def __init__(self, trace: Trace, variants: Mapping[Region, Variants] | None = None) -> None:
+        self.trace, self.variants = trace, variants or variants_of(trace)
+        self.nested: list[FusedPlan] = []  # of its backwards under `create_graph`
+
+    @property
+    def first_line(self) -> Source | None:
+        return next(filter(None, (node.origin.source for node in self.trace.forward.nodes)), None)
+
+    def final(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
+        raise NotImplementedError
+
+    def interpreted(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
+        """The backward as it was recorded, with no pass."""
+        backward = self.variants[region].final(tangents, wanted)
+        return self._on_aten(region, backward, [value for edge in tangents for value in backward.seeds[edge]])
+
+    def recorded_afresh(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
+        """For one use, so it may read any tensor."""
+        tracer, borrowed = self.trace.tracer, dict[int, Any]()
+        assert tracer
+        try:
+            tracer.borrowed = borrowed
+            backward = record_backward(tracer, region, tangents, wanted, self.trace.metadata.storages)
+        finally:
+            tracer.borrowed = None
+        seeds = [value for edge in tangents for value in backward.seeds[edge]]
+        final = self._on_aten(region, backward, seeds + [added.value for _, added in borrowed.values()])
+        reals = [real.detach() for real, _ in borrowed.values()]
+        return final._replace(run=lambda inputs, sizes: final.run(inputs + reals, sizes))
+
+    def _on_aten(self, region: Region, backward: Backward, seeds: Sequence[Value]) -> Final:
+        graph, saved = with_replay(self.partition(region), backward.graph, seeds)
+        return self._finished(region, backward, functools.partial(run_nodes, graph), saved)
+
+    def partition(self, region: Region) -> Partition:
+        """How to get any value of the forward from `saved[region]`, which it lists in the same order."""
+        raise NotImplementedError
+
+    def position_of(self, region: Region, value: Value) -> int:
+        """Among the saved tensors, for an input that a backward writes."""
+        return self.saved[region].index(value)
+
+    def visible(self, region: Region) -> list[int]:
+        """Which of the saved tensors the caller can overwrite."""
+        hidden = set(self.outputs[len(self.trace.forward.outputs) :])
+        return [position for position, value in enumerate(self.saved[region]) if value not in hidden]
+
+    def unchecked(self, region: Region) -> list[int]:
+        """Which of them eager holds outside autograd, and reads as they then are."""
+        values = {*self.trace.backwards[region].unchecked} if region in self.trace.backwards else ()
+        return [position for position, value in enumerate(self.saved[region]) if value in values]
+
+    def needed_by(self, region: Region, nodes: Collection[Any], done: Final) -> Collection[int]:
+        """Which of them a backward through these traced nodes may still read, after another has run."""
+        assert self.trace.tracer
+        partition, saves = self.partition(region), saves_of(self.trace.tracer, nodes)
+        paths = (path_to([value], partition.saved, partition.replayable) or () for value in saves.values)
+        needed, spent = set().union(*paths), set(done.reads).difference(self.visible(region))
+        return [position for position, value in enumerate(partition.saved) if value in needed or position not in spent]
+
+    def parent_for(self, region: Region, edges: tuple[Edge, ...]) -> Parent:
+        partition = self.partition(region)
+        unchecked = {*self.unchecked(region)}
+        volatile = volatile_inputs(self.trace)
+        unsafe = [value for at, value in enumerate(partition.saved) if at in unchecked or value in volatile]
+        return Parent(region, partition, edges, unsafe)
+
+    def nest(self, backward: Differentiable, parent: Parent) -> "Plan":
+        """The plan of a backward under `create_graph`."""
+        settings: Any = {"link": link_beside_replays, "watcher": self.watcher, "late_fallback": self.late_fallback}
+        try:
+            self.nested.append(FusedPlan(backward.trace, backward.variants, parent, **settings))
+        except Unsupported as error:
+            if not self.late_fallback:
+                raise
+            self.late_fallback.warn(error)
+            return InterpretedPlan(backward, parent)
+        return self.nested[-1]
+
+    def _finished(self, region: Region, backward: Backward, run: Executable, saved: Sequence[int]) -> Final:
+        checked = set(backward.graph.inputs).difference(backward.shapes_only)
+        checks = [position for position, value in enumerate(self.saved[region]) if value in checked]
+        run = _writing_back(backward, run) if backward.written else run
+        return Final(run, backward.gradients, saved, saved, checks, backward.conditions)
+
+
+class InterpretedPlan(Plan):
+    """For a backward under `create_graph` on which our passes failed, or whose tangents no kernel can take."""
+
+    def __init__(self, backward: Differentiable, parent: Parent) -> None:
+        super().__init__(trace := backward.trace, backward.variants)
+        graphs = {region: own.graph for region, own in trace.backwards.items()}
+        joint = join(trace, trace.forward, graphs, parent, lambda graph: graph)
+        whole, self.shares = divide(joint, default_partition(joint), needs_of(trace, joint, graphs, parent))
+        self.inputs, self.outputs = whole.forward.inputs, whole.forward.outputs
+        self.saved = {region: [*share.saved.values()] for region, share in self.shares.items()}
+        self.forward = functools.partial(run_forward, whole.forward)
+
+    final = Plan.interpreted
+
+    def nest(self, backward: Differentiable, parent: Parent) -> Plan:
+        return InterpretedPlan(backward, parent)
+
+    def partition(self, region: Region) -> Partition:
+        return self.shares[region]
+
+
+class _Lowering(NamedTuple):
+    backwards: Mapping[Region, Graph]  # the likeliest ones, decomposed
+    joint: Joint
+    cut: Sequence[Value]
+    whole: Partition
+    shares: Mapping[Region, Partition]
+
+
+class FusedPlan(Plan):
+    """Our own. A step that is in the cache needs no lowering, so that is put off until one is missing."""
+
+    is_cached = True
+
+    def __init__(
+        self,
+        trace: Trace,
+        variants: Mapping[Region, Variants] | None = None,
+        parent: Parent | None = None,
+        bundled: dict[str, bytes] | None = None,
+        partitioner: Partitioner = min_cut_partition,
+        dtype: torch.dtype | None = None,
+        link: Callable[[Program], Executable] = Program.link,
+        watcher: Watcher | None = None,
+        late_fallback: LateFallback | None = None,
+    ) -> None:
+        """`dtype` is the default one that the trace was made under, if that is not today's."""
+        super().__init__(trace, variants)
+        self.parent, self.partitioner, self.link, self.watcher = parent, partitioner, link, watcher
+        self.repeatable, self.late_fallback = torch.are_deterministic_algorithms_enabled(), late_fallback
+        self.steps, self.dtype = list[Program](), dtype or torch.get_default_dtype()
+        settings = [partitioner.__name__, str(self.dtype), str(self.repeatable)]
+        self.cache = ProgramCache(trace, settings if self.is_cached and not (parent or watcher) else None, bundled)
+        self.finals: dict[Any, Final] = {}
+        self.inputs = tuple(info.input.value for info in trace.metadata.inputs)
+        self.entry = self.cache.get(self.cache.forward_key)
+        if self.entry and (forward := self._linked(Program.decoded(self.entry["step"], trace.symbols))):
+            self.forward = executing(forward)
+            self._adopt(self.entry)
+        else:
+            with reporting_faults(self.first_line):
+                self._lower_forward()
+
+    _lowering: _Lowering | None = None
+
+    @property
+    def _lowered(self) -> _Lowering:
+        """No `cached_property`: in Python 3.11 all instances share its lock, which would deadlock with ours."""
+        with self.trace.symbols.lock:
+            self._lowering = self._lowering or self._lower()
+            return self._lowering
+
+    def _lower(self) -> _Lowering:
+        entry = self.entry
+        today = entry and dict(Decoder(self.trace.symbols).item(entry["today"]))
+        with self.trace.symbols.today(today), promoting_to(self.dtype):
+            self.attention = FusedAttention(self.trace.forward, [own.graph for own in self.trace.backwards.values()])
+            backwards = {region: self._decomposed(own) for region, own in self.trace.backwards.items()}
+            lower = functools.partial(lowered, repeatable=self.repeatable)
+            joint = join(self.trace, self.attention.forward, backwards, self.parent, lower)
+            cut = [*map(_candidates(joint).__getitem__, entry["cut"])] if entry else self.partitioner(joint)
+            return _Lowering(
+                backwards, joint, cut, *divide(joint, cut, needs_of(self.trace, joint, backwards, self.parent))
+            )
+
+    def _decomposed(self, backward: Backward) -> Graph:
+        return decompose(self.attention.backward(backward.graph), self.repeatable)
+
+    def partition(self, region: Region) -> Partition:
+        return self._lowered.shares[region]
+
+    def _lower_forward(self) -> None:
+        _, joint, cut, whole, _ = self._lowered
+        self.inputs, self.outputs = whole.forward.inputs, whole.forward.outputs
+        self.saved = {region: [*self.partition(region).saved.values()] for region in self.trace.regions}
+        positions = {value: position for position, value in enumerate(self._holders())}
+        numbers = {value: number for number, value in enumerate(_candidates(joint))}
+        self.choices = {
+            "today": self.entry["today"] if self.entry else Encoder().item(tuple(self.trace.symbols.values.items())),
+            "cut": [numbers[value] for value in cut],
+            "extra": [Encoder().type(value.type) for value in self.outputs[len(self.trace.forward.outputs) :]],
+            "saved": [[positions[value] for value in saved] for saved in self.saved.values()],
+        }
+        updates = self._updates(whole.forward)
+        step = self._compiled(self.trace.forward, whole.forward, updates, self.cache.forward_key, self.choices)
+        self.forward = executing(step)
+        self.why_no_kernels = None if self.steps else self.failure
+
+    @property
+    def joint(self) -> Joint:
+        return self._lowered.joint
+
+    def whole_step(self) -> FusedStep:
+        """The forward and the likeliest backwards, fused, as the model of memory takes them."""
+        backwards, joint, _, whole, _ = self._lowered
+        parts, made = list[BackwardPart](), dict[Any, list[tuple[int, int]]]()
+        for region, backward in self.trace.backwards.items():
+            pairs = (zip(seeds, made.get(edge, ()), strict=False) for edge, seeds in backward.seeds.items())
+            links = dict(pair for own in pairs for pair in own)
+            parts.append(self._part(region, backwards[region], backward.all_seeds, True)._replace(links=links))
+            positions = iter(range(len(backward.graph.outputs)))
+            for edge, type in backward.gradients.items():
+                made[edge] = [(len(parts) - 1, next(positions)) for _ in getattr(type, "parts", [type])]
+        forward = schedule_of(whole.forward, len(whole.forward.outputs) - len(joint.forward.outputs))
+        return FusedStep(joint, whole, forward, self._updates(whole.forward), parts)
+
+    def _part(self, region: Region, backward: Graph, seeds: Sequence[Value], takes_all: bool = False) -> BackwardPart:
+        usual = FusedPlan.partition(self, region)
+        graph, _ = self._with_replay(usual, backward, seeds)
+        return BackwardPart(schedule_of(replace(graph, inputs=(*usual.saved, *seeds)) if takes_all else graph), seeds)
+
+    def _updates(self, forward: Graph) -> dict[int, Value]:
+        written = (info for info in self.trace.metadata.inputs if info.is_plain_update and info.data in forward.outputs)
+        return {forward.outputs.index(info.data): info.input.value for info in written}
+
+    def _adopt(self, entry: Entry) -> None:
+        self.choices = {name: item for name, item in entry.items() if name != "step"}
+        extra = (Value(type) for type in map(Decoder(self.trace.symbols).type, entry["extra"]))
+        self.outputs = (*self.trace.forward.outputs, *extra)
+        holders = self._holders()
+        shares = zip(self.trace.regions, entry["saved"], strict=True)
+        self.saved = {region: [holders[position] for position in positions] for region, positions in shares}
+
+    def _holders(self) -> list[Value]:
+        return [*self.inputs, *(info.input.live for info in self.trace.metadata.inputs), *self.outputs]
+
+    def final(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
+        try:
+            return self._compiled_final(region, self.variants[region].final(tangents, wanted), tangents)
+        except NotKept as error:  # such as what a hook's closure holds
+            return self._compiled_final(region, self.variants[region].derived(tangents, wanted, error), tangents)
+
+    def _compiled_final(self, region: Region, backward: Backward, tangents: Types) -> Final:
+        seeds = [value for edge in tangents for value in backward.seeds[edge]]
+        if (backward, *seeds) not in self.finals:
+            try:
+                with reporting_faults(self.first_line):
+                    self.finals[backward, *seeds] = self._final(region, backward, seeds)
+            except Unsupported as error:
+                final = self._on_aten(region, backward, seeds)
+                self._tolerate(error)
+                self.finals[backward, *seeds] = final
+        return self.finals[backward, *seeds]
+
+    def _final(self, region: Region, backward: Backward, seeds: list[Value]) -> Final:
+        # Another process may have chosen to save other values for the same trace, as it would at other sizes.
+        key = self.cache.backward_key((self.trace.regions.index(region), self.choices), backward, seeds)
+        if (entry := self.cache.get(key)) and (
+            step := self._linked(Program.decoded(entry["step"], self.trace.symbols))
+        ):
+            return self._finished(region, backward, executing(step), entry["saved"])
+        graph, saved = self._with_replay(self.partition(region), self._lowered_backward(region, backward), seeds)
+        step = self._compiled(backward.graph, graph, {}, key, {"saved": saved})
+        return self._finished(region, backward, executing(step), saved)
+
+    def _lowered_backward(self, region: Region, backward: Backward) -> Graph:
+        likeliest = self._lowered.backwards
+        with promoting_to(self.dtype):
+            return likeliest[region] if backward is self.trace.backwards.get(region) else self._decomposed(backward)
+
+    @staticmethod
+    def _with_replay(partition: Partition, backward: Graph, seeds: Sequence[Value]) -> tuple[Graph, list[int]]:
+        graph, saved = with_replay(partition, backward, seeds)
+        return with_image_layouts(graph), saved
+
+    def _private(self, graph: Graph) -> set[Value]:
+        """The inputs of a backward that the forward made only to save them."""
+        whole = self._lowered.whole
+        hidden = set(whole.forward.outputs[len(self.trace.forward.outputs) :]) if graph is not whole.forward else ()
+        return {value for value in graph.inputs if whole.saved.get(value) in hidden}
+
+    def _compiled(
+        self, traced: Graph, graph: Graph, updates: Mapping[int, Value], key: str | None, details: Entry
+    ) -> Executable:
+        hidden = len(details.get("extra", ()))
+        try:
+            with reporting_faults(self.first_line):
+                step = program_of(graph, updates, hidden, self._watch(traced), self._private(graph))
+                function = self.link(step)
+        except Unsupported as error:
+            self._tolerate(error)
+            return aten_program(graph).link()
+        self.steps.append(step)
+        if key:
+            self.cache.put(key, {"step": step.encoded(), **details})
+        return function
+
+    def _watch(self, traced: Graph) -> Watch | None:
+        return (self.watcher, traced) if self.watcher else None
+
+    def _linked(self, step: Program) -> Executable | None:
+        try:
+            function = self.link(step)
+        except Unsupported as error:
+            return self._tolerate(error)
+        self.steps.append(step)
+        return function
+
+    def _tolerate(self, error: Unsupported) -> Any:
+        """A backward or a saved program has no eager function to fall back to, so it goes on without kernels."""
+        if self.late_fallback and (self.parent or self.steps):
+            self.late_fallback.warn(error)
+        elif self.trace.tracer:
+            raise error
+        self.failure = str(error)
+
+
+def _candidates(joint: Joint) -> list[Value]:
+    return [*joint.graph.inputs, *(value for node in joint.forward.nodes for value in node.results)]
+
+
+def with_replay(partition: Partition, backward: Graph, seeds: Sequence[Value]) -> tuple[Graph, list[int]]:
+    """The graph that starts from saved values, and the position of each one that it takes."""
+    graph = backward_graph(partition, backward, seeds)
+    positions = {value: position for position, value in enumerate(partition.saved)}
+    return graph, [positions[value] for value in graph.inputs if value in positions]
+
+
+def _writing_back(backward: Backward, run: Executable) -> Executable:
+    """The outputs after the gradients are pairs of an input and its new contents."""
+    bumps = [value not in backward.quiet for value in backward.written]
+
+    def writing_back(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+        results = run(inputs, sizes)
+        pairs = results[-2 * len(bumps) :]
+        with torch_compat.outside_transforms():
+            for target, contents, is_seen in zip(pairs[::2], pairs[1::2], bumps, strict=True):
+                (target if is_seen else target.data).copy_(contents)
+        return results
+
+    return writing_back

@@ -1,0 +1,95 @@
+"""Keeps steps in the cache, under a digest of the trace that they were made from."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foregrad import backends, torch_compat
+from foregrad.capture.backward import Backward
+from foregrad.capture.trace import Trace
+from foregrad.ir.graph import Graph, Value
+from foregrad.native import cache
+from foregrad.serial import Encoder, NotSerializable
+
+Entry = dict[str, Any]
+
+
+class ProgramCache:
+    """The entries of one trace. One that calls Python objects cannot be described, and has none."""
+
+    def __init__(self, trace: Trace, settings: list[str] | None, bundled: dict[str, bytes] | None = None) -> None:
+        """`settings` are whatever else the steps depend on. With None, nothing is kept."""
+        self.encoder, self.forward_key = Encoder(), None
+        if settings:
+            self.forward_key = _digest(
+                self.encoder, (settings, environment()), lambda encoder: _describe(encoder, trace)
+            )
+        # A saved program takes these along.
+        self.used = dict(bundled) if bundled and self.forward_key in bundled else {}
+
+    def backward_key(self, context: Any, backward: Backward, tangents: list[Value]) -> str | None:
+        encoder = Encoder()
+        encoder.values = dict(self.encoder.values)
+        return self.forward_key and _digest(
+            encoder, (self.forward_key, context), lambda own: [_graph(own, backward.graph), own.item(tuple(tangents))]
+        )
+
+    def get(self, key: str | None) -> Entry | None:
+        if not (key and (data := self.used.get(key) or cache.get(key))):
+            return None
+        self.used[key] = data
+        return json.loads(data)
+
+    def put(self, key: str, entry: Entry) -> None:
+        self.used[key] = json.dumps(entry).encode()
+        cache.put(key, self.used[key])
+
+
+def _digest(encoder: Encoder, context: Any, describe: Any) -> str | None:
+    known = len(encoder.values)
+    try:
+        text = json.dumps([context, describe(encoder), encoder.tables(known)], check_circular=False)
+    except NotSerializable:
+        return None
+    return f"{hashlib.sha256(text.encode()).hexdigest()[:40]}.json"
+
+
+def _describe(encoder: Encoder, trace: Trace) -> Any:
+    """All that lowering reads of it."""
+    inputs = [
+        (info.input.value, info.input.live, info.data, info.changes_contents_or_layout, info.is_plain_update)
+        for info in trace.metadata.inputs
+    ]
+    places = [info.place[0] for info in trace.metadata.tensors if info.place]
+    backwards = [
+        (
+            trace.regions.index(region),
+            _graph(encoder, own.graph),
+            encoder.item((own.shapes_only, own.unchecked, *map(tuple, own.seeds.values()))),
+        )
+        for region, own in trace.backwards.items()
+    ]
+    bounds = sorted((atom, bound) for atom, bound in trace.symbols.lowest.items() if atom in trace.symbols.values)
+    return _graph(encoder, trace.forward), encoder.item((*inputs, *places)), backwards, len(trace.regions), bounds
+
+
+def _graph(encoder: Encoder, graph: Graph) -> Any:
+    """Operators are called by name, so of another library's only the schema matters."""
+    foreign = sorted({node.op for node in graph.nodes if not node.op.startswith(("aten.", "prim."))})
+    return encoder.graph(graph), [str(torch_compat.schema_of(torch_compat.operator_named(op))) for op in foreign]
+
+
+def environment() -> list[str]:
+    """All that lowering asks of the software and of the processor."""
+    return [_package_digest(), torch.__version__, *backends.hardware()]
+
+
+@functools.cache
+def _package_digest() -> str:
+    """It covers the operator table and the decompositions too."""
+    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".yaml", ".h"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()

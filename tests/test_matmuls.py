@@ -1,0 +1,279 @@
+"""Our own matrix product, and what the compiler makes of several."""
+
+import contextlib
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_cases import check_against_eager
+from oracle import compare, compiled_graphs, leaf, steps, strict
+
+import foregrad
+from foregrad import torch_compat
+
+LAYOUTS = {
+    "rows": lambda rows, columns: torch.randn(rows, columns),
+    "columns": lambda rows, columns: torch.randn(columns, rows).t(),
+    "gaps": lambda rows, columns: torch.randn(rows, 2 * columns + 3)[:, 3::2],
+    "part": lambda rows, columns: torch.randn(columns + 1, rows + 200).t()[1 : rows + 1, 1:],
+    "broadcast": lambda rows, columns: torch.randn(columns).expand(rows, columns),
+}
+SIZES = [1, 4, 5, 7, 8, 15, 16, 17, 50, 64, 97, 130, 257, 600]
+
+
+def kernels_of(function, *inputs, **options):
+    """Checks results and gradients, and gives the number of calls of each kernel."""
+    foregrad.kernel_times()
+    check_against_eager(function, inputs, strict(function, profile=True, **options))
+    return {(row.phase, row.kernel): row.calls for row in foregrad.kernel_times()}
+
+
+def is_all_ours(kernels):
+    return any("matmul" in name for _, name in kernels) and not any("aten" in name for _, name in kernels)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_sizes_and_layouts(seed):
+    choose = random.Random(seed).choice
+    for _ in range(12):
+        rows, depth, columns = choose(SIZES), choose(SIZES), choose(SIZES[1:])
+        left, right = (choose([*LAYOUTS.values()])(*shape) for shape in ((rows, depth), (depth, columns)))
+        addend = torch.randn(choose([(columns,), (rows, columns)]))
+        truth = torch.addmm(addend.double(), left.double(), right.double())
+        with threads(choose([1, 2, 3])):
+            got = strict(lambda *operands: torch.addmm(*operands), profile=True)(addend, left, right)
+        torch.testing.assert_close(got.double(), truth, rtol=0, atol=1e-5 * depth**0.5 + 1e-6 * depth)
+    assert sum(row.calls for row in foregrad.kernel_times() if "matmul" in row.kernel) >= 10
+
+
+@pytest.mark.parametrize("thin", [1, 2, 3])
+def test_few_rows_or_columns(thin):
+    choose = random.Random(thin).choice
+    for depth, long in (1, 40), (2, 1100), (4500, 3), (4100, 70), (70, 2100), (7, 9):
+        for rows, columns in (thin, long), (long, thin):
+            left, right = (choose([*LAYOUTS.values()])(*shape) for shape in ((rows, depth), (depth, columns)))
+            addend, product, results = torch.randn(columns), strict(torch.addmm, profile=True), []
+            foregrad.kernel_times()
+            for count in (1, 3):
+                with threads(count):
+                    results.append(product(addend, left, right))
+            assert [row.kernel.partition("[")[0] for row in foregrad.kernel_times()] == ["foregrad_matmul"]
+            assert torch.equal(*results)
+            truth = torch.addmm(addend.double(), left.double(), right.double())
+            torch.testing.assert_close(results[0].double(), truth, rtol=0, atol=1e-5 * depth**0.5 + 1e-6 * depth)
+
+
+@pytest.mark.usefixtures("no_instructions_for_16_bits")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_batches_of_small_matrices(dtype):
+    choose = random.Random(str(dtype)).choice
+    sizes = [(3, 3, 3), (4, 4, 1), (1, 4, 4), (1, 70, 1), (5, 1, 19), (8, 16, 8), (2, 17, 2), (12, 12, 12), (20, 9, 33)]
+    foregrad.kernel_times()
+    for (rows, depth, columns), count in itertools.product(sizes, (1, 1003)):
+        left, right = (choose([*LAYOUTS.values()])(count * a, b) for a, b in ((rows, depth), (columns, depth)))
+        left, right = left.unflatten(0, (count, rows)), right.unflatten(0, (count, columns)).mT
+        addend = torch.empty(choose([(columns,), (count, rows, columns)]))
+        operands = [small_integers(own, dtype) for own in (addend, left, choose([right, right.contiguous()]))]
+        with threads(choose([1, 3])):
+            got = strict(lambda *operands: torch.baddbmm(*operands), profile=True)(*operands)
+        assert torch.equal(got, torch.baddbmm(*(own.float() for own in operands)).to(dtype))
+    assert all("matmul" in row.kernel for row in foregrad.kernel_times())
+
+
+@pytest.mark.parametrize("operator", [torch.linalg.inv, lambda x: torch.linalg.qr(x).Q, torch.linalg.svdvals])
+def test_the_derivative_of_a_factorisation_multiplies_as_eager_does(operator):
+    def function(left, right):
+        return operator(left @ right)
+
+    left, right = small_integers(torch.empty(24, 24), torch.float32), torch.eye(24, requires_grad=True)
+    kernels = kernels_of(function, left, right)
+    assert {("forward", "foregrad_matmul[24, 24]"), ("backward", "aten.mm.default[24, 24]")} <= kernels.keys()
+    assert kernels["backward", "foregrad_matmul[24, 24]"] == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_layer_and_a_batch_of_products(dynamic):
+    assert is_all_ours(kernels_of(F.linear, leaf(3, 70, 300), leaf(530, 300), leaf(530), dynamic=dynamic))
+    assert is_all_ours(kernels_of(lambda a, b: a @ b.mT, leaf(2, 3, 40, 24), leaf(3, 33, 24), dynamic=dynamic))
+
+
+@pytest.fixture
+def no_instructions_for_16_bits(monkeypatch):
+    monkeypatch.setattr(torch_compat, "multiplies_bfloat16", lambda: False)
+
+
+def small_integers(like, dtype):
+    """With the same layout. Sums of their products are exact in float32."""
+    return (
+        torch.randint(-9, 10, (like.untyped_storage().nbytes() // 4,)).to(dtype).as_strided(like.shape, like.stride())
+    )
+
+
+@pytest.mark.usefixtures("no_instructions_for_16_bits")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_types_are_rounded_once(dtype):
+    choose = random.Random(str(dtype)).choice
+    sizes = [[choose(SIZES) for _ in range(3)] for _ in range(16)]
+    foregrad.kernel_times()
+    for rows, depth, columns in (*sizes, (1100, 270, 520), (2, 4100, 70), (70, 300, 3)):
+        layouts = [choose([*LAYOUTS.values()])(*shape) for shape in ((rows, depth), (depth, columns))]
+        addend = torch.empty(choose([(columns,), (rows, columns)]))
+        operands = [small_integers(own, dtype) for own in (addend, *layouts)]
+        with threads(choose([1, 3])):
+            got = strict(lambda *operands: torch.addmm(*operands), profile=True)(*operands)
+        assert torch.equal(got, torch.addmm(*(own.float() for own in operands)).to(dtype))
+    assert all("matmul" in row.kernel for row in foregrad.kernel_times())
+
+
+@pytest.mark.usefixtures("no_instructions_for_16_bits")
+def test_a_narrow_weight_is_packed_once():
+    xs, weight = (small_integers(torch.empty(shape), torch.bfloat16) for shape in ((2, 9, 300), (70, 300)))
+    foregrad.kernel_times()
+    got = strict(lambda xs, weight: [F.linear(x, weight) for x in xs], profile=True)(xs, weight)
+    assert torch.equal(torch.stack(got), F.linear(xs.float(), weight.float()).bfloat16())
+    assert "foregrad_matmul_bf16[38400]" in [row.kernel for row in foregrad.kernel_times()]
+
+
+@pytest.mark.parametrize(("rows", "is_ours"), [(32, True), (128, False)])
+def test_with_instructions_for_16_bits_only_small_products_are_ours(rows, is_ours, monkeypatch):
+    monkeypatch.setattr(torch_compat, "multiplies_bfloat16", lambda: True)
+    left, right = (small_integers(torch.empty(shape), torch.bfloat16) for shape in ((rows, 128), (128, 512)))
+    foregrad.kernel_times()
+    got = strict(lambda left, right: left @ right, profile=True)(left, right)
+    assert torch.equal(got, (left.float() @ right.float()).bfloat16())
+    assert ["foregrad_matmul" in row.kernel for row in foregrad.kernel_times()] == [is_ours]
+
+
+@pytest.mark.parametrize("sizes", [(4, 1024, 4), (20, 8195, 33), (64, 4111, 250), (130, 2049, 7), (256, 9000, 256)])
+def test_a_deep_product_has_each_term_once(sizes):
+    (rows, depth, columns), choose = sizes, random.Random(sizes[1]).choice
+    foregrad.kernel_times()
+    for left in LAYOUTS.values():
+        layouts = torch.empty(choose([(columns,), (rows, columns)])), left(rows, depth)
+        right = choose([*LAYOUTS.values()])(depth, columns)
+        operands = [small_integers(own, torch.float32) for own in (*layouts, right)]
+        with threads(choose([1, 2, 3])):
+            assert torch.equal(strict(torch.addmm, profile=True)(*operands), torch.addmm(*operands))
+    assert all("matmul" in row.kernel for row in foregrad.kernel_times())
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(300, 700, 900), (40, 9001, 70)])
+def test_the_result_does_not_depend_on_the_threads(rows, depth, columns):
+    left, right, product, results = torch.randn(rows, depth), torch.randn(depth, columns), strict(torch.mm), []
+    for count in (1, 2, 5):
+        with threads(count):
+            results.append(product(left, right))
+    assert all(torch.equal(results[0], result) for result in results)
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("rows", [3, 20])
+def test_infinities_and_nan_stay_in_their_rows_and_columns(rows, layout):
+    left, right = torch.randn(rows, 30), LAYOUTS[layout](30, 21)
+    left[1, 4], left[-1, 29], right[5, 20] = torch.inf, torch.nan, -torch.inf
+    compare(left @ right, strict(torch.mm)(left, right))
+
+
+def recurrent(xs, weight):
+    state = xs[0]
+    for x in xs[1:]:
+        state = (F.linear(state, weight) + x).tanh()
+    return state
+
+
+def test_a_weight_that_a_loop_uses_is_packed_once_and_gets_its_gradient_from_one_product():
+    weight = (torch.randn(70, 70) / 8).requires_grad_()
+    assert (
+        kernels_of(recurrent, leaf(7, 5, 70), weight).items()
+        >= {
+            ("forward", "foregrad_matmul[8960]"): 1,
+            ("forward", "foregrad_matmul_tanh_add[5, 70]"): 6,
+            ("backward", "foregrad_matmul[70, 70]"): 1,
+        }.items()
+    )
+
+
+def test_a_long_loop_gets_it_from_a_few():
+    weight = (torch.randn(100, 100) / 12).requires_grad_()
+    with compiled_graphs() as graphs:
+        check_against_eager(recurrent, [leaf(61, 40, 100), weight], strict(recurrent))
+    assert steps(graphs[1]).count("aten.mm.default") == 60 + 3
+
+
+def test_a_product_that_is_also_a_result_stays_on_its_own():
+    def function(a, b):
+        terms = [a[i] @ b[i] for i in range(5)]
+        return terms[0] + terms[1] + terms[2].t() + terms[3] + terms[4], terms[3]
+
+    assert is_all_ours(kernels_of(function, leaf(5, 40, 6), leaf(5, 6, 40)))
+
+
+ACTIVATIONS = {
+    "gelu": lambda y, residual, scale: F.gelu(y),
+    "a gate, a row and a column": lambda y, residual, scale: F.silu(y) * residual + scale + residual[..., 1:2],
+    "another dtype": lambda y, residual, scale: y.double().tanh(),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_linear_with_gelu_is_one_kernel(dtype, dynamic):
+    inputs = leaf(3, 20, 48, dtype=dtype), leaf(72, 48, dtype=dtype), leaf(72, dtype=dtype)
+    kernels = kernels_of(lambda *operands: F.gelu(F.linear(*operands)), *inputs, dynamic=dynamic)
+    ((name, calls),) = [(name, calls) for (phase, name), calls in kernels.items() if phase == "forward"]
+    assert calls == 1 and name.startswith("foregrad_matmul") and "erf" in name
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_epilogue_covers_every_tile(name, needs_grad):
+    def function(x, weight, residual, scale):
+        return ACTIVATIONS[name](x @ weight, residual, scale)
+
+    compiled, names = strict(function, dynamic=True, profile=True), set()
+    foregrad.kernel_times()
+    # Tiles of every kind, several blocks of K, parts of K, few rows, few columns, and a tiny matmul.
+    for rows, k, columns in (61, 40, 1100), (130, 600, 70), (17, 9000, 20), (2, 64, 300), (50, 64, 2), (3, 4, 5):
+        inputs = (
+            torch.randn(rows, k) / k**0.5,
+            torch.randn(k, columns),
+            torch.randn(rows, columns),
+            torch.randn(columns),
+        )
+        with threads(3):
+            got = compiled(inputs[0].requires_grad_(needs_grad), *inputs[1:])
+        torch.testing.assert_close(got, function(*inputs), rtol=1e-4, atol=1e-4)
+        names |= {row.kernel.partition("[")[0] for row in foregrad.kernel_times()}
+    assert any(name.startswith("foregrad_matmul_") for name in names)
+
+
+SEPARATE_OPERANDS = {
+    "flash": (F.scaled_dot_product_attention, [(2, 3, 70, 32)] * 3),
+    "spelt out": (lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, [(2, 3, 70, 32)] * 3),
+    "3x3": (lambda x, w: F.conv2d(x, w, padding=1), [(4, 16, 20, 20), (32, 16, 3, 3)]),
+    "depthwise": (lambda x, w: F.conv2d(x, w, padding=1, groups=16), [(4, 16, 20, 20), (16, 1, 3, 3)]),
+    "1-D": (lambda x, w: F.conv1d(x, w, padding=1), [(4, 16, 64), (32, 16, 3)]),
+}
+
+
+@pytest.mark.parametrize("name", SEPARATE_OPERANDS)
+def test_sizes_that_vary_get_the_same_library_kernels(name):
+    function, shapes = SEPARATE_OPERANDS[name]
+
+    def names(dynamic):
+        kernels = kernels_of(function, *(leaf(*shape) for shape in shapes), dynamic=dynamic)
+        return {(phase, name.partition("[")[0]) for phase, name in kernels if "copy" not in name}
+
+    assert names(dynamic=True) == names(dynamic=False)

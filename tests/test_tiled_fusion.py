@@ -1,0 +1,130 @@
+"""Products and kernels that run chunk by chunk."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_cases import check_against_eager
+from oracle import compiled_graphs, leaf, strict
+
+from foregrad.backends.cpu import tiled_fusion as chains
+from foregrad.native.compiler import AVX2, AVX512, host_target
+
+pytestmark = pytest.mark.skipif(host_target() not in (AVX2, AVX512), reason="products stay with ATen")
+
+
+@pytest.fixture
+def formed():
+    with compiled_graphs(), mock.patch.object(chains, "TiledFusion", wraps=chains.TiledFusion) as spy:
+        yield spy.call_args_list
+
+
+@pytest.fixture
+def tiny_chunks(monkeypatch):
+    for name, value in {"CHUNK_BYTES": 256, "MIN_ROWS": 2, "MIN_CHUNKS": 4, "MAX_WEIGHT_BYTES": 1600}.items():
+        monkeypatch.setattr(chains, name, value)
+
+
+def layers(x, first, second, bias):
+    return (F.layer_norm(F.linear(x, first, bias).tanh(), (64,), bias) @ second).square().mean()
+
+
+def test_a_deep_batch_through_small_layers(formed):
+    check_against_eager(layers, [leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64)], strict(layers))
+    forward, backward = (call.args for call in formed)
+    assert len(forward[0]) == 4 and len(backward[0]) == 6 and len(backward[3]) == 3
+
+
+def test_sums_are_repeatable_on_any_number_of_threads(formed):
+    inputs, compiled, threads = (
+        [leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64)],
+        strict(layers),
+        torch.get_num_threads(),
+    )
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            first, second = (torch.autograd.grad(compiled(*inputs), inputs) for _ in range(2))
+            assert all(map(torch.equal, first, second))
+            check_against_eager(layers, inputs, compiled)
+    finally:
+        torch.set_num_threads(threads)
+    assert formed
+
+
+def head(x, weight, labels):
+    labels = F.pad(labels, (0, 1), value=-100)[:, 1:]
+    return F.cross_entropy(F.linear(x, weight).flatten(0, 1), labels.flatten())
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_logits_that_nobody_reads_are_never_whole(formed, monkeypatch, recomputes):
+    for name, value in {"HUGE_CHUNK_BYTES": 1 << 15, "MIN_HUGE_ROWS": 8, "MAX_WEIGHT_BYTES": 1 << 12}.items():
+        monkeypatch.setattr(chains, name, value)
+    inputs = [leaf(2, 32, 16), leaf(1101, 16), torch.randint(1101, (2, 32))]
+
+    def function(*inputs):
+        return torch.utils.checkpoint.checkpoint(head, *inputs, use_reentrant=False)
+
+    check_against_eager(function, inputs if recomputes else [own.detach() for own in inputs], strict(function))
+    assert len(formed) == 1 + recomputes
+    for call in formed:
+        chunks, _, _, in_chunks, *_ = call.args
+        assert {own for chunk in chunks for own in chunk.written if own.type.numel == 64 * 1101} <= in_chunks
+
+
+def test_an_error_in_one_chunk_is_raised(formed):
+    x, weight, labels = torch.randn(4096, 32), torch.randn(32, 64), torch.zeros(4096, dtype=torch.int64)
+    labels[4000] = 64
+    with pytest.raises(IndexError):
+        strict(lambda x, weight, labels: F.cross_entropy(x @ weight, labels))(x, weight, labels)
+    assert formed
+
+
+def test_a_lookup_whose_rows_lie_along_the_outermost_axis(formed):
+    """As T5's bias for relative positions does. A chunk of that gradient would have no row to add."""
+
+    def function(x, first, second, table, buckets):
+        bias = F.embedding(buckets, table).permute(2, 0, 1)
+        return ((x @ first).sin() @ second).mean() + (x.view(8, 128, 128) + bias).softmax(2).square().mean()
+
+    inputs = [leaf(2048, 64), leaf(64, 64), leaf(64, 64), leaf(32, 8), torch.randint(32, (128, 128))]
+    check_against_eager(function, inputs, strict(function))
+    assert formed
+
+
+STEPS = [
+    *["x @ w", "F.linear(x, w, b)", "torch.addmm(y, x, w)"] * 3,
+    *("x.tanh() * y", "x.softmax(1)", "x.softmax(0)", "x - x.mean(0)", "x * y.mean()", "x + y.sum(0).sin()"),
+    *("x * b + x.amax(0)", "x.flip(0)", "x[order] + y", "y.index_add(0, order, x)", "x + y[:1]", "x.triu(-9)"),
+    *("torch.cat([x[:, 8:], y[:, :8]], 1)", "torch.cat([x[24:], y[:24]])", "x.T.contiguous().T", "x @ (y.T @ x / 48)"),
+    *("(x.view(2, 24, 20) * y[:24]).view(48, 20)", "x.view(20, 48).softmax(1).view(48, 20)", "F.dropout(x, 0.3)"),
+    *("x * (x @ w[:, :1])", "x @ w.cos()", "F.layer_norm(x, (20,), b, b)", "x.clone().mul_(y)"),
+]
+
+
+def check_random_program(seed, wrap=strict):
+    draw = random.Random(seed)
+    lines = [f"x, y = ({draw.choice(STEPS)}).contiguous(), {draw.choice('xy')}" for _ in range(6)]
+    source = "\n    ".join(
+        ["def f(x, y, w, b, order):", "x, y0 = (x @ w).sin(), y", *lines, "return x + y + y0, w.sum() * b"]
+    )
+    exec(source, scope := {"torch": torch, "F": F})
+
+    def seeded(function):
+        def call(*inputs):
+            torch.manual_seed(0)
+            return function(*inputs)
+
+        return call
+
+    inputs = [leaf(48, 20), leaf(48, 20), (torch.randn(20, 20) / 4).requires_grad_(), leaf(20), torch.randperm(48)]
+    check_against_eager(seeded(scope["f"]), inputs, seeded(wrap(scope["f"])))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(formed, tiny_chunks, seed):
+    check_random_program(seed)
+    assert formed
