@@ -23,7 +23,7 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 import foregrad
-from foregrad.backends.cpu import tiled_fusion as chains
+from foregrad.backends.cpu import tiled_fusion
 from foregrad.native.compiler import host_target
 from foregrad.options import parse_options
 from foregrad.partition import schedules
@@ -261,7 +261,7 @@ def test_a_checkpointed_head_is_still_computed_in_chunks(planned, monkeypatch):
     if not host_target().name.startswith("avx"):
         pytest.skip("products stay with ATen")
     for name, value in {"HUGE_CHUNK_BYTES": 1 << 16, "MIN_HUGE_ROWS": 8, "MAX_WEIGHT_BYTES": 1 << 12}.items():
-        monkeypatch.setattr(chains, name, value)
+        monkeypatch.setattr(tiled_fusion, name, value)
 
     def function(x, weight, labels):
         x = x.sin().cos() * 2

@@ -14,9 +14,9 @@ from oracle import ENTRIES, leaf, strict, uncached
 from torch import nn
 
 import foregrad
-from foregrad.backends.cpu import calls as cpu_calls
+from foregrad.backends.cpu import calls
 from foregrad.backends.cpu.library.registry import RULES
-from foregrad.inspect.shadow import Expected, Shadow, judge
+from foregrad.inspect.float64_run import Expected, Float64Run, judge
 
 pytestmark = pytest.mark.cpu_only
 
@@ -30,14 +30,14 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.fixture
 def miscompile(monkeypatch):
     """Replaces one word in the C of every kernel."""
-    render = cpu_calls.generate
+    render = calls.generate
 
     def plant(right, wrong):
         def faulty(*args, **options):
             source, *rest = render(*args, **options)
             return re.sub(rf"\b{right}", wrong, source), *rest
 
-        monkeypatch.setattr(cpu_calls, "generate", faulty)
+        monkeypatch.setattr(calls, "generate", faulty)
 
     with uncached():
         yield plant
@@ -158,7 +158,7 @@ def test_the_shadow_is_the_float64_run():
 
     model, x = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)), torch.randn(9, 6)
     wanted = observe(copy.deepcopy(model).double(), x.double())
-    with Shadow() as shadow:
+    with Float64Run() as shadow:
         found = observe(model, x)
     for want, got in zip(wanted, found, strict=True):
         torch.testing.assert_close(shadow.expected(got).precise, want.detach(), rtol=1e-11, atol=1e-11)

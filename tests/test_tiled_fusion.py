@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from kernel_cases import check_against_eager
 from oracle import compiled_graphs, leaf, strict
 
-from foregrad.backends.cpu import tiled_fusion as chains
+from foregrad.backends.cpu import tiled_fusion
 from foregrad.native.compiler import AVX2, AVX512, host_target
 
 pytestmark = pytest.mark.skipif(host_target() not in (AVX2, AVX512), reason="products stay with ATen")
@@ -17,14 +17,14 @@ pytestmark = pytest.mark.skipif(host_target() not in (AVX2, AVX512), reason="pro
 
 @pytest.fixture
 def formed():
-    with compiled_graphs(), mock.patch.object(chains, "TiledFusion", wraps=chains.TiledFusion) as spy:
+    with compiled_graphs(), mock.patch.object(tiled_fusion, "TiledFusion", wraps=tiled_fusion.TiledFusion) as spy:
         yield spy.call_args_list
 
 
 @pytest.fixture
 def tiny_chunks(monkeypatch):
     for name, value in {"CHUNK_BYTES": 256, "MIN_ROWS": 2, "MIN_CHUNKS": 4, "MAX_WEIGHT_BYTES": 1600}.items():
-        monkeypatch.setattr(chains, name, value)
+        monkeypatch.setattr(tiled_fusion, name, value)
 
 
 def layers(x, first, second, bias):
@@ -62,7 +62,7 @@ def head(x, weight, labels):
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_logits_that_nobody_reads_are_never_whole(formed, monkeypatch, recomputes):
     for name, value in {"HUGE_CHUNK_BYTES": 1 << 15, "MIN_HUGE_ROWS": 8, "MAX_WEIGHT_BYTES": 1 << 12}.items():
-        monkeypatch.setattr(chains, name, value)
+        monkeypatch.setattr(tiled_fusion, name, value)
     inputs = [leaf(2, 32, 16), leaf(1101, 16), torch.randint(1101, (2, 32))]
 
     def function(*inputs):

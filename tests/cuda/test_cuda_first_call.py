@@ -9,8 +9,7 @@ from kernel_cases import CASES, check_against_eager
 from oracle import compare, leaf, strict, uncached
 
 import foregrad
-from foregrad.backends.cuda import first_call_check as trial
-from foregrad.backends.cuda import render
+from foregrad.backends.cuda import first_call_check, render
 from foregrad.native.cuda import driver
 
 
@@ -31,7 +30,7 @@ def train(wrap):
 
 
 def test_only_the_first_call_is_checked(launched):
-    with mock.patch.object(trial, "_agrees", wraps=trial._agrees) as agrees:
+    with mock.patch.object(first_call_check, "_agrees", wraps=first_call_check._agrees) as agrees:
         function, x = strict(lambda x: x.sin() * 2), torch.randn(9)
         for _ in range(3):
             compare(x.sin() * 2, function(x))
@@ -89,7 +88,7 @@ def test_an_index_that_the_disturbance_moves_out_of_range_is_no_error(launched, 
 
 def test_a_check_that_runs_out_of_memory_is_left_out(launched, caplog):
     x = torch.randn(9)
-    with mock.patch.object(trial.Reference, "stores", side_effect=torch.OutOfMemoryError):
+    with mock.patch.object(first_call_check.Reference, "stores", side_effect=torch.OutOfMemoryError):
         compare(x.cos(), strict(torch.cos)(x))
         refusing = mock.patch.object(driver.Queue, "launch", side_effect=foregrad.ForegradError("refused"))
         with refusing, pytest.warns(match="refused"), pytest.raises(foregrad.ForegradError, match="lacks the memory"):

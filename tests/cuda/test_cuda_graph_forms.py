@@ -10,14 +10,14 @@ from emulation import ARCHITECTURES, build_with_nvrtc
 from kernel_cases import check_against_eager, numbers
 from oracle import compare, compiled_graphs, steps, strict
 
-from foregrad.backends.cuda import launcher as gpu
+from foregrad.backends.cuda import launcher
 from foregrad.backends.cuda.first_call_check import FirstCallCheck
 from foregrad.backends.program import execute
 from foregrad.capture.shapes import predict
 from foregrad.capture.symbols import Symbols
 from foregrad.ir.graph import Graph, Node, Value
 from foregrad.ir.types import TensorType, dense_strides
-from foregrad.operators import matmuls as products
+from foregrad.operators import matmuls
 from foregrad.passes.decompose import decompose
 from foregrad.pipeline import aten_program, program_of
 from foregrad.tensor_types import from_torch_dtype, type_of
@@ -42,7 +42,7 @@ def add_call(nodes, op, *args):
 
 
 def built_for_a_gpu(inputs, nodes, outputs):
-    with mock.patch.object(gpu, "architecture_of", return_value=90), compiled_graphs() as graphs:
+    with mock.patch.object(launcher, "architecture_of", return_value=90), compiled_graphs() as graphs:
         step = program_of(decompose(Graph(tuple(inputs), tuple(nodes), tuple(outputs))), {})
     for source, *_ in step.parts["cuda"]["kernels"].values():
         assert all(build_with_nvrtc(source, own).result().startswith(b"\x7fELF") for own in ARCHITECTURES)
@@ -70,7 +70,7 @@ def test_a_number_that_a_cpu_kernel_computes_reaches_the_gpu():
     (root,) = add_call(nodes, aten.sqrt.default, number)
     step, _ = built_for_a_gpu([x, number], nodes, add_call(nodes, aten.mul.Tensor, x, root))
     with (
-        mock.patch.multiple(gpu, Launcher=mock.DEFAULT, queue=mock.DEFAULT, allocator=mock.DEFAULT) as mocks,
+        mock.patch.multiple(launcher, Launcher=mock.DEFAULT, queue=mock.DEFAULT, allocator=mock.DEFAULT) as mocks,
         mock.patch.object(FirstCallCheck, "start", return_value=None),
     ):
         execute(step.link(), [torch.empty(300, 200), torch.tensor(9.0, dtype=torch.float64)], None)
@@ -149,8 +149,8 @@ def test_native_dropout_and_its_backward(launched):
 
 
 def test_matmuls_with_odd_sizes_are_padded(launched, monkeypatch):
-    monkeypatch.setattr(products, "MIN_SIZE", 0)
-    monkeypatch.setattr(products, "MIN_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(matmuls, "MIN_SIZE", 0)
+    monkeypatch.setattr(matmuls, "MIN_MULTIPLICATIONS", 0)
     inputs = [numbers(*shape, dtype=torch.bfloat16)("cpu") for shape in ((21, 19), (35, 19), (35,))]
     with compiled_graphs() as graphs:
         check_against_eager(F.linear, inputs, strict(F.linear))

@@ -13,8 +13,7 @@ from kernel_cases import check_against_eager, numbers
 from oracle import compare, compiled_graphs, steps, strict
 
 import foregrad
-from foregrad.backends.cuda import kernels
-from foregrad.backends.cuda import launcher as gpu
+from foregrad.backends.cuda import kernels, launcher
 from foregrad.native.cuda import driver, nvrtc
 
 EVERY_KIND = """extern "C" __global__ void __launch_bounds__(1) kinds(
@@ -24,8 +23,9 @@ EVERY_KIND = """extern "C" __global__ void __launch_bounds__(1) kinds(
 
 
 def launch_every_kind(grid=(1, 1, 1), threads=1):
-    out, launcher = torch.zeros(4, dtype=torch.float64), gpu.Launcher(EVERY_KIND, "kinds", threads, "Qiqfd", "cuda:0")
-    launcher.launch(gpu.queue(0), grid, 0, False, out.data_ptr(), -3, -(2**40), 0.5, 0.1)
+    out = torch.zeros(4, dtype=torch.float64)
+    kernel = launcher.Launcher(EVERY_KIND, "kinds", threads, "Qiqfd", "cuda:0")
+    kernel.launch(launcher.queue(0), grid, 0, False, out.data_ptr(), -3, -(2**40), 0.5, 0.1)
     return out.tolist()
 
 

@@ -13,8 +13,7 @@ import torch
 from oracle import compare, compiled_variants, strict
 from replay_cases import CASES, Net, batch, counting, loss_of, run
 
-from foregrad.backends.cuda import graph_capture as cuda_graphs
-from foregrad.backends.cuda import replay
+from foregrad.backends.cuda import graph_capture, replay
 from foregrad.backends.program import Program
 from foregrad.runtime import request
 from foregrad.tensor_types import type_of
@@ -179,13 +178,13 @@ def test_a_capture_is_fenced_by_the_callers_stream_and_a_broken_one_is_repaired(
     calls = mock.MagicMock()
     calls.cuda.CUDAGraph().capture_end.side_effect = [RuntimeError("invalidated"), None] if breaks else None
     calls.cuda.stream().__exit__.return_value = False
-    recorder = cuda_graphs.Recorder(torch.device("cpu", 0))
+    recorder = graph_capture.Recorder(torch.device("cpu", 0))
     recorder._new_stream = lambda: calls.own
     calls.private.synchronizing_afterwards().__exit__.return_value = False
     calls.reset_mock()
     with (
         mock.patch.object(torch, "cuda", calls.cuda),
-        mock.patch.object(cuda_graphs, "streams", calls.private),
+        mock.patch.object(graph_capture, "streams", calls.private),
         pytest.raises(RuntimeError, match="invalidated") if breaks else contextlib.nullcontext(),
     ):
         recorder.capture(calls.step, [])
@@ -200,7 +199,7 @@ def test_graphs_that_are_alive_never_share_a_stream_and_so_a_workspace():
     class Graph:
         replay = capture_begin = capture_end = lambda *args, **kwargs: None
 
-    recorder, cuda = cuda_graphs.Recorder(torch.device("cpu", 0)), mock.MagicMock(CUDAGraph=Graph)
+    recorder, cuda = graph_capture.Recorder(torch.device("cpu", 0)), mock.MagicMock(CUDAGraph=Graph)
     recorder._new_stream = recorder.wait_for_draws = mock.Mock
     with mock.patch.object(torch, "cuda", cuda):
         kept = [recorder.capture(mock.Mock(), []) for _ in range(2)]
@@ -237,7 +236,7 @@ def test_another_thread_synchronises_only_after_the_capture(monkeypatch):
 
 def test_a_capture_that_holds_the_generator_waits_until_no_other_thread_can_draw(monkeypatch):
     monkeypatch.setattr(streams, "CAPTURE_HOLDS_GENERATOR", True)
-    recorder, started, done = cuda_graphs.Recorder(torch.device("cpu", 0)), threading.Event(), threading.Event()
+    recorder, started, done = graph_capture.Recorder(torch.device("cpu", 0)), threading.Event(), threading.Event()
     (loader := threading.Thread(target=lambda: (started.set(), done.wait(), torch.rand(1)))).start()
     started.wait()
     is_allowed = recorder.may_capture()

@@ -12,15 +12,15 @@ from oracle import compare, compiled_variants, leaf, strict
 from torch.utils.checkpoint import checkpoint
 
 import foregrad
-from foregrad.api import streams as dynamo_streams
+from foregrad.api import dynamo_streams
 from foregrad.backends.support import Miss
-from foregrad.capture import draws, streams, tracer
+from foregrad.capture import draws, stream_use, tracer
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Phase, Value
 from foregrad.ir.types import FLOAT32, TensorType
 from foregrad.runtime import function, request
+from foregrad.runtime.backward_streams import gpus_of
 from foregrad.runtime.rewinding import with_rewinding
-from foregrad.runtime.streams import gpus_of
 from foregrad.torch_compat.detours import detoured
 
 SIDE, EVENT = torch.Stream("cpu"), torch.Event("cpu")
@@ -131,8 +131,8 @@ def current():
     """The current stream of a GPU that is not there."""
     handles = [0]
     with (
-        mock.patch.object(streams, "gpu_count", lambda: 1),
-        mock.patch.object(streams, "current_streams", handles.copy),
+        mock.patch.object(stream_use, "gpu_count", lambda: 1),
+        mock.patch.object(stream_use, "current_streams", handles.copy),
     ):
         yield handles
 
@@ -191,7 +191,7 @@ def test_nothing_is_traced_inside_the_users_capture():
     with compiled_variants() as variants:
         y, _ = step(x)
     assert variants
-    with mock.patch.object(streams, "is_capturing", lambda: True), pytest.raises(RuntimeError, match="once before"):
+    with mock.patch.object(stream_use, "is_capturing", lambda: True), pytest.raises(RuntimeError, match="once before"):
         torch.autograd.grad(y.sum(), x, create_graph=True)
 
 

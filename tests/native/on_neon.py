@@ -16,8 +16,7 @@ import numpy as np
 import pytest
 
 from foregrad.backends.cpu import masks
-from foregrad.backends.cpu.library import attention
-from foregrad.backends.cpu.library import matmul as products
+from foregrad.backends.cpu.library import attention, matmul
 from foregrad.native import compiler, threads
 
 PAGE = 4096
@@ -95,7 +94,7 @@ def pytest_configure(config):
         (threads, "_runtime", threads._Runtime()),
         (masks, "_holding_the_gil", lambda wanted: wanted[1][wanted[0]]),
         # These routines are not chosen on NEON, for want of timings, but they are written for it.
-        (products, "AVX512", compiler.NEON),
+        (matmul, "AVX512", compiler.NEON),
         (attention, "AVX512", compiler.NEON),
     ]:
         mock.patch.object(module, name, replacement).start()

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from foregrad import torch_compat
-from foregrad.api import streams
+from foregrad.api import dynamo_streams
 from foregrad.api.direct import aot_function
 from foregrad.api.segments import compile_in_segments, needs_python
 from foregrad.api.toolchains import Partitioner, toolchain_for
@@ -89,7 +89,7 @@ def _compile_whole(
         notes.append(at_line(source, "ends this graph with a graph break.", cause.strip().partition("\n")[0]))
         if options.memory_budget not in (None, "min"):
             warnings.warn(at_line(source, *_BUDGET_IS_PER_GRAPH), stacklevel=1)
-    if streams.occur_in(graph, options.fallback):
+    if dynamo_streams.occur_in(graph, options.fallback):
         # A replay would not wait for another stream that still reads its last outputs, as the allocator does.
         options = dataclasses.replace(options, cuda_graphs=False)
     return _compile(graph, options, toolchain, examples, notes)
@@ -102,7 +102,7 @@ def _compile(
     examples: Sequence[Any] = (),
     notes: Sequence[str] = (),
 ) -> Callable[..., Any]:
-    if any(needs_python(node) or streams.concern(node) for node in graph.graph.nodes):
+    if any(needs_python(node) or dynamo_streams.concern(node) for node in graph.graph.nodes):
         return compile_in_segments(
             graph, functools.partial(_compile, options=options, toolchain=toolchain, notes=notes)
         )

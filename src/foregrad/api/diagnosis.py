@@ -16,10 +16,10 @@ from foregrad.capture.trace import Trace
 from foregrad.errors import ForegradError, MismatchError, at_line
 from foregrad.inspect import page, script
 from foregrad.inspect.comparison import Comparison
+from foregrad.inspect.dry_run import DryRun, Visitor
+from foregrad.inspect.float64_run import Verdict
 from foregrad.inspect.probe import Search
-from foregrad.inspect.rehearsal import Rehearsal, Visitor
 from foregrad.inspect.report import Report
-from foregrad.inspect.shadow import Verdict
 from foregrad.options import Options
 from foregrad.plans.plan import Plan
 from foregrad.runtime.function import Compiled
@@ -37,7 +37,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> page.Explan
     `fn` is a function or a module, as it is or already compiled. docs/debugging.md describes the page.
     """
     original, compiled = _both_forms(fn, fallback=True)
-    explainer = _Explainer(rehearsal := Rehearsal(original, args, kwargs))
+    explainer = _Explainer(rehearsal := DryRun(original, args, kwargs))
     with explainer.observing():
         for _ in range(TIMED_CALLS):
             with rehearsal.undone():
@@ -60,7 +60,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     On a mismatch it raises `MismatchError`, which names the first kernel that differs and a script that shows it.
     """
     original, compiled = _both_forms(fn, fallback=False)
-    comparison = Comparison(Rehearsal(original, args, kwargs), original)
+    comparison = Comparison(DryRun(original, args, kwargs), original)
     verdicts = comparison.verdicts(compiled)
     if problems := _problems(verdicts):
         more = [f"and {len(problems) - MAX_LISTED} more"] * (len(problems) > MAX_LISTED)
@@ -114,7 +114,7 @@ def _diagnosis(comparison: Comparison, compiled: Callable[..., Any]) -> str:
 
 
 class _Explainer(Visitor):
-    def __init__(self, rehearsal: Rehearsal) -> None:
+    def __init__(self, rehearsal: DryRun) -> None:
         super().__init__()
         self.rehearsal, self.plans, self.fallbacks = rehearsal, list[tuple[Compiled, Plan]](), dict[str, None]()
 

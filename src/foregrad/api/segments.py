@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from foregrad import torch_compat
-from foregrad.api import streams
+from foregrad.api import dynamo_streams
 from foregrad.capture.control_flow import CONTROL_FLOW
 from foregrad.capture.dynamo import higher_order_name
 from foregrad.torch_compat.streams import forget_stream, stream_index
@@ -21,7 +21,7 @@ Compiler = Callable[[fx.GraphModule], Callable[..., Any]]
 def needs_python(node: fx.Node) -> bool:
     examples = map(torch_compat.example_value, node.all_input_nodes)
     takes_object = node.op != "output" and any(map(torch_compat.is_torchbind_object, examples))
-    return takes_object or streams.acts(node) or higher_order_name(node.target) in CONTROL_FLOW
+    return takes_object or dynamo_streams.acts(node) or higher_order_name(node.target) in CONTROL_FLOW
 
 
 def compile_in_segments(module: fx.GraphModule, compile: Compiler) -> Callable[..., Any]:
@@ -35,9 +35,9 @@ def compile_in_segments(module: fx.GraphModule, compile: Compiler) -> Callable[.
                 copies[node] = _copy(node, outer, copies, compile)
             continue
         segment, inputs, outputs = _extract(module, list(group))
-        results = _call(outer, streams.on_stream(stream, compile(segment)), [copies[node] for node in inputs])
+        results = _call(outer, dynamo_streams.on_stream(stream, compile(segment)), [copies[node] for node in inputs])
         copies |= {node: outer.call_function(operator.getitem, (results, index)) for index, node in enumerate(outputs)}
-    if any(map(streams.concern, calls)):
+    if any(map(dynamo_streams.concern, calls)):
         # The user's variables kept memory from being reused while another stream read it. FX would free it at once.
         _call(outer, lambda *values: None, [*copies.values()])
     _copy(module.graph.output_node(), outer, copies, compile)
@@ -63,9 +63,9 @@ def _copy(node: fx.Node, outer: fx.Graph, copies: dict[fx.Node, Any], compile: C
     copy = outer.node_copy(node, argument)
     if node.op == "output":
         return copy
-    function = CONTROL_FLOW.get(higher_order_name(node.target)) or streams.meaning_of(node)
+    function = CONTROL_FLOW.get(higher_order_name(node.target)) or dynamo_streams.meaning_of(node)
     if function is not node.target or stream_index(node) is not None:
-        copy.op, copy.target = "call_function", _named(streams.on_stream(stream_index(node), function))
+        copy.op, copy.target = "call_function", _named(dynamo_streams.on_stream(stream_index(node), function))
     return copy
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from foregrad.capture import draws, encoders, streams
+from foregrad.capture import draws, encoders, stream_use
 from foregrad.torch_compat.profile_hook import Hook
 from foregrad.torch_compat.redefining import OPERATOR_CALLS, watch_operator
 from foregrad.torch_compat.streams import DEVICE_CALLS, STREAM_CALLS, STREAM_CODE, STREAM_TYPES
@@ -24,12 +24,12 @@ def refusing(refuse: Callable[[str, str], Exception], generators: Collection[tor
             if function.__name__ in _NAMES:
                 owner = function.__self__
                 if isinstance(owner, STREAM_TYPES) or function.__name__ in DEVICE_CALLS:
-                    raise refuse(streams.PROBLEM, streams.REMEDY)
+                    raise refuse(stream_use.PROBLEM, stream_use.REMEDY)
                 if isinstance(owner, torch.Generator) and owner in generators and frame.f_globals is not vars(draws):
                     raise refuse(draws.PROBLEM, draws.REMEDY)
         elif event == "call" and id(frame.f_code) in _CODE:
             if id(frame.f_code) in STREAM_CODE:
-                raise refuse(streams.PROBLEM, streams.REMEDY)
+                raise refuse(stream_use.PROBLEM, stream_use.REMEDY)
             watch_operator(frame.f_locals["self"])  # a composite one reaches no mode under its own name
         elif event == "return" and frame.f_code is encoders.FORWARD and function is not None:
             encoders.blank_padding(frame.f_locals, function)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.capture.operators import facts_of
-from foregrad.capture.streams import gpu_count
+from foregrad.capture.stream_use import gpu_count
 from foregrad.ir.graph import Node, Phase, Value
 from foregrad.tensor_types import tensors_in
 from foregrad.torch_compat.detours import Detours

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from foregrad import torch_compat
-from foregrad.inspect.rehearsal import Rehearsal, Snapshot, whole_storage
-from foregrad.inspect.shadow import Expected, Shadow, Verdict, judge
+from foregrad.inspect.dry_run import DryRun, Snapshot, whole_storage
+from foregrad.inspect.float64_run import Expected, Float64Run, Verdict, judge
 from foregrad.torch_compat.detours import detoured
 
 
 class Comparison:
-    def __init__(self, rehearsal: Rehearsal, eager: Callable[..., Any]) -> None:
-        self.rehearsal, shadow = rehearsal, Shadow(rehearsal.protect)
+    def __init__(self, rehearsal: DryRun, eager: Callable[..., Any]) -> None:
+        self.rehearsal, shadow = rehearsal, Float64Run(rehearsal.protect)
 
         def kept(tensor: torch.Tensor) -> Expected:
             return Expected(*(own.detach().clone() for own in shadow.expected(tensor)))

@@ -11,8 +11,8 @@ from foregrad.backends.watching import AfterCall, Start, WatchedProgram, Watcher
 from foregrad.capture.draws import save_generators
 from foregrad.capture.trace import Trace
 from foregrad.inspect import script
-from foregrad.inspect.rehearsal import Visitor
-from foregrad.inspect.shadow import Shadow, Verdict, judge
+from foregrad.inspect.dry_run import Visitor
+from foregrad.inspect.float64_run import Float64Run, Verdict, judge
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Value, free_values, live_nodes, producers
 from foregrad.ir.schedule import Kernel, is_native, name_of, origin_of
@@ -54,7 +54,7 @@ class _Probe(Watcher):
     wants_tensors = True
 
     def __init__(self, search: Search, trace: Trace) -> None:
-        self.search, self.forward, self.shadow = search, trace.forward, Shadow()
+        self.search, self.forward, self.shadow = search, trace.forward, Float64Run()
         self.known: dict[Value, Tensor] = {}  # as ATen computes them
         self.made_by: dict[Value, Node] = {}
         self.passed: set[Value] = set()
@@ -71,7 +71,7 @@ class _Probe(Watcher):
             def lap(position: int, written: Mapping[Value, Tensor]) -> None:
                 for value in _results(steps[position]) if is_known else ():
                     if last_writers[value] == position and not self.search.culprit:
-                        self._compare(steps[position], value.twin_of or value, written[value], sizes)
+                        self._compare(steps[position], value.layout_copy_of or value, written[value], sizes)
 
             return lap
 

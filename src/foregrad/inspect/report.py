@@ -65,7 +65,7 @@ class Report:
         makers, names = defaultdict[Value, list[str]](list), Names()
         for call in self.calls:
             for value in (value for node in memory.nodes_of(call.step) for value in node.results):
-                makers[value.twin_of or value].append(call.row.id)
+                makers[value.layout_copy_of or value].append(call.row.id)
         graphs = [plan.trace.forward, *dict.fromkeys(backwards)]
         self.graphs = [(_title(n), [*self._listing(n, graph, names, makers)]) for n, graph in enumerate(graphs)]
 

@@ -17,7 +17,7 @@ class Value:
     """A tensor that is defined once and never changes. Passes keep a value's identity where they keep its meaning."""
 
     type: TensorType
-    twin_of: Value | None = None  # that has the same elements in another layout
+    layout_copy_of: Value | None = None  # that has the same elements in another layout
 
 
 @dataclass(frozen=True, slots=True)

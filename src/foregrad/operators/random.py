@@ -39,7 +39,7 @@ class _Source:
         return radius * (2 * math.pi * self.uniform(~self.positions)).apply("cos")
 
 
-def fused_draw(node: Node) -> list[Node] | None:
+def fused_rng_op(node: Node) -> list[Node] | None:
     """None for operators, dtypes and arguments that are left to ATen."""
     if node.op not in _RULES:
         return None

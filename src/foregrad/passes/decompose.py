@@ -11,7 +11,7 @@ from foregrad.ir.types import BOOL
 from foregrad.ir.verify import checked
 from foregrad.operators import RULES, RULES_IN_LAYOUT, Call, Rules
 from foregrad.operators.bodies import evaluate_entry, fits
-from foregrad.operators.random import fused_draw
+from foregrad.operators.random import fused_rng_op
 from foregrad.operators.terms import Builder, Term
 from foregrad.passes.channels_last import prefer_channels_last
 from foregrad.table.loader import builtin_table
@@ -52,7 +52,7 @@ def _primitives(node: Node, rules: Rules) -> list[Node] | None:
     if (
         node.origin.fuses_draws
         and all(has_kernels(value.type) for value in node.results)
-        and (nodes := fused_draw(node))
+        and (nodes := fused_rng_op(node))
     ):
         return nodes
     if node.op == "aten.bernoulli_.float":

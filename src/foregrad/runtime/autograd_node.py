@@ -28,7 +28,7 @@ from foregrad.errors import Unsupported, at_line
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
 from foregrad.plans.joint import Parent
 from foregrad.plans.plan import Final, InterpretedPlan, Plan
-from foregrad.runtime import streams
+from foregrad.runtime import backward_streams
 from foregrad.runtime.compiling import compiling
 from foregrad.runtime.layouts import TangentLayouts, strides_guard
 from foregrad.runtime.saved_tensors import SavedTensors, Use
@@ -81,7 +81,7 @@ class RegionRunner:
         self.saved_outputs = [
             position for position, info in enumerate(self.outputs) if info.place and info.place[0] in self.saved
         ]
-        self.anchor_gpu, self.other_gpus = streams.gpus_of(trace.backwards.get(region), self.outputs)
+        self.anchor_gpu, self.other_gpus = backward_streams.gpus_of(trace.backwards.get(region), self.outputs)
         self.routes: dict[Edge, Route] = {}  # filled in as the call is written
         self.carriers = 0
         self.tangents = TangentLayouts(plan.variants[region])
@@ -321,7 +321,7 @@ class CompiledFunction(torch.autograd.Function):
                 return route((*run(inputs, None), None))
         if not runner.other_gpus:
             return tuple(runner.backward(ctx, tangents))
-        with streams.also_on(ctx.streams):
+        with backward_streams.also_on(ctx.streams):
             return tuple(runner.backward(ctx, tangents))
 
 

@@ -15,7 +15,7 @@ from torch.nn import Parameter
 from foregrad import torch_compat
 from foregrad.backends.support import Miss
 from foregrad.capture.inputs import is_dual, unsupported_kind
-from foregrad.capture.streams import is_capturing
+from foregrad.capture.stream_use import is_capturing
 from foregrad.capture.subclasses import with_parts
 from foregrad.capture.symbols import Labels
 from foregrad.capture.tracer import active_tracer

@@ -15,7 +15,7 @@ from foregrad import torch_compat
 from foregrad.backends.support import Miss
 from foregrad.capture.draws import default_generators, generator_states
 from foregrad.capture.operators import facts_of
-from foregrad.capture.streams import is_capturing
+from foregrad.capture.stream_use import is_capturing
 from foregrad.capture.trace import Trace
 from foregrad.errors import ForegradError
 from foregrad.passes.failures import EFFECTS_DONE, may_fail

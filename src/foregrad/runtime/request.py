@@ -13,7 +13,7 @@ from foregrad.backends.cuda.replay import link_replaying
 from foregrad.backends.program import Program
 from foregrad.backends.watching import Watcher
 from foregrad.capture.lifting import Lifting
-from foregrad.capture.streams import gpu_count
+from foregrad.capture.stream_use import gpu_count
 from foregrad.capture.subclasses import Shell, shell_of, with_parts
 from foregrad.capture.symbols import Labels, Symbols
 from foregrad.capture.trace import Division, Trace, trace

@@ -11,8 +11,8 @@ from foregrad.backends.cpu.arena import lay_out
 from foregrad.backends.cpu.chunks import Chunk, Shift
 from foregrad.backends.cpu.epilogues import Epilogue
 from foregrad.backends.cpu.kernels import generate
+from foregrad.backends.cpu.library.aten_equivalent import Rerunnable
 from foregrad.backends.cpu.library.registry import KERNELS
-from foregrad.backends.cpu.library.rerun import Rerunnable
 from foregrad.backends.cpu.memory import LARGE_BYTES
 from foregrad.backends.cpu.reuse import place_buffers
 from foregrad.backends.cpu.sequence import Argument, Calls, Draft

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foregrad.backends.cpu.library.rerun import Rerun
-from foregrad.backends.cpu.rerun import rerun_on_aten
+from foregrad.backends.cpu.library.aten_equivalent import Rerun
+from foregrad.backends.cpu.not_finite import rerun_on_aten
 from foregrad.native.threads import runtime_address
 from foregrad.torch_compat import is_profiling
 

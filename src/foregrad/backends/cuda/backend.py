@@ -25,7 +25,7 @@ class Cuda(Backend):
 
     def link(self, part: Any, scope: dict[str, Any]) -> Callable[[], None]:
         launchers = {name: launcher.Launcher(*arguments) for name, arguments in part["kernels"].items()}
-        scope |= {"gpu": launcher, "first_call": FirstCallCheck()}
+        scope |= {"launcher": launcher, "first_call": FirstCallCheck()}
 
         def wait() -> None:
             for name, kernel in launchers.items():

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from foregrad.backends.buffers import BufferWriter
-from foregrad.backends.cuda import launcher as gpu
+from foregrad.backends.cuda import launcher
 from foregrad.backends.cuda.kernels import Launch, generate
 from foregrad.backends.cuda.nest_reference import Description, describe
 from foregrad.backends.interface import CallWriter
@@ -23,7 +23,7 @@ class CudaCalls(CallWriter):
     def __init__(self, writer: BufferWriter, private: Collection[Value]) -> None:
         super().__init__(writer, private)
         self.nodes, self.devices = writer.schedule.graph.nodes, writer.devices
-        self.indices = sorted({gpu.index_of(device) for device in self.devices if _is_ours(device)})
+        self.indices = sorted({launcher.index_of(device) for device in self.devices if _is_ours(device)})
         self.descriptions: dict[str, Description] = {}  # by their text, which tells 0.0 from -0.0
         self.launchers: dict[tuple[str, str, int, str, str], str] = {}  # the name for each one's arguments
 
@@ -31,14 +31,14 @@ class CudaCalls(CallWriter):
         lines = self.writer.lines
         lines += ["check = first_call.is_open and first_call.start()"] * bool(self.indices)
         for index in self.indices:
-            lines.append(f"queue{index}, empty{index} = gpu.queue({index}), gpu.allocator({index})")
+            lines.append(f"queue{index}, empty{index} = launcher.queue({index}), launcher.allocator({index})")
             lines.append(f"if check: queue{index} = check.watching(queue{index})")
 
     def end(self) -> None:
         self.writer.lines += ["if check: check.end()"] * bool(self.indices)
 
     def allocator(self, type: TensorType) -> str:
-        return f"empty{gpu.index_of(type.device)}"
+        return f"empty{launcher.index_of(type.device)}"
 
     def part(self) -> Any:
         return {"kernels": {name: arguments for arguments, name in self.launchers.items()}} if self.indices else None
@@ -64,7 +64,8 @@ class CudaCalls(CallWriter):
         key = launch.source, launch.name, launch.threads, codes, device
         if key not in self.launchers:
             self.launchers[key] = f"launch{len(self.launchers)}"
-            nvrtc.build(launch.source, gpu.architecture_of(device))  # in the background, while the others are written
+            # In the background, while the others are written.
+            nvrtc.build(launch.source, launcher.architecture_of(device))
         arguments = [
             f"{names[buffer]}.data_ptr()" + f" + {offset}" * bool(offset) for buffer, offset in launch.pointers
         ]
@@ -75,7 +76,7 @@ class CudaCalls(CallWriter):
         # What torch's allocator gives is aligned.
         foreign = [own for own in launch.aligned if own not in writer.allocated or own in writer.lifetimes.in_place]
         misfits = [*(f"{names[own]}.data_ptr() & 15" for own in foreign), *map(str, launch.misfits)]
-        settings = f"queue{gpu.index_of(device)}, {(*launch.grid, 1)}, {' or '.join(misfits) or 0}"
+        settings = f"queue{launcher.index_of(device)}, {(*launch.grid, 1)}, {' or '.join(misfits) or 0}"
         writer.lines.append(f"{self.launchers[key]}({settings}, {launch.needs_widening}, {', '.join(arguments)})")
 
     def is_replayable(self) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.backends.cuda.nest_reference import Description, Reference
-from foregrad.capture.streams import is_capturing
+from foregrad.capture.stream_use import is_capturing
 from foregrad.errors import FallbackWarning, ForegradError
 from foregrad.native.cuda.driver import Queue
 

@@ -22,7 +22,7 @@ from foregrad.backends.cuda.graph_capture import Recorder, recorder_for
 from foregrad.backends.cuda.recording import LENT, Recording, addresses_of, by_storage
 from foregrad.backends.program import Executable, Program
 from foregrad.capture.operators import facts_of
-from foregrad.capture.streams import is_capturing
+from foregrad.capture.stream_use import is_capturing
 from foregrad.ir.sizes import Values
 from foregrad.torch_compat.streams import SEEDED_BY_FORWARD
 

@@ -4,8 +4,8 @@ import itertools
 from typing import Any
 
 from foregrad import torch_compat
+from foregrad.backends.cpu.library.aten_equivalent import with_rerun
 from foregrad.backends.cpu.library.registry import KERNELS, RULES, LibraryKernel, replaces
-from foregrad.backends.cpu.library.rerun import with_rerun
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, DType, broadcast_strides, broadcasts_to

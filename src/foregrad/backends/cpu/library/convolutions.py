@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from foregrad.backends.cpu.library import matmul
+from foregrad.backends.cpu.library.aten_equivalent import convolution_with_rerun
 from foregrad.backends.cpu.library.convolutions_1d import convolution_1d
 from foregrad.backends.cpu.library.depthwise import depthwise
 from foregrad.backends.cpu.library.registry import LibraryKernel, replaces
-from foregrad.backends.cpu.library.rerun import convolution_with_rerun
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import LibraryCall
 from foregrad.ir.sizes import evaluate

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from foregrad.backends.cpu.library.aten_equivalent import convolution_with_rerun
 from foregrad.backends.cpu.library.registry import LibraryKernel
-from foregrad.backends.cpu.library.rerun import convolution_with_rerun
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, TensorType

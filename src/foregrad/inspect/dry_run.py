@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
     gradients: dict[Tensor, Tensor | None]
 
 
-class Rehearsal:
+class DryRun:
     def __init__(self, original: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """`original` is the function before it was compiled."""
         self.args, self.kwargs, self.around = args, kwargs, Surroundings([original, *args, *kwargs.values()])

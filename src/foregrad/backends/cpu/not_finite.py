@@ -1,4 +1,4 @@
-"""Takes from ATen the results of a routine that are not finite. backends/cpu/library/rerun.py says why."""
+"""Takes from ATen a library kernel's results that are not finite. library/aten_equivalent.py says why."""
 
 import ctypes
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.backends.cpu.library.rerun import Rerun
+from foregrad.backends.cpu.library.aten_equivalent import Rerun
 from foregrad.ir.types import TensorType
 from foregrad.tensor_types import allocate, from_torch_dtype
 

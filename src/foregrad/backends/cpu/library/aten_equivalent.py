@@ -1,4 +1,4 @@
-"""The ATen call that a routine stands for, as data. backends/cpu/rerun.py makes it when the routine meets an infinity.
+"""The ATen call that a library kernel stands for, as data. backends/cpu/not_finite.py makes it after an infinity.
 
 Which results ATen then makes NaN depends on its backend, the layout and the processor. Some of its convolutions
 multiply the padding and some skip it, and its attention treats the last keys of a row unlike the others.
@@ -62,4 +62,4 @@ def convolution_with_rerun(call: Node, original: Node) -> Node:
     if original.op == "aten.convolution_backward.default":
         original = replace(original, args=(*original.args[:-1], tuple(own is result for own in original.outputs)))
     is_signal = len(result.type.shape) == 3 or original.args[0].type.shape[2] == 1
-    return with_rerun(call, original, is_signal or (result.twin_of or result).type.strides[1] != 1)
+    return with_rerun(call, original, is_signal or (result.layout_copy_of or result).type.strides[1] != 1)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from foregrad import torch_compat
-from foregrad.inspect.rehearsal import has_storage, whole_storage
+from foregrad.inspect.dry_run import has_storage, whole_storage
 from foregrad.tensor_types import tensors_in
 
 MARGIN = 16  # times eager's own error
@@ -60,7 +60,7 @@ def judge(got: Tensor, expected: Expected) -> Verdict:
     return Verdict(error, eager_error, max(floor, MARGIN * eager_error))
 
 
-class Shadow(torch_compat.DispatchMode):
+class Float64Run(torch_compat.DispatchMode):
     def __init__(self, meet: Callable[[Tensor], None] = lambda tensor: None) -> None:
         """`meet` gets each operand whose memory no operator has made."""
         super().__init__()
