@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import compiled_graphs, leaf, strict
 
-from foregrad.ir import prims
+from foregrad.ir import prims, sizes
+from foregrad.ir.formula_text import reader
 from foregrad.ir.graph import Graph, Node, Scalar, Value
 from foregrad.ir.printer import print_graph
 from foregrad.ir.sizes import Scope, Undecided, compare, evaluate
@@ -105,3 +106,26 @@ def test_verifier_rejects(make, problem):
     x = value(2)
     with pytest.raises(InvalidGraph, match=problem):
         verify(Graph((x,), (make(x),), ()))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "-4*s0*s1 + 8*s0 - 1 + ((s1 + 1) // (2))*((s0) % (3))",
+        "(not ((((s0) << (2)) | (((s1) >> (1)) ^ (s0 & 3))) <= ((2) ** (s0))))",
+        "(repr(((float(s0)) / (-inf))) == '-0.0')",
+        "max(1, min(math.ceil(math.pow(s1, 0.5)), abs(round(s2, None))))",
+        "((s2).is_integer() != (nan >= nan))",
+        " + ".join(["s0"] * 1500),
+    ],
+    ids=range(6),
+)
+def test_a_formula_means_what_python_says(text):
+    values = {"s0": 5, "s1": 33, "s2": -7.25}
+    assert repr(reader(text)(values)) == repr(eval(text, dict(sizes.FUNCTIONS), values))
+
+
+@pytest.mark.parametrize("text", ["print(s0)", "s0.real", "[s0]", "s0 @ s0", "2 @ s0"])
+def test_other_python_is_no_formula(text):
+    with pytest.raises(ValueError, match="no formula"):
+        reader(text)

@@ -8,6 +8,7 @@ from foregrad import torch_compat
 from foregrad.errors import ForegradError
 from foregrad.interop.joint import JointGraph
 from foregrad.ir import sizes
+from foregrad.ir.formula_text import reader
 from foregrad.ir.graph import Value
 
 _KEY = "foregrad_assumptions"
@@ -79,10 +80,10 @@ def _check(assumed: _Assumptions, given: dict[str, Any]) -> None:
         return sizes.SYMBOL.sub(lambda match: meanings[match[0]], text)
 
     for label, found, text in needs:
-        if found != (value := eval(text, sizes.FUNCTIONS, values)) and repr(found) != repr(value):  # NaN is itself
+        if found != (value := reader(text)(values)) and repr(found) != repr(value):  # NaN is itself
             raise _refusal(f"{label} == {named(text)}, and it is {found}")
     for text in assumed.conditions:
-        if not eval(text, sizes.FUNCTIONS, values):
+        if not reader(text)(values):
             raise _refusal(named(text))
 
 

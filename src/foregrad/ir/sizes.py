@@ -2,22 +2,22 @@
 
 An integer formula is a polynomial in normal form, so `==` tells whether two are *always* equal. Any other question has
 an answer only if it can be proved, or while a trace is recorded, which can assume today's answer and check it later.
-A formula's text is Python.
+A formula's text is a Python expression, so generated code can quote it.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from types import CodeType
 from typing import Any, TypeAlias
 
+from foregrad.ir.formula_text import reader
+
 SYMBOL = re.compile(r"\bs\d+\b")
-FUNCTIONS = {"math": math, "inf": math.inf, "nan": math.nan}  # what a formula may name, beside Python's built-ins
+FUNCTIONS = {"math": math, "inf": math.inf, "nan": math.nan}  # what code that quotes a formula needs in its scope
 _COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 
 # A product of atoms, and its coefficient. An atom is a symbol, or the text of something that is no polynomial.
@@ -172,7 +172,7 @@ def is_symbolic(item: Any) -> bool:
 def evaluate(item: Any, values: Mapping[str, Any] | None = None) -> Any:
     """Puts numbers for the formulas in an item. Without `values` they are today's, which are fit only for estimates."""
     if type(item) is Formula:
-        return eval(_code(item.text), FUNCTIONS, item.scope.values if values is None else values)
+        return reader(item.text)(item.scope.values if values is None else values)
     if isinstance(item, tuple) and is_symbolic(item):
         return tuple.__new__(type(item), [evaluate(part, values) for part in item])
     return item
@@ -182,7 +182,7 @@ def apply(template: str, kind: type, *operands: Any) -> Any:
     """A Python expression with a `{}` for each operand, as one atom."""
     text = template.format(*map(repr, operands))
     scope = next((operand.scope for operand in operands if isinstance(operand, Formula)), None)
-    return scope.atom(text, kind) if scope else eval(text, FUNCTIONS)
+    return scope.atom(text, kind) if scope else reader(text)({})
 
 
 def compare(sign: str, left: Any, right: Any) -> bool | Formula:
@@ -234,8 +234,8 @@ def pin(number: Any) -> Any:
 
 def checker(conditions: Iterable[Formula]) -> Callable[[Any], bool]:
     """A function that tells whether all the conditions hold for some values of the symbols."""
-    text = " and ".join(condition.text for condition in conditions)
-    return functools.partial(eval, _code(text), FUNCTIONS) if text else lambda values: True
+    readers = [reader(condition.text) for condition in conditions]
+    return (lambda values: all(read(values) for read in readers)) if readers else lambda values: True
 
 
 def lowest(size: Size) -> int | None:
@@ -259,11 +259,6 @@ def lowest(size: Size) -> int | None:
 
 def _is_number(item: Any) -> bool:
     return isinstance(item, Formula | int | float)
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _code(text: str) -> CodeType:
-    return compile(text, "<foregrad formula>", "eval")
 
 
 def _normalize(terms: Iterable[_Term], *sources: Size) -> Size:
