@@ -149,7 +149,7 @@ def test_what_cannot_be_compiled_does_not_pass():
         foregrad.check(lambda x: x if x.sum() > 0 else -x, leaf(3))
 
 
-def test_the_shadow_is_the_float64_run():
+def test_the_float64_run_is_eager_in_float64():
     def observe(model, x):
         torch.manual_seed(0)
         hidden = F.dropout(model(x), 0.5)
@@ -158,10 +158,10 @@ def test_the_shadow_is_the_float64_run():
 
     model, x = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)), torch.randn(9, 6)
     wanted = observe(copy.deepcopy(model).double(), x.double())
-    with Float64Run() as shadow:
+    with Float64Run() as in_float64:
         found = observe(model, x)
     for want, got in zip(wanted, found, strict=True):
-        torch.testing.assert_close(shadow.expected(got).precise, want.detach(), rtol=1e-11, atol=1e-11)
+        torch.testing.assert_close(in_float64.expected(got).precise, want.detach(), rtol=1e-11, atol=1e-11)
 
 
 def test_the_bound_follows_eagers_own_error():

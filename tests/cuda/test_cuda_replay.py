@@ -39,7 +39,7 @@ class FakeRecorder:
     def context(self):
         return None if self.is_capturing else (self.stream, torch.is_inference_mode_enabled())
 
-    def wait_for_draws(self):
+    def wait_for_rng_ops(self):
         pass
 
     def wait_for(self, readers):
@@ -200,7 +200,7 @@ def test_graphs_that_are_alive_never_share_a_stream_and_so_a_workspace():
         replay = capture_begin = capture_end = lambda *args, **kwargs: None
 
     recorder, cuda = graph_capture.Recorder(torch.device("cpu", 0)), mock.MagicMock(CUDAGraph=Graph)
-    recorder._new_stream = recorder.wait_for_draws = mock.Mock
+    recorder._new_stream = recorder.wait_for_rng_ops = mock.Mock
     with mock.patch.object(torch, "cuda", cuda):
         kept = [recorder.capture(mock.Mock(), []) for _ in range(2)]
         kept[0] = None

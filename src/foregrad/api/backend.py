@@ -124,7 +124,7 @@ class _Inputs:
         labels = [*map(torch_compat.dynamo_symbols, examples)]
         tensors = [position for position, example in enumerate(examples) if isinstance(example, Tensor)]
         owners = {label: (position, dim) for position in tensors for dim, label in enumerate(labels[position])}
-        varying = {position: own[0] for position, own in enumerate(labels) if position not in tensors and own[0]}
+        varying = {position: label[0] for position, label in enumerate(labels) if position not in tensors and label[0]}
         self.sizes = {position: owners[label] for position, label in varying.items() if label in owners}
         self.numbers = [position for position in varying if position not in self.sizes]
         self.kept = [position for position in range(len(labels)) if position not in varying]

@@ -89,8 +89,8 @@ class Training:
 def train_both(steps: int, console: Console) -> tuple[Training, Training]:
     torch.manual_seed(0)
     model = Transformer()
-    twin = copy.deepcopy(model)
-    eager, compiled = Training(model, model), Training(twin, torch.compile(twin, backend="foregrad"))
+    clone = copy.deepcopy(model)
+    eager, compiled = Training(model, model), Training(clone, torch.compile(clone, backend="foregrad"))
     parameters = sum(parameter.numel() for parameter in model.parameters())
     console.print(f"Training a transformer of {parameters:,} parameters on Python's help text, eagerly and compiled.")
     # Drawn between steps only: a drawing thread would compete with the steps that are timed.

@@ -37,14 +37,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> page.Explan
     `fn` is a function or a module, as it is or already compiled. docs/debugging.md describes the page.
     """
     original, compiled = _both_forms(fn, fallback=True)
-    explainer = _Explainer(rehearsal := DryRun(original, args, kwargs))
+    explainer = _Explainer(dry_run := DryRun(original, args, kwargs))
     with explainer.observing():
         for _ in range(TIMED_CALLS):
-            with rehearsal.undone():
-                rehearsal.run(compiled)
+            with dry_run.undone():
+                dry_run.run(compiled)
     if not (explainer.plans or explainer.fallbacks):
         raise ForegradError('Nothing reached foregrad. Give the function itself, or compile with backend="foregrad".')
-    reports, fallbacks = [Report(*own) for own in explainer.plans], [*explainer.fallbacks]
+    reports, fallbacks = [Report(*pair) for pair in explainer.plans], [*explainer.fallbacks]
     name = str(getattr(original, "__name__", type(original).__name__))
     path = Path(f"foregrad_explain_{'_'.join(re.findall(r'[A-Za-z0-9]+', name))[:80]}.html").absolute()
     explanation = page.Explanation(page.summary(reports, fallbacks), path, page.render(name, reports, fallbacks))
@@ -89,13 +89,13 @@ def _is_users(function: Any) -> bool:
 
 
 def _problems(verdicts: dict[str, Verdict | str]) -> list[str]:
-    return [f"{name} {own}" for name, own in verdicts.items() if isinstance(own, str) or own.differs]
+    return [f"{name} {verdict}" for name, verdict in verdicts.items() if isinstance(verdict, str) or verdict.differs]
 
 
 def _diagnosis(comparison: Comparison, compiled: Callable[..., Any]) -> str:
     with (search := Search()).observing():
         differs_again = _problems(comparison.verdicts(compiled))
-    if search.has_own_draws:
+    if search.has_fused_rng:
         return 'With random="fused" its random numbers are not eager\'s. Check it without that option.'
     if culprit := search.culprit:
         kernel = f"{culprit.kernel}, in the {culprit.origin.phase.value}"
@@ -114,9 +114,9 @@ def _diagnosis(comparison: Comparison, compiled: Callable[..., Any]) -> str:
 
 
 class _Explainer(Visitor):
-    def __init__(self, rehearsal: DryRun) -> None:
+    def __init__(self, dry_run: DryRun) -> None:
         super().__init__()
-        self.rehearsal, self.plans, self.fallbacks = rehearsal, list[tuple[Compiled, Plan]](), dict[str, None]()
+        self.dry_run, self.plans, self.fallbacks = dry_run, list[tuple[Compiled, Plan]](), dict[str, None]()
 
     def watcher(self, trace: Trace, options: Options) -> Stopwatch:
         return Stopwatch(is_reported=False)
@@ -134,5 +134,5 @@ class _Explainer(Visitor):
 
     def _protecting(self, run: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor]) -> list[Tensor]:
         for tensor in tensors:
-            self.rehearsal.protect(tensor)
+            self.dry_run.protect(tensor)
         return run(tensors)

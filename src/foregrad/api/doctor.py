@@ -85,7 +85,7 @@ def _kernel(device: str = "cpu") -> str:
         tempfile.TemporaryDirectory() as empty,
         mock.patch.dict(os.environ, FOREGRAD_CACHE_DIR=empty, FOREGRAD_REDIS_URL=""),
     ):
-        results = [own(x) for own in (aot_function(function, options={"fallback": False}), function)]
+        results = [run(x) for run in (aot_function(function, options={"fallback": False}), function)]
         gradients = [torch.autograd.grad(result.sum(), x)[0] for result in results]
     if not all(got.allclose(want, rtol=1e-4, atol=1e-5) for got, want in (results, gradients)):
         raise ForegradError("A kernel gave wrong numbers. Take any flags out of CC, or try another compiler.")

@@ -84,7 +84,7 @@ class JointWithDescriptors(Captured):
         with torch_compat.outside_fake_mode():
             # Tied parameters get a gradient each, as in PyTorch. Tied buffers must see each other's writes.
             pairs = zip(pure.places, state, strict=True)
-            keys = [place.identity if desc.is_param() else id(own) for place, (desc, own) in pairs]
+            keys = [place.identity if desc.is_param() else id(tensor) for place, (desc, tensor) in pairs]
             tied: dict[Any, Tensor] = {}
             flat = [tied.setdefault(key, _stand_in(tensor)) for key, (_, tensor) in zip(keys, state, strict=True)]
             args, kwargs = torch_compat.map_leaves(_stand_in, (tuple(args), dict(kwargs or {})))
@@ -136,7 +136,7 @@ class _Pure:
 
     def call(self, module: Any, /, *flat: Any, **keywords: Any) -> Any:
         modules = module.modules() if isinstance(module, nn.Module) else ()
-        tables = [(table, dict(table)) for own in modules for table in torch_compat.tensor_tables(own)]
+        tables = [(table, dict(table)) for submodule in modules for table in torch_compat.tensor_tables(submodule)]
         try:
             for position, (_, table, key) in enumerate(self.places):
                 # What the module held before an assignment may still be returned, or saved for the backward.
@@ -160,7 +160,7 @@ class _Pure:
         """A plain value that the module assigned is left for the trace to take back, and for each call to repeat."""
         if place.get() is old or (kind_of(place.get()) is Kind.VALUE and not isinstance(old, Tensor)):
             return
-        if all(place.identity != own.identity for own in self.places):
+        if all(place.identity != known.identity for known in self.places):
             self.replaced[id(old)] = place.key
         place.put(old)
         if observer := active_observer():
@@ -170,7 +170,7 @@ class _Pure:
 def _stand_in(tensor: Any) -> Any:
     """A real tensor that overlaps no other, so that the graph holds for any inputs. Its memory is seldom touched.
 
-    Dynamo's examples may be symbolic. `int` makes it guard on today's value.
+    Dynamo's examples may be symbolic. `int` makes it guard on the size hint.
     """
     if isinstance(tensor, torch.SymInt):
         return int(tensor)
@@ -193,7 +193,7 @@ def _argument_names(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any
     named: list[str] = []
     with contextlib.suppress(ValueError):  # a built-in may have no signature
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-        named = [own.name for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
+        named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     named = [*named, *(f"args[{position}]" for position in range(len(named), len(args)))]
     return [
         name + torch_compat.key_text(path)
@@ -240,8 +240,8 @@ def aot_export_joint_simple(
         joint = JointWithDescriptors(func, args, None, decompositions)
     remedy = "Use aot_export_module or aot_export_joint_with_descriptors."
     problem = "changes the input {}, which aot_export_joint_simple does not allow."
-    joint._forbid(lambda own: own.mutates_data or own.mutates_metadata, problem, remedy)
-    if alias := next((own for own in joint.outputs if own.base), None):
+    joint._forbid(lambda arg: arg.mutates_data or arg.mutates_metadata, problem, remedy)
+    if alias := next((output for output in joint.outputs if output.base), None):
         problem = f"returns an alias of an input or of another output, as output {alias.desc.idx}."
         raise ForegradError(at_line(joint._source, problem, f"Clone it. {remedy}"))
     if not (_is_flat(joint.out_spec) and _is_flat(torch_compat.tree_flatten(tuple(args))[1])):
@@ -274,12 +274,12 @@ def aot_export_module(
     with torch.set_grad_enabled(trace_joint):
         joint = JointWithDescriptors(mod, args, kwargs, decompositions, dynamic=bool(dynamic_shapes))
     problem = "changes the shape, strides or storage of the input {}, which an exported graph cannot express."
-    joint._forbid(lambda own: own.mutates_metadata, problem, "Use the out-of-place operator, or clone the input first.")
+    joint._forbid(lambda arg: arg.mutates_metadata, problem, "Use the out-of-place operator, or clone the input first.")
     module, loss = joint.graph_module, None
     if output_loss_index is not None and trace_joint:
         problem = "writes to the input {}, which requires grad. A joint graph cannot express that."
         needs_grad = {desc for desc, info in joint._changes.items() if info.edge or info.input.edge}
-        joint._forbid(lambda own: own.mutates_data and own.desc in needs_grad, problem, "Clone the input first.")
+        joint._forbid(lambda arg: arg.mutates_data and arg.desc in needs_grad, problem, "Clone the input first.")
         module, loss = _with_gradients(joint, output_loss_index)
     signature = _signature(joint, module, loss)
     return guarded(module, joint._joint), signature
@@ -291,7 +291,7 @@ def _with_gradients(joint: JointWithDescriptors, index: int) -> tuple[fx.GraphMo
     if not -count <= index < count:
         raise ForegradError(f"output_loss_index is {index}, but the module has {count} outputs.")
     wanted, descs = d.PlainAOTOutput(index % count), module.graph.output_node().meta["desc"]
-    differentiable = [own.desc for own in joint.outputs if own.requires_grad]
+    differentiable = [output.desc for output in joint.outputs if output.requires_grad]
     if wanted not in differentiable:
         raise ForegradError(at_line(joint._source, f"returns a loss at index {index} that does not require grad."))
     if other := next((desc for desc in differentiable if desc != wanted), None):
@@ -350,8 +350,8 @@ def _signature(joint: JointWithDescriptors, module: fx.GraphModule, loss: fx.Nod
     graph = module.graph
     inputs = {node.meta["desc"]: node.name for node in graph.find_nodes(op="placeholder")}
     listed = zip(graph.output_node().meta["desc"], outputs_of(module), strict=True)
-    outputs = {desc: own for desc, own in listed if isinstance(desc, _EXPORTED)}
-    _give_own_names(graph, outputs)
+    outputs = {desc: output for desc, output in listed if isinstance(desc, _EXPORTED)}
+    _give_distinct_names(graph, outputs)
     graph.output_node().args, graph.output_node().meta["desc"] = (tuple(outputs.values()),), [*outputs]
     module.recompile()
 
@@ -368,7 +368,7 @@ def _signature(joint: JointWithDescriptors, module: fx.GraphModule, loss: fx.Nod
         joint.params_spec,
         joint.buffers_spec,
         [*mapping(None, plain)],
-        [getattr(own, "name", own) for desc, own in outputs.items() if isinstance(desc, d.PlainAOTOutput)],
+        [getattr(output, "name", output) for desc, output in outputs.items() if isinstance(desc, d.PlainAOTOutput)],
         mapping(None, d.ParamAOTInput),
         mapping(None, d.BufferAOTInput),
         mapping(d.InputMutationAOTOutput, d.BufferAOTInput),
@@ -386,7 +386,7 @@ def _signature(joint: JointWithDescriptors, module: fx.GraphModule, loss: fx.Nod
 _EXPORTED = (d.InputMutationAOTOutput, d.PlainAOTOutput, d.GradAOTOutput)
 
 
-def _give_own_names(graph: fx.Graph, outputs: dict[Any, Any]) -> None:
+def _give_distinct_names(graph: fx.Graph, outputs: dict[Any, Any]) -> None:
     """The signature is keyed by name, so two inputs that have one gradient need a node each."""
     seen = set()
     for desc, node in outputs.items():

@@ -1,4 +1,4 @@
-"""Capturing and compiling as two steps, with the metadata and the joint graph open to view in between."""
+"""Capturing and compiling as two stages, with the metadata and the joint graph open to view in between."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

@@ -67,8 +67,8 @@ def toolchain_for(
     compilers = compilers_for(fw_compiler, bw_compiler, partition_fn, inference_compiler, options)
     rules = checked_decompositions(decompositions)
     if not (fw_compiler or bw_compiler or inference_compiler) and compilers.partition in OWN:
-        own = OWN[compilers.partition]
-        return Toolchain(lambda captured: captured.fused_plan(own), rules)
+        partitioner = OWN[compilers.partition]
+        return Toolchain(lambda captured: captured.fused_plan(partitioner), rules)
 
     refuse_budget(options)
 

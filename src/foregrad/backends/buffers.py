@@ -1,4 +1,4 @@
-"""The part of a step's writer that names, allocates and views its tensors."""
+"""The part of a program's writer that names, allocates and views its tensors."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -22,8 +22,8 @@ class BufferWriter(SourceWriter):
         self.source = ""  # of the latest kernel
         self.reinterprets = False  # a view with another dtype is taken through the dispatcher
         # A buffer that Python needs only as one reshaped output is allocated in that shape, to spare the view.
-        calls = (step for step in schedule.calls if isinstance(step, Node) and not is_native(step))
-        uses = Counter(map(schedule.root, (*schedule.graph.outputs, *(own for call in calls for own in call.inputs))))
+        calls = (call for call in schedule.calls if isinstance(call, Node) and not is_native(call))
+        uses = Counter(map(schedule.root, (*schedule.graph.outputs, *(arg for call in calls for arg in call.inputs))))
         self.reshaped = {
             root: output
             for output in schedule.graph.outputs

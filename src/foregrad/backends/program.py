@@ -1,7 +1,7 @@
-"""A step: the Python source that calls a graph's kernels and ATen operators in order, as data that can be stored.
+"""A program: the Python source that calls a graph's kernels and ATen operators in order, as data that can be stored.
 
 Linked, it is a function that takes a list of inputs and empties it, and drops each tensor after its last use, so memory
-is released as the step goes. Call it through `execute`, or `executing`.
+is released as the program goes. Call it through `execute`, or `executing`.
 """
 
 from __future__ import annotations
@@ -77,21 +77,21 @@ class Program:
         return replace(Program(**data), constants=constants)
 
 
-def executing(step: Executable) -> Executable:
-    return step if getattr(step, "is_all_native", False) else functools.partial(execute, step)
+def executing(program: Executable) -> Executable:
+    return program if getattr(program, "is_all_native", False) else functools.partial(execute, program)
 
 
-def execute(step: Executable, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
-    """Runs a step with autograd and autocast off: what they do is in the graph already."""
-    if getattr(step, "is_all_native", False):
-        return step(inputs, sizes)
+def execute(program: Executable, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+    """Runs a program with autograd and autocast off: what they do is in the graph already."""
+    if getattr(program, "is_all_native", False):
+        return program(inputs, sizes)
     grad_enabled = torch.is_grad_enabled()
     try:
         torch_compat.set_grad_enabled(False)
         with torch_compat.below_autograd():
             if not torch_compat.any_autocast():
-                return step(inputs, sizes)
+                return program(inputs, sizes)
             with torch_compat.no_autocast():
-                return step(inputs, sizes)
+                return program(inputs, sizes)
     finally:
         torch_compat.set_grad_enabled(grad_enabled)

@@ -1,4 +1,4 @@
-"""The few functions that generated steps call."""
+"""The few functions that generated programs call."""
 
 from typing import Any
 

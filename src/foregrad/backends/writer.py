@@ -1,4 +1,4 @@
-"""Writes the step that runs a graph."""
+"""Writes the program that runs a graph."""
 
 import itertools
 import logging
@@ -13,7 +13,7 @@ from foregrad.backends.registry import BACKENDS, backend_of
 from foregrad.backends.watching import Watch, WatchedProgram
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.schedule import Kernel, LibraryCall, Schedule, device_of, is_native
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule, device_of, is_native
 from foregrad.ir.types import TensorType
 from foregrad.passes.failures import EFFECTS_DONE, is_collective, is_effect
 from foregrad.targets import target_of
@@ -42,7 +42,7 @@ class _Writer(BufferWriter):
         graph = schedule.graph
         # Values whose memory we address ourselves, trusting their type.
         self.addressed = {value for node in graph.nodes if node.op in prims.ALL for value in node.inputs}
-        self.addressed.update(*(step.nest.reads for step in schedule.calls if isinstance(step, Kernel)))
+        self.addressed.update(*(call.nest.reads for call in schedule.calls if isinstance(call, Kernel)))
         self.read = {*graph.outputs, *self.addressed, *(value for node in graph.nodes for value in node.inputs)}
 
     def program(self, watch: Watch | None) -> Program:
@@ -55,15 +55,15 @@ class _Writer(BufferWriter):
         for value in graph.inputs:
             if value in self.addressed and not value.type.dtype.is_float:
                 self.check_layout(value)  # it may be an ATen result that was saved unchecked
-        for position, (step, following) in enumerate(itertools.pairwise([*self.schedule.calls, None])):
-            assert step
-            self.add(step, position)
+        for position, (call, following) in enumerate(itertools.pairwise([*self.schedule.calls, None])):
+            assert call
+            self.add(call, position)
             if not (isinstance(following, Node) and following.op in prims.FENCES):
                 while self.unchecked:
                     if self.lifetimes.last_use[value := self.unchecked.pop()] > position:
                         self.check_layout(value)
             if watch:
-                self.report(step, position, watch[0].wants_tensors)
+                self.report(call, position, watch[0].wants_tensors)
             self.free(self.lifetimes.freed_after[position])
         for backend in self.backends.values():
             backend.end()
@@ -99,24 +99,24 @@ class _Writer(BufferWriter):
         function = self.backends[backend_of(type.device).name].allocator(type)
         return f"{function}({type.shape}, {type.strides}, {self.bind(to_torch_dtype(type.dtype))})"
 
-    def report(self, step: Kernel | Node, position: int, shows_tensors: bool) -> None:
+    def report(self, call: Call, position: int, shows_tensors: bool) -> None:
         self.flush()
         self.sources[position], self.source = self.source, ""
-        written = (step.stored if isinstance(step, Kernel) else step.results) if shows_tensors else ()
-        tensors = {own: self.view(own, own.type, 0) if own in self.reshaped else self.names[own] for own in written}
-        self.lines.append(f"after({position}, {{{', '.join(f'{self.bind(own)}: {tensors[own]}' for own in written)}}})")
+        written = (call.stored if isinstance(call, Kernel) else call.results) if shows_tensors else ()
+        tensors = {v: self.view(v, v.type, 0) if v in self.reshaped else self.names[v] for v in written}
+        self.lines.append(f"after({position}, {{{', '.join(f'{self.bind(v)}: {tensors[v]}' for v in written)}}})")
 
-    def add(self, step: Kernel | Node, position: int) -> None:
-        self.has_overwritten |= isinstance(step, Kernel) and not self.lifetimes.in_place.keys().isdisjoint(step.stored)
-        if isinstance(step, Kernel | LibraryCall):
-            self.flush(but=(backend := self.backends[backend_of(device_of(step)).name]))
-            backend.add(step)
+    def add(self, call: Call, position: int) -> None:
+        self.has_overwritten |= isinstance(call, Kernel) and not self.lifetimes.in_place.keys().isdisjoint(call.stored)
+        if isinstance(call, Kernel | LibraryCall):
+            self.flush(but=(backend := self.backends[backend_of(device_of(call)).name]))
+            backend.add(call)
         else:
             self.flush()
-            if self.effects is not None and (self.has_overwritten or is_collective(step)):
+            if self.effects is not None and (self.has_overwritten or is_collective(call)):
                 self.note_effects(None)
-            self.operator(step, position)
-            if self.effects is not None and is_effect(step):
+            self.operator(call, position)
+            if self.effects is not None and is_effect(call):
                 self.note_effects(self.effects + 1)
 
     def note_effects(self, count: int | None) -> None:

@@ -29,8 +29,8 @@ def debugger() -> Observer | None:
 class _Announcing(Stopwatch):
     announce: Callable[[], None] | None = None  # that a backward has been written
 
-    def watch(self, step: WatchedProgram) -> Start:
-        start = super().watch(step)
+    def watch(self, program: WatchedProgram) -> Start:
+        start = super().watch(program)
         if self.announce:
             self.announce()
         return start
@@ -76,9 +76,9 @@ def _stages(report: Report) -> Iterator[tuple[str, str]]:
         yield f"1_traced_backward_{number}.txt", print_graph(backward.graph, "backward")
     if isinstance(report.plan, FusedPlan):
         yield "2_decomposed_joint.txt", print_graph(report.plan.joint.graph, "joint")
-    for number, (step, _) in enumerate(report.timed):
+    for number, (program, _) in enumerate(report.timed):
         name = f"backward_{number}" if number else "forward"
-        yield f"3_partitioned_{name}.txt", print_graph(step.schedule.graph, name)
-        yield f"4_fused_{name}.txt", "\n".join("  ".join(site_of(own)[1:]) for own in step.schedule.calls)
-        yield f"5_step_{name}.txt", "\n".join(step.lines)
+        yield f"3_partitioned_{name}.txt", print_graph(program.schedule.graph, name)
+        yield f"4_fused_{name}.txt", "\n".join("  ".join(site_of(call)[1:]) for call in program.schedule.calls)
+        yield f"5_step_{name}.txt", "\n".join(program.lines)
     yield "6_kernels.txt", "\n\n".join(report.codes)

@@ -78,11 +78,11 @@ class DryRun:
     def run(self, function: Callable[..., Any]) -> Outcome:
         """The backward starts from the scalar outputs, or from all if there is none. It leaves `.grad` alone."""
         first_node = torch_compat.next_sequence_number()
-        args, kwargs = torch_compat.map_tensors(lambda own: own, (self.args, self.kwargs))  # lists of its own
+        args, kwargs = torch_compat.map_tensors(lambda tensor: tensor, (self.args, self.kwargs))  # lists of its own
         result = function(*args, **kwargs)
         tree, names = trees.flatten(result, tensors := list[Tensor]()), _named("output", result)
         outputs = {names.get(tensor, f"output tensor {position}"): tensor for position, tensor in enumerate(tensors)}
-        numbers = (own.value for own in tree.literals() if isinstance(own.value, int | float))
+        numbers = (literal.value for literal in tree.literals() if isinstance(literal.value, int | float))
         outputs |= {f"output number {position}": torch.tensor(number) for position, number in enumerate(numbers)}
         differentiable = [tensor for tensor in dict.fromkeys(tensors) if tensor.grad_fn]
         roots = [tensor for tensor in differentiable if not tensor.dim()] or differentiable
@@ -105,7 +105,8 @@ def _nodes_behind(outputs: Sequence[Tensor]) -> list[Any]:
     nodes: list[Any] = [*dict.fromkeys(output.grad_fn for output in outputs)]
     seen = {None, *nodes}
     for node in nodes:  # grows as the loop goes
-        nodes += (new := [own for own in dict.fromkeys(own for own, _ in node.next_functions) if own not in seen])
+        children = dict.fromkeys(child for child, _ in node.next_functions)
+        nodes += (new := [child for child in children if child not in seen])
         seen.update(new)
     return nodes
 

@@ -1,7 +1,7 @@
 """Repeats eager's operators in float64 beside them, and judges other results by that.
 
-Each storage of floats has a twin. Random numbers, indices and all that Python reads stay eager's own, so both runs
-take the same path.
+Each storage of floats has a float64 copy. Random numbers, indices and all that Python reads stay eager's own, so both
+runs take the same path.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ class Verdict(NamedTuple):
 
 
 def judge(got: Tensor, expected: Expected) -> Verdict:
-    got, eager, precise = (own.detach().to_dense() if own.is_sparse else own.detach() for own in (got, *expected))
+    got, eager, precise = (t.detach().to_dense() if t.is_sparse else t.detach() for t in (got, *expected))
     if (got.shape, got.dtype) != (eager.shape, eager.dtype):
         return Verdict(math.inf, 0, 0)
     if not _is_inexact(got.dtype) or not got.numel():
@@ -54,9 +54,9 @@ def judge(got: Tensor, expected: Expected) -> Verdict:
     is_finite = eager.isfinite()
     if not (is_finite | (got == eager) | (got.isnan() & eager.isnan())).all() or (is_finite > got.isfinite()).any():
         return Verdict(math.inf, 0, 0)
-    got, eager, precise = (own.where(is_finite, 0) for own in (got, eager, precise.where(precise.isfinite(), eager)))
+    got, eager, precise = (t.where(is_finite, 0) for t in (got, eager, precise.where(precise.isfinite(), eager)))
     size = float(precise.norm()) or 1.0
-    error, eager_error = (float((own - precise).norm()) / size for own in (got, eager))
+    error, eager_error = (float((result - precise).norm()) / size for result in (got, eager))
     return Verdict(error, eager_error, max(floor, MARGIN * eager_error))
 
 
@@ -64,32 +64,32 @@ class Float64Run(torch_compat.DispatchMode):
     def __init__(self, meet: Callable[[Tensor], None] = lambda tensor: None) -> None:
         """`meet` gets each operand whose memory no operator has made."""
         super().__init__()
-        self.meet, self.twins, self.made = meet, WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.meet, self.copies, self.made = meet, WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
     def expected(self, tensor: Tensor) -> Expected:
         return Expected(tensor, self._widened(tensor))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        operands = [own for own in tensors_in((*args, *kwargs.values())) if has_storage(own)]
+        operands = [operand for operand in tensors_in((*args, *kwargs.values())) if has_storage(operand)]
         for operand in operands:
             if operand.untyped_storage() not in self.made:
                 self.meet(operand)
         wide_args, wide_kwargs = torch_compat.map_leaves(self._widened, (args, kwargs))
         result = op(*args, **kwargs)
         given, outputs = {*map(torch_compat.storage_id, operands)}, [*tensors_in(result)]
-        fresh = {own for own in outputs if has_storage(own) and torch_compat.storage_id(own) not in given}
-        self.made.update((own.untyped_storage(), None) for own in fresh)
+        fresh = {out for out in outputs if has_storage(out) and torch_compat.storage_id(out) not in given}
+        self.made.update((tensor.untyped_storage(), None) for tensor in fresh)
         written = _written(op, args, kwargs)
-        if torch.Tag.inplace_view in op.tags or not any(map(_has_twin, (*fresh, *written))):
+        if torch.Tag.inplace_view in op.tags or not any(map(_has_wide_copy, (*fresh, *written))):
             return result
-        if _may_repeat(op, args, kwargs) and all(map(_has_twin, written)):
+        if _may_repeat(op, args, kwargs) and all(map(_has_wide_copy, written)):
             with contextlib.suppress(RuntimeError):  # it has no kernel for float64
                 for output, precise in zip(outputs, tensors_in(op(*wide_args, **wide_kwargs)), strict=False):
-                    if output in fresh and _has_twin(output):
+                    if output in fresh and _has_wide_copy(output):
                         self._widened(output).copy_(precise)
                 return result
-        for tensor in filter(_has_twin, written):
+        for tensor in filter(_has_wide_copy, written):
             self._widened(tensor).copy_(tensor)
         return result
 
@@ -98,27 +98,27 @@ class Float64Run(torch_compat.DispatchMode):
             return torch.complex128 if item.is_complex else torch.float64
         if not (isinstance(item, Tensor) and _is_inexact(item.dtype)):
             return item
-        if not _has_twin(item):
+        if not _has_wide_copy(item):
             return item.detach().to(self._widened(item.dtype), copy=True)
         storage = item.untyped_storage()
-        kind, twin = self.twins.get(storage, (None, None))
+        kind, wide = self.copies.get(storage, (None, None))
         if kind != (item.dtype, storage.nbytes()):
-            twin = whole_storage(item, item.dtype).to(self._widened(item.dtype), copy=True)
-            self.twins[storage] = (item.dtype, storage.nbytes()), twin
-        return twin.as_strided(item.shape, item.stride(), item.storage_offset())
+            wide = whole_storage(item, item.dtype).to(self._widened(item.dtype), copy=True)
+            self.copies[storage] = (item.dtype, storage.nbytes()), wide
+        return wide.as_strided(item.shape, item.stride(), item.storage_offset())
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def _has_twin(tensor: Tensor) -> bool:
+def _has_wide_copy(tensor: Tensor) -> bool:
     return _is_inexact(tensor.dtype) and has_storage(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _written(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     pairs = zip(torch_compat.schema_of(op).arguments, torch_compat.bind(str(op), args, kwargs).values(), strict=True)
-    return [*tensors_in([item for own, item in pairs if own.alias_info and own.alias_info.is_write])]
+    return [*tensors_in([item for formal, item in pairs if formal.alias_info and formal.alias_info.is_write])]
 
 
 def _may_repeat(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

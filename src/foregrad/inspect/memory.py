@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Phase, Source, Value, producers
-from foregrad.ir.schedule import Kernel, name_of, origin_of
+from foregrad.ir.schedule import Call, Kernel, name_of, origin_of
 from foregrad.ir.sizes import evaluate
 from foregrad.partition.budget import UsualMemory
 from foregrad.partition.prices import span_of
@@ -22,8 +22,8 @@ class Level(NamedTuple):
     source: Source | None
 
 
-def nodes_of(step: Kernel | Node) -> Sequence[Node]:
-    return [member.node for member in step.nest.members] if isinstance(step, Kernel) else [step]
+def nodes_of(call: Call) -> Sequence[Node]:
+    return [member.node for member in call.nest.members] if isinstance(call, Kernel) else [call]
 
 
 def levels(plan: FusedPlan, threads: int) -> list[Level]:
@@ -34,9 +34,9 @@ def levels(plan: FusedPlan, threads: int) -> list[Level]:
         usual = UsualMemory(plan.whole_step(), threads, 0)
         timeline, arena = usual.timeline, usual.tasks.arena_bytes
     return [
-        Level(int(level) + arena, not run.part, name_of(step), origin_of(step).source)
+        Level(int(level) + arena, not run.part, name_of(call), origin_of(call).source)
         for run, level in zip(timeline.runs, timeline.levels, strict=True)
-        for step in (run.task.work.steps[:1] if run.task.work else ())
+        for call in (run.task.work.steps[:1] if run.task.work else ())
     ]
 
 
@@ -65,9 +65,9 @@ def _why_saved(plan: Plan, node: Node | None) -> str:
     return "it is in memory anyway, or no larger than what it is made from"
 
 
-def recomputed(plan: Plan, step: Kernel | Node) -> Iterator[Choice]:
-    """By a step of a backward."""
-    for node in nodes_of(step):
+def recomputed(plan: Plan, call: Call) -> Iterator[Choice]:
+    """By a call of a backward."""
+    for node in nodes_of(call):
         if node.origin.phase is not Phase.FORWARD or not node.results or node.op == prims.CONSTANT:
             continue
         if node.origin.recompute and node.op != prims.COPY:

@@ -41,15 +41,15 @@ def _summary(report: Report) -> Iterator[str]:
     aten, operators = report.left_to_aten, sum(bool(row.id) for _, rows in report.graphs for row in rows)
     yield f"{_place(report.source) or 'A graph'}: {operators} operators were traced."
     if report.calls:
-        ours, theirs = sum(bool(call.code) for call in report.calls), sum(own.count for own in aten)
+        ours, theirs = sum(bool(call.code) for call in report.calls), sum(group.count for group in aten)
         yield f"  time        {_time(report.seconds)}, in {ours} calls of our kernels and {theirs} of ATen"
     if report.levels:
-        saved, peak = sum(own.amount for own in report.saved), max(own.size for own in report.levels)
+        saved, peak = sum(group.amount for group in report.saved), max(level.size for level in report.levels)
         yield f"  memory      {_size(peak)} at the planned peak; {_size(saved)} saved for the backward"
     if aten:
-        yield f"  in ATen     {', '.join(dict.fromkeys(own.what for own in aten))}"
-    for own in report.slowest[:SLOWEST_SHOWN]:
-        yield f"  {_time(own.amount):10}  {own.count} x {own.what}, {own.note}, {_place(own.source)}"
+        yield f"  in ATen     {', '.join(dict.fromkeys(group.what for group in aten))}"
+    for group in report.slowest[:SLOWEST_SHOWN]:
+        yield f"  {_time(group.amount):10}  {group.count} x {group.what}, {group.note}, {_place(group.source)}"
     yield from (f"  {note}" for note in report.history)
 
 

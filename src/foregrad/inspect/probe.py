@@ -15,7 +15,7 @@ from foregrad.inspect.dry_run import Visitor
 from foregrad.inspect.float64_run import Float64Run, Verdict, judge
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Value, free_values, live_nodes, producers
-from foregrad.ir.schedule import Kernel, is_native, name_of, origin_of
+from foregrad.ir.schedule import Call, Kernel, is_native, name_of, origin_of
 from foregrad.ir.sizes import Values
 from foregrad.options import Options
 from foregrad.passes.decompose import decompose
@@ -39,10 +39,10 @@ class Search(Visitor):
     def __init__(self) -> None:
         super().__init__()
         self.culprit: Culprit | None = None
-        self.has_own_draws = False
+        self.has_fused_rng = False
 
     def watcher(self, trace: Trace, options: Options) -> Watcher:
-        self.has_own_draws |= options.random == "fused" and any(node.ordered for node in trace.forward.nodes)
+        self.has_fused_rng |= options.random == "fused" and any(node.ordered for node in trace.forward.nodes)
         return _Probe(self, trace)
 
     def compiled(self, function: Compiled, variant: Variant) -> Variant:
@@ -54,43 +54,43 @@ class _Probe(Watcher):
     wants_tensors = True
 
     def __init__(self, search: Search, trace: Trace) -> None:
-        self.search, self.forward, self.shadow = search, trace.forward, Float64Run()
+        self.search, self.forward, self.in_float64 = search, trace.forward, Float64Run()
         self.known: dict[Value, Tensor] = {}  # as ATen computes them
         self.made_by: dict[Value, Node] = {}
         self.passed: set[Value] = set()
         self.forwards = 0
 
-    def watch(self, step: WatchedProgram) -> Start:
-        steps = step.schedule.calls
-        last_writers = {value: position for position, own in enumerate(steps) for value in _results(own)}
+    def watch(self, program: WatchedProgram) -> Start:
+        calls = program.schedule.calls
+        last_writers = {value: position for position, call in enumerate(calls) for value in _results(call)}
 
         def start(inputs: list[Tensor], sizes: Values) -> AfterCall:
             sizes = dict(sizes or {})
-            is_known = not self.search.culprit and self._evaluate(step, inputs, sizes)
+            is_known = not self.search.culprit and self._evaluate(program, inputs, sizes)
 
-            def lap(position: int, written: Mapping[Value, Tensor]) -> None:
-                for value in _results(steps[position]) if is_known else ():
+            def after_call(position: int, written: Mapping[Value, Tensor]) -> None:
+                for value in _results(calls[position]) if is_known else ():
                     if last_writers[value] == position and not self.search.culprit:
-                        self._compare(steps[position], value.layout_copy_of or value, written[value], sizes)
+                        self._compare(calls[position], value.layout_copy_of or value, written[value], sizes)
 
-            return lap
+            return after_call
 
         return start
 
-    def _evaluate(self, step: WatchedProgram, inputs: list[Tensor], sizes: Values) -> bool:
-        if step.traced is self.forward:
+    def _evaluate(self, program: WatchedProgram, inputs: list[Tensor], sizes: Values) -> bool:
+        if program.traced is self.forward:
             self.known, self.forwards = {}, self.forwards + 1
         elif self.forwards > 1:  # it is not known which call this backward belongs to
             return False
-        for value, tensor in zip(step.schedule.graph.inputs, inputs, strict=True):
+        for value, tensor in zip(program.schedule.graph.inputs, inputs, strict=True):
             if value not in self.known and tensor is not None:
                 self.known[value] = duplicate(tensor.detach())
-        made_by, needed = producers(step.traced.nodes), free_values(step.traced.nodes)
+        made_by, needed = producers(program.traced.nodes), free_values(program.traced.nodes)
         if not all(value in self.known for value in needed):
             return False
-        graph, restore_generators = Graph(tuple(needed), step.traced.nodes, tuple(made_by)), save_generators()
-        with self.shadow:
-            self.known |= zip(made_by, interpret(graph, [self.known[own] for own in needed], sizes), strict=True)
+        graph, restore_generators = Graph(tuple(needed), program.traced.nodes, tuple(made_by)), save_generators()
+        with self.in_float64:
+            self.known |= zip(made_by, interpret(graph, [self.known[value] for value in needed], sizes), strict=True)
         restore_generators()
         self.made_by |= made_by
         return True
@@ -99,35 +99,35 @@ class _Probe(Watcher):
         node = self.made_by.get(value)
         if not node or "empty" in node.op or tensor is None or self.known.get(value) is None:
             return None
-        verdict = judge(tensor, self.shadow.expected(self.known[value]))
+        verdict = judge(tensor, self.in_float64.expected(self.known[value]))
         if verdict.differs and (tensor.is_floating_point() or verdict.error > MAX_FLIPPED):
             return verdict
         self.passed.add(value)
         return None
 
-    def _compare(self, step: Kernel | Node, value: Value, tensor: Tensor, sizes: Values) -> None:
+    def _compare(self, call: Call, value: Value, tensor: Tensor, sizes: Values) -> None:
         if not (verdict := self._fault(value, tensor)):
             return
-        piece, origin = self._piece(value, self.passed), origin_of(step)
+        piece, origin = self._piece(value, self.passed), origin_of(call)
         # With each of its values stored, the piece may show which of the fused operators is at fault.
-        stored = tuple(own for node in piece.nodes if node.op != prims.VIEW for own in node.results[:1])
+        stored = tuple(result for node in piece.nodes if node.op != prims.VIEW for result in node.results[:1])
         compiled = program_of(decompose(Graph(piece.inputs, piece.nodes, stored), False), {}).link()
-        results = execute(compiled, [self.known[own] for own in piece.inputs], sizes)
+        results = execute(compiled, [self.known[operand] for operand in piece.inputs], sizes)
         passed = {*self.passed}
-        if first := next((own for own, got in zip(stored, results, strict=True) if self._fault(own, got)), None):
+        if first := next((out for out, got in zip(stored, results, strict=True) if self._fault(out, got)), None):
             piece, origin = self._piece(first, passed), self.made_by[first].origin
-        inputs = [self.known[own] for own in piece.inputs]
-        self.search.culprit = Culprit(name_of(step), origin, verdict, piece, inputs, sizes)
+        inputs = [self.known[operand] for operand in piece.inputs]
+        self.search.culprit = Culprit(name_of(call), origin, verdict, piece, inputs, sizes)
 
     def _piece(self, value: Value, passed: Container[Value]) -> Graph:
         nodes = [node for node in dict.fromkeys(self.made_by.values()) if script.can_spell(node)]
-        nodes = [node for node in nodes if value in node.outputs or not any(own in passed for own in node.results)]
+        nodes = [node for node in nodes if value in node.outputs or not any(out in passed for out in node.results)]
         nodes = live_nodes(nodes, [value])
         return Graph(tuple(free_values(nodes, [value])), tuple(nodes), (value,))
 
 
-def _results(step: Kernel | Node) -> list[Value]:
+def _results(call: Call) -> list[Value]:
     """In order. Beyond its first, those of an operator in ATen may be workspaces."""
-    if isinstance(step, Kernel):
-        return [own.node.output for own in step.nest.members if own.node.output in step.stored]
-    return step.results if is_native(step) else step.results[:1]
+    if isinstance(call, Kernel):
+        return [member.node.output for member in call.nest.members if member.node.output in call.stored]
+    return call.results if is_native(call) else call.results[:1]

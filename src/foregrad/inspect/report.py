@@ -17,7 +17,7 @@ from foregrad.inspect import memory
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Source, Value
 from foregrad.ir.printer import Names, statement
-from foregrad.ir.schedule import Kernel, name_of, origin_of
+from foregrad.ir.schedule import Call, name_of, origin_of
 from foregrad.plans.plan import FusedPlan, Plan
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.profile import Stopwatch, site_of
@@ -32,13 +32,13 @@ class Row(NamedTuple):
     seconds: float = 0
 
 
-class Call(NamedTuple):
+class TimedCall(NamedTuple):
     """One position of a schedule."""
 
     row: Row
     phase: str
     source: Source | None
-    step: Kernel | Node
+    scheduled: Call
     code: str  # empty unless the kernel is ours
 
 
@@ -59,27 +59,28 @@ class Report:
         self.line_ids: dict[Source, str] = {}
         self.timed = plan.watcher.steps if isinstance(plan.watcher, Stopwatch) else []
         self.calls = [*self._calls()]
-        self.codes = {code: f"C{n}" for n, code in enumerate(dict.fromkeys(own.code for own in self.calls)) if code}
+        self.codes = {code: f"C{n}" for n, code in enumerate(dict.fromkeys(call.code for call in self.calls)) if code}
         self.seconds = sum(call.row.seconds for call in self.calls)
-        backwards = [step.traced for step, _ in self.timed[1:]] or [own.graph for own in plan.trace.backwards.values()]
+        backwards = [program.traced for program, _ in self.timed[1:]]
+        backwards = backwards or [backward.graph for backward in plan.trace.backwards.values()]
         makers, names = defaultdict[Value, list[str]](list), Names()
         for call in self.calls:
-            for value in (value for node in memory.nodes_of(call.step) for value in node.results):
+            for value in (value for node in memory.nodes_of(call.scheduled) for value in node.results):
                 makers[value.layout_copy_of or value].append(call.row.id)
         graphs = [plan.trace.forward, *dict.fromkeys(backwards)]
         self.graphs = [(_title(n), [*self._listing(n, graph, names, makers)]) for n, graph in enumerate(graphs)]
 
     def lines(self, sources: Iterable[Source | None]) -> list[str]:
         """Their ids."""
-        return [self.line_ids.setdefault(own, f"L{len(self.line_ids)}") for own in dict.fromkeys(sources) if own]
+        return [self.line_ids.setdefault(line, f"L{len(self.line_ids)}") for line in dict.fromkeys(sources) if line]
 
-    def _calls(self) -> Iterator[Call]:
+    def _calls(self) -> Iterator[TimedCall]:
         for number, (watched, times) in enumerate(self.timed):
-            for position, (step, seconds) in enumerate(zip(watched.schedule.calls, times, strict=True)):
-                lines = self.lines(node.origin.source for node in memory.nodes_of(step))
-                row = Row(f"K{number}_{position}", lines, site_of(step)[1], seconds if seconds < math.inf else 0)
+            for position, (call, seconds) in enumerate(zip(watched.schedule.calls, times, strict=True)):
+                lines = self.lines(node.origin.source for node in memory.nodes_of(call))
+                row = Row(f"K{number}_{position}", lines, site_of(call)[1], seconds if seconds < math.inf else 0)
                 phase = "backward" if number else "forward"
-                yield Call(row, phase, origin_of(step).source, step, watched.sources[position])
+                yield TimedCall(row, phase, origin_of(call).source, call, watched.sources[position])
 
     def _listing(self, number: int, graph: Graph, names: Names, makers: dict[Value, list[str]]) -> Iterator[Row]:
         new = [value for value in graph.inputs if value not in names]
@@ -103,22 +104,25 @@ class Report:
 
     @property
     def slowest(self) -> list[Group]:
-        return self._grouped((own.row.text, own.source, own.phase, own.row.seconds, own.row.id) for own in self.calls)
+        return self._grouped((c.row.text, c.source, c.phase, c.row.seconds, c.row.id) for c in self.calls)
 
     @property
     def left_to_aten(self) -> list[Group]:
-        calls = [own for own in self.calls if isinstance(own.step, Node) and own.step.op not in prims.ALL]
-        return self._grouped((name_of(c.step), c.source, _why_aten(c.step), c.row.seconds, c.row.id) for c in calls)
+        return self._grouped(
+            (name_of(call), source, _why_aten(call), row.seconds, row.id)
+            for row, _, source, call, _ in self.calls
+            if isinstance(call, Node) and call.op not in prims.ALL
+        )
 
     @functools.cached_property
     def saved(self) -> list[Group]:
         found = memory.saved(self.plan) if isinstance(self.plan, FusedPlan) else ()
-        return self._grouped((*own, "") for own in found)
+        return self._grouped((*choice, "") for choice in found)
 
     @property
     def recomputed(self) -> list[Group]:
         calls = (call for call in self.calls if call.phase == "backward")
-        return self._grouped((*own, call.row.id) for call in calls for own in memory.recomputed(self.plan, call.step))
+        return self._grouped((*choice, c.row.id) for c in calls for choice in memory.recomputed(self.plan, c.scheduled))
 
     @functools.cached_property
     def levels(self) -> list[memory.Level]:
@@ -127,8 +131,8 @@ class Report:
     @property
     def history(self) -> list[str]:
         notes = [*self.function.history]
-        plans = (own.made_from[1] for variants in self.function.variants.values() for own in variants if own.made_from)
-        for plan in (own for own in plans if isinstance(own, FusedPlan)):
+        plans = (v.made_from[1] for variants in self.function.variants.values() for v in variants if v.made_from)
+        for plan in (candidate for candidate in plans if isinstance(candidate, FusedPlan)):
             if (others := len(plan.finals) - len(plan.trace.backwards)) > 0:
                 notes.append(f"A backward was compiled {others} more times, for other tangents or wanted gradients.")
             notes += ["A backward was compiled again, for create_graph=True."] * bool(plan.nested)
@@ -151,10 +155,10 @@ def _title(number: int) -> str:
     return "forward" if not number else "backward" + f" {number}" * (number > 1)
 
 
-def _why_aten(step: Kernel | Node) -> str:
-    assert isinstance(step, Node)
-    if step.ordered:
+def _why_aten(call: Call) -> str:
+    assert isinstance(call, Node)
+    if call.ordered:
         return "it draws random numbers, or has an effect"
-    if step.op in RULES:
+    if call.op in RULES:
         return "ours is not for these sizes, dtypes or this processor"
     return "we have no kernel for it with these arguments"

@@ -55,7 +55,7 @@ class Surroundings:
 
     def names(self) -> dict[Tensor, str]:
         held = [(name, value) for name, _, value in self.variables] + [
-            own for _, old in self.tables for own in old.items()
+            entry for _, old in self.tables for entry in old.items()
         ]
         names = {value: name for name, value in held if isinstance(value, Tensor)}
         for module in reversed(self.modules.values()):  # the outermost has the last word

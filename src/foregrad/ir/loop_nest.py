@@ -69,7 +69,7 @@ class Nest(NamedTuple):
         return math.prod(size for axis, size in enumerate(self.sizes) if axes >> axis & 1)
 
     def likely_size(self, axes: Axes) -> int:
-        """For choices that affect only speed. A margin whose width varies may be empty today."""
+        """For choices that affect only speed. A margin whose width varies may be empty at the size hints."""
         return max(evaluate(self.size(axes)), 1)
 
 

@@ -1,7 +1,7 @@
 """Sizes and other numbers that are known only at run time: formulas over symbols.
 
 An integer formula is a polynomial in normal form, so `==` tells whether two are *always* equal. Any other question has
-an answer only if it can be proved, or while a trace is recorded, which can assume today's answer and check it later.
+an answer only if it can be proved, or while a trace is recorded, which can go by the size hints and check later.
 A formula's text is a Python expression, so generated code can quote it.
 """
 
@@ -46,7 +46,7 @@ class Scope:
         return Formula((((text,), 1),), self, kind)
 
     def assume(self, condition: Formula) -> None:
-        """Makes what is being compiled depend on a condition that holds today."""
+        """Makes what is being compiled depend on a condition that holds for the size hints."""
         raise Undecided(str(condition))
 
 
@@ -170,7 +170,7 @@ def is_symbolic(item: Any) -> bool:
 
 
 def evaluate(item: Any, values: Mapping[str, Any] | None = None) -> Any:
-    """Puts numbers for the formulas in an item. Without `values` they are today's, which are fit only for estimates."""
+    """Puts numbers for the formulas in an item. Without `values` they are size hints, fit only for estimates."""
     if type(item) is Formula:
         return reader(item.text)(item.scope.values if values is None else values)
     if isinstance(item, tuple) and is_symbolic(item):
@@ -216,7 +216,7 @@ def holds(condition: bool | Formula) -> bool:
 
 
 def equal(left: Any, right: Any) -> bool:
-    """Unlike `==`, this asks about today, and assumes the answer."""
+    """Unlike `==`, this asks about the size hints, and assumes the answer."""
     return left == right or holds(compare("==", left, right))
 
 

@@ -102,10 +102,10 @@ class TensorType(NamedTuple):
 
 
 def dense_strides(shape: Sequence[Any], dim_order: Iterable[int] | None = None) -> Shape:
-    strides, step = [0] * len(shape), 1
+    strides, stride = [0] * len(shape), 1
     for dim in reversed(range(len(shape)) if dim_order is None else list(dim_order)):
-        strides[dim] = step
-        step *= shape[dim] or 1
+        strides[dim] = stride
+        stride *= shape[dim] or 1
     return tuple(strides)
 
 
@@ -124,5 +124,5 @@ def broadcasts_to(shape: Shape, full: Shape) -> bool:
 
 def broadcast_strides(type: TensorType, shape: Shape) -> Shape:
     """The strides with which a tensor of this type is read when it is broadcast to `shape`."""
-    own = tuple(0 if size == 1 else stride for size, stride in zip(type.shape, type.strides, strict=True))
-    return (0,) * (len(shape) - len(own)) + own
+    strides = tuple(0 if size == 1 else stride for size, stride in zip(type.shape, type.strides, strict=True))
+    return (0,) * (len(shape) - len(strides)) + strides

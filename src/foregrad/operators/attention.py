@@ -1,6 +1,6 @@
 """The two operators that `attention.py` puts in a graph.
 
-A routine stands in for each. The kernels here run only where there is no compiler.
+A library kernel stands in for each. The ones here run only where there is no compiler.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Takes from a convolution what kernels do better, and leaves the rest to a routine or to ATen."""
+"""Takes from a convolution what kernels do better, and leaves the rest to a library kernel or to ATen."""
 
 from dataclasses import replace
 from typing import Any
@@ -29,14 +29,14 @@ def depthwise_1d(call: Call, *args: Any) -> Any:
     if len(args[0].shape) != 3:
         return NotImplemented
     (stride,), (padding,), (dilation,), transposed, (extra,) = args[start : start + 5]
-    operands = [_as_image(own) if isinstance(own, Term) else own for own in args[:start]]
+    operands = [_as_image(arg) if isinstance(arg, Term) else arg for arg in args[:start]]
     options = (1, stride), (0, padding), (1, dilation), transposed, (0, extra), *args[start + 5 :]
-    outputs = tuple(own and Value(_image_type(own.type)) for own in call.node.outputs)
+    outputs = tuple(output and Value(_image_type(output.type)) for output in call.node.outputs)
     node = replace(call.node, args=(*operands, *options), kwargs={}, outputs=outputs)
     if not call.builder.target.has_depthwise_kernel(node):
         return NotImplemented
     call.builder.nodes.append(node)
-    return tuple(own and Term(call.builder, own) for own in outputs)
+    return tuple(output and Term(call.builder, output) for output in outputs)
 
 
 @decomposes("convolution_backward")
@@ -45,10 +45,10 @@ def convolution_backward(call: Call, grad: Term, *rest: Any) -> Any:
     *options, mask = rest
     if not mask[2]:
         return depthwise_1d(call, grad, *rest)
-    mask, outputs = (*mask[:2], False), tuple(own and Value(own.type) for own in call.node.outputs[:2])
+    mask, outputs = (*mask[:2], False), tuple(output and Value(output.type) for output in call.node.outputs[:2])
     node = replace(call.node, args=(*call.node.args[:-1], mask), outputs=(*outputs, None))
     others = depthwise_1d(call._replace(node=node), grad, *options, mask)
     if others is NotImplemented:
         call.builder.nodes.append(node)
-        others = [own and Term(call.builder, own) for own in outputs]
+        others = [output and Term(call.builder, output) for output in outputs]
     return *others[:2], grad.widened().sum((0, *range(2, len(grad.shape))))

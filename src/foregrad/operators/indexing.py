@@ -76,7 +76,7 @@ def _without_repeats(index: Term) -> Term:
 def _lies_within(index: Term, x: Term, but_for: int | None = None) -> bool:
     """torch's shape rule has checked this for sizes that vary, and made it a condition."""
     pairs = enumerate(zip(evaluate(index.shape), evaluate(x.shape), strict=False))
-    return len(index.shape) == len(x.shape) and all(own <= size for dim, (own, size) in pairs if dim != but_for)
+    return len(index.shape) == len(x.shape) and all(length <= size for dim, (length, size) in pairs if dim != but_for)
 
 
 def _only_index(indices: Sequence[Term | None]) -> tuple[int, Term] | None:
@@ -124,7 +124,7 @@ def _one_in_each_row(call: Call, x: Term, dim: int, index: Term, source: Term | 
     """Which elements are chosen, if the index has one for each row along `dim`, as in the gradient of a maximum."""
     if call.node.writes or not _is_indexable(x.shape, dim, index):  # in place, it touches far less than all of x
         return None
-    rows = tuple(1 if own in x.dims(dim) else size for own, size in enumerate(x.shape))
+    rows = tuple(1 if axis in x.dims(dim) else size for axis, size in enumerate(x.shape))
     if index.shape != rows or (isinstance(source, Term) and (source.shape, source.dtype) != (rows, x.dtype)):
         return None
     positions = x.index(dim)

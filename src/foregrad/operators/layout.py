@@ -74,8 +74,8 @@ def _within(x: Term, diagonal: int) -> int:
 def repeat(call: Call, x: Term, repeats: Sequence[int]) -> Term:
     sizes = (*[1] * (len(repeats) - len(x.shape)), *x.shape)
     pairs = [*zip(repeats, sizes, strict=True)]
-    return x.reshape([own for _, size in pairs for own in (1, size)]).expand(
-        tuple(own for pair in pairs for own in pair)
+    return x.reshape([length for _, size in pairs for length in (1, size)]).expand(
+        tuple(length for pair in pairs for length in pair)
     )
 
 
@@ -100,7 +100,7 @@ def slice_backward(call: Call, grad: Term, sizes: Sequence[int], dim: int, start
     if evaluate(length) != len(positions):  # ATen would broadcast
         return NotImplemented
     if step != 1:
-        if not all(isinstance(own, int) for own in (before, length, step, sizes[dim])) or length * step > sizes[dim]:
+        if not all(isinstance(n, int) for n in (before, length, step, sizes[dim])) or length * step > sizes[dim]:
             return NotImplemented
         first = min(before, sizes[dim] - length * step)
         grad, before, length = _spaced(call, grad, dim, step, before - first), first, length * step
@@ -110,8 +110,8 @@ def slice_backward(call: Call, grad: Term, sizes: Sequence[int], dim: int, start
 def _spaced(call: Call, x: Term, dim: int, step: int, phase: int) -> Term:
     """With each element at that place among `step` zeros. As a choice along a new axis, it fuses with what reads it."""
     leading, trailing = x.shape[: dim + 1], x.shape[dim + 1 :]
-    is_own = call.builder.iota(step, INT32).reshape((step, *[1] * len(trailing))) == phase
-    spread = call.builder.where(is_own, x.reshape((*leading, 1, *trailing)), 0).to(x.dtype)
+    is_element = call.builder.iota(step, INT32).reshape((step, *[1] * len(trailing))) == phase
+    spread = call.builder.where(is_element, x.reshape((*leading, 1, *trailing)), 0).to(x.dtype)
     return spread.reshape((*x.shape[:dim], x.shape[dim] * step, *trailing))
 
 
@@ -126,7 +126,7 @@ def select_backward(call: Call, grad: Term, sizes: Sequence[int], dim: int, inde
 
 @decomposes("constant_pad_nd")
 def constant_pad(call: Call, x: Term, widths: Sequence[int], number: Number) -> Any:
-    if widths and all(isinstance(own, int) and own <= 0 for own in widths):
+    if widths and all(isinstance(width, int) and width <= 0 for width in widths):
         for position in range(0, len(widths), 2):  # as in the gradient of padding
             dim = len(x.shape) - 1 - position // 2
             x = x.narrow(dim, -widths[position], call.result.shape[dim])

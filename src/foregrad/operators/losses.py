@@ -62,12 +62,12 @@ def nll_loss_backward(
 
 @decomposes("binary_cross_entropy")
 def binary_cross_entropy(call: Call, x: Term, target: Term, weight: Term | None, reduction: int) -> Any:
-    is_alike = target.shape == x.shape and all(own.dtype == x.dtype for own in (target, weight) if own is not None)
+    is_alike = target.shape == x.shape and all(term.dtype == x.dtype for term in (target, weight) if term is not None)
     fits = weight is None or broadcasts_to(weight.shape, x.shape)
-    if not (is_alike and fits) or x.dtype not in (FLOAT32, FLOAT64):  # ATen rounds narrower ones at several steps
+    if not (is_alike and fits) or x.dtype not in (FLOAT32, FLOAT64):  # ATen rounds narrower ones several times
         return NotImplemented
     x = call.builder.check(x, (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1), "bad_probability")
-    hit, miss = (own.apply("maximum", LOWEST_LOG) for own in (x.apply("log"), (-x).apply("log1p")))
+    hit, miss = (chance.apply("maximum", LOWEST_LOG) for chance in (x.apply("log"), (-x).apply("log1p")))
     losses = (target - 1) * miss - target * hit
     losses = losses if weight is None else losses * weight
     return losses if reduction == NONE else losses.mean(None) if reduction == MEAN else losses.sum(None)

@@ -1,4 +1,4 @@
-"""Pads large 16-bit matrix products on a GPU, whose fast kernels need each row to start on 16 bytes.
+"""Pads large 16-bit matmuls on a GPU, whose fast kernels need each row to start on 16 bytes.
 
 The padding is mostly written by the kernels that make the operands, and cut off by those that read the result.
 """
@@ -29,7 +29,7 @@ def _padded(call: Call, x: Term, extras: tuple[int, ...]) -> Term:
     return x
 
 
-def _product(call: Call, bias: Term | None, left: Term, right: Term) -> Any:
+def _padded_matmul(call: Call, bias: Term | None, left: Term, right: Term) -> Any:
     m, k, n = sizes = (*left.shape, right.shape[1])
     if not (call.builder.target.pads_matmuls and left.dtype.is_float and left.dtype.itemsize == 2):
         return NotImplemented
@@ -53,10 +53,10 @@ def _product(call: Call, bias: Term | None, left: Term, right: Term) -> Any:
 
 @decomposes("mm")
 def mm(call: Call, left: Term, right: Term) -> Any:
-    return _product(call, None, left, right)
+    return _padded_matmul(call, None, left, right)
 
 
 @decomposes("addmm")
 def addmm(call: Call, bias: Term, left: Term, right: Term, beta: Any, alpha: Any) -> Any:
     is_linear = (beta, alpha) == (1, 1) and bias.shape == right.shape[1:]
-    return _product(call, bias, left, right) if is_linear else NotImplemented
+    return _padded_matmul(call, bias, left, right) if is_linear else NotImplemented

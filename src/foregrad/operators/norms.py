@@ -117,9 +117,9 @@ def _group_norm_backward_by_channel(grad: Term, x: Term, mean: Term, rstd: Term,
     (weight,), rstd = _per_channel(x, weight), _for_each_channel(rstd, x, groups)
     normal = (x - _for_each_channel(mean, x, groups)) * rstd
     sums = (grad * normal).sum((2, 3)), grad.sum((2, 3))
-    means = (_grouped(_affine(own, weight, None), groups).mean(2) / x.count((2, 3)) for own in sums)
-    slope, level = (_for_each_channel(own, x, groups) for own in means)
-    return (_affine(grad, weight, None) - level - normal * slope) * rstd, *(own.sum(0) for own in sums)
+    means = (_grouped(_affine(total, weight, None), groups).mean(2) / x.count((2, 3)) for total in sums)
+    slope, level = (_for_each_channel(mean, x, groups) for mean in means)
+    return (_affine(grad, weight, None) - level - normal * slope) * rstd, *(total.sum(0) for total in sums)
 
 
 @decomposes("native_group_norm")

@@ -31,7 +31,7 @@ def _windows(call: Call, x: Term, size: Sequence[int], stride: Sequence[int], *r
     """There are none for a call that stays with ATen."""
     padding, dilation = rest
     windows = [_Window(size[end], (stride or size)[end], padding[end]) for end in (0, -1)]
-    is_image = len(x.shape) == 4 and all(isinstance(own, int) and 1 < own < 2**15 for own in x.shape[2:])
+    is_image = len(x.shape) == 4 and all(isinstance(size, int) and 1 < size < 2**15 for size in x.shape[2:])
     is_small = windows[0].size * windows[1].size <= MAX_WINDOW and set(dilation) == {1}
     if not (x.dtype.is_float and is_image and is_small):
         return []
@@ -72,9 +72,9 @@ def _clamped(position: Term, size: int) -> Term:
 
 def _pooled_by_aten(call: Call, x: Term) -> tuple[Term, Term]:
     """On a CPU it takes a quarter of the time of our gathers."""
-    outputs = tuple(Value(own.type) for own in call.node.results)
+    outputs = tuple(Value(result.type) for result in call.node.results)
     call.builder.nodes.append(replace(call.node, outputs=outputs))
-    largest, positions = (Term(call.builder, own) for own in outputs)
+    largest, positions = (Term(call.builder, output) for output in outputs)
     return largest, _narrowed(positions, x.shape).to(INT64)
 
 
@@ -86,8 +86,8 @@ def max_pool(call: Call, x: Term, *options: Any) -> Any:
     if not call.builder.target.has_independent_lanes:
         return _pooled_by_aten(call, x)
     rows, columns = (
-        [_clamped(own * window.stride + (step - window.padding), size) for step in range(window.size)]
-        for own, window, size in zip(_coordinates(call), windows, x.shape[2:], strict=True)
+        [_clamped(coordinate * window.stride + (tap - window.padding), size) for tap in range(window.size)]
+        for coordinate, window, size in zip(_coordinates(call), windows, x.shape[2:], strict=True)
     )
     image, where = _channels_last(x, x.dtype), call.builder.where
     best, *others = (row + column for row, column in itertools.product([row * x.shape[3] for row in rows], columns))
@@ -104,13 +104,13 @@ def max_pool_backward(call: Call, grad: Term, x: Term, *options: Any) -> Any:
     """Each element asks the windows that may hold it whether it won."""
     if not (windows := _windows(call, x, *options[:4])) or grad.shape[2:] == (1, 1):
         return NotImplemented
-    own, candidates = _coordinates(call), []
-    for coordinate, window, count in zip(own, windows, grad.shape[2:], strict=True):
+    coordinates, candidates = _coordinates(call), []
+    for coordinate, window, count in zip(coordinates, windows, grad.shape[2:], strict=True):
         last = (coordinate + window.padding).apply("truncdiv", window.stride)
         starts = [last - back for back in reversed(range(-(-window.size // window.stride)))]
         candidates.append([(clamped := _clamped(start, count), clamped == start) for start in starts])
     grads, winners = _channels_last(grad, grad.dtype), _narrowed(options[-1], x.shape)
-    position, shares = own[0] * x.shape[3] + own[1], []
+    position, shares = coordinates[0] * x.shape[3] + coordinates[1], []
     for (row, has_row), (column, has_column) in itertools.product(*candidates):
         pixel = row * grad.shape[3] + column
         has_won = (_pixels(winners, pixel) == position) & (has_row & has_column)

@@ -15,7 +15,7 @@ from foregrad.ir.graph import Node, Value
 from foregrad.ir.types import FLOAT32, INT32, TensorType
 from foregrad.operators.terms import Builder, Term
 
-MAX_ELEMENTS = 2**31  # positions are 32 bits, and a normal draw needs two counters for each
+MAX_ELEMENTS = 2**31  # positions are 32 bits, and a normal RNG op needs two counters for each
 _PRECISION = 24  # bits of a float32
 
 

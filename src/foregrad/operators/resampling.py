@@ -53,7 +53,7 @@ def _block_sums(call: Call, x: Term, factors: Shape) -> Term:
 
 def _is_exact(factors: Shape, scales: Sequence[float | None]) -> bool:
     """ATen finds a source pixel by multiplying with the inverse in float32, which is exact for a power of two."""
-    return all(own.bit_count() == 1 and scale in (None, own) for own, scale in zip(factors, scales, strict=True))
+    return all(n.bit_count() == 1 and scale in (None, n) for n, scale in zip(factors, scales, strict=True))
 
 
 @decomposes_in_layout("upsample_nearest2d")

@@ -1,6 +1,6 @@
 """Finds `dropout(softmax(q @ k.mT * scale + mask)) @ v` and its gradients, so that the scores are never stored.
 
-That is how ATen spells attention with dropout on the CPU, and how users write it by hand. Only the products that end it
+That is how ATen spells attention with dropout on the CPU, and how users write it by hand. Only the matmuls that end it
 are replaced. The nodes before them stay, unread, for a backward that does not match to compute again.
 """
 
@@ -13,8 +13,8 @@ from foregrad.ir.types import dense_strides
 from foregrad.ir.verify import checked
 from foregrad.operators.attention import BACKWARD, FORWARD, Numbers
 from foregrad.passes.attention_sites import (
+    BMM,
     KEY,
-    PRODUCT,
     QUERY,
     SAFE_SOFTMAX,
     SOFTMAX,
@@ -39,11 +39,11 @@ class FusedAttention:
         graph, self.made_by = replace(forward, nodes=tuple(nodes)), producers(nodes)
         self.sites = Matcher(self.made_by).sites(nodes)
         # Scores that something else reads would be computed twice.
-        read = [*forward.outputs, *(value for own in backwards for value in self.backward(own).inputs)]
+        read = [*forward.outputs, *(value for graph in backwards for value in self.backward(graph).inputs)]
         needed = producers(live_nodes(_Rewriter(self.made_by).rewritten(graph, self.sites, ()), read))
         self.sites = [site for site in self.sites if site.first.output not in needed]
         if self.sites:
-            unread = (value for site in self.sites for value in site.product.inputs)
+            unread = (value for site in self.sites for value in site.matmul.inputs)
             rewriter = _Rewriter(self.made_by)
             nodes, self.made_by = rewriter.rewritten(graph, self.sites, ()), rewriter.made_by
             self.forward = Graph(forward.inputs, tuple(nodes), (*forward.outputs, *unread))
@@ -74,16 +74,16 @@ class _Rewriter(Matcher):
 
     def rewritten(self, graph: Graph, forwards: Iterable[Site], backwards: Iterable[Site]) -> list[Node]:
         """With operators for the outputs of the sites in `forwards`, and for the gradients of those in `backwards`."""
-        ends = {site.product: site for site in forwards}
+        ends = {site.matmul: site for site in forwards}
         readers: dict[Value, list[Site]] = {}
         for site in backwards:
-            for value in (*site.first.args, site.product.args[0], site.weights.base):
+            for value in (*site.first.args, site.matmul.args[0], site.weights.base):
                 readers.setdefault(self.place_of(value).root, []).append(site)
         for node in graph.nodes:
             if node in ends:
                 self._call(FORWARD, ends[node], (), (ends[node].out, ends[node].statistics), node.origin)
                 self._define(node, ends[node].out)
-            elif node.op in (PRODUCT, SOFTMAX_BACKWARD) and (gradient := self._differentiated(node, readers)):
+            elif node.op in (BMM, SOFTMAX_BACKWARD) and (gradient := self._differentiated(node, readers)):
                 self._define(node, gradient)
             else:
                 self._add(self._without_detours(node))
@@ -92,14 +92,14 @@ class _Rewriter(Matcher):
         # A gradient that nothing reads is not computed.
         read = {value for node in live_nodes(self.nodes, graph.outputs) for value in node.inputs}
         return [
-            replace(node, outputs=tuple(own if own in read else None for own in node.outputs))
+            replace(node, outputs=tuple(output if output in read else None for output in node.outputs))
             if node.op == BACKWARD
             else node
             for node in self.nodes
         ]
 
     def _differentiated(self, node: Node, readers: Mapping[Value, list[Site]]) -> Value | None:
-        for site in (site for own in node.inputs for site in readers.get(self.place_of(own).root, ())):
+        for site in (site for operand in node.inputs for site in readers.get(self.place_of(operand).root, ())):
             if is_plain(node.output) and (found := self.gradient(node, site)):
                 position, grad_out = found
                 if (site.out, grad_out) not in self.calls:
@@ -111,7 +111,7 @@ class _Rewriter(Matcher):
     def _call_backward(self, site: Site, grad_out: Place, origin: Origin) -> Node:
         heads = site.out.type.shape[:2]
         given = self._view(self.source(grad_out.split(*heads), False)[0], origin)
-        gradients = [with_rows(own.shape, own) for own, _ in self.sources(site)]
+        gradients = [with_rows(place.shape, place) for place, _ in self.sources(site)]
         gradients.append(with_rows((*heads, *site.first.output.type.shape[1:])))
         return self._call(BACKWARD, site, (self._saved(site, origin), site.statistics, given), gradients, origin)
 
@@ -136,11 +136,11 @@ class _Rewriter(Matcher):
         self._add(Node(prims.COPY, (result,), (copy,), node.origin))
         view = self._add(Node(prims.VIEW, (copy, 0), (Value(node.output.type),), node.origin))
         self.nodes.append(Node(prims.COPY, (view.output,), node.outputs, node.origin))
-        if node.op == PRODUCT:  # later products are recognised by the softmax's backward behind them
+        if node.op == BMM:  # later matmuls are recognised by the softmax's backward behind them
             self.made_by[node.output] = view
 
     def _without_detours(self, node: Node) -> Node:
-        """A copy of a result reads it as the operator left it, and not in the layout that the product would have."""
+        """A copy of a result reads it as the operator left it, and not in the layout that the matmul would have."""
         if node.op in (*COPIES, "aten.cat.default"):
             return node.with_inputs(lambda value: self._shortcut(value, node.origin))
         if factor_of(node) and self.place_of(node.args[0]).root in self.results:
@@ -159,8 +159,8 @@ class _Rewriter(Matcher):
     def _saved(self, site: Site, origin: Origin) -> Value:
         """The output, from an exact copy if there is one, since the next layer's backward is likely to keep that."""
         root = self.exact_copies.get(site.out, site.out)
-        if root is self.place_of(site.product.output).root:
-            root = site.product.output
+        if root is self.place_of(site.matmul.output).root:
+            root = site.matmul.output
         return self._view(self.place_of(site.out)._replace(root=root), origin)
 
     def _add(self, node: Node) -> Node:

@@ -9,7 +9,7 @@ from foregrad.ir.types import BOOL, FLOAT32, Shape, TensorType, dense_strides
 from foregrad.passes.provenance import Multiple, Place, Provenance, is_flat
 from foregrad.targets import target_of
 
-PRODUCT, SOFTMAX_BACKWARD = "aten.bmm.default", "aten._softmax_backward_data.default"
+BMM, SOFTMAX_BACKWARD = "aten.bmm.default", "aten._softmax_backward_data.default"
 SOFTMAX, SAFE_SOFTMAX = "aten._softmax.default", "aten._safe_softmax.default"
 _ADD, _FILL = "aten.add.Tensor", "aten.masked_fill.Scalar"
 QUERY, KEY, VALUE, SCORES = range(4)
@@ -17,8 +17,8 @@ QUERY, KEY, VALUE, SCORES = range(4)
 
 @dataclass(frozen=True)
 class Site:
-    product: Node  # of the weights and the values
-    first: Node  # the product of the queries and the keys
+    matmul: Node  # of the weights and the values
+    first: Node  # the matmul of the queries and the keys
     weights: Multiple  # of the softmax
     mask: Value | None
     fill: float
@@ -30,41 +30,41 @@ class Site:
 
 class Matcher(Provenance):
     def sites(self, nodes: Iterable[Node]) -> list[Site]:
-        return [site for node in nodes if node.op == PRODUCT and (site := self._site(node))]
+        return [site for node in nodes if node.op == BMM and (site := self._site(node))]
 
-    def _site(self, product: Node) -> Site | None:
-        weights = self.multiple(product.args[0])
+    def _site(self, matmul: Node) -> Site | None:
+        weights = self.multiple(matmul.args[0])
         softmax = self._maker(weights.base, SOFTMAX, SAFE_SOFTMAX)
-        if not (softmax and is_plain(product.output) and is_plain(softmax.args[0])):
+        if not (softmax and is_plain(matmul.output) and is_plain(softmax.args[0])):
             return None
         shape = softmax.output.type.shape
         if len(shape) not in (3, 4) or softmax.args[1] not in (-1, len(shape) - 1):
             return None
         scores, mask, fill = self._unmasked(softmax.args[0])
-        first = self._maker(scores.base, PRODUCT)
+        first = self._maker(scores.base, BMM)
         if not first or scores.keep or (weights.factor != 1 and not weights.keep):
             return None
-        if not first.output.type.shape[1:] == product.args[0].type.shape[1:] == shape[-2:]:
+        if not first.output.type.shape[1:] == matmul.args[0].type.shape[1:] == shape[-2:]:
             return None
-        if len({node.origin.recompute for node in (first, softmax, product)}) > 1:
+        if len({node.origin.recompute for node in (first, softmax, matmul)}) > 1:
             return None
-        query, key, value = self._operands(first, product)
+        query, key, value = self._operands(first, matmul)
         _, queries, size = query.shape
-        target = target_of(product.output.type.device)
+        target = target_of(matmul.output.type.device)
         if key.shape != value.shape or not target.has_attention_kernel(*evaluate((queries, key.shape[1], size))):
             return None
         heads = (*shape[:-2], 1)[:2]
         out = with_rows((*heads, queries, size), self.source(query.split(*heads), True)[0])
         statistics, is_safe = with_rows((*heads, queries, 2)), softmax.op == SAFE_SOFTMAX
-        return Site(product, first, weights, mask, fill, scores.factor, is_safe, out, statistics)
+        return Site(matmul, first, weights, mask, fill, scores.factor, is_safe, out, statistics)
 
-    def _operands(self, first: Node, product: Node) -> list[Place]:
-        query, key, value = map(self.place_of, (*first.args, product.args[1]))
+    def _operands(self, first: Node, matmul: Node) -> list[Place]:
+        query, key, value = map(self.place_of, (*first.args, matmul.args[1]))
         return [query, key.transposed, value]
 
     def sources(self, site: Site) -> list[tuple[Place, float]]:
-        operands = enumerate(self._operands(site.first, site.product))
-        return [self.source(own.split(*site.out.type.shape[:2]), position != VALUE) for position, own in operands]
+        operands = enumerate(self._operands(site.first, site.matmul))
+        return [self.source(place.split(*site.out.type.shape[:2]), position != VALUE) for position, place in operands]
 
     def _unmasked(self, masked: Value) -> tuple[Multiple, Value | None, float]:
         """The scores, and the mask that is added to them or that says where they are filled with the number."""
@@ -82,8 +82,8 @@ class Matcher(Provenance):
         if node.op == SOFTMAX_BACKWARD:
             return (SCORES, grad_out) if (grad_out := self._behind_softmax(node, site)) else None
         left, right = map(self.place_of, node.args)
-        query, key, _ = self._operands(site.first, site.product)
-        if left == self.place_of(site.product.args[0]).transposed and right.shape == query.shape:
+        query, key, _ = self._operands(site.first, site.matmul)
+        if left == self.place_of(site.matmul.args[0]).transposed and right.shape == query.shape:
             return VALUE, right
         if right == key and (grad_out := self._behind_slopes(node.args[0], site)):
             return QUERY, grad_out
@@ -92,7 +92,7 @@ class Matcher(Provenance):
         return None
 
     def _behind_slopes(self, slopes: Value, site: Site) -> Place | None:
-        """The output's gradient, if `slopes` is the gradient of the first product that comes from it."""
+        """The output's gradient, if `slopes` is the gradient of the first matmul that comes from it."""
         base, *scaling = self.multiple(slopes)
         if scaling != [site.scale, None] or slopes.type.shape != site.first.output.type.shape:
             return None
@@ -111,11 +111,11 @@ class Matcher(Provenance):
         if self.place_of(weights) != self.place_of(site.weights.base) or dim not in (-1, len(weights.type.shape) - 1):
             return None
         dropped = self.multiple(grad_weights)
-        product = self._maker(dropped.base, PRODUCT)
-        if not product or dropped[1:] != site.weights[1:] or product.output.type.shape != shape:
+        matmul = self._maker(dropped.base, BMM)
+        if not matmul or dropped[1:] != site.weights[1:] or matmul.output.type.shape != shape:
             return None
-        grad_out, value = map(self.place_of, product.args)
-        return grad_out if value == self.place_of(site.product.args[1]).transposed else None
+        grad_out, value = map(self.place_of, matmul.args)
+        return grad_out if value == self.place_of(site.matmul.args[1]).transposed else None
 
     def _maker(self, value: Value, *ops: str) -> Node | None:
         node = self.made_by.get(value)

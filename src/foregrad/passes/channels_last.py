@@ -1,7 +1,8 @@
 """Keeps images channels-last from one convolution to the next, as oneDNN and cuDNN want them.
 
-No value changes its type. Instead it gets a channels-last twin, and becomes a copy of that. Later nodes read the twin,
-so most of those copies are dead. They are marked for recomputation, so that the partitioner saves the twins.
+No value changes its type. Instead it gets a channels-last layout copy, and is converted back from that. Later nodes
+read the layout copy, so most conversions are dead. They are marked for recomputation, so that the partitioner saves
+the layout copies.
 """
 
 from collections.abc import Container, Sequence
@@ -29,12 +30,13 @@ _RESAMPLERS = frozenset(
 
 def prefer_channels_last(graph: Graph) -> Graph:
     """`graph` must be decomposed."""
-    if not any(node.op in _CONVOLUTIONS or _is_copy_of_twin(node) for node in graph.nodes):
+    if not any(node.op in _CONVOLUTIONS or _reads_layout_copy(node) for node in graph.nodes):
         return graph
-    twins = _Twins({value for node in graph.nodes if _leads(node) for value in {*node.inputs} - _as_they_are(node)})
+    wanted = {value for node in graph.nodes if _leads(node) for value in {*node.inputs} - _as_they_are(node)}
+    copies = _LayoutCopies(wanted)
     for node in graph.nodes:
-        twins.add(node)
-    return checked(replace(graph, nodes=tuple(live_nodes(twins.nodes, graph.outputs))))
+        copies.add(node)
+    return checked(replace(graph, nodes=tuple(live_nodes(copies.nodes, graph.outputs))))
 
 
 def _is_image(type: TensorType) -> bool:
@@ -45,7 +47,7 @@ def _channels_last(type: TensorType) -> TensorType:
     return type._replace(strides=dense_strides(type.shape, CHANNELS_LAST))
 
 
-def _is_copy_of_twin(node: Node) -> bool:
+def _reads_layout_copy(node: Node) -> bool:
     if node.op != prims.COPY or not node.inputs or not _is_image(type := node.output.type):
         return False
     return node.inputs[0].type == _channels_last(type) != type
@@ -74,10 +76,10 @@ def _as_they_are(node: Node) -> set[Value]:
 def _first_channels(parts: Sequence[Value], offsets: Sequence[Size], whole: Value) -> tuple[Size, ...]:
     """Where each part starts, if all are ranges of the channels of a contiguous image, as in a skip connection."""
     shape, strides = whole.type.shape, whole.type.strides
-    if not _is_image(whole.type) or strides != dense_strides(shape) or any(own % strides[1] != 0 for own in offsets):
+    if not _is_image(whole.type) or strides != dense_strides(shape) or any(at % strides[1] != 0 for at in offsets):
         return ()
-    are_ranges = all(own.type.shape[:1] + own.type.shape[2:] == (shape[0], *shape[2:]) for own in parts)
-    return tuple(own // strides[1] for own in offsets) if are_ranges else ()
+    are_ranges = all(part.type.shape[:1] + part.type.shape[2:] == (shape[0], *shape[2:]) for part in parts)
+    return tuple(at // strides[1] for at in offsets) if are_ranges else ()
 
 
 def _channels_viewed(view: Node) -> tuple[Size, ...]:
@@ -86,51 +88,51 @@ def _channels_viewed(view: Node) -> tuple[Size, ...]:
     return _first_channels([view.output], [offset], source) if is_slice else ()
 
 
-class _Twins:
+class _LayoutCopies:
     def __init__(self, wanted: set[Value]) -> None:
         self.wanted = wanted  # by a convolution
         self.nodes: list[Node] = []
-        self.twins: dict[Value, Value] = {}
+        self.copies: dict[Value, Value] = {}
 
     def add(self, node: Node) -> None:
-        follows = not self.twins.keys().isdisjoint(node.inputs)
-        if _is_copy_of_twin(node):
+        follows = not self.copies.keys().isdisjoint(node.inputs)
+        if _reads_layout_copy(node):
             self._define(node.output, node.inputs[0], node)
         elif node.op in _CONVOLUTIONS and target_of(node.args[0].type.device).refuses_channels_last(node):
             self.nodes.append(node)
         elif _leads(node) or (follows and (node.op in _RESAMPLERS or node.op in _CONVOLUTIONS)):
             kept = _as_they_are(node)
-            self._add_with_twins(node.with_inputs(lambda own: own if own in kept else self._converted(own, node)), kept)
+            self._add_with_copies(node.with_inputs(lambda v: v if v in kept else self._converted(v, node)), kept)
         elif node.op in prims.FUSABLE and (follows or node.output in self.wanted):
-            self._add_with_twins(node.with_inputs(lambda value: self.twins.get(value, value)))
+            self._add_with_copies(node.with_inputs(lambda value: self.copies.get(value, value)))
         elif (
             node.op == prims.ASSEMBLE
             and follows
             and (starts := _first_channels(node.args[0], node.args[1], node.output))
         ):
-            pieces = tuple(self.twins.get(piece, piece) for piece in node.args[0])
-            self._add_with_twins(replace(node, args=(pieces, starts)))
+            pieces = tuple(self.copies.get(piece, piece) for piece in node.args[0])
+            self._add_with_copies(replace(node, args=(pieces, starts)))
         elif node.op == prims.VIEW and follows and (starts := _channels_viewed(node)):
-            twin = self.twins[node.args[0]]
-            view = Value(twin.type._replace(shape=node.output.type.shape))
-            self.nodes += [node, Node(prims.VIEW, (twin, *starts), (view,), node.origin)]
-            self.twins[node.output] = view
+            copy = self.copies[node.args[0]]
+            view = Value(copy.type._replace(shape=node.output.type.shape))
+            self.nodes += [node, Node(prims.VIEW, (copy, *starts), (view,), node.origin)]
+            self.copies[node.output] = view
         else:
             self.nodes.append(node)
 
     def _converted(self, value: Value, reader: Node) -> Value:
-        if value in self.twins or not _is_image(value.type) or value.type == _channels_last(value.type):
-            return self.twins.get(value, value)
+        if value in self.copies or not _is_image(value.type) or value.type == _channels_last(value.type):
+            return self.copies.get(value, value)
         self.nodes.append(Node(prims.COPY, (value,), (Value(_channels_last(value.type)),), reader.origin))
         return self.nodes[-1].output
 
-    def _add_with_twins(self, node: Node, kept: Container[Value] = ()) -> None:
+    def _add_with_copies(self, node: Node, kept: Container[Value] = ()) -> None:
         images = [value for value in node.results if _is_image(value.type) and value.type != _channels_last(value.type)]
         made = {value: Value(_channels_last(value.type), value) for value in images if value not in kept}
         self.nodes.append(replace(node, outputs=tuple(value and made.get(value, value) for value in node.outputs)))
-        for value, twin in made.items():
-            self._define(value, twin, node)
+        for value, copy in made.items():
+            self._define(value, copy, node)
 
-    def _define(self, value: Value, twin: Value, source: Node) -> None:
-        self.nodes.append(Node(prims.COPY, (twin,), (value,), source.origin._replace(recompute=True)))
-        self.twins[value] = twin
+    def _define(self, value: Value, copy: Value, source: Node) -> None:
+        self.nodes.append(Node(prims.COPY, (copy,), (value,), source.origin._replace(recompute=True)))
+        self.copies[value] = copy

@@ -56,7 +56,7 @@ def _primitives(node: Node, rules: Rules) -> list[Node] | None:
     ):
         return nodes
     if node.op == "aten.bernoulli_.float":
-        return _draw_as_bool(node)
+        return _mask_as_bool(node)
     table = builtin_table()
     entry, rule = table.operators.get(node.op), rules.get(node.op)
     if not (entry or rule) or not node.results:
@@ -96,8 +96,8 @@ def _is_unread(node: Node, value: Value) -> bool:
     )
 
 
-def _draw_as_bool(node: Node) -> list[Node] | None:
-    """A dropout mask is kept as bytes. ATen's draws depend on the tensor's layout, but not on its dtype."""
+def _mask_as_bool(node: Node) -> list[Node] | None:
+    """A dropout mask is kept as bytes. ATen's random numbers depend on the tensor's layout, but not on its dtype."""
     (drawn,) = node.results
     type = drawn.type
     if not has_kernels(type) or type.dtype == BOOL:

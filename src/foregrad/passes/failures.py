@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from foregrad import torch_compat
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Phase, Value, live_nodes, values_in
-from foregrad.ir.schedule import Kernel, LibraryCall
+from foregrad.ir.schedule import Call, Kernel, LibraryCall
 from foregrad.targets import target_of
 
 # How the names of operators begin that check floats, and of those that divide integers.
@@ -21,7 +21,7 @@ _CHECKING = (
 _DIVIDING = "div.", "floor_divide.", "fmod.", "remainder."
 _INDICES = "index", "indices", "target", "offsets", "repeats", "sorter", "lengths"  # names of arguments
 READ = "aten._assert_tensor_metadata.default"  # with one argument it does nothing
-EFFECTS_DONE = "effects_done"  # a step's variable. It is None once something was done that may not be done again
+EFFECTS_DONE = "effects_done"  # a program's variable. It is None once something was done that may not be done again
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor")
 
 
@@ -36,23 +36,23 @@ def is_effect(node: Node) -> bool:
     return not node.outputs and (is_foreign or node.op in (prims.CALL, "aten._print.default"))
 
 
-def may_fail(step: Kernel | Node) -> bool:
+def may_fail(call: Call) -> bool:
     """A bad index on a GPU does not count, as nothing can go on after it."""
-    if isinstance(step, Kernel):
-        has_check = any(member.node.op == prims.CHECK for member in step.nest.members)
-        return has_check and target_of(step.nest.device).reports_errors
-    if isinstance(step, LibraryCall):
-        return any(map(may_fail, step.parts))
-    if step.op in prims.ALL:
-        return step.op in (prims.CALL, prims.CHECK)
-    namespace, _, name = step.op.partition(".")
-    if namespace != "aten" or not step.results or name.startswith(_CHECKING):
+    if isinstance(call, Kernel):
+        has_check = any(member.node.op == prims.CHECK for member in call.nest.members)
+        return has_check and target_of(call.nest.device).reports_errors
+    if isinstance(call, LibraryCall):
+        return any(map(may_fail, call.parts))
+    if call.op in prims.ALL:
+        return call.op in (prims.CALL, prims.CHECK)
+    namespace, _, name = call.op.partition(".")
+    if namespace != "aten" or not call.results or name.startswith(_CHECKING):
         return True
-    if not any(map(_is_integer, step.inputs)):
+    if not any(map(_is_integer, call.inputs)):
         return False
     if name.startswith(_DIVIDING):
-        return _is_integer(step.results[0]) and not (isinstance(step.args[1], int) and step.args[1])
-    given = torch_compat.bind(step.op, step.args, step.kwargs)
+        return _is_integer(call.results[0]) and not (isinstance(call.args[1], int) and call.args[1])
+    given = torch_compat.bind(call.op, call.args, call.kwargs)
     return any(map(_is_integer, values_in(tuple(map(given.get, _INDICES)))))
 
 

@@ -10,7 +10,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
 from foregrad.ir.loop_nest import Access, Member, Nest, coalesce, merge
 from foregrad.ir.row_loops import Loops
-from foregrad.ir.schedule import Kernel, Schedule
+from foregrad.ir.schedule import Call, Kernel, Schedule
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import INT64, Shape, broadcast_shapes, broadcast_strides
 from foregrad.targets import has_kernels, is_on_one_device, target_of
@@ -46,13 +46,13 @@ def fuse(graph: Graph) -> Schedule:
     fuser = _Fuser()
     for node in graph.nodes:
         fuser.add(node)
-    return Schedule(graph, tuple(fuser.steps(graph.outputs)), fuser.views)
+    return Schedule(graph, tuple(fuser.calls(graph.outputs)), fuser.views)
 
 
 def unfused(graph: Graph) -> Schedule:
-    """With every step left to ATen. `graph` must be simplified."""
-    steps = tuple(node for node in graph.nodes if node.op != prims.VIEW)
-    return Schedule(graph, steps, {node.output: node.args for node in graph.nodes if node.op == prims.VIEW})
+    """With every call left to ATen. `graph` must be simplified."""
+    calls = tuple(node for node in graph.nodes if node.op != prims.VIEW)
+    return Schedule(graph, calls, {node.output: node.args for node in graph.nodes if node.op == prims.VIEW})
 
 
 class _Fuser:
@@ -74,7 +74,9 @@ class _Fuser:
             self.views[node.output] = node.args
         elif node.op == prims.ASSEMBLE:
             # Equal margins are one value. Reading it would join the padding of all layers into one early kernel.
-            copies = [Node(prims.COPY, (self.fills.get(own, own),), node.outputs, node.origin) for own in node.args[0]]
+            copies = [
+                Node(prims.COPY, (self.fills.get(part, part),), node.outputs, node.origin) for part in node.args[0]
+            ]
             pieces = [*map(self._add_nest, copies, (piece.type.shape for piece in node.args[0]), node.args[1])]
             self.producer[node.output] = self._new_group([piece.current() for piece in pieces])
         elif node.op == prims.SCATTER:
@@ -141,11 +143,11 @@ class _Fuser:
             reduced = sum(1 << dim for dim in node.args[1])
         result = Access(node.output, type.dtype, offset, broadcast_strides(type, shape))
         if node.op == prims.GATHER:
-            operands[0], step = _indexed(operands[0], node.args[0], node.args[-1])
-            operands.append(step)
+            operands[0], stride = _indexed(operands[0], node.args[0], node.args[-1])
+            operands.append(stride)
         elif node.op == prims.SCATTER:
-            result, step = _indexed(result, node.output, node.args[-1])
-            operands = [*operands[1:], step]
+            result, stride = _indexed(result, node.output, node.args[-1])
+            operands = [*operands[1:], stride]
         kept = tuple(operand for operand in operands if isinstance(operand, Access | Scalar))
         return Member(node, kept, result, (1 << len(shape)) - 1, reduced)
 
@@ -172,7 +174,7 @@ class _Fuser:
         second.before = (second.before | first.before) - {second}
         second.after = (second.after | first.after) - {second}
 
-    def steps(self, outputs: tuple[Value, ...]) -> Iterator[Kernel | Node]:
+    def calls(self, outputs: tuple[Value, ...]) -> Iterator[Call]:
         groups = [group for group in self.groups if not group.merged_into]
         needed = set(map(self.root, outputs))
         for group in groups:
@@ -180,11 +182,11 @@ class _Fuser:
                 needed.update(map(self.root, group.node.inputs))
             elif group.nest:
                 needed.update(group.nest.reads)
-        # A kernel's turn is that of its last member, unless an earlier step needs it. To let that step wait instead
+        # A kernel's turn is that of its last member, unless an earlier call needs it. To let that call wait instead
         # would run unrelated work ahead of its time, whose results take memory.
         due = {group: index for index, group in enumerate(groups)}
         for group in sorted(groups, key=lambda group: -group.rank):
-            due[group] = min(due[own] for own in (group, *group.after))
+            due[group] = min(due[other] for other in (group, *group.after))
         for group in sorted(groups, key=lambda group: (due[group], group.rank)):
             if group.node:
                 yield group.node

@@ -15,13 +15,13 @@ class Lifetimes:
         """`updates` gives the input that an output is the new contents of, by that output's position."""
         self.schedule, graph = schedule, schedule.graph
         self.last_use = {
-            buffer: position for position, step in enumerate(schedule.calls) for buffer in schedule.buffers(step)
+            buffer: position for position, call in enumerate(schedule.calls) for buffer in schedule.buffers(call)
         }
         self.last_use |= dict.fromkeys(map(schedule.root, graph.outputs), len(schedule.calls))
         self.in_place = self._in_place(updates) if updates else {}
         self.last_use |= dict.fromkeys(self.in_place.values(), len(schedule.calls))
-        for position, step in reversed([*enumerate(schedule.calls)]) if schedule.reused else ():
-            results = step.stored if isinstance(step, Kernel) else step.results
+        for position, call in reversed([*enumerate(schedule.calls)]) if schedule.reused else ():
+            results = call.stored if isinstance(call, Kernel) else call.results
             self.last_use |= {operand: position for operand in map((schedule.reused or {}).get, results) if operand}
         self.freed_after: defaultdict[int, list[Value]] = defaultdict(list)
         for buffer, position in self.last_use.items():
@@ -36,11 +36,11 @@ class Lifetimes:
         schedule, found = self.schedule, {}
         roots = Counter(map(schedule.root, schedule.graph.outputs))
         makers, first = defaultdict(list), 0
-        for position, step in enumerate(schedule.calls):
-            if isinstance(step, Kernel):
-                for buffer in step.stored:
-                    makers[buffer].append((position, step.nest))
-            if may_fail(step) or (isinstance(step, Node) and step.op == prims.ASSUME):
+        for position, call in enumerate(schedule.calls):
+            if isinstance(call, Kernel):
+                for buffer in call.stored:
+                    makers[buffer].append((position, call.nest))
+            if may_fail(call) or (isinstance(call, Node) and call.op == prims.ASSUME):
                 first = position + 1  # a call that fails or is given up must have written nothing
         for index, target in updates.items():
             output = schedule.graph.outputs[index]
@@ -48,7 +48,7 @@ class Lifetimes:
             is_alike = not offset and buffer.type.holds_alike(target.type)
             if is_alike and roots[buffer] == 1 and len(makers[buffer]) == 1:
                 position, nest = makers[buffer][0]
-                is_free = self.last_use.get(target, 0) <= position and not any(own.reduced for own in nest.members)
+                is_free = self.last_use.get(target, 0) <= position and not any(m.reduced for m in nest.members)
                 if is_free and position >= first and reads_only_where_it_writes(nest, target, buffer):
                     found[buffer] = target
         return found

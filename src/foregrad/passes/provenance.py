@@ -25,8 +25,8 @@ class Place(NamedTuple):
 
     def split(self, batch: Any, heads: Any) -> "Place":
         """A batch of matrices, with four dimensions."""
-        step, *inner = self.strides
-        return _place(self.root, self.offset, (batch, heads, *self.shape[1:]), (step * heads, step, *inner))
+        stride, *inner = self.strides
+        return _place(self.root, self.offset, (batch, heads, *self.shape[1:]), (stride * heads, stride, *inner))
 
 
 class Multiple(NamedTuple):
@@ -71,12 +71,12 @@ class Provenance:
         if node.op in COPIES or (node.op == prims.VIEW and node.args[1] == 0 and _is_alike(first, value)):
             return self.multiple(first)
         if factor := factor_of(node):
-            own = self.multiple(first)
-            return own._replace(factor=own.factor * factor)
+            scaled = self.multiple(first)
+            return scaled._replace(factor=scaled.factor * factor)
         if node.op == "aten.mul.Tensor" and len(node.inputs) == 2 and node.inputs[1].type.shape == value.type.shape:
-            own, noise = map(self.multiple, node.inputs)
-            if noise.base.type.dtype == BOOL and is_flat(noise.base) and not (own.keep or noise.keep):
-                return Multiple(own.base, own.factor * noise.factor, noise.base)
+            scaled, noise = map(self.multiple, node.inputs)
+            if noise.base.type.dtype == BOOL and is_flat(noise.base) and not (scaled.keep or noise.keep):
+                return Multiple(scaled.base, scaled.factor * noise.factor, noise.base)
         return Multiple(value)
 
 
@@ -101,7 +101,7 @@ def _runs(copy: TensorType, strides: Shape) -> dict[tuple[Any, Any], Any]:
 
 
 def _place(root: Value, offset: Any, shape: Shape, strides: Shape) -> Place:
-    return Place(root, offset, shape, tuple(0 if n == 1 else step for n, step in zip(shape, strides, strict=True)))
+    return Place(root, offset, shape, tuple(0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)))
 
 
 def _last_swapped(items: Shape) -> Shape:

@@ -20,14 +20,14 @@ MIN_BYTES = 1 << 16  # a smaller value stays in cache
 
 
 def repeat_cheap_work(schedule: Schedule) -> Schedule:
-    positions = [position for position, step in enumerate(schedule.calls) if isinstance(step, Kernel)]
+    positions = [position for position, call in enumerate(schedule.calls) if isinstance(call, Kernel)]
     if not positions:
         return schedule
     repeater = _Repeater(schedule)
     for position in reversed(positions):
         repeater.relieve(position)
-    steps = (repeater.kernels.get(position, step) for position, step in enumerate(schedule.calls))
-    return replace(schedule, calls=tuple(step for step in steps if not isinstance(step, Kernel) or step.stored))
+    repeated = (repeater.kernels.get(position, call) for position, call in enumerate(schedule.calls))
+    return replace(schedule, calls=tuple(call for call in repeated if not isinstance(call, Kernel) or call.stored))
 
 
 def _bytes(value: Value) -> int:
@@ -36,9 +36,9 @@ def _bytes(value: Value) -> int:
 
 class _Repeater:
     def __init__(self, schedule: Schedule) -> None:
-        self.kernels = {position: step for position, step in enumerate(schedule.calls) if isinstance(step, Kernel)}
+        self.kernels = {position: call for position, call in enumerate(schedule.calls) if isinstance(call, Kernel)}
         self.order = {value: position for position, node in enumerate(schedule.graph.nodes) for value in node.results}
-        calls = (step for step in schedule.calls if not isinstance(step, Kernel))
+        calls = (call for call in schedule.calls if not isinstance(call, Kernel))
         read = (*schedule.graph.outputs, *(value for node in calls for value in node.inputs))
         self.pinned = set(map(schedule.root, read))
         self.pinned.update(node.output for node in schedule.graph.nodes if node.op in (prims.ASSEMBLE, prims.SCATTER))
@@ -63,8 +63,8 @@ class _Repeater:
 
     def _try_without(self, member: Member, nest: Nest, stored: set[Value]) -> None:
         value, readers = member.node.output, sorted(self.readers[member.node.output])
-        computed = {own.node.output for own in nest.members}
-        totals = {own.node.output for own in nest.members if own.node.op not in prims.POINTWISE}
+        computed = {member.node.output for member in nest.members}
+        totals = {member.node.output for member in nest.members if member.node.op not in prims.POINTWISE}
         if value in totals:
             return
 
@@ -94,13 +94,13 @@ class _Repeater:
             alone = remap(
                 Nest(source.sizes, (member,)), [source.sizes[axis] for axis in axes], [(axis, 1) for axis in axes]
             )
-            read = next(access for own in nest.members for access in own.accesses if access.buffer is value)
+            read = next(access for member in nest.members for access in member.accesses if access.buffer is value)
             if not (merged := merge(alone, alone.members[0].result, nest, read)):
                 return None
             nest = merged
         # What the reader computes already, it must have just where the new members read it.
         results = {member.result.buffer: member.result for member in nest.members}
-        if any(results.get(access.buffer, access) != access for own in nest.members for access in own.accesses):
+        if any(results.get(access.buffer, access) != access for m in nest.members for access in m.accesses):
             return None
         members = sorted(nest.members, key=lambda member: self.order[member.node.output])
         return kernel_of(Nest(nest.sizes, tuple(members)), set(reader.stored))

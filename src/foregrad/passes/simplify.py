@@ -75,17 +75,17 @@ class _Simplifier:
         taken = {*graph.inputs, *(node.output for node in self.nodes if node.op == prims.CONSTANT)}
         owned = {value: value for value in graph.inputs}
 
-        def own(value: Value) -> Value:
+        def exclusive(value: Value) -> Value:
             if value not in owned:
                 if value in old_roots:
                     source, offset = definitions[value].args
-                    self.add(Node(prims.VIEW, (own(source), offset), (result := Value(value.type),)))
+                    self.add(Node(prims.VIEW, (exclusive(source), offset), (result := Value(value.type),)))
                     owned[value] = self.current(result)
                 else:
-                    owned[value] = own_root(self.current(value))
+                    owned[value] = exclusive_root(self.current(value))
             return owned[value]
 
-        def own_root(value: Value) -> Value:
+        def exclusive_root(value: Value) -> Value:
             root, _ = self.views.get(value, (value, 0))
             if root not in taken and root.type.nbytes == value.type.nbytes:
                 taken.add(root)
@@ -95,11 +95,13 @@ class _Simplifier:
             )
             return self.nodes[-1].output
 
-        outputs, holders = [*map(own, graph.outputs[:visible])], dict[Value, Value]()
+        outputs, holders = [*map(exclusive, graph.outputs[:visible])], dict[Value, Value]()
         for value in graph.outputs[visible:]:
             if holder := holders.get(self.current(value)):
                 self.nodes.append(self._view_of_root(Node(prims.VIEW, (holder, 0), (Value(value.type),))))
-            outputs.append(self.nodes[-1].output if holder else holders.setdefault(self.current(value), own(value)))
+            outputs.append(
+                self.nodes[-1].output if holder else holders.setdefault(self.current(value), exclusive(value))
+            )
         return tuple(outputs)
 
 

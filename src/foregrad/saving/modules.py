@@ -48,8 +48,8 @@ class ModuleWriter:
         self._module(self.root)
         reached = {id(module): module for state in states for module, _ in state.flags}
         inner = {id(child) for module in reached.values() for child in module.children()}
-        others = [own for key, own in reached.items() if key not in inner and key not in self.numbers]
-        self.modules[0]["children"] |= {f"module{count}": self._module(own) for count, own in enumerate(others)}
+        others = [other for key, other in reached.items() if key not in inner and key not in self.numbers]
+        self.modules[0]["children"] |= {f"module{count}": self._module(other) for count, other in enumerate(others)}
 
     def state(self, state: SavedState) -> dict[str, Any]:
         return {
@@ -66,7 +66,7 @@ class ModuleWriter:
             self.modules.append(record)
             for kind, table in zip(_TABLES, torch_compat.tensor_tables(module), strict=True):
                 self.tables[id(table)] = number, kind
-                record[kind] = {} if kind == "attributes" else {name: self._tensor(own) for name, own in table.items()}
+                record[kind] = {} if kind == "attributes" else {name: self._tensor(t) for name, t in table.items()}
             record["transient"] = sorted(torch_compat.transient_buffers(module))
             children = torch_compat.child_table(module).items()
             record["children"] = {name: self._module(child) for name, child in children if child is not None}

@@ -70,9 +70,9 @@ def write(compiled: Compiled, root: nn.Module | None, file: archive.File, signs:
             )
         if not prepared:
             raise ForegradError("There is nothing to save yet. Call it first: what it has compiled by then is saved.")
-        modules = ModuleWriter(root, [own.state for own in prepared if own.state])
+        modules = ModuleWriter(root, [variant.state for variant in prepared if variant.state])
         members: dict[str, bytes] = {}
-        variants = [_write_variant(own, f"variants/{n}/", modules, members) for n, own in enumerate(prepared)]
+        variants = [_write_variant(variant, f"variants/{n}/", modules, members) for n, variant in enumerate(prepared)]
     except NotSerializable as error:
         raise ForegradError(f"This function cannot be saved, since it takes, returns or uses {error}.") from error
     manifest = {
@@ -130,7 +130,7 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
         "state": prepared.state and modules.state(cast(SavedState, prepared.state)),
         "first": prepared.first,
         "places": [*prepared.places.items()],
-        "partitioner": next(name for name, own in _PARTITIONERS.items() if own is plan.partitioner),
+        "partitioner": next(name for name, known in _PARTITIONERS.items() if known is plan.partitioner),
         **({"memory_budget": plan.budget} if isinstance(plan, BudgetedPlan) else {}),
         **({"answers": asdict(prepared.answers)} if prepared.answers else {}),
         "operators": sorted(name for name in writer.operators if not name.startswith("prim.")),
@@ -139,7 +139,7 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
 
 def _kernels(plan: FusedPlan) -> Iterator[str]:
     cached = (json.loads(entry)["step"]["parts"] for entry in plan.cache.used.values())
-    for parts in (*cached, *(step.parts for step in plan.steps)):
+    for parts in (*cached, *(program.parts for program in plan.steps)):
         yield from parts["cpu"]["kernels"].values()  # a GPU's are built where they run
     for nested in plan.nested:
         yield from _kernels(nested)
@@ -157,10 +157,11 @@ def read(file: archive.File, *, trust: bool = False) -> SavedProgram:
                 compiler.supply(name.removeprefix("kernels/").removesuffix(".so"), data)
         modules = ModuleReader(loaded, manifest, storages)
         prepared = [_read_variant(record, modules, members) for record in manifest["variants"]]
-        if manifest["environment"] == environment():  # its steps are of use, and can be linked while the tensors load
+        if manifest["environment"] == environment():  # its programs are of use, and can link while the tensors load
             _prepare_backwards(prepared[0].plan())
     modules.move_to_devices()
-    keywords, wording = [structures.keywords_of(own.arguments) for own in prepared], ("The saved program", _REMEDY)
+    keywords = [structures.keywords_of(variant.arguments) for variant in prepared]
+    wording = ("The saved program", _REMEDY)
     program = Fixed(prepared, manifest["dynamic"], structures.describe_arguments, keywords, *wording)
     vars(loaded)["program"] = program  # even if the model read an attribute of that name
     return loaded
@@ -181,13 +182,13 @@ def _read_variant(record: Mapping[str, Any], modules: ModuleReader, members: Map
     reader = TraceReader(read_symbols(data["symbols"]), data)
     trace, prefix = reader.trace(data), f"{record['folder']}steps/"
     variants = reader.variants(trace, functools.cache(lambda: json.loads(others)))
-    steps = {name.removeprefix(prefix): entry for name, entry in members.items() if name.startswith(prefix)}
+    programs = {name.removeprefix(prefix): entry for name, entry in members.items() if name.startswith(prefix)}
     partitioner, modes = _PARTITIONERS[record["partitioner"]], Decoder(Scope()).item(record["modes"])
 
     def plan() -> FusedPlan:
         if budget := record.get("memory_budget"):
             return BudgetedPlan(trace, budget, variants=variants, partitioner=partitioner, dtype=modes[0])
-        return FusedPlan(trace, variants, None, steps, partitioner, modes[0])
+        return FusedPlan(trace, variants, None, programs, partitioner, modes[0])
 
     return Prepared(
         record["arguments"],

@@ -55,8 +55,8 @@ def _read_key(path: Path) -> bytes:
         status, key = os.fstat(file.fileno()), file.read().strip()
     if status.st_uid not in (os.geteuid(), 0):  # a container's secrets belong to root, and are read as its group
         raise PermissionError(f"{path} belongs to another user")
-    is_own = status.st_uid == os.geteuid()
-    if status.st_mode & (stat.S_IRWXO | (stat.S_IRWXG if is_own else stat.S_IWGRP)):
+    is_the_users = status.st_uid == os.geteuid()
+    if status.st_mode & (stat.S_IRWXO | (stat.S_IRWXG if is_the_users else stat.S_IWGRP)):
         raise PermissionError(f"other users can read or write {path}; run `chmod 600` on it")
     if not re.fullmatch(rb"[0-9a-fA-F]{64}", key):
         raise OSError(f"{path} does not hold a key of 64 hex digits")

@@ -70,9 +70,9 @@ class TraceWriter(Encoder):
         return [
             {
                 "final": [
-                    self._backward(own)
-                    for own in variants[region].complete().finals
-                    if own is not trace.backwards.get(region)
+                    self._backward(final)
+                    for final in variants[region].complete().finals
+                    if final is not trace.backwards.get(region)
                 ],
                 "differentiable": [*map(self._differentiable, variants[region].differentiables)],
             }
@@ -153,15 +153,15 @@ class TraceWriter(Encoder):
             **{name: self.item(getattr(backward, name)) for name in _VALUE_LISTS if getattr(backward, name)},
         }
 
-    def _differentiable(self, own: Differentiable) -> Data:
+    def _differentiable(self, backward: Differentiable) -> Data:
         return {
-            "tangents": self._types(own.tangents),
-            "need_grad": self._edges(own.need_grad),
-            "wanted": self._edges(own.wanted),
-            "trace": self.trace(own.trace),
-            "exits": self._edges(own.exits),
-            "variants": self.variants(own.trace, own.variants),
-            **({"writes": self.item(own.writes)} if own.writes else {}),
+            "tangents": self._types(backward.tangents),
+            "need_grad": self._edges(backward.need_grad),
+            "wanted": self._edges(backward.wanted),
+            "trace": self.trace(backward.trace),
+            "exits": self._edges(backward.exits),
+            "variants": self.variants(backward.trace, backward.variants),
+            **({"writes": self.item(backward.writes)} if backward.writes else {}),
         }
 
 

@@ -30,15 +30,15 @@ def plan_arena(lifetimes: Lifetimes, excluded: Iterable[Value] = ()) -> Arena:
     schedule = lifetimes.schedule
     made: dict[int, list[Value]] = {}
     tensors = {*excluded, *map(schedule.root, schedule.graph.outputs)}
-    for position, step in enumerate(schedule.calls):
-        if isinstance(step, Kernel):
-            made[position] = [member.node.output for member in step.nest.members if member.node.output in step.stored]
-            if not is_ours(step.nest.device):  # Python reads the numbers that it takes from the CPU
-                tensors.update(step.nest.reads)
-        elif isinstance(step, LibraryCall):
-            made[position] = step.results
+    for position, call in enumerate(schedule.calls):
+        if isinstance(call, Kernel):
+            made[position] = [member.node.output for member in call.nest.members if member.node.output in call.stored]
+            if not is_ours(call.nest.device):  # Python reads the numbers that it takes from the CPU
+                tensors.update(call.nest.reads)
+        elif isinstance(call, LibraryCall):
+            made[position] = call.results
         else:
-            tensors.update(map(schedule.root, step.inputs))
+            tensors.update(map(schedule.root, call.inputs))
     measures = any(node.op == prims.MEASURE for node in schedule.graph.nodes)  # some sizes are unknown at the start
     buffers, lengths, events = dict[Value, int](), dict[Size, int](), list[int]()
     for position in range(len(schedule.calls)):

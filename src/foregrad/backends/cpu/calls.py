@@ -1,4 +1,4 @@
-"""The part of a step's writer that calls C kernels."""
+"""The part of a program's writer that calls C kernels."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -27,7 +27,7 @@ from foregrad.native.compiler import build, host_target
 
 # A sequence's results are allocated before it, and what it has read is freed after it. So it ends past this many bytes.
 MAX_HELD_BYTES = 1 << 23
-_SCRATCH_SLOT, _FIRST_BUFFER_SLOT = 2, 3  # in the table of a chain
+_SCRATCH_SLOT, _FIRST_BUFFER_SLOT = 2, 3  # in the table of a tiled fusion
 
 
 class _Call(NamedTuple):
@@ -83,13 +83,13 @@ class CpuCalls(CallWriter):
         if isinstance(call, Kernel):
             self._kernel(call)
         elif isinstance(call.details, TiledFusion):
-            self._chain(call, call.details)
+            self._tiled_fusion(call, call.details)
         else:
             self._library_call(call)
 
     def _kernel(self, kernel: Kernel) -> None:
         (first, *others), reads = kernel.nest.members, kernel.nest.reads
-        overwritten = {result: own for result, own in self._take_over(kernel.stored).items() if own in reads}
+        overwritten = {new: old for new, old in self._take_over(kernel.stored).items() if old in reads}
         if overwritten and not others and first.node.op == prims.COPY:
             return
         call = _call_of(kernel, {}, self.writer.lifetimes.in_place | overwritten)
@@ -123,32 +123,32 @@ class CpuCalls(CallWriter):
         return words
 
     def _take_over(self, results: Iterable[Value]) -> dict[Value, Value]:
-        reused = {own: self.reused[own] for own in results if own in self.reused and own not in self.writer.allocated}
+        reused = {new: self.reused[new] for new in results if new in self.reused and new not in self.writer.allocated}
         if any(operand in self.private for operand in reused.values()):
             self.flush()  # it may have to be copied, and its name goes
         for result, operand in reused.items():
             self.writer.take_over(result, operand, operand in self.private)
         return reused
 
-    def _chain(self, node: Node, chain: TiledFusion) -> None:
-        body, scratch, slots = Draft(), scratch_of(chain), dict[tuple[Value, Shift], int]()
+    def _tiled_fusion(self, node: Node, fusion: TiledFusion) -> None:
+        body, scratch, slots = Draft(), scratch_of(fusion), dict[tuple[Value, Shift], int]()
 
         def address(chunk: Chunk, buffer: Value, offset: int) -> Argument:
-            own = chunk.shifts[buffer]
-            slot = 0 if buffer in chain.locals else slots.setdefault((buffer, own), _FIRST_BUFFER_SLOT + len(slots))
+            shift = chunk.shifts[buffer]
+            slot = 0 if buffer in fusion.locals else slots.setdefault((buffer, shift), _FIRST_BUFFER_SLOT + len(slots))
             return (_SCRATCH_SLOT, scratch.parts[buffer] + offset) if buffer in scratch.parts else (slot, offset)
 
-        for chunk in chain.chunks:
-            self._add(_call_of(chunk.step, chunk.views, {}), body, functools.partial(address, chunk))
-        self.sequences[name := f"chain{len(self.sequences)}"] = Calls("", body.calls)
-        sharers = 1 if chain.takes_turns else f"min(threads, {chain.count})"
+        for chunk in fusion.chunks:
+            self._add(_call_of(chunk.call, chunk.views, {}), body, functools.partial(address, chunk))
+        self.sequences[name := f"tiled_fusion{len(self.sequences)}"] = Calls("", body.calls)
+        sharers = 1 if fusion.takes_turns else f"min(threads, {fusion.count})"
         self.writer.lines.append(
             f"scratch = empty_large(({sharers} * {scratch.size},), (1,), {self.writer.bind(torch.uint8)})"
         )
         draft = self.draft
-        arguments = [draft.argument(f"{name}.table"), (0, chain.count), (0, int(chain.takes_turns))]
+        arguments = [draft.argument(f"{name}.table"), (0, fusion.count), (0, int(fusion.takes_turns))]
         arguments += [draft.argument("scratch.data_ptr()"), (0, scratch.size), (0, len(slots))]
-        given = dict(zip(chain.buffers, (*node.inputs, *node.results), strict=True))
+        given = dict(zip(fusion.buffers, (*node.inputs, *node.results), strict=True))
         for buffer, shift in slots:
             root, start = self.writer.schedule.views.get(given[buffer], (given[buffer], 0))
             floats = buffer.type.extent if buffer in scratch.sums else 0

@@ -1,4 +1,4 @@
-"""Cuts the work of one kernel or matrix product into equal chunks, which differ only in their addresses."""
+"""Cuts the work of one kernel or matmul into equal chunks, which differ only in their addresses."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from foregrad.backends.cpu.library.matmul import matmul, matmul_and_sum
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Scalar, Value
 from foregrad.ir.loop_nest import Access, Nest
-from foregrad.ir.schedule import Kernel, Schedule
+from foregrad.ir.schedule import Call, Kernel, Schedule
 from foregrad.ir.sizes import is_symbolic
 from foregrad.ir.stages import Stages
 from foregrad.ir.types import FLOAT32, broadcast_strides
@@ -26,8 +26,8 @@ class Shift(NamedTuple):
 
 @dataclass
 class Chunk:
-    step: Kernel | Node  # for the first chunk
-    views: dict[Value, tuple[Value, int]] = field(default_factory=dict)  # of a product's operands
+    call: Call  # for the first chunk
+    views: dict[Value, tuple[Value, int]] = field(default_factory=dict)  # of a matmul's operands
     shifts: dict[Value, Shift] = field(default_factory=dict)  # of each buffer that it touches
     ends: dict[Value, float] = field(default_factory=dict)  # how many bytes into each the first chunk reaches
     written: frozenset[Value] = frozenset()
@@ -39,38 +39,38 @@ class Chunk:
         self.ends[buffer] = max(end, self.ends.get(buffer, 0))
         return self.shifts.setdefault(buffer, shift) == shift
 
-    def stays_in_own_part(self, buffer: Value, count: int) -> bool:
+    def stays_in_its_part(self, buffer: Value, count: int) -> bool:
         shift = self.shifts[buffer]
         return shift.period == 1 and self.ends[buffer] <= shift.outer == buffer.type.nbytes / count
 
 
-def is_plain_product(step: Kernel | Node) -> bool:
-    if isinstance(step, Kernel) or step.op not in ("aten.mm.default", "aten.addmm.default") or step.kwargs:
+def is_plain_matmul(call: Call) -> bool:
+    if isinstance(call, Kernel) or call.op not in ("aten.mm.default", "aten.addmm.default") or call.kwargs:
         return False
-    types = tuple(value.type for value in (*step.inputs, step.output))
+    types = tuple(value.type for value in (*call.inputs, call.output))
     is_static = not any(is_symbolic((*type.shape, *type.strides)) for type in types)
     return is_static and all(type.dtype == FLOAT32 and is_ours(type.device) and type.numel for type in types)
 
 
-def chunk_of(step: Kernel | Node, count: int, schedule: Schedule) -> Chunk | None:
-    if isinstance(step, Kernel):
-        return _of_kernel(step, count) if is_ours(step.nest.device) and _is_static(step.nest) else None
-    return _of_product(step, count, schedule) if is_plain_product(step) else None
+def chunk_of(call: Call, count: int, schedule: Schedule) -> Chunk | None:
+    if isinstance(call, Kernel):
+        return _of_kernel(call, count) if is_ours(call.nest.device) and _is_static(call.nest) else None
+    return _of_matmul(call, count, schedule) if is_plain_matmul(call) else None
 
 
-def _of_product(node: Node, count: int, schedule: Schedule) -> Chunk | None:
-    """Cuts the left operand as it lies in memory: into rows, or along the depth as in a weight's gradient."""
+def _of_matmul(node: Node, count: int, schedule: Schedule) -> Chunk | None:
+    """Cuts the left operand as it lies in memory: into rows, or along K as in a weight's gradient."""
     (*addends, left, right), result = node.args, node.output
-    rows, depth = left.type.shape
-    is_summed = rows == 1 or (depth > 1 and left.type.strides[1] > left.type.strides[0])
-    if (depth if is_summed else rows) % count or (is_summed and addends):
+    rows, k = left.type.shape
+    is_summed = rows == 1 or (k > 1 and left.type.strides[1] > left.type.strides[0])
+    if (k if is_summed else rows) % count or (is_summed and addends):
         return None
     cuts = [(left, 1), (right, 0), (result, None)] if is_summed else [(left, 0), (right, None), (result, 0)]
     chunk = Chunk(node, written=frozenset([result]), totals=frozenset([result] * is_summed))
     parts: list[Value] = []
     for value, dim in [*cuts, *((addend, 0) for addend in addends)]:
         full = result.type.shape if len(parts) == len(cuts) else value.type.shape
-        shape = tuple(size // count if own == dim else size for own, size in enumerate(full))
+        shape = tuple(size // count if axis == dim else size for axis, size in enumerate(full))
         parts.append(part := Value(value.type._replace(shape=shape, strides=broadcast_strides(value.type, full))))
         root, offset = chunk.views[part] = schedule.views.get(value, (value, 0))
         shift = Shift() if dim is None else Shift(1, shape[dim] * part.type.strides[dim] * FLOAT32.itemsize)
@@ -79,12 +79,12 @@ def _of_product(node: Node, count: int, schedule: Schedule) -> Chunk | None:
     left, right, result, *addends = parts
     node, addend = replace(node, outputs=(result,)), result if is_summed else next(iter(addends), None)
     calls = matmul_and_sum(node, addend, left, right, 1, 1) if addend else matmul(node, left, right)
-    return replace(chunk, step=calls[0]) if calls and len(calls) == 1 else None
+    return replace(chunk, call=calls[0]) if calls and len(calls) == 1 else None
 
 
 def _is_static(nest: Nest) -> bool:
     operands = [operand for member in nest.members for operand in (member.result, *member.operands)]
-    numbers = ((own.value,) if isinstance(own, Scalar) else (own.offset, *own.strides) for own in operands)
+    numbers = ((arg.value,) if isinstance(arg, Scalar) else (arg.offset, *arg.strides) for arg in operands)
     return not is_symbolic(nest.sizes) and not any(map(is_symbolic, numbers))
 
 
@@ -97,7 +97,7 @@ def _of_kernel(kernel: Kernel, count: int) -> Chunk | None:
     sizes = (first * period // count, second // period, *rest)[: len(kernel.nest.sizes)]
     cut = 0b11 if period > 1 else 0b01
     late = Stages(kernel).late
-    finishing = [own for own, is_late in zip(kernel.nest.members, late, strict=True) if is_late and not own.reduced]
+    finishing = [m for m, is_late in zip(kernel.nest.members, late, strict=True) if is_late and not m.reduced]
     members = tuple(member for member in kernel.nest.members if member not in finishing)
     nest, rest_of_nest = Nest(sizes, members), Nest(kernel.nest.sizes, tuple(finishing))
     computed = {member.node.output for member in members}
@@ -105,9 +105,9 @@ def _of_kernel(kernel: Kernel, count: int) -> Chunk | None:
     totals = {member.node.output for member in members if member.reduced & cut}
     if not totals.isdisjoint(access.buffer for member in members for access in member.accesses):
         return None
-    if not (own := kernel_of(nest, stored)):
+    if not (part := kernel_of(nest, stored)):
         return None
-    chunk = Chunk(own, written=frozenset(stored), totals=frozenset(totals & stored))
+    chunk = Chunk(part, written=frozenset(stored), totals=frozenset(totals & stored))
     if finishing:
         chunk.finish = kernel_of(rest_of_nest, set(kernel.stored) - computed)
         if not chunk.finish:
@@ -131,7 +131,7 @@ def _of_kernel(kernel: Kernel, count: int) -> Chunk | None:
         else:  # what every chunk would write alike has no place in any one
             fits = op != prims.SCATTER and (result.buffer not in stored or member.span & cut == cut)
         reads = (access for access in member.accesses if access.buffer not in computed)
-        if not fits or not all(touches(own, op == prims.GATHER and own is member.operands[0]) for own in reads):
+        if not fits or not all(touches(read, op == prims.GATHER and read is member.operands[0]) for read in reads):
             return None
         if result.buffer in stored and not touches(result):
             return None

@@ -15,7 +15,7 @@ from foregrad.passes.fuse import fuse
 from foregrad.passes.lifetimes import Lifetimes
 from foregrad.targets import has_kernels
 
-MAX_ELEMENTS = 4096  # where a step may fail, as for batch norm's statistics before a loss. Otherwise 1
+MAX_ELEMENTS = 4096  # where a call may fail, as for batch norm's statistics before a loss. Otherwise 1
 
 
 def store_counters_last(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
@@ -35,7 +35,7 @@ def store_counters_last(schedule: Schedule, updates: Mapping[int, Value]) -> Sch
     }
     nodes = tuple(copies.values())
     last = fuse(Graph(tuple(roots.values()), nodes, tuple(node.output for node in nodes)))
-    outputs = tuple(copies[index].output if index in copies else own for index, own in enumerate(graph.outputs))
+    outputs = tuple(copies[index].output if index in copies else output for index, output in enumerate(graph.outputs))
     graph = replace(graph, nodes=graph.nodes + nodes, outputs=outputs)
     return replace(schedule, graph=graph, calls=schedule.calls + last.calls)
 

@@ -27,7 +27,7 @@ class Epilogue(NamedTuple):
     """Its kernel's sizes are those of a tile."""
 
     strides: Mapping[tuple[Value, Size], tuple[Size, ...]]  # in bytes, by a buffer and an offset in bytes
-    in_place: Mapping[Value, Value]  # if it stores over the product, which then needs no memory of its own
+    in_place: Mapping[Value, Value]  # if it stores over the matmul's result, which then needs no memory of its own
 
 
 def fuse_epilogues(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
@@ -49,33 +49,34 @@ def fuse_epilogues(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule
 
 
 def _fused(matmul: Any, kernel: Any, users: Counter[Value], writers: Counter[Value]) -> LibraryCall | None:
-    product, (result,), given = matmul.output, kernel.stored, matmul.kwargs
+    unfused, (result,), given = matmul.output, kernel.stored, matmul.kwargs
     rows, columns = given["rows"], given["columns"]
     if given["a"] is None or given["count"] != 1 or given["c_strides"][1:] != (columns, 1) or writers[result] > 1:
         return None
     if evaluate(columns) < MIN_COLUMNS or (evaluate(given["k"]) < MIN_K and evaluate(rows * columns) > FEW_ELEMENTS):
         return None
-    if not (nest := _as_matrix(kernel.nest, rows, columns)) or product not in nest.reads:
+    if not (nest := _as_matrix(kernel.nest, rows, columns)) or unfused not in nest.reads:
         return None
-    identity, stored = Access(product, product.type.dtype, 0, (0 if rows == 1 else columns, 1)), _stored(nest, result)
+    identity, stored = Access(unfused, unfused.type.dtype, 0, (0 if rows == 1 else columns, 1)), _stored(nest, result)
     accesses = [stored, *(item for member in nest.members for item in member.accesses if item.buffer in nest.reads)]
     strides: dict[Any, tuple[Size, ...]] = {}
     for access in accesses:
         size = access.dtype.itemsize
-        steps = tuple(stride * size for stride in access.strides)
-        if strides.setdefault((access.buffer, access.offset * size), steps) != steps or access.strides[1] not in (0, 1):
+        byte_strides = tuple(stride * size for stride in access.strides)
+        is_consistent = strides.setdefault((access.buffer, access.offset * size), byte_strides) == byte_strides
+        if not is_consistent or access.strides[1] not in (0, 1):
             return None
-        if access.buffer is product and access != identity:
+        if access.buffer is unfused and access != identity:
             return None
-    if stored._replace(buffer=product, dtype=identity.dtype) != identity or result.type.numel != product.type.numel:
+    if stored._replace(buffer=unfused, dtype=identity.dtype) != identity or result.type.numel != unfused.type.numel:
         return None
-    overwrites = users[product] == 2 and stored.dtype == identity.dtype
+    overwrites = users[unfused] == 2 and stored.dtype == identity.dtype
     return replace(
         matmul,
-        kwargs={**given, "has_epilogue": 1, "epilogue_reads": tuple(nest.reads - {product})},
-        outputs=(result,) if overwrites else (product, result),
+        kwargs={**given, "has_epilogue": 1, "epilogue_reads": tuple(nest.reads - {unfused})},
+        outputs=(result,) if overwrites else (unfused, result),
         parts=(Kernel(nest._replace(sizes=_tile(rows, columns)), Loops(0b10, 1, False), kernel.stored),),
-        details=Epilogue(strides, {result: product} if overwrites else {}),
+        details=Epilogue(strides, {result: unfused} if overwrites else {}),
     )
 
 

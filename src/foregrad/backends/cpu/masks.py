@@ -50,7 +50,7 @@ def accelerated(in_aten: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _is_eligible(mask: Tensor, p: float) -> bool:
-    # A mode must see the draw, and its Python code could let another thread run.
+    # A mode must see the RNG op, and its Python code could let another thread run.
     if torch.overrides.has_torch_function((mask,)) or torch_compat.dispatch_mode_count():
         return False
     if not (mask.is_cpu and mask.dtype is torch.bool and mask.numel() >= MIN_ELEMENTS and 0 <= p <= 1):
@@ -92,12 +92,13 @@ def _draw_alone(kernel: Kernel, mask: Tensor, p: float) -> bool:
     """
     frames = chain.from_iterable(map(dict.values, map(operator.call, [sys._current_frames])))
     are_waiting = map(OUTSIDE_ATEN.__contains__, map(operator.attrgetter("f_code"), frames))
-    steps, collects = chain(are_waiting, _draw(kernel, mask, p, torch.default_generator)), gc.isenabled()
+    outcomes, collects = chain(are_waiting, _draw(kernel, mask, p, torch.default_generator)), gc.isenabled()
     try:
         gc.disable()  # finalizers are Python code
-        return all(steps)
+        return all(outcomes)
     finally:
-        del frames, are_waiting, steps  # they may hold this very frame, and that cycle would keep the step's tensors
+        # They may hold this very frame, and that cycle would keep the program's tensors.
+        del frames, are_waiting, outcomes
         if collects:
             gc.enable()
 

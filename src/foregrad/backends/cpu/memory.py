@@ -1,4 +1,4 @@
-"""The CPU memory of steps. The first touch of a fresh page costs several times as much as filling it."""
+"""The CPU memory of programs. The first touch of a fresh page costs several times as much as filling it."""
 
 import ctypes
 import mmap
@@ -29,8 +29,8 @@ def empty_large(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
 
 def _holders(tensor: Tensor) -> tuple[int, int, bool]:
     storage = tensor.untyped_storage()
-    is_own = storage.resizable() and not storage.is_shared() and storage.nbytes() == tensor.nbytes
-    return storage_use_count(storage_handle(storage)), sys.getrefcount(storage), is_own
+    is_exclusive = storage.resizable() and not storage.is_shared() and storage.nbytes() == tensor.nbytes
+    return storage_use_count(storage_handle(storage)), sys.getrefcount(storage), is_exclusive
 
 
 def unshared(tensor: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def unshared(tensor: Tensor) -> Tensor:
 
 
 class Blocks:
-    """Those that no step is using. There are as many as steps have ever run at once, on threads or nested."""
+    """Those that no program is using. There are as many as programs have ever run at once, on threads or nested."""
 
     def __init__(self) -> None:
         self.idle: list[tuple[int, int, Tensor]] = []
@@ -62,5 +62,5 @@ _shared = weakref.WeakValueDictionary[None, Blocks]()
 
 
 def shared_blocks() -> Blocks:
-    """They are freed with the last step that uses them."""
+    """They are freed with the last program that uses them."""
     return _shared.setdefault(None, Blocks())

@@ -22,8 +22,8 @@ def place_buffers(lifetimes: Lifetimes, private: Container[Value]) -> tuple[Aren
     for position, kernel in enumerate(lifetimes.schedule.calls):
         if not isinstance(kernel, Kernel):
             continue
-        dying = [own for own in lifetimes.freed_after[position] if own in private or own not in lifetimes.borrowed]
-        dying = [own for own in dying if own not in kernel.stored and evaluate(own.type.nbytes) >= MIN_BYTES]
+        dying = [old for old in lifetimes.freed_after[position] if old in private or old not in lifetimes.borrowed]
+        dying = [value for value in dying if value not in kernel.stored and evaluate(value.type.nbytes) >= MIN_BYTES]
         for result, operand in overwritable(kernel, [*dying]):
             gains = operand not in arena.buffers or result not in arena.buffers
             if gains and operand in dying and result not in written and result not in reused:
@@ -50,7 +50,7 @@ def _may_overwrite(kernel: Kernel, index: int, operand: Value) -> bool:
     """The store must come in the last walk along the row."""
     nest, stages = kernel.nest, Stages(kernel)
     writer, members = nest.members[index], enumerate(nest.members)
-    walks = (stages.stage[i] - kernel.loops.along_row(own) for i, own in members if own.span & kernel.loops.inner)
+    walks = (stages.stage[i] - kernel.loops.along_row(m) for i, m in members if m.span & kernel.loops.inner)
     last_walk = max(walks, default=0)
     is_plain = not writer.reduced and writer.node.op != prims.SCATTER and stages.stage[index] == last_walk
     return is_plain and reads_only_where_it_writes(nest, operand, writer.node.output)

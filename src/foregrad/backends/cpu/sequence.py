@@ -24,7 +24,7 @@ class Calls(NamedTuple):
 
 
 class Draft:
-    """A slot holds what Python works out in each step: the address of a tensor, or a formula."""
+    """A slot holds what Python works out in each run: the address of a tensor, or a formula."""
 
     def __init__(self) -> None:
         self.slots = {"0": 0, "threads": 1}
@@ -71,9 +71,9 @@ def linked(sequence: Calls, libraries: Mapping[str, ctypes.CDLL]) -> Callable[..
     def call(*slots: Any) -> int:
         if not is_profiling():
             return (status := run(table, pack(*slots))) and settle(status, 0, len(calls), pack(*slots))
-        for position, own in enumerate(calls):
-            single, packed = table_of([own]), pack(*slots)
-            with torch.profiler.record_function(own[0].rpartition("_")[0]):
+        for position, entry in enumerate(calls):
+            single, packed = table_of([entry]), pack(*slots)
+            with torch.profiler.record_function(entry[0].rpartition("_")[0]):
                 if error := settle(run(single, packed), position, position + 1, packed):
                     return error
         return 0

@@ -1,7 +1,7 @@
-"""Runs a series of matrix products and kernels chunk by chunk, so that what passes between them is never stored whole.
+"""Runs a series of matmuls and kernels chunk by chunk, so that what passes between them is never stored whole.
 
-Where the weights are small, each thread takes chunks that stay in its cache from the first step to the last. Where a
-product's result is huge, as logits are, the chunks take turns and all threads work on each.
+Where the weights are small, each thread takes chunks that stay in its cache from the first call to the last. Where a
+matmul's result is huge, as logits are, the chunks take turns and all threads work on each.
 See native/c/tiled_fusion.h.
 """
 
@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from foregrad.backends.cpu.arena import lay_out
-from foregrad.backends.cpu.chunks import Chunk, chunk_of, is_plain_product
+from foregrad.backends.cpu.chunks import Chunk, chunk_of, is_plain_matmul
 from foregrad.backends.cpu.library.registry import LibraryKernel
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.schedule import Kernel, LibraryCall, Schedule
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
 from foregrad.ir.sizes import evaluate
 
-CHUNK_BYTES, MIN_ROWS, MIN_CHUNKS = 1 << 16, 48, 16  # of a product's widest operand, in one thread's cache
+CHUNK_BYTES, MIN_ROWS, MIN_CHUNKS = 1 << 16, 48, 16  # of a matmul's widest operand, in one thread's cache
 MAX_WEIGHT_BYTES = 1 << 18  # each chunk reads the weights again
 HUGE_CHUNK_BYTES, MIN_HUGE_ROWS = 1 << 25, 512
 MAX_POINTERS = 512
@@ -31,7 +31,7 @@ class TiledFusion:
     count: int
     takes_turns: bool
     locals: frozenset[Value]  # only one chunk of each exists at a time
-    buffers: Sequence[Value]  # what the chunks call the operands and then the results of the chain's node
+    buffers: Sequence[Value]  # what the chunks call the operands and then the results of the fusion's node
 
 
 class Scratch(NamedTuple):
@@ -42,8 +42,8 @@ class Scratch(NamedTuple):
     size: int
 
 
-def scratch_of(chain: TiledFusion) -> Scratch:
-    last_use = {buffer: chunk for chunk in chain.chunks for buffer in chunk.shifts}
+def scratch_of(fusion: TiledFusion) -> Scratch:
+    last_use = {buffer: chunk for chunk in fusion.chunks for buffer in chunk.shifts}
     numbers, lengths, events = dict[tuple[Value, bool], int](), list[int](), list[int]()
 
     def place(buffer: Value, is_sum: bool, length: int) -> None:
@@ -51,19 +51,19 @@ def scratch_of(chain: TiledFusion) -> Scratch:
             events.append(len(lengths))
             lengths.append(length)
 
-    for chunk in chain.chunks:
-        for buffer in (own for own in chunk.shifts if own in chunk.totals):
-            place(buffer, True, 1 if chain.takes_turns else buffer.type.nbytes)
-            if isinstance(chunk.step, Kernel):
+    for chunk in fusion.chunks:
+        for buffer in (touched for touched in chunk.shifts if touched in chunk.totals):
+            place(buffer, True, 1 if fusion.takes_turns else buffer.type.nbytes)
+            if isinstance(chunk.call, Kernel):
                 place(buffer, False, buffer.type.nbytes)
-    for chunk in chain.chunks:
-        own = [buffer for buffer in chunk.shifts if buffer in chain.locals]
-        for buffer in own:
-            place(buffer, False, buffer.type.nbytes // chain.count)
-        events += [~numbers[buffer, False] for buffer in own if last_use[buffer] is chunk]
+    for chunk in fusion.chunks:
+        local_buffers = [buffer for buffer in chunk.shifts if buffer in fusion.locals]
+        for buffer in local_buffers:
+            place(buffer, False, buffer.type.nbytes // fusion.count)
+        events += [~numbers[buffer, False] for buffer in local_buffers if last_use[buffer] is chunk]
     offsets, size = lay_out(tuple(lengths), tuple(events))
     parts, sums = (
-        {own: offsets[n] for (own, is_sum), n in numbers.items() if is_sum == kind} for kind in (False, True)
+        {buffer: offsets[n] for (buffer, is_sum), n in numbers.items() if is_sum == kind} for kind in (False, True)
     )
     return Scratch(parts, sums, size)
 
@@ -71,14 +71,14 @@ def scratch_of(chain: TiledFusion) -> Scratch:
 def fuse_tiles(schedule: Schedule, only_huge: bool = False) -> Schedule:
     for count, takes_turns in _cuts(schedule):
         if takes_turns or not only_huge:
-            schedule = replace(schedule, calls=tuple(_chained(schedule, count, takes_turns)))
+            schedule = replace(schedule, calls=tuple(_fused(schedule, count, takes_turns)))
     return schedule
 
 
 def _cuts(schedule: Schedule) -> Iterator[tuple[int, bool]]:
     widths: dict[tuple[int, bool], int] = {}  # for each number of rows
     for node in schedule.calls:
-        if isinstance(node, Node) and is_plain_product(node):
+        if isinstance(node, Node) and is_plain_matmul(node):
             rows, weight = node.output.type.shape[0], node.args[-1].type
             is_huge = node.output.type.nbytes >= 2 * HUGE_CHUNK_BYTES and weight.nbytes > MAX_WEIGHT_BYTES
             if is_huge or weight.nbytes <= MAX_WEIGHT_BYTES:
@@ -94,16 +94,16 @@ def _cuts(schedule: Schedule) -> Iterator[tuple[int, bool]]:
             yield rows // height, is_huge
 
 
-def _chained(schedule: Schedule, count: int, takes_turns: bool) -> Iterator[Kernel | Node]:
-    users = Counter(buffer for step in schedule.calls for buffer in {*schedule.buffers(step)})
+def _fused(schedule: Schedule, count: int, takes_turns: bool) -> Iterator[Call]:
+    users = Counter(buffer for call in schedule.calls for buffer in {*schedule.buffers(call)})
     users.update(map(schedule.root, schedule.graph.outputs))
     run = _Run(schedule, count, takes_turns)
-    for step in schedule.calls:
-        if not run.admits(step):
-            yield from run.steps(users)
-            if not (run := _Run(schedule, count, takes_turns)).admits(step):
-                yield step
-    yield from run.steps(users)
+    for call in schedule.calls:
+        if not run.admits(call):
+            yield from run.calls(users)
+            if not (run := _Run(schedule, count, takes_turns)).admits(call):
+                yield call
+    yield from run.calls(users)
 
 
 def _bytes(buffer: Value) -> int:
@@ -111,76 +111,77 @@ def _bytes(buffer: Value) -> int:
 
 
 class _Run:
-    """A chain in the making, with the steps that it puts before and after itself."""
+    """A tiled fusion in the making, with the calls that it puts before and after itself."""
 
     def __init__(self, schedule: Schedule, count: int, takes_turns: bool) -> None:
         self.schedule, self.count, self.takes_turns = schedule, count, takes_turns
-        self.original, self.before, self.after = (list[Kernel | Node]() for _ in range(3))
+        self.original, self.before, self.after = (list[Call]() for _ in range(3))
         self.chunks: list[Chunk] = []
         self.in_parts: set[Value] = set()  # written so that a chunk may read its own part
-        self.pending: set[Value] = set()  # written otherwise, and so not ready until the chain has ended
+        self.pending: set[Value] = set()  # written otherwise, and so not ready until the fusion has ended
         self.pointers = 0
 
-    def admits(self, step: Kernel | Node) -> bool:
-        buffers = self.schedule.buffers(step)
+    def admits(self, call: Call) -> bool:
+        buffers = self.schedule.buffers(call)
         is_small = all(_bytes(buffer) <= MAX_WEIGHT_BYTES for buffer in buffers)
         continues, waits = not self.in_parts.isdisjoint(buffers), not self.pending.isdisjoint(buffers)
-        has_effect = isinstance(step, Node) and (step.ordered or step.op in prims.FENCES)
-        is_mask = isinstance(step, Node) and step.op in (prims.EMPTY, "aten.bernoulli_.float")
-        if not waits and (continues or not is_small) and (chunk := self._chunk(step)):
+        has_effect = isinstance(call, Node) and (call.ordered or call.op in prims.FENCES)
+        is_mask = isinstance(call, Node) and call.op in (prims.EMPTY, "aten.bernoulli_.float")
+        if not waits and (continues or not is_small) and (chunk := self._chunk(call)):
             self._add(chunk)
         elif not self.chunks or (not is_mask and (has_effect or not is_small)):
             return False
         elif not (continues or waits):
-            self.before.append(step)
+            self.before.append(call)
         elif is_mask:
             return False
         else:
-            self._put_off(step)
-        self.original.append(step)
+            self._put_off(call)
+        self.original.append(call)
         return True
 
-    def _chunk(self, step: Kernel | Node) -> Chunk | None:
-        is_first_turn = isinstance(step, Node) and any(_bytes(own) >= 2 * HUGE_CHUNK_BYTES for own in step.results)
-        if self.takes_turns and not (self._reads_huge(step) or (is_first_turn and not self.chunks)):
+    def _chunk(self, call: Call) -> Chunk | None:
+        is_first_turn = isinstance(call, Node) and any(_bytes(out) >= 2 * HUGE_CHUNK_BYTES for out in call.results)
+        if self.takes_turns and not (self._reads_huge(call) or (is_first_turn and not self.chunks)):
             return None
-        chunk = chunk_of(step, self.count, self.schedule)
+        chunk = chunk_of(call, self.count, self.schedule)
         if not chunk or self.pointers + len(chunk.shifts) > MAX_POINTERS:
             return None
-        if not all(chunk.stays_in_own_part(own, self.count) for own in self.in_parts.intersection(chunk.shifts)):
+        if not all(chunk.stays_in_its_part(buffer, self.count) for buffer in self.in_parts.intersection(chunk.shifts)):
             return None
-        if isinstance(step, Node) and not self.takes_turns:
-            rows, weight = (step.args[-1], step.output) if chunk.totals else (step.output, step.args[-1])
+        if isinstance(call, Node) and not self.takes_turns:
+            rows, weight = (call.args[-1], call.output) if chunk.totals else (call.output, call.args[-1])
             if _bytes(weight) > MAX_WEIGHT_BYTES or rows.type.shape[0] < MIN_ROWS * self.count:
                 return None
         return chunk
 
-    def _reads_huge(self, step: Kernel | Node) -> bool:
-        return any(_bytes(own) >= HUGE_CHUNK_BYTES for own in self.in_parts.intersection(self.schedule.buffers(step)))
+    def _reads_huge(self, call: Call) -> bool:
+        in_parts = self.in_parts.intersection(self.schedule.buffers(call))
+        return any(_bytes(buffer) >= HUGE_CHUNK_BYTES for buffer in in_parts)
 
     def _add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)
         self.pointers += len(chunk.shifts)
         for buffer in chunk.written:
-            (self.in_parts if chunk.stays_in_own_part(buffer, self.count) else self.pending).add(buffer)
+            (self.in_parts if chunk.stays_in_its_part(buffer, self.count) else self.pending).add(buffer)
         if chunk.finish:
             self._put_off(chunk.finish)
 
-    def _put_off(self, step: Kernel | Node) -> None:
-        self.after.append(step)
-        self.pending.update(step.stored if isinstance(step, Kernel) else step.results)
+    def _put_off(self, call: Call) -> None:
+        self.after.append(call)
+        self.pending.update(call.stored if isinstance(call, Kernel) else call.results)
 
-    def steps(self, users: Counter[Value]) -> list[Kernel | Node]:
-        own_users = Counter(buffer for chunk in self.chunks for buffer in chunk.shifts)
-        later = {buffer for step in self.after for buffer in self.schedule.buffers(step)}
-        locals = frozenset(buffer for buffer in self.in_parts - later if own_users[buffer] == users[buffer])
-        products = [chunk.step for chunk in self.chunks if isinstance(chunk.step, Node)]
-        if not products or len(self.chunks) < 2 or (self.takes_turns and not self.chunks[0].written <= locals):
+    def calls(self, users: Counter[Value]) -> list[Call]:
+        inner_users = Counter(buffer for chunk in self.chunks for buffer in chunk.shifts)
+        later = {buffer for call in self.after for buffer in self.schedule.buffers(call)}
+        locals = frozenset(buffer for buffer in self.in_parts - later if inner_users[buffer] == users[buffer])
+        matmuls = [chunk.call for chunk in self.chunks if isinstance(chunk.call, Node)]
+        if not matmuls or len(self.chunks) < 2 or (self.takes_turns and not self.chunks[0].written <= locals):
             return self.original
         written = {buffer for chunk in self.chunks for buffer in chunk.written}
-        operands = [buffer for buffer in own_users if buffer not in written]
-        outputs = [buffer for buffer in own_users if buffer in written and buffer not in locals]
-        chain = TiledFusion(self.chunks, self.count, self.takes_turns, locals, (*operands, *outputs))
-        parts, given = tuple(chunk.step for chunk in self.chunks), {"operands": tuple(operands)}
-        node = LibraryCall(KERNEL.name, (), tuple(outputs), products[0].origin, given, parts=parts, details=chain)
+        operands = [buffer for buffer in inner_users if buffer not in written]
+        outputs = [buffer for buffer in inner_users if buffer in written and buffer not in locals]
+        fusion = TiledFusion(self.chunks, self.count, self.takes_turns, locals, (*operands, *outputs))
+        parts, given = tuple(chunk.call for chunk in self.chunks), {"operands": tuple(operands)}
+        node = LibraryCall(KERNEL.name, (), tuple(outputs), matmuls[0].origin, given, parts=parts, details=fusion)
         return [*self.before, node, *self.after]

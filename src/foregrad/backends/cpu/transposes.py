@@ -51,7 +51,7 @@ def find_blocks(kernel: Kernel, may_cut_rows: bool) -> Blocks | None:
         return None
     pitch = (-(-length // ROWS) | 1) * ROWS  # an odd number of lines, so that the rows spread over the cache
     chosen = [access for access in axes if axes[access] == axis][: MAX_FLOATS // (ROWS * pitch)]
-    loads, stores = (tuple(own for own in chosen if own in side) for side in (loaded, stored))
+    loads, stores = (tuple(access for access in chosen if access in side) for side in (loaded, stored))
     return Blocks(axis, loads, stores, pitch) if chosen else None
 
 

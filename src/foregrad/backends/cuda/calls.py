@@ -1,4 +1,4 @@
-"""The part of a step's writer that launches CUDA kernels."""
+"""The part of a program's writer that launches CUDA kernels."""
 
 from collections.abc import Collection
 from typing import Any
@@ -48,10 +48,10 @@ class CudaCalls(CallWriter):
         writer.source = "\n".join(dict.fromkeys(launch.source for launch in launches))
         partials = [buffer for buffer, _ in launches[0].pointers if buffer not in writer.lifetimes.last_use]
         description, buffers = describe(kernel)
-        for buffer in (*(own for own in buffers if own in kernel.stored), *partials):
+        for buffer in (*(value for value in buffers if value in kernel.stored), *partials):
             writer.allocate(buffer)
         described = writer.bind(self.descriptions.setdefault(repr(description), description))
-        writer.lines.append(f"if check: check.before({described}, [{', '.join(writer.names[own] for own in buffers)}])")
+        writer.lines.append(f"if check: check.before({described}, [{', '.join(writer.names[b] for b in buffers)}])")
         for launch in launches:
             self._launch(launch, kernel.nest.device)
         writer.lines.append(f"if check: check.after({launches[0].name!r})")
@@ -59,7 +59,10 @@ class CudaCalls(CallWriter):
 
     def _launch(self, launch: Launch, device: str) -> None:
         writer, names = self.writer, self.writer.names
-        floats = [*(own.kind is float for own in launch.numbers), *(own.dtype.is_float for own in launch.elements)]
+        floats = [
+            *(number.kind is float for number in launch.numbers),
+            *(element.dtype.is_float for element in launch.elements),
+        ]
         codes = "Q" * len(launch.pointers) + "".join("qd"[is_float] for is_float in floats)
         key = launch.source, launch.name, launch.threads, codes, device
         if key not in self.launchers:
@@ -70,12 +73,12 @@ class CudaCalls(CallWriter):
             f"{names[buffer]}.data_ptr()" + f" + {offset}" * bool(offset) for buffer, offset in launch.pointers
         ]
         arguments += map(str, launch.numbers)
-        for own in launch.elements:
-            assert own.value
-            arguments.append(f"{writer.view(own.value, TensorType((), (), own.dtype), own.offset)}.item()")
+        for element in launch.elements:
+            assert element.value
+            arguments.append(f"{writer.view(element.value, TensorType((), (), element.dtype), element.offset)}.item()")
         # What torch's allocator gives is aligned.
-        foreign = [own for own in launch.aligned if own not in writer.allocated or own in writer.lifetimes.in_place]
-        misfits = [*(f"{names[own]}.data_ptr() & 15" for own in foreign), *map(str, launch.misfits)]
+        foreign = [arg for arg in launch.aligned if arg not in writer.allocated or arg in writer.lifetimes.in_place]
+        misfits = [*(f"{names[value]}.data_ptr() & 15" for value in foreign), *map(str, launch.misfits)]
         settings = f"queue{launcher.index_of(device)}, {(*launch.grid, 1)}, {' or '.join(misfits) or 0}"
         writer.lines.append(f"{self.launchers[key]}({settings}, {launch.needs_widening}, {', '.join(arguments)})")
 

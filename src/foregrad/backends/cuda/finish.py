@@ -18,12 +18,12 @@ def accumulator(member: Member) -> DType:
 
 def partial_totals(facts: Geometry, member: Member) -> Access:
     """New memory for them. It has one more axis than the nest, which numbers the parts."""
-    strides, step = [0] * len(facts.nest.sizes), 1
+    strides, stride = [0] * len(facts.nest.sizes), 1
     for axis in reversed(facts.axes_of(member.span & ~member.reduced)):
-        strides[axis], step = step, step * facts.nest.sizes[axis]
-    dtype, own = accumulator(member), member.result.dtype
-    memory = TensorType((facts.parts * step * (dtype.itemsize // own.itemsize),), (1,), own, facts.nest.device)
-    return Access(Value(memory), dtype, 0, (*strides, step))
+        strides[axis], stride = stride, stride * facts.nest.sizes[axis]
+    dtype, stored = accumulator(member), member.result.dtype
+    memory = TensorType((facts.parts * stride * (dtype.itemsize // stored.itemsize),), (1,), stored, facts.nest.device)
+    return Access(Value(memory), dtype, 0, (*strides, stride))
 
 
 def finishing(facts: Geometry, partials: dict[int, Access], stores: list[int]) -> Kernel:
@@ -37,7 +37,7 @@ def finishing(facts: Geometry, partials: dict[int, Access], stores: list[int]) -
             members.append(member._replace(operands=(partials[index],), span=widened.axes, reduced=1 << rank))
         elif index in needed:
             members.append(member)
-            needed.update(facts.position[own] for own in facts.members[index].accesses if own in facts.position)
+            needed.update(facts.position[read] for read in facts.members[index].accesses if read in facts.position)
     nest = coalesce(Nest(widened.sizes, tuple(reversed(members))))
     loops = Loops(max(member.reduced for member in nest.members), vector_axis(nest), False)
     return Kernel(nest, loops, frozenset(facts.members[index].node.output for index in stores))

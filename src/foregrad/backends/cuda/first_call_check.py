@@ -1,4 +1,4 @@
-"""Checks each CUDA kernel of a step against ATen in the step's first call. If one fails, ATen takes over from there.
+"""Checks each CUDA kernel of a program against ATen in its first call. If one fails, ATen takes over from there.
 
 Each kernel is judged on its own inputs, so nothing with an effect runs twice, and errors do not build up.
 """
@@ -26,7 +26,7 @@ MARGIN = 32  # times what that disturbance does to a result
 
 
 class FirstCallCheck:
-    """One for each linked step."""
+    """One for each linked program."""
 
     def __init__(self) -> None:
         self.is_open, self.has_failed = True, False
@@ -42,30 +42,30 @@ class FirstCallCheck:
 
 
 class _Call:
-    def __init__(self, trial: FirstCallCheck) -> None:
-        self.trial = trial
+    def __init__(self, check: FirstCallCheck) -> None:
+        self.check = check
         # Each place that the kernel writes, what belongs there, and that disturbed. None if memory did not suffice.
         self.expected: list[tuple[Tensor, Tensor, Tensor]] | None = None
 
     def watching(self, queue: Queue) -> "_WatchedQueue":
-        return _WatchedQueue(queue, self.trial)
+        return _WatchedQueue(queue, self.check)
 
     def before(self, description: Description, tensors: Sequence[Tensor]) -> None:
         reference = Reference(description, tensors)
         with self._if_memory_allows():
             stores = [*reference.stores()]
             disturb = functools.partial(_disturbed, torch.Generator(reference.device))
-            others = stores if self.trial.has_failed else reference.stores(disturb)
+            others = stores if self.check.has_failed else reference.stores(disturb)
             self.expected = [(*store, other) for store, (_, other) in zip(stores, others, strict=True)]
 
     def after(self, kernel: str) -> None:
         expected, self.expected = self.expected, None
         with self._if_memory_allows():
-            if not (self.trial.has_failed or all(_agrees(*own) for own in expected or ())):
-                self.trial.fail(f"Its CUDA kernel {kernel} gave other numbers than ATen does.")
-            if self.trial.has_failed and expected is None:
+            if not (self.check.has_failed or all(_agrees(*store) for store in expected or ())):
+                self.check.fail(f"Its CUDA kernel {kernel} gave other numbers than ATen does.")
+            if self.check.has_failed and expected is None:
                 raise ForegradError(f"The CUDA kernel {kernel} failed, and ATen lacks the memory to stand in for it.")
-            for place, wanted, _ in expected if expected and self.trial.has_failed else ():
+            for place, wanted, _ in expected if expected and self.check.has_failed else ():
                 place.copy_(wanted)
 
     @contextlib.contextmanager
@@ -75,24 +75,24 @@ class _Call:
             with torch.no_grad(), torch_compat.below_autograd(), torch_compat.no_autocast():
                 yield
         except torch.OutOfMemoryError:
-            if self.trial.has_failed:
+            if self.check.has_failed:
                 raise
             log.warning("A CUDA kernel runs unchecked, since the GPU lacks the memory to repeat it on ATen.")
 
     def end(self) -> None:
-        self.trial.is_open = self.trial.has_failed
+        self.check.is_open = self.check.has_failed
 
 
 class _WatchedQueue:
-    def __init__(self, queue: Queue, trial: FirstCallCheck) -> None:
-        self.queue, self.trial = queue, trial
+    def __init__(self, queue: Queue, check: FirstCallCheck) -> None:
+        self.queue, self.check = queue, check
 
     def launch(self, *arguments: Any) -> None:
-        if not self.trial.has_failed:
+        if not self.check.has_failed:
             self.queue.launch(*arguments)
 
     def failed(self, error: ForegradError) -> None:
-        self.trial.fail(str(error))
+        self.check.fail(str(error))
 
 
 def _disturbed(generator: torch.Generator, x: Tensor) -> Tensor:
@@ -111,5 +111,5 @@ def _agrees(got: Tensor, wanted: Tensor, disturbed: Tensor) -> bool:
         return True
     got, wanted, disturbed = got.double(), wanted.double(), disturbed.double()
     scale = wanted.nan_to_num(0, 0, 0).abs().max().clamp_min(torch.finfo(torch.float64).tiny)
-    moved, size = ((own / scale).nan_to_num(0, 0, 0).norm() for own in (disturbed - wanted, wanted))
+    moved, size = ((tensor / scale).nan_to_num(0, 0, 0).norm() for tensor in (disturbed - wanted, wanted))
     return bool(((got - wanted) / scale).masked_fill(is_same, 0).norm() <= MARGIN * moved + 2 * precision * size)

@@ -83,7 +83,8 @@ class Geometry(Stages):
         axis = self.loops.vector
         if axis is None or self.nest.likely_size(self.nest.axes) < SMALL:
             return 1, 1
-        size, contiguous = self.nest.likely_size(self.vector), [own for own in self.streams if own.strides[axis] == 1]
+        size = self.nest.likely_size(self.vector)
+        contiguous = [access for access in self.streams if access.strides[axis] == 1]
         most = min(MAX_LANES, PACK_BYTES // max(min(access.dtype.itemsize, 8) for access in self.streams))
         for lanes in (most, most // 2):
             is_packed = sum(not any(evaluate(tuple(self.misfits(access, lanes)))) for access in contiguous)
@@ -113,7 +114,7 @@ class Geometry(Stages):
         vector, sizes = self.loops.vector, self.nest.sizes
         if self.loops.inner or vector is None or self.gap > 1:
             return None
-        crossing = [(own.strides.index(1), own.dtype.itemsize) for own in self.streams if 1 in own.strides]
+        crossing = [(access.strides.index(1), access.dtype.itemsize) for access in self.streams if 1 in access.strides]
         axis, width = min((pair for pair in crossing if pair[0] != vector), default=(None, 0))
         if axis is None:
             return None

@@ -1,4 +1,4 @@
-"""Captures a step as a CUDA graph, and leaves the GPU usable if that fails. Callers take turns."""
+"""Captures a program as a CUDA graph, and leaves the GPU usable if that fails. Callers take turns."""
 
 import ctypes
 import functools
@@ -26,7 +26,7 @@ _QUIET = "torch.", "foregrad.native."  # as are the threads that pin memory and 
 class Recorder:
     def __init__(self, device: torch.device) -> None:
         self.device, self.index = device, device.index
-        self.drawing_on: torch.cuda.Stream | None = None
+        self.rng_stream: torch.cuda.Stream | None = None
         self.idle = deque[torch.cuda.Stream]()  # those of graphs that are gone
 
     def context(self) -> tuple[Any, ...] | None:
@@ -35,12 +35,12 @@ class Recorder:
             return None
         return gpu.raw_stream(self.index), torch.is_inference_mode_enabled(), streams.kernel_settings()
 
-    def wait_for_draws(self) -> None:
+    def wait_for_rng_ops(self) -> None:
         """All graphs read the generator's position from one tensor, which each capture and each replay overwrites."""
-        if self.drawing_on is None or self.drawing_on.cuda_stream != gpu.raw_stream(self.index):
-            before, self.drawing_on = self.drawing_on, torch.cuda.current_stream(self.index)
+        if self.rng_stream is None or self.rng_stream.cuda_stream != gpu.raw_stream(self.index):
+            before, self.rng_stream = self.rng_stream, torch.cuda.current_stream(self.index)
             if before is not None:
-                self.drawing_on.wait_stream(before)
+                self.rng_stream.wait_stream(before)
 
     def wait_for(self, readers: Iterable[torch.Stream]) -> None:
         for reader in readers:
@@ -50,8 +50,8 @@ class Recorder:
             torch.cuda.current_stream(self.index).wait_stream(stream)
 
     def may_capture(self) -> bool:
-        """If not, the step runs as usual, and a later call asks again."""
-        return not (streams.CAPTURE_HOLDS_GENERATOR and _another_thread_may_draw())
+        """If not, the program runs as usual, and a later call asks again."""
+        return not (streams.CAPTURE_HOLDS_GENERATOR and _another_thread_may_use_rng())
 
     def _new_stream(self) -> torch.cuda.Stream:
         """torch's own come from a pool, and another thread's work on one would be captured too."""
@@ -60,17 +60,17 @@ class Recorder:
         driver.check(status, "make a stream")
         return torch.cuda.ExternalStream(handle.value, self.device)
 
-    def capture(self, step: Executable, inputs: Sequence[Tensor]) -> tuple[Callable[[], None], list[Tensor]]:
+    def capture(self, program: Executable, inputs: Sequence[Tensor]) -> tuple[Callable[[], None], list[Tensor]]:
         """Runs nothing. Gives the function that launches the graph, and the tensors that it will fill."""
         caller, was_collecting = torch.cuda.current_stream(self.index), gc.isenabled()
-        self.wait_for_draws()
+        self.wait_for_rng_ops()
         # torch keeps a cuBLAS workspace for each stream, and graphs that may run at once must not share one.
         private = self.idle.popleft() if self.idle else self._new_stream()
         private.wait_stream(caller)
         try:
             gc.disable()  # destroying another graph would break the capture
             with torch.cuda.stream(private), streams.synchronizing_afterwards():
-                graph, outputs = self._captured(lambda: step([*inputs], {}), may_repair=True)
+                graph, outputs = self._captured(lambda: program([*inputs], {}), may_repair=True)
             weakref.finalize(graph, self.idle.append, private)
             return graph.replay, outputs
         finally:
@@ -97,7 +97,7 @@ class Recorder:
                 raise
 
 
-def _another_thread_may_draw() -> bool:
+def _another_thread_may_use_rng() -> bool:
     """Whether one is running a program that uses torch, and is not just waiting for a thread or a backward."""
     for thread, innermost in sys._current_frames().items():
         is_waiting = innermost.f_code is streams.BACKWARD_CODE or innermost.f_code.co_name in _JOINS

@@ -1,4 +1,4 @@
-"""What a step calls to run kernels on a GPU."""
+"""What a program calls to run kernels on a GPU."""
 
 import functools
 from collections.abc import Callable

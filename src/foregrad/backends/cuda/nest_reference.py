@@ -14,13 +14,13 @@ from foregrad.ir.schedule import Kernel
 from foregrad.ir.types import TensorType
 from foregrad.tensor_types import from_torch_dtype, reinterpret, to_torch_dtype
 
-Description = tuple[Any, ...]  # of plain tuples, so that it can be stored with its step
+Description = tuple[Any, ...]  # of plain tuples, so that it can be stored with its program
 
 
 def describe(kernel: Kernel) -> tuple[Description, list[Value]]:
     """The list has the buffers in memory, which are numbered first."""
     nest = kernel.nest
-    every = dict.fromkeys(own.buffer for member in nest.members for own in (*member.accesses, member.result))
+    every = dict.fromkeys(access.buffer for member in nest.members for access in (*member.accesses, member.result))
     touched = nest.reads | kernel.stored
     in_memory = [buffer for buffer in every if buffer and buffer in touched]
     numbers = {buffer: number for number, buffer in enumerate(dict.fromkeys([*in_memory, *every]))}
@@ -54,10 +54,10 @@ class Reference:
 
     def stores(self, disturb: Callable[[Tensor], Tensor] = _undisturbed) -> Iterator[tuple[Tensor, Tensor]]:
         """Each place that the kernel writes, and what belongs there. `disturb` gets all that may round otherwise."""
-        last_reader = {own: position for position, member in enumerate(self.members) for own in member[1]}
+        last_reader = {operand: position for position, member in enumerate(self.members) for operand in member[1]}
         known: dict[Description, Tensor] = {}
         for position, (op, operands, result, span, reduced, error) in enumerate(self.members):
-            given = [known[own] if own in known else self._read(own) for own in operands]
+            given = [known[operand] if operand in known else self._read(operand) for operand in operands]
             if op == prims.SCATTER:
                 memory, places = self._indexed(result, given[0], given[2], span)
                 addends = disturb(given[1].expand(places.shape))
@@ -77,7 +77,7 @@ class Reference:
             known[result] = value = value.to(result[1])
             if result[0] < len(self.tensors):
                 yield self._view(result, span & ~reduced), value.clone()
-            known = {own: tensor for own, tensor in known.items() if last_reader.get(own, 0) > position}
+            known = {key: tensor for key, tensor in known.items() if last_reader.get(key, 0) > position}
 
     def _shape(self, axes: int) -> tuple[int, ...]:
         return tuple(size if axes >> axis & 1 else 1 for axis, size in enumerate(self.sizes))

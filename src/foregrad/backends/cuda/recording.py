@@ -1,4 +1,4 @@
-"""One CUDA graph of a step, with the memory that it reads and fills.
+"""One CUDA graph of a program, with the memory that it reads and fills.
 
 An input is either pinned, and then must be at the same address in each call, or copied into a buffer. An output is
 either lent, as a new tensor on the graph's own memory, or cloned. The graph may run again only when all that it lent
@@ -31,31 +31,31 @@ class Recording:
     def __init__(
         self,
         recorder: Recorder,
-        step: Executable,
+        program: Executable,
         inputs: Sequence[Tensor],
         copied: Collection[int],
         cloned: Collection[int],
-        draws: bool,
+        uses_rng: bool,
     ) -> None:
         """`copied` are positions among the inputs, and `cloned` among the outputs. Nothing runs yet."""
         self.context, addresses = recorder.context(), addresses_of(inputs)
         pinned = [position for position in range(len(inputs)) if position not in copied]
         self.copied, self.pick_pinned = copied, operator.itemgetter(*pinned) if pinned else lambda addresses: ()
         self.pinned = self.pick_pinned(addresses)
-        self.shifts = [(position, addresses[position] % _ALIGNMENT) for position in copied if draws]
+        self.shifts = [(position, addresses[position] % _ALIGNMENT) for position in copied if uses_rng]
         storages = {position: inputs[position].untyped_storage() for position in pinned if addresses[position]}
-        self.sources = {position: (weakref.ref(own), own.data_ptr()) for position, own in storages.items()}
+        self.sources = {position: (weakref.ref(storage), storage.data_ptr()) for position, storage in storages.items()}
 
         writer = _Writer(recorder.device)
         given = [writer.buffer(tensor, at) if at in copied else tensor for at, tensor in enumerate(inputs)]
-        launch, outputs = recorder.capture(step, given)
+        launch, outputs = recorder.capture(program, given)
         self.replay = writer.function(launch, given, outputs, cloned)
 
         self.positions = writer.lent  # of the outputs on each storage
-        self.storages = [outputs[own[0]].untyped_storage() for own in self.positions]
+        self.storages = [outputs[sharers[0]].untyped_storage() for sharers in self.positions]
         self.handles = [*map(storage_handle, self.storages)]
         self.at_rest = [[count] * len(self.storages) for count in _AT_REST], [*map(_address, self.storages)]
-        lent = [outputs[position].data_ptr() for own in self.positions for position in own]
+        lent = [outputs[position].data_ptr() for sharers in self.positions for position in sharers]
         LENT.update(lent)
         weakref.finalize(self, LENT.difference_update, lent)
         self.readers: set[torch.Stream] = set()  # other streams that may still be using what it lent
@@ -74,7 +74,7 @@ class Recording:
         """For each storage that is still in use, the positions of its outputs."""
         now = zip(*_holders(self.storages, self.handles), map(_address, self.storages), strict=True)
         before = zip(*self.at_rest[0], self.at_rest[1], strict=True)
-        return [own for own, a, b in zip(self.positions, now, before, strict=True) if a != b]
+        return [sharers for sharers, a, b in zip(self.positions, now, before, strict=True) if a != b]
 
     def lost(self) -> set[int]:
         """The pinned inputs whose memory is gone."""
@@ -118,7 +118,7 @@ _address, _AT_REST = UntypedStorage.data_ptr, _holders_at_rest()
 
 
 class _Writer(SourceWriter):
-    """The function that stands in for the step. It keeps one tensor on each storage that it lends."""
+    """The function that stands in for the program. It keeps one tensor on each storage that it lends."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Decides, on each call of a step, whether to replay one of its recordings, to make another, or to run it as usual.
+"""Decides, on each call of a program, whether to replay one of its recordings, to make another, or to run it as usual.
 
 A forward lends its saved tensors and a backward pins them, so neither copies those. Every choice here affects only
 speed and memory: `Recording.is_free` and the addresses are what keep a replay right.
@@ -28,30 +28,30 @@ from foregrad.torch_compat.streams import SEEDED_BY_FORWARD
 
 log = logging.getLogger(__name__)
 
-MAX_CAPTURES = 64  # of one step. Layers that share a step need one each
+MAX_CAPTURES = 64  # of one program. Layers that share a program need one each
 MAX_ALIKE = 4  # recordings for the same inputs, of which one must be free
 MAX_CLONES = 4  # if no more outputs than this are still held, cloning them is better than another recording
 MAX_LOSSES = 3  # an input whose memory has vanished this often is copied from then on
 _lock = threading.RLock()  # a capture changes the generator, and a replay is several calls that belong together
 
 
-def link_replaying(step: Program) -> Executable:
-    run = link_beside_replays(step)
-    if not (step.is_replayable and (step.operators or any(part["kernels"] for part in step.parts.values()))):
+def link_replaying(program: Program) -> Executable:
+    run = link_beside_replays(program)
+    if not (program.is_replayable and (program.operators or any(part["kernels"] for part in program.parts.values()))):
         return run
-    facts = [facts_of(torch_compat.operator_named(name)) for name, _ in step.operators.values()]
+    facts = [facts_of(torch_compat.operator_named(name)) for name, _ in program.operators.values()]
     # A replay would not print, and a copy of an input lacks the memory around it.
-    if any(own.has_effects or own.packet.startswith("aten.as_strided") for own in facts):
+    if any(fact.has_effects or fact.packet.startswith("aten.as_strided") for fact in facts):
         return run
-    return Replayer(run, step.overwritten, any(own.may_draw for own in facts))
+    return Replayer(run, program.overwritten, any(fact.may_draw for fact in facts))
 
 
-def link_beside_replays(step: Program) -> Executable:
+def link_beside_replays(program: Program) -> Executable:
     """For a backward whose forward may have been replayed."""
-    seeded = {name: op for name, (op, _) in step.operators.items() if op in SEEDED_BY_FORWARD}
+    seeded = {name: op for name, (op, _) in program.operators.items() if op in SEEDED_BY_FORWARD}
     constants = {name: functools.partial(_with_seed_in_reach, op) for name, op in seeded.items()}
-    operators = {name: operator for name, operator in step.operators.items() if name not in seeded}
-    return dataclasses.replace(step, operators=operators, constants={**step.constants, **constants}).link()
+    operators = {name: operator for name, operator in program.operators.items() if name not in seeded}
+    return dataclasses.replace(program, operators=operators, constants={**program.constants, **constants}).link()
 
 
 def _with_seed_in_reach(op: str, *args: Any, **kwargs: Any) -> Any:
@@ -63,8 +63,8 @@ def _with_seed_in_reach(op: str, *args: Any, **kwargs: Any) -> Any:
 
 
 class Replayer:
-    def __init__(self, run: Executable, overwritten: Collection[int], draws: bool) -> None:
-        self.run, self.overwritten, self.draws = run, overwritten, draws
+    def __init__(self, run: Executable, overwritten: Collection[int], uses_rng: bool) -> None:
+        self.run, self.overwritten, self.uses_rng = run, overwritten, uses_rng
         self.recorder: Recorder | None = None
         self.recordings: list[Recording] = []
         self.captures_left = MAX_CAPTURES
@@ -97,8 +97,8 @@ class Replayer:
             return outputs
 
     def _replay(self, recorder: Recorder, recording: Recording, inputs: list[Tensor]) -> list[Tensor]:
-        if self.draws:
-            recorder.wait_for_draws()
+        if self.uses_rng:
+            recorder.wait_for_rng_ops()
         if recording.readers:
             readers, recording.readers = recording.readers, set()
             recorder.wait_for(readers)
@@ -106,14 +106,14 @@ class Replayer:
 
     def _warm_up(self, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
         """Notes the outputs, to see in the next call which of them the user keeps."""
-        given = [weakref.ref(inputs[own[0]].untyped_storage()) for own in by_storage(inputs).values()]
+        given = [weakref.ref(inputs[sharers[0]].untyped_storage()) for sharers in by_storage(inputs).values()]
         outputs = self.run(inputs, sizes)
         if any(tensor is not None and tensor.layout != torch.strided for tensor in outputs):
             self._give_up("it makes a sparse tensor")
             return outputs
         borrowed = {id(reference()) for reference in given}
-        storages = [(outputs[own[0]].untyped_storage(), own) for own in by_storage(outputs).values()]
-        self.last_outputs = [(weakref.ref(storage), own) for storage, own in storages if id(storage) not in borrowed]
+        storages = [(outputs[sharers[0]].untyped_storage(), sharers) for sharers in by_storage(outputs).values()]
+        self.last_outputs = [(weakref.ref(storage), at) for storage, at in storages if id(storage) not in borrowed]
         return outputs
 
     def _copies_needlessly(self, recording: Recording, addresses: list[int]) -> bool:
@@ -128,12 +128,12 @@ class Replayer:
         self._prune(alike, addresses)
         pairs = enumerate(zip(inputs, addresses, strict=True))
         copied = [at for at, (tensor, address) in pairs if address and not self._stays(recorder, tensor, at)]
-        if sum(own in self.recordings for own in alike) >= MAX_ALIKE or not set(copied).isdisjoint(self.overwritten):
+        if sum(old in self.recordings for old in alike) >= MAX_ALIKE or not set(copied).isdisjoint(self.overwritten):
             return None
         self.captures_left -= 1
         for is_last_try in (False, True):
             try:
-                self.recordings.append(Recording(recorder, self.run, inputs, copied, self.cloned, self.draws))
+                self.recordings.append(Recording(recorder, self.run, inputs, copied, self.cloned, self.uses_rng))
                 return self.recordings[-1]
             except Exception as error:  # if the fault is not the capture's, the usual run will raise it again
                 if is_last_try or not isinstance(error, torch.OutOfMemoryError):
@@ -151,12 +151,12 @@ class Replayer:
 
     def _prune(self, alike: list[Recording], addresses: list[int]) -> None:
         """Drops the recordings that the next one should replace, and learns from them."""
-        self._clone_if_few([own for reference, own in self.last_outputs if reference() is not None])
+        self._clone_if_few([sharers for reference, sharers in self.last_outputs if reference() is not None])
         self.last_outputs = []
-        lost = {own: own.lost() for own in self.recordings}
+        lost = {recording: recording.lost() for recording in self.recordings}
         self.losses.update({position for positions in lost.values() for position in positions})
-        replaced = [own for own in alike if self._clone_if_few(own.held()) or self._copies_needlessly(own, addresses)]
-        self.recordings = [own for own in self.recordings if not lost[own] and own not in replaced]
+        replaced = [old for old in alike if self._clone_if_few(old.held()) or self._copies_needlessly(old, addresses)]
+        self.recordings = [old for old in self.recordings if not lost[old] and old not in replaced]
 
     def _clone_if_few(self, held: Collection[Iterable[int]]) -> bool:
         if is_few := 0 < len(held) <= MAX_CLONES:
@@ -165,4 +165,4 @@ class Replayer:
 
     def _give_up(self, reason: str) -> None:
         self.recordings, self.captures_left = [], 0
-        log.warning("A step cannot be captured as a CUDA graph, and runs without one: %s", reason)
+        log.warning("A program cannot be captured as a CUDA graph, and runs without one: %s", reason)

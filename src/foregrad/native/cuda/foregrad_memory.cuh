@@ -88,7 +88,7 @@ template <class T, class Wide> FG_INLINE void store_packed(T *first, int n, cons
     *(decltype(copy.raw) *)first = copy.raw;
 }
 
-// A step never waits for the GPU, so a bad index ends as it does in eager: in a device-side assertion.
+// A program never waits for the GPU, so a bad index ends as it does in eager: in a device-side assertion.
 FG_INLINE void require(bool ok, const char *message) {
     if (!ok) __assertfail(message, "a foregrad kernel", 0, "", 1);
 }

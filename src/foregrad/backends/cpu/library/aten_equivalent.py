@@ -19,8 +19,8 @@ class Rerun(NamedTuple):
     args: list[Any]
     kwargs: dict[str, Any]
     outputs: list[Any]
-    is_contiguous: bool = False  # eager's operands are, whatever the routine's layouts
-    dtype: str | None = None  # of eager's operands, if the routine's are wider
+    is_contiguous: bool = False  # eager's operands are, whatever the library kernel's layouts
+    dtype: str | None = None  # of eager's operands, if the library kernel's are wider
 
 
 class Rerunnable(NamedTuple):
@@ -51,7 +51,7 @@ def with_rerun(call: Any, original: Node, is_contiguous: bool = False) -> Node:
         return [*map(described, item)] if isinstance(item, tuple) else item
 
     args, kwargs = described(original.args), {name: described(item) for name, item in original.kwargs.items()}
-    outputs = [described(own) if own in call.outputs else None for own in original.outputs]
+    outputs = [described(output) if output in call.outputs else None for output in original.outputs]
     rerun = Rerun(original.op, args, kwargs, outputs, is_contiguous)
     return replace(call, details=Rerunnable(rerun, tuple(numbers)))
 
@@ -60,6 +60,6 @@ def convolution_with_rerun(call: Node, original: Node) -> Node:
     """`call` computes one result of a convolution or of its backward."""
     result = call.results[0]
     if original.op == "aten.convolution_backward.default":
-        original = replace(original, args=(*original.args[:-1], tuple(own is result for own in original.outputs)))
+        original = replace(original, args=(*original.args[:-1], tuple(output is result for output in original.outputs)))
     is_signal = len(result.type.shape) == 3 or original.args[0].type.shape[2] == 1
     return with_rerun(call, original, is_signal or (result.layout_copy_of or result).type.strides[1] != 1)

@@ -92,7 +92,7 @@ def _call(header: str, node: Node, operands: list[Any], form: int, numbers: Numb
     _, key_heads, keys, _ = key.type.shape
     outputs = (*node.outputs, None) if len(node.outputs) == 3 else node.outputs  # ATen has no gradient of the scores
     tensors = (*operands, *outputs)
-    layouts = [(*(*own.type.strides, 0)[:4], own.type.dtype.itemsize) if own else (0,) * 5 for own in tensors]
+    layouts = [(*(*value.type.strides, 0)[:4], value.type.dtype.itemsize) if value else (0,) * 5 for value in tensors]
     if mask:
         layouts[3] = *broadcast_strides(mask.type, (batch, heads, queries, keys)), mask.type.dtype.itemsize
     kernel, flat = KERNELS[header], (*itertools.chain(*layouts), *[0] * 5 * (12 - len(layouts)))
@@ -104,11 +104,11 @@ def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:
     dtype = query.type.dtype
     if not (dtype == key.type.dtype == value.type.dtype and (dtype == FLOAT32 or _is_emulated(dtype))):
         return False
-    if any(own.type.dtype not in (dtype, FLOAT32) or own.type.numel == 0 for own in (*node.inputs, *node.results)):
+    if any(v.type.dtype not in (dtype, FLOAT32) or v.type.numel == 0 for v in (*node.inputs, *node.results)):
         return False
-    if any(len(own.type.shape) != 4 for own in (query, key)) or key.type.shape != value.type.shape:
+    if any(len(operand.type.shape) != 4 for operand in (query, key)) or key.type.shape != value.type.shape:
         return False
-    in_rows = [own.type for own in (query, key, value, *node.results) if len(own.type.shape) == 4]
+    in_rows = [tensor.type for tensor in (query, key, value, *node.results) if len(tensor.type.shape) == 4]
     if any(type.strides[3] != 1 and type.shape[3] != 1 for type in in_rows):
         return False
     batch, heads, _, size = query.type.shape

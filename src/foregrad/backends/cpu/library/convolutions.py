@@ -1,6 +1,6 @@
 """Two-dimensional convolutions of channels-last float32 images, in the cases where we beat oneDNN.
 
-With a stride of 1, 3x3 filters use native/c/winograd.h and 1x1 filters are matrix products. With a larger stride only
+With a stride of 1, 3x3 filters use native/c/winograd.h and 1x1 filters are matmuls. With a larger stride only
 the gradient of the weight is ours. Where oneDNN would emulate bfloat16, operands are widened and results rounded.
 """
 
@@ -70,8 +70,8 @@ def convolution(
         return [
             convolution_with_rerun(WINOGRAD(node, **_images(image, node.output), **filters, bias=bias, flips=0), node)
         ]
-    if _is_product(image, node.output, weight, stride, padding):
-        return [_product(node, image, weight, weight.type.strides[1::-1], bias, node.output)]
+    if _is_matmul(image, node.output, weight, stride, padding):
+        return [_as_matmul(node, image, weight, weight.type.strides[1::-1], bias, node.output)]
     return None
 
 
@@ -95,7 +95,7 @@ def convolution_backward(node: Node, gradient: Value, image: Value, weight: Valu
         return None
     left = None if second else of_image, None if first else of_weight, None
     remainder = replace(node, args=(*node.args[:-1], tuple(map(bool, left))), outputs=left) if any(left) else None
-    return [own for own in (first, second, remainder) if own]
+    return [part for part in (first, second, remainder) if part]
 
 
 def _is_emulated(image: Value, transposed: bool, groups: int) -> bool:
@@ -104,16 +104,16 @@ def _is_emulated(image: Value, transposed: bool, groups: int) -> bool:
 
 
 def _in_float32(rule: Callable[..., list[Node] | None], node: Node, *args: Any) -> list[Node]:
-    wide = {own: Value(own.type._replace(dtype=FLOAT32)) for own in (*node.inputs, *node.results)}
-    args = tuple(wide[own] if isinstance(own, Value) else own for own in args)
-    inner = Node(node.op, args, tuple(own and wide[own] for own in node.outputs), node.origin)
+    wide = {value: Value(value.type._replace(dtype=FLOAT32)) for value in (*node.inputs, *node.results)}
+    args = tuple(wide[arg] if isinstance(arg, Value) else arg for arg in args)
+    inner = Node(node.op, args, tuple(output and wide[output] for output in node.outputs), node.origin)
     return [
         *(
-            RECAST(node, source=own, target=wide[own], count=own.type.extent, widens=1)
-            for own in dict.fromkeys(node.inputs)
+            RECAST(node, source=operand, target=wide[operand], count=operand.type.extent, widens=1)
+            for operand in dict.fromkeys(node.inputs)
         ),
         *map(_rerun_in_bfloat16, rule(inner, *args) or [inner]),
-        *(RECAST(node, source=wide[own], target=own, count=own.type.extent, widens=0) for own in node.results),
+        *(RECAST(node, source=wide[out], target=out, count=out.type.extent, widens=0) for out in node.results),
     ]
 
 
@@ -130,8 +130,8 @@ def _image_gradient(
         output, input, tap = _filter_strides(weight)
         filters = {"w": weight, "w_strides": (input, output, tap), "padding": (2 - padding[0], 2 - padding[-1])}
         return convolution_with_rerun(WINOGRAD(node, **_images(gradient, result), **filters, flips=1), node)
-    if _is_product(gradient, result, weight, stride, padding):
-        return _product(node, gradient, weight, weight.type.strides[:2], None, result)
+    if _is_matmul(gradient, result, weight, stride, padding):
+        return _as_matmul(node, gradient, weight, weight.type.strides[:2], None, result)
     return None
 
 
@@ -144,7 +144,7 @@ def _weight_gradient(
     if are_channels_last and _is_pointwise(result, stride, padding):
         strides = (0, 1, outputs), (0, inputs, 1), (0, 0, 1), (0, inputs, 1)
         return matmul.call(node, (gradient, image, None), strides, (1, outputs, inputs, pixels), result)
-    if suits_winograd(node) and all(_lie_well(image, gradient, own) for own in (weight, result)):
+    if suits_winograd(node) and all(_lie_well(image, gradient, value) for value in (weight, result)):
         kernel, given = FILTER_GRADIENT, {"w": weight, "padding": (padding[0], padding[-1])}
         given |= {"gradient_strides": _filter_strides(result), "w_strides": _filter_strides(weight)}
     elif are_channels_last and {*stride} != {1} and evaluate(terms) >= MIN_TERMS:
@@ -173,15 +173,15 @@ def _is_pointwise(weight: Value, stride: Any, padding: Any) -> bool:
     return weight.type.shape[2:] == (1, 1) and {*stride} == {1} and {*padding} == {0}
 
 
-def _is_product(source: Value, target: Value, weight: Value, stride: Any, padding: Any) -> bool:
+def _is_matmul(source: Value, target: Value, weight: Value, stride: Any, padding: Any) -> bool:
     is_wide = min(evaluate(weight.type.shape[:2])) >= MIN_CHANNELS
     return is_wide and _is_pointwise(weight, stride, padding) and all(map(_is_channels_last, (source, target)))
 
 
-def _product(node: Node, source: Value, weight: Value, strides: Any, bias: Value | None, target: Value) -> Node:
-    (batch, depth, height, width), columns = source.type.shape, target.type.shape[1]
-    all_strides = (0, depth, 1), (0, *strides), (0, 0, 1), (0, columns, 1)
-    return matmul.call(node, (source, weight, bias), all_strides, (1, batch * height * width, columns, depth), target)
+def _as_matmul(node: Node, source: Value, weight: Value, strides: Any, bias: Value | None, target: Value) -> Node:
+    (batch, k, height, width), columns = source.type.shape, target.type.shape[1]
+    all_strides = (0, k, 1), (0, *strides), (0, 0, 1), (0, columns, 1)
+    return matmul.call(node, (source, weight, bias), all_strides, (1, batch * height * width, columns, k), target)
 
 
 def _lie_well(first: Value, second: Value, weight: Value) -> bool:

@@ -11,7 +11,7 @@ from foregrad.ir.types import FLOAT32, dense_strides
 
 OUTPUT, INPUT_GRADIENT, FILTER_GRADIENT = range(3)
 MIN_OUTPUTS, MIN_WINDOWS = 16, 32  # fewer channels do not repay copying the windows, and fewer windows fill no tile
-MAX_TAPS = 256  # MAX_DEPTH in the header
+MAX_TAPS = 256  # MAX_K in the header
 
 _SIZES = "batch inputs length outputs windows taps stride padding dilation"
 CONVOLUTION_1D = LibraryKernel("convolution_1d", "x y w bias", "result", f"x_strides[3] y_strides[3] job {_SIZES}")
@@ -50,4 +50,4 @@ def _suits(x: Value, y: Value, weight: Value) -> bool:
 
 
 def _are_contiguous(*values: Value | None) -> bool:
-    return all(own.type.same_layout(own.type._replace(strides=dense_strides(own.type.shape))) for own in values if own)
+    return all(v.type.same_layout(v.type._replace(strides=dense_strides(v.type.shape))) for v in values if v)

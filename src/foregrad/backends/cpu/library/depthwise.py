@@ -48,7 +48,7 @@ def depthwise(node: Node) -> list[Node] | None:
 
 
 def _lie_well(*images: Value | None) -> bool:
-    return all(own.type.strides[1] == 1 for own in images if own)
+    return all(image.type.strides[1] == 1 for image in images if image)
 
 
 def _call(node: Node, job: int, x: Value, y: Value, filters: Value, options: Any, bias: Value | None = None) -> Node:
