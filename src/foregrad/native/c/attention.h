@@ -11,7 +11,7 @@
 #define MINUS_INFINITY (-__builtin_inff())
 #define SQUARES_FOR_THREADS 64
 #define VANISHING 100  // a score this far below another has no weight
-#define WORK_FOR_A_THREAD (1 << 18)  // in multiplications of one product
+#define WORK_FOR_A_THREAD (1 << 18)  // in multiplications of one matmul
 
 // The order of the pointers among the arguments. The forward's end before GRAD_OUT.
 enum { QUERY, KEY, VALUE, MASK, KEEP, OUT, STATISTICS, GRAD_OUT, GRAD_QUERY, GRAD_KEY, GRAD_VALUE, GRAD_SCORES };
@@ -191,7 +191,7 @@ FG_INLINE int compute_scores(const job *j, const query_block *block, tile *t, ma
     const i64 queries = block->count - t->first;
     if (!queries) return 0;
     const matrix keys = from(block->keys, t->key, 0), across = from(block->across, 0, t->first);
-    multiply(&(product){from(scores, 0, t->first), keys, across, t->count, j->p->size, j->scale}, queries);
+    multiply(&(gemm){from(scores, 0, t->first), keys, across, t->count, j->p->size, j->scale}, queries);
     if (block->mask.data) apply_mask(block, *t, scores, j->p->fill);
     return 1;
 }
@@ -228,7 +228,7 @@ FG_INLINE vf32 noise_at(const kept_tile *kept, u64 key, i64 q, f32 factor) {
     return where_f32(ne_i32(byte, splat_i32(0)), splat_f32(factor), splat_f32(0));
 }
 
-// Subnormal weights would slow the products down many times.
+// Subnormal weights would slow the matmuls down many times.
 FG_INLINE vf32 weight_of(vf32 score) {
     return exp_f32(where_f32(lt_f32(score, splat_f32(-87)), splat_f32(MINUS_INFINITY), score));
 }

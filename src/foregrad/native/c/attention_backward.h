@@ -13,7 +13,7 @@ typedef struct {
     f32 *shifts, *factors, *offsets;                          // a weight is exp(score - shift) * factor
 } workspace;
 
-// A query's offset is its output times that output's gradient. It is summed in the order of the slopes' product, so
+// A query's offset is its output times that output's gradient. It is summed in the order of the slopes' matmul, so
 // that the two cancel exactly where one key has all the weight.
 FG_OUTLINE void find_offsets(const job *j, const workspace *w, operand out, i64 count) {
     const i64 size = j->p->size;
@@ -52,7 +52,7 @@ FG_INLINE void weigh(const job *j, const workspace *w, const query_block *block,
     }
     hide_future(j, block, t, weights, 0);
     const matrix values = from(w->values, t.key, 0), across = from(w->grad_out_across, 0, t.first);
-    multiply(&(product){from(slopes, 0, t.first), values, across, t.count, j->p->size, 1}, block->count - t.first);
+    multiply(&(gemm){from(slopes, 0, t.first), values, across, t.count, j->p->size, 1}, block->count - t.first);
     if (block->keep.data) read_kept(j, block, t);
 }
 
@@ -112,15 +112,15 @@ static void add_gradients(const job *j, const workspace *w, const query_block *b
         const i64 queries = block->count - t.first;
         if (owns_keys && j->pointers[GRAD_VALUE]) {
             const matrix target = from(w->grad_values, t.key, 0), factor = from(w->grad_out, t.first, 0);
-            multiply(&(product){target, weights, factor, t.count, queries, 1, 1}, size);
+            multiply(&(gemm){target, weights, factor, t.count, queries, 1, 1}, size);
         }
         if (owns_keys && j->pointers[GRAD_KEY]) {
             const matrix target = from(w->grad_keys, t.key, 0), factor = from(w->queries, t.first, 0);
-            multiply(&(product){target, slopes, factor, t.count, queries, j->scale, 1}, size);
+            multiply(&(gemm){target, slopes, factor, t.count, queries, j->scale, 1}, size);
         }
         if (owns_queries) {
             const matrix target = from(w->grad_queries, t.first, 0), factor = from(w->keys, t.key, 0);
-            multiply(&(product){target, transposed(slopes), factor, queries, t.count, j->scale, 1}, size);
+            multiply(&(gemm){target, transposed(slopes), factor, queries, t.count, j->scale, 1}, size);
         }
     }
 }
@@ -180,7 +180,7 @@ int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
     j.task = backward_task;
     j.scratch_length = (4 * round_up(j.p->keys, 16) + 5 * BLOCK) * j.pitch + (2 * BLOCK + 3) * BLOCK;
     threads = useful_threads(&j, threads);
-    // Of a tile's five products, two are repeated when its queries and its keys have different owners.
+    // Of a tile's five matmuls, two are repeated when its queries and its keys have different owners.
     choose_parts(&j, threads, round_up(j.p->keys, BLOCK) / BLOCK, 0.4);
     return run_job(&j, runtime, threads);
 }

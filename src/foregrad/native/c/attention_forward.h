@@ -71,7 +71,7 @@ static void attend(job *j, const query_block *block, matrix values, f32 *scratch
         if (block->keep.data) drop(j, block, t, scores);
         const matrix weights = transposed(from(scores, 0, t.first)), seen = from(values, t.key, 0);
         const i64 rows = round_up(block->count - t.first, FG_LANES);
-        multiply(&(product){from(sums, t.first, 0), weights, seen, rows, t.count, 1, has_sums}, j->p->size);
+        multiply(&(gemm){from(sums, t.first, 0), weights, seen, rows, t.count, 1, has_sums}, j->p->size);
         has_sums = 1;
     }
     if (!has_sums) clear(sums, BLOCK);

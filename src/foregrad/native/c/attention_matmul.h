@@ -1,4 +1,4 @@
-// The small matrix products inside attention. Their operands are in cache, and padded so that no edge is partial.
+// The small matmuls inside attention. Their operands are in cache, and padded so that no edge is partial.
 #pragma once
 
 #define ROW_MULTIPLE 8
@@ -31,19 +31,19 @@ FG_INLINE vf32 multiply_add(vf32 a, vf32 b, vf32 c) {
 
 typedef struct {
     matrix c, a, b;
-    i64 rows, depth;
+    i64 rows, k;
     f32 factor;
     int accumulates;
-} product;
+} gemm;
 
-FG_INLINE void multiply_tiles(const product *p, i64 row, i64 end, i64 column, const int height, const int vectors) {
+FG_INLINE void multiply_tiles(const gemm *p, i64 row, i64 end, i64 column, const int height, const int vectors) {
     const matrix a = p->a, b = from(p->b, 0, column), c = from(p->c, 0, column);
     for (; row < end; row += height) {
         vf32 sums[8][4];
         FG_UNROLLED for (int r = 0; r < height; r++)
             FG_UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat_f32(0);
         const f32 *left = a.data + row * a.row, *right = b.data;
-        i64 remaining = p->depth;
+        i64 remaining = p->k;
         do {
             FG_UNROLLED for (int r = 0; r < height; r++) {
                 const vf32 element = splat_f32(left[r * a.row]);
@@ -64,8 +64,8 @@ FG_INLINE void multiply_tiles(const product *p, i64 row, i64 end, i64 column, co
     }
 }
 
-// c = factor a b, or c += that. The rows of b and c are aligned vectors. Only the depth is not rounded up.
-FG_OUTLINE void multiply(const product *p, i64 columns) {
+// c = factor a b, or c += that. The rows of b and c are aligned vectors. Only K is not rounded up.
+FG_OUTLINE void multiply(const gemm *p, i64 columns) {
     for (i64 column = 0; column < columns;) {
         const i64 remaining = (columns - column + FG_LANES - 1) / FG_LANES, rows = p->rows;
         const int vectors = remaining == WIDE + 1 ? 3 : remaining < WIDE ? remaining : WIDE;  // 1 alone is slow

@@ -5,11 +5,11 @@
 #pragma once
 
 #define STRIP (2 * TILE_ROWS)  // patches that are transformed together
-#define A_ROW DEPTH
+#define A_ROW BLOCK_K
 #define A_STEP 1
 #include "winograd.h"
 
-#define WINDOW_POINT SPACED(STRIP * DEPTH)
+#define WINDOW_POINT SPACED(STRIP * BLOCK_K)
 
 typedef struct {
     image x, y;
@@ -90,8 +90,8 @@ FG_OUTLINE void multiply_taps(const f32 *windows, const f32 *taps, int live, f32
     for (int i = 0; i < 4; i++) for (int tap = 0; tap < TAPS; tap++) {
         if (!(live >> tap & 1)) continue;
         const f32 *pixels = windows + window_point(i, tap) * WINDOW_POINT, *weights = taps + tap * PANEL_POINT;
-        f32 *own = sums + corner_point(i) * SUM_POINT;
-        (tap > __builtin_ctz(live) ? add_strip : multiply_strip)(pixels, weights, own, count, outputs, inputs, list);
+        f32 *corner = sums + corner_point(i) * SUM_POINT;
+        (tap > __builtin_ctz(live) ? add_strip : multiply_strip)(pixels, weights, corner, count, outputs, inputs, list);
     }
     list->count = list->fetched = 0;
 }
@@ -125,7 +125,7 @@ FG_INLINE int add_patch(const convolution *p, place at, i64 output, i64 outputs,
 static void convolve(convolution *p, i64 output, i64 start, i64 end, f32 *scratch) {
     f32 *windows = scratch + POINTS * PANEL_POINT, *sums = windows + POINTS * WINDOW_POINT;
     const i64 outputs = FG_MIN(PANEL, p->y.channels - output), down = -p->padding_rows, across = -p->padding_columns;
-    const i64 most = FG_CEIL_DIVIDE(even_share(p->x.channels, DEPTH), FG_LANES) * FG_LANES;
+    const i64 most = FG_CEIL_DIVIDE(even_share(p->x.channels, BLOCK_K), FG_LANES) * FG_LANES;
     wishes list;
     list.count = list.fetched = 0;
     for (i64 input = 0; input < p->x.channels; input += most) {
@@ -137,7 +137,7 @@ static void convolve(convolution *p, i64 output, i64 start, i64 end, f32 *scratc
             const place corner = patch_at(&p->y, first);
             place at = corner;
             for (i64 i = 0; i < count; i++, advance(&p->y, &at)) {
-                f32 *window = windows + i * DEPTH;
+                f32 *window = windows + i * BLOCK_K;
                 if (!is_masked) transform_window(&p->x, at, down, across, input, inputs, window, WINDOW_POINT);
                 else if (!copy_window(&p->x, at, down, across, input, inputs, window, WINDOW_POINT))
                     REPORT_NOT_FINITE(p);  // a tap that is skipped would make it NaN

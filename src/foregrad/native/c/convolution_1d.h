@@ -1,6 +1,6 @@
 // A one-dimensional convolution of float32 signals, and its gradients. backends/cpu/library/convolutions_1d.py calls it.
 //
-// Each is a matrix product with the windows of the input, which exist only a block at a time. A term is one tap of one
+// Each is a matmul with the windows of the input, which exist only a block at a time. A term is one tap of one
 // input channel. Each element is summed in one order whoever computes it.
 #pragma once
 
@@ -57,7 +57,7 @@ FG_OUTLINE void unfold(const convolution *p, operand x, i64 term, i64 terms, i64
 FG_INLINE block wanted(const convolution *p, i64 index, i64 term, i64 terms, i64 window, i64 width) {
     const operand x = from(member(p->x, index), term / p->taps, window * p->stride - p->padding);
     const i64 reach = width * p->stride + p->taps * p->dilation;
-    return (block){.b = x, .depth = FG_CEIL_DIVIDE(terms, p->taps), .columns = reach};
+    return (block){.b = x, .k = FG_CEIL_DIVIDE(terms, p->taps), .columns = reach};
 }
 
 FG_INLINE void add_lanes(f32 *target, vf32 term) {
@@ -84,57 +84,57 @@ FG_OUTLINE void add_bias(f32 *y, i64 count, f32 bias) {
 // Some output channels of one block of windows.
 static void convolve(const convolution *p, i64 part, i64 next, i64 output, i64 outputs, f32 *windows, f32 *scratch) {
     const i64 index = part / p->blocks, window = part % p->blocks * p->block_size;
-    const i64 most = share(p->terms, MAX_DEPTH, 1), width = FG_MIN(p->block_size, p->windows - window);
+    const i64 most = share(p->terms, MAX_K, 1), width = FG_MIN(p->block_size, p->windows - window);
     const block then = wanted(p, next / p->blocks, 0, most, next % p->blocks * p->block_size, p->block_size);
-    block own = {.c = from(member(p->y, index), output, window), .rows = outputs, .columns = width};
+    block now = {.c = from(member(p->y, index), output, window), .rows = outputs, .columns = width};
     for (i64 term = 0; term < p->terms; term += most) {
-        own.a = (operand){p->w + output * p->terms + term, p->terms, 1};
-        own.depth = FG_MIN(most, p->terms - term), own.is_first = !term;
-        unfold(p, member(p->x, index), term, own.depth, window, width, own.panels = panels_at(windows, own.depth));
+        now.a = (operand){p->w + output * p->terms + term, p->terms, 1};
+        now.k = FG_MIN(most, p->terms - term), now.is_first = !term;
+        unfold(p, member(p->x, index), term, now.k, window, width, now.panels = panels_at(windows, now.k));
         const int is_last = term + most >= p->terms;
-        multiply_block(own, is_last ? then : wanted(p, index, term + most, most, window, width), scratch);
+        multiply_block(now, is_last ? then : wanted(p, index, term + most, most, window, width), scratch);
     }
-    for (i64 k = 0; p->bias && k < outputs; k++) add_bias(from(own.c, k, 0).first, width, p->bias[output + k]);
+    for (i64 r = 0; p->bias && r < outputs; r++) add_bias(from(now.c, r, 0).first, width, p->bias[output + r]);
 }
 
 // One block of the input channels of one signal.
 static void input_gradient(const convolution *p, i64 part, f32 *windows, f32 *scratch) {
     const i64 index = part / p->blocks, input = part % p->blocks * p->block_size, term = input * p->taps;
-    const i64 inputs = FG_MIN(p->block_size, p->inputs - input), most = share(p->outputs, MAX_DEPTH, 1);
+    const i64 inputs = FG_MIN(p->block_size, p->inputs - input), most = share(p->outputs, MAX_K, 1);
     const operand x = member(p->x, index);
     for (i64 c = 0; c < inputs; c++) __builtin_memset(from(x, input + c, 0).first, 0, p->length * sizeof(f32));
-    block own = {.c = {windows, WINDOWS_ROW, 1}, .rows = inputs * p->taps};
-    for (i64 window = 0; window < p->windows; window += own.columns) {
-        own.columns = FG_MIN(WIDTH, p->windows - window);
+    block now = {.c = {windows, WINDOWS_ROW, 1}, .rows = inputs * p->taps};
+    for (i64 window = 0; window < p->windows; window += now.columns) {
+        now.columns = FG_MIN(WIDTH, p->windows - window);
         for (i64 output = 0; output < p->outputs; output += most) {
-            own.a = (operand){p->w + output * p->terms + term, 1, p->terms};
-            own.b = from(member(p->y, index), output, window);
-            own.depth = FG_MIN(most, p->outputs - output), own.is_first = !output;
-            block next = own;
-            next.b = output + most < p->outputs ? from(own.b, most, 0) : from(own.b, -output, WIDTH);
-            multiply_block(own, next, scratch);
+            now.a = (operand){p->w + output * p->terms + term, 1, p->terms};
+            now.b = from(member(p->y, index), output, window);
+            now.k = FG_MIN(most, p->outputs - output), now.is_first = !output;
+            block next = now;
+            next.b = output + most < p->outputs ? from(now.b, most, 0) : from(now.b, -output, WIDTH);
+            multiply_block(now, next, scratch);
         }
-        fold(p, x, term, own.rows, window, own.columns, windows);
+        fold(p, x, term, now.rows, window, now.columns, windows);
     }
 }
 
 // One block of the terms of some filters.
 static void filter_gradient(const convolution *p, i64 part, i64 output, i64 outputs, f32 *windows, f32 *scratch) {
     const i64 term = part * p->block_size, most = share(p->windows, WIDTH, FG_LANES);
-    block own = {.b = {windows, 1, WINDOWS_ROW}, .c = {p->w + output * p->terms + term, p->terms, 1}, .rows = outputs,
+    block now = {.b = {windows, 1, WINDOWS_ROW}, .c = {p->w + output * p->terms + term, p->terms, 1}, .rows = outputs,
                  .columns = FG_MIN(p->block_size, p->terms - term), .is_first = 1};
     for (i64 index = 0; index < p->count; index++) for (i64 window = 0; window < p->windows; window += most) {
-        own.a = from(member(p->y, index), output, window), own.depth = FG_MIN(most, p->windows - window);
-        unfold(p, member(p->x, index), term, own.columns, window, own.depth, (matrix){windows, WINDOWS_ROW, 1});
+        now.a = from(member(p->y, index), output, window), now.k = FG_MIN(most, p->windows - window);
+        unfold(p, member(p->x, index), term, now.columns, window, now.k, (matrix){windows, WINDOWS_ROW, 1});
         const int is_last = window + most >= p->windows;
-        multiply_block(own, wanted(p, index + is_last, term, own.columns, is_last ? 0 : window + most, most), scratch);
-        own.is_first = 0;
+        multiply_block(now, wanted(p, index + is_last, term, now.columns, is_last ? 0 : window + most, most), scratch);
+        now.is_first = 0;
     }
 }
 
 static void run_tasks(void *shared, int thread, int threads) {
-    static __thread f32 memory[MAX_DEPTH * WINDOWS_ROW + BLOCK_FLOATS + STRIP_FLOATS + LINE_FLOATS];
-    f32 *windows = ALIGNED(memory), *scratch = windows + MAX_DEPTH * WINDOWS_ROW;
+    static __thread f32 memory[MAX_K * WINDOWS_ROW + BLOCK_FLOATS + STRIP_FLOATS + LINE_FLOATS];
+    f32 *windows = ALIGNED(memory), *scratch = windows + MAX_K * WINDOWS_ROW;
     convolution *p = shared;
     for (i64 task = thread, next; task < p->tasks; task = next) {
         next = threads + __atomic_fetch_add(&p->next_task, 1, __ATOMIC_RELAXED);  // in time to prefetch for it
@@ -164,8 +164,8 @@ int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
     threads = FG_MIN(threads, 1 + p.count * p.windows * p.outputs * p.terms / FG_LANES / WORK_PER_THREAD);
     const i64 signals = p.job == FILTER_GRADIENT ? 1 : p.count, sharers = FG_CEIL_DIVIDE(threads, signals);
     if (p.job == OUTPUT) cut_blocks(&p, p.windows, WIDTH, TILE_COLUMNS, sharers);
-    else if (p.job == INPUT_GRADIENT) cut_blocks(&p, p.inputs, MAX_DEPTH / p.taps, 1, sharers);
-    else cut_blocks(&p, p.terms, MAX_DEPTH, TILE_COLUMNS, sharers);
+    else if (p.job == INPUT_GRADIENT) cut_blocks(&p, p.inputs, MAX_K / p.taps, 1, sharers);
+    else cut_blocks(&p, p.terms, MAX_K, TILE_COLUMNS, sharers);
     p.cuts = p.job == INPUT_GRADIENT ? 1 : FG_MIN(FG_CEIL_DIVIDE(sharers, p.blocks), p.outputs);
     p.tasks = signals * p.blocks * p.cuts;
     fg_parallel(runtime, threads, run_tasks, &p);

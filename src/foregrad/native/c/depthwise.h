@@ -61,11 +61,11 @@ FG_INLINE void slide(const image *x, const f32 *row, i64 at, const vf32 *weights
     const f32 *next = row + at * x->column;
     UNROLLED for (int i = 0; i < (windows - 1) * hop + size; i++, next += x->column) {
         if (FG_UNLIKELY((u64)(at + i) >= x->width)) continue;
-        const vf32 own = whole(next);
+        const vf32 input = whole(next);
         UNROLLED for (int tap = 0; tap < size; tap++) {
             const int window = (i - tap) / hop, sum = by_tap ? tap : window;
             if (tap <= i && (i - tap) % hop == 0 && window < windows)
-                sums[sum] = fma_f32(weights[by_tap ? window : tap], own, sums[sum]);
+                sums[sum] = fma_f32(weights[by_tap ? window : tap], input, sums[sum]);
         }
     }
 }
@@ -109,7 +109,7 @@ FG_INLINE void filter_block(const depthwise *p, const image *source, const f32 *
 
 // In a strided gradient, columns that are a stride apart have the same taps.
 static void filter_rows(void *shared, int thread, int threads) {
-    const depthwise own = *(depthwise *)shared, *p = &own;
+    const depthwise copy = *(depthwise *)shared, *p = &copy;
     const int is_gradient = p->job == IMAGE_GRADIENT;
     const image source = is_gradient ? p->y : p->x, target = is_gradient ? p->x : p->y;
     const i64 phases = is_gradient ? p->across.stride : 1, hop = is_gradient ? 1 : p->across.stride;
@@ -159,7 +159,7 @@ FG_INLINE void add_line(const depthwise *p, i64 sample, i64 row, i64 channel, vf
 
 // The caller fixes the number of parts, so that the order of the sums does not depend on the threads.
 static void sum_parts(void *shared, int thread, int threads) {
-    const depthwise own = *(depthwise *)shared, *p = &own;
+    const depthwise copy = *(depthwise *)shared, *p = &copy;
     const i64 lines = p->batch * p->y.height, tasks = p->parts * p->cuts;
     for (i64 task = tasks * thread / threads; task < tasks * (thread + 1) / threads; task++) {
         const i64 part = task / p->cuts, cut = task % p->cuts;

@@ -9,7 +9,7 @@
 #define A_STEP STRIP
 #include "winograd.h"
 
-#define PATCH_POINT SPACED(DEPTH * STRIP)
+#define PATCH_POINT SPACED(BLOCK_K * STRIP)
 #define SAMPLED_OUTPUTS 4
 
 typedef struct {
@@ -121,15 +121,15 @@ FG_INLINE void add_filters(gradient *p, f32 *partial, i64 output, i64 input, i64
     const i64 row = p->x.channels;
     for (i64 c = 0; c < inputs; c += FG_LANES) {
         const int lanes = FG_MIN(FG_LANES, inputs - c);
-        f32 *own = partial + input + c;
+        f32 *at = partial + input + c;
         vf32 taps[TAPS];
         if (!p->is_masked) transform_back(points + c, taps);
         else FG_UNROLLED for (int tap = 0; tap < TAPS; tap++)
             taps[tap] = load_f32(points + tap * SUM_POINT + c, 1, FG_LANES);
         if (!is_first)
-            FG_UNROLLED for (int tap = 0; tap < TAPS; tap++) taps[tap] += load_f32(own + tap * row, 1, lanes);
+            FG_UNROLLED for (int tap = 0; tap < TAPS; tap++) taps[tap] += load_f32(at + tap * row, 1, lanes);
         if (is_last) finish(p, output, input + c, lanes, taps);
-        else FG_UNROLLED for (int tap = 0; tap < TAPS; tap++) store_f32(own + tap * row, 1, lanes, taps[tap]);
+        else FG_UNROLLED for (int tap = 0; tap < TAPS; tap++) store_f32(at + tap * row, 1, lanes, taps[tap]);
     }
 }
 
@@ -137,7 +137,7 @@ static void sum_part(gradient *p, i64 part, i64 input, i64 low, i64 high, f32 *s
     f32 *patches = scratch + POINTS * PANEL_POINT, *sums = patches + POINTS * PATCH_POINT;
     const i64 start = p->patches * part / p->parts, end = p->patches * (part + 1) / p->parts;
     const i64 inputs = FG_MIN(PANEL, p->x.channels - input), down = -p->padding_rows, across = -p->padding_columns;
-    const i64 most = even_share(end - start, DEPTH), strips = FG_CEIL_DIVIDE(high - low, STRIP);
+    const i64 most = even_share(end - start, BLOCK_K), strips = FG_CEIL_DIVIDE(high - low, STRIP);
     wishes list;
     list.count = list.fetched = 0;
     for (i64 first = start; first < end; first += most) {

@@ -5,8 +5,8 @@
 
 #include "matmul_tile.h"
 
-#define PANEL 64              // columns of a product
-#define DEPTH (FG_LANES * 8)  // the most terms that it adds up at once
+#define PANEL 64                // columns of a matmul
+#define BLOCK_K (FG_LANES * 8)  // the most terms that it adds up at once
 #define SPACED(floats) ((floats) + LINE_FLOATS)  // so that buffers do not share sets of the cache
 #define WORK_PER_THREAD (FG_LANES << 16)  // multiplications
 
@@ -42,14 +42,14 @@ FG_INLINE i64 cuts_for(i64 tasks, int threads, i64 most) {
 
 // Both sizes are at most FG_LANES, and are those of the source.
 FG_OUTLINE void transpose(const f32 *source, i64 stride, int rows, int columns, f32 *target, i64 target_stride) {
-    vf32 own[FG_LANES];
-    FG_UNROLLED for (int i = 0; i < FG_LANES; i++) own[i] = load_f32(source + (i < rows ? i : 0) * stride, 1, columns);
-    transpose_vectors(own);
+    vf32 v[FG_LANES];
+    FG_UNROLLED for (int i = 0; i < FG_LANES; i++) v[i] = load_f32(source + (i < rows ? i : 0) * stride, 1, columns);
+    transpose_vectors(v);
     FG_UNROLLED for (int i = 0; i < FG_LANES; i++)
-        if (i < columns) store_f32(target + i * target_stride, 1, rows, own[i]);
+        if (i < columns) store_f32(target + i * target_stride, 1, rows, v[i]);
 }
 
-// Lines to fetch during the next products.
+// Lines to fetch during the next matmuls.
 #define MAX_LINES 2048
 typedef struct {
     const f32 *lines[MAX_LINES];
@@ -60,19 +60,19 @@ FG_INLINE void wish(wishes *list, const f32 *run, i64 floats) {
     for (i64 at = 0; at < floats && list->count < MAX_LINES; at += LINE_FLOATS) list->lines[list->count++] = run + at;
 }
 
-// Spreads the lines over the tiles of this many products.
-FG_INLINE void share_wishes(wishes *list, i64 products, i64 rows, i64 columns) {
-    const i64 calls = products * FG_CEIL_DIVIDE(rows, TILE_ROWS) * FG_CEIL_DIVIDE(columns, TILE_COLUMNS);
+// Spreads the lines over the tiles of this many matmuls.
+FG_INLINE void share_wishes(wishes *list, i64 gemms, i64 rows, i64 columns) {
+    const i64 calls = gemms * FG_CEIL_DIVIDE(rows, TILE_ROWS) * FG_CEIL_DIVIDE(columns, TILE_COLUMNS);
     list->burst = FG_CEIL_DIVIDE(list->count, calls);
 }
 
 // Unlike the tile of matmul_tile.h, this has constant strides and fetches scattered lines.
-FG_INLINE void multiply_tile(const f32 *a, const f32 *b, f32 *c, i64 depth, wishes *list, const int rows,
+FG_INLINE void multiply_tile(const f32 *a, const f32 *b, f32 *c, i64 k, wishes *list, const int rows,
                              const int vectors, const int is_added) {
     tile_sums sums;
     clear_sums(sums);
     const f32 **line = list->lines + list->fetched, **last = FG_MIN(line + list->burst, list->lines + list->count);
-    const f32 *end = b + depth * PANEL;
+    const f32 *end = b + k * PANEL;
     for (i64 step = 0; line < last && b < end; step++, a += A_STEP, b += PANEL) {
         if (step % 2 == 0) __builtin_prefetch(*line++, 0, 2);
         add_step(sums, a, A_ROW, b, rows, vectors);
@@ -80,18 +80,18 @@ FG_INLINE void multiply_tile(const f32 *a, const f32 *b, f32 *c, i64 depth, wish
     for (; b < end; a += A_STEP, b += PANEL) add_step(sums, a, A_ROW, b, rows, vectors);
     list->fetched = line - list->lines;
     FG_UNROLLED for (int r = 0; r < rows; r++) FG_UNROLLED for (int v = 0; v < vectors; v++) {
-        f32 *own = c + r * PANEL + v * FG_LANES;
-        store_f32(own, 1, FG_LANES, is_added ? sums[r][v] + load_f32(own, 1, FG_LANES) : sums[r][v]);
+        f32 *at = c + r * PANEL + v * FG_LANES;
+        store_f32(at, 1, FG_LANES, is_added ? sums[r][v] + load_f32(at, 1, FG_LANES) : sums[r][v]);
     }
 }
 
 #define TILE_CASE(rows, vectors) \
     if (TILE_VECTORS >= vectors && height == rows && width > (vectors - 1) * FG_LANES) \
-        multiply_tile(a + row * A_ROW, b + column, c + row * PANEL + column, depth, list, rows, vectors, 0); \
+        multiply_tile(a + row * A_ROW, b + column, c + row * PANEL + column, k, list, rows, vectors, 0); \
     else
 
 // Rows of b and c are PANEL apart. Tiles are 6 or 4 rows high, and a and c need room for whole ones.
-FG_OUTLINE void multiply_strip(const f32 *a, const f32 *b, f32 *c, int rows, int columns, i64 depth, wishes *list) {
+FG_OUTLINE void multiply_strip(const f32 *a, const f32 *b, f32 *c, int rows, int columns, i64 k, wishes *list) {
     for (int column = 0; column < columns; column += TILE_COLUMNS) for (int row = 0; row < rows; row += TILE_ROWS) {
         const int height = rows - row > 4 ? 6 : 4, width = columns - column;
         TILE_CASE(6, 4) TILE_CASE(6, 3) TILE_CASE(6, 2) TILE_CASE(6, 1)
@@ -100,10 +100,10 @@ FG_OUTLINE void multiply_strip(const f32 *a, const f32 *b, f32 *c, int rows, int
 }
 
 // Adds the product to c. Few calls need that, so its tiles have one width, and may overwrite the columns that follow.
-FG_OUTLINE void add_strip(const f32 *a, const f32 *b, f32 *c, int rows, int columns, i64 depth, wishes *list) {
+FG_OUTLINE void add_strip(const f32 *a, const f32 *b, f32 *c, int rows, int columns, i64 k, wishes *list) {
     for (int column = 0; column < columns; column += TILE_COLUMNS) for (int row = 0; row < rows; row += TILE_ROWS) {
-        f32 *own = c + row * PANEL + column;
-        if (rows - row > 4) multiply_tile(a + row * A_ROW, b + column, own, depth, list, 6, TILE_VECTORS, 1);
-        else multiply_tile(a + row * A_ROW, b + column, own, depth, list, 4, TILE_VECTORS, 1);
+        f32 *at = c + row * PANEL + column;
+        if (rows - row > 4) multiply_tile(a + row * A_ROW, b + column, at, k, list, 6, TILE_VECTORS, 1);
+        else multiply_tile(a + row * A_ROW, b + column, at, k, list, 4, TILE_VECTORS, 1);
     }
 }

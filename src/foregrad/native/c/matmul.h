@@ -3,8 +3,8 @@
 //
 // A task is some rows and columns of C. Its thread packs a block of B that fits the second-level cache, and passes the
 // rows of A over it. Threads take tasks as they come free, but each element is summed in one order whoever computes it.
-// A small C with a great depth, as in the gradient of a narrow layer's weight, is summed in parts that its sizes fix.
-// Types narrower than float32 are widened as they are packed, summed over the whole depth, and rounded once.
+// A small C with a large K, as in the gradient of a narrow layer's weight, is summed in parts that its sizes fix.
+// Types narrower than float32 are widened as they are packed, summed over all of K, and rounded once.
 #pragma once
 
 #include "matmul_block.h"
@@ -15,38 +15,38 @@
 #define SUM_FLOATS (1 << 19)  // of a task, if C is narrow
 #define MANY_TASKS 8               // for each thread; then one more or less hardly matters
 #define PART_FLOATS (1 << 18)      // in the sums of all parts
-#define MIN_PART_DEPTH 512
+#define MIN_PART_K 512
 
 typedef struct {
-    product p;
-    i64 overhang;  // by which the last of the batch is shallower than the others
+    gemm p;
+    i64 overhang;  // by which the last of the batch has a smaller K than the others
     epilogue finish;
-    i64 task_rows, task_columns, block_depth, row_tasks, column_tasks;
+    i64 task_rows, task_columns, block_k, row_tasks, column_tasks;
     i64 run, next_run;  // a thread takes a run of tasks at a time, if one is too small to contend for
 } plan;
 
-// That of a task which starts `done` steps into the depth. It has no rows if there is no such task.
+// That of a task which starts `done` steps along K. It has no rows if there is no such task.
 static block block_of(const plan *tasks, i64 task, i64 done) {
-    const product *p = &tasks->p;
+    const gemm *p = &tasks->p;
     const i64 index = task / tasks->row_tasks / tasks->column_tasks;
     const i64 row = task % tasks->row_tasks * tasks->task_rows;
     const i64 column = task / tasks->row_tasks % tasks->column_tasks * tasks->task_columns;
     if (index >= p->count) return (block){0};
-    const i64 left = p->depth - done - (index + 1 == p->count ? tasks->overhang : 0);
-    block own = {
+    const i64 left = p->k - done - (index + 1 == p->count ? tasks->overhang : 0);
+    block part = {
         .a = from(member(p->a, index), row, done),
         .b = from(member(p->b, index), done, column),
         .c = from(member(p->c, index), row, column),
         .rows = FG_MIN(tasks->task_rows, p->rows - row),
         .columns = FG_MIN(tasks->task_columns, p->columns - column),
-        .depth = FG_MIN(tasks->block_depth, left),
+        .k = FG_MIN(tasks->block_k, left),
         .is_first = !done,
-        .is_last = left <= tasks->block_depth,
+        .is_last = left <= tasks->block_k,
         .finish = {tasks->finish.run, tasks->finish.context, row, column},
     };
-    if (p->is_packed) own.panels = from(panels_at((f32 *)p->b.first.first, p->depth), done, column);
-    if (p->addend.first.first) own.addend = from(member(p->addend, index), row, column);
-    return own;
+    if (p->is_packed) part.panels = from(panels_at((f32 *)p->b.first.first, p->k), done, column);
+    if (p->addend.first.first) part.addend = from(member(p->addend, index), row, column);
+    return part;
 }
 
 static void run_tasks(void *shared, int thread, int threads) {
@@ -56,23 +56,23 @@ static void run_tasks(void *shared, int thread, int threads) {
     // A thread knows its next task in time to prefetch for it. Its first task is fixed, so that work which is too
     // small to balance finds its rows in the cache of the thread that made them.
     i64 task = thread * tasks->run, done = 0, left = tasks->run;
-    for (block own = block_of(tasks, task, 0); own.rows;) {
-        if (own.is_last) done = 0, task++, left--;
-        else done += own.depth;
+    for (block part = block_of(tasks, task, 0); part.rows;) {
+        if (part.is_last) done = 0, task++, left--;
+        else done += part.k;
         if (!left)
             left = tasks->run, task = (threads + __atomic_fetch_add(&tasks->next_run, 1, __ATOMIC_RELAXED)) * left;
         const block next = block_of(tasks, task, done);
-        multiply_block(own, next, scratch);
-        own = next;
+        multiply_block(part, next, scratch);
+        part = next;
     }
 }
 
 static void plan_tasks(plan *tasks, int threads) {
-    const product *p = &tasks->p;
-    tasks->block_depth = share(p->depth, MAX_DEPTH, LINE_FLOATS);
+    const gemm *p = &tasks->p;
+    tasks->block_k = share(p->k, MAX_K, LINE_FLOATS);
     const i64 panels = FG_CEIL_DIVIDE(p->columns, TILE_COLUMNS);
-    i64 across = FG_CEIL_DIVIDE(panels, FG_MIN(BLOCK_FLOATS / tasks->block_depth, MAX_COLUMNS) / TILE_COLUMNS), down = 1;
-    if (IS_NARROW && p->depth > MAX_DEPTH)
+    i64 across = FG_CEIL_DIVIDE(panels, FG_MIN(BLOCK_FLOATS / tasks->block_k, MAX_COLUMNS) / TILE_COLUMNS), down = 1;
+    if (IS_NARROW && p->k > MAX_K)
         down = FG_CEIL_DIVIDE(p->rows, SUM_FLOATS / (FG_CEIL_DIVIDE(panels, across) * TILE_COLUMNS) / 4 * 4);
     // Until the threads can share equally. Cutting the columns repeats the reading of A, and the rows the packing of B.
     for (i64 count; (count = p->count * across * down) % threads && count < MANY_TASKS * threads;) {
@@ -89,32 +89,32 @@ static void plan_tasks(plan *tasks, int threads) {
     tasks->run = 1 + FG_MIN(WORK_PER_THREAD / steps_of(*p), p->count / (MANY_TASKS * threads));
 }
 
-static void multiply_in_tasks(const fg_runtime *runtime, int threads, product p, i64 overhang, epilogue finish) {
+static void multiply_in_tasks(const fg_runtime *runtime, int threads, gemm p, i64 overhang, epilogue finish) {
     threads = FG_MIN(threads, 1 + p.count * steps_of(p) / WORK_PER_THREAD);
     plan tasks = {p, overhang, finish};
     plan_tasks(&tasks, threads);
     fg_parallel(runtime, threads, run_tasks, &tasks);
 }
 
-FG_INLINE i64 padded_columns(product p) { return FG_CEIL_DIVIDE(p.columns, LINE_FLOATS) * LINE_FLOATS; }
+FG_INLINE i64 padded_columns(gemm p) { return FG_CEIL_DIVIDE(p.columns, LINE_FLOATS) * LINE_FLOATS; }
 
 // Threads that shared the rows or columns of so small a C would each read most of both operands.
-static i64 parts_of(product p) {
+static i64 parts_of(gemm p) {
     if (IS_NARROW || p.is_packed || p.count > 1) return 1;
-    const i64 most = FG_MIN(p.depth / MIN_PART_DEPTH, p.depth / (2 * (p.rows + p.columns)));
+    const i64 most = FG_MIN(p.k / MIN_PART_K, p.k / (2 * (p.rows + p.columns)));
     i64 parts = 1;
     while (2 * parts <= FG_MIN(most, MAX_PARTS) && 2 * parts * p.rows * padded_columns(p) <= PART_FLOATS) parts *= 2;
     return parts;
 }
 
-static int multiply_in_parts(const fg_runtime *runtime, int threads, product p, i64 parts) {
-    const i64 depth = FG_CEIL_DIVIDE(p.depth, parts), floats = p.rows * padded_columns(p);
+static int multiply_in_parts(const fg_runtime *runtime, int threads, gemm p, i64 parts) {
+    const i64 k = FG_CEIL_DIVIDE(p.k, parts), floats = p.rows * padded_columns(p);
     f32 *memory = malloc((parts * floats + LINE_FLOATS) * sizeof(f32));
     if (!memory) return OUT_OF_MEMORY;
     const matrix sums = {ALIGNED(memory), padded_columns(p), 1};
-    const product each = {{p.a.first, depth * p.a.first.column}, {p.b.first, depth * p.b.first.row},
-                          .c = {{(element *)sums.first, sums.row, 1}, floats}, parts, p.rows, p.columns, depth};
-    multiply_in_tasks(runtime, threads, each, parts * depth - p.depth, (epilogue){0});
+    const gemm each = {{p.a.first, k * p.a.first.column}, {p.b.first, k * p.b.first.row},
+                       .c = {{(element *)sums.first, sums.row, 1}, floats}, parts, p.rows, p.columns, k};
+    multiply_in_tasks(runtime, threads, each, parts * k - p.k, (epilogue){0});
     for (i64 part = 1; part < parts; part++) for (i64 at = 0; at < floats; at += FG_LANES)
         add_vector(sums.first + at, FG_LANES, load_f32(sums.first + part * floats + at, 1, FG_LANES));
     store_sums(sums, p.addend.first, p.c.first, p.rows, p.columns);
@@ -138,9 +138,9 @@ static void run_epilogue(const void *context, i64 row, i64 column, i64 rows, i64
 
 // Without an A, it only packs B into C, for later calls.
 int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
-    product p = {BATCH(a), BATCH(b), BATCH(addend), BATCH(c), given->count, given->rows, given->columns, given->k,
-                 given->is_packed};
-    if (!given->a) return pack(p.b.first, p.depth, p.columns, given->c), 0;
+    gemm p = {BATCH(a), BATCH(b), BATCH(addend), BATCH(c), given->count, given->rows, given->columns, given->k,
+              given->is_packed};
+    if (!given->a) return pack(p.b.first, p.k, p.columns, given->c), 0;
     const epilogue finish = {given->has_epilogue ? run_epilogue : 0, given};
     const i64 parts = parts_of(p);
     if (!p.is_packed && multiply_if_small(runtime, threads, p)) {

@@ -1,4 +1,4 @@
-// What a matrix product is asked to do.
+// What a matmul is asked to do.
 #pragma once
 
 #include "matmul_tile.h"
@@ -25,20 +25,20 @@ typedef struct {
 
 typedef struct {
     batch a, b, addend, c;
-    i64 count, rows, columns, depth, is_packed;
-} product;
+    i64 count, rows, columns, k, is_packed;
+} gemm;
 
 FG_INLINE operand member(batch x, i64 index) { return x.first.first += index * x.stride, x.first; }
 
 FG_INLINE batch transposed(batch x) { return (batch){{x.first.first, x.first.column, x.first.row}, x.stride}; }
 
-FG_INLINE product transposed_product(product p) {
-    return (product){transposed(p.b), transposed(p.a), transposed(p.addend), transposed(p.c), p.count, p.columns,
-                     p.rows, p.depth};
+FG_INLINE gemm transposed_gemm(gemm p) {
+    return (gemm){transposed(p.b), transposed(p.a), transposed(p.addend), transposed(p.c), p.count, p.columns,
+                  p.rows, p.k};
 }
 
 // The vector multiplications for one matrix of C.
-FG_INLINE i64 steps_of(product p) { return p.rows * p.depth * FG_CEIL_DIVIDE(p.columns, FG_LANES); }
+FG_INLINE i64 steps_of(gemm p) { return p.rows * p.k * FG_CEIL_DIVIDE(p.columns, FG_LANES); }
 
 // The size of each of the fewest equal parts that are no larger than `most`, in whole units.
 FG_INLINE i64 share(i64 total, i64 most, i64 unit) {

@@ -1,4 +1,4 @@
-// The copies that lay the operands of a product out for its tile, as float32, and the one that brings sums back.
+// The copies that lay the operands of a matmul out for its tile, as float32, and the one that brings sums back.
 #pragma once
 
 #include "matmul_operands.h"
@@ -49,30 +49,30 @@ FG_OUTLINE void pack(operand x, i64 rows, i64 columns, f32 *panels) {
     }
 }
 
-#define SLOTS(depth) (((depth) + 2) * SLOT)  // for a whole tile, with a line more to spread tiles over the cache
+#define SLOTS(k) (((k) + 2) * SLOT)  // for a whole tile, with a line more to spread tiles over the cache
 
 FG_INLINE void copy_slot(f32 *target, const element *source) {
     if (IS_NARROW) store_f32(target, 1, SLOT, load_elements(source, 1, SLOT));
     else __builtin_memcpy(target, source, SLOT * sizeof(f32));
 }
 
-// Copies rows of a transposed matrix, so that the steps of each tile's depth follow each other.
-FG_OUTLINE void pack_transposed(operand x, i64 rows, i64 depth, f32 *slots) {
-    for (i64 step = 0; step < depth; step++) {
+// Copies rows of a transposed matrix, so that each tile's steps along K follow each other.
+FG_OUTLINE void pack_transposed(operand x, i64 rows, i64 k, f32 *slots) {
+    for (i64 step = 0; step < k; step++) {
         const element *source = x.first + step * x.column;
         f32 *target = slots + step * SLOT;
         i64 row = 0;
-        for (; row + SLOT <= rows; row += TILE_ROWS, target += SLOTS(depth))
+        for (; row + SLOT <= rows; row += TILE_ROWS, target += SLOTS(k))
             copy_slot(target, source + row);
-        for (; row < rows; row += TILE_ROWS, target += SLOTS(depth))
+        for (; row < rows; row += TILE_ROWS, target += SLOTS(k))
             store_f32(target, 1, SLOT, load_elements(source + row, 1, FG_MIN(TILE_ROWS, rows - row)));
     }
 }
 
 FG_INLINE void pack_rows(operand x, i64 rows, i64 columns, matrix target) {
     for (i64 row = 0; row < rows; row++) for (i64 at = 0; at < columns; at += FG_LANES) {
-        const vf32 own = load_elements(from(x, row, at).first, x.column, FG_MIN(FG_LANES, columns - at));
-        store_f32(from(target, row, at).first, 1, FG_LANES, own);
+        const vf32 loaded = load_elements(from(x, row, at).first, x.column, FG_MIN(FG_LANES, columns - at));
+        store_f32(from(target, row, at).first, 1, FG_LANES, loaded);
     }
 }
 

@@ -1,4 +1,4 @@
-// The register tile of a matrix product.
+// The register tile of a matmul.
 #pragma once
 
 #include "transpose.h"
@@ -38,7 +38,7 @@ FG_INLINE void fetch_line(upcoming *next) {
 
 typedef struct {
     matrix a, b, c, addend;  // only the addend may be absent, and only a's and the addend's columns may be apart
-    i64 depth;
+    i64 k;
     int last_lanes;  // of c. b is padded to whole vectors
     upcoming next_a, next_b;
 } tile;
@@ -50,7 +50,7 @@ FG_INLINE void clear_sums(tile_sums sums) {
         sums[r][v] = splat_f32(0);
 }
 
-// One step into the depth.
+// One step along K.
 FG_INLINE void add_step(tile_sums sums, const f32 *a, i64 a_row, const f32 *b, const int rows, const int vectors) {
     vf32 across[TILE_VECTORS];
     FG_UNROLLED for (int v = 0; v < vectors; v++) across[v] = load_f32(b + v * FG_LANES, 1, FG_LANES);
@@ -78,7 +78,7 @@ FG_INLINE void multiply(tile *t, const int rows, const int vectors, const int a_
     const i64 a_row = a_step > 1 ? 1 : t->a.row, a_column = a_step ? a_step : t->a.column;
     const i64 b_row = a_step ? TILE_COLUMNS : t->b.row;
     const int together = a_step ? UNROLLED_STEPS : 1;
-    i64 left = t->depth;
+    i64 left = t->k;
     for (i64 turn = 0; left >= STEPS_PER_FETCH; left -= STEPS_PER_FETCH, turn++) {
         if (turn < rows) {
             FG_UNROLLED for (int v = 0; v < vectors; v++) __builtin_prefetch(c + turn * t->c.row + v * FG_LANES, 0, 2);

@@ -1,4 +1,4 @@
-// How a routine finds that it has met an infinity or a NaN, and should return NOT_FINITE.
+// How a library kernel finds that it has met an infinity or a NaN, and should return NOT_FINITE.
 #pragma once
 
 FG_INLINE int has_nonfinite(vf32 x) { return any_lane(ne_f32(x - x, splat_f32(0))); }

@@ -2,7 +2,7 @@
 #pragma once
 
 #define OUT_OF_MEMORY -1  // what a kernel returns then
-#define NOT_FINITE -2     // asks for backends/cpu/not_finite.py. A sequence then returns this, less the number of earlier calls
+#define NOT_FINITE -2     // asks for backends/cpu/not_finite.py. A sequence returns it less the count of earlier calls
 
 #define FG_MAX_ARGUMENTS 4096
 

@@ -10,7 +10,7 @@
 #define A_STEP STRIP
 #include "unfold.h"
 
-#define PANEL_FLOATS SPACED(DEPTH * PANEL)
+#define PANEL_FLOATS SPACED(BLOCK_K * PANEL)
 #define PANELS (MAX_TERMS / PANEL)
 
 typedef struct {
@@ -28,16 +28,16 @@ FG_INLINE f32 *filter_of(const gradient *p, i64 part, i64 output) {
 FG_INLINE void add_row(f32 *target, const f32 *source, i64 count, int is_first) {
     for (i64 i = 0; i < count; i += FG_LANES) {
         const int lanes = FG_MIN(FG_LANES, count - i);
-        const vf32 own = load_f32(source + i, 1, lanes);
-        store_f32(target + i, 1, lanes, is_first ? own : own + load_f32(target + i, 1, lanes));
+        const vf32 term = load_f32(source + i, 1, lanes);
+        store_f32(target + i, 1, lanes, is_first ? term : term + load_f32(target + i, 1, lanes));
     }
 }
 
 static void sum_part(const gradient *p, i64 part, i64 term, i64 low, i64 high, f32 *panels) {
-    f32 *strip = panels + PANELS * PANEL_FLOATS, *sums = strip + DEPTH * STRIP;
+    f32 *strip = panels + PANELS * PANEL_FLOATS, *sums = strip + BLOCK_K * STRIP;
     const image y = p->g.y;
     const i64 start = pixels_of(&p->g) * part / p->parts, end = pixels_of(&p->g) * (part + 1) / p->parts;
-    const i64 terms = FG_MIN(p->block, terms_of(&p->g) - term), most = even_share(end - start, DEPTH);
+    const i64 terms = FG_MIN(p->block, terms_of(&p->g) - term), most = even_share(end - start, BLOCK_K);
     const i64 strips = FG_CEIL_DIVIDE(high - low, STRIP);
     unfolding plan;
     wishes list;
@@ -69,7 +69,7 @@ static void sum_part(const gradient *p, i64 part, i64 term, i64 low, i64 high, f
 }
 
 static void run_tasks(void *shared, int thread, int threads) {
-    static __thread f32 memory[PANELS * PANEL_FLOATS + STRIP * (DEPTH + PANEL) + LINE_FLOATS];
+    static __thread f32 memory[PANELS * PANEL_FLOATS + STRIP * (BLOCK_K + PANEL) + LINE_FLOATS];
     gradient *p = shared;
     const i64 outputs = p->g.y.channels, strips = FG_CEIL_DIVIDE(outputs, STRIP);
     for (i64 task = thread; task < p->parts * p->blocks * p->cuts;) {

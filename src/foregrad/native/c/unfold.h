@@ -1,5 +1,5 @@
 // Copies each output pixel's window to one row of terms, in the order of a channels-last filter. That makes a
-// convolution a matrix product.
+// convolution a matmul.
 #pragma once
 
 #include "image_tile.h"
@@ -54,12 +54,12 @@ FG_OUTLINE void plan_unfolding(unfolding *plan, const geometry *g, i64 first, i6
         const i64 tap = (first + i) / g->x.channels, channel = (first + i) % g->x.channels;
         const i64 down = tap / g->across.size * g->down.dilation, across = tap % g->across.size * g->across.dilation;
         lanes = FG_MIN(FG_MIN(FG_LANES - i % FG_LANES, terms - i), g->x.channels - channel);
-        const piece own = {down * g->x.row + across * g->x.column + channel, down, across,
-                           i / PANEL * spacing + i % PANEL, lanes};
+        const piece next = {down * g->x.row + across * g->x.column + channel, down, across,
+                            i / PANEL * spacing + i % PANEL, lanes};
         piece *last = plan->inner + plan->inners - 1;
-        plan->edge[plan->edges++] = own;
-        if (i % FG_LANES && last->source + last->lanes == own.source) last->lanes += lanes;
-        else plan->inner[plan->inners++] = own;
+        plan->edge[plan->edges++] = next;
+        if (i % FG_LANES && last->source + last->lanes == next.source) last->lanes += lanes;
+        else plan->inner[plan->inners++] = next;
     }
 }
 
@@ -74,14 +74,14 @@ FG_OUTLINE void unfold(const unfolding *plan, const geometry *g, i64 first, i64 
         const place corner = corner_of(g, at);
         const f32 *source = x.first + corner.sample * x.sample + corner.row * x.row + corner.column * x.column;
         if (is_inner(g, corner)) {
-            for (const piece *own = plan->inner, *end = own + plan->inners; own < end; own++)
-                store_f32(rows + own->target, 1, own->lanes, load_f32(source + own->source, 1, own->lanes));
+            for (const piece *each = plan->inner, *end = each + plan->inners; each < end; each++)
+                store_f32(rows + each->target, 1, each->lanes, load_f32(source + each->source, 1, each->lanes));
             continue;
         }
-        for (const piece *own = plan->edge, *end = own + plan->edges; own < end; own++) {
-            const int is_inside = pixel(&x, corner, own->down, own->across) != 0;
-            const vf32 terms = is_inside ? load_f32(source + own->source, 1, own->lanes) : splat_f32(0);
-            store_f32(rows + own->target, 1, own->lanes, terms);
+        for (const piece *each = plan->edge, *end = each + plan->edges; each < end; each++) {
+            const int is_inside = pixel(&x, corner, each->down, each->across) != 0;
+            const vf32 terms = is_inside ? load_f32(source + each->source, 1, each->lanes) : splat_f32(0);
+            store_f32(rows + each->target, 1, each->lanes, terms);
         }
     }
 }

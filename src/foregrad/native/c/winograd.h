@@ -1,5 +1,5 @@
 // What the 3x3 convolutions share. They use Winograd's F(2x2, 3x3): a patch of 2x2 outputs, its window of 4x4 inputs
-// and a filter are each transformed to 16 points, where the sum over channels or patches is 16 matrix products.
+// and a filter are each transformed to 16 points, where the sum over channels or patches is 16 matmuls.
 //
 // Transformed values never leave the second-level cache. Making them again for each panel of channels costs less than
 // fetching them from memory would.
@@ -12,7 +12,7 @@
 
 #define POINTS 16
 #define TAPS 9
-#define PANEL_POINT SPACED(DEPTH * PANEL)
+#define PANEL_POINT SPACED(BLOCK_K * PANEL)
 #define SUM_POINT SPACED(STRIP * PANEL)
 
 typedef struct {
@@ -27,8 +27,8 @@ FG_INLINE filters filters_from(f32 *first, const i64 *strides) {
 FG_INLINE i64 patches_in(const image *y) { return (y->height + 1) / 2 * ((y->width + 1) / 2); }
 
 FG_INLINE place patch_at(const image *y, i64 index) {
-    const i64 across = (y->width + 1) / 2, own = index % patches_in(y);
-    return (place){index / patches_in(y), own / across * 2, own % across * 2};
+    const i64 across = (y->width + 1) / 2, patch = index % patches_in(y);
+    return (place){index / patches_in(y), patch / across * 2, patch % across * 2};
 }
 
 FG_INLINE void advance(const image *y, place *at) {
@@ -52,9 +52,9 @@ FG_INLINE int corner_point(int pixel) { return pixel / 2 * 12 + pixel % 2 * 3; }
 FG_INLINE int window_point(int pixel, int tap) { return (pixel / 2 + tap / 3) * 4 + pixel % 2 + tap % 3; }
 
 FG_INLINE const f32 *channels_at(const image *x, place at, i64 down, i64 across, i64 channel) {
-    static const f32 padding[DEPTH + PANEL];
-    const f32 *own = pixel(x, at, down, across);
-    return own ? own + channel : padding;
+    static const f32 padding[BLOCK_K + PANEL];
+    const f32 *found = pixel(x, at, down, across);
+    return found ? found + channel : padding;
 }
 
 // `transform_window` without the transform. Returns whether the window is all finite.
@@ -65,9 +65,9 @@ FG_OUTLINE int copy_window(const image *x, place at, i64 down, i64 across, i64 c
         const f32 *source = channels_at(x, at, down + i / 4, across + i % 4, channel);
         vf32 sum = splat_f32(0);
         for (i64 c = 0; c < channels; c += FG_LANES) {
-            const vf32 own = load_f32(source + c, 1, FG_MIN(FG_LANES, channels - c));
-            store_f32(points + i * stride + c, 1, FG_LANES, own);
-            sum += own;
+            const vf32 loaded = load_f32(source + c, 1, FG_MIN(FG_LANES, channels - c));
+            store_f32(points + i * stride + c, 1, FG_LANES, loaded);
+            sum += loaded;
         }
         total += sum;
     }
@@ -100,15 +100,15 @@ FG_OUTLINE void wish_patches(wishes *list, const image *x, const image *y, i64 f
                              i64 channel, i64 channels) {
     for (place at = patch_at(y, first); count > 0; count--, advance(y, &at))
         FG_UNROLLED for (int i = 0; i < 4; i++) {
-            const f32 *own = pixel(x, at, down + i / 2, across + i % 2);
-            if (own) wish(list, own + channel, channels);
+            const f32 *found = pixel(x, at, down + i / 2, across + i % 2);
+            if (found) wish(list, found + channel, channels);
         }
 }
 
-FG_INLINE void multiply_points(const f32 *a, i64 a_point, const f32 *b, f32 *c, i64 rows, i64 columns, i64 depth,
+FG_INLINE void multiply_points(const f32 *a, i64 a_point, const f32 *b, f32 *c, i64 rows, i64 columns, i64 k,
                                wishes *list) {
     share_wishes(list, POINTS, rows, columns);
     for (int i = 0; i < POINTS; i++)
-        multiply_strip(a + i * a_point, b + i * PANEL_POINT, c + i * SUM_POINT, rows, columns, depth, list);
+        multiply_strip(a + i * a_point, b + i * PANEL_POINT, c + i * SUM_POINT, rows, columns, k, list);
     list->count = list->fetched = 0;
 }
