@@ -195,5 +195,5 @@ def test_a_call_that_does_not_fail_still_writes_in_place():
 
     with compiled_variants() as variants:
         strict(function)(torch.zeros(12), torch.randn(3, 4), GOOD)
-    (step,) = variants[0].made_from[1].steps
-    assert [*step.overwritten] == [0]
+    (program,) = variants[0].made_from[1].programs
+    assert [*program.overwritten] == [0]

@@ -23,8 +23,8 @@ BOTH = {"attention_forward", "attention_backward"}
 
 
 @contextlib.contextmanager
-def routines(expected=BOTH):
-    """Checks which routines are compiled in. They are used whether or not they are faster."""
+def library_kernels(expected=BOTH):
+    """Checks which library kernels are compiled in. They are used whether or not they are faster."""
     with (
         mock.patch.object(attention, "_call", wraps=attention._call) as spy,
         mock.patch.object(attention, "is_faster", return_value=True),
@@ -50,7 +50,7 @@ def check(tensors, mask=None, entry="direct", expected=BOTH, **options):
     def function(query, key, value, mask):
         return attend(query, key, value, mask, **options)
 
-    with routines(expected):
+    with library_kernels(expected):
         check_scenario(lambda compile: with_gradients(compile(function), tensors, mask), entry)
 
 
@@ -91,7 +91,7 @@ def test_sizes_that_vary():
             results.append(with_gradients(step, tensors, torch.randn(queries, keys)))
         return results
 
-    with routines():
+    with library_kernels():
         check_scenario(scenario, "direct", dynamic=True)
 
 
@@ -102,7 +102,7 @@ def test_one_gradient(wanted):
         inputs[wanted].requires_grad_()
         return torch.autograd.grad(compile(attend)(*inputs), inputs[wanted], gradient)
 
-    with routines():
+    with library_kernels():
         check_scenario(scenario, "direct")
 
 
@@ -146,7 +146,7 @@ def test_scores_that_outweigh_the_mask():
     key[:, :, 64:, 0] = 32
     mask = torch.zeros(64, 128)
     mask[:, 64:] = -256
-    with routines(["attention_forward"]):
+    with library_kernels(["attention_forward"]):
         got = strict(attend)(query.round(), key.round(), value, mask)
     compare(attend(query.round(), key.round(), value, mask), got)
 
@@ -190,7 +190,7 @@ def test_logsumexp():
     query, key, value, _ = operands(100, 100)
     mask = future(100, 100, -INF)
     mask[7] = -INF
-    with routines(["attention_forward"]):
+    with library_kernels(["attention_forward"]):
         check_scenario(lambda compile: compile(lambda *x: FORWARD(*x, attn_mask=mask)[1])(query, key, value), "direct")
 
 
@@ -201,7 +201,7 @@ def test_bfloat16(mask_dtype):
     mask = mask_dtype and (future(70, 90, -INF) + torch.randn(70, 90).bfloat16()).to(mask_dtype)
     exact = with_gradients(attend, [tensor.float() for tensor in tensors], mask_dtype and mask.float())
     eager = with_gradients(attend, tensors, mask)
-    with routines(), mock.patch.object(attention.torch_compat, "multiplies_bfloat16", return_value=False):
+    with library_kernels(), mock.patch.object(attention.torch_compat, "multiplies_bfloat16", return_value=False):
         ours = with_gradients(strict(attend), tensors, mask)
     for want, theirs, got in zip(*((out, *gradients) for out, gradients in (exact, eager, ours)), strict=True):
         assert got.dtype == torch.bfloat16 and (got - want).norm() <= (theirs - want).norm()
@@ -210,7 +210,7 @@ def test_bfloat16(mask_dtype):
 def test_threads_change_no_bit():
     tensors, before = operands(330, 330, 32, batch=1, heads=2, key_heads=1), torch.get_num_threads()
     results = []
-    with routines():
+    with library_kernels():
         step = strict(lambda *inputs: attend(*inputs, is_causal=True, enable_gqa=True))
         try:
             for threads in (1, 2, 3, 5):
@@ -225,7 +225,7 @@ def test_threads_change_no_bit():
 def test_the_rest_is_left_to_aten():
     check([tensor.double() for tensor in operands(40, 40)], expected=[])
     check(operands(40, 40), expected=[], scale=-0.5)
-    with routines([]):  # in torch 2.16 the public function refuses a mask beside is_causal
+    with library_kernels([]):  # in torch 2.16 the public function refuses a mask beside is_causal
         both, tensors = functools.partial(FORWARD, is_causal=True, attn_mask=torch.randn(40, 40)), operands(40, 40)
         check_scenario(lambda compile: with_gradients(compile(lambda *x: both(*x)[0]), tensors), "direct")
     assert not attention.is_faster(1, 1000, 64) and not attention.is_faster(64, 64, attention.MAX_HEAD_SIZE + 1)
@@ -244,7 +244,7 @@ def check_found(function, tensors, *rest, entry="direct", dynamic=None):
     def scenario(compile):
         return with_gradients(compile(function), tensors, *rest), torch.rand(3)
 
-    with routines():
+    with library_kernels():
         assert not products(check_scenario(scenario, entry, dynamic=dynamic))
 
 
@@ -279,7 +279,7 @@ def test_dropout_with_sizes_that_vary():
         step = compile(lambda query, key, value, mask: dropping(query, key, value + key, mask))
         return [with_gradients(step, operands(*sizes, 8), torch.randn(sizes)) for sizes in [(40, 50), (90, 7)]]
 
-    with routines():
+    with library_kernels():
         assert not products(check_scenario(scenario, "direct", dynamic=True))
 
 
@@ -306,7 +306,7 @@ def test_nan_and_infinity_with_dropout(special, masking):
 @pytest.mark.parametrize("sizes", [(3, 6, 8), (150, 140, 40)])
 def test_a_key_with_all_the_weight_gives_the_scores_no_gradient(sizes):
     mask = torch.full(sizes[:2], -1e4).scatter(1, torch.randint(sizes[1], (sizes[0], 1)), 0)
-    with routines():
+    with library_kernels():
         for function in (by_hand, strict(by_hand)):
             _, (query, key, value) = with_gradients(function, operands(*sizes), mask)
             assert not query.any() and not key.any() and value.any()
@@ -327,7 +327,7 @@ def test_one_gradient_with_dropout(wanted):
         inputs[wanted].requires_grad_()
         return torch.autograd.grad(compile(dropping)(*inputs), inputs[wanted], gradient)
 
-    with routines():
+    with library_kernels():
         assert not products(check_scenario(scenario, "direct"))
 
 
@@ -363,11 +363,11 @@ def test_dropout_with_fused_draws():
 
 
 @pytest.mark.parametrize("function", [dropping, by_hand, filling])
-def test_the_operators_need_no_routine(function):
+def test_the_operators_need_no_library_kernel(function):
     tensors, mask = operands(20, 20), future(20, 20, -INF).repeat(2, 1, 1, 1)
     mask[0, 0, 7] = -INF
     mask = mask.bool() if function is filling else mask
-    with mock.patch.dict(RULES, clear=True), routines([]):
+    with mock.patch.dict(RULES, clear=True), library_kernels([]):
         graphs = check_scenario(lambda compile: with_gradients(compile(function), tensors, mask), "direct")
     assert attention_operators.BACKWARD in steps(graphs[1])
 
@@ -380,15 +380,15 @@ def test_scores_that_are_filled(fill):
     check_found(lambda *inputs: filling(*inputs, fill), tensors, hidden)
 
 
-@pytest.mark.parametrize("has_routine", [True, False])
-def test_a_mask_that_is_learnt(has_routine):
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_a_mask_that_is_learnt(has_kernel):
     def scenario(compile):
         *inputs, gradient = operands(150, 130)
         inputs = [tensor.requires_grad_() for tensor in (*inputs, torch.randn(150, 130, 2))]
         step = compile(lambda q, k, v, bias: dropping(q, k, v, bias.permute(2, 0, 1) + future(150, 130, -INF)))
         return torch.autograd.grad(step(*inputs), inputs, gradient)
 
-    with mock.patch.dict(RULES, clear=not has_routine), routines(BOTH if has_routine else []):
+    with mock.patch.dict(RULES, clear=not has_kernel), library_kernels(BOTH if has_kernel else []):
         assert not products(check_scenario(scenario, "direct"))
 
 
@@ -402,7 +402,7 @@ def test_the_caller_may_overwrite_what_eager_does_not_save(is_contiguous):
             tensor.mul_(3)
         return torch.autograd.grad(out, leaves, gradient)
 
-    with routines():
+    with library_kernels():
         assert not products(check_scenario(scenario, "direct"))
 
 
@@ -416,5 +416,5 @@ def test_scores_that_are_needed_are_left_alone():
         across = compile(lambda query, key, value: (query @ key.mT).softmax(-2) @ value)
         return with_gradients(compile(with_weights), tensors), with_gradients(across, tensors)
 
-    with routines([]):
+    with library_kernels([]):
         check_scenario(scenario, "direct")

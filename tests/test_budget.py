@@ -123,7 +123,7 @@ def test_a_budget_that_is_ample_changes_nothing(planned):
     with compiled_variants() as variants:
         for options in ({}, {"memory_budget": "1 GB"}):
             peak = measured_peak(model, strict(model, **options), x)
-    usual, budgeted = ([step.parts for step in variant.made_from[1].steps] for variant in variants)
+    usual, budgeted = ([program.parts for program in variant.made_from[1].programs] for variant in variants)
     assert usual == budgeted and peak < planned()[0]
 
 
@@ -259,7 +259,7 @@ def test_effects_and_draws_happen_once():
 
 def test_a_checkpointed_head_is_still_computed_in_chunks(planned, monkeypatch):
     if not host_target().name.startswith("avx"):
-        pytest.skip("products stay with ATen")
+        pytest.skip("matmuls stay with ATen")
     for name, value in {"HUGE_CHUNK_BYTES": 1 << 16, "MIN_HUGE_ROWS": 8, "MAX_WEIGHT_BYTES": 1 << 12}.items():
         monkeypatch.setattr(tiled_fusion, name, value)
 

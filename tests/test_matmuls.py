@@ -1,4 +1,4 @@
-"""Our own matrix product, and what the compiler makes of several."""
+"""Our own matmul, and what the compiler makes of several."""
 
 import contextlib
 import itertools
@@ -48,31 +48,31 @@ def threads(count):
 def test_any_sizes_and_layouts(seed):
     choose = random.Random(seed).choice
     for _ in range(12):
-        rows, depth, columns = choose(SIZES), choose(SIZES), choose(SIZES[1:])
-        left, right = (choose([*LAYOUTS.values()])(*shape) for shape in ((rows, depth), (depth, columns)))
+        rows, k, columns = choose(SIZES), choose(SIZES), choose(SIZES[1:])
+        left, right = (choose([*LAYOUTS.values()])(*shape) for shape in ((rows, k), (k, columns)))
         addend = torch.randn(choose([(columns,), (rows, columns)]))
         truth = torch.addmm(addend.double(), left.double(), right.double())
         with threads(choose([1, 2, 3])):
             got = strict(lambda *operands: torch.addmm(*operands), profile=True)(addend, left, right)
-        torch.testing.assert_close(got.double(), truth, rtol=0, atol=1e-5 * depth**0.5 + 1e-6 * depth)
+        torch.testing.assert_close(got.double(), truth, rtol=0, atol=1e-5 * k**0.5 + 1e-6 * k)
     assert sum(row.calls for row in foregrad.kernel_times() if "matmul" in row.kernel) >= 10
 
 
 @pytest.mark.parametrize("thin", [1, 2, 3])
 def test_few_rows_or_columns(thin):
     choose = random.Random(thin).choice
-    for depth, long in (1, 40), (2, 1100), (4500, 3), (4100, 70), (70, 2100), (7, 9):
+    for k, long in (1, 40), (2, 1100), (4500, 3), (4100, 70), (70, 2100), (7, 9):
         for rows, columns in (thin, long), (long, thin):
-            left, right = (choose([*LAYOUTS.values()])(*shape) for shape in ((rows, depth), (depth, columns)))
-            addend, product, results = torch.randn(columns), strict(torch.addmm, profile=True), []
+            left, right = (choose([*LAYOUTS.values()])(*shape) for shape in ((rows, k), (k, columns)))
+            addend, matmul, results = torch.randn(columns), strict(torch.addmm, profile=True), []
             foregrad.kernel_times()
             for count in (1, 3):
                 with threads(count):
-                    results.append(product(addend, left, right))
+                    results.append(matmul(addend, left, right))
             assert [row.kernel.partition("[")[0] for row in foregrad.kernel_times()] == ["foregrad_matmul"]
             assert torch.equal(*results)
             truth = torch.addmm(addend.double(), left.double(), right.double())
-            torch.testing.assert_close(results[0].double(), truth, rtol=0, atol=1e-5 * depth**0.5 + 1e-6 * depth)
+            torch.testing.assert_close(results[0].double(), truth, rtol=0, atol=1e-5 * k**0.5 + 1e-6 * k)
 
 
 @pytest.mark.usefixtures("no_instructions_for_16_bits")
@@ -81,8 +81,8 @@ def test_batches_of_small_matrices(dtype):
     choose = random.Random(str(dtype)).choice
     sizes = [(3, 3, 3), (4, 4, 1), (1, 4, 4), (1, 70, 1), (5, 1, 19), (8, 16, 8), (2, 17, 2), (12, 12, 12), (20, 9, 33)]
     foregrad.kernel_times()
-    for (rows, depth, columns), count in itertools.product(sizes, (1, 1003)):
-        left, right = (choose([*LAYOUTS.values()])(count * a, b) for a, b in ((rows, depth), (columns, depth)))
+    for (rows, k, columns), count in itertools.matmul(sizes, (1, 1003)):
+        left, right = (choose([*LAYOUTS.values()])(count * a, b) for a, b in ((rows, k), (columns, k)))
         left, right = left.unflatten(0, (count, rows)), right.unflatten(0, (count, columns)).mT
         addend = torch.empty(choose([(columns,), (count, rows, columns)]))
         operands = [small_integers(own, dtype) for own in (addend, left, choose([right, right.contiguous()]))]
@@ -127,8 +127,8 @@ def test_narrow_types_are_rounded_once(dtype):
     choose = random.Random(str(dtype)).choice
     sizes = [[choose(SIZES) for _ in range(3)] for _ in range(16)]
     foregrad.kernel_times()
-    for rows, depth, columns in (*sizes, (1100, 270, 520), (2, 4100, 70), (70, 300, 3)):
-        layouts = [choose([*LAYOUTS.values()])(*shape) for shape in ((rows, depth), (depth, columns))]
+    for rows, k, columns in (*sizes, (1100, 270, 520), (2, 4100, 70), (70, 300, 3)):
+        layouts = [choose([*LAYOUTS.values()])(*shape) for shape in ((rows, k), (k, columns))]
         addend = torch.empty(choose([(columns,), (rows, columns)]))
         operands = [small_integers(own, dtype) for own in (addend, *layouts)]
         with threads(choose([1, 3])):
@@ -147,7 +147,7 @@ def test_a_narrow_weight_is_packed_once():
 
 
 @pytest.mark.parametrize(("rows", "is_ours"), [(32, True), (128, False)])
-def test_with_instructions_for_16_bits_only_small_products_are_ours(rows, is_ours, monkeypatch):
+def test_with_instructions_for_16_bits_only_small_matmuls_are_ours(rows, is_ours, monkeypatch):
     monkeypatch.setattr(torch_compat, "multiplies_bfloat16", lambda: True)
     left, right = (small_integers(torch.empty(shape), torch.bfloat16) for shape in ((rows, 128), (128, 512)))
     foregrad.kernel_times()
@@ -158,23 +158,23 @@ def test_with_instructions_for_16_bits_only_small_products_are_ours(rows, is_our
 
 @pytest.mark.parametrize("sizes", [(4, 1024, 4), (20, 8195, 33), (64, 4111, 250), (130, 2049, 7), (256, 9000, 256)])
 def test_a_deep_product_has_each_term_once(sizes):
-    (rows, depth, columns), choose = sizes, random.Random(sizes[1]).choice
+    (rows, k, columns), choose = sizes, random.Random(sizes[1]).choice
     foregrad.kernel_times()
     for left in LAYOUTS.values():
-        layouts = torch.empty(choose([(columns,), (rows, columns)])), left(rows, depth)
-        right = choose([*LAYOUTS.values()])(depth, columns)
+        layouts = torch.empty(choose([(columns,), (rows, columns)])), left(rows, k)
+        right = choose([*LAYOUTS.values()])(k, columns)
         operands = [small_integers(own, torch.float32) for own in (*layouts, right)]
         with threads(choose([1, 2, 3])):
             assert torch.equal(strict(torch.addmm, profile=True)(*operands), torch.addmm(*operands))
     assert all("matmul" in row.kernel for row in foregrad.kernel_times())
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(300, 700, 900), (40, 9001, 70)])
-def test_the_result_does_not_depend_on_the_threads(rows, depth, columns):
-    left, right, product, results = torch.randn(rows, depth), torch.randn(depth, columns), strict(torch.mm), []
+@pytest.mark.parametrize(("rows", "k", "columns"), [(300, 700, 900), (40, 9001, 70)])
+def test_the_result_does_not_depend_on_the_threads(rows, k, columns):
+    left, right, matmul, results = torch.randn(rows, k), torch.randn(k, columns), strict(torch.mm), []
     for count in (1, 2, 5):
         with threads(count):
-            results.append(product(left, right))
+            results.append(matmul(left, right))
     assert all(torch.equal(results[0], result) for result in results)
 
 

@@ -81,7 +81,7 @@ def test_matmuls_are_atens_where_it_may_use_bfloat16():
     def operators():
         with compiled_variants() as variants:
             compare(x @ x, strict(lambda x: x @ x)(x))
-        return [name for name, _ in variants[0].made_from[1].steps[0].operators.values()]
+        return [name for name, _ in variants[0].made_from[1].programs[0].operators.values()]
 
     x = torch.ones(8, 8)
     with mock.patch.object(torch_compat.operators, "multiplies_bfloat16", lambda: True):

@@ -93,7 +93,7 @@ def pytest_configure(config):
         (compiler, "load", lambda name, data: Library(emulator, name, data)),
         (threads, "_runtime", threads._Runtime()),
         (masks, "_holding_the_gil", lambda wanted: wanted[1][wanted[0]]),
-        # These routines are not chosen on NEON, for want of timings, but they are written for it.
+        # These library kernels are not chosen on NEON, for want of timings, but they are written for it.
         (matmul, "AVX512", compiler.NEON),
         (attention, "AVX512", compiler.NEON),
     ]:

@@ -1,4 +1,4 @@
-"""Generated kernels of each shape, and every routine, once. It is the slice that is run again for other targets.
+"""Generated kernels of each shape, and every library kernel, once. This slice is run again for other targets.
 
 `make avx2-check` and `make neon-check` do that. FOREGRAD_TEST_FULL=1 takes more kernels.
 """
@@ -18,7 +18,7 @@ from foregrad.native.compiler import host_target
 pytestmark = pytest.mark.cpu_only
 
 FEW = ["bfloat16", "float64", "transposed", "integers", "argmax", "channels-last batch norm", "cross entropy"]
-CONVOLUTIONS = {  # the image's channels, the weight's shape, the stride, and the routines
+CONVOLUTIONS = {  # the image's channels, the weight's shape, the stride, and the library kernels
     "3x3": (40, (17, 40, 3, 3), 1, {"convolution", "filter_gradient"}),
     "strided": (17, (40, 17, 3, 3), 2, {"strided_filter_gradient"}),
     "1x1": (40, (70, 40, 1, 1), 1, {"matmul"}),
@@ -40,7 +40,7 @@ def test_generated_kernels(name):
     assert graphs
 
 
-def routines_in(function, *inputs):
+def library_kernels_in(function, *inputs):
     return {name.partition("[")[0].removeprefix("foregrad_") for _, name in kernels_of(function, *inputs)}
 
 
@@ -52,12 +52,12 @@ def test_convolutions(name):
         return F.conv2d(x, weight, bias, stride, shape[2] // 2, groups=channels // shape[1])
 
     image = channels_last(torch.randn(3, channels, 13, 19)).requires_grad_()
-    assert routines_in(layer, image, leaf(*shape), leaf(shape[0])) >= expected
+    assert library_kernels_in(layer, image, leaf(*shape), leaf(shape[0])) >= expected
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 70, 33), (7, 17, 5), (131, 300, 97)])
-def test_matmuls(rows, depth, columns):
-    assert "matmul" in routines_in(F.linear, leaf(rows, depth), leaf(columns, depth), leaf(columns))
+@pytest.mark.parametrize(("rows", "k", "columns"), [(1, 70, 33), (7, 17, 5), (131, 300, 97)])
+def test_matmuls(rows, k, columns):
+    assert "matmul" in library_kernels_in(F.linear, leaf(rows, k), leaf(columns, k), leaf(columns))
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

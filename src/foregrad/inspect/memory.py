@@ -36,7 +36,7 @@ def levels(plan: FusedPlan, threads: int) -> list[Level]:
     return [
         Level(int(level) + arena, not run.part, name_of(call), origin_of(call).source)
         for run, level in zip(timeline.runs, timeline.levels, strict=True)
-        for call in (run.task.work.steps[:1] if run.task.work else ())
+        for call in (run.task.work.calls[:1] if run.task.work else ())
     ]
 
 

@@ -1,4 +1,4 @@
-"""A nest: primitives that run together over one space of axes, and how two nests become one.
+"""A loop nest: primitives that run together over one space of axes, and how two nests become one.
 
 Every read and write is affine: an offset, plus a stride for each axis. Views, broadcasts and transposes all reduce to
 that. Two nests merge by splitting their axes until a buffer that both touch is walked the same way by each.
@@ -73,7 +73,7 @@ class Nest(NamedTuple):
         return max(evaluate(self.size(axes)), 1)
 
 
-# Where a new axis comes from: an old one (None if the nest does not vary along it) and how many of its steps it takes.
+# Where a new axis comes from: an old one (None if nothing varies along it) and how many of its steps it takes.
 _Piece = tuple[int | None, int]
 
 
@@ -126,7 +126,7 @@ def coalesce(nest: Nest) -> Nest:
 
 
 def merge(first: Nest, first_access: Access, second: Nest, second_access: Access) -> Nest | None:
-    """One nest in which the two accesses coincide, or None. `second` may read what `first` computes."""
+    """One loop nest in which the two accesses coincide, or None. `second` may read what `first` computes."""
     if (first_access.offset, first_access.dtype) != (second_access.offset, second_access.dtype):
         return None
     ours, our_rest = _walk(first, first_access)
@@ -144,7 +144,7 @@ def merge(first: Nest, first_access: Access, second: Nest, second_access: Access
     else:
         axes += [(first.sizes[axis], (axis, 1), (None, 0)) for axis in our_rest]
         axes += [(second.sizes[axis], (None, 0), (axis, 1)) for axis in their_rest]
-    # Keeping the larger nest's order usually saves rewriting it.
+    # Keeping the larger loop nest's order usually saves rewriting it.
     side = 1 if len(first.members) >= len(second.members) else 2
     axes.sort(key=lambda axis: _position(axis[side]))  # type: ignore[arg-type]
     sizes = [size for size, _, _ in axes]

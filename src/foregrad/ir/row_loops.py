@@ -1,4 +1,4 @@
-"""How a nest runs as a row kernel. Each target makes its own choice.
+"""How a loop nest runs as a row kernel. Each target makes its own choice.
 
 The axes are split into outer ones, which number the rows, and inner ones, which run along a row. A reduction then
 either combines one row (its consumers come in a later stage over the same row) or accumulates across all rows (its

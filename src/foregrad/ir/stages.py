@@ -17,7 +17,7 @@ class Level(IntEnum):
 
 
 class Stages:
-    """Members are referred to by their position in the nest."""
+    """Members are referred to by their position in the loop nest."""
 
     def __init__(self, kernel: Kernel) -> None:
         nest, loops = kernel.nest, kernel.loops

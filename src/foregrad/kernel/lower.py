@@ -18,7 +18,7 @@ from foregrad.ir.types import DType, dense_strides
 from foregrad.kernel import ir
 from foregrad.kernel.ir import Array, Buffer, Expression, Op, Place, Role, Statement, Var
 
-INDICES = tuple(Var(f"i{axis}") for axis in range(128))  # the counter of each of a nest's axes
+INDICES = tuple(Var(f"i{axis}") for axis in range(128))  # the counter of each of a loop nest's axes
 
 
 class Choices(NamedTuple):

@@ -70,7 +70,7 @@ def backward_graph(partition: Partition, backward: Graph, tangents: Collection[V
     nodes, recipes = list[Node](), partition.replayable
     available = {*partition.saved, *tangents}
     read = dict.fromkeys(free_values(backward.nodes, backward.outputs) if partition.shapes_only else ())
-    lost = (own for own in partition.shapes_only if own in read and path_to([own], available, recipes) is None)
+    lost = (v for v in partition.shapes_only if v in read and path_to([v], available, recipes) is None)
     blanks = {value: Value(value.type) for value in lost}
     fills = {blank: Node(prims.COPY, (Scalar(0, blank.type.dtype),), (blank,)) for blank in blanks.values()}
 
@@ -92,7 +92,7 @@ def backward_graph(partition: Partition, backward: Graph, tangents: Collection[V
             available.update(node.results)
 
     for node in backward.nodes:
-        node = node if blanks.keys().isdisjoint(node.inputs) else node.with_inputs(lambda own: blanks.get(own, own))
+        node = node if blanks.keys().isdisjoint(node.inputs) else node.with_inputs(lambda v: blanks.get(v, v))
         provide(node.inputs)
         nodes.append(node)
         available.update(node.results)

@@ -1,9 +1,9 @@
-"""What a step of a schedule costs: its time, and the memory that it uses beyond its operands and results."""
+"""What a call of a schedule costs: its time, and the memory that it uses beyond its operands and results."""
 
 from foregrad.backends.registry import backend_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.schedule import Kernel, LibraryCall, device_of
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, device_of
 from foregrad.ir.sizes import Size, evaluate
 from foregrad.ir.stages import cost_of
 
@@ -19,11 +19,11 @@ def span_of(value: Value) -> Size:
     return 0 if value.type.sparse or value.type.device == "meta" else value.type.extent * value.type.dtype.itemsize
 
 
-def time_of(step: Kernel | Node) -> float:
-    if isinstance(step, Kernel):
-        work = sum(cost_of(member) * step.nest.likely_size(member.span) for member in step.nest.members)
-        return CALL_BYTES + _bytes([*step.nest.reads, *step.stored]) + 2 * work / FLOPS_PER_BYTE
-    traffic, flops = _bytes([*step.inputs, *step.results]), evaluate(_flops(step))
+def time_of(call: Call) -> float:
+    if isinstance(call, Kernel):
+        work = sum(cost_of(member) * call.nest.likely_size(member.span) for member in call.nest.members)
+        return CALL_BYTES + _bytes([*call.nest.reads, *call.stored]) + 2 * work / FLOPS_PER_BYTE
+    traffic, flops = _bytes([*call.inputs, *call.results]), evaluate(_flops(call))
     return CALL_BYTES + (traffic + flops / FLOPS_PER_BYTE if flops else ATEN_PASSES * traffic)
 
 
@@ -38,19 +38,19 @@ def _flops(node: Node) -> Size:
     return 0
 
 
-def scratch_of_step(step: Kernel | Node, threads: int) -> int:
+def scratch_of_call(call: Call, threads: int) -> int:
     """Our own kernels keep a few blocks of the cache's size, which do not count."""
-    if isinstance(step, Kernel):
+    if isinstance(call, Kernel):
         return 0
-    if isinstance(step, LibraryCall):
-        return backend_of(device_of(step)).scratch_bytes(step, threads)
-    if step.op in prims.ALL:
+    if isinstance(call, LibraryCall):
+        return backend_of(device_of(call)).scratch_bytes(call, threads)
+    if call.op in prims.ALL:
         return 0
-    if step.op in (_CONVOLUTION, _CONVOLUTION_BACKWARD):  # the libraries copy each into a layout of their own
-        return _bytes([*step.inputs, *step.results]) // (1 + (step.op == _CONVOLUTION))
-    if step.op.startswith(("aten.sort", "aten.topk", "aten.linalg", "aten._linalg", "aten._fft")):
-        return _bytes(step.results)
-    return sum(evaluate(own.type.nbytes) for own in step.inputs if not own.type.sparse and _is_copied(step, own))
+    if call.op in (_CONVOLUTION, _CONVOLUTION_BACKWARD):  # the libraries copy each into a layout of their own
+        return _bytes([*call.inputs, *call.results]) // (1 + (call.op == _CONVOLUTION))
+    if call.op.startswith(("aten.sort", "aten.topk", "aten.linalg", "aten._linalg", "aten._fft")):
+        return _bytes(call.results)
+    return sum(evaluate(arg.type.nbytes) for arg in call.inputs if not arg.type.sparse and _is_copied(call, arg))
 
 
 def _is_copied(node: Node, operand: Value) -> bool:

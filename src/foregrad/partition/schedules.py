@@ -8,7 +8,7 @@ from foregrad.backends.registry import backend_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
 from foregrad.ir.loop_nest import Access, Nest
-from foregrad.ir.schedule import Kernel, Schedule, is_native
+from foregrad.ir.schedule import Call, Kernel, Schedule, is_native
 from foregrad.partition.tasks import Tasks, Work, touched
 from foregrad.partition.timeline import Copy, Freedom, Run, Timeline
 
@@ -30,10 +30,10 @@ class Schedules:
 
     def forward(self, outputs: Sequence[Value]) -> Schedule:
         schedule, values = self.tasks.forward, self.tasks.values
-        steps = [step for run in self.parts[0] for step in _needed_steps(run)]
-        stand_ins = [step for step in steps if isinstance(step, Node) and step.op == prims.DUPLICATE]
+        calls = [call for run in self.parts[0] for call in _needed_calls(run)]
+        stand_ins = [call for call in calls if isinstance(call, Node) and call.op == prims.DUPLICATE]
         graph = Graph(schedule.graph.inputs, (*schedule.graph.nodes, *stand_ins), tuple(outputs))
-        return Schedule(graph, tuple(steps), schedule.views, self._reused_in(0, lambda copy: values[copy.buffer]))
+        return Schedule(graph, tuple(calls), schedule.views, self._reused_in(0, lambda copy: values[copy.buffer]))
 
     def backward(self, part: int, tangents: Sequence[Value]) -> Schedule:
         """It takes what is saved for it, and then the tangents. Each copy of a forward's buffer is a new value."""
@@ -53,15 +53,15 @@ class Schedules:
             return found
 
         for run in runs:
-            for step in _needed_steps(run):
+            for call in _needed_calls(run):
                 schedule = run.task.work.schedule
-                renamer.add(step, schedule.views, moves(run, (v for own in touched(schedule, step) for v in own)))
+                renamer.add(call, schedule.views, moves(run, (v for side in touched(schedule, call) for v in side)))
         last: Work = runs[-1].task.work
         moved = moves(runs[-1], map(last.schedule.root, last.schedule.graph.outputs))
-        outputs = {own: renamer.value(own, last.schedule.views, moved) for own in last.schedule.graph.outputs}
+        outputs = {v: renamer.value(v, last.schedule.views, moved) for v in last.schedule.graph.outputs}
         inputs = *map(name, saved), *tangents
-        graph = Graph(inputs, tuple(renamer.nodes), tuple(outputs[own] for own in last.schedule.graph.outputs))
-        return Schedule(graph, tuple(renamer.steps), renamer.views, self._reused_in(part, name))
+        graph = Graph(inputs, tuple(renamer.nodes), tuple(outputs[output] for output in last.schedule.graph.outputs))
+        return Schedule(graph, tuple(renamer.calls), renamer.views, self._reused_in(part, name))
 
     def _reused_in(self, part: int, name: Callable[[Copy], Value]) -> dict[Value, Value]:
         return {name(new): name(old) for new, old in self.reused.items() if new.birth.part == part}
@@ -90,30 +90,30 @@ class Schedules:
         work = copy.birth.task.work
         if copy.buffer.size < MIN_RECYCLED_BYTES or copy.buffer not in self.tasks.owned or not work:
             return None
-        type, step = self.tasks.values[copy.buffer].type, work.steps[0]
-        is_plain = is_native(step) and not getattr(step, "parts", ()) and type.is_dense
+        type, call = self.tasks.values[copy.buffer].type, work.calls[0]
+        is_plain = is_native(call) and not getattr(call, "parts", ()) and type.is_dense
         return (type.dtype, type.numel) if is_plain and backend_of(type.device).recycles_buffers else None
 
 
-def _needed_steps(run: Run) -> Sequence[Kernel | Node]:
+def _needed_calls(run: Run) -> Sequence[Call]:
     """Without the results that were only there to be saved."""
     work: Work | None = run.task.work
     unread = {buffer for buffer, copy in run.outputs.items() if not copy.uses}
     if not work or (run.task.freedom is Freedom.FREE and len(unread) == len(run.outputs)):
         return ()
-    if not unread or not isinstance(kernel := work.steps[0], Kernel):
-        return work.steps
-    return [replace(kernel, stored=frozenset(own for own in kernel.stored if work.places[own][0] not in unread))]
+    if not unread or not isinstance(kernel := work.calls[0], Kernel):
+        return work.calls
+    return [replace(kernel, stored=frozenset(v for v in kernel.stored if work.places[v][0] not in unread))]
 
 
 class _Renamer:
     def __init__(self) -> None:
-        self.steps, self.nodes = list[Kernel | Node](), list[Node]()
+        self.calls, self.nodes = list[Call](), list[Node]()
         self.views: dict[Value, tuple[Value, int]] = {}
 
-    def add(self, step: Kernel | Node, views: Mapping[Value, tuple[Value, int]], moves: Moves) -> None:
+    def add(self, call: Call, views: Mapping[Value, tuple[Value, int]], moves: Moves) -> None:
         def with_outputs(node: Node) -> Node:
-            outputs = tuple(own and moves.get(own, (own,))[0] for own in node.outputs)
+            outputs = tuple(output and moves.get(output, (output,))[0] for output in node.outputs)
             return node if outputs == node.outputs else replace(node, outputs=outputs)
 
         def moved(access: Access) -> Access:
@@ -122,20 +122,20 @@ class _Renamer:
             buffer, offset = moves[access.buffer]
             return access._replace(buffer=buffer, offset=access.offset + offset // access.dtype.itemsize)
 
-        if isinstance(step, Node):
-            self.steps.append(node := with_outputs(step.with_inputs(lambda own: self.value(own, views, moves))))
+        if isinstance(call, Node):
+            self.calls.append(node := with_outputs(call.with_inputs(lambda v: self.value(v, views, moves))))
             self.nodes.append(node)
             return
         members = [
             member._replace(
                 node=with_outputs(member.node),
-                operands=tuple(own if isinstance(own, Scalar) else moved(own) for own in member.operands),
+                operands=tuple(arg if isinstance(arg, Scalar) else moved(arg) for arg in member.operands),
                 result=moved(member.result),
             )
-            for member in step.nest.members
+            for member in call.nest.members
         ]
-        stored = frozenset(moves[own][0] for own in step.stored)
-        self.steps.append(Kernel(Nest(step.nest.sizes, tuple(members)), step.loops, stored))
+        stored = frozenset(moves[value][0] for value in call.stored)
+        self.calls.append(Kernel(Nest(call.nest.sizes, tuple(members)), call.loops, stored))
         self.nodes += [member.node for member in members]
 
     def value(self, value: Value, views: Mapping[Value, tuple[Value, int]], moves: Moves) -> Value:

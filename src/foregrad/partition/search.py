@@ -69,7 +69,7 @@ def _move(timeline: Timeline, run: Run) -> None:
         return
     first, last = (runs[place - 1], runs[index + 1]) if growth < 0 else (runs[index - 1], runs[place])
     high = max(high, timeline.levels[index])
-    with timeline.trial() as keep:
+    with timeline.tentatively() as keep:
         moved = timeline.add(run.task, runs[place], run.is_repeat)
         for copy in run.inputs.values():
             timeline.attach(moved, copy)
@@ -94,18 +94,18 @@ def _drop(timeline: Timeline, copy: Copy, first: Run, reader: Run, price: float,
     highest = timeline.runs[timeline.index(first) + 1 + int(waiting.argmax())]
     if _Supplier(timeline, copy, highest, reader, price).cost(copy.buffer) >= price * copy.buffer.size:
         return False
-    with timeline.trial() as keep:
+    with timeline.tentatively() as keep:
         readers = copy.uses[copy.uses.index(reader) :]
-        for own in readers[::-1]:
-            timeline.detach(own, copy.buffer)
-        for own in readers:
-            supplier = _Supplier(timeline, copy, highest, own, price)
+        for run in readers[::-1]:
+            timeline.detach(run, copy.buffer)
+        for run in readers:
+            supplier = _Supplier(timeline, copy, highest, run, price)
             if supplier.cost(copy.buffer) == math.inf:
                 return False
-            timeline.attach(own, supplier.supply(copy.buffer))
+            timeline.attach(run, supplier.supply(copy.buffer))
         if timeline.between(first, reader).max() >= high or timeline.peak > peak:
             return False
-        if copy.birth.is_repeat and not any(own.uses for own in copy.birth.outputs.values()):
+        if copy.birth.is_repeat and not any(output.uses for output in copy.birth.outputs.values()):
             timeline.remove(copy.birth)
         keep()
     return True
@@ -125,9 +125,9 @@ class _Supplier:
             keeping = math.inf if not copy else self.price * buffer.size * (copy.last.key < self.highest.key)
             recipe = buffer.recipe() if keeping and depth < MAX_DEPTH else None
             repeating = recipe.cost if recipe else math.inf
-            for own in recipe.reads if recipe else ():
+            for operand in recipe.reads if recipe else ():
                 if repeating < keeping:
-                    repeating += self.cost(own, depth + 1)
+                    repeating += self.cost(operand, depth + 1)
             if copy and keeping <= repeating:
                 self.kept[buffer] = copy
             self.costs[buffer] = min(keeping, repeating)
@@ -152,7 +152,7 @@ def _spare_repeats(timeline: Timeline) -> None:
         earlier = {copy: timeline.latest(buffer, run) for buffer, copy in run.outputs.items() if copy.uses}
         if not earlier or not all(earlier.values()):
             continue
-        with timeline.trial() as keep:
+        with timeline.tentatively() as keep:
             for copy, other in zip(earlier, filter(None, earlier.values()), strict=True):
                 _hand_over(timeline, copy, other)
             timeline.remove(run)

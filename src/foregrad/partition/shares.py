@@ -34,19 +34,19 @@ def divide(joint: Joint, cut: Sequence[Value], needs: Mapping[Key, Needs]) -> tu
     made_by, roots = producers(joint.forward.nodes), prims.view_roots(joint.forward.nodes)
     replayable = {value: node for value, node in made_by.items() if not node.ordered}
     copies, shares = dict[Value, Value](), dict[Key, tuple[list[Value], Mapping[Value, Node]]]()
-    sources = [_replayed_from(own, set(cut), replayable, roots) for own in needs.values()]
+    sources = [_replayed_from(need, set(cut), replayable, roots) for need in needs.values()]
     cheap = _cheap_to_copy({value: None for found in sources for value in found}, {*joint.forward.inputs, *cut})
-    for key, own in needs.items():
-        stops, copied = _without_unsafe_replays(own, set(cut), replayable, roots, cheap)
+    for key, need in needs.items():
+        stops, copied = _without_unsafe_replays(need, set(cut), replayable, roots, cheap)
         stand_ins = {value: copies.setdefault(value, Value(value.type)) for value in copied}
         recipes = _reading(stand_ins, replayable)
-        shares[key] = _with_reserve(own, stops.union(stand_ins.values()), recipes), recipes
+        shares[key] = _with_reserve(need, stops.union(stand_ins.values()), recipes), recipes
     duplicates = (Node(prims.DUPLICATE, (value,), (copy,)) for value, copy in copies.items())
     forward = replace(joint.forward, nodes=(*joint.forward.nodes, *duplicates))
     saved = dict.fromkeys(value for values, _ in shares.values() for value in values)
     whole = split(replace(joint, forward=forward), [*dict.fromkeys(value for value in cut if value in saved) | saved])
     return whole, {
-        key: Partition(whole.forward, {own: whole.saved[own] for own in values}, recipes, needs[key].shapes_only)
+        key: Partition(whole.forward, {v: whole.saved[v] for v in values}, recipes, needs[key].shapes_only)
         for key, (values, recipes) in shares.items()
     }
 
@@ -79,14 +79,14 @@ def _without_unsafe_replays(
         if (value := stack.pop()) in stops:
             continue
         node = replayable[value]
-        sources = () if node.op == prims.VIEW else ((own, roots.get(own, own)) for own in node.inputs)
+        sources = () if node.op == prims.VIEW else ((arg, roots.get(arg, arg)) for arg in node.inputs)
         callers = [(operand, root) for operand, root in sources if root in needs.callers]
         unsafe = [root for operand, root in callers if not _is_safe(node, operand, root, needs, cheap)]
         if unsafe and not must_recompute(node) and _bytes(value) <= sum(map(_bytes, unsafe)):
             stops.add(value)
             continue
         copied |= dict.fromkeys(unsafe)
-        stack += [own for own in node.inputs if own not in seen]
+        stack += [arg for arg in node.inputs if arg not in seen]
         seen.update(node.inputs)
     return stops, [value for value in copied if value in stops]
 
@@ -111,7 +111,7 @@ def _reading(stand_ins: Mapping[Value, Value], replayable: Mapping[Value, Node])
     if not stand_ins:
         return replayable
     readers = dict.fromkeys(node for node in replayable.values() if not stand_ins.keys().isdisjoint(node.inputs))
-    return {**replayable, **producers(node.with_inputs(lambda own: stand_ins.get(own, own)) for node in readers)}
+    return {**replayable, **producers(node.with_inputs(lambda v: stand_ins.get(v, v)) for node in readers)}
 
 
 def _with_reserve(needs: Needs, stops: Collection[Value], recipes: Mapping[Value, Node]) -> list[Value]:
@@ -125,12 +125,12 @@ def _with_reserve(needs: Needs, stops: Collection[Value], recipes: Mapping[Value
         if (value := stack.pop()) in reached:
             continue
         if (found := path_to([value], sources, recipes)) is not None:
-            saved |= dict.fromkeys(own for own in found if own in needs.checked and own not in reached)
+            saved |= dict.fromkeys(source for source in found if source in needs.checked and source not in reached)
             reached.update(found)
         elif value in recipes and must_recompute(recipes[value]):
             stack += recipes[value].inputs
         else:
             saved[value] = None
         reached.add(value)
-        sources.update(own for own in found or [value] if own not in unchecked)
+        sources.update(source for source in found or [value] if source not in unchecked)
     return [*saved]

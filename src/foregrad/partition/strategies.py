@@ -86,7 +86,7 @@ def _in_memory(joint: Joint) -> tuple[set[Value], set[Value]]:
             deepest = max((depth[source] for source in sources), default=0)
             depth.update(dict.fromkeys(node.results, deepest + (not fusable and bool(sources))))
             found.update(source for source in sources if 0 < depth[source] < deepest)
-    for node in joint.forward.nodes:  # a reader of such a copy gets the image's channels-last twin instead
+    for node in joint.forward.nodes:  # a reader of such a copy gets the image's layout copy instead
         if node.op == prims.COPY and node.origin.recompute and node.output in found:
             found.update(written.intersection(node.inputs))
     return found, written

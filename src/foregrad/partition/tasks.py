@@ -10,19 +10,19 @@ from foregrad import backends
 from foregrad.backends.registry import backend_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, producers
-from foregrad.ir.schedule import Kernel, Schedule
+from foregrad.ir.schedule import Call, Kernel, Schedule
 from foregrad.ir.sizes import evaluate
 from foregrad.partition.joint import Joint, Partition
-from foregrad.partition.prices import scratch_of_step, span_of, time_of
+from foregrad.partition.prices import scratch_of_call, span_of, time_of
 from foregrad.partition.timeline import Buffer, Freedom, Task
 from foregrad.passes.lifetimes import Lifetimes, may_keep_tensors
 from foregrad.passes.repeat import kernel_for
 
-Places = dict[Value, tuple[Buffer, int]]  # where the values of some steps lie: a buffer, and an offset in bytes
+Places = dict[Value, tuple[Buffer, int]]  # where the values of some calls lie: a buffer, and an offset in bytes
 
 
 class Work(NamedTuple):
-    steps: Sequence[Kernel | Node]
+    calls: Sequence[Call]
     schedule: Schedule  # that they come from
     places: Places
 
@@ -34,7 +34,7 @@ class BackwardPart(NamedTuple):
 
 
 class Tasks:
-    """Unless `is_usual`, steps are as a budget runs them: with no arena and no short chains."""
+    """Unless `is_usual`, calls are as a budget runs them: with no arena and only the tiled fusions of huge matmuls."""
 
     def __init__(self, joint: Joint, partition: Partition, is_usual: bool, threads: int) -> None:
         self.joint, self.partition, self.is_usual, self.threads = joint, partition, is_usual, threads
@@ -44,15 +44,16 @@ class Tasks:
         self.now: Places = {}  # the forward's values
         self.later: Places = {}  # the same, as a backward finds them
         self.arena_bytes = 0
-        self.writers: defaultdict[Value, list[tuple[Kernel | Node, float]]] = defaultdict(list)
+        self.writers: defaultdict[Value, list[tuple[Call, float]]] = defaultdict(list)
 
     def of_step(self, forward: Schedule, updates: Mapping[int, Value], backwards: Sequence[BackwardPart]) -> list[Task]:
         tasks, kept = self._forward(forward, updates)
         outputs: list[list[Buffer]] = []
         passed_on = {link for part in backwards for link in part.links.values()}
         for number, part in enumerate(backwards):
-            own, results = self.of_backward(part, [outputs[n][position] for n, position in part.links.values()])
-            tasks += own
+            arriving = [outputs[n][position] for n, position in part.links.values()]
+            backward_tasks, results = self.of_backward(part, arriving)
+            tasks += backward_tasks
             outputs.append(results)
             kept += [buffer for position, buffer in enumerate(results) if (number, position) not in passed_on]
         for task in tasks:
@@ -109,11 +110,11 @@ class Tasks:
                 places[value] = self.given[holder], 0
         private = [value for value in graph.inputs if self.partition.saved.get(value) in self.hidden]
         tasks = self._tasks(part.schedule, {}, private, places)
-        tangents, read = [places[own][0] for own in part.tangents], {own for task in tasks for own in task.reads}
+        tangents, read = [places[v][0] for v in part.tangents], {b for task in tasks for b in task.reads}
         # Another variant of this backward may need a saved value that this one never reads.
         unread = dict.fromkeys(places[value][0] for value in graph.inputs if value not in part.tangents).keys() - read
         outputs = [places[part.schedule.root(value)][0] for value in graph.outputs]
-        reads = dict.fromkeys([*tangents, *arriving, *outputs, *(own for own in self.values if own in unread)])
+        reads = dict.fromkeys([*tangents, *arriving, *outputs, *(b for b in self.values if b in unread)])
         end = Task([*reads], (), freedom=Freedom.WALL, work=Work((), part.schedule, places))
         return [Task((), tangents, freedom=Freedom.OPENS), *tasks, end], outputs
 
@@ -125,44 +126,43 @@ class Tasks:
         self, schedule: Schedule, updates: Mapping[int, Value], private: Collection[Value], places: Places
     ) -> list[Task]:
         schedule = backends.finished(schedule, {}) if self.is_usual else backends.prepared_for_budget(schedule)
-        steps = [
-            (own, step, len(rep)) for step in schedule.calls for rep in [backends.library_calls(step)] for own in rep
-        ]
-        lifetimes = Lifetimes(replace(schedule, calls=tuple(own for own, _, _ in steps)), updates)
+        replacements = ((whole, backends.library_calls(whole)) for whole in schedule.calls)
+        calls = [(call, whole, len(replacement)) for whole, replacement in replacements for call in replacement]
+        lifetimes = Lifetimes(replace(schedule, calls=tuple(call for call, _, _ in calls)), updates)
         elsewhere, reused, tasks, first_writers = set(lifetimes.in_place), None, list[Task](), dict[Buffer, Task]()
         if self.is_usual:
             pooled, pool_bytes, reused = backends.placement(lifetimes, private)
             self.arena_bytes = max(self.arena_bytes, pool_bytes)
             elsewhere.update(pooled)
-        for step, whole, count in steps:
-            reads, writes = touched(schedule, step)
+        for call, whole, count in calls:
+            reads, writes = touched(schedule, call)
             continued = [places[value][0] for value in writes if value in places]
             for value in writes:
-                is_ours = value not in elsewhere and not (isinstance(step, Node) and step.op == prims.CONSTANT)
+                is_ours = value not in elsewhere and not (isinstance(call, Node) and call.op == prims.CONSTANT)
                 places.setdefault(value, (self._buffer(value, evaluate(span_of(value)) * is_ours), 0))
                 self.owned.update([places[value][0]] * is_ours)
-            tasks.append(task := self._task([step], schedule, places, time_of(whole) / count, reads, writes, reused))
+            tasks.append(task := self._task([call], schedule, places, time_of(whole) / count, reads, writes, reused))
             for value in writes if places is self.now else ():
-                self.writers[value].append((step, task.cost))
-            if isinstance(step, Node) and may_keep_tensors(step):
+                self.writers[value].append((call, task.cost))
+            if isinstance(call, Node) and may_keep_tensors(call):
                 self.owned.difference_update(task.reads, task.writes)
             for buffer in task.writes:
                 first_writers.setdefault(buffer, task)
             for buffer in continued:
                 buffer.is_pieced = True
-                for own in (task, first_writers[buffer]):
-                    own.freedom = Freedom.FIXED if own.freedom is Freedom.FREE else own.freedom
-            task.reads, task.writes = [*task.reads, *continued], [own for own in task.writes if own not in continued]
+                for writer in (task, first_writers[buffer]):
+                    writer.freedom = Freedom.FIXED if writer.freedom is Freedom.FREE else writer.freedom
+            task.reads, task.writes = [*task.reads, *continued], [b for b in task.writes if b not in continued]
             task.overwrites = [pair for pair in task.overwrites if pair[0] in task.writes and pair[0].size]
-            if (isinstance(step, Node) and step.op in prims.FENCES) or not lifetimes.in_place.keys().isdisjoint(writes):
+            if (isinstance(call, Node) and call.op in prims.FENCES) or not lifetimes.in_place.keys().isdisjoint(writes):
                 task.freedom = Freedom.WALL
-            elif isinstance(step, Node) and step.ordered:
+            elif isinstance(call, Node) and call.ordered:
                 task.freedom = Freedom.FIXED
         return tasks
 
     def _task(
         self,
-        steps: Sequence[Kernel | Node],
+        calls: Sequence[Call],
         schedule: Schedule,
         places: Places,
         cost: float,
@@ -170,21 +170,21 @@ class Tasks:
         writes: Sequence[Value],
         reused: Mapping[Value, Value] | None = None,
     ) -> Task:
-        first, operands = steps[0], [places[value][0] for value in reads]
+        first, operands = calls[0], [places[value][0] for value in reads]
         pairs: Iterable[tuple[Value, Value]] = ()
         if reused is not None:
             pairs = [(value, reused[value]) for value in writes if value in reused]
-        elif isinstance(first, Kernel) and len(steps) == 1:
-            whole = [own for own in reads if operands.count(places[own][0]) == 1 and self._is_whole(own, places)]
+        elif isinstance(first, Kernel) and len(calls) == 1:
+            whole = [v for v in reads if operands.count(places[v][0]) == 1 and self._is_whole(v, places)]
             pairs = backend_of(first.nest.device).overwritable(first, whole)
         return Task(
             [*dict.fromkeys(operands)],
             [places[value][0] for value in writes],
             cost,
-            max(scratch_of_step(step, self.threads) for step in steps),
+            max(scratch_of_call(call, self.threads) for call in calls),
             [(places[result][0], places[operand][0]) for result, operand in pairs],
             isinstance(first, Kernel) and not self.is_usual,
-            work=Work(steps, schedule, places),
+            work=Work(calls, schedule, places),
         )
 
     def _is_whole(self, value: Value, places: Places) -> bool:
@@ -193,29 +193,29 @@ class Tasks:
 
     def _recipe(self, value: Value) -> Task | None:
         """Of a kernel, only the part that leads from its other results, and from memory, to the value."""
-        steps, cost = list[Kernel | Node](), 0.0
-        for step, own_cost in self.writers[value]:
-            if isinstance(step, Kernel) and (part := kernel_for(value, step)):
-                step, own_cost = part, time_of(part)
-            elif isinstance(step, Kernel) or step.ordered or step.op in prims.FENCES or "chain" in step.kwargs:
+        calls, cost = list[Call](), 0.0
+        for call, call_cost in self.writers[value]:
+            if isinstance(call, Kernel) and (part := kernel_for(value, call)):
+                call, call_cost = part, time_of(part)
+            elif isinstance(call, Kernel) or call.ordered or call.op in prims.FENCES or "chain" in call.kwargs:
                 return None
-            steps.append(step)
-            cost += own_cost
-        both = [touched(self.forward, step) for step in steps]
-        reads = [own for own in dict.fromkeys(own for reads, _ in both for own in reads) if own is not value]
-        if not steps or not all(own in self.later and own not in self.joint.volatile for own in reads):
+            calls.append(call)
+            cost += call_cost
+        both = [touched(self.forward, call) for call in calls]
+        reads = [v for v in dict.fromkeys(v for reads, _ in both for v in reads) if v is not value]
+        if not calls or not all(v in self.later and v not in self.joint.volatile for v in reads):
             return None
-        others = [own for own in both[0][1] if own not in self.later or own in self.given]
-        task = self._task(steps, self.forward, self.later, cost, reads, [v for v in both[0][1] if v not in others])
-        task.scratch += sum(evaluate(span_of(own)) for own in others)
+        others = [value for value in both[0][1] if value not in self.later or value in self.given]
+        task = self._task(calls, self.forward, self.later, cost, reads, [v for v in both[0][1] if v not in others])
+        task.scratch += sum(evaluate(span_of(value)) for value in others)
         return task
 
 
-def touched(schedule: Schedule, step: Kernel | Node) -> tuple[list[Value], list[Value]]:
-    """The buffers that a step reads and those that it writes, in an order that is the same in every process."""
-    if isinstance(step, Node):
-        return [*dict.fromkeys(map(schedule.root, step.inputs))], step.results
-    reads, members = step.nest.reads, step.nest.members
+def touched(schedule: Schedule, call: Call) -> tuple[list[Value], list[Value]]:
+    """The buffers that a call reads and those that it writes, in an order that is the same in every process."""
+    if isinstance(call, Node):
+        return [*dict.fromkeys(map(schedule.root, call.inputs))], call.results
+    reads, members = call.nest.reads, call.nest.members
     operands = dict.fromkeys(access.buffer for member in members for access in member.accesses)
     results = dict.fromkeys(member.node.output for member in members)
-    return [own for own in operands if own and own in reads], [own for own in results if own in step.stored]
+    return [v for v in operands if v and v in reads], [v for v in results if v in call.stored]

@@ -126,7 +126,7 @@ class Timeline:
         return None
 
     @contextlib.contextmanager
-    def trial(self) -> Iterator[Callable[[], None]]:
+    def tentatively(self) -> Iterator[Callable[[], None]]:
         """Changes are taken back, unless the function that it gives is called after them."""
         yield self.journal.clear
         for undo in self.journal[::-1]:
@@ -148,7 +148,7 @@ class Timeline:
             for buffer in list(stack[-1].inputs):
                 self.detach(stack[-1], buffer)
             self._delete(stack.pop())
-            stack += [own for own in makers if own.is_repeat and not any(copy.uses for copy in own.outputs.values())]
+            stack += [run for run in makers if run.is_repeat and not any(copy.uses for copy in run.outputs.values())]
 
     def attach(self, run: Run, copy: Copy) -> None:
         last, run.inputs[copy.buffer] = copy.last, copy
@@ -206,9 +206,9 @@ class Timeline:
                 continue
             recipe = stack[-1].recipe()
             assert recipe
-            if missing := [own for own in recipe.reads if not self.latest(own, reader)]:
+            if missing := [operand for operand in recipe.reads if not self.latest(operand, reader)]:
                 stack += missing
                 continue
             run = self.add(recipe, reader)
-            for own in recipe.reads:
-                self.attach(run, self.copies[own][-1])
+            for operand in recipe.reads:
+                self.attach(run, self.copies[operand][-1])

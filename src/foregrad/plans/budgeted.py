@@ -32,7 +32,7 @@ ROOM_TO_GROW = 1.25  # for sizes that vary, or else each new largest size would 
 
 
 class BudgetedPlan(FusedPlan):
-    """Its steps are not cached, though their kernels are."""
+    """Its programs are not cached, though their kernels are."""
 
     is_cached = False
 
@@ -41,7 +41,7 @@ class BudgetedPlan(FusedPlan):
         self.numbers = {region: number for number, region in enumerate(trace.backwards)}
         super().__init__(trace, **settings)
 
-    memory: MemoryPlan | None  # None if the usual steps fit
+    memory: MemoryPlan | None  # None if the usual programs fit
     peak: int
 
     def partition(self, region: Region) -> Partition:
@@ -101,11 +101,11 @@ class BudgetedPlan(FusedPlan):
                     "forward was planned for a gradient of every output. Return only the loss, or lower the budget.",
                     stacklevel=2,
                 )
-        step = self._written(backward.graph, planned.schedule, {}, planned.private)
-        return self._finished(region, backward, executing(step), planned.saved)
+        program = self._written(backward.graph, planned.schedule, {}, planned.private)
+        return self._finished(region, backward, executing(program), planned.saved)
 
     def _written(
         self, traced: Graph, schedule: Schedule, updates: Mapping[int, Value], private: Sequence[Value]
     ) -> Executable:
-        self.steps.append(step := write_program(schedule, updates, {*private}, self._watch(traced)))
-        return self.link(step)
+        self.programs.append(program := write_program(schedule, updates, {*private}, self._watch(traced)))
+        return self.link(program)

@@ -22,7 +22,7 @@ from foregrad.tensor_types import allocate, reinterpret, tensors_in, to_torch_dt
 
 
 def run_nodes(graph: Graph, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
-    """As a step does, it empties `inputs`, and drops each tensor after its last use."""
+    """As a program does, it empties `inputs`, and drops each tensor after its last use."""
     tensors: dict[Value, Any] = dict(zip(graph.inputs, inputs, strict=True))
     inputs.clear()
     last_reader: dict[Value, Node | None] = {value: node for node in graph.nodes for value in node.inputs}
@@ -42,7 +42,7 @@ def run_nodes(graph: Graph, inputs: list[Tensor], sizes: Values) -> list[Tensor]
             with contextlib.nullcontext() if is_transformed else torch_compat.outside_transforms():
                 is_call = node.op == prims.CALL or node.op not in prims.ALL
                 results = _call(node, arguments) if is_call else [_primitive(node, [*arguments.values()], sizes)]
-            tensors |= {value: own for value, own in zip(node.outputs, results, strict=False) if value in last_reader}
+            tensors |= {value: got for value, got in zip(node.outputs, results, strict=False) if value in last_reader}
             for value in {value for value in node.inputs if last_reader[value] is node}:
                 del tensors[value]
         with torch_compat.outside_transforms():

@@ -41,7 +41,7 @@ def join(
     # The forward also computes whatever any backward can read, until the partitioner has chosen among that.
     arriving_later, reserves = (
         {*written, *tangents},
-        (value for own in trace.backwards.values() for value in _kept(own)),
+        (value for backward in trace.backwards.values() for value in _kept(backward)),
     )
     needed = (*forward.outputs, *(v for v in free_values(nodes, [*gradients, *reserves]) if v not in arriving_later))
     sources = tuple(dict.fromkeys([*given, *free_values(forward.nodes, needed)]))
@@ -65,7 +65,7 @@ def volatile_inputs(trace: Trace) -> frozenset[Value]:
     """Those that a backward overwrites, or that another call would with no error in eager."""
     updated = {info.input.live for info in trace.metadata.inputs if info.data}
     backwards = trace.backwards.values()
-    return frozenset(value for own in backwards for value in (*own.written, *updated.intersection(own.unchecked)))
+    return frozenset(value for b in backwards for value in (*b.written, *updated.intersection(b.unchecked)))
 
 
 def _kept(backward: Backward) -> list[Value]:

@@ -1,4 +1,4 @@
-"""A plan: the steps that run a trace's graphs, and what its forward saves for each region."""
+"""A plan: the programs that run a trace's graphs, and what its forward saves for each region."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -54,7 +54,7 @@ class Plan:
     inputs: Sequence[Value]  # of the forward
     outputs: Sequence[Value]  # those of the trace's forward, then the saved values that it computes
     saved: Mapping[Region, Sequence[Value]]
-    conditions: Sequence[Formula] = ()  # that the steps assume, beyond the trace's
+    conditions: Sequence[Formula] = ()  # that the programs assume, beyond the trace's
     has_spare_inputs = False  # it saves some that only a second derivative reads, and that may be overwritten
     watcher: Watcher | None = None
     late_fallback: LateFallback | None = None
@@ -151,7 +151,7 @@ class InterpretedPlan(Plan):
 
     def __init__(self, backward: Differentiable, parent: Parent) -> None:
         super().__init__(trace := backward.trace, backward.variants)
-        graphs = {region: own.graph for region, own in trace.backwards.items()}
+        graphs = {region: backward.graph for region, backward in trace.backwards.items()}
         joint = join(trace, trace.forward, graphs, parent, lambda graph: graph)
         whole, self.shares = divide(joint, default_partition(joint), needs_of(trace, joint, graphs, parent))
         self.inputs, self.outputs = whole.forward.inputs, whole.forward.outputs
@@ -176,7 +176,7 @@ class _Lowering(NamedTuple):
 
 
 class FusedPlan(Plan):
-    """Our own. A step that is in the cache needs no lowering, so that is put off until one is missing."""
+    """Our own. A program that is in the cache needs no lowering, so that is put off until one is missing."""
 
     is_cached = True
 
@@ -192,11 +192,11 @@ class FusedPlan(Plan):
         watcher: Watcher | None = None,
         late_fallback: LateFallback | None = None,
     ) -> None:
-        """`dtype` is the default one that the trace was made under, if that is not today's."""
+        """`dtype` is the default one that the trace was made under, if that is not the current one."""
         super().__init__(trace, variants)
         self.parent, self.partitioner, self.link, self.watcher = parent, partitioner, link, watcher
         self.repeatable, self.late_fallback = torch.are_deterministic_algorithms_enabled(), late_fallback
-        self.steps, self.dtype = list[Program](), dtype or torch.get_default_dtype()
+        self.programs, self.dtype = list[Program](), dtype or torch.get_default_dtype()
         settings = [partitioner.__name__, str(self.dtype), str(self.repeatable)]
         self.cache = ProgramCache(trace, settings if self.is_cached and not (parent or watcher) else None, bundled)
         self.finals: dict[Any, Final] = {}
@@ -220,10 +220,10 @@ class FusedPlan(Plan):
 
     def _lower(self) -> _Lowering:
         entry = self.entry
-        today = entry and dict(Decoder(self.trace.symbols).item(entry["today"]))
-        with self.trace.symbols.today(today), promoting_to(self.dtype):
-            self.attention = FusedAttention(self.trace.forward, [own.graph for own in self.trace.backwards.values()])
-            backwards = {region: self._decomposed(own) for region, own in self.trace.backwards.items()}
+        hints = entry and dict(Decoder(self.trace.symbols).item(entry["today"]))
+        with self.trace.symbols.today(hints), promoting_to(self.dtype):
+            self.attention = FusedAttention(self.trace.forward, [b.graph for b in self.trace.backwards.values()])
+            backwards = {region: self._decomposed(b) for region, b in self.trace.backwards.items()}
             lower = functools.partial(lowered, repeatable=self.repeatable)
             joint = join(self.trace, self.attention.forward, backwards, self.parent, lower)
             cut = [*map(_candidates(joint).__getitem__, entry["cut"])] if entry else self.partitioner(joint)
@@ -250,9 +250,9 @@ class FusedPlan(Plan):
             "saved": [[positions[value] for value in saved] for saved in self.saved.values()],
         }
         updates = self._updates(whole.forward)
-        step = self._compiled(self.trace.forward, whole.forward, updates, self.cache.forward_key, self.choices)
-        self.forward = executing(step)
-        self.why_no_kernels = None if self.steps else self.failure
+        program = self._compiled(self.trace.forward, whole.forward, updates, self.cache.forward_key, self.choices)
+        self.forward = executing(program)
+        self.why_no_kernels = None if self.programs else self.failure
 
     @property
     def joint(self) -> Joint:
@@ -264,7 +264,7 @@ class FusedPlan(Plan):
         parts, made = list[BackwardPart](), dict[Any, list[tuple[int, int]]]()
         for region, backward in self.trace.backwards.items():
             pairs = (zip(seeds, made.get(edge, ()), strict=False) for edge, seeds in backward.seeds.items())
-            links = dict(pair for own in pairs for pair in own)
+            links = dict(pair for matched in pairs for pair in matched)
             parts.append(self._part(region, backwards[region], backward.all_seeds, True)._replace(links=links))
             positions = iter(range(len(backward.graph.outputs)))
             for edge, type in backward.gradients.items():
@@ -314,12 +314,12 @@ class FusedPlan(Plan):
         # Another process may have chosen to save other values for the same trace, as it would at other sizes.
         key = self.cache.backward_key((self.trace.regions.index(region), self.choices), backward, seeds)
         if (entry := self.cache.get(key)) and (
-            step := self._linked(Program.decoded(entry["step"], self.trace.symbols))
+            program := self._linked(Program.decoded(entry["step"], self.trace.symbols))
         ):
-            return self._finished(region, backward, executing(step), entry["saved"])
+            return self._finished(region, backward, executing(program), entry["saved"])
         graph, saved = self._with_replay(self.partition(region), self._lowered_backward(region, backward), seeds)
-        step = self._compiled(backward.graph, graph, {}, key, {"saved": saved})
-        return self._finished(region, backward, executing(step), saved)
+        program = self._compiled(backward.graph, graph, {}, key, {"saved": saved})
+        return self._finished(region, backward, executing(program), saved)
 
     def _lowered_backward(self, region: Region, backward: Backward) -> Graph:
         likeliest = self._lowered.backwards
@@ -343,30 +343,30 @@ class FusedPlan(Plan):
         hidden = len(details.get("extra", ()))
         try:
             with reporting_faults(self.first_line):
-                step = program_of(graph, updates, hidden, self._watch(traced), self._private(graph))
-                function = self.link(step)
+                program = program_of(graph, updates, hidden, self._watch(traced), self._private(graph))
+                function = self.link(program)
         except Unsupported as error:
             self._tolerate(error)
             return aten_program(graph).link()
-        self.steps.append(step)
+        self.programs.append(program)
         if key:
-            self.cache.put(key, {"step": step.encoded(), **details})
+            self.cache.put(key, {"step": program.encoded(), **details})
         return function
 
     def _watch(self, traced: Graph) -> Watch | None:
         return (self.watcher, traced) if self.watcher else None
 
-    def _linked(self, step: Program) -> Executable | None:
+    def _linked(self, program: Program) -> Executable | None:
         try:
-            function = self.link(step)
+            function = self.link(program)
         except Unsupported as error:
             return self._tolerate(error)
-        self.steps.append(step)
+        self.programs.append(program)
         return function
 
     def _tolerate(self, error: Unsupported) -> Any:
         """A backward or a saved program has no eager function to fall back to, so it goes on without kernels."""
-        if self.late_fallback and (self.parent or self.steps):
+        if self.late_fallback and (self.parent or self.programs):
             self.late_fallback.warn(error)
         elif self.trace.tracer:
             raise error

@@ -1,4 +1,4 @@
-"""Keeps steps in the cache, under a digest of the trace that they were made from."""
+"""Keeps programs in the cache, under a digest of the trace that they were made from."""
 
 import functools
 import hashlib
@@ -22,7 +22,7 @@ class ProgramCache:
     """The entries of one trace. One that calls Python objects cannot be described, and has none."""
 
     def __init__(self, trace: Trace, settings: list[str] | None, bundled: dict[str, bytes] | None = None) -> None:
-        """`settings` are whatever else the steps depend on. With None, nothing is kept."""
+        """`settings` are whatever else the programs depend on. With None, nothing is kept."""
         self.encoder, self.forward_key = Encoder(), None
         if settings:
             self.forward_key = _digest(
@@ -35,7 +35,7 @@ class ProgramCache:
         encoder = Encoder()
         encoder.values = dict(self.encoder.values)
         return self.forward_key and _digest(
-            encoder, (self.forward_key, context), lambda own: [_graph(own, backward.graph), own.item(tuple(tangents))]
+            encoder, (self.forward_key, context), lambda e: [_graph(e, backward.graph), e.item(tuple(tangents))]
         )
 
     def get(self, key: str | None) -> Entry | None:
@@ -68,10 +68,10 @@ def _describe(encoder: Encoder, trace: Trace) -> Any:
     backwards = [
         (
             trace.regions.index(region),
-            _graph(encoder, own.graph),
-            encoder.item((own.shapes_only, own.unchecked, *map(tuple, own.seeds.values()))),
+            _graph(encoder, backward.graph),
+            encoder.item((backward.shapes_only, backward.unchecked, *map(tuple, backward.seeds.values()))),
         )
-        for region, own in trace.backwards.items()
+        for region, backward in trace.backwards.items()
     ]
     bounds = sorted((atom, bound) for atom, bound in trace.symbols.lowest.items() if atom in trace.symbols.values)
     return _graph(encoder, trace.forward), encoder.item((*inputs, *places)), backwards, len(trace.regions), bounds

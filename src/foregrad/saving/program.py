@@ -139,7 +139,7 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
 
 def _kernels(plan: FusedPlan) -> Iterator[str]:
     cached = (json.loads(entry)["step"]["parts"] for entry in plan.cache.used.values())
-    for parts in (*cached, *(program.parts for program in plan.steps)):
+    for parts in (*cached, *(program.parts for program in plan.programs)):
         yield from parts["cpu"]["kernels"].values()  # a GPU's are built where they run
     for nested in plan.nested:
         yield from _kernels(nested)

@@ -1,4 +1,4 @@
-"""Chooses how a nest runs as a row kernel on the CPU, or finds that it cannot."""
+"""Chooses how a loop nest runs as a row kernel on the CPU, or finds that it cannot."""
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Value

@@ -1,4 +1,4 @@
-"""The second launch of a kernel in which several blocks contribute to one total. It is an ordinary nest."""
+"""The second launch of a kernel in which several blocks contribute to one total. It is an ordinary loop nest."""
 
 from foregrad.backends.cuda.geometry import Geometry
 from foregrad.ir import prims
@@ -17,7 +17,7 @@ def accumulator(member: Member) -> DType:
 
 
 def partial_totals(facts: Geometry, member: Member) -> Access:
-    """New memory for them. It has one more axis than the nest, which numbers the parts."""
+    """New memory for them. It has one more axis than the loop nest, which numbers the parts."""
     strides, stride = [0] * len(facts.nest.sizes), 1
     for axis in reversed(facts.axes_of(member.span & ~member.reduced)):
         strides[axis], stride = stride, stride * facts.nest.sizes[axis]
@@ -27,7 +27,7 @@ def partial_totals(facts: Geometry, member: Member) -> Access:
 
 
 def finishing(facts: Geometry, partials: dict[int, Access], stores: list[int]) -> Kernel:
-    """`partials` has those of each total, by its position in the nest."""
+    """`partials` has those of each total, by its position in the loop nest."""
     rank, combined = len(facts.nest.sizes), facts.members[next(iter(partials))].reduced
     sizes = [1 if combined >> axis & 1 else size for axis, size in enumerate(facts.nest.sizes)]
     widened = remap(facts.nest, [*sizes, facts.parts], [*((axis, 1) for axis in range(rank)), (None, 0)])

@@ -1,4 +1,4 @@
-"""Chooses how a nest runs as a row kernel on a GPU, or finds that it cannot.
+"""Chooses how a loop nest runs as a row kernel on a GPU, or finds that it cannot.
 
 One block can combine a row and then use the total. Whatever several blocks add up is finished by a second launch, so
 only values that have no reduced axis can use it. That is so for rows that are split because they are too few to fill
