@@ -20,7 +20,7 @@ from foregrad import ForegradError, ops, torch_compat
 from foregrad.errors import CompilerMissing
 from foregrad.native import compiler, cuda_units, toolkit
 from foregrad.native.cuda import driver, nvrtc
-from foregrad.toolkit import sources, table_operator, table_steps, wheel
+from foregrad.toolkit import sources, table_operator, table_programs, wheel
 from foregrad.torch_compat import gpu, keys
 
 ROOT = Path(__file__).parents[2]
@@ -59,7 +59,7 @@ def swiglu(gate, up, beta=1):
 def test_one_kernel_serves_all_sizes_and_numbers(table, launched, monkeypatch):
     assert torch_compat.has_kernel(table.swiglu.default.name(), "CUDA")
     table.swiglu(torch.randn(4, 4).T, torch.randn(8)[::2], beta=0.5)
-    monkeypatch.setattr(table_steps, "program_of", None)
+    monkeypatch.setattr(table_programs, "program_of", None)
     for rows, columns, beta in ((3, 5, 1.0), (70, 33, -2.5), (8, 8, 0.0)):
         gate, up = torch.randn(columns, rows).T, torch.randn(2 * columns)[::2]
         assert_close(table.swiglu(gate, up, beta=beta), swiglu(gate, up, beta), check_stride=True)

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from foregrad import ops
 from foregrad.errors import CompilerMissing
 from foregrad.native.cuda import driver, nvrtc
-from foregrad.toolkit import table_steps
+from foregrad.toolkit import table_programs
 from foregrad.torch_compat import keys
 
 ROOT = Path(__file__).parents[2]
@@ -89,7 +89,7 @@ def test_a_plain_tensor_is_recognised():
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_one_kernel_serves_all_sizes_and_numbers(table, launches, monkeypatch, dtype):
     table.swiglu(randn(4, 4, dtype=dtype), randn(4, dtype=dtype), beta=0.5)
-    monkeypatch.setattr(table_steps, "program_of", None)
+    monkeypatch.setattr(table_programs, "program_of", None)
     for rows, columns, beta in ((3, 5, 1.0), (700, 333, -2.5), (64, 1024, 0.0)):
         gate, up = randn(rows, columns, dtype=dtype), randn(columns, dtype=dtype)
         assert_close(table.swiglu(gate, up, beta=beta), swiglu(gate, up, beta), check_stride=True)

@@ -69,8 +69,12 @@ def _headers(unit: units.Unit) -> dict[str, str]:
                 pending.append((path, texts[path]))
             elif path in texts and paths[name] != path:
                 raise ForegradError(f'CUDA files include both {paths[name]} and {path} as "{name}". Rename one.')
-    own = {"before_kernels.cuh": (units.FOLDER / "before_kernels.cuh").read_text(encoding="utf-8")}
-    return dict.fromkeys(_NEEDLESS, "\n") | own | {name: _attributed(path, texts[path]) for name, path in paths.items()}
+    prelude = {"before_kernels.cuh": (units.FOLDER / "before_kernels.cuh").read_text(encoding="utf-8")}
+    return (
+        dict.fromkeys(_NEEDLESS, "\n")
+        | prelude
+        | {name: _attributed(path, texts[path]) for name, path in paths.items()}
+    )
 
 
 def _attributed(path: str, text: bytes) -> str:

@@ -51,7 +51,7 @@ def _named_in(script: str, path: str, search_path: str | None) -> list[str]:
     """A name may stand for a program beside the script, or for any on PATH, since a script may hide its namesake."""
     folders = [os.path.dirname(os.path.realpath(path)), *os.get_exec_path()]
     words = dict.fromkeys(_WORD_OF_SCRIPT.findall(script))
-    places = (own for word in words for own in (word, *(f"{folder}/{word}" for folder in folders)) if "/" in own)
+    places = (path for word in words for path in (word, *(f"{folder}/{word}" for folder in folders)) if "/" in path)
     return [*dict.fromkeys(map(os.path.realpath, filter(shutil.which, places)))]
 
 

@@ -91,8 +91,8 @@ def _present() -> list[str]:
 
 def include_flags(nvcc: Sequence[str]) -> list[str]:
     """The toolkit's headers come first. ATen also includes those of cuBLAS and cuSPARSE, which it may lack."""
-    own = [word.removeprefix("-I") for word in _setting(nvcc, "INCLUDES") + _setting(nvcc, "SYSTEM_INCLUDES")]
-    folders = [*(word for word in own if word != "-isystem"), *_packaged("*")]
+    settings = [word.removeprefix("-I") for word in _setting(nvcc, "INCLUDES") + _setting(nvcc, "SYSTEM_INCLUDES")]
+    folders = [*(word for word in settings if word != "-isystem"), *_packaged("*")]
     return [word for folder in folders for word in ("-isystem", folder)]
 
 
@@ -108,7 +108,7 @@ def runtime_headers(major: int) -> list[str]:
     patterns = "cuda_*" if major == 12 else f"cu{major}", "cu[0-9]*", "cuda_*"
     packaged = dict.fromkeys(folder for pattern in patterns for folder in _packaged(pattern))
     folders = [*packaged, os.path.join(_home() or "/usr/local/cuda", "include")]
-    return [own for folder in folders for own in (folder, os.path.join(folder, "cccl")) if os.path.isdir(own)]
+    return [path for folder in folders for path in (folder, os.path.join(folder, "cccl")) if os.path.isdir(path)]
 
 
 def _home() -> str | None:

@@ -75,7 +75,9 @@ def portable_name(unit: Unit, target: Target | None = None) -> str:
     target = _target_of(unit, target)
     linked = (torch.__version__, sys.version_info[:2]) if unit.is_cpp else None
     system = (sys.platform, platform.machine(), target, linked)
-    return compiler.digest(unit, compiler.prelude_digest(), _own_digest(), _C_FLAGS, _CPP_FLAGS, toolkit.FLAGS, system)
+    return compiler.digest(
+        unit, compiler.prelude_digest(), _runtime_digest(), _C_FLAGS, _CPP_FLAGS, toolkit.FLAGS, system
+    )
 
 
 def supply(name: str, data: bytes) -> None:
@@ -107,7 +109,7 @@ def _target_of(unit: Unit, target: Target | None) -> Target:
 
 
 @functools.cache
-def _own_digest() -> str:
+def _runtime_digest() -> str:
     files = [(path.name, path.read_bytes()) for path in sorted(FOLDER.glob("[!.]*.[ch]*"))]
     return hashlib.sha256(repr(files).encode()).hexdigest()
 

@@ -67,7 +67,7 @@ class Body:
         self.functions: dict[str, ast.Call] = {}  # the first call of each
         self.calls, self.terms = Counter[str](), 0  # terms are its names, numbers, operations and calls
         self.names: set[str] = set()  # those that it reads
-        self._steps: list[tuple[str, ast.expr]] = []
+        self._assignments: list[tuple[str, ast.expr]] = []
         self.false_powers: list[ast.BinOp] = []  # such as x^2
         self._tensors = set(tensors)
         known = parameters | CONSTANTS.keys()
@@ -81,9 +81,9 @@ class Body:
                     form = "a body is any number of 'name = expression' lines, then one expression"
                     raise self.error(statement, f"{form}, with no 'return'. Use 'body: |'")
             (self._tensors.add if self._check(value, known) else self._tensors.discard)(name)
-            self._steps.append((name, value))
+            self._assignments.append((name, value))
             known.add(name)
-        if not self._steps:
+        if not self._assignments:
             raise self.error(None, "the body is empty. Write an expression of the arguments")
 
     def error(self, node: Any, message: str) -> Located:
@@ -190,7 +190,7 @@ class Body:
                 raise self._refusal(node, "A tuple cannot hold another")
             return items
 
-        for name, expression in self._steps:
+        for name, expression in self._assignments:
             try:
                 names[name] = value_of(expression)
             except Exception as error:

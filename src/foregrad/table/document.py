@@ -79,7 +79,7 @@ class _Reader:
         self.anchors: dict[str, tuple[Any, int]] = {}  # with how many items each has
 
     def document(self) -> Any:
-        roots = (self.item(next(self.events), 0) for own in self.events if isinstance(own, yaml.DocumentStartEvent))
+        roots = (self.item(next(self.events), 0) for event in self.events if isinstance(event, yaml.DocumentStartEvent))
         first, *others = [root for root in roots if root != ""] or [None]
         if others:
             raise Located(others[0].line, "a second YAML document starts here. Remove the '---' before it")

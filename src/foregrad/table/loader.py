@@ -132,7 +132,7 @@ def _read(path: Path, text: str, namespace: str, objection: Objection, table: Ta
 
 def _check_delegate(entry: Entry, table: Table, namespace: str) -> None:
     if entry.delegate and not getattr(table.operators.get(f"{namespace}.{entry.delegate}"), "structured", False):
-        others = [own.schema.full_name for own in table.operators.values() if own.structured]
+        others = [other.schema.full_name for other in table.operators.values() if other.structured]
         hint = suggestion(entry.delegate, others) or " Add that entry, with 'structured: True'."
         raise TableError(
             f"{entry.place}: structured_delegate names {entry.delegate!r}, which is no structured entry.{hint}"
@@ -225,9 +225,9 @@ class _EntryReader:
 
     def _derivatives(self, schema: Schema, names: list[str]) -> dict[str, Body]:
         stated = self._mapping("derivatives")
-        tensors = [own.name for own in schema.parameters if own.type.base == "Tensor" and own.type.length is None]
+        tensors = [item.name for item in schema.parameters if item.type.base == "Tensor" and item.type.length is None]
         for name in stated:
-            _known(name, [name], [own for own in tensors if own in names], "tensor argument")
+            _known(name, [name], [name for name in tensors if name in names], "tensor argument")
         if stated and (len(schema.returns) != 1 or "grad" in names or "result" in names):
             problem = "derivatives need one result, and use the names 'grad' and 'result' for it."
             raise Located(self.fields["derivatives"].line, f"{problem} Rename the argument, or split the operator")

@@ -183,7 +183,7 @@ def _check(schema: Schema, has_star: bool) -> None:
         if earlier and earlier.default and parameter.default is None and not parameter.keyword_only:
             raise TableError(f"{parameter.name!r} has no default, but follows one that has. Move it up, or after '*'")
     sets = {parameter.type.alias.sets for parameter in parameters if parameter.type.alias}
-    if result := next((own for own in schema.returns if own.type.alias and own.type.alias.sets not in sets), None):
+    if result := next((item for item in schema.returns if item.type.alias and item.type.alias.sets not in sets), None):
         raise TableError(f"the result {result.type} aliases no argument. Annotate the argument in the same way")
 
 

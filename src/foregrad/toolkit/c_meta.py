@@ -30,11 +30,11 @@ def meta_kernel(op: torch_compat.Operator, kernel: Kernel) -> Callable[..., Any]
         made = {
             id(item): _empty(map(int, item.shape), map(int, item.stride()), item.dtype) for item in tensors.values()
         }
-        twins = {name: made[id(item)] for name, item in tensors.items()}
-        results = infer(given | twins)
+        static = {name: made[id(item)] for name, item in tensors.items()}
+        results = infer(given | static)
         for name in (names[index] for index in kernel.written):
-            if tensors[name].shape != twins[name].shape:
-                tensors[name].resize_(twins[name].shape).as_strided_(twins[name].shape, twins[name].stride())
+            if tensors[name].shape != static[name].shape:
+                tensors[name].resize_(static[name].shape).as_strided_(static[name].shape, static[name].stride())
             torch.autograd.graph.increment_version(tensors[name])
         if isinstance(results, tuple):
             return tuple(r if home < 0 else tensors[names[home]] for r, home in zip(results, kernel.homes, strict=True))

@@ -72,17 +72,17 @@ class _Report:
 
     def examine(self, given: Iterable[Example], derivatives: bool) -> None:
         for example in given:
-            own = copied(example)
+            arguments = copied(example)
             try:
-                run(self.op, copied(own))
+                run(self.op, copied(arguments))
             except Exception as error:
                 if not self.rejection:
-                    self.rejection = f"{type(error).__name__}: {_first_line(error)} ({examples.describe(own)})"
+                    self.rejection = f"{type(error).__name__}: {_first_line(error)} ({examples.describe(arguments)})"
                 continue
             self.accepted += 1
-            self._examine_layouts(own)
+            self._examine_layouts(arguments)
             if derivatives and not self.loses_writes:
-                self._examine_derivatives(own, _differentiated(self.schema, example))
+                self._examine_derivatives(arguments, _differentiated(self.schema, example))
         # An operator like `reshape` copies where it must. Compilers see only the calls that it makes.
         for position, was_view in self.views_seen.items() if not torch_compat.is_composite(self.op) else ():
             if not was_view:
@@ -138,18 +138,20 @@ class _Report:
 
     def _examine_call(self, example: Example) -> list[tuple[str, Tensor]] | None:
         """Its outputs, or None if it refuses this layout."""
-        own, before = copied(example), copied(example)
-        versions = [torch_compat.version_of(tensor) for _, tensor in tensors_by_name(own)]
+        arguments, before = copied(example), copied(example)
+        versions = [torch_compat.version_of(tensor) for _, tensor in tensors_by_name(arguments)]
         try:
-            results = run(self.op, own)
+            results = run(self.op, arguments)
         except Exception:
             return None
         self.checked.add(_SCHEMA)
         for problem in itertools.chain(
-            self._writes(own, before, versions), self._aliases(own, results), self._shapes(before, own, results)
+            self._writes(arguments, before, versions),
+            self._aliases(arguments, results),
+            self._shapes(before, arguments, results),
         ):
             self._note(problem, example)
-        return examples.outputs_by_name(self.op, own, results)
+        return examples.outputs_by_name(self.op, arguments, results)
 
     def _writes(self, after: Example, before: Example, versions: list[int]) -> Iterator[str]:
         declared = schemas.written(self.schema)
@@ -167,20 +169,22 @@ class _Report:
         for position, (declared, item) in enumerate(zip(self.schema.returns, results, strict=True)):
             result, sources = examples.result_name(results, position), schemas.sources(self.schema, declared)
             for tensor in tensors_in(item):
-                shared = [(name, own) for name, own in tensors_by_name(example) if _share_memory(tensor, own)]
-                for name, own in shared:
+                shared = [
+                    (name, argument) for name, argument in tensors_by_name(example) if _share_memory(tensor, argument)
+                ]
+                for name, argument in shared:
                     if name not in sources:
                         yield f"{result} shares memory with {name!r}, which the schema does not declare. Return a clone"
-                    elif not _share_versions(tensor, own):
+                    elif not _share_versions(tensor, argument):
                         yield f"{result} is a view of {name!r} with a version counter of its own"
                 if schemas.is_written(declared):
-                    if not any(tensor is own for name, own in tensors_by_name(example) if name in sources):
+                    if not any(tensor is argument for name, argument in tensors_by_name(example) if name in sources):
                         self.loses_writes = True
                         yield f"{result} is declared to be {' or '.join(map(repr, sources))}, but is another tensor"
                 elif sources and is_strided(tensor) and tensor.numel():
                     self.views_seen[position] = self.views_seen.get(position, False) or bool(shared)
                 elif not sources and not shared:
-                    for other in (name for name, own in fresh if _share_memory(tensor, own)):
+                    for other in (name for name, earlier in fresh if _share_memory(tensor, earlier)):
                         yield f"{result} shares memory with {other}, which the schema does not declare"
                     fresh.append((result, tensor))
 
@@ -204,7 +208,7 @@ class _Report:
         for (name, real), (_, fake) in zip(actual, predicted, strict=True):
             for quality in ("dtype", "device", "layout", "shape")[: 3 if real.is_nested else 4]:
                 if (claim := getattr(fake, quality)) != (truth := getattr(real, quality)):
-                    claim, truth = (list(own) if quality == "shape" else own for own in (claim, truth))
+                    claim, truth = (list(value) if quality == "shape" else value for value in (claim, truth))
                     yield f"the shape rule gives {name} the {quality} {claim}, and the kernel {truth}"
                     break
             else:
@@ -255,7 +259,7 @@ def _is_close(actual: Tensor, expected: Tensor) -> bool:
     # Another layout may add in another order, and what cancels leaves an error the size of the terms.
     tolerance = torch.finfo(expected.dtype).eps ** 0.6
     actual, expected = (
-        own.cpu().to(torch.complex128 if own.is_complex() else torch.float64) for own in (actual, expected)
+        tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64) for tensor in (actual, expected)
     )
     scale = float(expected.abs().nan_to_num(0, 0, 0).mean())
     return torch.allclose(actual, expected, tolerance, tolerance * scale, equal_nan=True)

@@ -13,8 +13,8 @@ from foregrad.toolkit.check_examples import Example, copied, is_strided, outputs
 from foregrad.torch_compat import Operator
 
 REVERSE, FORWARD = "reverse derivative", "forward derivative"
-_STEPS = (1e-6, 1e-4, 3e-3)
-_RATIO = 2.3  # of a second step to the first. At 2 their rounding errors could agree
+_DELTAS = (1e-6, 1e-4, 3e-3)
+_RATIO = 2.3  # of a second delta to the first. At 2 their rounding errors could agree
 _TOLERANCE = 1e-4
 # How torch, or a table operator, says that there is no derivative. That is loud, and so is no fault.
 _REFUSAL = re.compile(
@@ -60,10 +60,10 @@ class _Argument:
             centre = self._outputs(self.point)
             if not any(output.numel() for output in centre):
                 return
-            slopes = [self._slope(centre, step) for step in _STEPS]
-        except Exception:  # a step left the operator's domain, or changed a shape
+            slopes = [self._slope(centre, delta) for delta in _DELTAS]
+        except Exception:  # a delta left the operator's domain, or changed a shape
             return
-        slope = min(slopes, key=lambda own: float(own.error.nan_to_num(0, 0, 0).mean()))
+        slope = min(slopes, key=lambda found: float(found.error.nan_to_num(0, 0, 0).mean()))
         scale = slope.value.nan_to_num(0, 0, 0).abs()
         # Leaves out kinks, jumps and overflows, where no derivative is the right one.
         is_smooth = slope.error.isfinite() & (slope.error <= 0.02 * (scale + scale.median()) + 1e-3)
@@ -84,35 +84,41 @@ class _Argument:
         example = torch_compat.tree_unflatten(leaves, structure)
         return [output for _, output in outputs_by_name(self.op, example, run(self.op, example)) if _is_inexact(output)]
 
-    def _slope(self, centre: list[Tensor], step: float) -> _Slope:
+    def _slope(self, centre: list[Tensor], delta: float) -> _Slope:
         middle = _flat(centre)
 
         def differences(size: float) -> tuple[Tensor, Tensor]:
             above, below = (_flat(self._outputs(self.point + sign * size * self.direction)) for sign in (1, -1))
             return (above - below) / (2 * size), (above - 2 * middle + below) / size
 
-        (near, near_bend), (far, far_bend) = differences(step), differences(step * _RATIO)
-        # A smooth function's bend shrinks with the step, and a kink's does not.
+        (near, near_bend), (far, far_bend) = differences(delta), differences(delta * _RATIO)
+        # A smooth function's bend shrinks with the delta, and a kink's does not.
         error = (near - far).abs() + (near_bend * _RATIO - far_bend).abs()
-        rounding = _flat([own * torch.finfo(own.dtype).eps for own in centre]).abs() / step
-        return _Slope(near, error + rounding + near.abs() * torch.finfo(self.point.dtype).eps / step)
+        rounding = _flat([output * torch.finfo(output.dtype).eps for output in centre]).abs() / delta
+        return _Slope(near, error + rounding + near.abs() * torch.finfo(self.point.dtype).eps / delta)
 
     def _reverse(self, slope: _Slope, is_smooth: Tensor) -> Verdict | None:
         leaf = self.point.clone().requires_grad_()
         with torch.enable_grad():
             outputs = self._outputs(leaf)
             # An output that asks for no gradient is left out, unless none asks.
-            tracked = _flat([torch.full_like(_real(own), own.requires_grad) for own in outputs]).bool()
+            tracked = _flat([torch.full_like(_real(output), output.requires_grad) for output in outputs]).bool()
             weights = self._random(slope.value) * is_smooth * (tracked if tracked.any() else 1)
             grad = None
             if tracked.any():
-                parts = weights.split([_real(own).numel() for own in outputs])
-                pairs = [(own, _like(own, part)) for own, part in zip(outputs, parts, strict=True) if own.requires_grad]
-                (grad,) = torch.autograd.grad([own for own, _ in pairs], leaf, [g for _, g in pairs], allow_unused=True)
+                parts = weights.split([_real(output).numel() for output in outputs])
+                pairs = [
+                    (output, _like(output, part))
+                    for output, part in zip(outputs, parts, strict=True)
+                    if output.requires_grad
+                ]
+                (grad,) = torch.autograd.grad(
+                    [output for output, _ in pairs], leaf, [g for _, g in pairs], allow_unused=True
+                )
         terms = _flat([torch.zeros_like(leaf) if grad is None else grad.to_dense()]) * _flat([self.direction])
         if not (terms.isfinite().all() or is_smooth.all()):  # an output that was left out still spreads its NaN
             return None
-        measured, errors = ((weights * own)[is_smooth] for own in slope)
+        measured, errors = ((weights * part)[is_smooth] for part in slope)
         if abs(terms.sum() - measured.sum()) <= 4 * errors.norm() + _TOLERANCE * measured.norm() + 1e-9:
             return Verdict(REVERSE)
         return Verdict(REVERSE, self._disagreement(terms.sum(), measured.sum()))
@@ -120,9 +126,11 @@ class _Argument:
     def _forward(self, slope: _Slope, is_smooth: Tensor) -> Verdict:
         with forward_ad.dual_level():
             outputs = self._outputs(forward_ad.make_dual(self.point.clone(), self.direction.clone()))
-            pairs = [(own.detach(), forward_ad.unpack_dual(own).tangent) for own in outputs]
-            tracked = _flat([torch.full_like(_real(own), tangent is not None) for own, tangent in pairs]).bool()
-            claimed = _flat([torch.zeros_like(own) if tangent is None else tangent.clone() for own, tangent in pairs])
+            pairs = [(output.detach(), forward_ad.unpack_dual(output).tangent) for output in outputs]
+            tracked = _flat([torch.full_like(_real(output), tangent is not None) for output, tangent in pairs]).bool()
+            claimed = _flat(
+                [torch.zeros_like(output) if tangent is None else tangent.clone() for output, tangent in pairs]
+            )
         if tracked.any():
             is_smooth = is_smooth & tracked
         claimed, measured, errors = claimed[is_smooth], slope.value[is_smooth], slope.error[is_smooth]

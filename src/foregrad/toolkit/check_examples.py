@@ -32,7 +32,7 @@ _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.bool
 
 
 def run(op: Operator, example: Example) -> list[Any]:
-    """The results. Each call draws the same random numbers."""
+    """The results. Each call gets the same random numbers."""
     torch.default_generator.manual_seed(0)
     arguments = {
         name: item.clone_state() if isinstance(item, torch.Generator) else item for name, item in example.items()

@@ -40,14 +40,14 @@ def register(driver: Driver, kernels: Mapping[str, Kernel]) -> torch.device:
                 f"Restart Python to register {driver.name!r}."
             )
         _check(driver)
-        own = _resolve(kernels)
+        resolved = _resolve(kernels)
         runtime = Runtime(driver)
         # Nothing from here on can be undone.
         torch.utils.rename_privateuse1_backend(driver.name)
         torch_compat.register_device_module(driver.name, DeviceModule(f"torch.{driver.name}"))
         torch.utils.generate_methods_for_privateuse1_backend()
         runtime.open()
-        _install(runtime, own)
+        _install(runtime, resolved)
         # Autograd starts its device threads at the first backward, so it has none for a device that came later.
         torch.autograd.set_multithreading_enabled(False)
     return torch.device(driver.name, 0)
@@ -60,7 +60,9 @@ def _check(driver: Driver) -> None:
     if not re.fullmatch("[a-z][a-z_]*", name):
         raise ValueError(f"A device's name has only lower-case letters and underscores, unlike {name!r}.")
     owners = torch, torch.Tensor, torch.nn.Module, torch.nn.utils.rnn.PackedSequence
-    if _is_device_type(name) or any(hasattr(owner, own) for owner in owners for own in (name, f"is_{name}")):
+    if _is_device_type(name) or any(
+        hasattr(owner, attribute) for owner in owners for attribute in (name, f"is_{name}")
+    ):
         raise ValueError(f"torch already uses the name {name!r}. Give the device another.")
     for role, function in vars(driver).items():
         if role != "name" and not callable(function):
@@ -99,9 +101,9 @@ def _resolve(kernels: Mapping[str, Kernel]) -> dict[Operator, Kernel]:
     return {torch_compat.operator_qualified(name): kernel for name, kernel in kernels.items()}
 
 
-def _install(runtime: Runtime, own: dict[Operator, Kernel]) -> None:
+def _install(runtime: Runtime, user_kernels: dict[Operator, Kernel]) -> None:
     def run(op: Operator, /, *args: Any, **kwargs: Any) -> Any:
-        if kernel := own.get(op):
+        if kernel := user_kernels.get(op):
             # Such a tensor's memory does not hold its values.
             tensors = tensors_in([args, list(kwargs.values())])
             plain = all(not (tensor.is_conj() or tensor.is_neg()) for tensor in tensors)
@@ -121,7 +123,7 @@ def _install(runtime: Runtime, own: dict[Operator, Kernel]) -> None:
     kernels: dict[Operator, Kernel] = {
         **{
             op: functools.partial(run, op)
-            for op in (*own, *map(torch_compat.operator_qualified, (*outranked, *_CONVOLUTIONS)))
+            for op in (*user_kernels, *map(torch_compat.operator_qualified, (*outranked, *_CONVOLUTIONS)))
         },
         **device_tensors.kernels(),
         torch_compat.operator_qualified("aten::_copy_from"): functools.partial(device_fallback.copy, runtime.driver),

@@ -1,4 +1,4 @@
-"""One step of an LSTM and of a GRU. torch asks any device but the CPU for these, so there is no kernel to fall back to.
+"""LSTM and GRU cells. torch asks any device but the CPU for these, so there is no kernel to fall back to.
 
 They are written with differentiable operators, and so need no backward, nor the workspace that it would read.
 """

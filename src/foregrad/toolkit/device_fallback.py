@@ -65,8 +65,8 @@ class Mirror:
 
     def on_device(self, host: Tensor) -> Tensor:
         """The counterpart of a result."""
-        for tensor, own in self.pairs:
-            if own is host:
+        for tensor, copy in self.pairs:
+            if copy is host:
                 return tensor
         if host.layout != torch.strided or host.is_quantized or host.is_nested:
             raise NotImplementedError(f"{self.driver.name} holds no sparse, quantized or nested tensors.")
@@ -111,8 +111,8 @@ def run_on_cpu(runtime: Runtime, op: Operator, args: Sequence[Any], kwargs: dict
 
 def copy(driver: Driver, source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     """Between any two devices. The CPU converts dtypes and layouts."""
-    own = [tensor for tensor in (source, target) if tensor.device.type == driver.name]
-    mirror = Mirror(driver, own, overwritten=[target])
+    on_device = [tensor for tensor in (source, target) if tensor.device.type == driver.name]
+    mirror = Mirror(driver, on_device, overwritten=[target])
     mirror.on_host(target).copy_(mirror.on_host(source))
     mirror.write_back(target)
     return target
@@ -145,13 +145,13 @@ def _span(tensor: Tensor) -> range:
 
 def _runs(tensor: Tensor) -> Iterable[tuple[int, int]]:
     """The start and the length in bytes of each stretch of its elements that has no gap."""
-    length, steps = tensor.itemsize, list[range]()
+    length, outer = tensor.itemsize, list[range]()
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if (step := stride * tensor.itemsize) <= length and not steps:
-            length += step * (size - 1)
+        if (stride_bytes := stride * tensor.itemsize) <= length and not outer:
+            length += stride_bytes * (size - 1)
         else:
-            steps.append(range(0, step * size, step))
-    return ((sum(offsets), length) for offsets in itertools.product(*steps))
+            outer.append(range(0, stride_bytes * size, stride_bytes))
+    return ((sum(offsets), length) for offsets in itertools.product(*outer))
 
 
 def _bytes_at(address: int, size: int) -> memoryview:

@@ -28,13 +28,13 @@ def overloads_of(given: Any) -> list[Operator]:
 
 def _close_matches(text: str, names: list[str]) -> str:
     wanted = text if "::" in text else text.replace(".", "::", 1) if "." in text else f"aten::{text}"
-    own = wanted.partition("::")[2]
+    bare = wanted.partition("::")[2]
     # Compared without the namespace, which would make all of ATen look alike.
     spellings: dict[str, set[str]] = {}
     for name in names:
-        shown = name if "." in own else name.partition(".")[0]
+        shown = name if "." in bare else name.partition(".")[0]
         spellings.setdefault(shown.partition("::")[2], set()).add(shown)
-    matches = [name for match in difflib.get_close_matches(own, spellings) for name in sorted(spellings[match])]
+    matches = [name for match in difflib.get_close_matches(bare, spellings) for name in sorted(spellings[match])]
     matches = [
         match
         for match in matches

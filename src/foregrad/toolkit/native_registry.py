@@ -89,7 +89,7 @@ class CppLibrary:
 _Entry = _COperator | CppLibrary
 _entries: dict[str, list[_Entry]] = defaultdict(list)
 _retired: list[_Entry] = []  # another thread may still be running one
-_anchors: dict[str, torch.library.Library] = {}
+_keepers: dict[str, torch.library.Library] = {}
 _lock = threading.Lock()
 
 
@@ -99,7 +99,7 @@ def register(namespace: str, origin: object, *, c: tuple[units.Unit, bytes] | No
         new = checked_operators(*c, namespace, origin, may_be_empty=bool(cpp)) if c else []
         if cpp:
             new.append(cpp)
-            _rehearse(new[-1], _entries[namespace])
+            _learn_names(new[-1], _entries[namespace])
         old = [e for e in _entries[namespace] if (origin and e.origin == origin) or _packets([e]) & _packets(new)]
         _swap(old, new)
         _entries[namespace] = [entry for entry in _entries[namespace] if entry not in old] + new
@@ -122,8 +122,8 @@ def checked_operators(
     return [_COperator(kernel, namespace, origin, siblings) for kernel in kernels]
 
 
-def _rehearse(entry: _Entry, present: list[_Entry]) -> None:
-    """Learns an entry's names, by registering it while those that it may clash with are withdrawn."""
+def _learn_names(entry: _Entry, present: list[_Entry]) -> None:
+    """It registers the entry while those that it may clash with are withdrawn."""
     if present:
         _swap(present, [entry])
         _swap([entry], present)
@@ -134,7 +134,7 @@ def _swap(old: list[_Entry], new: list[_Entry]) -> None:
         undo.callback(_refresh, [*old, *new])
         for entry in reversed(old):
             for name in entry.names:
-                _anchor(name)
+                _keep_entry(name)
             entry.withdraw()
             undo.callback(entry.register)
         for entry in new:
@@ -144,12 +144,12 @@ def _swap(old: list[_Entry], new: list[_Entry]) -> None:
     _refresh([*old, *new])
 
 
-def _anchor(name: str) -> None:
+def _keep_entry(name: str) -> None:
     """Python may still hold the old operator, which points into the dispatcher's table. A kernel for a key that
     nothing uses keeps that entry alive, so the old object calls the new operator, or raises if there is none."""
-    if name not in _anchors:
-        _anchors[name] = torch.library.Library(name.partition("::")[0], "IMPL")
-        _anchors[name].impl(name, torch.library.fallthrough_kernel, "FPGA")
+    if name not in _keepers:
+        _keepers[name] = torch.library.Library(name.partition("::")[0], "IMPL")
+        _keepers[name].impl(name, torch.library.fallthrough_kernel, "FPGA")
 
 
 def _packets(entries: list[_Entry]) -> set[str]:

@@ -50,13 +50,13 @@ class Library:
         """Raises what `define` would, and changes nothing. Gives the operator's full name."""
         self._require_open()
         parsed = schemas.parse(schema)
-        namespace, _, own = parsed.name.rpartition("::")
+        namespace, _, bare = parsed.name.rpartition("::")
         if namespace not in ("", self._namespace):
             raise ForegradError(f"The schema {schema!r} is outside {self._namespace!r}. Leave out '{namespace}::'.")
-        taken = vars(getattr(torch.ops, self._namespace)).get(own)
+        taken = vars(getattr(torch.ops, self._namespace)).get(bare)
         if not isinstance(taken, registry.Packet | None) or hasattr(registry.Packet, parsed.overload_name):
             raise ForegradError(f"The schema {schema!r} has a name that torch.ops uses itself. Rename it.")
-        name = f"{self._namespace}::{own}.{parsed.overload_name}".removesuffix(".")
+        name = f"{self._namespace}::{bare}.{parsed.overload_name}".removesuffix(".")
         if name not in _DEFINITIONS and registry.is_defined(name):
             raise ForegradError(f"{name} is already defined, and not by a Library. Use another name or namespace.")
         return name
@@ -71,8 +71,8 @@ class Library:
         definition = _Definition(self, name, schema, tags, Source(caller.f_code.co_filename, caller.f_lineno))
         _DEFINITIONS[name] = definition
         definition.register()
-        if not hasattr(Library, own := definition.op.overloadpacket.__name__):
-            vars(self).setdefault(own, definition.op.overloadpacket)  # not `__getattr__`, so that Dynamo can read it
+        if not hasattr(Library, bare := definition.op.overloadpacket.__name__):
+            vars(self).setdefault(bare, definition.op.overloadpacket)  # not `__getattr__`, so that Dynamo can read it
         return definition.op
 
     @overload
@@ -181,10 +181,10 @@ class Library:
     def _find(self, name: Any) -> _Definition:
         self._require_open()
         text = str(name) if isinstance(name, str) else str(name).replace(".", "::", 1)
-        own = text.removeprefix(f"{self._namespace}::").removesuffix(".default")
-        definition = _DEFINITIONS.get(f"{self._namespace}::{own}")
+        bare = text.removeprefix(f"{self._namespace}::").removesuffix(".default")
+        definition = _DEFINITIONS.get(f"{self._namespace}::{bare}")
         if not definition or definition.library is not self:
-            raise self._unknown(own)
+            raise self._unknown(bare)
         return definition
 
     def _unknown(self, name: str) -> UnknownOperator:
@@ -216,7 +216,9 @@ class _Definition:
             is_above = writes and key.startswith(_IMPLICIT)
             self._add(key, recording.versioned(self.op, function) if is_above else function, function)
         for key, function in self.library._fallbacks.items():
-            if not any(registry.is_in_alias_key(DISPATCH_KEYS[key], DISPATCH_KEYS[own]) for own in self.kernels):
+            if not any(
+                registry.is_in_alias_key(DISPATCH_KEYS[key], DISPATCH_KEYS[covering]) for covering in self.kernels
+            ):
                 self._add(key, functools.partial(function, self.op), function)
         if list(self.kernels) != [_IMPLICIT]:
             autograd = self.autograd or recording.recorded(self.op, self.rules)

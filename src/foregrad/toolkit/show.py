@@ -89,7 +89,7 @@ def _fusion(op: Operator) -> str:
     if facts.packet in ("aten.mm", "aten.addmm", "aten.addmm_"):  # their rules only pad the operands
         return "no. It is called in ATen"
     if facts.pure and (_entry(facts.pure) or str(facts.pure) in RULES):
-        form = "out=" if any(own.is_out for own in torch_compat.schema_of(op).arguments) else "in-place"
+        form = "out=" if any(argument.is_out for argument in torch_compat.schema_of(op).arguments) else "in-place"
         return f"yes, as the {form} form of {facts.pure.name()}"
     if entry and entry.body:
         return "yes, from the body of its table entry"
@@ -140,8 +140,8 @@ def _native_functions(native: _Native) -> dict[str, str]:
         name = re.split(r"[.(]", fields["func"])[0]
         is_out = re.search(r"\*,.*!\).*\) ->", fields["func"])
         functions["CompositeImplicitAutograd"] = f"at::native::{name}{'_out' * bool(is_out)}"
-    own = {key: name if "::" in name else f"at::native::{name}" for key, name in _dispatch(fields).items()}
-    return functions | own if delegate else own | functions
+    declared = {key: name if "::" in name else f"at::native::{name}" for key, name in _dispatch(fields).items()}
+    return functions | declared if delegate else declared | functions
 
 
 def _dispatch(fields: dict[str, Any]) -> dict[str, str]:

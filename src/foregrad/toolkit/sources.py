@@ -170,7 +170,7 @@ def _load(
     built = {unit.is_cpp: (unit, binary) for unit, binary in zip(units, boxed.build(units, verbose), strict=True)}
     cpp = CppLibrary(built[True][1], origin) if True in built else None
     defined = cpp.namespaces if cpp else []
-    if namespace and (others := [own for own in defined if own != namespace]):
+    if namespace and (others := [other for other in defined if other != namespace]):
         raise ForegradError(
             f"The source defines operators in the namespace {others[0]}, not in {namespace}. "
             "Pass that one, or write TORCH_EXTENSION_NAME."

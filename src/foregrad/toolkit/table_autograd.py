@@ -73,7 +73,10 @@ def _pull_back(function: Callable[..., Any], inputs: Sequence[Tensor], grads: Se
     keeps_history = torch.is_grad_enabled()
     with torch.enable_grad():
         # An alias of each, since one tensor may be given twice.
-        inputs = [own.view_as(own) if own.requires_grad else own.view_as(own).requires_grad_() for own in inputs]
+        inputs = [
+            tensor.view_as(tensor) if tensor.requires_grad else tensor.view_as(tensor).requires_grad_()
+            for tensor in inputs
+        ]
         results = function(*inputs)
     pairs = zip(results if isinstance(results, tuple) else [results], grads, strict=True)
     live = [(result, grad) for result, grad in pairs if result is not None and result.requires_grad]
@@ -128,7 +131,7 @@ class _Transparent(torch.autograd.Function):
 
         # torch turns forward mode off here, which would drop the tangents of outer levels. Only this level's must go.
         with torch_compat.forward_grad_mode(True):
-            values, result = torch_compat.map_tensors(lambda own: unpack_dual(own).primal, (values, result))
+            values, result = torch_compat.map_tensors(lambda tensor: unpack_dual(tensor).primal, (values, result))
             blank = torch.zeros(shape, dtype=dtype, device=device)
             (derivative,) = _pull_back(backward, [blank], [tangents[position] for position in wanted])
         return blank if derivative is None else derivative

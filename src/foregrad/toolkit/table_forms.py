@@ -26,9 +26,9 @@ class Family:
 def families(table: Table) -> tuple[list[Family], list[Entry]]:
     """Also gives the entries that belong to none, since they alias or write in ways of their own."""
     entries = [*table.operators.values()]
-    found = {own.schema.full_name: _family(own) for own in entries if not own.delegate and _leads_family(own)}
-    others = [own for own in entries if not own.delegate and own.schema.full_name not in found]
-    for entry in (own for own in entries if own.delegate):
+    found = {entry.schema.full_name: _family(entry) for entry in entries if not entry.delegate and _leads_family(entry)}
+    others = [entry for entry in entries if not entry.delegate and entry.schema.full_name not in found]
+    for entry in (entry for entry in entries if entry.delegate):
         family = found[entry.delegate or ""]
         if _arguments(entry.schema) != _arguments(family.entry.schema):
             raise TableError(
@@ -52,11 +52,11 @@ def families(table: Table) -> tuple[list[Family], list[Entry]]:
 
 def _leads_family(entry: Entry) -> bool:
     schema = entry.schema
-    if entry.body and any(replace(own.type, alias=None) != TENSOR for own in schema.returns):
+    if entry.body and any(replace(result.type, alias=None) != TENSOR for result in schema.returns):
         raise TableError(f"{entry.place}: a body gives tensors. Write '-> Tensor', or '-> (Tensor, Tensor)'")
-    if entry.structured or (entry.body and (_is_in_place(schema) or any(own.is_out for own in schema.parameters))):
+    if entry.structured or (entry.body and (_is_in_place(schema) or any(item.is_out for item in schema.parameters))):
         return True
-    aliases = any(own.type.alias for own in (*schema.parameters, *schema.returns))
+    aliases = any(item.type.alias for item in (*schema.parameters, *schema.returns))
     if aliases and (entry.body or entry.derivatives):
         raise TableError(f"{entry.place}: a body neither aliases nor writes. Remove the annotation, or use dispatch")
     return (
@@ -68,8 +68,8 @@ def _leads_family(entry: Entry) -> bool:
 
 def _family(entry: Entry) -> Family:
     schema = entry.schema
-    plain = tuple(replace(own, type=replace(own.type, alias=None)) for own in schema.parameters if not own.is_out)
-    results = tuple(replace(own, type=replace(own.type, alias=None)) for own in schema.returns)
+    plain = tuple(replace(item, type=replace(item.type, alias=None)) for item in schema.parameters if not item.is_out)
+    results = tuple(replace(item, type=replace(item.type, alias=None)) for item in schema.returns)
     family = Family(entry, replace(schema, parameters=plain, returns=results), [entry])
     if len(plain) < len(schema.parameters):
         if len(schema.parameters) - len(plain) != len(results):
@@ -85,15 +85,15 @@ def _complete(family: Family, taken: dict[str, Entry]) -> None:
     """Adds the forms that the table leaves out, where their names are free."""
     schema = family.functional
     written = [Type("Tensor", Alias(letter, True)) for letter in string.ascii_lowercase[: len(schema.returns)]]
-    if not written or any(own.type != TENSOR for own in schema.returns) or len(written) < len(schema.returns):
+    if not written or any(result.type != TENSOR for result in schema.returns) or len(written) < len(schema.returns):
         return
     returns = tuple(Parameter(type, "") for type in written)
     outs = [Parameter(type, "out" if len(written) == 1 else f"out{n}", None, True) for n, type in enumerate(written)]
     out = Schema(schema.name, f"{schema.overload}_out".lstrip("_"), (*schema.parameters, *outs), returns)
-    names = {own.name for own in schema.parameters}
+    names = {item.name for item in schema.parameters}
     if (
         not family.out
-        and names.isdisjoint(own.name for own in outs)
+        and names.isdisjoint(item.name for item in outs)
         and taken.setdefault(out.full_name, family.entry) is family.entry
     ):
         family.out = out
@@ -108,4 +108,4 @@ def _is_in_place(schema: Schema) -> bool:
 
 
 def _arguments(schema: Schema) -> list[Parameter]:
-    return [replace(own, type=replace(own.type, alias=None)) for own in schema.parameters if not own.is_out]
+    return [replace(item, type=replace(item.type, alias=None)) for item in schema.parameters if not item.is_out]

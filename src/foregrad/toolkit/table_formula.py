@@ -74,8 +74,8 @@ class Formula:
 
         taken, finished = list(tensors), []
         for result in results if isinstance(results, tuple) else [results]:
-            taken.append(own := finish(result))
-            finished.append(own)
+            taken.append(output := finish(result))
+            finished.append(output)
         if len(finished) != len(self.entry.schema.returns):
             raise self._blamed(TypeError(f"its body gives {len(finished)} results, unlike its schema"), line)
         return tuple(finished) if len(finished) > 1 else finished[0]
@@ -101,8 +101,8 @@ class Formula:
                 args = as_tensor(args[0]).bool() if name == "where" else as_tensor(args[0]), *args[1:]
             return (getattr(torch, name, None) or getattr(F, name))(*args, **kwargs)
 
-        is_narrow = {name: isinstance(own, Tensor) and _is_narrow(own.dtype) for name, own in arguments.items()}
-        widened = {name: own.float() if is_narrow[name] else own for name, own in arguments.items()}
+        is_narrow = {name: isinstance(value, Tensor) and _is_narrow(value.dtype) for name, value in arguments.items()}
+        widened = {name: value.float() if is_narrow[name] else value for name, value in arguments.items()}
         return body.evaluate(widened, call, _is_float, self._blamed)
 
     def _blamed(self, error: Exception, line: int) -> Exception:
@@ -136,7 +136,9 @@ def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
         return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
     full, single = (
-        functools.reduce(torch.promote_types, [own.dtype for own in tensors if bool(own.dim()) == side], torch.bool)
+        functools.reduce(
+            torch.promote_types, [tensor.dtype for tensor in tensors if bool(tensor.dim()) == side], torch.bool
+        )
         for side in (True, False)
     )
     return torch.promote_types(full, single) if kind(single) > kind(full) else full

@@ -83,20 +83,20 @@ def loop_for(formula: Formula, values: Sequence[Any]) -> tuple[Loop, list[int]]:
         formula.reduces
         or not tensors
         or complex in map(type, values)
-        or not all(has_kernels(type_of(own)._replace(shape=())) for own in tensors.values())
+        or not all(has_kernels(type_of(tensor)._replace(shape=())) for tensor in tensors.values())
     ):
         raise Unsupported("It is not pointwise over real tensors.")
-    is_mixed, common = len({own.dtype for own in tensors.values()}) > 1, common_dtype([*tensors.values()])
+    is_mixed, common = len({tensor.dtype for tensor in tensors.values()}) > 1, common_dtype([*tensors.values()])
     dtypes = {int: torch.int64, float: torch.float64 if common.is_floating_point else torch.get_default_dtype()}
     with torch_compat.as_at_top_level():
         small = {
-            at: torch.ones([2] * (own.dim() > 0 or not is_mixed), dtype=own.dtype, device="cpu")
-            for at, own in tensors.items()
+            at: torch.ones([2] * (tensor.dim() > 0 or not is_mixed), dtype=tensor.dtype, device="cpu")
+            for at, tensor in tensors.items()
         }
         numbers = {
-            at: torch.ones((), dtype=dtypes[type(own)], device="cpu")
-            for at, own in enumerate(values)
-            if type(own) in dtypes
+            at: torch.ones((), dtype=dtypes[type(value)], device="cpu")
+            for at, value in enumerate(values)
+            if type(value) in dtypes
         }
         stand_ins, tracer = small | numbers, Tracer(Symbols(enabled=False), {}, interpret)
 

@@ -16,7 +16,7 @@ from foregrad.tensor_types import tensors_in
 from foregrad.toolkit.table_autograd import Derivatives
 from foregrad.toolkit.table_formula import Formula, blank_like, common_dtype, laid_out
 from foregrad.toolkit.table_loops import Loops
-from foregrad.toolkit.table_steps import Steps
+from foregrad.toolkit.table_programs import Programs
 from foregrad.torch_compat.keys import are_plain_cuda_keys, is_plain_cuda
 
 Kernels = Mapping[str, Callable[..., Any]]  # by dispatch key
@@ -27,9 +27,9 @@ class Signature:
     """The dispatcher leaves out arguments that equal their defaults. Kernels here take all of them, in order."""
 
     def __init__(self, schema: Schema) -> None:
-        self.names = [own.name for own in schema.parameters]
-        self.defaults = tuple(None if own.default is None else _default(own) for own in schema.parameters)
-        self.count = sum(not own.keyword_only for own in schema.parameters)
+        self.names = [item.name for item in schema.parameters]
+        self.defaults = tuple(None if item.default is None else _default(item) for item in schema.parameters)
+        self.count = sum(not item.keyword_only for item in schema.parameters)
 
     def values(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         rest = self.defaults[len(args) :]
@@ -55,35 +55,37 @@ def _default(parameter: Parameter) -> Any:
 
 
 class TableOperator:
-    def __init__(self, name: str, schema: Schema, formula: Formula, own: Kernels, outs: Sequence[str]) -> None:
-        """`schema` writes nothing. `own` has the user's kernels, which fill the arguments `outs` if there are any."""
+    def __init__(self, name: str, schema: Schema, formula: Formula, user_kernels: Kernels, outs: Sequence[str]) -> None:
+        """`schema` writes nothing. The user's kernels fill the arguments `outs` if there are any."""
         self.name, self.signature, self.formula, self.entry = name, Signature(schema), formula, formula.entry
-        self.own, self.outs = own, outs
-        self.loops, self.steps = Loops(formula), Steps(formula)
+        self.user_kernels, self.outs = user_kernels, outs
+        self.loops, self.programs = Loops(formula), Programs(formula)
         self.derivatives = Derivatives(formula, self._below_autograd)
         # Whether the body gives the kernel for the CPU, and for a GPU.
-        self.is_looped, self.is_stepped = (
-            bool(self.entry.body) and own.keys().isdisjoint([key, "CompositeExplicitAutograd"])
+        self.is_looped, self.is_fused_on_gpu = (
+            bool(self.entry.body) and user_kernels.keys().isdisjoint([key, "CompositeExplicitAutograd"])
             for key in ("CPU", "CUDA")
         )
         # For calls that give just the leading tensors: a guard, the loop, its defaults, and the default dtype.
         self.usual: list[tuple[Callable[..., bool], Callable[..., Tensor], Sequence[Any], torch.dtype]] = []
-        self.leading_tensors = len([*itertools.takewhile(lambda own: str(own.type) == "Tensor", schema.parameters)])
+        self.leading_tensors = len([*itertools.takewhile(lambda item: str(item.type) == "Tensor", schema.parameters)])
         self.op: Any = None  # once it is defined
 
     def kernels(self) -> dict[str, Callable[..., Any]]:
         found: dict[str, Callable[[Sequence[Any]], Any]] = {}
         if self.entry.body:
-            found = dict.fromkeys(["CompositeExplicitAutograd", "Meta"], lambda own: laid_out(self.formula(own), own))
+            found = dict.fromkeys(
+                ["CompositeExplicitAutograd", "Meta"], lambda values: laid_out(self.formula(values), values)
+            )
             found["FuncTorchDynamicLayerFrontMode"] = self.derivatives.transparent
         if self.is_looped:
             found["CPU"] = self.loops.run
-        if self.is_stepped:
-            found["CUDA"] = self.steps.run
+        if self.is_fused_on_gpu:
+            found["CUDA"] = self.programs.run
         if self.outs and not self.entry.body:
             found["Meta"] = self._blanks
-        for key in self.own:
-            found[key] = self._blanks if key == "Meta" and self.outs else self._own(key)
+        for key in self.user_kernels:
+            found[key] = self._blanks if key == "Meta" and self.outs else self._user_kernel(key)
         return {key: self.signature.taking(kernel) for key, kernel in found.items()}
 
     def autograd(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,8 +93,8 @@ class TableOperator:
         is_recorded = torch_compat.any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
         if not (is_dual_call or is_recorded) and self.is_looped and torch_compat.are_plain_cpu_keys(keys):
             return self._loop(args, kwargs)  # spares a second trip through the dispatcher
-        if not (is_dual_call or is_recorded) and self.is_stepped and are_plain_cuda_keys(keys):
-            return self._step(args, kwargs)
+        if not (is_dual_call or is_recorded) and self.is_fused_on_gpu and are_plain_cuda_keys(keys):
+            return self._run_program(args, kwargs)
         values = self.signature.values(args, kwargs)
         if is_dual_call:
             return self.derivatives.transparent(values)
@@ -107,11 +109,11 @@ class TableOperator:
             self._remember(args, kernel.fresh, kernel.operands(values)[len(args) :])
         return result
 
-    def _step(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def _run_program(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         values = self.signature.values(args, kwargs)
-        result = self.steps.run(values)
+        result = self.programs.run(values)
         if self._is_usual(args, kwargs):
-            self._remember(args, lambda *values: self.steps.run(values), values[len(args) :])
+            self._remember(args, lambda *values: self.programs.run(values), values[len(args) :])
         return result
 
     def _is_usual(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
@@ -119,7 +121,7 @@ class TableOperator:
         return is_plain and len(self.usual) < MAX_USUAL
 
     def _remember(self, args: tuple[Any, ...], kernel: Callable[..., Tensor], defaults: Sequence[Any]) -> None:
-        guard = torch_compat.tensor_guard(args, [([None] * own.dim(),) * 2 for own in args])
+        guard = torch_compat.tensor_guard(args, [([None] * tensor.dim(),) * 2 for tensor in args])
         if guard(*args) and not any(known(*args) for known, *_ in self.usual):
             self.usual.append((guard, kernel, defaults, torch.get_default_dtype()))
 
@@ -144,19 +146,19 @@ class TableOperator:
     def _below_autograd(self, values: Sequence[Any]) -> Any:
         if self.is_looped and _are_plain(values):
             return self.loops.run(values)
-        if self.is_stepped and _are_plain_on_gpu(values):
-            return self.steps.run(values)
+        if self.is_fused_on_gpu and _are_plain_on_gpu(values):
+            return self.programs.run(values)
         with torch_compat.without_autograd():
             return self.signature.call(self.op, values)
 
-    def _own(self, key: str) -> Callable[[Sequence[Any]], Any]:
+    def _user_kernel(self, key: str) -> Callable[[Sequence[Any]], Any]:
         def kernel(values: Sequence[Any]) -> Any:
             if self.entry.checks_device:
                 check_devices(self.name, values)
             if not self.outs:
-                return self.signature.call(self.own[key], values)
+                return self.signature.call(self.user_kernels[key], values)
             blanks = self._blanks(values)
-            self.signature.call(self.own[key], values, **dict(zip(self.outs, tensors_in(blanks), strict=True)))
+            self.signature.call(self.user_kernels[key], values, **dict(zip(self.outs, tensors_in(blanks), strict=True)))
             return blanks
 
         return kernel
@@ -164,11 +166,15 @@ class TableOperator:
     def _blanks(self, values: Sequence[Any]) -> Any:
         """The shape rule of a structured kernel, and the allocation of its outputs."""
         tensors = [*tensors_in(values)]
-        if "Meta" in self.own or self.entry.body:
-            shapes = torch_compat.map_tensors(lambda own: own.to("meta"), list(values))
-            results = self.signature.call(self.own["Meta"], shapes) if "Meta" in self.own else self.formula(shapes)
-            results = results if "Meta" in self.own else laid_out(results, shapes)
-            return torch_compat.map_tensors(lambda own: torch.empty_like(own, device=tensors[0].device), results)
+        if "Meta" in self.user_kernels or self.entry.body:
+            shapes = torch_compat.map_tensors(lambda tensor: tensor.to("meta"), list(values))
+            results = (
+                self.signature.call(self.user_kernels["Meta"], shapes)
+                if "Meta" in self.user_kernels
+                else self.formula(shapes)
+            )
+            results = results if "Meta" in self.user_kernels else laid_out(results, shapes)
+            return torch_compat.map_tensors(lambda result: torch.empty_like(result, device=tensors[0].device), results)
         shape, dtype = torch.broadcast_shapes(*(tensor.shape for tensor in tensors)), common_dtype(tensors)
         blank = blank_like(shape, dtype, tensors)
         return tensors[0].new_empty(shape, dtype=dtype) if blank is None else blank
@@ -206,8 +212,8 @@ class TableOperator:
 
     def _result_for(self, values: Sequence[Any], out: Tensor) -> Tensor:
         """On a GPU, that may be `out` itself."""
-        if self.is_stepped and _are_plain_on_gpu([out, *values]) and not _is_tracked([out, *values]):
-            return self.steps.run(values, out)
+        if self.is_fused_on_gpu and _are_plain_on_gpu([out, *values]) and not _is_tracked([out, *values]):
+            return self.programs.run(values, out)
         return self.signature.call(self.op, values)
 
     def _loop_into(self, values: Sequence[Any], out: Tensor) -> bool:

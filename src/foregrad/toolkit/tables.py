@@ -47,7 +47,7 @@ def entry_of(name: str) -> Entry | None:
 def body_beside_kernels(op: torch_compat.Operator) -> Callable[[Mapping[str, Any]], Any] | None:
     """What is compiled in place of the operator's kernels, if it has both. It takes the arguments by name."""
     operator, is_from_table = _operators.get(str(op)), registration.library_of(op) in _libraries.values()
-    if not (is_from_table and operator and operator.own and operator.entry.body):
+    if not (is_from_table and operator and operator.user_kernels and operator.entry.body):
         return None
     return lambda arguments: operator.formula(operator.signature.values((), arguments))
 
@@ -77,21 +77,23 @@ def load(path: Path, namespace: str, kernels: Callable[[str], Any]) -> None:
             for dispatch_key, kernel in definition.kernels.items():
                 library.impl(op, kernel, dispatch_key)
         _add_method(definition, key)
-    operators = [own.operator for own in definitions if own.operator]
+    operators = [definition.operator for definition in definitions if definition.operator]
     for operator in operators:
-        if (operator.is_looped or operator.is_stepped) and sum(own.name == operator.name for own in operators) == 1:
+        if (operator.is_looped or operator.is_fused_on_gpu) and sum(
+            other.name == operator.name for other in operators
+        ) == 1:
             torch_compat.intercept_calls(operator.op.overloadpacket, operator.shortcut)
 
 
 def stubs(path: Path) -> str:
     found, others = families(load_table([path], "table", objection))
-    return stubs_for([*(schema for family in found for schema in family.schemas), *(own.schema for own in others)])
+    return stubs_for([*(schema for family in found for schema in family.schemas), *(entry.schema for entry in others)])
 
 
 def loops(path: Path) -> list[Loop]:
     """Those for calls whose tensors have one ordinary dtype, with numbers of each kind and the other defaults."""
     found = []
-    for operator in (own.operator for own in _definitions(path, "table", lambda name: _absent) if own.operator):
+    for operator in (item.operator for item in _definitions(path, "table", lambda name: _absent) if item.operator):
         for values in _usual_calls(operator) if operator.is_looped else ():
             with contextlib.suppress(Unsupported, RuntimeError, TypeError):  # then it needs no loop
                 found.append(loop_for(operator.formula, values)[0])
@@ -103,12 +105,12 @@ def _absent(*args: Any, **kwargs: Any) -> None:
 
 
 def _usual_calls(operator: TableOperator) -> Iterator[list[Any]]:
-    parameters = [own for own in operator.entry.schema.parameters if not own.is_out]
+    parameters = [item for item in operator.entry.schema.parameters if not item.is_out]
     for dtype in _PREBUILT:
         for number in (1, 1.0):
             examples = {"Tensor": torch.ones(2, 2, dtype=dtype), "Scalar": number, "float": 1.0, "int": 1, "SymInt": 1}
             defaults = zip(parameters, operator.signature.defaults, strict=True)
-            yield [examples.get(str(own.type).split("(")[0], default) for own, default in defaults]
+            yield [examples.get(str(item.type).split("(")[0], default) for item, default in defaults]
 
 
 @contextlib.contextmanager
@@ -136,7 +138,7 @@ def _definitions(path: Path, namespace: str, find: Callable[[str], Any]) -> Iter
         if schema := family.in_place:
             yield _Definition(schema, declared.get(schema, leader), {_IMPLICIT: operator.in_place})
         if schema := family.out:
-            outs = [own.name for own in schema.parameters if own.is_out]
+            outs = [item.name for item in schema.parameters if item.is_out]
             yield _Definition(schema, declared.get(schema, leader), {_IMPLICIT: operator.out_form(outs)})
     for entry in others:
         with _blaming(entry):
@@ -160,17 +162,17 @@ def _operator(family: Family, namespace: str, find: Any, earlier: Mapping[str, T
     callees = {name: earlier[name] for body in bodies for name in body.functions if name in earlier}
     reduces = any(callee.formula.reduces for callee in callees.values())
     calls = {name: callee.inlined for name, callee in callees.items()}
-    formula = Formula(entry, [own.name for own in schema.parameters], calls, reduces)
-    own, outs = _kernels(entry, find), [own.name for own in entry.schema.parameters if own.is_out]
-    if _IMPLICIT in own:
+    formula = Formula(entry, [item.name for item in schema.parameters], calls, reduces)
+    kernels, outs = _kernels(entry, find), [item.name for item in entry.schema.parameters if item.is_out]
+    if _IMPLICIT in kernels:
         raise TableError(f"a {_IMPLICIT} kernel gives its own derivative. Use CompositeExplicitAutograd here")
-    if outs and not (entry.body or entry.inherits or "Meta" in own):
+    if outs and not (entry.body or entry.inherits or "Meta" in kernels):
         raise TableError(
             "a structured kernel needs its shapes. Add 'Meta: function' to dispatch, or structured_inherits"
         )
     for declared in family.declared:
         _tags(declared)
-    return TableOperator(f"{namespace}::{schema.name}", schema, formula, own, outs)
+    return TableOperator(f"{namespace}::{schema.name}", schema, formula, kernels, outs)
 
 
 def _kernels(entry: Entry, find: Callable[[str], Any]) -> dict[str, Callable[..., Any]]:
@@ -211,16 +213,16 @@ def _source(entry: Entry) -> tuple[str, int]:
 def _receiver(definition: _Definition) -> int | None:
     """The position of the argument that a method is called on, if the operator is to be one."""
     schema = definition.schema
-    if "method" not in definition.entry.variants or any(own.is_out for own in schema.parameters):
+    if "method" not in definition.entry.variants or any(item.is_out for item in schema.parameters):
         return None
     tensors = [
-        own.name
-        for own in schema.parameters
-        if own.type.base == "Tensor" and own.type.length is None and not own.keyword_only
+        item.name
+        for item in schema.parameters
+        if item.type.base == "Tensor" and item.type.length is None and not item.keyword_only
     ]
     if not tensors:
         raise TableError("a method needs a tensor to be called on. Add 'Tensor self', or remove 'method' from variants")
-    return [own.name for own in schema.parameters].index("self" if "self" in tensors else tensors[0])
+    return [item.name for item in schema.parameters].index("self" if "self" in tensors else tensors[0])
 
 
 def _check_method(definition: _Definition) -> None:

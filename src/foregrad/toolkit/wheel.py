@@ -49,8 +49,8 @@ def build(paths: Sequence[Path], namespace: str, name: str, version: str, folder
     _check(paths, namespace, name, version)
     table_paths = [path for path in paths if path.suffix in _TABLE_SUFFIXES]
     # Beside a table, `foregrad.ops.load` gives the sources a namespace of their own.
-    own_namespace = f"{namespace}_kernels" if table_paths else namespace
-    native = sources.units_of([path for path in paths if path not in table_paths], own_namespace)
+    native_namespace = f"{namespace}_kernels" if table_paths else namespace
+    native = sources.units_of([path for path in paths if path not in table_paths], native_namespace)
     files = {os.path.abspath(path): path.read_bytes() for path in table_paths}
     files |= {path: text for unit in native for path, text in unit.files}
     root = os.path.commonpath([*map(os.path.dirname, files)])
@@ -59,7 +59,7 @@ def build(paths: Sequence[Path], namespace: str, name: str, version: str, folder
     moved = [unit.moved(root, f"/{package}/files") for unit in native]
     for unit, binary in zip(moved, boxed.build(moved), strict=True):
         if not unit.is_cpp:
-            native_registry.checked_operators(unit, binary, own_namespace, origin=None, may_be_empty=len(moved) > 1)
+            native_registry.checked_operators(unit, binary, native_namespace, origin=None, may_be_empty=len(moved) > 1)
     loops = {loop: None for path in table_paths for loop in tables.loops(path)}
     wanted = [boxed.RUNTIME, *moved, *map(elementwise.unit, loops)]
 
@@ -122,10 +122,10 @@ def _write(contents: dict[str, bytes], name: str, version: str, has_cpp: bool, f
     return wheel
 
 
-def _record(contents: dict[str, bytes], own_path: str) -> bytes:
+def _record(contents: dict[str, bytes], record_path: str) -> bytes:
     rows = csv.writer(text := io.StringIO(), lineterminator="\n")
     for path, data in contents.items():
         digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
         rows.writerow([path, f"sha256={digest}", len(data)])
-    rows.writerow([own_path, "", ""])
+    rows.writerow([record_path, "", ""])
     return text.getvalue().encode()

@@ -91,7 +91,7 @@ def _innermost_legacy_level(tensor: Tensor) -> int:
 
 @contextlib.contextmanager
 def outside_vmap(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Callable[[Tensor], Tensor]] | None]:
-    """Steps out of the innermost vmap. Gives each tensor with that batch as its first dimension (of size 1 if it has
+    """Leaves the innermost vmap. Gives each tensor with that batch as its first dimension (of size 1 if it has
     none), and the way back in. Gives None inside any other transform."""
     functorch = _C._functorch
     if not in_func_transform():  # the older vmap, behind is_grads_batched

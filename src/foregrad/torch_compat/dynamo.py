@@ -44,9 +44,9 @@ def copy_of_graph(graph: Any) -> Any:
     """A deep one, but for the specs of its arguments, which torch warns of copying."""
     plain = copy.copy(graph)
     plain._codegen = None
-    twin = copy.deepcopy(plain)
-    twin._codegen = copy.copy(graph._codegen)
-    return twin
+    copied = copy.deepcopy(plain)
+    copied._codegen = copy.copy(graph._codegen)
+    return copied
 
 
 def is_boxed(function: Any) -> bool:

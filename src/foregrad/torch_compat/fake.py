@@ -91,7 +91,9 @@ def _python_arithmetic() -> Any:
 
     # The inherited ones do not take every stand-in for a number.
     rounding = {"trunc": torch.sym_int, "floor": math.floor, "ceil": math.ceil, "round": round}
-    methods = {f"{name}_to_int": staticmethod(functools.partial(_rounded, own)) for name, own in rounding.items()}
+    methods = {
+        f"{name}_to_int": staticmethod(functools.partial(_rounded, function)) for name, function in rounding.items()
+    }
     return type("Arithmetic", (PythonReferenceAnalysis,), {"int_truediv": staticmethod(operator.truediv), **methods})
 
 

@@ -11,7 +11,9 @@ _C: Any = torch._C
 
 
 def _raw(*names: str) -> int:
-    return functools.reduce(operator.or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, own)) for own in names)).raw_repr()
+    return functools.reduce(
+        operator.or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names)
+    ).raw_repr()
 
 
 _OF_A_TENSOR = _raw("CUDA", "ADInplaceOrView", "AutogradCUDA", "AutocastCUDA")

@@ -41,12 +41,12 @@ def is_defined(name: str) -> bool:
 def lasting_handle(name: str, tags: list[Any]) -> Operator:
     """The handle of an operator that was just defined. It is the same for every definition of that name."""
     qualified, _, overload = name.partition(".")
-    namespace, own = qualified.split("::")
+    namespace, bare = qualified.split("::")
     space = getattr(torch.ops, namespace)
     if name in _handles:
         op, call, _ = _handles[name]
-        vars(space).setdefault(own, op.overloadpacket)
-    packet = getattr(space, own)
+        vars(space).setdefault(bare, op.overloadpacket)
+    packet = getattr(space, bare)
     torch._ops._refresh_packet(packet)
     if name in _handles:
         for attribute in set(vars(op)) - {"_op_dk"}:
@@ -57,9 +57,9 @@ def lasting_handle(name: str, tags: list[Any]) -> Operator:
     else:
         op = getattr(packet, overload or "default")
         # Handles point into the dispatcher's entry, which is freed with its last registration. This one never runs.
-        anchor = registrar(namespace, __file__, 0)
-        anchor.impl(name, "TESTING_ONLY_GenericMode", torch.library.fallthrough_kernel, False)
-        _handles[name] = op, op._op, anchor
+        keeper = registrar(namespace, __file__, 0)
+        keeper.impl(name, "TESTING_ONLY_GenericMode", torch.library.fallthrough_kernel, False)
+        _handles[name] = op, op._op, keeper
     op._defined_in_python = True
     return op
 
@@ -160,7 +160,7 @@ def call_directly(namespace: str, name: str) -> None:
 
 def refresh_operators(names: set[str]) -> None:
     """Makes `torch.ops` look these qualified names up again."""
-    for namespace, _, own in (name.partition(".")[0].partition("::") for name in names):
+    for namespace, _, bare in (name.partition(".")[0].partition("::") for name in names):
         space = getattr(torch.ops, namespace)
-        vars(space).pop(own, None)
-        space._dir[:] = [name for name in space._dir if name != own]
+        vars(space).pop(bare, None)
+        space._dir[:] = [name for name in space._dir if name != bare]

@@ -48,8 +48,9 @@ static void arrange(iterator *it, const fg_tensor *const *tensors) {
         int dim = order[place], continues = rank > 0;
         if (result->sizes[dim] == 1) continue;
         for (int k = 0; k < it->operands; k++) {
-            int own = dim - result->rank + tensors[k]->rank;
-            i64 stride = own < 0 || tensors[k]->sizes[own] == 1 ? 0 : tensors[k]->strides[own] * it->widths[k];
+            int operand_dim = dim - result->rank + tensors[k]->rank;
+            int is_broadcast = operand_dim < 0 || tensors[k]->sizes[operand_dim] == 1;
+            i64 stride = is_broadcast ? 0 : tensors[k]->strides[operand_dim] * it->widths[k];
             it->strides[rank][k] = stride;
             continues = continues && stride == it->strides[rank - 1][k] * it->sizes[rank - 1];
         }
@@ -62,31 +63,31 @@ static void arrange(iterator *it, const fg_tensor *const *tensors) {
     for (int k = 0; k < it->operands; k++) it->strides[1][k] = 0;
 }
 
-typedef struct { char *data; i64 step, row_step; } span;
+typedef struct { char *data; i64 stride, row_stride; } span;
 
 #define GATHER(T) \
-    for (T *to = (T *)buffer; rows; rows--, from.data += from.row_step) { \
+    for (T *to = (T *)buffer; rows; rows--, from.data += from.row_stride) { \
         const char *at = from.data; \
         i64 left = count; \
-        for (; left >= 4; left -= 4, to += 4, at += 4 * step, result += 4 * sizeof(T)) { \
+        for (; left >= 4; left -= 4, to += 4, at += 4 * stride, result += 4 * sizeof(T)) { \
             __builtin_prefetch(at + ahead); \
             __builtin_prefetch(result); \
-            to[0] = *(T *)at, to[1] = *(T *)(at + step); \
-            to[2] = *(T *)(at + 2 * step), to[3] = *(T *)(at + 3 * step); \
+            to[0] = *(T *)at, to[1] = *(T *)(at + stride); \
+            to[2] = *(T *)(at + 2 * stride), to[3] = *(T *)(at + 3 * stride); \
         } \
-        for (; left; left--, at += step) *to++ = *(T *)at; \
+        for (; left; left--, at += stride) *to++ = *(T *)at; \
     }
 #define SCATTER(T) \
-    for (const T *from = (const T *)buffer; rows; rows--, to.data += to.row_step) { \
+    for (const T *from = (const T *)buffer; rows; rows--, to.data += to.row_stride) { \
         char *at = to.data; \
-        for (i64 left = count; left; left--, at += to.step) *(T *)at = *from++; \
+        for (i64 left = count; left; left--, at += to.stride) *(T *)at = *from++; \
     }
 #define BY_WIDTH(F) \
     if (width == 4) F(unsigned) else if (width == 8) F(u64) else if (width == 2) F(unsigned short) else F(char)
 
 // A single loop would fetch all of its operands at once. Prefetching this one and the result makes up for that.
 FG_OUTLINE void gather(char *buffer, span from, i64 rows, i64 count, int width, const char *result) {
-    i64 step = from.step, ahead = step <= 64 ? AHEAD * step : 0;
+    i64 stride = from.stride, ahead = stride <= 64 ? AHEAD * stride : 0;
     BY_WIDTH(GATHER)
 }
 
@@ -127,16 +128,16 @@ static void walk(const iterator *it, i64 begin, i64 end, const int *stop) {
         span result = {0};
         for (int k = 0; k < operands; k++) {
             int width = it->widths[k];
-            span own = {it->data[k], it->strides[0][k], it->strides[1][k]};
-            for (int dim = 0; dim < it->rank; dim++) own.data += index[dim] * it->strides[dim][k];
-            runs[k] = own.step == width && (rows == 1 || own.row_step == count * width) ? own.data : buffers[k];
-            if (runs[k] == own.data) continue;
+            span part = {it->data[k], it->strides[0][k], it->strides[1][k]};
+            for (int dim = 0; dim < it->rank; dim++) part.data += index[dim] * it->strides[dim][k];
+            runs[k] = part.stride == width && (rows == 1 || part.row_stride == count * width) ? part.data : buffers[k];
+            if (runs[k] == part.data) continue;
             if (k == 0) {
-                result = own;
-            } else if (held[k].data != own.data || held[k].rows < rows || held[k].count < count) {
-                if (rows == 1 && !own.step) fill(buffers[k], own.data, count, width);
-                else gather(buffers[k], own, rows, count, width, runs[0]);
-                held[k].data = own.data, held[k].rows = rows, held[k].count = count;
+                result = part;
+            } else if (held[k].data != part.data || held[k].rows < rows || held[k].count < count) {
+                if (rows == 1 && !part.stride) fill(buffers[k], part.data, count, width);
+                else gather(buffers[k], part, rows, count, width, runs[0]);
+                held[k].data = part.data, held[k].rows = rows, held[k].count = count;
             }
         }
         it->loop(it->call, rows * count, runs[0], (const void *const *)runs + 1);

@@ -213,10 +213,10 @@ static fg_dtype promote(fg_call *call) {
 // With no `order` the layout is contiguous.
 FG_OUTLINE void lay_out(plan *p, fg_dtype dtype, int rank, const i64 *sizes, const int *order) {
     p->declared = 1, p->dtype = dtype, p->rank = rank;
-    for (i64 step = 1; rank--;) {
+    for (i64 stride = 1; rank--;) {
         int dim = order ? order[rank] : rank;
-        p->sizes[dim] = sizes[dim], p->strides[dim] = step;
-        step *= sizes[dim] ? sizes[dim] : 1;
+        p->sizes[dim] = sizes[dim], p->strides[dim] = stride;
+        stride *= sizes[dim] ? sizes[dim] : 1;
     }
 }
 
@@ -242,8 +242,8 @@ static void broadcast(fg_call *call, fg_dtype inputs, fg_dtype result) {
     i64 sizes[FG_MAX_RANK];
     int rank = 0, order[FG_MAX_RANK], ordered = 0;
     EACH_INPUT(tensor) while (rank < tensor->rank) sizes[rank++] = 1;
-    EACH_INPUT(tensor) for (int dim = rank - tensor->rank, own = 0; dim < rank; dim++, own++) {
-        i64 size = tensor->sizes[own];
+    EACH_INPUT(tensor) for (int dim = rank - tensor->rank, input_dim = 0; dim < rank; dim++, input_dim++) {
+        i64 size = tensor->sizes[input_dim];
         if (sizes[dim] == 1) sizes[dim] = size;
         REQUIRE(size == 1 || size == sizes[dim], "the sizes %lld and %lld do not broadcast, in dimension %d",
                 sizes[dim], size, dim);

@@ -1,5 +1,5 @@
-"""Runs a body on a GPU as the compiler's own fused step. One is built for each combination of dtypes and layouts, and
-takes sizes and numbers at run time."""
+"""Runs a body on a GPU as a compiled program. One is built for each combination of dtypes and layouts, and takes
+sizes and numbers at run time."""
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
@@ -26,14 +26,14 @@ from foregrad.runtime.variant import with_capture
 from foregrad.tensor_types import type_of
 from foregrad.toolkit.table_formula import Formula, laid_out
 
-MAX_STEPS = 64  # for one operator
+MAX_PROGRAMS = 64  # for one operator
 log = logging.getLogger(__name__)
 
 # It takes a call's distinct tensors and its numbers, and gives None if it was built for other layouts.
 Variant = Callable[[list[Any]], list[Tensor] | None]
 
 
-class Steps:
+class Programs:
     def __init__(self, formula: Formula) -> None:
         self.formula, self.count = formula, 0
         self.variants: dict[Hashable, list[Variant]] = {}
@@ -61,14 +61,18 @@ class Steps:
             return laid_out(self.formula(values), values)
 
     def _build(self, key: Hashable, values: Sequence[Any], operands: list[Any], slots: list[Any]) -> Variant | None:
-        tensors = [own for own in operands if isinstance(own, Tensor)]
-        if key in self.refused or self.count >= MAX_STEPS or not all(has_kernels(type_of(own)) for own in tensors):
+        tensors = [item for item in operands if isinstance(item, Tensor)]
+        if (
+            key in self.refused
+            or self.count >= MAX_PROGRAMS
+            or not all(has_kernels(type_of(tensor)) for tensor in tensors)
+        ):
             return None
         positions = [slot[0] if type(slot) is tuple else None for slot in slots]
 
         def body(*given: Any) -> Any:
-            own = [value if at is None else given[at] for value, at in zip(values, positions, strict=False)]
-            return laid_out(self.formula(own), own)
+            arguments = [value if at is None else given[at] for value, at in zip(values, positions, strict=False)]
+            return laid_out(self.formula(arguments), arguments)
 
         target = positions[-1] if len(slots) > len(values) else None
         try:
@@ -87,7 +91,7 @@ class Steps:
 
 
 def _may_store(values: Sequence[Any], out: Tensor) -> bool:
-    """The step takes its inputs to be apart in memory."""
+    """The program takes its inputs to be apart in memory."""
     memory = out.untyped_storage().data_ptr()
     for value in values:
         if isinstance(value, Tensor) and value is not out and value.untyped_storage().data_ptr() == memory:
@@ -116,12 +120,14 @@ def _take_apart(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 def _magnitude(operands: list[Any]) -> tuple[int, int]:
     """A reduction is laid out for the sizes that it is first called with, so very different ones get another."""
-    shape = max((own.shape for own in operands if isinstance(own, Tensor)), key=torch.Size.numel, default=torch.Size())
+    shape = max(
+        (item.shape for item in operands if isinstance(item, Tensor)), key=torch.Size.numel, default=torch.Size()
+    )
     return shape[:-1].numel().bit_length() // 6, shape[-1:].numel().bit_length() // 4
 
 
 def _request(body: Callable[..., Any], operands: list[Any]) -> Request:
-    stand_ins = tuple(own.detach() if isinstance(own, Tensor) else own for own in operands)
+    stand_ins = tuple(item.detach() if isinstance(item, Tensor) else item for item in operands)
     arguments = trees.flatten((stand_ins, {}), tensors := list[Tensor](), numbers_vary=True)
     if len({tensor.device for tensor in tensors if tensor.dim() or not tensor.is_cpu}) > 1:
         raise Unsupported("Its tensors are on several devices.")
@@ -134,7 +140,7 @@ def _variant(trace: Trace, target: int | None) -> Variant:
     """`target` is the position of the input that the result is meant for."""
     inputs, symbols = [info.input.value for info in trace.metadata.inputs], trace.symbols
     outputs = tuple(info.place[0] for info in trace.metadata.outputs if info.place and not info.place[1])
-    if symbols.measured or [own.type for own in outputs] != [info.type for info in trace.metadata.outputs]:
+    if symbols.measured or [output.type for output in outputs] != [info.type for info in trace.metadata.outputs]:
         raise Unsupported("Its results depend on data, or are views.")
     graph, updates = decompose(replace(trace.forward, outputs=outputs)), {}
     if target is not None and len(outputs) == 1:
@@ -144,7 +150,7 @@ def _variant(trace: Trace, target: int | None) -> Variant:
             graph, updates = Graph(graph.inputs, (*graph.nodes, store), (store.output,)), {0: inputs[target]}
     read = {*free_values(graph.nodes, graph.outputs), *updates.values()}
     taken = [position for position, value in enumerate(inputs) if value in read]
-    step = program_of(replace(graph, inputs=tuple(inputs[position] for position in taken)), updates).link()
+    program = program_of(replace(graph, inputs=tuple(inputs[position] for position in taken)), updates).link()
 
     writer = SourceWriter()
     writer.lines.append("sizes = {}")
@@ -158,7 +164,7 @@ def _variant(trace: Trace, target: int | None) -> Variant:
         for position, value in enumerate(inputs)
         if value.type.shape
     ]
-    call = f"{writer.bind(execute)}({writer.bind(step)}, [{', '.join(f'inputs[{at}]' for at in taken)}], sizes)"
+    call = f"{writer.bind(execute)}({writer.bind(program)}, [{', '.join(f'inputs[{at}]' for at in taken)}], sizes)"
     writer.lines.append(f"if {' and '.join([*checks, *map(str, trace.conditions)]) or True}: return {call}")
     return writer.define("operator")
 
