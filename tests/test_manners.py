@@ -39,6 +39,33 @@ def observe(model, x):
     return result, torch.autograd.grad(result.square().sum(), [*model.parameters()])
 
 
+WITHOUT_THE_TOOLKIT = """
+import sys, pytest, torch, torch._dynamo
+
+del torch._C._dispatch_dump, torch._C._any_requires_grad  # one for each of the toolkit's modules in torch_compat
+import foregrad
+from foregrad.api import cli
+
+x, options = torch.randn(9, requires_grad=True), {"fallback": False}
+function = lambda x: x.sin().sum()
+for compiled in (
+    foregrad.aot_function(function, options=options),
+    torch.compile(function, backend="foregrad", options=options, fullgraph=True),
+):
+    result = compiled(x)
+    assert result.grad_fn.name() != "SumBackward0"
+    torch.testing.assert_close(torch.autograd.grad(result, x)[0], x.cos())
+assert cli.main(["cache", "info"]) == 0
+assert not [name for name in sys.modules if name.startswith("foregrad.toolkit")]
+with pytest.raises(AttributeError, match="_dispatch_dump|_any_requires_grad"):
+    foregrad.ops
+"""
+
+
+def test_compiling_needs_no_private_name_that_only_the_toolkit_uses():
+    subprocess.run([sys.executable, "-c", WITHOUT_THE_TOOLKIT], check=True, timeout=300)
+
+
 SLOW_COMPILE = """
 import sys, time, torch, foregrad
 from foregrad.runtime import compiling

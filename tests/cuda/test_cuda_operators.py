@@ -21,7 +21,7 @@ from foregrad.errors import CompilerMissing
 from foregrad.native import compiler, cuda_units, toolkit
 from foregrad.native.cuda import driver, nvrtc
 from foregrad.toolkit import sources, table_operator, table_programs, wheel
-from foregrad.torch_compat import gpu, keys
+from foregrad.torch_compat import dispatcher, gpu
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = [ROOT / "examples/operators/my_add.c", ROOT / "examples/operators/my_add.cu"]
@@ -43,8 +43,8 @@ def on_gpu(op, *args, **kwargs):
 
 @pytest.fixture
 def table(launched, namespace, monkeypatch, tmp_path):
-    monkeypatch.setattr(table_operator, "is_plain_cuda", torch_compat.is_plain_cpu)
-    monkeypatch.setattr(table_operator, "are_plain_cuda_keys", torch_compat.are_plain_cpu_keys)
+    monkeypatch.setattr(dispatcher, "is_plain_cuda", dispatcher.is_plain_cpu)
+    monkeypatch.setattr(dispatcher, "are_plain_cuda_keys", dispatcher.are_plain_cpu_keys)
     monkeypatch.setattr(torch_compat, "are_plain_cpu_keys", lambda _: False)
     monkeypatch.setattr(table_operator, "_are_plain", lambda _: False)
     text = (ROOT / "tests/data/example_ops.yaml").read_text().replace(", method", "")  # Tensor's are not ours to take
@@ -57,7 +57,7 @@ def swiglu(gate, up, beta=1):
 
 
 def test_one_kernel_serves_all_sizes_and_numbers(table, launched, monkeypatch):
-    assert torch_compat.has_kernel(table.swiglu.default.name(), "CUDA")
+    assert dispatcher.has_kernel(table.swiglu.default.name(), "CUDA")
     table.swiglu(torch.randn(4, 4).T, torch.randn(8)[::2], beta=0.5)
     monkeypatch.setattr(table_programs, "program_of", None)
     for rows, columns, beta in ((3, 5, 1.0), (70, 33, -2.5), (8, 8, 0.0)):
@@ -115,9 +115,9 @@ def _missing(*args):
     raise CompilerMissing("no NVRTC")
 
 
-def test_plain_keys_are_spelled_as_the_cpus_are():
-    assert keys._raw("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU") == torch_compat.kernels._PLAIN_CPU_KEYS
-    assert not keys.is_plain_cuda(torch.ones(1))
+def test_dispatch_keys_tell_a_plain_tensor():
+    assert dispatcher.is_plain_cpu(torch.ones(1))
+    assert not dispatcher.is_plain_cuda(torch.ones(1))
 
 
 # Kernels that C launches
@@ -206,7 +206,7 @@ def test_the_example_says_that_it_needs_a_gpu(monkeypatch):
 
 
 def test_a_pointwise_kernel_gets_inputs_like_its_result(my, mock):
-    assert torch_compat.has_kernel(my.my_add.default.name(), "CUDA")
+    assert dispatcher.has_kernel(my.my_add.default.name(), "CUDA")
     x, row = torch.randn(20, 30).T, torch.arange(40)[::2]
     expected = torch.add(x, row, alpha=2.5)
     assert_close(on_gpu(my.my_add.default, x, row, alpha=2.5), expected, check_stride=True)
@@ -362,7 +362,7 @@ def test_a_wheel_carries_its_kernels(namespace, tmp_path, monkeypatch):
     zipfile.ZipFile(wheel.build(EXAMPLE, namespace, namespace, "1.0", tmp_path)).extractall(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("CC", "no-compiler")
-    assert torch_compat.has_kernel(__import__(namespace).my_add.default.name(), "CUDA")
+    assert dispatcher.has_kernel(__import__(namespace).my_add.default.name(), "CUDA")
 
 
 # Sources for nvcc

@@ -15,7 +15,7 @@ from foregrad import ops
 from foregrad.errors import CompilerMissing
 from foregrad.native.cuda import driver, nvrtc
 from foregrad.toolkit import table_programs
-from foregrad.torch_compat import keys
+from foregrad.torch_compat import dispatcher
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = runpy.run_path(str(ROOT / "examples/operators/run_cuda.py"))
@@ -83,7 +83,7 @@ def swiglu(gate, up, beta=1):
 
 
 def test_a_plain_tensor_is_recognised():
-    assert keys.is_plain_cuda(randn(2))
+    assert dispatcher.is_plain_cuda(randn(2))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

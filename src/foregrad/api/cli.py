@@ -8,7 +8,6 @@ from pathlib import Path
 from foregrad.api import demo, doctor
 from foregrad.errors import ForegradError
 from foregrad.native import disk, remote
-from foregrad.toolkit import show, tables, wheel
 
 
 def step_count(text: str) -> int:
@@ -60,6 +59,8 @@ def add_ops_actions(parser: argparse.ArgumentParser) -> None:
 
 
 def run_ops_action(arguments: argparse.Namespace) -> object:
+    from foregrad.toolkit import show, tables, wheel  # the other commands work even if the toolkit cannot load
+
     if arguments.action == "show":
         return show.describe(arguments.name)
     if arguments.action == "stubs":

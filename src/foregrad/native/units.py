@@ -20,7 +20,6 @@ from foregrad.errors import CompilerMissing, ForegradError
 from foregrad.native import cache, compiler, dependencies, disk, library, toolkit
 from foregrad.native.compiler import Target
 from foregrad.native.identity import identity
-from foregrad.torch_compat import registry
 
 FOLDER = compiler.PRELUDE_FOLDER / "operators"
 TORCH_FOLDER = Path(torch.__file__).parent
@@ -181,7 +180,7 @@ def _compile(unit: Unit, host: list[str], nvcc: Sequence[str], gpus: Sequence[st
 def _cpp_flags() -> list[str]:
     """Those that both the C++ compiler and nvcc take."""
     folders = (TORCH_FOLDER / "include", TORCH_FOLDER / "include/torch/csrc/api/include", sysconfig.get_path("include"))
-    flags = [*_CPP_FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={int(registry.uses_cxx11_strings())}"]
+    flags = [*_CPP_FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     flags += [word for folder in folders for word in ("-isystem", str(folder))]
     return [*flags, "-include", str(FOLDER / "deferred.hpp")]
 

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from foregrad import torch_compat
 from foregrad.errors import suggestion
 from foregrad.toolkit.boxed import Kernel
-from foregrad.torch_compat import registry
+from foregrad.torch_compat import dispatcher, registry
 
 Formula = Callable[[Mapping[str, Any]], Any]
 
@@ -138,8 +138,8 @@ def refusing_kernel(op: torch_compat.Operator) -> Callable[..., Any]:
 
 
 def _pass_on(op: torch_compat.Operator, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch_compat.are_plain_cpu_keys(keys):
-        return torch_compat.call_cpu_kernel(op, *args, **kwargs)
+    if dispatcher.are_plain_cpu_keys(keys):
+        return dispatcher.call_cpu_kernel(op, *args, **kwargs)
     with torch_compat.below_autograd():
         return op(*args, **kwargs)
 
@@ -149,4 +149,4 @@ def _is_differentiated(op: torch_compat.Operator, args: tuple[Any, ...], kwargs:
         tensors = (item for item in (*args, *kwargs.values()) if isinstance(item, Tensor))
         if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
             raise NotImplementedError(f"{op.name()} has no forward-mode derivative.")
-    return torch.is_grad_enabled() and torch_compat.any_requires_grad(*args, **kwargs)
+    return torch.is_grad_enabled() and dispatcher.any_requires_grad(*args, **kwargs)

@@ -9,6 +9,7 @@ from torch import Tensor
 from foregrad import torch_compat
 from foregrad.ir.types import dense_strides
 from foregrad.toolkit.boxed import Kernel
+from foregrad.torch_compat import dispatcher
 
 
 def meta_kernel(op: torch_compat.Operator, kernel: Kernel) -> Callable[..., Any]:
@@ -18,7 +19,7 @@ def meta_kernel(op: torch_compat.Operator, kernel: Kernel) -> Callable[..., Any]
 
     def infer(given: dict[str, Any]) -> Any:
         args = [given.pop(name) for name in positional if name in given]
-        return torch_compat.call_cpu_kernel(op, *args, **given)
+        return dispatcher.call_cpu_kernel(op, *args, **given)
 
     def meta(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs

@@ -15,7 +15,7 @@ from foregrad.tensor_types import tensors_in
 from foregrad.toolkit import device_cells, device_fallback, device_tensors
 from foregrad.toolkit.device_module import DeviceModule
 from foregrad.toolkit.device_runtime import Driver, Runtime
-from foregrad.torch_compat import Operator, registry
+from foregrad.torch_compat import Operator, dispatcher, registry
 
 Kernel = Callable[..., Any]
 
@@ -34,7 +34,7 @@ _lock = threading.Lock()
 
 def register(driver: Driver, kernels: Mapping[str, Kernel]) -> torch.device:
     with _lock:
-        if (taken := torch_compat.custom_device_name()) != _UNNAMED or hasattr(torch, _UNNAMED):
+        if (taken := dispatcher.custom_device_name()) != _UNNAMED or hasattr(torch, _UNNAMED):
             raise ForegradError(
                 f"torch has room for one new device in a process, and {taken!r} has taken it. "
                 f"Restart Python to register {driver.name!r}."
@@ -44,7 +44,7 @@ def register(driver: Driver, kernels: Mapping[str, Kernel]) -> torch.device:
         runtime = Runtime(driver)
         # Nothing from here on can be undone.
         torch.utils.rename_privateuse1_backend(driver.name)
-        torch_compat.register_device_module(driver.name, DeviceModule(f"torch.{driver.name}"))
+        dispatcher.register_device_module(driver.name, DeviceModule(f"torch.{driver.name}"))
         torch.utils.generate_methods_for_privateuse1_backend()
         runtime.open()
         _install(runtime, resolved)
@@ -91,7 +91,7 @@ def _resolve(kernels: Mapping[str, Kernel]) -> dict[Operator, Kernel]:
             raise TypeError(f"The kernel for {name} must be a function, not {kernel!r}.")
         if name in reserved:
             raise ValueError(f"{name} takes no kernel, as foregrad provides it.")
-        if torch_compat.has_kernel(name, _KEY):
+        if dispatcher.has_kernel(name, _KEY):
             raise ValueError(f"{name} already has a kernel for a new device.")
         if torch_compat.is_composite(torch_compat.operator_qualified(name)):
             raise ValueError(
@@ -117,8 +117,8 @@ def _install(runtime: Runtime, user_kernels: dict[Operator, Kernel]) -> None:
         name
         for name in registry.dispatcher_names()
         if name.startswith("aten::")
-        and torch_compat.has_kernel(name, "CPU")
-        and any(torch_compat.has_kernel(name, key) for key in generic)
+        and dispatcher.has_kernel(name, "CPU")
+        and any(dispatcher.has_kernel(name, key) for key in generic)
     ]
     kernels: dict[Operator, Kernel] = {
         **{

@@ -13,7 +13,7 @@ from foregrad import torch_compat
 from foregrad.capture.operators import facts_of
 from foregrad.tensor_types import tensors_in, type_of
 from foregrad.toolkit.device_runtime import Driver, Runtime
-from foregrad.torch_compat import Operator
+from foregrad.torch_compat import Operator, dispatcher
 
 _ALIGNMENT = 64  # that of the CPU's allocator. Some libraries round differently at another
 # Arguments that may be on the CPU when the others are not, as with CUDA.
@@ -159,6 +159,6 @@ def _bytes_at(address: int, size: int) -> memoryview:
 
 
 def _with_bits_of(model: Tensor, tensor: Tensor) -> Tensor:
-    torch_compat.set_conjugate_bit(tensor, model.is_conj())
-    torch_compat.set_negative_bit(tensor, model.is_neg())
+    dispatcher.set_conjugate_bit(tensor, model.is_conj())
+    dispatcher.set_negative_bit(tensor, model.is_neg())
     return tensor

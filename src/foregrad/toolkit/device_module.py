@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_compat
+from foregrad.torch_compat import dispatcher
 
 
-class DeviceModule(torch_compat.DeviceModule, ModuleType):
+class DeviceModule(dispatcher.DeviceModule, ModuleType):
     """One device, whose work is finished when a call returns, and which draws from the CPU's generator."""
 
     Stream, Event = torch.Stream, torch.Event

@@ -24,6 +24,7 @@ from foregrad.errors import CompilerMissing, ForegradError
 from foregrad.native import cache, disk
 from foregrad.native.identity import identity
 from foregrad.native.library import load
+from foregrad.torch_compat import dispatcher
 
 _SOURCE = Path(native.__file__).parent / "device" / "runtime.cpp"
 _TORCH = Path(torch.__file__).parent
@@ -65,7 +66,7 @@ class Runtime:
         """The tensor that stands for the 2 in `x * 2`. It has less say in the result's dtype than other tensors."""
         dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
         tensor = torch.scalar_tensor(number, dtype=dtypes[type(number)], device="cpu")
-        self.library.fg_mark_as_number(ctypes.c_void_p(torch_compat.address_of_impl(tensor)))
+        self.library.fg_mark_as_number(ctypes.c_void_p(dispatcher.address_of_impl(tensor)))
         return tensor
 
     @torch_compat.hidden_from_dynamo

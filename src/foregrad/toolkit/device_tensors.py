@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.torch_compat import call_cpu_kernel
+from foregrad.torch_compat import dispatcher
+from foregrad.torch_compat.dispatcher import call_cpu_kernel
 
 aten = torch.ops.aten
 
@@ -53,7 +54,7 @@ def _make(op: torch_compat.Operator, *args: Any, device: torch.device, **options
         raise RuntimeError(f"Only the CPU's memory can be pinned, not that of {device}.")
     model = op(*args, device=torch.device("meta"), **options)  # checks the arguments, and chooses the strides
     storage = torch.UntypedStorage(model.untyped_storage().nbytes(), device=device)
-    tensor = torch_compat.empty_on_custom_device(model.dtype)
+    tensor = dispatcher.empty_on_custom_device(model.dtype)
     return call_cpu_kernel(aten.set_.source_Storage_storage_offset, tensor, storage, 0, model.shape, model.stride())
 
 

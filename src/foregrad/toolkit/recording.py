@@ -11,7 +11,7 @@ from foregrad import torch_compat
 from foregrad.errors import ForegradError
 from foregrad.tensor_types import tensors_in
 from foregrad.toolkit import schemas
-from foregrad.torch_compat import Operator, tree_flatten, tree_unflatten
+from foregrad.torch_compat import Operator, dispatcher, tree_flatten, tree_unflatten
 
 Kernel = Callable[..., Any]
 
@@ -47,7 +47,7 @@ def versioned(op: Operator, kernel: Kernel | None = None) -> Kernel:
     def passing_on(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         count(args, kwargs)
         with counted_once():
-            return torch_compat.call_after_versioning(op, keys, args, kwargs)
+            return dispatcher.call_after_versioning(op, keys, args, kwargs)
 
     return torch_compat.hidden_from_dynamo(before_kernel if kernel else passing_on)
 
@@ -57,10 +57,10 @@ def recorded(op: Operator, rules: Rules) -> Kernel:
     function = type(op.name().replace("::", "_").replace(".", "_"), (_Node,), {})
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_recorded = torch.is_grad_enabled() and torch_compat.any_requires_grad(*args, **kwargs)
+        is_recorded = torch.is_grad_enabled() and dispatcher.any_requires_grad(*args, **kwargs)
         if is_recorded or torch_compat.in_forward_mode():
             return _Call(op, rules, keys).apply(function, args, kwargs)
-        return torch_compat.call_after_autograd(op, keys, args, kwargs)
+        return dispatcher.call_after_autograd(op, keys, args, kwargs)
 
     return torch_compat.hidden_from_dynamo(kernel)
 
@@ -73,7 +73,7 @@ class _Call:
 
     def __init__(self, op: Operator, rules: Rules, keys: Any) -> None:
         self.op, self.rules, self.keys, self.schema = op, rules, keys, torch_compat.schema_of(op)
-        self.modes = torch.is_grad_enabled(), torch_compat.is_forward_grad_enabled()
+        self.modes = torch.is_grad_enabled(), dispatcher.is_forward_grad_enabled()
         self.written = schemas.written(self.schema)
         self.before: dict[str, Any] = {}
 
@@ -91,7 +91,7 @@ class _Call:
         self.keywords = list(kwargs)
         leaves, self.inputs = tree_flatten(list(arguments.values()))
         self.lengths = [len(item) if isinstance(item, list) else None for item in arguments.values()]
-        flat = torch_compat.apply_at_this_level(function, self, *leaves)
+        flat = dispatcher.apply_at_this_level(function, self, *leaves)
         return _one_or_all(tree_unflatten(flat, self.outputs)[: len(self.schema.returns)])
 
     def forward(self, ctx: Any, leaves: Sequence[Any]) -> tuple[Any, ...]:
@@ -100,10 +100,8 @@ class _Call:
         with contextlib.ExitStack() as modes:
             if torch_compat.in_func_transform():  # a Function turns both off, but outer levels have yet to record
                 modes.enter_context(torch.set_grad_enabled(self.modes[0]))
-                modes.enter_context(torch_compat.forward_grad_mode(self.modes[1]))
-            outputs = schemas.results_of(
-                self.schema, torch_compat.call_after_autograd(self.op, self.keys, args, kwargs)
-            )
+                modes.enter_context(dispatcher.forward_grad_mode(self.modes[1]))
+            outputs = schemas.results_of(self.schema, dispatcher.call_after_autograd(self.op, self.keys, args, kwargs))
         returned = {name for result in self.schema.returns for name in schemas.sources(self.schema, result)}
         outputs += [arguments[name] for name in self.written if name not in returned]
         dirty = {id(tensor): tensor for name in self.written for tensor in tensors_in(arguments[name])}
@@ -151,7 +149,7 @@ class _Call:
             raise MissingDerivative(
                 f"{self.op.name()} has no forward derivative. Pass jvp= to Library.backward, or use reverse mode."
             )
-        if torch_compat.forward_mode_depth() > 1:  # torch would run the rule with the outer level off, and give zeros
+        if dispatcher.forward_mode_depth() > 1:  # torch would run the rule with the outer level off, and give zeros
             raise MissingDerivative(
                 f"{self.op.name()} does not support forward mode inside forward mode. Use jacfwd(jacrev(f))."
             )
@@ -170,7 +168,7 @@ class _Call:
         )
 
 
-class _Node(torch_compat.SingleLevelFunction):
+class _Node(dispatcher.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: _Call, *leaves: Any) -> Any:
         ctx.foregrad_call = call

@@ -10,6 +10,7 @@ from torch.autograd.forward_ad import unpack_dual
 from foregrad import torch_compat
 from foregrad.errors import ForegradError
 from foregrad.toolkit.table_formula import Formula, common_dtype
+from foregrad.torch_compat import dispatcher
 
 Compute = Callable[[Sequence[Any]], Any]
 
@@ -130,7 +131,7 @@ class _Transparent(torch.autograd.Function):
             return tuple(ctx.derivatives.gradients(values, result, [grad], wanted))
 
         # torch turns forward mode off here, which would drop the tangents of outer levels. Only this level's must go.
-        with torch_compat.forward_grad_mode(True):
+        with dispatcher.forward_grad_mode(True):
             values, result = torch_compat.map_tensors(lambda tensor: unpack_dual(tensor).primal, (values, result))
             blank = torch.zeros(shape, dtype=dtype, device=device)
             (derivative,) = _pull_back(backward, [blank], [tangents[position] for position in wanted])

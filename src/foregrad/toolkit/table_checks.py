@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from foregrad import torch_compat
 from foregrad.errors import TableError
 from foregrad.ir.types import FLOATS, INTEGERS
 from foregrad.table.body import Body
@@ -15,6 +14,7 @@ from foregrad.table.loader import Entry
 from foregrad.table.schema import Schema
 from foregrad.toolkit.table_formula import Formula
 from foregrad.toolkit.table_operator import Signature
+from foregrad.torch_compat import dispatcher
 
 MAX_TERMS, MAX_TABLE_TERMS, MAX_LEVELS = 20_000, 1_000_000, 50
 _NUMBERS = {"Scalar": 1, "float": 1.0, "int": 0, "SymInt": 0, "bool": True}
@@ -81,7 +81,7 @@ def try_out(formula: Formula, schema: Schema) -> None:
         return
     try:
         with (
-            torch_compat.as_at_top_level(),
+            dispatcher.as_at_top_level(),
             contextlib.suppress(RuntimeError, IndexError, ArithmeticError, ValueError),
         ):
             formula(values)

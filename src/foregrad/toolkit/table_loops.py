@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foregrad import torch_compat
 from foregrad.backends.cpu.expressions import cast, held, literal
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.trace import trace
@@ -23,6 +22,7 @@ from foregrad.tensor_types import type_of
 from foregrad.toolkit import elementwise
 from foregrad.toolkit.elementwise import Loop
 from foregrad.toolkit.table_formula import Formula, common_dtype, laid_out
+from foregrad.torch_compat import dispatcher
 
 MAX_LOOPS = 64  # for one operator
 _NUMBERS = frozenset({int, float, complex})
@@ -88,7 +88,7 @@ def loop_for(formula: Formula, values: Sequence[Any]) -> tuple[Loop, list[int]]:
         raise Unsupported("It is not pointwise over real tensors.")
     is_mixed, common = len({tensor.dtype for tensor in tensors.values()}) > 1, common_dtype([*tensors.values()])
     dtypes = {int: torch.int64, float: torch.float64 if common.is_floating_point else torch.get_default_dtype()}
-    with torch_compat.as_at_top_level():
+    with dispatcher.as_at_top_level():
         small = {
             at: torch.ones([2] * (tensor.dim() > 0 or not is_mixed), dtype=tensor.dtype, device="cpu")
             for at, tensor in tensors.items()

@@ -17,7 +17,7 @@ from foregrad.toolkit.table_autograd import Derivatives
 from foregrad.toolkit.table_formula import Formula, blank_like, common_dtype, laid_out
 from foregrad.toolkit.table_loops import Loops
 from foregrad.toolkit.table_programs import Programs
-from foregrad.torch_compat.keys import are_plain_cuda_keys, is_plain_cuda
+from foregrad.torch_compat import dispatcher
 
 Kernels = Mapping[str, Callable[..., Any]]  # by dispatch key
 MAX_USUAL = 8
@@ -90,10 +90,10 @@ class TableOperator:
 
     def autograd(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         is_dual_call = torch_compat.in_forward_mode() and any(map(is_dual, tensors_in((*args, *kwargs.values()))))
-        is_recorded = torch_compat.any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
-        if not (is_dual_call or is_recorded) and self.is_looped and torch_compat.are_plain_cpu_keys(keys):
+        is_recorded = dispatcher.any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
+        if not (is_dual_call or is_recorded) and self.is_looped and dispatcher.are_plain_cpu_keys(keys):
             return self._loop(args, kwargs)  # spares a second trip through the dispatcher
-        if not (is_dual_call or is_recorded) and self.is_fused_on_gpu and are_plain_cuda_keys(keys):
+        if not (is_dual_call or is_recorded) and self.is_fused_on_gpu and dispatcher.are_plain_cuda_keys(keys):
             return self._run_program(args, kwargs)
         values = self.signature.values(args, kwargs)
         if is_dual_call:
@@ -117,7 +117,7 @@ class TableOperator:
         return result
 
     def _is_usual(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-        is_plain = not kwargs and len(args) == self.leading_tensors and not torch_compat.any_requires_grad(*args)
+        is_plain = not kwargs and len(args) == self.leading_tensors and not dispatcher.any_requires_grad(*args)
         return is_plain and len(self.usual) < MAX_USUAL
 
     def _remember(self, args: tuple[Any, ...], kernel: Callable[..., Tensor], defaults: Sequence[Any]) -> None:
@@ -129,7 +129,7 @@ class TableOperator:
         """A call like one that the dispatcher has sent straight to a loop skips it, and costs half as much."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not (kwargs or len(args) != self.leading_tensors or torch_compat.are_calls_watched()):
+            if not (kwargs or len(args) != self.leading_tensors or dispatcher.are_calls_watched()):
                 for guard, loop, defaults, dtype in self.usual:
                     if guard(*args) and dtype is torch.get_default_dtype():
                         return loop(*args, *defaults)
@@ -148,7 +148,7 @@ class TableOperator:
             return self.loops.run(values)
         if self.is_fused_on_gpu and _are_plain_on_gpu(values):
             return self.programs.run(values)
-        with torch_compat.without_autograd():
+        with dispatcher.without_autograd():
             return self.signature.call(self.op, values)
 
     def _user_kernel(self, key: str) -> Callable[[Sequence[Any]], Any]:
@@ -183,7 +183,7 @@ class TableOperator:
         target, *rest = values = self.signature.values(args, kwargs)
         if self._loop_into(values, target):
             return target
-        if torch.is_grad_enabled() and torch_compat.any_requires_grad(*args, **kwargs):
+        if torch.is_grad_enabled() and dispatcher.any_requires_grad(*args, **kwargs):
             # The backward needs the old contents.
             old = target.clone()
             values = old, *(old if value is target else value for value in rest)
@@ -196,7 +196,7 @@ class TableOperator:
 
     def out_form(self, names: Sequence[str]) -> Callable[..., Any]:
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            if torch.is_grad_enabled() and torch_compat.any_requires_grad(*args, **kwargs):
+            if torch.is_grad_enabled() and dispatcher.any_requires_grad(*args, **kwargs):
                 raise RuntimeError(
                     f"{self.name}: out= has no derivative, but an argument requires grad. Leave out= out."
                 )
@@ -248,18 +248,18 @@ def _are_plain(values: Sequence[Any]) -> bool:
     """Nothing stands between the call and its CPU kernel."""
     if torch_compat.dispatch_mode_count() or torch_compat.in_func_transform():
         return False
-    return all(torch_compat.is_plain_cpu(value) for value in values if isinstance(value, Tensor))
+    return all(dispatcher.is_plain_cpu(value) for value in values if isinstance(value, Tensor))
 
 
 def _are_plain_on_gpu(values: Sequence[Any]) -> bool:
     if torch_compat.dispatch_mode_count() or torch_compat.in_func_transform():
         return False
     tensors = [value for value in values if isinstance(value, Tensor)]
-    return bool(tensors) and all(map(is_plain_cuda, tensors))
+    return bool(tensors) and all(map(dispatcher.is_plain_cuda, tensors))
 
 
 def _is_tracked(values: Sequence[Any]) -> bool:
-    return torch_compat.in_forward_mode() or (torch.is_grad_enabled() and torch_compat.any_requires_grad(*values))
+    return torch_compat.in_forward_mode() or (torch.is_grad_enabled() and dispatcher.any_requires_grad(*values))
 
 
 def check_devices(name: str, values: Sequence[Any]) -> None:

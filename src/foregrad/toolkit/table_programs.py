@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foregrad import torch_compat
 from foregrad.backends.program import execute
 from foregrad.backends.source import SourceWriter
 from foregrad.capture.overlap import overlaps_itself
@@ -25,6 +24,7 @@ from foregrad.runtime.request import Request, Toolchain
 from foregrad.runtime.variant import with_capture
 from foregrad.tensor_types import type_of
 from foregrad.toolkit.table_formula import Formula, laid_out
+from foregrad.torch_compat import dispatcher
 
 MAX_PROGRAMS = 64  # for one operator
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Programs:
         return out if out is not None and results[0].data_ptr() == out.data_ptr() else results[0]
 
     def _on_aten(self, values: Sequence[Any]) -> Any:
-        with torch_compat.without_autograd():
+        with dispatcher.without_autograd():
             return laid_out(self.formula(values), values)
 
     def _build(self, key: Hashable, values: Sequence[Any], operands: list[Any], slots: list[Any]) -> Variant | None:
@@ -76,7 +76,7 @@ class Programs:
 
         target = positions[-1] if len(slots) > len(values) else None
         try:
-            with torch_compat.as_at_top_level():
+            with dispatcher.as_at_top_level():
                 variant = with_capture(_request(body, operands), lambda captured: _variant(captured.trace, target))
         except Unsupported as error:
             reason = str(error)

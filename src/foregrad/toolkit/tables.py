@@ -23,6 +23,7 @@ from foregrad.toolkit.table_formula import Formula, objection
 from foregrad.toolkit.table_loops import loop_for
 from foregrad.toolkit.table_operator import Kernels, Signature, TableOperator, check_devices
 from foregrad.toolkit.table_stubs import stubs_for
+from foregrad.torch_compat import dispatcher
 
 _IMPLICIT = "CompositeImplicitAutograd"
 _PREBUILT = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32)
@@ -82,7 +83,7 @@ def load(path: Path, namespace: str, kernels: Callable[[str], Any]) -> None:
         if (operator.is_looped or operator.is_fused_on_gpu) and sum(
             other.name == operator.name for other in operators
         ) == 1:
-            torch_compat.intercept_calls(operator.op.overloadpacket, operator.shortcut)
+            dispatcher.intercept_calls(operator.op.overloadpacket, operator.shortcut)
 
 
 def stubs(path: Path) -> str:

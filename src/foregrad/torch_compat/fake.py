@@ -118,10 +118,6 @@ def tensor_meta(tensor: Tensor) -> Any:
     return _extract_tensor_metadata(tensor, include_contiguity=False)
 
 
-def is_fake(tensor: Tensor) -> bool:
-    return type(tensor).__name__ == "FakeTensor"
-
-
 def outside_fake_mode() -> Any:
     from torch._subclasses.fake_tensor import unset_fake_temporarily
 

@@ -1,4 +1,4 @@
-"""The private names that register operators, withdraw them and inspect them."""
+"""The private names that register operators, withdraw them and inspect them. Only the toolkit imports this."""
 
 import contextlib
 import operator
@@ -126,10 +126,6 @@ def library_at(namespace: str, file: str, line: int) -> torch.library.Library:
 
 def withdraw_library(library: torch.library.Library) -> None:
     library._destroy()
-
-
-def uses_cxx11_strings() -> bool:
-    return _C._GLIBCXX_USE_CXX11_ABI
 
 
 def defined_operators(namespace: str) -> set[str]:

@@ -62,10 +62,6 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def negated_view(tensor: Tensor) -> Tensor:
-    return torch._neg_view(tensor)
-
-
 def overrides_operators(kind: type) -> bool:
     if kind is Tensor:
         return False

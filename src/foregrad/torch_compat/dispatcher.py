@@ -1,7 +1,8 @@
-"""What custom operators and new devices need to take part in dispatch."""
+"""What custom operators and new devices need to take part in dispatch. Only the toolkit imports this."""
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,13 @@ custom_device_name = _C._get_privateuse1_backend_name
 register_device_module = torch._register_device_module
 set_conjugate_bit, set_negative_bit = _C._set_conj, _C._set_neg
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-_CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
+
+
+def _key_set(*names: str) -> Any:
+    return functools.reduce(operator.or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names))
+
+
+_CPU_KEYS = _key_set("CPU")
 
 
 def call_cpu_kernel(op: Operator, *args: Any, **kwargs: Any) -> Any:
@@ -76,14 +83,18 @@ def forward_mode_depth() -> int:
 
 
 without_autograd = _C._AutoDispatchBelowAutograd
-_PLAIN_CPU_KEYS = _C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr()
-_PLAIN_AUTOGRAD_KEYS = (
-    _C.DispatchKeySet(_C.DispatchKey.CPU) | _C.DispatchKeySet(_C.DispatchKey.AutogradCPU)
-).raw_repr()
+_CPU_TENSOR, _CUDA_TENSOR = (
+    _key_set(key, "ADInplaceOrView", f"Autograd{key}", f"Autocast{key}").raw_repr() for key in ("CPU", "CUDA")
+)
+_CPU_CALL, _CUDA_CALL = (_key_set(key, f"Autograd{key}").raw_repr() for key in ("CPU", "CUDA"))
 
 
 def is_plain_cpu(tensor: Tensor) -> bool:
-    return _C._dispatch_keys(tensor).raw_repr() == _PLAIN_CPU_KEYS
+    return _C._dispatch_keys(tensor).raw_repr() == _CPU_TENSOR
+
+
+def is_plain_cuda(tensor: Tensor) -> bool:
+    return _C._dispatch_keys(tensor).raw_repr() == _CUDA_TENSOR
 
 
 def are_calls_watched() -> bool:
@@ -98,14 +109,22 @@ def intercept_calls(packet: Any, wrap: Callable[[Callable[..., Any]], Callable[.
 
 def are_plain_cpu_keys(keys: Any) -> bool:
     """In an Autograd kernel: whether only the CPU's is left to run."""
-    return keys.raw_repr() == _PLAIN_AUTOGRAD_KEYS
+    return keys.raw_repr() == _CPU_CALL
+
+
+def are_plain_cuda_keys(keys: Any) -> bool:
+    return keys.raw_repr() == _CUDA_CALL
 
 
 @contextlib.contextmanager
 def as_at_top_level() -> Iterator[None]:
     """Undoes, for a while, whatever modes and kernels further up the stack have switched."""
-    included = _C.DispatchKeySet(_C.DispatchKey.BackendSelect) | _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
-    with _python_dispatch._disable_current_modes(), torch.inference_mode(False), torch.no_grad(), no_function_modes():
-        excluded = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU) | _C.DispatchKeySet(_C.DispatchKey.AutocastCUDA)
-        with _C._ForceDispatchKeyGuard(included, excluded):
-            yield
+    included, excluded = _key_set("BackendSelect", "ADInplaceOrView"), _key_set("AutocastCPU", "AutocastCUDA")
+    with (
+        _python_dispatch._disable_current_modes(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        no_function_modes(),
+        _C._ForceDispatchKeyGuard(included, excluded),
+    ):
+        yield
