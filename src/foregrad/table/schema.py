@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from foregrad.errors import TableError, suggestion
 
 MAX_LENGTH = 4096
+FORM = "Write it like 'f(Tensor x, *, float p=0.5) -> Tensor'"
+_C_TYPES = {"double": "float", "int64_t": "int", "long": "int", "string": "str", "dtype": "ScalarType"}
 _NUMBER = r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _STRING = r""""(?:\\[\\'"abfnrtv]|[^"\\\n\0])*"|'(?:\\[\\'"abfnrtv]|[^'\\\n\0])*'"""
 _WORD = r"[A-Za-z_]\w*"
@@ -85,12 +87,23 @@ class Schema:
     returns: tuple[Parameter, ...]
 
     def __str__(self) -> str:
-        items = [str(parameter) for parameter in self.parameters]
-        positional = sum(not parameter.keyword_only for parameter in self.parameters)
-        if positional < len(items):
-            items.insert(positional, "*")
         returns = ", ".join(map(str, self.returns))
-        return f"{self.full_name}({', '.join(items)}) -> {returns if len(self.returns) == 1 else f'({returns})'}"
+        return f"{self.full_name}({self.listed(str)}) -> {returns if len(self.returns) == 1 else f'({returns})'}"
+
+    def listed(self, text_of: Callable[[Parameter], str]) -> str:
+        """The parameters, with `*` before those that are keyword-only."""
+        items = [*map(text_of, self.parameters)]
+        if (positional := sum(not parameter.keyword_only for parameter in self.parameters)) < len(items):
+            items.insert(positional, "*")
+        return ", ".join(items)
+
+    @property
+    def inputs(self) -> tuple[Parameter, ...]:
+        return tuple(parameter for parameter in self.parameters if not parameter.is_out)
+
+    @property
+    def outs(self) -> list[str]:
+        return [parameter.name for parameter in self.parameters if parameter.is_out]
 
     @property
     def full_name(self) -> str:
@@ -136,7 +149,7 @@ class _Parser:
     def expect(self, pattern: str, what: str) -> str:
         if not (match := self.take(pattern)):
             place = f"before {self.rest[:24]!r}" if self.rest else "at its end"
-            raise TableError(f"the schema needs {what} {place}. Write it like 'f(Tensor x, *, float p=0.5) -> Tensor'")
+            raise TableError(f"the schema needs {what} {place}. {FORM}")
         return match[0]
 
     def listed(self, item: Callable[[], Item]) -> list[Item]:
@@ -150,8 +163,9 @@ class _Parser:
 
     def type(self) -> Type:
         if (base := self.expect(_WORD, "a type")) not in BASE_TYPES:
-            hint = suggestion(base, BASE_TYPES) or " An argument is written 'Type name' or 'Type name=default'."
-            raise TableError(f"{base!r} is not a type.{hint}")
+            hint = suggestion(_C_TYPES.get(base, base), BASE_TYPES)
+            form = " An argument is written 'Type name' or 'Type name=default'."
+            raise TableError(f"{base!r} is not a type.{hint or form}")
         found = self.take(_ALIAS) if base == "Tensor" else None
         alias = Alias(found[1], bool(found[2]), found[3]) if found else None
         listed = self.take(r"(\??)\[(\d{0,3})\]")

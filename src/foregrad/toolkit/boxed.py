@@ -9,6 +9,7 @@ from typing import Any
 
 from foregrad.errors import ForegradError, Unsupported
 from foregrad.native import threads, units
+from foregrad.toolkit import schemas
 from foregrad.toolkit.launches import Launcher
 from foregrad.torch_compat import registry
 
@@ -45,9 +46,9 @@ class Kernel:
         self.is_pointwise, self._launcher = bool(op.loops or op.pointwise) and not op.meta, launcher
         self._libraries: list[c_void_p] = []
         try:
-            self.schema: Any = registry.parse_native_schema(self.text)
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise self.error(f"the schema cannot be read. {str(error).strip()}") from None
+            self.schema: Any = schemas.parse(self.text)
+        except ForegradError as error:
+            raise ForegradError(f"{self.place}: {error}") from None
         self.name = ".".join(filter(None, (self.schema.name, self.schema.overload_name)))
         if "::" in self.name:
             raise self.error("the schema names a namespace. Leave it out: it is given when the source is loaded.")

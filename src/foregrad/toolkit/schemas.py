@@ -4,55 +4,44 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from foregrad.errors import ForegradError, suggestion
+from foregrad.errors import ForegradError, TableError
+from foregrad.table.schema import FORM, parse_schema
 from foregrad.torch_compat import registry
-
-_TYPES = ("Tensor", "Scalar", "int", "SymInt", "float", "complex", "bool", "str", "ScalarType", "Device", "Layout")
-_C_TYPES = {"double": "float", "int64_t": "int", "long": "int", "string": "str", "dtype": "ScalarType"}
-_FORM = "Write it like 'scale(Tensor x, float factor=2.0) -> Tensor'."
 
 
 def parse(text: str) -> Any:
+    """The dispatcher decides what is a schema, since it takes more types than a table. The table's parser says what is
+    wrong with one."""
     if not isinstance(text, str):
-        raise ForegradError(f"A schema is text, not {type(text).__name__}. {_FORM}")
+        raise ForegradError(f"A schema is text, not {type(text).__name__}. {FORM}")
     try:
         schema = registry.parse_native_schema(text)
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
-        raise ForegradError(f"The schema {text!r} is malformed: {_cause(text, str(error))}") from None
-    for item in (*schema.arguments, *schema.returns):
-        if unknown := _type_variable(item.type):
-            raise ForegradError(f"The schema {text!r} is malformed: {_unknown_type(unknown)}")
+        raise _malformed(text, str(error).strip().partition("\n")[0].removesuffix(" here:").rstrip(" :.")) from None
     names = [argument.name for argument in schema.arguments]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise ForegradError(f"The schema {text!r} has two arguments named {repeated[0]!r}. Rename one.")
+    if any(_has_type_variable(item.type) for item in (*schema.arguments, *schema.returns)):
+        raise _malformed(text, "it has an unknown type")
+    if len({*names}) < len(names):
+        raise _malformed(text, "two arguments have one name")
+    if any(result.alias_info and not sources(schema, result) for result in schema.returns):
+        raise _malformed(text, "a result aliases no argument")
     if "..." in text and re.search(r"\.\.\.(\) ->|$)", str(schema)):
         raise ForegradError(f"The schema {text!r} has '...'. Use a list, such as Tensor[].")
-    if any(result.alias_info and not sources(schema, result) for result in schema.returns):
-        raise ForegradError(
-            f"The schema {text!r} has a result that aliases no argument. "
-            "Give both the same letter, as in 'f_(Tensor(a!) x) -> Tensor(a!)'."
-        )
     return schema
 
 
-def _cause(text: str, message: str) -> str:
-    if "follows default argument" in message:
-        return "an argument without a default follows one that has one. Reorder them, or put '*' before it."
-    marker = re.search(r"^( *)(~+) <--- HERE", message, re.MULTILINE)
-    if marker and "unknown type" in message and "\n" not in text:
-        return _unknown_type(text[len(marker[1]) :][: len(marker[2])])
-    return f"{message.strip().splitlines()[0].removesuffix(' here:').rstrip(' :.')}. {_FORM}"
+def _malformed(text: str, fault: str) -> ForegradError:
+    remedy = FORM
+    try:
+        parse_schema(re.sub(r"^\s*\w+::", "", text))
+    except TableError as error:
+        remedy = f"{str(error)[0].upper()}{str(error)[1:]}"
+    return ForegradError(f"The schema {text!r} cannot be read: {fault}. {remedy}")
 
 
-def _type_variable(type: Any) -> str | None:
+def _has_type_variable(type: Any) -> bool:
     """torch takes any unknown word in lower case for one, so `tensor x` would quietly be no tensor."""
-    if type.kind() == "VarType":
-        return str(type)
-    return next(filter(None, map(_type_variable, type.containedTypes())), None)
-
-
-def _unknown_type(word: str) -> str:
-    return f"{word!r} is not a type.{suggestion(_C_TYPES.get(word, word), _TYPES)} Types include {', '.join(_TYPES)}."
+    return type.kind() == "VarType" or any(map(_has_type_variable, type.containedTypes()))
 
 
 def is_written(item: Any) -> bool:
