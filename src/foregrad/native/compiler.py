@@ -47,10 +47,11 @@ _SCRATCH_BYTES = 32 * 2**20
 _IN_MEMORY = "/dev/shm"
 _offers: dict[str, bytes] = {}
 
-_INSTALL_ADVICE = (
-    "Install one with `apt install gcc` (Debian, Ubuntu), `dnf install gcc` (Fedora) or `xcode-select --install` "
-    "(macOS), or set CC to the path of GCC or Clang."
-)
+# For each language: the variable that names its compiler, the usual names, and the packages of Debian and Fedora.
+_COMPILERS = {
+    "C": ("CC", ("cc", "gcc", "clang"), "gcc", "gcc"),
+    "C++": ("CXX", ("c++", "g++", "clang++"), "g++", "gcc-c++"),
+}
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def build(source: str, target: Target | None = None, is_portable: bool = False) 
     target = target or host_target()
     name = portable_name(source, target)
     # An offer is loaded when it is first asked for, so that one for another machine never is.
-    if supplied := builds.at_once(name, lambda: _try_load(name, _offers.pop(name, None))):
+    if supplied := builds.at_once(name, lambda: try_load(name, _offers.pop(name, None))):
         return supplied
     compiler = for_any_processor(find_compiler()) if is_portable else find_compiler()
     key = digest(name, identity(compiler))
@@ -137,16 +138,19 @@ def supply(name: str, data: bytes) -> None:
     _offers[name] = data
 
 
-def find_compiler() -> tuple[str, ...]:
-    """The command that runs the compiler. It has several words if `CC` does, as in `ccache gcc`."""
-    if words := shlex.split(os.environ.get("CC", "")):
-        if program := shutil.which(words[0]):
-            return (program, *words[1:])
-        raise CompilerMissing(f"foregrad needs a C compiler, but CC={words[0]} is not a program. {_INSTALL_ADVICE}")
-    for name in ("cc", "gcc", "clang"):
+def find_compiler(language: str = "C") -> tuple[str, ...]:
+    """The command that runs the compiler. It has several words if `CC` or `CXX` does, as in `ccache gcc`."""
+    variable, names, debian, fedora = _COMPILERS[language]
+    words = shlex.split(os.environ.get(variable, ""))
+    for name in words[:1] or names:
         if program := shutil.which(name):
-            return (program,)
-    raise CompilerMissing(f"foregrad needs a C compiler, but PATH has no cc, gcc or clang. {_INSTALL_ADVICE}")
+            return (program, *words[1:])
+    problem = f"{variable}={words[0]} is not a program" if words else "PATH has no {}, {} or {}".format(*names)
+    raise CompilerMissing(
+        f"foregrad needs a {language} compiler, but {problem}. Install one with `apt install {debian}` (Debian, "
+        f"Ubuntu), `dnf install {fedora}` (Fedora) or `xcode-select --install` (macOS), or set {variable} to the path "
+        "of GCC or Clang."
+    )
 
 
 def digest(*parts: object) -> str:
@@ -161,12 +165,12 @@ def prelude_digest() -> str:
 
 def _load_or_compile(key: str, source: str, compiler: tuple[str, ...], target: Target) -> Library:
     name = f"{key}.so"
-    if library := _try_load(key, cache.get(name)):
+    if library := try_load(key, cache.get(name)):
         if not os.path.exists(disk.folder() / f"{key}.c"):  # the binary came from Redis
             disk.write_source(key, source)
         return library
     with disk.building(key):
-        if library := _try_load(key, disk.read(name)):
+        if library := try_load(key, disk.read(name)):
             return library
         kept, command = disk.write_source(key, source), (*compiler, *COMPILE_FLAGS, *target_flags(compiler, target))
         try:
@@ -177,7 +181,7 @@ def _load_or_compile(key: str, source: str, compiler: tuple[str, ...], target: T
         return library
 
 
-def _try_load(name: str, data: bytes | None) -> Library | None:
+def try_load(name: str, data: bytes | None) -> Library | None:
     try:
         return load(name, data) if data else None
     except OSError:  # built against another C library, perhaps

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import hashlib
 import os
 import platform
 import re
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from foregrad.errors import CompilerMissing, ForegradError
+from foregrad.errors import ForegradError
 from foregrad.native import cache, compiler, dependencies, disk, library, toolkit
 from foregrad.native.compiler import Target
 from foregrad.native.identity import identity
@@ -109,8 +108,7 @@ def _target_of(unit: Unit, target: Target | None) -> Target:
 
 @functools.cache
 def _runtime_digest() -> str:
-    files = [(path.name, path.read_bytes()) for path in sorted(FOLDER.glob("[!.]*.[ch]*"))]
-    return hashlib.sha256(repr(files).encode()).hexdigest()
+    return compiler.digest([(path.name, path.read_bytes()) for path in sorted(FOLDER.glob("[!.]*.[ch]*"))])
 
 
 def _binary(unit: Unit, target: Target | None, verbose: bool) -> bytes:
@@ -118,7 +116,7 @@ def _binary(unit: Unit, target: Target | None, verbose: bool) -> bytes:
     if name in _offers and not target:
         return _offers[name]
     nvcc = toolkit.find_nvcc() if unit.needs_nvcc else ()
-    program = _find_cpp_compiler() if unit.is_cpp else compiler.find_compiler()
+    program = compiler.find_compiler("C++" if unit.is_cpp else "C")
     program = compiler.for_any_processor(program) if target else program
     gpus = toolkit.architecture_flags(unit.cuda_flags) if nvcc else []
     paths = [path for path, _ in unit.sources]  # the binary tells where each operator is defined
@@ -183,11 +181,3 @@ def _cpp_flags() -> list[str]:
     flags = [*_CPP_FLAGS, f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     flags += [word for folder in folders for word in ("-isystem", str(folder))]
     return [*flags, "-include", str(FOLDER / "deferred.hpp")]
-
-
-def _find_cpp_compiler() -> tuple[str, ...]:
-    words = shlex.split(os.environ.get("CXX", ""))
-    for name in words[:1] or ("c++", "g++", "clang++"):
-        if program := shutil.which(name):
-            return (program, *words[1:])
-    raise CompilerMissing("C++ sources need a C++ compiler. Install g++ or clang++, or set CXX to the path of one.")

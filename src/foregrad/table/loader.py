@@ -59,7 +59,8 @@ Objection = Callable[[str, Collection[str]], str | None]
 @dataclass(frozen=True)
 class Entry:
     schema: Schema
-    place: str  # "file:line"
+    file: str
+    line: int
     text: str  # as it was written
     body: Body | None
     dtypes: frozenset[str]  # what the body is valid for
@@ -73,8 +74,8 @@ class Entry:
     checks_device: bool
 
     @property
-    def file(self) -> str:
-        return self.place.rpartition(":")[0]
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
 
 
 @dataclass(frozen=True)
@@ -162,19 +163,17 @@ class _EntryReader:
         fields = self.fields
         with _at(text := self._text("func")):
             schema = parse_schema(text or "")
-        names = [parameter.name for parameter in schema.parameters if not parameter.is_out]
-        structured = self._choice("structured", ["True", "False", "true", "false", "TRUE", "FALSE"]) in (
-            "True",
-            "true",
-            "TRUE",
-        )
-        if structured and not any(parameter.is_out for parameter in schema.parameters):
+        names = [parameter.name for parameter in schema.inputs]
+        flag = self._choice("structured", ["True", "False", "true", "false", "TRUE", "FALSE"])
+        structured = str(flag).lower() == "true"
+        if structured and not schema.outs:
             raise Located(fields.line, "a structured entry is an out= form. End its arguments with '*, Tensor(a!) out'")
         if "body" in fields and "structured_delegate" in fields:
             raise Located(fields.line, "the entry has both a body and a structured_delegate. Keep one")
         return Entry(
             schema,
-            f"{path}:{fields.line}",
+            str(path),
+            fields.line,
             "\n".join(line for line in lines[fields.line - 1 : fields.end - 1] if line.strip() and line[0] != "#"),
             self._body(self._text("body"), names, schema) if "body" in fields else None,
             self._dtypes(),
@@ -225,9 +224,9 @@ class _EntryReader:
 
     def _derivatives(self, schema: Schema, names: list[str]) -> dict[str, Body]:
         stated = self._mapping("derivatives")
-        tensors = [item.name for item in schema.parameters if item.type.base == "Tensor" and item.type.length is None]
+        tensors = [item.name for item in schema.inputs if item.type.base == "Tensor" and item.type.length is None]
         for name in stated:
-            _known(name, [name], [name for name in tensors if name in names], "tensor argument")
+            _known(name, [name], tensors, "tensor argument")
         if stated and (len(schema.returns) != 1 or "grad" in names or "result" in names):
             problem = "derivatives need one result, and use the names 'grad' and 'result' for it."
             raise Located(self.fields["derivatives"].line, f"{problem} Rename the argument, or split the operator")

@@ -1,6 +1,5 @@
 """Gives torch's spare device, PrivateUse1, a name, memory and kernels."""
 
-import difflib
 import functools
 import re
 import threading
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from foregrad import torch_compat
-from foregrad.errors import ForegradError
+from foregrad.errors import ForegradError, suggestion
 from foregrad.tensor_types import tensors_in
 from foregrad.toolkit import device_cells, device_fallback, device_tensors
 from foregrad.toolkit.device_module import DeviceModule
@@ -84,9 +83,8 @@ def _resolve(kernels: Mapping[str, Kernel]) -> dict[Operator, Kernel]:
     reserved = {op.name() for op in device_tensors.kernels()} | {"aten::copy_", "aten::_copy_from", *_ABOVE_AUTOGRAD}
     for name, kernel in kernels.items():
         if name not in names:
-            similar = difflib.get_close_matches(name if "::" in str(name) else f"aten::{name}", names)
-            advice = f" Did you mean {' or '.join(map(repr, similar))}?" if similar else ""
-            raise ValueError(f"No operator is named {name!r}.{advice}")
+            hint = suggestion(name if "::" in str(name) else f"aten::{name}", names)
+            raise ValueError(f"No operator is named {name!r}.{hint}")
         if not callable(kernel):
             raise TypeError(f"The kernel for {name} must be a function, not {kernel!r}.")
         if name in reserved:

@@ -12,6 +12,7 @@ from torch import Tensor
 from foregrad import torch_compat
 from foregrad.capture.operators import facts_of
 from foregrad.tensor_types import tensors_in, type_of
+from foregrad.toolkit import schemas
 from foregrad.toolkit.device_runtime import Driver, Runtime
 from foregrad.torch_compat import Operator, dispatcher
 
@@ -89,14 +90,14 @@ class Mirror:
 
 
 def run_on_cpu(runtime: Runtime, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    parameters = torch_compat.schema_of(op).arguments
-    given = {parameter.name: item for parameter, item in zip(parameters, args, strict=False)} | kwargs
+    schema = torch_compat.schema_of(op)
+    given = schemas.given(schema, args, kwargs)
     _check_devices(runtime.driver.name, op, given)
     keys = facts_of(op).written_keys(args, kwargs)
     written = list(tensors_in([args[key] if isinstance(key, int) else kwargs[key] for key in keys]))
     overwritten = list(tensors_in(kwargs.get("out"))) if op.namespace == "aten" else []
     mirror = Mirror(runtime.driver, list(tensors_in(list(given.values()))), overwritten)
-    for parameter in parameters:
+    for parameter in schema.arguments:
         if isinstance(item := given.get(parameter.name), torch.device):
             given[parameter.name] = torch.device("cpu") if item.type == runtime.driver.name else item
         elif isinstance(item, int | float | complex) and str(parameter.type) in ("Tensor", "Optional[Tensor]"):

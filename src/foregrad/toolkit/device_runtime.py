@@ -2,15 +2,10 @@
 
 import atexit
 import ctypes
-import hashlib
 import operator
-import os
 import platform
 import shlex
-import shutil
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,14 +15,14 @@ import torch
 from torch import Tensor
 
 from foregrad import native, torch_compat
-from foregrad.errors import CompilerMissing, ForegradError
-from foregrad.native import cache, disk
+from foregrad.errors import ForegradError
+from foregrad.native import cache, compiler, disk
 from foregrad.native.identity import identity
 from foregrad.native.library import load
+from foregrad.native.units import TORCH_FOLDER
 from foregrad.torch_compat import dispatcher
 
 _SOURCE = Path(native.__file__).parent / "device" / "runtime.cpp"
-_TORCH = Path(torch.__file__).parent
 _DONE, _OUT_OF_MEMORY, _FAILED = 1, 2, 3
 
 
@@ -103,41 +98,25 @@ class Runtime:
 
 def _load() -> ctypes.CDLL:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    compiler, flags = _find_compiler(), ["-std=c++20", "-shared", "-fPIC", "-pipe", "-DNDEBUG", abi]
+    command, flags = compiler.find_compiler("C++"), ["-std=c++20", "-shared", "-fPIC", "-pipe", "-DNDEBUG", abi]
     if sys.platform == "darwin":
         flags += ["-undefined", "dynamic_lookup"]
     system = sys.platform, platform.machine(), torch.__version__, torch.version.git_version
-    key = hashlib.sha256(repr((_SOURCE.read_bytes(), flags, identity(compiler), system)).encode()).hexdigest()[:40]
+    key = compiler.digest(_SOURCE.read_bytes(), flags, identity(command), system)
     with disk.building(key):
-        if data := cache.get(f"{key}.so"):
-            try:
-                return load(key, data)
-            except OSError:  # built against another C++ library, perhaps
-                pass
-        library = load(key, _compile([*compiler, *flags]))
+        if library := compiler.try_load(key, cache.get(f"{key}.so")):
+            return library
+        library = load(key, _compile([*command, *flags]))
         cache.put(f"{key}.so", library.data)
         return library
 
 
-def _find_compiler() -> tuple[str, ...]:
-    words = shlex.split(os.environ.get("CXX", ""))
-    for name in words[:1] or ("c++", "g++", "clang++"):
-        if program := shutil.which(name):
-            return (program, *words[1:])
-    problem = f"CXX={words[0]} is not a program" if words else "PATH has no c++, g++ or clang++"
-    raise CompilerMissing(
-        f"A new device needs a C++ compiler, but {problem}. Install one with `apt install g++` (Debian, Ubuntu), "
-        "`dnf install gcc-c++` (Fedora) or `xcode-select --install` (macOS), or set CXX to its path."
-    )
-
-
 def _compile(command: list[str]) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="foregrad-") as scratch:
+    with compiler.scratch_folder() as scratch:
         output = Path(scratch, "device.so")
-        command = [*command, "-isystem", str(_TORCH / "include"), str(_SOURCE), "-o", str(output)]
-        command += ["-L", str(_TORCH / "lib"), "-lc10", "-ltorch_cpu"]
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-        if result.returncode:
-            report = f"{shlex.join(command)}\n{result.stderr.decode(errors='replace')}"
+        command = [*command, "-isystem", str(TORCH_FOLDER / "include"), str(_SOURCE), "-o", str(output)]
+        command += ["-L", str(TORCH_FOLDER / "lib"), "-lc10", "-ltorch_cpu"]
+        if (report := compiler.run(command, scratch)) is not None:
+            report = f"{shlex.join(command)}\n{report}"
             raise ForegradError(f"The C++ compiler failed on the device's allocator.\n    {report}")
         return output.read_bytes()

@@ -38,15 +38,12 @@ class _COperator:
             except (RuntimeError, ValueError) as error:
                 raise kernel.error(f"torch refuses the schema. {error}") from None
             registry.refresh_operators(self.names)
-            op = torch_compat.operator_named(
-                f"{self.namespace}.{kernel.schema.name}.{kernel.schema.overload_name or 'default'}"
-            )
+            op = torch_compat.operator_qualified(f"{self.namespace}::{kernel.name}")
             kernel.register(self.namespace)
             library.impl(kernel.name, c_meta.meta_kernel(op, kernel), "Meta")
             if self.derivatives:
-                library.impl(
-                    kernel.name, c_autograd.differentiating_kernel(op, self.derivatives), "Autograd", with_keyset=True
-                )
+                autograd = c_autograd.differentiating_kernel(op, self.derivatives)
+                library.impl(kernel.name, autograd, "Autograd", with_keyset=True)
             elif kernel.written and (not kernel.schema.returns or kernel.homes != kernel.written or kernel.homes[1:]):
                 library.impl(kernel.name, c_autograd.refusing_kernel(op), "Autograd", with_keyset=True)
             else:

@@ -39,10 +39,7 @@ class Library:
     """
 
     def __init__(self, namespace: str) -> None:
-        if not (isinstance(namespace, str) and namespace.isidentifier() and namespace.isascii()):
-            raise ForegradError(f"The namespace {namespace!r} is not a name. Use one like 'myops'.")
-        if namespace in _RESERVED or not isinstance(getattr(torch.ops, namespace, None), types.ModuleType):
-            raise ForegradError(f"The namespace {namespace!r} is torch's own. Use another, like 'myops'.")
+        check_namespace(namespace)
         self._namespace, self._is_closed = namespace, False
         self._fallbacks: dict[str, Kernel] = {}
 
@@ -144,13 +141,11 @@ class Library:
         definition.register()
         return function
 
-    def _take_over(
-        self, op: Operator, kernels: Mapping[str, Kernel], autograd: Kernel, source: tuple[str, int]
-    ) -> None:
+    def _take_over(self, op: Operator, kernels: Mapping[str, Kernel], autograd: Kernel, source: Source) -> None:
         """For tables: sets all of an operator's kernels, credited to that file and line. `autograd` stands in for
         the usual Autograd kernel, and takes the call's dispatch keys first."""
         definition = self._find(op)
-        definition.kernels, definition.autograd, definition.source = dict(kernels), autograd, Source(*source)
+        definition.kernels, definition.autograd, definition.source = dict(kernels), autograd, source
         definition.register()
 
     def close(self) -> None:
@@ -239,7 +234,7 @@ class _Definition:
 
     def _add(self, key: str, kernel: Kernel, credited: Kernel | None, takes_keys: bool = False) -> None:
         self.registrars.append(self._registrar(credited))
-        registry.register_kernel(self.registrars[-1], self.name, key, kernel, takes_keys)
+        self.registrars[-1].impl(self.name, key, kernel, takes_keys)
 
     def _registrar(self, function: Kernel | None) -> Any:
         """One for each kernel, so that the dispatcher, and `foregrad ops show`, know where that was written."""
@@ -252,6 +247,13 @@ class _Definition:
             self.registrars.pop().reset()
         operators.facts_of.cache_clear()
         shapes._predict_static.cache_clear()
+
+
+def check_namespace(namespace: str) -> None:
+    if not (isinstance(namespace, str) and namespace.isidentifier() and namespace.isascii()):
+        raise ForegradError(f"{namespace!r} cannot be a namespace: it is not a name. Use one like 'myops'.")
+    if namespace in _RESERVED or not isinstance(getattr(torch.ops, namespace, None), types.ModuleType):
+        raise ForegradError(f"{namespace!r} cannot be a namespace: it is torch's own. Use another, like 'myops'.")
 
 
 def library_of(op: Operator) -> Library | None:

@@ -13,6 +13,7 @@ from foregrad.errors import ForegradError
 from foregrad.native.units import Unit, includes
 from foregrad.toolkit import boxed, native_registry
 from foregrad.toolkit.native_registry import CppLibrary
+from foregrad.toolkit.registration import check_namespace
 
 CPP_SUFFIXES = (".cpp", ".cc", ".cxx")
 SUFFIXES = (".c", *CPP_SUFFIXES, ".cu")
@@ -99,13 +100,6 @@ def units_of(
                 headers[header] = Path(header).read_bytes()
                 pending.append((header, headers[header]))
     return _units(files, headers, namespace, flags, cuda_flags)
-
-
-def check_namespace(namespace: str) -> None:
-    if not (namespace.isascii() and namespace.isidentifier()) or namespace in ("aten", "prim", "prims", "_"):
-        raise ForegradError(f"{namespace!r} cannot be a namespace. Choose an identifier of your own, such as 'myops'.")
-    if not isinstance(getattr(torch.ops, namespace), type(torch.ops.aten)):
-        raise ForegradError(f"{namespace!r} cannot be a namespace, because torch.ops uses that name.")
 
 
 def _texts(given: Texts | None) -> list[str]:

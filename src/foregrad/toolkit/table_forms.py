@@ -30,7 +30,7 @@ def families(table: Table) -> tuple[list[Family], list[Entry]]:
     others = [entry for entry in entries if not entry.delegate and entry.schema.full_name not in found]
     for entry in (entry for entry in entries if entry.delegate):
         family = found[entry.delegate or ""]
-        if _arguments(entry.schema) != _arguments(family.entry.schema):
+        if _unaliased(entry.schema.inputs) != _unaliased(family.entry.schema.inputs):
             raise TableError(
                 f"{entry.place}: its arguments are not those of {entry.delegate}. Make them the same, apart from out"
             )
@@ -52,9 +52,9 @@ def families(table: Table) -> tuple[list[Family], list[Entry]]:
 
 def _leads_family(entry: Entry) -> bool:
     schema = entry.schema
-    if entry.body and any(replace(result.type, alias=None) != TENSOR for result in schema.returns):
+    if entry.body and any(result.type != TENSOR for result in _unaliased(schema.returns)):
         raise TableError(f"{entry.place}: a body gives tensors. Write '-> Tensor', or '-> (Tensor, Tensor)'")
-    if entry.structured or (entry.body and (_is_in_place(schema) or any(item.is_out for item in schema.parameters))):
+    if entry.structured or (entry.body and (_is_in_place(schema) or schema.outs)):
         return True
     aliases = any(item.type.alias for item in (*schema.parameters, *schema.returns))
     if aliases and (entry.body or entry.derivatives):
@@ -68,11 +68,10 @@ def _leads_family(entry: Entry) -> bool:
 
 def _family(entry: Entry) -> Family:
     schema = entry.schema
-    plain = tuple(replace(item, type=replace(item.type, alias=None)) for item in schema.parameters if not item.is_out)
-    results = tuple(replace(item, type=replace(item.type, alias=None)) for item in schema.returns)
+    plain, results = _unaliased(schema.inputs), _unaliased(schema.returns)
     family = Family(entry, replace(schema, parameters=plain, returns=results), [entry])
-    if len(plain) < len(schema.parameters):
-        if len(schema.parameters) - len(plain) != len(results):
+    if schema.outs:
+        if len(schema.outs) != len(results):
             raise TableError(f"{entry.place}: an out= form returns each of its outputs. Write '-> Tensor(a!)'")
         family.out = schema
         family.functional = replace(family.functional, overload=schema.overload.removesuffix("out").removesuffix("_"))
@@ -91,11 +90,8 @@ def _complete(family: Family, taken: dict[str, Entry]) -> None:
     outs = [Parameter(type, "out" if len(written) == 1 else f"out{n}", None, True) for n, type in enumerate(written)]
     out = Schema(schema.name, f"{schema.overload}_out".lstrip("_"), (*schema.parameters, *outs), returns)
     names = {item.name for item in schema.parameters}
-    if (
-        not family.out
-        and names.isdisjoint(item.name for item in outs)
-        and taken.setdefault(out.full_name, family.entry) is family.entry
-    ):
+    is_needed = not family.out and names.isdisjoint(item.name for item in outs)
+    if is_needed and taken.setdefault(out.full_name, family.entry) is family.entry:
         family.out = out
     first, *rest = schema.parameters or [None]
     if not family.in_place and len(written) == 1 and first and first.type == TENSOR and not first.keyword_only:
@@ -107,5 +103,5 @@ def _is_in_place(schema: Schema) -> bool:
     return schema.name.endswith("_") and bool(schema.parameters) and schema.parameters[0].type.is_written
 
 
-def _arguments(schema: Schema) -> list[Parameter]:
-    return [replace(item, type=replace(item.type, alias=None)) for item in schema.parameters if not item.is_out]
+def _unaliased(parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
+    return tuple(replace(item, type=replace(item.type, alias=None)) for item in parameters)

@@ -161,10 +161,6 @@ def laid_out(results: Any, values: Sequence[Any]) -> Any:
     if any(tensor.layout != torch.strided or tensor.is_nested for tensor in (results, *tensors)):
         return results
     blank = blank_like(results.shape, results.dtype, tensors)
-    return (
-        results.contiguous()
-        if blank is None
-        else results
-        if blank.stride() == results.stride()
-        else blank.copy_(results)
-    )
+    if blank is None:
+        return results.contiguous()
+    return results if blank.stride() == results.stride() else blank.copy_(results)

@@ -146,7 +146,7 @@ class TableOperator:
     def _below_autograd(self, values: Sequence[Any]) -> Any:
         if self.is_looped and _are_plain(values):
             return self.loops.run(values)
-        if self.is_fused_on_gpu and _are_plain_on_gpu(values):
+        if self.is_fused_on_gpu and _are_plain(values, on_gpu=True):
             return self.programs.run(values)
         with dispatcher.without_autograd():
             return self.signature.call(self.op, values)
@@ -212,20 +212,16 @@ class TableOperator:
 
     def _result_for(self, values: Sequence[Any], out: Tensor) -> Tensor:
         """On a GPU, that may be `out` itself."""
-        if self.is_fused_on_gpu and _are_plain_on_gpu([out, *values]) and not _is_tracked([out, *values]):
+        if self.is_fused_on_gpu and _are_plain([out, *values], on_gpu=True) and not _is_tracked([out, *values]):
             return self.programs.run(values, out)
         return self.signature.call(self.op, values)
 
     def _loop_into(self, values: Sequence[Any], out: Tensor) -> bool:
-        tensors = [*tensors_in(values)]
-        if _is_tracked([out, *values]) or not (
-            self.is_looped and _are_plain([out, *values]) and (kernel := self.loops.kernel_for(values))
-        ):
+        is_plain = self.is_looped and not _is_tracked([out, *values]) and _are_plain([out, *values])
+        if not (is_plain and (kernel := self.loops.kernel_for(values))) or kernel.dtype != out.dtype:
             return False
-        shapes = {tensor.shape for tensor in tensors}
-        if kernel.dtype != out.dtype or out.shape != (
-            shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
-        ):
+        shapes = {tensor.shape for tensor in tensors_in(values)}
+        if out.shape != (shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)):
             return False
         kernel.into(*kernel.operands(values), out)
         return True
@@ -244,18 +240,14 @@ class TableOperator:
         return out.copy_(result)
 
 
-def _are_plain(values: Sequence[Any]) -> bool:
-    """Nothing stands between the call and its CPU kernel."""
-    if torch_compat.dispatch_mode_count() or torch_compat.in_func_transform():
-        return False
-    return all(dispatcher.is_plain_cpu(value) for value in values if isinstance(value, Tensor))
-
-
-def _are_plain_on_gpu(values: Sequence[Any]) -> bool:
+def _are_plain(values: Sequence[Any], on_gpu: bool = False) -> bool:
+    """Nothing stands between the call and its kernel for the CPU, or for a GPU."""
     if torch_compat.dispatch_mode_count() or torch_compat.in_func_transform():
         return False
     tensors = [value for value in values if isinstance(value, Tensor)]
-    return bool(tensors) and all(map(dispatcher.is_plain_cuda, tensors))
+    if on_gpu:
+        return bool(tensors) and all(map(dispatcher.is_plain_cuda, tensors))
+    return all(map(dispatcher.is_plain_cpu, tensors))
 
 
 def _is_tracked(values: Sequence[Any]) -> bool:

@@ -32,12 +32,9 @@ def stubs_for(schemas: Iterable[Schema]) -> str:
 
 
 def _definition(schema: Schema) -> str:
-    items = [*map(_parameter, schema.parameters)]
-    if (positional := sum(not item.keyword_only for item in schema.parameters)) < len(items):
-        items.insert(positional, "*")
     results = [_annotation(result.type, "list") for result in schema.returns]
     returns = f"tuple[{', '.join(results)}]" if len(results) > 1 else next(iter(results), "None")
-    return f"def {schema.name}({', '.join(items)}) -> {returns}: ..."
+    return f"def {schema.name}({schema.listed(_parameter)}) -> {returns}: ..."
 
 
 def _parameter(parameter: Parameter) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.errors import ForegradError, TableError, Unsupported, suggestion
+from foregrad.ir.graph import Source
 from foregrad.table.loader import Entry, load_table
 from foregrad.table.schema import Schema
 from foregrad.toolkit import registration
@@ -73,7 +74,7 @@ def load(path: Path, namespace: str, kernels: Callable[[str], Any]) -> None:
         _entries[str(op)], _operators[str(op)] = entry, definition.operator
         if definition.operator:
             definition.operator.op = op
-            library._take_over(op, definition.kernels, definition.operator.autograd, _source(entry))
+            library._take_over(op, definition.kernels, definition.operator.autograd, Source(entry.file, entry.line))
         else:
             for dispatch_key, kernel in definition.kernels.items():
                 library.impl(op, kernel, dispatch_key)
@@ -106,11 +107,10 @@ def _absent(*args: Any, **kwargs: Any) -> None:
 
 
 def _usual_calls(operator: TableOperator) -> Iterator[list[Any]]:
-    parameters = [item for item in operator.entry.schema.parameters if not item.is_out]
     for dtype in _PREBUILT:
         for number in (1, 1.0):
             examples = {"Tensor": torch.ones(2, 2, dtype=dtype), "Scalar": number, "float": 1.0, "int": 1, "SymInt": 1}
-            defaults = zip(parameters, operator.signature.defaults, strict=True)
+            defaults = zip(operator.entry.schema.inputs, operator.signature.defaults, strict=True)
             yield [examples.get(str(item.type).split("(")[0], default) for item, default in defaults]
 
 
@@ -139,8 +139,7 @@ def _definitions(path: Path, namespace: str, find: Callable[[str], Any]) -> Iter
         if schema := family.in_place:
             yield _Definition(schema, declared.get(schema, leader), {_IMPLICIT: operator.in_place})
         if schema := family.out:
-            outs = [item.name for item in schema.parameters if item.is_out]
-            yield _Definition(schema, declared.get(schema, leader), {_IMPLICIT: operator.out_form(outs)})
+            yield _Definition(schema, declared.get(schema, leader), {_IMPLICIT: operator.out_form(schema.outs)})
     for entry in others:
         with _blaming(entry):
             kernels = _kernels(entry, find)
@@ -164,7 +163,7 @@ def _operator(family: Family, namespace: str, find: Any, earlier: Mapping[str, T
     reduces = any(callee.formula.reduces for callee in callees.values())
     calls = {name: callee.inlined for name, callee in callees.items()}
     formula = Formula(entry, [item.name for item in schema.parameters], calls, reduces)
-    kernels, outs = _kernels(entry, find), [item.name for item in entry.schema.parameters if item.is_out]
+    kernels, outs = _kernels(entry, find), entry.schema.outs
     if _IMPLICIT in kernels:
         raise TableError(f"a {_IMPLICIT} kernel gives its own derivative. Use CompositeExplicitAutograd here")
     if outs and not (entry.body or entry.inherits or "Meta" in kernels):
@@ -206,15 +205,10 @@ def _tags(entry: Entry) -> list[torch.Tag]:
     return [known[name] for name in sorted(entry.tags)]
 
 
-def _source(entry: Entry) -> tuple[str, int]:
-    file, _, line = entry.place.rpartition(":")
-    return file, int(line)
-
-
 def _receiver(definition: _Definition) -> int | None:
     """The position of the argument that a method is called on, if the operator is to be one."""
     schema = definition.schema
-    if "method" not in definition.entry.variants or any(item.is_out for item in schema.parameters):
+    if "method" not in definition.entry.variants or schema.outs:
         return None
     tensors = [
         item.name

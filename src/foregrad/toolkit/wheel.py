@@ -21,7 +21,7 @@ import torch
 
 from foregrad.errors import ForegradError
 from foregrad.native import compiler, units
-from foregrad.toolkit import boxed, elementwise, native_registry, sources, tables
+from foregrad.toolkit import boxed, elementwise, native_registry, registration, sources, tables
 from foregrad.torch_compat import registry
 
 _NAME = re.compile(r"[A-Za-z](?:[-_]?[A-Za-z0-9])*")
@@ -85,7 +85,7 @@ def operator_names(namespace: str) -> list[str]:
 
 
 def _check(paths: Sequence[Path], namespace: str, name: str, version: str) -> None:
-    sources.check_namespace(namespace)
+    registration.check_namespace(namespace)
     if not _NAME.fullmatch(name) or keyword.iskeyword(name) or name in ("torch", "foregrad", *sys.stdlib_module_names):
         raise ForegradError(f"{name!r} cannot be installed and imported. Give a --name such as my-ops.")
     if not _VERSION.fullmatch(version):

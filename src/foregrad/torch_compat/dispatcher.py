@@ -51,7 +51,7 @@ class DeviceModule:
 
 
 def call_after_autograd(op: Operator, keys: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    with _C._AutoDispatchBelowAutograd():
+    with without_autograd():
         return op.redispatch(keys & _C._after_autograd_keyset, *args, **kwargs)
 
 

@@ -1,6 +1,5 @@
 """The private names that register operators, withdraw them and inspect them. Only the toolkit imports this."""
 
-import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -26,10 +25,6 @@ _handles: dict[str, tuple[Operator, Any, Any]] = {}
 def registrar(namespace: str, file: str, line: int) -> Any:
     """What it registers is credited to that line, and lasts until its `reset()`."""
     return _C._dispatch_library("FRAGMENT", namespace, "", file, line)
-
-
-def register_kernel(registrar: Any, name: str, key: str, kernel: Callable[..., Any], takes_keys: bool) -> None:
-    registrar.impl(name, key, kernel, takes_keys)
 
 
 def is_defined(name: str) -> bool:
@@ -130,13 +125,7 @@ def withdraw_library(library: torch.library.Library) -> None:
 
 def defined_operators(namespace: str) -> set[str]:
     """Their qualified names, with overloads."""
-    found = set()
-    for name in _C._dispatch_get_all_op_names():
-        if name.startswith(f"{namespace}::"):
-            with contextlib.suppress(RuntimeError):  # it has kernels but no schema
-                _C._dispatch_find_schema_or_throw(*name.partition(".")[::2])
-                found.add(name)
-    return found
+    return {name for name in dispatcher_names() if name.startswith(f"{namespace}::") and is_defined(name)}
 
 
 def is_operator(namespace: str, name: str) -> bool:
