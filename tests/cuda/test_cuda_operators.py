@@ -16,11 +16,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from foregrad import ForegradError, ops, torch_compat
+from foregrad import ForegradError, ops
 from foregrad.errors import CompilerMissing
 from foregrad.native import compiler, cuda_units, toolkit
 from foregrad.native.cuda import driver, nvrtc
-from foregrad.toolkit import sources, table_operator, table_programs, wheel
+from foregrad.toolkit import sources, table_programs, wheel
 from foregrad.torch_compat import dispatcher, gpu
 
 ROOT = Path(__file__).parents[2]
@@ -45,8 +45,8 @@ def on_gpu(op, *args, **kwargs):
 def table(launched, namespace, monkeypatch, tmp_path):
     monkeypatch.setattr(dispatcher, "is_plain_cuda", dispatcher.is_plain_cpu)
     monkeypatch.setattr(dispatcher, "are_plain_cuda_keys", dispatcher.are_plain_cpu_keys)
-    monkeypatch.setattr(torch_compat, "are_plain_cpu_keys", lambda _: False)
-    monkeypatch.setattr(table_operator, "_are_plain", lambda _: False)
+    monkeypatch.setattr(dispatcher, "are_plain_cpu_keys", lambda _: False)
+    monkeypatch.setattr(dispatcher, "is_plain_cpu", lambda _: False)
     text = (ROOT / "tests/data/example_ops.yaml").read_text().replace(", method", "")  # Tensor's are not ours to take
     (tmp_path / "ops.yaml").write_text(text)
     return ops.load(tmp_path / "ops.yaml", namespace)

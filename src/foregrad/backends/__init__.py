@@ -1,6 +1,7 @@
 """The backends, which turn schedules into programs. Nothing outside this package asks which device a kernel is for."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -33,6 +34,11 @@ def library_calls(call: Call) -> Sequence[Call]:
     for backend in BACKENDS.values():
         calls = [new for old in calls for new in backend.library_calls(old)]
     return calls
+
+
+def library_rules(op: str) -> dict[str, Callable[..., Any]]:
+    """By the name of each backend that has library kernels for the operator."""
+    return {name: rule for name, backend in BACKENDS.items() if (rule := backend.library_rule(op))}
 
 
 def placement(lifetimes: Lifetimes, private: Collection[Value]) -> Placement:

@@ -73,6 +73,10 @@ class Backend(Target):
         """What to run in its place, where `finish` is not applied."""
         return [call]
 
+    def library_rule(self, op: str) -> Callable[..., Any] | None:
+        """The function that puts library kernels in place of the calls of an ATen operator that they suit."""
+        return None
+
     # Memory
 
     def place(self, lifetimes: Lifetimes, private: Collection[Value]) -> Placement:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from foregrad.backends.cpu.library.registry import RULES
+from foregrad import backends
 from foregrad.inspect import memory
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Source, Value
@@ -159,6 +159,6 @@ def _why_aten(call: Call) -> str:
     assert isinstance(call, Node)
     if call.ordered:
         return "it draws random numbers, or has an effect"
-    if call.op in RULES:
+    if backends.library_rules(call.op):
         return "ours is not for these sizes, dtypes or this processor"
     return "we have no kernel for it with these arguments"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from foregrad import torch_compat
+from foregrad import backends, torch_compat
 from foregrad.capture import special
 from foregrad.capture.operators import facts_of
 from foregrad.operators import RULES, RULES_IN_LAYOUT, random
@@ -86,8 +86,9 @@ def _fusion(op: Operator) -> str:
         return f"through its parts, where {_source(special.handler_for(facts.packet))} makes one call for each tensor"
     if facts.is_view or facts.changes_metadata:
         return "yes. It is a view, which kernels fold into their addressing"
-    if facts.packet in ("aten.mm", "aten.addmm", "aten.addmm_"):  # their rules only pad the operands
-        return "no. It is called in ATen"
+    if rules := backends.library_rules(str(facts.pure or op)):
+        choices = " and ".join(f"on {name} by the rule {_source(rule)}" for name, rule in rules.items())
+        return f"it becomes a library kernel, {choices}. Calls that no rule takes go to ATen"
     if facts.pure and (_entry(facts.pure) or str(facts.pure) in RULES):
         form = "out=" if any(argument.is_out for argument in torch_compat.schema_of(op).arguments) else "in-place"
         return f"yes, as the {form} form of {facts.pure.name()}"

@@ -59,6 +59,9 @@ class Cpu(Backend):
     def library_calls(self, call: Call) -> Sequence[Call]:
         return library.replacement(call)
 
+    def library_rule(self, op: str) -> Callable[..., Any] | None:
+        return library.RULES.get(op)
+
     def place(self, lifetimes: Lifetimes, private: Collection[Value]) -> Placement:
         arena, reused = reuse.place_buffers(lifetimes, private)
         return Placement(arena.buffers, arena.likely_bytes, reused)
