@@ -363,7 +363,34 @@ def test_a_dual_tangent_of_a_backward_that_is_differentiated(wrap):
     return primal, tangent, grad((primal * tangent).sum(), (x, direction))
 
 
-def test_a_tangent_of_torch_func_under_create_graph_is_an_error_with_a_way_out():
-    y = strict(torch.sin)(x := leaf(3))
+TRANSFORMS = {
+    "jvp": lambda backward, tangent: sum(torch.func.jvp(backward, (tangent,), (tangent.cos(),))),
+    "grad": lambda backward, tangent: torch.func.grad(lambda given: backward(given).sin().sum())(tangent),
+    "vjp": lambda backward, tangent: torch.func.vjp(backward, tangent)[1](tangent.cos())[0],
+    "hessian": lambda backward, tangent: torch.func.hessian(lambda given: backward(given).sin().sum())(tangent),
+    "unbatched": lambda backward, tangent: torch.func.grad(
+        lambda given: torch.vmap(lambda scale: backward(given) * scale)(torch.arange(3.0)).square().sum()
+    )(tangent),
+    "closure": lambda backward, tangent: torch.func.grad(lambda scale: (backward(tangent) * scale).sum())(tangent),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_tangent_of_torch_func_under_create_graph(name):
+    def scenario(wrap):
+        x, tangent = leaf(2, dtype=torch.float64), leaf(2, dtype=torch.float64)
+        y = wrap(lambda x: x.sin().exp() * x.sum())(x)
+        result = TRANSFORMS[name](lambda given: grad(y, x, given, create_graph=True)[0], tangent)
+        return result, grad(result.square().sum(), (x, tangent))
+
+    check_scenario(scenario, "direct")
+
+
+def test_a_tangent_of_torch_func_for_a_hook_under_create_graph_is_an_error_with_a_way_out():
+    def function(x):
+        (hidden := x.sin()).register_hook(torch.tanh)
+        return hidden.cos()
+
+    y = strict(function)(x := leaf(3))
     with pytest.raises(foregrad.ForegradError, match="Leave create_graph out"):
         torch.func.jvp(lambda tangent: grad(y, x, tangent, create_graph=True), (torch.ones(3),), (torch.ones(3),))

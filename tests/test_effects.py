@@ -1,12 +1,14 @@
 """Effects happen in order and exactly once, in forward and in backward."""
 
+import functools
 from pathlib import Path
 
 import pytest
 import torch
-from oracle import ENTRIES, as_eager, check_scenario, leaf, outcome
+import torch.nn.functional as F
+from oracle import ENTRIES, as_eager, check_scenario, everywhere, leaf, outcome
 from torch._library.effects import EffectType
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 LOG = []
 
@@ -67,15 +69,60 @@ def test_a_backward_has_only_the_effects_of_the_outputs_that_are_used(wrap):
     return taken()
 
 
-def test_recomputation_does_not_repeat_an_effect():
-    torch.compiler.reset()
-    function = torch.compile(
-        lambda x: checkpoint(lambda h: noted("inside", h.sin()).cos(), x, use_reentrant=False),
-        backend="foregrad",
-        options={"fallback": False},
+@torch.library.custom_op("effects::drifting", mutates_args=())
+def drifting(x: torch.Tensor) -> torch.Tensor:
+    """Its result depends on the generator, and on how many calls came before."""
+    LOG.append(("drifting", x.detach().clone()))
+    return x * len(LOG) + torch.rand_like(x)
+
+
+drifting.register_fake(torch.empty_like)
+drifting.register_autograd(lambda ctx, grad: grad)
+
+
+def drifting_block(h):
+    return F.dropout(drifting(F.dropout(h.sin(), 0.3)).cos(), 0.3).sin()
+
+
+@everywhere
+def test_a_checkpoint_calls_an_operator_again_with_the_same_random_numbers(wrap):
+    compiled, seen = wrap(lambda x: checkpoint(drifting_block, x, use_reentrant=False) * torch.rand(9)), []
+    for _ in range(2):
+        result = compiled(x := leaf(9))
+        seen += [torch.rand(2), result, torch.autograd.grad(result.sum(), x), torch.rand(2), taken()]
+        assert len(seen[-1]) == 2
+    return seen
+
+
+@as_eager
+def test_a_selective_checkpoint_that_saves_an_operator_calls_it_once(wrap):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.effects.drifting.default])
+    compiled = wrap(
+        lambda x: checkpoint(lambda h: drifting(h.sin()).cos(), x, use_reentrant=False, context_fn=contexts)
     )
-    function(leaf(3)).sum().backward()
-    assert [label for label, _ in taken()] == ["inside", "inside backward"]
+    gradients = torch.autograd.grad(compiled(x := leaf(3)).sum(), x)
+    assert len(taken()) == 1
+    return gradients
+
+
+@as_eager
+def test_a_second_derivative_calls_a_checkpoints_operator_again(wrap):
+    result = wrap(lambda x: checkpoint(drifting_block, x, use_reentrant=False))(x := leaf(9))
+    (slope,) = torch.autograd.grad(result.sum(), x, create_graph=True)
+    return slope, torch.autograd.grad(slope.sum(), x), torch.rand(2), taken()
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_checkpoint_with_an_operator_and_several_outputs_falls_back(entry):
+    def block(h):
+        return drifting(h).sin(), h.cos()
+
+    def scenario(wrap):
+        first, second = wrap(lambda x: checkpoint(block, x, use_reentrant=False))(x := leaf(3))
+        return torch.autograd.grad((first * second).sum(), x), taken()
+
+    with pytest.warns(UserWarning, match="several of the function's outputs"):
+        check_scenario(scenario, entry, fallback=True)
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

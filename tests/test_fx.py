@@ -60,6 +60,41 @@ def test_an_absent_tangent_prunes_the_backward():
     check_scenario(scenario, "fx")
 
 
+class Shifting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + 1
+
+
+def test_the_history_behind_an_unused_output_does_not_run():
+    def scenario(wrap):
+        x, y, seen = leaf(3), leaf(3), []
+        first, _ = wrap(lambda x, h: (x.sin(), h.cos() * x))(x, hidden := Shifting.apply(y))
+        hidden.register_hook(seen.append)
+        first.sum().backward()
+        return x.grad, y.grad, seen
+
+    check_scenario(scenario, "fx")
+
+
+class Asking(Shifting):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (2 if gradient.is_contiguous() else 3)
+
+
+def test_a_custom_backward_that_asks_sees_the_tangents_layout():
+    def scenario(wrap):
+        y = wrap(lambda x: Asking.apply(x))(x := leaf(2, 3))
+        return [torch.autograd.grad(y, x, given, True) for given in (torch.randn(2, 3), torch.randn(3, 2).t())]
+
+    check_scenario(scenario, "fx")
+
+
 def test_pruning_a_backward_that_takes_no_sizes():
     from torch._functorch.partitioners import min_cut_rematerialization_partition as partition
 
@@ -172,6 +207,22 @@ def test_only_the_backward_compiler_is_another():
         foregrad.aot_function(torch.sin, bw_compiler=as_it_is, options=STRICT)(x).sum().backward()
     compare(x.detach().cos(), x.grad)
     assert steps(graphs[0]) == ["kernel"] and isinstance(graphs[1], fx.GraphModule)
+
+
+def test_an_error_that_the_function_catches_leaves_things_as_in_eager():
+    def function(x, index):
+        x.add_(torch.rand(3))
+        try:
+            return x[index]
+        except IndexError:
+            return x.sum()
+
+    def scenario(wrap):
+        compiled, x = wrap(function), torch.ones(3)
+        return [compiled(x, torch.tensor([index])) for index in (1, 7)], x, torch.rand(2)
+
+    with pytest.warns(foregrad.FallbackWarning, match="catches"):
+        assert check_scenario(scenario, "fx", fallback=True)
 
 
 def test_what_has_no_fx_form_falls_back():

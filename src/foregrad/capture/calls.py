@@ -1,4 +1,7 @@
-"""Notices the calls that reach no mode, so that a trace would lose them: on streams, events and default generators."""
+"""Notices the calls that reach no mode, so that a trace would lose them: on streams, events and default generators.
+
+A backward has no function mode, so its questions about strides are noticed here too.
+"""
 
 from collections.abc import Callable, Collection
 from types import FrameType
@@ -12,16 +15,23 @@ from foregrad.torch_compat.redefining import OPERATOR_CALLS, watch_operator
 from foregrad.torch_compat.streams import DEVICE_CALLS, STREAM_CALLS, STREAM_CODE, STREAM_TYPES
 
 _GENERATOR_CALLS = frozenset(name for name in vars(torch.Generator) if not name.startswith("_"))
-_NAMES = _GENERATOR_CALLS | STREAM_CALLS | DEVICE_CALLS
+_STRIDE_CALLS = frozenset({"stride", "is_contiguous", "as_strided"})
+_NAMES = _STRIDE_CALLS | _GENERATOR_CALLS | STREAM_CALLS | DEVICE_CALLS
 _CODE = STREAM_CODE | OPERATOR_CALLS
 
 
-def refusing(refuse: Callable[[str, str], Exception], generators: Collection[torch.Generator]) -> Hook:
+def refusing(
+    refuse: Callable[[str, str], Exception], generators: Collection[torch.Generator], note_strides: Callable[[], None]
+) -> Hook:
     """The hook raises before such a call is made."""
 
     def hook(frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
             if function.__name__ in _NAMES:
+                if function.__name__ in _STRIDE_CALLS and not frame.f_globals.get("__name__", "").startswith(
+                    "foregrad."
+                ):
+                    note_strides()
                 owner = function.__self__
                 if isinstance(owner, STREAM_TYPES) or function.__name__ in DEVICE_CALLS:
                     raise refuse(stream_use.PROBLEM, stream_use.REMEDY)

@@ -5,6 +5,7 @@ operators so far. A state that the function takes stands for that position, and 
 `checkpoint` does to repeat a draw in a backward.
 """
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Collection
@@ -18,7 +19,8 @@ from foregrad import torch_compat
 from foregrad.capture.operators import facts_of
 from foregrad.capture.stream_use import gpu_count
 from foregrad.ir.graph import Node, Phase, Value
-from foregrad.tensor_types import tensors_in
+from foregrad.ir.types import TensorType
+from foregrad.tensor_types import tensors_in, type_of
 from foregrad.torch_compat.detours import Detours
 
 PROBLEM = "seeds a random number generator, or uses its state."
@@ -28,6 +30,11 @@ REMEDY = "Do that outside."
 def default_generators() -> dict[str, torch.Generator]:
     gpus = {f"cuda:{index}": torch.cuda.default_generators[index] for index in range(gpu_count())}
     return {"cpu": torch.default_generator, **gpus}
+
+
+def state_type(device: str) -> TensorType:
+    with torch_compat.only_mode(contextlib.nullcontext()):
+        return type_of(default_generators()[device].get_state())
 
 
 def save_generators() -> Callable[[], None]:
@@ -61,7 +68,7 @@ class Draws:
         self.states: dict[int, _State] = {}  # by the identity of the tensor
         self.positions: dict[str, int] = {}
 
-    def start(self, refuse: Callable[[str, str], Exception]) -> Detours:
+    def start(self, refuse: Callable[[str, str], Exception], on_restore: Callable[[], None]) -> Detours:
         """Begins a recording, and gives what stands in for torch's functions in it."""
         self.positions = dict.fromkeys(default_generators(), len(self.nodes))
 
@@ -77,6 +84,7 @@ class Draws:
             if not state or state.tensor() is not tensor or state.device != device:
                 raise refuse(PROBLEM, REMEDY)
             self.positions[device], state.is_for_replay = state.position, True
+            on_restore()
 
         return {
             "torch.random.get_rng_state": lambda original: take("cpu"),
@@ -90,6 +98,11 @@ class Draws:
     @property
     def undisturbed(self) -> bool:
         return all(position == len(self.nodes) for position in self.positions.values())
+
+    def rewound_by(self, repeated: Node) -> list[str]:
+        """The devices whose generators a checkpoint restored, for the draw that was just repeated."""
+        following = self.nodes.index(repeated) + 1
+        return [device for device, position in self.positions.items() if position == following]
 
     def has_leaked(self, inputs: Collection[int]) -> bool:
         """Whether a state was kept or computed with. It lacks the traced draws, and would not be taken again."""

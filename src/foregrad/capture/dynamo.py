@@ -21,6 +21,7 @@ from foregrad.tensor_types import tensors_in
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _WRITING_OPERATORS = ("iadd", "isub", "imul", "itruediv", "setitem")
+_HAS_STATE = "foregrad_has_state"  # in the meta of a checkpoint's body
 _TORCH = torch.__path__[0]
 
 
@@ -90,10 +91,11 @@ def _checkpoint(tracer: Tracer | None, body: fx.GraphModule, *args: Any, **optio
         return torch.utils.checkpoint.checkpoint(run_graph, body, *args, use_reentrant=False)
     with torch_compat.no_function_modes():
         updated = _updated_inputs(body)
-    if updated:  # eager's replay updates them again, and ours would not
+    if updated or body.meta.get(_HAS_STATE):  # eager's replay updates them again, and ours would not
+        chosen = {name: options[name] for name in ("preserve_rng_state", "early_stop") if name in options}
         checked = (item for position, item in enumerate(args) if position not in updated)
         return torch.utils.checkpoint.checkpoint(
-            lambda *_: run_graph(body, *args), *checked, use_reentrant=False, context_fn=contexts
+            lambda *_: run_graph(body, *args), *checked, use_reentrant=False, context_fn=contexts, **chosen
         )
     policy = getattr(contexts()[0], "policy_fn", None)
 
@@ -101,11 +103,14 @@ def _checkpoint(tracer: Tracer | None, body: fx.GraphModule, *args: Any, **optio
         choice = policy and policy(SelectiveCheckpointContext(is_recompute=False), op, *args, **kwargs)
         return choice not in (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
-    outer, tracer.is_recomputed = tracer.is_recomputed, is_recomputed
+    outer, tracer.is_recomputed, calls = tracer.is_recomputed, is_recomputed, tracer.stateful_calls
     try:
         results = run_graph(body, *args)
     finally:
         tracer.is_recomputed = outer
+    # A subclass may hide such a call from the graph, so it shows only now.
+    if tracer.stateful_calls > calls and torch.is_grad_enabled():
+        body.meta[_HAS_STATE] = tracer.symbols.has_learnt = True  # which has the function traced again
     if not outer:
         tracer.keep([tensor for tensor in tensors_in(results) if not torch_compat.is_transformed(tensor)])
     return results

@@ -24,7 +24,7 @@ from foregrad.capture.describe import describe
 from foregrad.capture.inputs import Edge, Input, edge_of, is_traced
 from foregrad.capture.interrupts import interruptible
 from foregrad.capture.metadata import InputInfo, Metadata
-from foregrad.capture.regions import Region, find_regions, is_leaf
+from foregrad.capture.regions import Region, find_regions, is_leaf, walk
 from foregrad.capture.saves import checkpoints_of
 from foregrad.capture.subclasses import parts_of
 from foregrad.capture.symbols import Symbols
@@ -58,7 +58,7 @@ class Division(Enum):
     """How the backward is cut into regions."""
 
     FINE = auto()
-    COARSE = auto()  # not at all, unless one output feeds another or an input has a hook
+    COARSE = auto()  # not at all, unless one output feeds another, or a hook or a node further back could tell
     NONE = auto()
 
 
@@ -165,12 +165,17 @@ def _regions(tracer: Tracer, metadata: Metadata, is_older: Callable[[Edge], bool
     regions = find_regions(outputs, stops)
     visible = {info.edge for info in metadata.tensors if not (info.input and info.edge == info.input.edge)}
     feeds = any(not visible.isdisjoint(region.exits) for region in regions)
-    if len(regions) > 1 and (
-        division is Division.NONE or (division is Division.COARSE and not feeds and _rely_on_no_hooks(tracer))
-    ):
+    may_merge = division is Division.COARSE and len(regions) > 1 and not (feeds or _parts_history(outputs, stops))
+    if (division is Division.NONE and len(regions) > 1) or (may_merge and _rely_on_no_hooks(tracer)):
         regions = find_regions(outputs, stops, as_one=True)
     tracer.regions += regions
     return regions
+
+
+def _parts_history(outputs: Sequence[Edge], stops: Callable[[Edge], bool]) -> bool:
+    """Whether only some outputs depend on a tensor with a history, which one node for all of them would always run."""
+    reached = [{edge for edge in walk([output], stops)[1] if not is_leaf(edge)} for output in outputs]
+    return any(edges != reached[0] for edges in reached)
 
 
 def _rely_on_no_hooks(tracer: Tracer) -> bool:
@@ -226,6 +231,10 @@ def _record_backwards(
     ]
     if len(set(writes)) < len(writes):  # each region would replay the checkpoint, and eager does that once
         raise tracer.refuse("updates a buffer in a checkpoint that leads to several of the function's outputs.")
+    repeating = checkpoints_of(tracer.repeats.triggers)
+    shared = [hook for region in regions for hook in checkpoints_of(region.nodes) & repeating] if repeating else []
+    if len(set(shared)) < len(shared):
+        raise tracer.refuse("calls a custom operator in a checkpoint that leads to several of the function's outputs.")
     return backwards
 
 

@@ -26,6 +26,7 @@ from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.preview import Interpreter, Preview
 from foregrad.capture.questions import Questions
 from foregrad.capture.regions import Region
+from foregrad.capture.repeats import Repeats, may_have_state
 from foregrad.capture.shapes import predict
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
 from foregrad.capture.symbols import Labels, Symbols
@@ -86,11 +87,12 @@ class Tracer(torch_compat.DispatchMode):
         super().__init__()
         self.memory, self.draws, self.preview = Memory(for_fx), Draws(), Preview(self, interpret)
         self.questions = Questions(self.memory)
-        self.derivatives = Derivatives()
+        self.derivatives, self.repeats = Derivatives(), Repeats(self)
         self.symbols, self.labels, self.decompositions = symbols, labels, decompositions or {}
         self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
         self.may_measure, self.has_restrided = True, False
         self.reads_strides = False  # the function's Python code has asked for a layout
+        self.backward_reads_strides = False  # likewise, that of a custom Function or a hook
         self.has_acted = False  # it has recorded an effect that could be neither previewed nor undone
         self.inputs: list[Input] = []
         self.input_at: dict[Storage, Input] = {}
@@ -104,6 +106,7 @@ class Tracer(torch_compat.DispatchMode):
         self.recordings: list[list[Node]] = []
         self.phase, self.fuses_draws = Phase.FORWARD, fuses_draws
         self.is_recomputed: Callable[[Operator, Any, Any], bool] | None = None  # set inside a checkpoint
+        self.stateful_calls = 0  # of operators that `is_recomputed` chose, and that only a real replay can call again
         self.source: Source | None = None  # set by a front end that knows better than the Python stack
         self.sources: dict[int, Source | None] = {}  # by the sequence number of an autograd node
         self.is_wanted: Callable[[], bool] = lambda: True
@@ -129,17 +132,18 @@ class Tracer(torch_compat.DispatchMode):
             turns.taking_turn(self.memory),
             torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
             torch_compat.no_saved_tensor_hooks(),
-            detoured({**AS_COMPILER, **self.draws.start(self.refuse)}),
+            detoured({**AS_COMPILER, **self.draws.start(self.refuse, self.repeats.end_replay)}),
             assuming,
             dispatcher(),
             VaryingSizes(self.for_fx) if self.symbols.has_integers else contextlib.nullcontext(),
             self,
-            hooked(calls.refusing(self.refuse, [*default_generators().values()])) as self.unhooked,
+            hooked(calls.refusing(self.refuse, [*default_generators().values()], self._note_strides)) as self.unhooked,
         ):
             memory, self.streams = self.memory, stream_use.current_streams()
             memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
             self.recordings.append(memory.nodes)
             self.phase, self.failure, self.conditions = phase, None, {}
+            self.repeats.interrupted.clear()
             self.reduced = torch_compat.reduced_precisions()
             outer, _thread.tracer = active_tracer(), self
             try:
@@ -163,6 +167,9 @@ class Tracer(torch_compat.DispatchMode):
                 raise self.failure
             if not self.draws.undisturbed:
                 raise self.refuse("was followed by restoring a random number generator.")
+
+    def _note_strides(self) -> None:
+        self.backward_reads_strides |= self.phase == Phase.BACKWARD
 
     def _assume(self, condition: Formula) -> None:
         if condition in self.conditions:
@@ -454,6 +461,7 @@ class Tracer(torch_compat.DispatchMode):
             return
         with torch_compat.no_function_modes():
             self.memory.origin, self.has_acted = Origin(self.current_source(), self.phase), True
+            self.stateful_calls += bool(self.is_recomputed and not writes)
             targets = list(tensors_in(self.placeholders(args[:writes])))
             inputs, options = self.values(self.placeholders((args, tuple(kwargs.values()))))
             outputs, keywords = (
@@ -470,9 +478,11 @@ class Tracer(torch_compat.DispatchMode):
         if draws and not self.draws.undisturbed:
             self.made_by = producers(earlier for nodes in self.recordings for earlier in nodes)
         recorded = self.draws.record(node, self.made_by) if draws else node
-        if recorded is node:
-            self.memory.nodes.append(node)
-        return recorded
+        if recorded is not node and not self.repeats.calls_again(recorded):
+            return recorded
+        self.stateful_calls += node.origin.recompute and node.ordered and may_have_state(node)
+        self.memory.nodes.append(node)
+        return node
 
 
 def run_traced(function: Callable[[], Any], caller: Source | None) -> Any:

@@ -25,6 +25,7 @@ from foregrad.ir.sizes import Values, evaluate
 from foregrad.ir.types import TensorType
 from foregrad.partition import Partition
 from foregrad.passes.decompose import decompose
+from foregrad.passes.failures import is_collective, is_effect, may_fail
 from foregrad.pipeline import program_of
 from foregrad.plans.faults import LateFallback, reporting_faults
 from foregrad.plans.plan import Final, Plan, with_replay
@@ -75,6 +76,10 @@ class FxPlan(Plan):
                 self._backward(region, frozenset(self.trace.backwards[region].seeds))
         self.conditions = self.fakes.conditions()
         self.forward = self._forward
+        nodes = self.trace.forward.nodes
+        # Nothing says how far another compiler's code got, so it may be started again only if it leaves no mark.
+        leaves_mark = self.kept or any(is_effect(node) or is_collective(node) for node in nodes)
+        self.may_restart = any(map(may_fail, nodes)) and not leaves_mark
 
     def _check_edits(self, module: fx.GraphModule) -> None:
         signature = self.signature
@@ -158,6 +163,7 @@ class FxPlan(Plan):
         return run
 
     def _forward(self, inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+        effects_done = 0 if self.may_restart else None  # noqa: F841  `effects_before` reads it after an error
         for kept in self.kept.values():
             inputs[kept] = inputs[kept].data  # the epilogue advances the version, if eager would
         pairs = zip(self.arguments, self.signature.primals, strict=True)
@@ -177,9 +183,8 @@ class FxPlan(Plan):
             edge in backward.seeds and _shell(type) == _shell(backward.tangents[edge])
             for edge, type in tangents.items()
         )
-        if not is_expected or (not self.is_edited and feeds_absence_to_python(region, backward.seeds, tangents)):
-            # The joint graph has no place for the tangents of a second derivative, or of another subclass. Nor does it
-            # show what a custom Function makes of an absent one.
+        if not is_expected or (not self.is_edited and self._python_could_tell(region, tangents)):
+            # The joint graph has no place for the tangents of a second derivative, or of another subclass.
             return self._on_our_kernels(region, tangents, wanted)
         step, numbers, module = self._backward(region, frozenset(tangents))
         given = [value for edge in tangents for value in backward.seeds[edge]]
@@ -208,6 +213,13 @@ class FxPlan(Plan):
             {own: backward.gradients[own] for own in results.gradients},
         )
         return Final(run, gradients, range(count), reads, [at for at in reads if at >= len(holders.own)])
+
+    def _python_could_tell(self, region: Region, tangents: Types) -> bool:
+        """The joint graph does not show what a custom Function makes of an absent tangent, or of another layout."""
+        backward, tracer = self.trace.backwards[region], self.trace.tracer
+        if tracer and tracer.backward_reads_strides and not tangents.items() <= backward.tangents.items():
+            return True
+        return feeds_absence_to_python(region, backward.seeds, tangents)
 
     def _on_our_kernels(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
         backward, partition = self.variants[region].final(tangents, wanted), self.partition(region)
@@ -333,7 +345,7 @@ def _fits(node: Any, type: TensorType) -> bool:
 
 
 def _count_effects(module: fx.GraphModule) -> int:
-    return sum(EFFECT in node.meta for node in module.graph.nodes)
+    return sum(EFFECT in node.meta for node in module.graph.nodes if node.op != "placeholder")
 
 
 def _shell(type: TensorType | WrapperType) -> Any:

@@ -13,11 +13,12 @@ from foregrad.backends.support import flatten
 from foregrad.capture.decompositions import is_misshapen
 from foregrad.capture.operators import facts_of, pure_overloads
 from foregrad.capture.placeholder import ViewCall
+from foregrad.capture.repeats import TAKE_STATE, may_have_state
 from foregrad.errors import Unsupported, at_line
 from foregrad.interop.recorder import Recorder, stack_trace
 from foregrad.interop.views import Views, laid_out
 from foregrad.ir import prims
-from foregrad.ir.graph import Node, Value, map_values, producers
+from foregrad.ir.graph import Node, Phase, Value, map_values, producers
 from foregrad.ir.types import TensorType, dense_strides
 from foregrad.passes.failures import READ
 from foregrad.tensor_types import to_torch_dtype
@@ -46,6 +47,10 @@ class Translator:
             self.recorder.meta["stack_trace"] = stack_trace(origin.source)
         if origin.recompute and not node.ordered:
             self.recorder.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": 0}
+        # Another partitioner must not merge or move what a checkpoint's replay calls again.
+        is_pinned = node.ordered and (origin.phase == Phase.BACKWARD or node.op == TAKE_STATE)
+        if is_pinned:
+            self.recorder.meta["partitioner_tag"] = f"must_be_in_{origin.phase.value}"
         last = _last_node(graph)
         try:
             with self.recorder:
@@ -56,6 +61,8 @@ class Translator:
                     self._operator(node)
         except NotImplementedError as error:
             raise Unsupported(at_line(origin.source, f"cannot be written as an FX graph: {error}.")) from error
+        if is_pinned and may_have_state(node) and _last_node(graph) is not last:
+            last.next.meta[EFFECT] = True
         if node.ordered and not node.results and _last_node(graph) is not last:
             _last_node(graph).meta |= {EFFECT: True, "partitioner_tag": f"must_be_in_{origin.phase.value}"}
 

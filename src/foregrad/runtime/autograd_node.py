@@ -32,14 +32,15 @@ from foregrad.runtime import backward_streams
 from foregrad.runtime.compiling import compiling
 from foregrad.runtime.layouts import TangentLayouts, strides_guard
 from foregrad.runtime.saved_tensors import SavedTensors, Use
-from foregrad.runtime.tangents import Gradients, is_plain, rewrapped, with_plain_tangents
+from foregrad.runtime.tangents import Gradients, is_plain, rewrapped, through_transforms, with_plain_tangents
 from foregrad.tensor_types import allocate, type_of
 
 MAX_VARIANTS = 16  # past this many, tangents are made contiguous and every gradient is computed
 Wanted = tuple[bool, ...] | None  # for each of a node's inputs, whether its gradient is needed; None for all
 Unpack = Callable[[Use | None], list[Tensor]]
 _NOT_DIFFERENTIABLE = (
-    "begins a function whose backward was given a tensor of torch.func's grad, vjp or jvp, under create_graph=True.",
+    "begins a function whose backward was given a tensor of torch.func's grad, vjp or jvp, under create_graph=True. "
+    "That is not possible with a custom Function, a hook or an effect in it, or in a saved program.",
     "Leave create_graph out, or call the function without foregrad there.",
 )
 
@@ -116,7 +117,8 @@ class RegionRunner:
         wanted = None
         if not torch_compat.backward_needs_everything():
             wanted = tuple([torch_compat.backward_needs(node) for node, _ in ctx.next_functions])
-        if all(map(is_plain, seeds.values())):
+        nests_in_transform = seeds and torch.is_grad_enabled() and torch_compat.in_func_transform()
+        if all(map(is_plain, seeds.values())) and not nests_in_transform:
             gradients = self._run(seeds, wanted, functools.partial(self._unpack, ctx, True), ctx.sizes) if seeds else {}
             if is_ordinary and wanted is None and not self.shortcut and len(seeds) == 1:
                 self.shortcut = self._shortcut_for(seeds)
@@ -142,7 +144,19 @@ class RegionRunner:
             return saved
 
         run = functools.partial(self._run, wanted=wanted, unpack=unpack, sizes=ctx.sizes)
-        return with_plain_tangents(seeds, run, functools.partial(self._interpret, wanted, unpack, ctx.sizes))
+        interpret = functools.partial(self._interpret, wanted, unpack, ctx.sizes)
+        plainly = functools.partial(with_plain_tangents, run=run, interpret=interpret)
+        if not any(map(torch_compat.is_transformed, seeds.values())):
+            with torch_compat.outside_transforms():
+                return plainly(seeds)
+        return through_transforms(seeds, plainly) if torch.is_grad_enabled() and self._is_linear() else plainly(seeds)
+
+    def _is_linear(self) -> bool:
+        """In its tangents, and with no effect, as ATen's derivatives are. A file does not say whose its nodes were."""
+        tracer, first = self.plan.trace.tracer, self.plan.trace.backwards.get(self.region)
+        if not tracer or tracer.has_hooks or any(map(torch_compat.is_custom_node, self.region.nodes)):
+            return False
+        return not (first and (first.written or any(node.ordered for node in first.graph.nodes)))
 
     def _interpret(self, wanted: Wanted, unpack: Unpack, sizes: Values, seeds: Gradients) -> Gradients:
         need_grad = torch.is_grad_enabled() and tuple([tangent.requires_grad for tangent in seeds.values()])

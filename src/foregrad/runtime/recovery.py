@@ -6,6 +6,7 @@ writes that come before the error, and raises it or catches it.
 
 import contextlib
 import traceback
+from types import CodeType
 from typing import Any
 
 import torch
@@ -27,8 +28,12 @@ def effects_before(error: Exception) -> int | None:
     if isinstance(error, Miss | MemoryError | torch.OutOfMemoryError) or type(error) is ForegradError:  # a GPU's fault
         return None
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    step = next((frame for frame in frames if frame.f_code.co_filename == "<foregrad program>"), None)
+    step = next((frame for frame in frames if _runs_graph(frame.f_code)), None)
     return step.f_locals.get(EFFECTS_DONE, 0) if step else None
+
+
+def _runs_graph(code: CodeType) -> bool:
+    return code.co_filename == "<foregrad program>" or EFFECTS_DONE in code.co_varnames
 
 
 def restoring_generators(compiled: Flat, traced: Trace) -> Flat:

@@ -31,6 +31,11 @@ def is_python_node(node: Any) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
+def is_custom_node(node: Any) -> bool:
+    """That of a custom Function, in Python or in C++."""
+    return is_python_node(node) or "CppNode" in node.name()
+
+
 def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python prologue, which serves only torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -107,7 +112,8 @@ def outside_vmap(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Call
     level, layer = interpreter.level(), functorch.pop_dynamic_layer_stack()
     try:
         unbatched = [functorch._remove_batch_dim(tensor, level, 1, 0) for tensor in tensors]
-        yield unbatched, lambda tensor: functorch._add_batch_dim(tensor, 0, level)
+        has_batch = level in map(functorch.maybe_get_level, tensors)
+        yield unbatched, lambda tensor: functorch._add_batch_dim(tensor, 0, level) if has_batch else tensor[0]
     finally:
         functorch.push_dynamic_layer_stack(layer)
 
