@@ -66,6 +66,9 @@ class Repeats:
             for device in tracer.draws.rewound_by(original):
                 self.interrupted[device] = self._take(device, tracer.memory.origin, tracer.memory.nodes, None)
                 self._set(device, self._state_before(original, device))
+        devices = {value.type.device for value in original.results}
+        if self.interrupted and not devices <= {"meta", *tracer.draws.positions}:
+            raise NotImplementedError("a checkpoint calls it again, on a device whose generator cannot be put back")
         return bool(self.interrupted)
 
     def end_replay(self) -> None:
