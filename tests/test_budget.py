@@ -24,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foregrad
 from foregrad.backends.cpu import tiled_fusion
+from foregrad.ir.schedule import name_of
 from foregrad.native.compiler import host_target
 from foregrad.options import parse_options
 from foregrad.partition import schedules
@@ -272,6 +273,24 @@ def test_a_checkpointed_head_is_still_computed_in_chunks(planned, monkeypatch):
     assert planned()[0] < 512 * 1101 * 4 / 3
 
 
+def test_the_planner_has_no_recipe_that_repeats_a_tiled_fusion(monkeypatch):
+    if not host_target().name.startswith("avx"):
+        pytest.skip("matmuls stay with ATen")
+    for name, value in {"HUGE_CHUNK_BYTES": 1 << 16, "MIN_HUGE_ROWS": 8, "MAX_WEIGHT_BYTES": 1 << 12}.items():
+        monkeypatch.setattr(tiled_fusion, name, value)
+    inputs = [torch.randn(512, 16), torch.randn(16, 1101) / 4, torch.randn(1101, 400) / 32, leaf(400)]
+
+    def function(x, first, second, scale):
+        return ((x @ first).relu() @ second * scale).repeat(8, 1).cumsum(1).mean()
+
+    with compiled_variants() as variants:
+        check_against_eager(function, inputs, strict(function, memory_budget="min"))
+    tasks = variants[0].made_from[1].memory.tasks
+    writers = [(value, call) for value, calls in tasks.writers.items() for call, _ in calls]
+    (result,) = (value for value, call in writers if name_of(call) == "foregrad_tiled_fusion")
+    assert tasks.later[result][0].recipe() is None
+
+
 def test_a_graph_break_is_pointed_out(planned):
     def function(x):
         x = x.sin().exp()
@@ -299,7 +318,7 @@ def with_the_least_memory(function):
 
 
 @pytest.mark.parametrize("seed", range(30, 36))
-def test_random_programs_with_products(seed, planned):
+def test_random_programs_with_matmuls(seed, planned):
     check_random_program(seed, with_the_least_memory)
     assert planned()
 

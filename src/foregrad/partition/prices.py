@@ -10,7 +10,7 @@ from foregrad.ir.stages import cost_of
 CALL_BYTES = 20_000  # time is counted in the bytes that could be read or written meanwhile
 FLOPS_PER_BYTE = 8
 ATEN_PASSES = 4  # over its operands and results, by an operator that we know nothing of
-_PRODUCTS = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
+_MATMULS = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
 _CONVOLUTION, _CONVOLUTION_BACKWARD = "aten.convolution.default", "aten.convolution_backward.default"
 
 
@@ -28,7 +28,7 @@ def time_of(call: Call) -> float:
 
 
 def _flops(node: Node) -> Size:
-    if node.op in _PRODUCTS:
+    if node.op in _MATMULS:
         return 2 * node.output.type.numel * node.inputs[-1].type.shape[-2]
     if node.op in (_CONVOLUTION, _CONVOLUTION_BACKWARD):
         image, weight = (node.output, node.args[1]) if node.op == _CONVOLUTION else (node.args[0], node.args[2])

@@ -10,7 +10,7 @@ from foregrad import backends
 from foregrad.backends.registry import backend_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, producers
-from foregrad.ir.schedule import Call, Kernel, Schedule
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
 from foregrad.ir.sizes import evaluate
 from foregrad.partition.joint import Joint, Partition
 from foregrad.partition.prices import scratch_of_call, span_of, time_of
@@ -197,7 +197,7 @@ class Tasks:
         for call, call_cost in self.writers[value]:
             if isinstance(call, Kernel) and (part := kernel_for(value, call)):
                 call, call_cost = part, time_of(part)
-            elif isinstance(call, Kernel) or call.ordered or call.op in prims.FENCES or "chain" in call.kwargs:
+            elif not _may_repeat(call):
                 return None
             calls.append(call)
             cost += call_cost
@@ -209,6 +209,12 @@ class Tasks:
         task = self._task(calls, self.forward, self.later, cost, reads, [v for v in both[0][1] if v not in others])
         task.scratch += sum(evaluate(span_of(value)) for value in others)
         return task
+
+
+def _may_repeat(call: Call) -> bool:
+    """As a whole. A tiled fusion may not: its price leaves out its matmuls, so it would seem cheap."""
+    is_tiled_fusion = isinstance(call, LibraryCall) and len(call.parts) > 1
+    return isinstance(call, Node) and not (is_tiled_fusion or call.ordered or call.op in prims.FENCES)
 
 
 def touched(schedule: Schedule, call: Call) -> tuple[list[Value], list[Value]]:
