@@ -62,6 +62,7 @@ with pytest.raises(AttributeError, match="_dispatch_dump|_any_requires_grad"):
 """
 
 
+@pytest.mark.slow
 def test_compiling_needs_no_private_name_that_only_the_toolkit_uses():
     subprocess.run([sys.executable, "-c", WITHOUT_THE_TOOLKIT], check=True, timeout=300)
 
