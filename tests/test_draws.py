@@ -1,8 +1,8 @@
 """Dropout masks that are drawn in C are eager's, and so is the generator's state afterwards."""
 
+import ctypes
 import itertools
 import struct
-import sys
 import threading
 from concurrent.futures import Future
 from unittest import mock
@@ -13,6 +13,7 @@ from oracle import check_scenario, leaf
 
 from foregrad.backends.cpu import masks
 from foregrad.errors import CompilerMissing, Unsupported
+from foregrad.torch_compat import generators
 
 pytestmark = pytest.mark.cpu_only
 SIZE = masks.MIN_ELEMENTS
@@ -20,14 +21,11 @@ ATEN = torch.ops.aten.bernoulli_.float
 
 
 @pytest.fixture(autouse=True)
-def built(monkeypatch):
+def built():
     masks.start_build().result()
     drawn = blank(64).bernoulli_(0.5, generator=torch.Generator().manual_seed(0))
     if not drawn.equal(torch.rand(64, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) < 0.5):
         pytest.skip("this build of torch draws masks with MKL")
-    # The test runner's own threads never draw.
-    runners = {frame.f_code for ident, frame in sys._current_frames().items() if ident != threading.get_ident()}
-    monkeypatch.setattr(masks, "OUTSIDE_ATEN", masks.OUTSIDE_ATEN | runners)
 
 
 def blank(*shape):
@@ -113,16 +111,27 @@ def test_a_torch_that_draws_differently():
         assert not runs_natively(blank(SIZE), 0.5)
 
 
-def test_a_waiting_thread_is_no_obstacle():
+def test_a_busy_thread_is_no_obstacle():
     done = threading.Event()
-    (thread := threading.Thread(target=done.wait)).start()
+    (thread := threading.Thread(target=lambda: any(iter(done.is_set, True)))).start()
     try:
-        while sys._current_frames()[thread.ident].f_code not in masks.OUTSIDE_ATEN:
-            pass
         assert runs_natively(blank(SIZE), 0.5)
     finally:
         done.set()
         thread.join()
+
+
+def test_the_lock_is_the_one_that_aten_takes():
+    generator, libc = torch.Generator(), ctypes.CDLL(None)
+    lock = ctypes.c_void_p(generators.address_of(generator) + generators.LOCK_OFFSET)
+    thread = threading.Thread(target=lambda: torch.rand(1, generator=generator))
+    assert libc.pthread_mutex_trylock(lock) == 0
+    thread.start()
+    thread.join(0.2)
+    was_blocked = thread.is_alive()
+    libc.pthread_mutex_unlock(lock)
+    thread.join()
+    assert was_blocked
 
 
 def test_threads_that_draw_share_one_stream():
@@ -151,7 +160,9 @@ def test_dropout(entry):
         results = [step(x), step(x)]
         return results, torch.autograd.grad(results[1].sum(), x), torch.get_rng_state()
 
-    outcomes, draw = [], masks._draw_alone
-    with mock.patch.object(masks, "_draw_alone", lambda *args: outcomes.append(draw(*args)) or outcomes[-1]):
+    outcomes, kernel = [], masks._checked_kernel(masks.start_build())
+    with mock.patch.object(
+        masks, "_checked_kernel", lambda _: lambda *args: outcomes.append(kernel(*args)) or outcomes[-1]
+    ):
         check_scenario(scenario, entry)
     assert outcomes[-2:] == [True, True]

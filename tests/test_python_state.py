@@ -1009,3 +1009,25 @@ def test_the_fields_of_a_named_tuple():
         return seen
 
     check_scenario(scenario, "direct")
+
+
+def test_a_cache_that_is_filled_with_random_numbers_gets_eagers():
+    def scenario(wrap):
+        noise = functools.cache(lambda: torch.rand(3))
+        function = wrap(lambda x: torch.rand_like(x) + noise())
+        return [function(X) for _ in range(3)]
+
+    with pytest.warns(foregrad.FallbackWarning, match="random numbers"):
+        check_scenario(scenario, "direct", fallback=True)
+
+
+@directly
+def test_a_cached_property(wrap):
+    class Lazy:
+        @functools.cached_property
+        def table(self):
+            return torch.arange(3.0)
+
+    lazy = Lazy()
+    function = wrap(lambda x: x * lazy.table)
+    return function(X), function(X), lazy.table

@@ -193,3 +193,10 @@ def test_trainer_trains_and_saves_it_as_it_does_the_model(tmp_path):
         compiled_losses, compiled_weights = trained_losses(strict, tmp_path / "compiled")
     assert len(losses) == 3 and compiled_losses == pytest.approx(losses, abs=1e-4) and len(variants) == 1
     compare(weights, compiled_weights, rtol=1e-3, atol=1e-3)
+
+
+def test_a_hook_of_all_modules_runs_once_beside_one_of_the_stand_in():
+    run = strict(model := nn.Identity())
+    run.register_forward_hook(lambda module, args, result: result * 2)
+    with nn.modules.module.register_module_forward_hook(lambda module, args, result: result + 1):
+        compare(model(X) * 2, run(X))

@@ -3,7 +3,7 @@
 1. `FusedAttention` finds attention in a forward and its backwards together.
 2. `lowered` decomposes each of them into primitives.
 3. A partitioner chooses what the forward saves (`partition/`). Under a budget, it rearranges schedules after step 4.
-4. `schedule_of` simplifies each graph and fuses it.
+4. `schedule_of` simplifies and rewrites each graph, and fuses it.
 5. `program_of` lets each backend put in its library kernels, and writes the program.
 
 `plans/` applies them to a trace, and caches what they give.
@@ -20,16 +20,12 @@ from foregrad.backends.writer import write_program
 from foregrad.ir.graph import Graph, Value
 from foregrad.ir.schedule import Schedule
 from foregrad.ir.sizes import Values
+from foregrad.passes import rewrites  # noqa: F401  (it registers the rules)
 from foregrad.passes.decompose import decompose, with_image_layouts
 from foregrad.passes.fuse import fuse, unfused
-from foregrad.passes.padded_sums import assemble_padded_sums
 from foregrad.passes.repeat import repeat_cheap_work
-from foregrad.passes.scatters import scatter_onto_addends
+from foregrad.passes.rewriter import rewrite
 from foregrad.passes.simplify import simplify
-from foregrad.passes.summed_matmuls import join_summed_matmuls
-
-# Each takes a simplified graph, and gives that very one if it has nothing to change.
-REWRITES = (scatter_onto_addends, assemble_padded_sums, join_summed_matmuls)
 
 
 def lowered(graph: Graph, repeatable: bool) -> Graph:
@@ -38,11 +34,7 @@ def lowered(graph: Graph, repeatable: bool) -> Graph:
 
 def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:
     """`graph` must be decomposed. Its last `hidden` outputs are only for the backward."""
-    graph = simplify(graph, hidden)
-    for rewrite in REWRITES:
-        if (rewritten := rewrite(graph)) is not graph:
-            graph = simplify(rewritten, hidden)
-    return repeat_cheap_work(fuse(graph))
+    return repeat_cheap_work(fuse(rewrite(graph, hidden)))
 
 
 def program_of(

@@ -15,7 +15,6 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from foregrad.backends.cpu import masks
 from foregrad.backends.cpu.library import attention, matmul
 from foregrad.native import compiler, threads
 
@@ -92,7 +91,6 @@ def pytest_configure(config):
         (compiler, "platform", types.SimpleNamespace(machine=lambda: "aarch64")),
         (compiler, "load", lambda name, data: Library(emulator, name, data)),
         (threads, "_runtime", threads._Runtime()),
-        (masks, "_holding_the_gil", lambda wanted: wanted[1][wanted[0]]),
         # These library kernels are not chosen on NEON, for want of timings, but they are written for it.
         (matmul, "AVX512", compiler.NEON),
         (attention, "AVX512", compiler.NEON),

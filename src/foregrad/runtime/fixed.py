@@ -25,7 +25,7 @@ from foregrad.plans.plan import Plan
 from foregrad.runtime import trees
 from foregrad.runtime.answers import Answers, answers_of
 from foregrad.runtime.function import Compiled
-from foregrad.runtime.guards import Guard, numeric_modes
+from foregrad.runtime.guards import Guard
 from foregrad.runtime.misses import Key
 from foregrad.runtime.request import Capture, Request
 from foregrad.runtime.variant import Variant, assemble
@@ -55,7 +55,7 @@ class Prepared:
 
 
 def prepared_from(captured: Capture, function: Any, key: Key, described: Any, plan: Plan) -> Prepared:
-    guard, modes, answers = captured.guard, numeric_modes(key[1]), answers_of(captured, function, key)
+    guard, modes, answers = captured.guard, key[1].numeric_modes, answers_of(captured, function, key)
     first, places = guard.unique.first, guard.places
     return Prepared(
         described, modes, captured.state, first, places, plan.trace, captured.results, lambda: plan, answers
@@ -106,7 +106,7 @@ class Fixed(Compiled):
             try:
                 if prepared.arguments != arguments:
                     raise _Mismatch("the arguments are nested or ordered otherwise, or one has another value")
-                if prepared.modes != numeric_modes(key[1]):
+                if prepared.modes != key[1].numeric_modes:
                     raise _Mismatch("autocast, the default dtype or the default device is set otherwise")
                 if (fetched := prepared.state.fetch(request.tensors, call) if prepared.state else []) is None:
                     raise _Mismatch(prepared.state and prepared.state.objection(request.tensors, call))

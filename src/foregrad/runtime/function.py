@@ -233,11 +233,12 @@ class Compiled:
 
     def current_variants(self) -> dict[Key, list[Variant]]:
         """Those from before an operator was last defined again can never match, and are dropped."""
-        self.variants = {key: kept for key, kept in self.variants.items() if key[1][-1] == torch_compat.redefinitions}
+        latest = torch_compat.redefinitions
+        self.variants = {key: kept for key, kept in self.variants.items() if key[1].operator_definitions == latest}
         return self.variants
 
     def forget(self, observer: watching.Observer) -> None:
-        self.variants = {key: kept for key, kept in self.variants.items() if observer not in key[1]}
+        self.variants = {key: kept for key, kept in self.variants.items() if key[1].observer is not observer}
 
     def _exhaustion(self, why: str | None) -> Unsupported | None:
         if sum(map(len, self.current_variants().values())) < MAX_VARIANTS:

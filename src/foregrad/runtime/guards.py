@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +14,53 @@ from foregrad.capture.trace import Trace
 from foregrad.errors import Unsupported
 from foregrad.ir.sizes import Formula
 from foregrad.runtime.aliasing import Overlap, OverlapFinder
-from foregrad.runtime.watching import observing
+from foregrad.runtime.watching import Observer, observing
 from foregrad.runtime.wrappers import Deduplicate, first_positions
 
 _is_leaf = operator.attrgetter("is_leaf")
 
 
-def global_state() -> tuple[Any, ...]:
-    """The modes that change what a function traces to. `numeric_modes` reads the first three."""
-    return (
+class GlobalState(NamedTuple):
+    """The modes that change what a function traces to."""
+
+    default_dtype: torch.dtype
+    autocast: Any  # the dtypes of the CPU and of CUDA, if it is on at all
+    default_device: Any  # if there is a function mode, which is how one is set
+    grad_mode: bool
+    inference_mode: bool
+    dispatch_modes: int
+    func_transform: bool
+    jit_trace: bool
+    deterministic_algorithms: bool
+    backend_flags: tuple[Any, ...]
+    observer: Observer | None
+    operator_definitions: int
+
+    @property
+    def numeric_modes(self) -> tuple[Any, ...]:
+        """Those that a saved program records."""
+        return self.default_dtype, *(self.autocast or (None, None)), self.default_device or torch.device("cpu")
+
+    def changes_in(self, other: "GlobalState") -> list[str]:
+        changed = (name for name in self._fields if getattr(self, name) != getattr(other, name))
+        return [_DESCRIPTIONS.get(name) or name.replace("_", " ") for name in changed]
+
+
+_DESCRIPTIONS = {
+    "default_dtype": "the default dtype",
+    "default_device": "the default device",
+    "dispatch_modes": "the stack of dispatch modes",
+    "func_transform": "the stack of torch.func transforms",
+    "jit_trace": "whether torch.jit.trace is running",
+    "deterministic_algorithms": "the setting for deterministic algorithms",
+    "backend_flags": "the attention backend, the matmul precision or another flag of torch.backends",
+    "observer": "the observer",
+    "operator_definitions": "the definition of an operator",
+}
+
+
+def global_state() -> GlobalState:
+    fields = (
         torch.get_default_dtype(),
         torch_compat.any_autocast() and (_autocast("cpu"), _autocast("cuda")),
         torch_compat.function_mode_count() and torch.get_default_device(),
@@ -36,27 +74,7 @@ def global_state() -> tuple[Any, ...]:
         observing.get(),
         torch_compat.redefinitions,
     )
-
-
-GLOBAL_STATE_NAMES = (
-    "the default dtype",
-    "autocast",
-    "the default device",
-    "grad mode",
-    "inference mode",
-    "the stack of dispatch modes",
-    "the stack of torch.func transforms",
-    "whether torch.jit.trace is running",
-    "the setting for deterministic algorithms",
-    "the attention backend, the matmul precision or another flag of torch.backends",
-    "the observer",
-    "the definition of an operator",
-)
-
-
-def numeric_modes(state: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The default dtype, the autocast dtypes of the CPU and of CUDA, and the default device."""
-    return state[0], *(state[1] or (None, None)), state[2] or torch.device("cpu")
+    return tuple.__new__(GlobalState, fields)  # every call comes here, and its own constructor is a Python frame
 
 
 def _autocast(device: str) -> torch.dtype | None:

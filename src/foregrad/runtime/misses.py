@@ -2,16 +2,15 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from foregrad.runtime import trees
-from foregrad.runtime.guards import GLOBAL_STATE_NAMES
+from foregrad.runtime.guards import GlobalState
 from foregrad.runtime.variant import Variant
 from foregrad.state.guard import Call
 
-Key = tuple[trees.Tree | None, tuple[Any, ...]]  # the arguments, and the global state
+Key = tuple[trees.Tree | None, GlobalState]  # the first is of the arguments
 
 
 def reason_to_compile(variants: Mapping[Key, Sequence[Variant]], key: Key, tensors: list[Tensor], call: Call) -> str:
@@ -24,8 +23,7 @@ def reason_to_compile(variants: Mapping[Key, Sequence[Variant]], key: Key, tenso
         return "a tensor subclass has another structure"
     arguments, state = max(reversed([*variants]), key=lambda other: other[0] == key[0])
     if arguments == key[0]:
-        facts = zip(GLOBAL_STATE_NAMES, state, key[1], strict=True)
-        return f"{' and '.join(name for name, before, now in facts if before != now)} changed"
+        return f"{' and '.join(state.changes_in(key[1]))} changed"
     if arguments and key[0] and arguments.spec == key[0].spec:
         for before, now in zip(arguments.flat_leaves(), key[0].flat_leaves(), strict=False):
             if before and now and before != now:

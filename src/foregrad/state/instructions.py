@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextlib
 import dis
 import functools
 import itertools
@@ -253,6 +254,12 @@ class Activation:
         for slot in range(instruction.top - count, instruction.top):
             self.heap.consume(self.slots[slot], depth)
 
+    def enter(self, instruction: Instruction) -> None:
+        # Before Python 3.12 a cached property takes a lock, only to compute its value once.
+        if self.code is functools.cached_property.__get__.__code__:
+            self.slots[instruction.top - 1] = contextlib.nullcontext()
+        self.consume(instruction, 1, Depth.NESTED)
+
     def match_class(self, instruction: Instruction) -> None:
         subject, cls, names = (self.slots[instruction.top - below] for below in (3, 2, 1))
         self.attributes.questions.on_class_of(subject)
@@ -300,7 +307,8 @@ _HANDLERS: dict[str, Callable[[Activation, Instruction], None]] = {
     "DICT_UPDATE DICT_MERGE": Activation.merge,
     "BINARY_OP COMPARE_OP": Activation.binary,
     "FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE": Activation.format,
-    "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT BEFORE_WITH LOAD_SPECIAL GET_AWAITABLE": _consuming(1, Depth.NESTED),
+    "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT LOAD_SPECIAL GET_AWAITABLE": _consuming(1, Depth.NESTED),
+    "BEFORE_WITH": Activation.enter,
     "MATCH_KEYS": _consuming(2, Depth.ITEMS),
     "BINARY_SLICE": Activation.load_slice,
     "STORE_SLICE": _consuming(4, Depth.ITEMS),

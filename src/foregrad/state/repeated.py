@@ -29,6 +29,17 @@ if TYPE_CHECKING:
 _LOG: Any = vars(logging.Logger)["_log"]
 
 
+class _RefusingRandom(torch_compat.DispatchMode):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise Refusal(f"fills the cache of {self.name} with random numbers")
+        return op(*args, **kwargs or {})
+
+
 class RepeatedCalls:
     def __init__(self, observer: Observer) -> None:
         self.observer, self.heap, self.reads = observer, observer.heap, observer.reads
@@ -50,12 +61,21 @@ class RepeatedCalls:
                 return self._journaled(callee, args, kwargs, is_method=True)
             if issubclass(type(owner), np.ndarray) and is_among(callee, natives.FROM_ARRAYS):
                 return self._from_array(callee, args, kwargs)
+            if type(callee) is natives.CACHED and self.observer.tracer.draws.nodes:
+                return self._cached_after_random(callee, args, kwargs)
             if type(callee) is natives.CACHED or is_among(callee, natives.QUERIES):
                 return self.query(callee, *args, **kwargs)
         if type(callee) is natives.CACHED:  # its arguments are of this call alone, so the cache cannot have them
             self.observer.attributes.get(callee, "__wrapped__")
             return calling(callee.__wrapped__, args, kwargs)
         return giving(self.observer.arrays.call(callee, args, kwargs))
+
+    def _cached_after_random(self, cached: Any, args: list[Any], kwargs: dict[str, Any]) -> Substitute:
+        """A guard runs before the kernels, so a miss must not take random numbers that eager gives them."""
+        self.heap.expressions(*args, kwargs or None)  # it raises if they are of this call alone
+        with torch_compat.no_function_modes(), torch_compat.only_mode(_RefusingRandom(cached.__qualname__)):
+            cached(*map(size_hint, args), **{name: size_hint(item) for name, item in kwargs.items()})
+        return self.query(cached, *args, **kwargs)
 
     def _from_array(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Substitute:
         array, arrays = args[0], self.observer.arrays

@@ -1,6 +1,7 @@
 """Tensors, and the modules and containers that hold them."""
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -111,7 +112,10 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
-call_with_hooks = torch.nn.Module._call_impl  # `__call__`, but for what `Module.compile` has set
+# `__call__`, but without what `Module.compile` has set, and without the hooks that all modules have.
+_call = torch.nn.Module._call_impl
+_no_hooks: dict[str, Any] = {name: {} for name in _call.__globals__ if name.startswith("_global_") and "_hooks" in name}
+call_with_hooks = types.FunctionType(_call.__code__, _call.__globals__ | _no_hooks, closure=_call.__closure__)
 
 
 def child_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -5,11 +5,12 @@
 #define TWISTER_TAP 397
 #define TWISTER_BLOCKS 9  // in the buffer. When it is full, the last moves to the front
 
-// How the state of torch's CPU generator begins. `left` is one more than the number of unused words.
+// torch's `mt19937_data_pod`. `left` is one more than the number of unused words.
 typedef struct {
     u64 seed;
-    i32 left, is_seeded;
-    u64 next, words[TWISTER_WORDS];
+    i32 left;
+    u8 is_seeded;
+    u32 next, words[TWISTER_WORDS];
 } twister_state;
 
 FG_INLINE vu32 twister_load(const u32 *words) { return (vu32)load_i32(words, 1, FG_LANES); }
@@ -54,7 +55,7 @@ FG_INLINE vbool twister_is_below(const u32 *words, i64 bound) {
 }
 
 // Tells for each of `count` numbers whether it is below `bound`. Returns 0 for a state that drawing cannot lead to.
-int draw_mask(u8 *mask, i64 count, i64 bound, twister_state *state) {
+static int draw_mask(u8 *mask, i64 count, i64 bound, twister_state *state) {
     if (state->left != 1 && state->left + state->next != TWISTER_WORDS + 1) return 0;
     u32 words[TWISTER_BLOCKS * TWISTER_WORDS + 3 * FG_LANES] __attribute__((aligned(FG_BYTES))) = {0};
     for (int i = 0; i < TWISTER_WORDS; i++) words[i] = state->words[i];
@@ -76,4 +77,15 @@ int draw_mask(u8 *mask, i64 count, i64 bound, twister_state *state) {
     for (int i = 0; i < TWISTER_WORDS; i++) state->words[i] = words[end - TWISTER_WORDS + i];
     state->next = next - (end - TWISTER_WORDS), state->left = TWISTER_WORDS + 1 - state->next;
     return 1;
+}
+
+int pthread_mutex_lock(void *mutex);
+int pthread_mutex_unlock(void *mutex);
+
+// The lock is the generator's own, which ATen holds while it draws.
+int draw_mask_under_lock(u8 *mask, i64 count, i64 bound, void *lock, twister_state *state) {
+    if (pthread_mutex_lock(lock)) return 0;
+    const int is_drawn = draw_mask(mask, count, bound, state);
+    pthread_mutex_unlock(lock);
+    return is_drawn;
 }

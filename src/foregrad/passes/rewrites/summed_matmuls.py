@@ -1,61 +1,56 @@
-"""Turns a sum of shallow matrix products into one deep product, of their operands joined.
+"""Turns a sum of matmuls with a small K into one matmul, of their operands joined.
 
 That is the gradient of a weight which a loop uses in each time step. Each term alone would write a whole matrix.
 """
 
-from collections import Counter
-from dataclasses import replace
 from typing import NamedTuple
 
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Value, live_nodes
+from foregrad.ir.graph import Node, Value
 from foregrad.ir.types import TensorType, dense_strides
+from foregrad.passes.rewriter import Context, rewrites
 from foregrad.targets import has_kernels
 
 MIN_TERMS = 3
-MAX_DEPTH = 1024  # more would gain little, and keep more operands alive
+MAX_K = 1024  # more would gain little, and keep more operands alive
 
 
 class _Sum(NamedTuple):
-    """Of `rest` and of the products. All lie in memory alike, though some may be seen transposed."""
+    """Of `rest` and of the matmuls. All lie in memory alike, though some may be seen transposed."""
 
-    products: tuple[Node, ...]
+    matmuls: tuple[Node, ...]
     rest: Value | None
 
 
-def join_summed_matmuls(graph: Graph) -> Graph:
-    """`graph` must be simplified. If it changes, it must be simplified again."""
-    if sum(map(_is_shallow, graph.nodes)) < MIN_TERMS:
-        return graph
-    uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+@rewrites("prim.add", prims.VIEW)
+def join_summed_matmuls(node: Node, context: Context) -> list[Node] | None:
+    terms = context.analysis(_whole_sums).get(node.output)
+    return _joined(terms, node) if terms else None
+
+
+def _whole_sums(context: Context) -> dict[Value, _Sum]:
+    if sum(map(_is_shallow, context.graph.nodes)) < MIN_TERMS:
+        return {}
     sums: dict[Value, _Sum] = {}
     absorbed: set[Value] = set()
-    for node in graph.nodes:
-        parts = {value: sums[value] for value in node.inputs if value in sums and uses[value] == 1}
-        parts = {value: own for value, own in parts.items() if sum(map(_depth, own.products)) < MAX_DEPTH}
-        if own := _sum_of(node, parts):
-            sums[node.output] = own
+    for node in context.graph.nodes:
+        parts = {value: sums[value] for value in node.inputs if value in sums and context.uses[value] == 1}
+        parts = {value: terms for value, terms in parts.items() if sum(map(_k, terms.matmuls)) < MAX_K}
+        if terms := _sum_of(node, parts):
+            sums[node.output] = terms
             absorbed.update(parts)
-    ends = {value: own for value, own in sums.items() if value not in absorbed and len(own.products) >= MIN_TERMS}
-    if not ends:
-        return graph
-    nodes = [
-        part
-        for node in graph.nodes
-        for part in ([node] if ends.keys().isdisjoint(node.outputs) else _joined(ends[node.output], node))
-    ]
-    return replace(graph, nodes=tuple(live_nodes(nodes, graph.outputs)))
+    return {value: terms for value, terms in sums.items() if value not in absorbed and len(terms.matmuls) >= MIN_TERMS}
 
 
-def _depth(product: Node) -> int:
-    return product.args[0].type.shape[1]
+def _k(matmul: Node) -> int:
+    return matmul.args[0].type.shape[1]
 
 
 def _is_shallow(node: Node) -> bool:
     """Whether its operands are smaller than its result."""
     if node.op != "aten.mm.default" or not all(has_kernels(value.type) for value in node.inputs):
         return False
-    sizes = (*node.output.type.shape, _depth(node))
+    sizes = (*node.output.type.shape, _k(node))
     return all(isinstance(size, int) for size in sizes) and sizes[2] * (sizes[0] + sizes[1]) < sizes[0] * sizes[1]
 
 
@@ -72,10 +67,10 @@ def _sum_of(node: Node, parts: dict[Value, _Sum]) -> _Sum | None:
     if len(node.inputs) != 2 or any(value.type != type for value in node.inputs):
         return None
     first, second = (parts.get(value, _Sum((), value)) for value in node.inputs)
-    return None if first.rest and second.rest else _Sum(first.products + second.products, first.rest or second.rest)
+    return None if first.rest and second.rest else _Sum(first.matmuls + second.matmuls, first.rest or second.rest)
 
 
-def _joined(own: _Sum, node: Node) -> list[Node]:
+def _joined(terms: _Sum, node: Node) -> list[Node]:
     """The nodes that define the output of `node` afresh."""
     nodes: list[Node] = []
 
@@ -99,8 +94,10 @@ def _joined(own: _Sum, node: Node) -> list[Node]:
             pieces[0].type._replace(shape=shape, strides=dense_strides(shape)),
         )
 
-    left = transposed(stacked([transposed(product.args[0]) for product in own.products]))
-    right = stacked([product.args[1] for product in own.products])
-    total = emit(prims.VIEW, (emit("aten.mm.default", (left, right), own.products[0].output.type), 0), node.output.type)
-    op, args = ("prim.add", (own.rest, total)) if own.rest else (prims.VIEW, (total, 0))
+    left = transposed(stacked([transposed(matmul.args[0]) for matmul in terms.matmuls]))
+    right = stacked([matmul.args[1] for matmul in terms.matmuls])
+    total = emit(
+        prims.VIEW, (emit("aten.mm.default", (left, right), terms.matmuls[0].output.type), 0), node.output.type
+    )
+    op, args = ("prim.add", (terms.rest, total)) if terms.rest else (prims.VIEW, (total, 0))
     return [*nodes, Node(op, args, node.outputs, node.origin)]

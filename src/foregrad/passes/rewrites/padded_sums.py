@@ -4,12 +4,12 @@ That is the gradient of `x[:, t]` in a loop, or of `qkv[0], qkv[1], qkv[2]`. Add
 """
 
 import itertools
-from dataclasses import replace
 from typing import NamedTuple
 
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Value, live_nodes
+from foregrad.ir.graph import Node, Value
 from foregrad.operators.terms import Builder, Term
+from foregrad.passes.rewriter import Context, rewrites
 
 
 class _Piece(NamedTuple):
@@ -23,24 +23,22 @@ class _Padded(NamedTuple):
     pieces: list[_Piece]  # in order
 
 
-def assemble_padded_sums(graph: Graph) -> Graph:
-    """`graph` must be simplified. Gives it back if nothing changes."""
-    zeros, padded, sums = set[Value](), dict[Value, _Padded](), dict[Node, Node]()
-    for node in graph.nodes:
+@rewrites("prim.add", prims.COPY)
+def assemble_padded_sum(node: Node, context: Context) -> list[Node] | None:
+    padded = context.analysis(_padded_values).get(node.output)
+    return _assembled(node, padded) if padded and len(padded.pieces) > 1 else None
+
+
+def _padded_values(context: Context) -> dict[Value, _Padded]:
+    zeros, padded = set[Value](), dict[Value, _Padded]()
+    for node in context.graph.nodes:
         if prims.fills_with_zero(node):
             zeros.add(node.output)
-        elif node.op == prims.ASSEMBLE and (found := _only_piece(node, zeros)):
-            padded[node.output] = found
-        elif node.op in (prims.COPY, "prim.add") and (found := _combined(node, padded)):
-            padded[node.output] = found
-            if len(found.pieces) > 1:
-                sums[node] = replace(node, args=tuple(piece.value for piece in found.pieces))
-    if not sums:
-        return graph
-    # Each sum first reads only its pieces, so that the partial sums of a long chain are never built.
-    needed, stand_ins = live_nodes([sums.get(node, node) for node in graph.nodes], graph.outputs), {*sums.values()}
-    nodes = [own for node in needed for own in (_assembled(node, padded[node.output]) if node in stand_ins else [node])]
-    return replace(graph, nodes=tuple(nodes))
+        elif node.op == prims.ASSEMBLE and (piece := _only_piece(node, zeros)):
+            padded[node.output] = piece
+        elif padded and node.op in (prims.COPY, "prim.add") and (total := _combined(node, padded)):
+            padded[node.output] = total
+    return padded
 
 
 def _only_piece(node: Node, zeros: set[Value]) -> _Padded | None:
@@ -53,16 +51,16 @@ def _only_piece(node: Node, zeros: set[Value]) -> _Padded | None:
     if dim is None or value.type.dtype != whole.dtype:
         return None
     start, length = offset // whole.strides[dim], value.type.shape[dim]
-    is_static = all(isinstance(own, int) for own in (start, length, whole.shape[dim]))
+    is_static = all(isinstance(operand, int) for operand in (start, length, whole.shape[dim]))
     return _Padded(dim, [_Piece(start, start + length, value)]) if is_static else None
 
 
 def _combined(node: Node, padded: dict[Value, _Padded]) -> _Padded | None:
     """For an addition, or for one of the casts around that of 16-bit floats."""
     result = node.output.type
-    if not all(own in padded and own.type.shape == result.shape for own in node.args):
+    if not all(operand in padded and operand.type.shape == result.shape for operand in node.args):
         return None
-    terms = [padded[own] for own in node.args]
+    terms = [padded[operand] for operand in node.args]
     pieces = sorted((piece for term in terms for piece in term.pieces), key=lambda piece: piece.start)
     are_apart = all(first.end <= second.start for first, second in itertools.pairwise(pieces))
     types = {(piece.value.type.dtype, piece.value.type.device) for piece in pieces}
