@@ -53,8 +53,8 @@ def _plan_after_storing(captured):
     if captured.shells:
         return FusedPlan(trace)
     variants = variants_of(trace)
-    for own in variants.values():
-        own.anticipate()
+    for alike in variants.values():
+        alike.anticipate()
     encoded, others = json.loads(json.dumps([writer.trace(trace), writer.variants(trace, variants)]))
     reader = TraceReader(read_symbols(write_symbols(trace.symbols)), writer.tables())
     return FusedPlan(stored := reader.trace(encoded), reader.variants(stored, lambda: others))

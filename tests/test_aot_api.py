@@ -305,4 +305,4 @@ def test_inductor_as_the_compiler(dynamic):
     compiled = foregrad.aot_module(twin, compile_fx_inner, decompositions=rules, dynamic=dynamic)
     for rows in (5, 9) if dynamic else (5,):
         x, labels = torch.randn(rows, 4), torch.randint(3, (rows,))
-        compare(*(trained(own, [F.cross_entropy(own(x), labels)]) for own in (net, compiled)))
+        compare(*(trained(run, [F.cross_entropy(run(x), labels)]) for run in (net, compiled)))

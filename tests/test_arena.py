@@ -40,9 +40,7 @@ def test_living_buffers_never_overlap(seed):
         together.append(set(alive))
     offsets, size = lay_out(lengths, tuple(events))
     for living in together:
-        edges = [
-            edge for own in sorted(living, key=offsets.__getitem__) for edge in (offsets[own], offsets[own] + born[own])
-        ]
+        edges = [edge for n in sorted(living, key=offsets.__getitem__) for edge in (offsets[n], offsets[n] + born[n])]
         assert [0, *edges, size] == sorted([0, *edges, size])
     assert all(offset % 64 == 0 for offset in offsets)
 

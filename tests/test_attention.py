@@ -231,10 +231,10 @@ def test_the_rest_is_left_to_aten():
     assert not attention.is_faster(1, 1000, 64) and not attention.is_faster(64, 64, attention.MAX_HEAD_SIZE + 1)
 
 
-# Attention that is traced as products and a softmax
+# Attention that is traced as matmuls and a softmax
 
 
-def products(graphs):
+def matmuls_in(graphs):
     return sum(steps(graph).count("aten.bmm.default") for graph in graphs)
 
 
@@ -245,7 +245,7 @@ def check_found(function, tensors, *rest, entry="direct", dynamic=None):
         return with_gradients(compile(function), tensors, *rest), torch.rand(3)
 
     with library_kernels():
-        assert not products(check_scenario(scenario, entry, dynamic=dynamic))
+        assert not matmuls_in(check_scenario(scenario, entry, dynamic=dynamic))
 
 
 def dropping(query, key, value, mask=None, **options):
@@ -280,7 +280,7 @@ def test_dropout_with_sizes_that_vary():
         return [with_gradients(step, operands(*sizes, 8), torch.randn(sizes)) for sizes in [(40, 50), (90, 7)]]
 
     with library_kernels():
-        assert not products(check_scenario(scenario, "direct", dynamic=True))
+        assert not matmuls_in(check_scenario(scenario, "direct", dynamic=True))
 
 
 @pytest.mark.parametrize("function", [dropping, by_hand])
@@ -328,16 +328,16 @@ def test_one_gradient_with_dropout(wanted):
         return torch.autograd.grad(compile(dropping)(*inputs), inputs[wanted], gradient)
 
     with library_kernels():
-        assert not products(check_scenario(scenario, "direct"))
+        assert not matmuls_in(check_scenario(scenario, "direct"))
 
 
 @pytest.mark.parametrize("entry", ["direct", "stored"])
 def test_second_derivatives_compute_the_scores_again(entry):
     def scenario(compile):
         inputs = [tensor.requires_grad_() for tensor in operands(20, 20)[:3]]
-        out = compile(lambda *inputs: dropping(*(own.sin() for own in inputs), is_causal=True))(*inputs)
+        out = compile(lambda *inputs: dropping(*(t.sin() for t in inputs), is_causal=True))(*inputs)
         first = torch.autograd.grad(out, inputs, torch.randn(out.shape), create_graph=True)
-        return first, torch.autograd.grad(sum(own.square().mean() for own in first), inputs)
+        return first, torch.autograd.grad(sum(output.square().mean() for output in first), inputs)
 
     with mock.patch.object(attention, "is_faster", return_value=True):
         assert attention_operators.FORWARD in steps(check_scenario(scenario, entry)[0])
@@ -358,7 +358,7 @@ def test_dropout_with_fused_draws():
         torch.manual_seed(0)
         with mock.patch.object(attention, "is_faster", return_value=is_found), compiled_graphs() as graphs:
             results.append(with_gradients(strict(dropping, random="fused"), tensors))
-        assert products(graphs) == (0 if is_found else 6)
+        assert matmuls_in(graphs) == (0 if is_found else 6)
     compare(*results)
 
 
@@ -389,7 +389,7 @@ def test_a_mask_that_is_learnt(has_kernel):
         return torch.autograd.grad(step(*inputs), inputs, gradient)
 
     with mock.patch.dict(RULES, clear=not has_kernel), library_kernels(BOTH if has_kernel else []):
-        assert not products(check_scenario(scenario, "direct"))
+        assert not matmuls_in(check_scenario(scenario, "direct"))
 
 
 @pytest.mark.parametrize("is_contiguous", [False, True])
@@ -403,7 +403,7 @@ def test_the_caller_may_overwrite_what_eager_does_not_save(is_contiguous):
         return torch.autograd.grad(out, leaves, gradient)
 
     with library_kernels():
-        assert not products(check_scenario(scenario, "direct"))
+        assert not matmuls_in(check_scenario(scenario, "direct"))
 
 
 def test_scores_that_are_needed_are_left_alone():

@@ -65,7 +65,7 @@ def gradients(model, compiled, *args, loss=lambda result: result):
     torch.manual_seed(0)
     model.zero_grad()
     (result := loss(compiled(*args))).backward()
-    return result.detach(), [own.grad for own in model.parameters() if own.grad is not None], torch.get_rng_state()
+    return result.detach(), [p.grad for p in model.parameters() if p.grad is not None], torch.get_rng_state()
 
 
 def measured_peak(model, compiled, *args, **settings):
@@ -74,8 +74,8 @@ def measured_peak(model, compiled, *args, **settings):
     model.zero_grad()
     with profile(profile_memory=True) as profiler:
         settings.get("loss", lambda result: result)(compiled(*args)).backward()
-    events = [own for own in profiler.profiler.kineto_results.events() if own.name() == "[memory]"]
-    return max(itertools.accumulate(own.nbytes() for own in sorted(events, key=lambda own: own.start_ns())))
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
@@ -180,7 +180,7 @@ class WithFeatures(Tower):
         return x.logsumexp(1).mean(), x
 
 
-@pytest.mark.parametrize("loss", [lambda own: own[0], lambda own: own[1].sum(), lambda own: own[0] + own[1].T[3].sum()])
+@pytest.mark.parametrize("loss", [lambda y: y[0], lambda y: y[1].sum(), lambda y: y[0] + y[1].T[3].sum()])
 def test_backward_from_any_outputs(loss):
     model, x, budget = WithFeatures(), torch.randn(1000, 64), 5_000_000
     compiled = strict(model, memory_budget=budget)
@@ -220,7 +220,7 @@ def test_what_eager_does_not_save_may_be_overwritten_before_the_backward():
 
 def saved_bytes(compiled, x):
     sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda own: sizes.append(own.nbytes) or own, lambda own: own):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
         compiled(x)
     return sizes
 
@@ -324,6 +324,6 @@ def test_random_programs_with_matmuls(seed, planned):
 
 
 def test_generated_programs(planned):
-    for_all(pointwise_and_reductions(), 1, lambda own: check_numbers(own, with_the_least_memory), EXAMPLES // 3)
-    for_all(views_and_writes(), 1, lambda own: check_memory(own, with_the_least_memory), EXAMPLES // 2)
+    for_all(pointwise_and_reductions(), 1, lambda drawn: check_numbers(drawn, with_the_least_memory), EXAMPLES // 3)
+    for_all(views_and_writes(), 1, lambda drawn: check_memory(drawn, with_the_least_memory), EXAMPLES // 2)
     assert planned()

@@ -35,7 +35,7 @@ def test_other_slices_and_joins_of_a_convolution(batch):
         y = F.conv2d(x, weight)
         slices = y[:, 2:5], y[:, 1::2], y[:, :, 1:], y[-1:], y[:, 3:4], y.mT[:, 1:]
         joins = (torch.cat([y, y.cos()], dim) for dim in range(4))
-        return *(own.sin() for own in (*slices, *joins)), F.pad(y, (0, 0, 0, 0, 1, 2)), y[:, 1:]
+        return *(part.sin() for part in (*slices, *joins)), F.pad(y, (0, 0, 0, 0, 1, 2)), y[:, 1:]
 
     check_against_eager(function, [leaf(batch, 4, 5, 5), leaf(6, 4, 1, 1)], strict(function))
 

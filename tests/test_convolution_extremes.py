@@ -17,7 +17,7 @@ def padded(x, weight):
 
 
 def all_three(function, x, weight, tangent):
-    operands = [own.detach().requires_grad_() for own in (x, weight)]
+    operands = [t.detach().requires_grad_() for t in (x, weight)]
     result = function(*operands)
     return [result.detach(), *torch.autograd.grad(result, operands, tangent)]
 
@@ -67,9 +67,9 @@ def test_zeros_are_where_eager_has_them(mask, layout):
     weight[40, 133, 0, 1] *= mask != "one"
     weight *= torch.rand_like(weight) < (0.3 if mask == "random" else 1)
     for density in (1, 0.02, 0.0005):
-        x, tangent = (own * (torch.rand_like(own) < density) for own in (x, tangent))
+        x, tangent = (t * (torch.rand_like(t) < density) for t in (x, tangent))
         x[0, 133, 5, 5] = tangent[0, 40, 5, 6] = 1.7
-        want, got = (all_three(own, x, layout(weight), tangent) for own in (padded, run))
+        want, got = (all_three(f, x, layout(weight), tangent) for f in (padded, run))
         compare(want, got, rtol=1e-4, atol=2e-4)
         assert not any(ours[theirs == 0].any() for theirs, ours in zip(want, got, strict=True))
 
@@ -85,9 +85,9 @@ def test_masked_filters_give_one_result_at_any_number_of_threads():
 
 @pytest.mark.parametrize(("operand", "huge"), [(0, 1e6), (0, 1e38), (1, 1e12), (2, 1e6), (2, 1e38)])
 def test_a_huge_number_in_a_corner_stays_out_of_the_sums_that_miss_it(operand, huge):
-    tensors = [own.clamp(-2, 2) for own in operands()]
+    tensors = [operand.clamp(-2, 2) for operand in operands()]
     tensors[operand][1, 5, 0, 0] = huge
-    want, got = (all_three(own, *tensors) for own in (padded, strict(padded)))
+    want, got = (all_three(f, *tensors) for f in (padded, strict(padded)))
     for theirs, ours in zip(want, got, strict=True):
         compare(theirs[theirs.abs() < 100], ours[theirs.abs() < 100], rtol=1e-4, atol=2e-4)
         compare(theirs, ours, rtol=1e-4, atol=huge * 1e-6)
@@ -96,8 +96,8 @@ def test_a_huge_number_in_a_corner_stays_out_of_the_sums_that_miss_it(operand, h
 def test_pixels_whose_sum_overflows_in_the_transform():
     x, weight, tangent = operands()
     x[0, 3, 4:6, 4:6] = 3e38
-    want, got = (all_three(own, x, weight / 64, tangent / 64) for own in (padded, strict(padded)))
-    assert all(own.isfinite().all() for own in (*want, *got))
+    want, got = (all_three(f, x, weight / 64, tangent / 64) for f in (padded, strict(padded)))
+    assert all(result.isfinite().all() for result in (*want, *got))
     compare(want, got, rtol=1e-4, atol=1e31)
 
 

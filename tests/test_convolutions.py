@@ -35,7 +35,7 @@ def test_any_sizes_and_padding(seed):
     image = channels_last(torch.randn(choose([16, 19]), inputs, choose(SIDES), choose(SIDES)))
     operands = [image, layout(torch.randn(outputs, inputs, 3, 3)), torch.randn(outputs)][: choose([2, 3])]
     with threads(choose([1, 2, 3])):
-        kernels = kernels_of(padded((seed % 3, seed // 3 % 3)), *(own.requires_grad_() for own in operands))
+        kernels = kernels_of(padded((seed % 3, seed // 3 % 3)), *(t.requires_grad_() for t in operands))
     assert convolutions_in(kernels) == ALL_OURS
 
 
@@ -61,7 +61,7 @@ def test_symbolic_sizes(side, stride, ours):
 @pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)])
 def test_only_some_gradients(wanted):
     operands = [torch.randn(4, 32, 9, 9), torch.randn(32, 32, 3, 3), torch.randn(32)]
-    names = convolutions_in(kernels_of(padded(), *(own.requires_grad_(i in wanted) for i, own in enumerate(operands))))
+    names = convolutions_in(kernels_of(padded(), *(t.requires_grad_(i in wanted) for i, t in enumerate(operands))))
     assert names == ALL_OURS[0 not in wanted : 2 + (1 in wanted)]
 
 
@@ -77,7 +77,7 @@ def test_the_filter_gradient_with_a_stride(seed):
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_one_by_one_filters_are_products(bias):
+def test_one_by_one_filters_are_matmuls(bias):
     operands = [leaf(3, 40, 9, 11), leaf(70, 40, 1, 1), leaf(70)][: 2 + bias]
     assert convolutions_in(kernels_of(padded(0), *operands)) == ["foregrad_matmul"] * 3
 
@@ -103,9 +103,9 @@ def test_the_gradient_of_a_bias_joins_the_kernel_before_it(sides, transposed):
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (1, 1)])
 def test_emulated_bfloat16_is_computed_in_float32(size, stride, monkeypatch):
     def run(function, dtype):
-        own = [operand.detach().to(dtype).requires_grad_() for operand in operands]
-        result = function(*own)
-        return [value.bfloat16() for value in (result, *torch.autograd.grad(result, own, result.detach().sign()))]
+        leaves = [operand.detach().to(dtype).requires_grad_() for operand in operands]
+        result = function(*leaves)
+        return [value.bfloat16() for value in (result, *torch.autograd.grad(result, leaves, result.detach().sign()))]
 
     monkeypatch.setattr(torch_compat, "multiplies_bfloat16", lambda: False)
     image, *rest = (torch.randint(-5, 6, shape) for shape in ((3, 32, 9, 11), (20, 32, size, size), (20,)))
@@ -127,7 +127,7 @@ def test_the_result_does_not_depend_on_the_threads(stride):
     for count in (1, 2, 7):
         with threads(count):
             runs.append(results_and_gradients(compiled, operands)[0 if stride == 1 else 2 :])
-    assert all(torch.equal(first, own) for run in runs for first, own in zip(runs[0], run, strict=True))
+    assert all(torch.equal(first, later) for run in runs for first, later in zip(runs[0], run, strict=True))
 
 
 def test_a_window_of_zeros_gives_zero():
@@ -138,7 +138,7 @@ def test_a_window_of_zeros_gives_zero():
 @pytest.mark.parametrize(("side", "stride"), [(1, 1), (3, 1), (3, 2)])
 def test_an_empty_batch(side, stride):
     function, operands = padded(side // 2, stride=stride), [leaf(0, 32, 8, 8), leaf(32, 32, side, side)]
-    torch.testing.assert_close(*(results_and_gradients(own, operands) for own in (strict(function), function)))
+    torch.testing.assert_close(*(results_and_gradients(f, operands) for f in (strict(function), function)))
 
 
 def test_a_strided_1x1_gradient_with_few_channels_keeps_eagers_layout():

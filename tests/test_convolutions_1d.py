@@ -65,7 +65,7 @@ def test_symbolic_sizes():
 @pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 2), (1, 2)])
 def test_only_some_gradients(wanted):
     operands = [leaf(4, 8, 50), filters(32, 8, 3), leaf(32)]
-    kernels = kernels_of(convolution(), *(own.requires_grad_(i in wanted) for i, own in enumerate(operands)))
+    kernels = kernels_of(convolution(), *(t.requires_grad_(i in wanted) for i, t in enumerate(operands)))
     assert convolutions_in(kernels) == ALL_OURS[: 1 + len({*wanted} - {2})]
 
 

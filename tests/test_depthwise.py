@@ -68,7 +68,7 @@ def test_symbolic_sizes():
 @pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 2), (1, 2)])
 def test_only_some_gradients(wanted):
     operands = [image(4, 32, 9, 9), leaf(32, 1, 3, 3), leaf(32)]
-    kernels = kernels_of(depthwise(), *(own.requires_grad_(i in wanted) for i, own in enumerate(operands)))
+    kernels = kernels_of(depthwise(), *(t.requires_grad_(i in wanted) for i, t in enumerate(operands)))
     assert convolutions_in(kernels) == ALL_OURS[: 1 + len({*wanted} - {2})]
 
 
@@ -86,7 +86,7 @@ def test_the_result_does_not_depend_on_the_threads():
     for count in (1, 2, 7):
         with threads(count):
             runs.append(results_and_gradients(compiled, operands))
-    assert all(torch.equal(first, own) for run in runs for first, own in zip(runs[0], run, strict=True))
+    assert all(torch.equal(first, later) for run in runs for first, later in zip(runs[0], run, strict=True))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

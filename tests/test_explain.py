@@ -80,7 +80,7 @@ def test_nothing_is_left_changed(tool, entry):
     compiled(x).sum().backward()
 
     def state():
-        return copy.deepcopy((model.state_dict(), x, [own.grad for own in model.parameters()], torch.get_rng_state()))
+        return copy.deepcopy((model.state_dict(), x, [p.grad for p in model.parameters()], torch.get_rng_state()))
 
     before = state()
     tool(compiled, x)
@@ -138,7 +138,7 @@ def test_what_runs_eagerly_is_said():
     "settings", [{"dynamic": True}, {"memory_budget": "min"}, {"entry": "fx"}, {"random": "fused"}], ids=str
 )
 def test_other_kinds_of_plan(settings):
-    model = nn.Sequential(*(own for _ in range(3) for own in (nn.Linear(32, 32), nn.GELU(), nn.Dropout())))
+    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(32, 32), nn.GELU(), nn.Dropout())))
     explanation = foregrad.explain(strict(model, **settings), torch.randn(100, 32))
     assert "aten.gelu_backward" in text_under("Traced", explanation)
     assert ("memory_budget" in explanation.html) == ("memory_budget" in settings)

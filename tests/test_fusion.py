@@ -82,7 +82,7 @@ def test_equal_layers_share_their_kernels():
     assert len({generate(kernel, 64, {}).source for kernel in kernels}) == 1
 
 
-def test_a_long_sum_of_large_products_does_not_keep_them_all():
+def test_a_long_sum_of_large_matmuls_does_not_keep_them_all():
     with compiled_graphs() as graphs:
         strict(lambda xs, w: sum(x @ w for x in xs))(torch.randn(30, 512, 2), torch.randn(2, 512))
     assert steps(graphs[0]).count("kernel") >= 4

@@ -77,7 +77,7 @@ def test_embedding_bags_take_a_gradient_in_any_layout(tangent):
         return F.embedding_bag(torch.arange(6).view(3, 2) // 3, table, mode="sum")
 
     table = leaf(4, 20)
-    assert torch.equal(*(torch.autograd.grad(own(table), table, tangent)[0] for own in (bags, strict(bags))))
+    assert torch.equal(*(torch.autograd.grad(run(table), table, tangent)[0] for run in (bags, strict(bags))))
 
 
 def test_indices_beyond_the_closing_offset_of_embedding_bags():

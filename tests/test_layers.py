@@ -103,8 +103,8 @@ def test_an_image_stays_channels_last_between_convolutions(resample):
     channels = resample(torch.empty(1, 36, 6, 12)).shape[1]
     with compiled_graphs() as graphs:
         check_against_eager(function, [image(), leaf(36, 18, 1, 1), leaf(5, channels, 1, 1)], strict(function))
-    types = [own.type for graph in graphs for step in graph.calls for own in graph.buffers(step)]
-    assert {own.strides[1] < own.strides[2] for own in types if own.shape[:2] in ((2, 36), (2, channels))} == {True}
+    types = [value.type for graph in graphs for call in graph.calls for value in graph.buffers(call)]
+    assert {t.strides[1] < t.strides[2] for t in types if t.shape[:2] in ((2, 36), (2, channels))} == {True}
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
@@ -151,15 +151,15 @@ def test_the_gradients_of_slices_are_put_together_and_not_added(name, dtype):
     take, whole_tensors = SLICES[name]
 
     def function(x):
-        return torch.cat([own.flatten() for own in take(x)]) * 2
+        return torch.cat([part.flatten() for part in take(x)]) * 2
 
     x = leaf(3, 12, 20, dtype=dtype)
     gradient = torch.randn_like(function(x)).relu() * -1  # with negative zeros
     with compiled_graphs() as graphs:
-        got, want = (torch.autograd.grad(own(x), x, gradient)[0] for own in (strict(function), function))
+        got, want = (torch.autograd.grad(run(x), x, gradient)[0] for run in (strict(function), function))
     assert torch.equal(got.view(torch.int16), want.view(torch.int16))
-    stored = {own for step in graphs[1].calls if isinstance(step, Kernel) for own in step.stored}
-    assert sum(own.type.shape == x.shape for own in stored) == whole_tensors
+    stored = {value for call in graphs[1].calls if isinstance(call, Kernel) for value in call.stored}
+    assert sum(value.type.shape == x.shape for value in stored) == whole_tensors
 
 
 def test_slices_of_a_batch_whose_size_varies():
@@ -177,7 +177,7 @@ def test_a_recurrent_cell_fuses_around_its_products(kind, entry, dynamic, bias):
     def scenario(wrap):
         cell, xs = kind(7, 20, bias), [leaf(5, 7), leaf(5, 7)]
         state = wrap(lambda first, second: cell(second, cell(first)))(*xs)
-        return state, torch.autograd.grad(sum(own.sin().sum() for own in state), [*xs, *cell.parameters()])
+        return state, torch.autograd.grad(sum(part.sin().sum() for part in state), [*xs, *cell.parameters()])
 
     forward = steps(check_scenario(scenario, entry, dynamic=dynamic)[0])
     assert [step for step in forward if step != "kernel"] == ["aten.addmm.default" if bias else "aten.mm.default"] * 4

@@ -85,10 +85,10 @@ def test_batches_of_small_matrices(dtype):
         left, right = (choose([*LAYOUTS.values()])(count * a, b) for a, b in ((rows, k), (columns, k)))
         left, right = left.unflatten(0, (count, rows)), right.unflatten(0, (count, columns)).mT
         addend = torch.empty(choose([(columns,), (count, rows, columns)]))
-        operands = [small_integers(own, dtype) for own in (addend, left, choose([right, right.contiguous()]))]
+        operands = [small_integers(t, dtype) for t in (addend, left, choose([right, right.contiguous()]))]
         with threads(choose([1, 3])):
             got = strict(lambda *operands: torch.baddbmm(*operands), profile=True)(*operands)
-        assert torch.equal(got, torch.baddbmm(*(own.float() for own in operands)).to(dtype))
+        assert torch.equal(got, torch.baddbmm(*(t.float() for t in operands)).to(dtype))
     assert all("matmul" in row.kernel for row in foregrad.kernel_times())
 
 
@@ -104,7 +104,7 @@ def test_the_derivative_of_a_factorisation_multiplies_as_eager_does(operator):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_layer_and_a_batch_of_products(dynamic):
+def test_a_layer_and_a_batch_of_matmuls(dynamic):
     assert is_all_ours(kernels_of(F.linear, leaf(3, 70, 300), leaf(530, 300), leaf(530), dynamic=dynamic))
     assert is_all_ours(kernels_of(lambda a, b: a @ b.mT, leaf(2, 3, 40, 24), leaf(3, 33, 24), dynamic=dynamic))
 
@@ -130,10 +130,10 @@ def test_narrow_types_are_rounded_once(dtype):
     for rows, k, columns in (*sizes, (1100, 270, 520), (2, 4100, 70), (70, 300, 3)):
         layouts = [choose([*LAYOUTS.values()])(*shape) for shape in ((rows, k), (k, columns))]
         addend = torch.empty(choose([(columns,), (rows, columns)]))
-        operands = [small_integers(own, dtype) for own in (addend, *layouts)]
+        operands = [small_integers(t, dtype) for t in (addend, *layouts)]
         with threads(choose([1, 3])):
             got = strict(lambda *operands: torch.addmm(*operands), profile=True)(*operands)
-        assert torch.equal(got, torch.addmm(*(own.float() for own in operands)).to(dtype))
+        assert torch.equal(got, torch.addmm(*(t.float() for t in operands)).to(dtype))
     assert all("matmul" in row.kernel for row in foregrad.kernel_times())
 
 
@@ -157,13 +157,13 @@ def test_with_instructions_for_16_bits_only_small_matmuls_are_ours(rows, is_ours
 
 
 @pytest.mark.parametrize("sizes", [(4, 1024, 4), (20, 8195, 33), (64, 4111, 250), (130, 2049, 7), (256, 9000, 256)])
-def test_a_deep_product_has_each_term_once(sizes):
+def test_a_matmul_with_a_large_k_has_each_term_once(sizes):
     (rows, k, columns), choose = sizes, random.Random(sizes[1]).choice
     foregrad.kernel_times()
     for left in LAYOUTS.values():
         layouts = torch.empty(choose([(columns,), (rows, columns)])), left(rows, k)
         right = choose([*LAYOUTS.values()])(k, columns)
-        operands = [small_integers(own, torch.float32) for own in (*layouts, right)]
+        operands = [small_integers(t, torch.float32) for t in (*layouts, right)]
         with threads(choose([1, 2, 3])):
             assert torch.equal(strict(torch.addmm, profile=True)(*operands), torch.addmm(*operands))
     assert all("matmul" in row.kernel for row in foregrad.kernel_times())
@@ -193,7 +193,7 @@ def recurrent(xs, weight):
     return state
 
 
-def test_a_weight_that_a_loop_uses_is_packed_once_and_gets_its_gradient_from_one_product():
+def test_a_weight_that_a_loop_uses_is_packed_once_and_gets_its_gradient_from_one_matmul():
     weight = (torch.randn(70, 70) / 8).requires_grad_()
     assert (
         kernels_of(recurrent, leaf(7, 5, 70), weight).items()
@@ -212,7 +212,7 @@ def test_a_long_loop_gets_it_from_a_few():
     assert steps(graphs[1]).count("aten.mm.default") == 60 + 3
 
 
-def test_a_product_that_is_also_a_result_stays_on_its_own():
+def test_a_matmul_that_is_also_a_result_stays_on_its_own():
     def function(a, b):
         terms = [a[i] @ b[i] for i in range(5)]
         return terms[0] + terms[1] + terms[2].t() + terms[3] + terms[4], terms[3]

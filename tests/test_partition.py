@@ -37,7 +37,7 @@ def test_default_partition_saves_what_eager_saves():
         double_cosine, partition_fn=foregrad.default_partition, options={"fallback": False}
     )
     assert len(saved_by(function, *inputs)) == len(saved_by(double_cosine, *inputs))
-    torch.testing.assert_close(*(torch.autograd.grad(own(*inputs).sum(), inputs) for own in (function, double_cosine)))
+    torch.testing.assert_close(*(torch.autograd.grad(run(*inputs).sum(), inputs) for run in (function, double_cosine)))
 
 
 def test_the_joint_graph_is_tagged_by_phase():

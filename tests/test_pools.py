@@ -48,5 +48,5 @@ def test_the_image_is_not_saved():
     inputs = torch.randn(2, 3, 8, 8), leaf(16, 3, 1, 1), leaf(16)
     with compiled_graphs() as graphs:
         strict(stem)(*inputs)
-    saved = [(own.type.numel, own.type.dtype.name) for own in graphs[0].graph.outputs[1:] if own.type.numel > 400]
+    saved = [(v.type.numel, v.type.dtype.name) for v in graphs[0].graph.outputs[1:] if v.type.numel > 400]
     assert sorted(saved) == [(2 * 16 * 4 * 4, "int16"), (2 * 16 * 8 * 8, "float32")]  # the second is for batch norm

@@ -283,7 +283,7 @@ def test_what_cannot_be_saved_leaves_the_old_file(tmp_path):
             foregrad.save(compiled, path)
     with pytest.raises(TypeError, match="aot_function"):
         foregrad.save(nn.Linear(2, 2), path)
-    assert [own.read_text() for own in tmp_path.iterdir()] == ["old"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
 @pytest.mark.parametrize("trust", [False, True])

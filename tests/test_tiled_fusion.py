@@ -1,4 +1,4 @@
-"""Products and kernels that run chunk by chunk."""
+"""Matmuls and kernels that run chunk by chunk."""
 
 import random
 from unittest import mock
@@ -12,7 +12,7 @@ from oracle import compiled_graphs, leaf, strict
 from foregrad.backends.cpu import tiled_fusion
 from foregrad.native.compiler import AVX2, AVX512, host_target
 
-pytestmark = pytest.mark.skipif(host_target() not in (AVX2, AVX512), reason="products stay with ATen")
+pytestmark = pytest.mark.skipif(host_target() not in (AVX2, AVX512), reason="matmuls stay with ATen")
 
 
 @pytest.fixture
@@ -68,11 +68,11 @@ def test_logits_that_nobody_reads_are_never_whole(formed, monkeypatch, recompute
     def function(*inputs):
         return torch.utils.checkpoint.checkpoint(head, *inputs, use_reentrant=False)
 
-    check_against_eager(function, inputs if recomputes else [own.detach() for own in inputs], strict(function))
+    check_against_eager(function, inputs if recomputes else [t.detach() for t in inputs], strict(function))
     assert len(formed) == 1 + recomputes
     for call in formed:
         chunks, _, _, in_chunks, *_ = call.args
-        assert {own for chunk in chunks for own in chunk.written if own.type.numel == 64 * 1101} <= in_chunks
+        assert {value for chunk in chunks for value in chunk.written if value.type.numel == 64 * 1101} <= in_chunks
 
 
 def test_an_error_in_one_chunk_is_raised(formed):

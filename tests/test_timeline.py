@@ -23,17 +23,17 @@ def random_step(seed):
 
     for _ in range(draw.randint(5, 60)):
         freedom = draw.choices([Freedom.FREE, Freedom.FIXED, Freedom.WALL], [20, 2, 1])[0]
-        own = task([made[-1], *draw.choices(made[-8:], k=draw.randint(0, 2))], freedom)
-        for buffer in own.writes if freedom is Freedom.FREE else ():
-            buffer.recipe, buffer.may_be_saved = lambda own=own: own, draw.random() < 0.9
-        made += own.writes
+        maker = task([made[-1], *draw.choices(made[-8:], k=draw.randint(0, 2))], freedom)
+        for buffer in maker.writes if freedom is Freedom.FREE else ():
+            buffer.recipe, buffer.may_be_saved = lambda maker=maker: maker, draw.random() < 0.9
+        made += maker.writes
     tasks.append(Task((), (), freedom=Freedom.WALL))
     saved, kept = [buffer for buffer in made[::-1] if buffer.may_be_saved and draw.random() < 0.7], []
     for share in (saved[: (cut := draw.randint(0, len(saved) // 2))], saved[max(cut - 2, 0) :]):
         tasks.append(Task((), [flowing := Buffer(100_000)], freedom=Freedom.OPENS))
         for buffer in share:
             flowing, *gradients = task([flowing, buffer, draw.choice(share)][: draw.randint(2, 3)], Freedom.FREE).writes
-            kept += [own for own in gradients if own.size < 50_000]
+            kept += [gradient for gradient in gradients if gradient.size < 50_000]
         tasks.append(Task([flowing], (), freedom=Freedom.WALL))
     return [*tasks, Task(kept, (), freedom=Freedom.OPENS)]
 
@@ -66,9 +66,7 @@ def test_plans_for_random_graphs(seed):
         assert timeline.peak <= budget
         once = [run.task for run in timeline.runs if not run.is_repeat]
         assert sorted(map(id, once)) == sorted(map(id, tasks))
-        assert [own for own in once if own.freedom is not Freedom.FREE] == [
-            own for own in tasks if own.freedom is not Freedom.FREE
-        ]
+        assert [t for t in once if t.freedom is not Freedom.FREE] == [t for t in tasks if t.freedom is not Freedom.FREE]
         assert all(run.part and run.task.freedom is Freedom.FREE for run in timeline.runs if run.is_repeat)
         assert share < 1 or len(once) == len(timeline.runs)
         peaks.append(timeline.peak)

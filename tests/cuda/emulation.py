@@ -74,7 +74,7 @@ def host_driver():
 
 
 def _build(source, architecture):
-    binaries = [build_with_nvrtc(source, own) for own in ARCHITECTURES]
+    binaries = [build_with_nvrtc(source, architecture) for architecture in ARCHITECTURES]
 
     def for_the_host():
         assert all(binary.result().startswith(b"\x7fELF") for binary in binaries)

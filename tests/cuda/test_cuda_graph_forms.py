@@ -37,7 +37,7 @@ def value(*shape, dtype=torch.float16, device="cuda:0"):
 def add_call(nodes, op, *args):
     types = predict(op, args, {}, Symbols(enabled=False))
     types = [types] if isinstance(types, TensorType) else types
-    nodes.append(Node(str(op), args, tuple(Value(own) if isinstance(own, TensorType) else None for own in types)))
+    nodes.append(Node(str(op), args, tuple(Value(t) if isinstance(t, TensorType) else None for t in types)))
     return nodes[-1].results
 
 
@@ -45,7 +45,7 @@ def built_for_a_gpu(inputs, nodes, outputs):
     with mock.patch.object(launcher, "architecture_of", return_value=90), compiled_graphs() as graphs:
         step = program_of(decompose(Graph(tuple(inputs), tuple(nodes), tuple(outputs))), {})
     for source, *_ in step.parts["cuda"]["kernels"].values():
-        assert all(build_with_nvrtc(source, own).result().startswith(b"\x7fELF") for own in ARCHITECTURES)
+        assert all(build_with_nvrtc(source, arch).result().startswith(b"\x7fELF") for arch in ARCHITECTURES)
     return step, steps(graphs[0])
 
 
@@ -79,13 +79,13 @@ def test_a_number_that_a_cpu_kernel_computes_reaches_the_gpu():
 
 def test_each_device_has_its_own_kernels():
     nodes, x = [], value(300, 200, device="cpu")
-    (own,) = add_call(nodes, aten.sin.default, x)
+    (sine,) = add_call(nodes, aten.sin.default, x)
     for device in ("cuda:0", "cuda:1"):
         nodes.append(
-            Node("aten._to_copy.default", (own,), (value(300, 200, device=device),), kwargs={"device": device})
+            Node("aten._to_copy.default", (sine,), (value(300, 200, device=device),), kwargs={"device": device})
         )
-        (own,) = add_call(nodes, aten.sin.default, nodes[-1].output)
-    step, taken = built_for_a_gpu([x], nodes, [own])
+        (sine,) = add_call(nodes, aten.sin.default, nodes[-1].output)
+    step, taken = built_for_a_gpu([x], nodes, [sine])
     assert taken == ["kernel", "aten._to_copy.default"] * 2 + ["kernel"]
     assert len(step.parts["cpu"]["kernels"]) == 1 and [
         launcher[-1] for launcher in step.parts["cuda"]["kernels"].values()
@@ -155,5 +155,5 @@ def test_matmuls_with_odd_sizes_are_padded(launched, monkeypatch):
     with compiled_graphs() as graphs:
         check_against_eager(F.linear, inputs, strict(F.linear))
     calls = [node for graph in graphs for node in graph.graph.nodes if node.op.startswith("aten.")]
-    strides = [max(own.type.strides) for node in calls for own in (*node.inputs[-2:], node.output)]
+    strides = [max(value.type.strides) for node in calls for value in (*node.inputs[-2:], node.output)]
     assert len(calls) == 3 and all(stride % 8 == 0 for stride in strides)

@@ -57,8 +57,8 @@ class FakeRecorder:
         for tensor, contents in zip(inputs, before, strict=True):
             tensor.untyped_storage().copy_(contents)
         borrowed = {tensor.untyped_storage().data_ptr() for tensor in inputs}
-        own = [tensor.untyped_storage() for tensor in outputs]
-        targets = [None if at.data_ptr() in borrowed else weakref.ref(at) for at in own]
+        storages = [tensor.untyped_storage() for tensor in outputs]
+        targets = [None if at.data_ptr() in borrowed else weakref.ref(at) for at in storages]
         addresses = [None if target is None else target().data_ptr() for target in targets]
         sources = [*map(by_address, inputs)]
 

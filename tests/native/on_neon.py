@@ -60,8 +60,8 @@ class Function(ctypes.c_void_p):
 
     def __call__(self, *arguments):
         numbers = [
-            own.value if type(own) is ctypes.c_int64 else ctypes.cast(own, ctypes.c_void_p).value or 0
-            for own in arguments
+            argument.value if type(argument) is ctypes.c_int64 else ctypes.cast(argument, ctypes.c_void_p).value or 0
+            for argument in arguments
         ]
         self.emulator.calls += 1
         return self.emulator.ask(CALL, self.value, *numbers)
