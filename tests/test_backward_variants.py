@@ -233,7 +233,7 @@ def test_what_is_spared_is_only_what_the_rest_needs():
     a, b = leaf(1000), leaf(3)
     loss = strict(lambda a, b: a.cumsum(0).sin().sum() + b.cumsum(0).sin().sum())(a, b)
     grad(loss, a)
-    assert [tensor.shape for tensor in loss.grad_fn.mail["spared"].tensors.values()] == [(3,)]
+    assert [tensor.shape for tensor in loss.grad_fn.side_channel["spared"].tensors.values()] == [(3,)]
 
 
 class Layers(nn.Module):

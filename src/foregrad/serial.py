@@ -52,7 +52,12 @@ class Encoder:
             "sensitive": node.origin.is_sensitive,
         }
         args, outputs = self.item(node.args), [value and self.value(value) for value in node.outputs]
-        return {"op": node.op, "args": args, "outputs": outputs, **{key: own for key, own in optional.items() if own}}
+        return {
+            "op": node.op,
+            "args": args,
+            "outputs": outputs,
+            **{key: field for key, field in optional.items() if field},
+        }
 
     def item(self, item: Any) -> Any:
         kind = type(item)
@@ -134,11 +139,10 @@ class Decoder:
             case "device", name:
                 return torch.device(name)
             case "tensor", [fields, text]:
-                own, raw = (
-                    self.type(fields),
-                    torch.UntypedStorage.from_buffer(base64.b64decode(text), dtype=torch.uint8),
-                )
-                return torch.empty(0, dtype=_named(own.dtype.name), device="cpu").set_(raw, 0, *own[:2]).to(own.device)
+                layout = self.type(fields)
+                raw = torch.UntypedStorage.from_buffer(base64.b64decode(text), dtype=torch.uint8)
+                empty = torch.empty(0, dtype=_named(layout.dtype.name), device="cpu")
+                return empty.set_(raw, 0, layout.shape, layout.strides).to(layout.device)
         raise ValueError(f"{data} is no literal")
 
 

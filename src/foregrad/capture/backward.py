@@ -57,10 +57,10 @@ class Backward:
 
 def densified(types: Types) -> Types:
     return {
-        edge: own.densified()
-        if isinstance(own, TensorType)
-        else own._replace(parts=tuple(map(TensorType.densified, own.parts)))
-        for edge, own in types.items()
+        edge: kind.densified()
+        if isinstance(kind, TensorType)
+        else kind._replace(parts=tuple(map(TensorType.densified, kind.parts)))
+        for edge, kind in types.items()
     }
 
 
@@ -121,9 +121,9 @@ def recording_backward(
             owner = tracer.input_at.get(storage)
             if owner and owner in tracer.inputs and before is owner.live:
                 owner.written_in_backward, real = True, reals.get(id(owner.tensor))
-                changed = [own for own in (owner.tensor, real) if own is not None and has_changed(own)]
+                changed = [holder for holder in (owner.tensor, real) if holder is not None and has_changed(holder)]
                 written[owner] = bool(changed)
-                bumped.extend(own for own in changed if own is not owner.tensor)
+                bumped.extend(holder for holder in changed if holder is not owner.tensor)
             elif owner or storage in outputs:
                 raise tracer.refuse("overwrites an output, or an input that the forward changed, in the backward.")
         return written

@@ -12,15 +12,17 @@ from foregrad.capture.subclasses import is_wrapper
 
 
 def _fit(gates: int, x: Any, states: Sequence[Any], parameters: Sequence[Any]) -> bool:
-    given = [own for own in (x, *states, *parameters) if own is not None]
-    if len(parameters) != 4 or not all(isinstance(own, Tensor) and own.is_cpu and not is_wrapper(own) for own in given):
+    given = [item for item in (x, *states, *parameters) if item is not None]
+    if len(parameters) != 4 or not all(
+        isinstance(item, Tensor) and item.is_cpu and not is_wrapper(item) for item in given
+    ):
         return False
-    if any(own is None or own.dim() != 2 for own in (x, *states, *parameters[:2])):
+    if any(item is None or item.dim() != 2 for item in (x, *states, *parameters[:2])):
         return False
     (batch, features), width = x.shape, states[0].shape[1]
     shapes = (gates * width, features), (gates * width, width), (gates * width,), (gates * width,)
-    are_sized = all(own is None or own.shape == shape for own, shape in zip(parameters, shapes, strict=True))
-    return are_sized and width > 0 and all(own.shape == (batch, width) for own in states)
+    are_sized = all(item is None or item.shape == shape for item, shape in zip(parameters, shapes, strict=True))
+    return are_sized and width > 0 and all(item.shape == (batch, width) for item in states)
 
 
 def lstm_cell(x: Tensor, states: Sequence[Tensor], *parameters: Any) -> Any:
@@ -41,7 +43,7 @@ def lstm(x: Tensor, states: Any, parameters: Sequence[Tensor], *settings: Any) -
     for layer in range(layers):
         directions = []
         for order in (1, -1)[: 1 + is_bidirectional]:
-            state, outputs = [own[len(finals)] for own in states], []
+            state, outputs = [initial[len(finals)] for initial in states], []
             weights = [*parameters[len(finals) * count :][:count], None, None][:4]
             for step in steps.unbind()[::order]:
                 outputs.append((state := lstm_cell(step, state, *weights))[0])

@@ -39,10 +39,10 @@ def decomposed(tracer: Tracer, op: torch_compat.Operator, args: tuple[Any, ...],
             return (list if isinstance(result, list) else tuple)(map(separate, result, type or [None] * len(result)))
         if not isinstance(result, Tensor):
             return result
-        own = type_of(result).densified()
-        fits = type and (type.shape, type.dtype) == (own.shape, own.dtype) and type.is_dense
+        dense = type_of(result).densified()
+        fits = type and (type.shape, type.dtype) == (dense.shape, dense.dtype) and type.is_dense
         value = tracer.values(tracer.placeholders(result))
-        return tracer.memory.new_tensor(tracer.memory.emit(prims.COPY, (value,), type if fits else own))
+        return tracer.memory.new_tensor(tracer.memory.emit(prims.COPY, (value,), type if fits else dense))
 
     return separate(results, types)
 

@@ -69,7 +69,7 @@ def _det(general: Tensor, tangent: Tensor, result: Tensor, x: Tensor) -> Tensor:
     inverse = torch.linalg.inv_ex(torch.where(is_singular, harmless, x)).inverse
     u, s, vh = torch.linalg.svd(torch.where(is_singular, x, harmless))
     ones = torch.ones_like(s[..., :1])
-    before, after = (torch.cat([ones, own[..., :-1]], -1).cumprod(-1) for own in (s, s.flip(-1)))
+    before, after = (torch.cat([ones, side[..., :-1]], -1).cumprod(-1) for side in (s, s.flip(-1)))
     phase = (torch.linalg.det(u) * torch.linalg.det(vh)).conj()[..., None, None]
     cofactors = phase * (u * (before * after.flip(-1)).unsqueeze(-2)) @ vh
     return tangent[..., None, None] * torch.where(is_singular, cofactors, result.conj()[..., None, None] * inverse.mH)

@@ -57,7 +57,7 @@ class _Describer:
         # An FX graph returns a lone view itself, and not the memory behind it.
         pairs = zip(results, tracer.results, strict=False) if tracer.phase == Phase.FORWARD else ()
         self.shown = {
-            id(part): value for tensor, own in pairs for part, value in zip(parts_of(tensor), own, strict=True)
+            id(part): value for tensor, held in pairs for part, value in zip(parts_of(tensor), held, strict=True)
         }
 
     def output(self, tensor: Tensor) -> OutputInfo:
@@ -142,7 +142,7 @@ class _Describer:
         if self.memory.storage(start) is not self.memory.storage(tensor) or not (start is base or viewed(start)):
             raise self.refuse("returns a view of a tensor that was then pointed at other memory.")
         self.shared.add(self.memory.storage(tensor))  # so that each link is rebuilt as a view too
-        if (link := viewed(tensor)) and not any(own.restrided for own in chain):
+        if (link := viewed(tensor)) and not any(view.restrided for view in chain):
             return self.output(link[0]), link[1]
         # The recorded calls no longer apply, so the view is taken in one step.
         if start is not base or tensor.dtype != base.dtype or tensor.is_conj() or overlaps_itself(type_of(base)):

@@ -112,8 +112,8 @@ class Draws:
     def record(self, node: Node, made_by: dict[Value, Node]) -> Node:
         """The node itself, or the earlier one whose draw it repeats."""
         positions = self.positions
-        own = next((value.type.device for value in node.results if value.type.device in positions), "cpu")
-        position, count = positions[own], len(self.nodes)
+        device = next((value.type.device for value in node.results if value.type.device in positions), "cpu")
+        position, count = positions[device], len(self.nodes)
         # A checkpoint restores the CPU's generator, and those of the GPUs that its arguments are on.
         is_restored = position < count and {position, count} >= set(positions.values())
         if self.undisturbed:
@@ -147,7 +147,7 @@ class DrawingAhead(torch_compat.DispatchMode):
         facts, kwargs = facts_of(op), kwargs or {}
         if not facts.draws(args, kwargs):
             return torch_compat.callable_for(facts.name, args)(*args, **kwargs)
-        device = torch.device(kwargs.get("device") or next((own.device for own in tensors_in(args)), "cpu"))
+        device = torch.device(kwargs.get("device") or next((tensor.device for tensor in tensors_in(args)), "cpu"))
         if "generator" not in facts.positions and (facts.is_foreign or device.type != "cuda"):
             with self:  # its kernel draws through operators that do take a generator
                 return torch_compat.call_kernel(op, device, args, kwargs)

@@ -17,7 +17,7 @@ def blank_padding(variables: Mapping[str, Any], result: Tensor) -> None:
         return
     first = encoder.layers[0]
     is_enabled = torch.backends.mha.get_fastpath_enabled() and getattr(encoder, "use_nested_tensor", False)
-    needs_gradient = torch.is_grad_enabled() and any(own.requires_grad for own in (source, *first.parameters()))
+    needs_gradient = torch.is_grad_enabled() and any(item.requires_grad for item in (source, *first.parameters()))
     if not is_enabled or first.training or needs_gradient or torch.is_autocast_enabled():
         return
     is_padding = padding != 0

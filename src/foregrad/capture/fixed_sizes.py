@@ -43,7 +43,7 @@ def of_batched_matmul(tracer: Tracer, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _assume_equal(tracer: Tracer, first: Any, second: Any) -> None:
-    """If they are today."""
+    """If they are in this call."""
     difference = first - second
     is_open = isinstance(difference, sizes.Formula) and not tracer.symbols.depends_on_data(difference)
     if is_open and sizes.evaluate(difference) == 0:

@@ -125,7 +125,7 @@ class Memory:
             self.old_versions.append((tensor, torch_compat.version_of(tensor)))
         if is_symbolic(value.type.shape + type.shape):  # sizes may be equal by assumption, and not in form
             pairs = zip(value.type.shape[::-1], type.shape[::-1], strict=False)
-            shape = tuple(1 if own == 1 else size for own, size in pairs)[::-1]
+            shape = tuple(1 if old == 1 else size for old, size in pairs)[::-1]
             value = self.emit(prims.VIEW, (value, 0), value.type._replace(shape=shape))
         if tensor.is_conj() or tensor.is_neg():
             value = self._apply_lazy_bits(tensor, self.emit(prims.COPY, (value,), type.densified()))

@@ -136,7 +136,11 @@ def pure_overloads(op: Operator, name: str) -> list[Operator]:
 
     packet = getattr(torch.ops.aten, name, None)
     candidates = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return [own for own in candidates if not torch_compat.schema_of(own).is_mutable and signature(own) == signature(op)]
+    return [
+        other
+        for other in candidates
+        if not torch_compat.schema_of(other).is_mutable and signature(other) == signature(op)
+    ]
 
 
 # For others, the dtype of `out` can change what is computed.

@@ -1,6 +1,6 @@
 """Numbers that depend on data: the sizes of a result such as `nonzero`'s, and the value of `.item()`.
 
-What has been recorded so far is run on the real inputs, which gives today's number. That becomes a symbol, which the
+What has been recorded so far is run on the real inputs, which gives the number now. That becomes a symbol, which the
 compiled forward measures at the same point. If a later call breaks an assumption about it, that call is given up before
 it has changed anything, and another variant takes over.
 """

@@ -113,13 +113,13 @@ def zeros(type: TensorType) -> Tensor:
 
 
 def as_probed(predicted: TensorType, real: Any) -> TensorType:
-    """A prediction with the dtype and strides of the result that a kernel gave at today's sizes."""
+    """A prediction with the dtype and strides of the result that a kernel gave at the size hints."""
     if not (isinstance(real, Tensor) and real.layout == torch.strided):
         return predicted
-    today, found = sizes.evaluate(predicted), type_of(real)
-    if found.shape != today.shape:  # a workspace, or a result that was not asked for
+    hinted, found = sizes.evaluate(predicted), type_of(real)
+    if found.shape != hinted.shape:  # a workspace, or a result that was not asked for
         return predicted
-    strides = predicted.strides if found.strides == today.strides else _strides_for(predicted, found)
+    strides = predicted.strides if found.strides == hinted.strides else _strides_for(predicted, found)
     return predicted._replace(strides=strides, dtype=found.dtype)
 
 
@@ -138,6 +138,6 @@ def _strides_for(predicted: TensorType, found: TensorType) -> Shape:
     steps = [step for size, stride in zip(shape, strides, strict=True) for step in (stride, stride * size)]
     formulas = {sizes.evaluate(step): step for step in steps}
     return tuple(
-        stride if sizes.evaluate(stride) == today else formulas.get(today, today)
-        for stride, today in zip(strides, found.strides, strict=True)
+        stride if sizes.evaluate(stride) == hinted else formulas.get(hinted, hinted)
+        for stride, hinted in zip(strides, found.strides, strict=True)
     )

@@ -29,7 +29,7 @@ def interpolate(
     given = given if isinstance(given, Sequence) else [given] * rank
     kinds = (int, torch.SymInt) if scale_factor is None else (int, float, torch.SymFloat)
     is_clear = (size is None) != (scale_factor is None) and len(given) == rank and not any(others.values())
-    if not is_clear or not all(isinstance(own, kinds) for own in given):
+    if not is_clear or not all(isinstance(number, kinds) for number in given):
         return NotImplemented
     scales = [] if scale_factor is None else [*map(float, given)]
     if tracer.for_fx:  # those graphs need torch's shape rules, and few of these kernels have one that takes symbols

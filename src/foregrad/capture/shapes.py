@@ -79,7 +79,7 @@ def corrected(op: Any, args: Sequence[Any], fakes: Any) -> Any:
 def predict(op: torch_compat.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], symbols: Symbols) -> Any:
     """The results, nested as the operator returns them, with a `TensorType` or a `Placed` for each tensor."""
     if symbols.in_use and facts_of(op).packet not in _SIZED_BY_SCALARS:
-        args, kwargs = _with_todays_scalars(op, args, kwargs)
+        args, kwargs = _with_hinted_scalars(op, args, kwargs)
     settings = torch.get_default_dtype(), torch_compat.backend_flags(), torch_compat.redefinitions
     key = op, _key(args), _key(tuple(kwargs.items())), settings
     call = _Call(key, op, args, kwargs)
@@ -95,7 +95,7 @@ def predict(op: torch_compat.Operator, args: tuple[Any, ...], kwargs: Mapping[st
     return results
 
 
-def _with_todays_scalars(op: torch_compat.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def _with_hinted_scalars(op: torch_compat.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """A number that is data, and no size, has no bearing on the types."""
     scalars = facts_of(op).scalars
     return (
@@ -122,13 +122,13 @@ def _predict(call: _Call, symbols: Symbols | None) -> Any:
         devices = {type.device for type in types if type.shape or type.device != "cpu"} or {"cpu"}
         ordinary = types and all(type.numel and len(type.shape) <= MAX_MINIATURE_RANK for type in types)
         if ordinary and devices == {"cpu"}:
-            result = _from_miniature(call, types)
-            # A miniature has no room for a stride that lies between two others.
+            result = _from_small_probe(call, types)
+            # A small probe has no room for a stride that lies between two others.
             return _probed(call, types, result) if any(map(probes.has_stray_stride, types)) else result
         # A GPU's kernels share the CPU's rules for dtypes and layouts, but may take more dtypes.
         if ordinary and len(devices) == 1 and target_of(device := devices.pop()).has_kernels:
             with contextlib.suppress(RuntimeError):
-                return _from_miniature(call, types)._replace(device=device)
+                return _from_small_probe(call, types)._replace(device=device)
     is_resizer = facts.packet.startswith(_RESIZERS) and facts.name.endswith(".default")
     results = _resized(call, symbols) if symbols and is_resizer else _from_rule(call, types, symbols)
     return _probed(call, types, results)
@@ -186,8 +186,8 @@ def _from_rule(call: _Call, types: list[TensorType], symbols: Symbols | None) ->
 
 def _resized(call: _Call, symbols: Symbols) -> TensorType:
     """Few of these have a rule that takes symbols, but each is told the size of its result."""
-    today = map_values(lambda value: Value(sizes.evaluate(value.type)), call.args)
-    type = type_of(_Fakes().run(replace(call, args=today))[0])
+    hinted = map_values(lambda value: Value(sizes.evaluate(value.type)), call.args)
+    type = type_of(_Fakes().run(replace(call, args=hinted))[0])
     shape = (
         call.args[2] if facts_of(call.op).packet.endswith("backward") else (*call.args[0].type.shape[:2], *call.args[1])
     )
@@ -275,22 +275,22 @@ def _broadcast(shapes: list[Shape]) -> Shape:
     return tuple(result)
 
 
-def _from_miniature(call: _Call, types: list[TensorType]) -> TensorType:
+def _from_small_probe(call: _Call, types: list[TensorType]) -> TensorType:
     """Runs the real kernel with every size cut to 2. That gives eager's own dtype, layout and errors, and quickly."""
     shape = _broadcast([type.shape for type in types])
-    result, _ = call.run(lambda type: _miniature(sizes.evaluate(type)), sizes.evaluate)
+    result, _ = call.run(lambda type: _small_probe(sizes.evaluate(type)), sizes.evaluate)
     if result.shape != tuple(min(size, 2) for size in sizes.evaluate(shape)):
         raise NotImplementedError("it is tagged pointwise, but does not broadcast")
     order = sorted(range(len(shape)), key=lambda dim: (-result.stride(dim), shape[dim] == 1))
     return type_of(result)._replace(shape=shape, strides=dense_strides(shape, order))
 
 
-def _miniature(type: TensorType) -> Tensor:
+def _small_probe(type: TensorType) -> Tensor:
     """Ones, with strides in the same order and with gaps in the same places."""
     strides, small, real = {0: 0}, 1, 1
     for stride in sorted(set(type.strides) - {0}):
         strides[stride] = small = small * (1 if stride == real else 2)
-        size = max(size for size, own in zip(type.shape, type.strides, strict=True) if own == stride)
+        size = max(size for size, other in zip(type.shape, type.strides, strict=True) if other == stride)
         small, real = small * min(size, 2), stride * size
     # Dimensions with one stride overlap, and reach further.
     memory = torch.ones(small * max(len(type.shape), 1), dtype=to_torch_dtype(type.dtype), device="cpu")

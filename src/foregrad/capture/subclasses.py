@@ -76,7 +76,7 @@ def shell_of(tensor: Any) -> Shell | None:
 def put_together(shell: Shell | None, parts: Iterator[Tensor]) -> Tensor:
     if shell is None:
         return next(parts)
-    inner = {name: put_together(own, parts) for name, own in shell.inner}
+    inner = {name: put_together(inner_shell, parts) for name, inner_shell in shell.inner}
     shape, strides = shell.layout or _layout(next(iter(inner.values())))
     return shell.kind.__tensor_unflatten__(inner | shell.others, shell.context, shape, strides)  # type: ignore[attr-defined]
 

@@ -28,7 +28,7 @@ class Reading(NamedTuple):
 
 class Symbols(Scope):
     def __init__(self, enabled: bool = True, has_integers: bool = False) -> None:
-        """If not `enabled`, every symbol is assumed to keep today's value."""
+        """If not `enabled`, every symbol is assumed to keep its hint."""
         super().__init__()
         self.enabled = enabled
         self.lock = threading.RLock()  # for the trace and its plans, in which each backward's compilation leaves state
@@ -64,7 +64,7 @@ class Symbols(Scope):
             self.on_assume = outer
 
     @contextlib.contextmanager
-    def today(self, values: sizes.Values) -> Iterator[None]:
+    def with_hints(self, values: sizes.Values) -> Iterator[None]:
         """For compiling later, with values that may not be those of the trace."""
         with self.lock:
             before = dict(self.values)

@@ -222,12 +222,12 @@ def _record_backwards(
             backward = backwards[region] = unrecorded_backward(tracer, region)
         # An FX graph is not recorded again, so it must take a layout that any tangent can be copied into.
         likely |= densified(backward.gradients) if tracer.for_fx else backward.gradients
-    writers = {region: own for region, own in backwards.items() if own.written}
+    writers = {region: writer for region, writer in backwards.items() if writer.written}
     writes = [
         (value, hook)
-        for region, own in writers.items()
+        for region, writer in writers.items()
         for hook in checkpoints_of(region.nodes)
-        for value in own.written
+        for value in writer.written
     ]
     if len(set(writes)) < len(writes):  # each region would replay the checkpoint, and eager does that once
         raise tracer.refuse("updates a buffer in a checkpoint that leads to several of the function's outputs.")

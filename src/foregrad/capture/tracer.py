@@ -154,10 +154,10 @@ class Tracer(torch_compat.DispatchMode):
                     Source(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
                 ]
                 source = next((line for line in reversed(lines) if not line.file.startswith(_LIBRARIES)), None)
-                own = error if isinstance(error, Unsupported) else None
+                unsupported = error if isinstance(error, Unsupported) else None
                 reason = (
                     self.failure
-                    or own
+                    or unsupported
                     or Unsupported(at_line(source or self.source or self.memory.origin.source, problem))
                 )
                 raise reason from (reason.__cause__ if reason is error else error)

@@ -67,7 +67,9 @@ class Variants:
         first = self.finals[0]
         types = (*first.tangents.values(), *first.gradients.values(), *tangents.values())
         is_linear = not feeds_absence_to_python(self.region, first.tangents, tangents)
-        if not (is_linear and all(isinstance(own, TensorType) for own in types) and _is_wider(first, tangents, wanted)):
+        if not (
+            is_linear and all(isinstance(kind, TensorType) for kind in types) and _is_wider(first, tangents, wanted)
+        ):
             raise error
         return narrowed(first, tangents, wanted)
 
@@ -94,16 +96,16 @@ class Variants:
             for present in self._unprunable(tangents):
                 self.final({edge: tangents[edge] for edge in present}, exits)
             second = self.differentiable(tangents, frozenset(tangents), exits)
-            mail = {
+            side_channel = {
                 edge: type
                 for backward in second.trace.backwards.values()
                 for edge, type in backward.gradients.items()
                 if edge.node in region.nodes or edge in exits
             }
-            self.final({**densified(mail), **tangents}, exits)
-            for own in second.variants.values():
-                if held := second.trace.backwards.get(own.region):
-                    own.final(densified(held.tangents), {*own.region.exits})
+            self.final({**densified(side_channel), **tangents}, exits)
+            for nested in second.variants.values():
+                if held := second.trace.backwards.get(nested.region):
+                    nested.final(densified(held.tangents), {*nested.region.exits})
 
     def _unprunable(self, tangents: Types) -> list[tuple[Edge, ...]]:
         """The sets of tangents whose backward is not that of them all with the rest cut away, smallest first."""
@@ -157,8 +159,8 @@ class StoredVariants(Variants):
 
 
 def _is_wider(held: Backward | Differentiable, tangents: Types, wanted: set[Edge]) -> bool:
-    def takes(own: Any, given: Any) -> bool:
-        return own == given or (isinstance(given, TensorType) and own and own.is_dense)
+    def takes(traced: Any, given: Any) -> bool:
+        return traced == given or (isinstance(given, TensorType) and traced and traced.is_dense)
 
     return held.wanted >= wanted and all(takes(held.tangents.get(edge), type) for edge, type in tangents.items())
 

@@ -80,7 +80,8 @@ def check_history(tracer: Tracer, tensor: Any, is_written: bool = False) -> None
         if base is None or not (is_written or torch_compat.version_of(tensor) > settled):
             return
         if not (
-            base.requires_grad or (is_written and torch.is_grad_enabled() and any(own.edge for own in tracer.inputs))
+            base.requires_grad
+            or (is_written and torch.is_grad_enabled() and any(given.edge for given in tracer.inputs))
         ):
             return
         link: Any = tensor

@@ -57,7 +57,7 @@ class Report:
     def __init__(self, function: Compiled, plan: Plan) -> None:
         self.function, self.plan, self.source = function, plan, function.source
         self.line_ids: dict[Source, str] = {}
-        self.timed = plan.watcher.steps if isinstance(plan.watcher, Stopwatch) else []
+        self.timed = plan.watcher.programs if isinstance(plan.watcher, Stopwatch) else []
         self.calls = [*self._calls()]
         self.codes = {code: f"C{n}" for n, code in enumerate(dict.fromkeys(call.code for call in self.calls)) if code}
         self.seconds = sum(call.row.seconds for call in self.calls)

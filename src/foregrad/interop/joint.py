@@ -31,7 +31,7 @@ class JointGraph:
         if fence := next((node for node in tracer.recordings[0] if node.op in prims.FENCES), None):
             problem = "needs a number that depends on data, which foregrad hands to no other compiler."
             raise DataDependentError(at_line(fence.origin.source, problem, "Use torch.where, or a fixed size."))
-        self.backward_nodes = [node for own in self.trace.backwards.values() for node in own.graph.nodes]
+        self.backward_nodes = [node for backward in self.trace.backwards.values() for node in backward.graph.nodes]
         slots = [*signature.outputs, *signature.gradients]
         results: list[Any] = [
             *(slot.item for slot in slots if type(slot.item) is Value),
@@ -106,7 +106,7 @@ class JointGraph:
         return self.recorder.argument(self.translator.tensors[item]) if type(item) is Value else item
 
     def _mark_exposed(self) -> None:
-        kept = {value for own in self.trace.backwards.values() for value in own.graph.inputs}
+        kept = {value for backward in self.trace.backwards.values() for value in backward.graph.inputs}
         for node, (_, item) in zip(
             self.recorder.graph.find_nodes(op="placeholder"), self.signature.primals, strict=False
         ):

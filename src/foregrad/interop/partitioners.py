@@ -68,7 +68,7 @@ def _split(module: fx.GraphModule, count: int, partitioner: Partitioner) -> Halv
         if is_tagged or not late.isdisjoint(node.all_input_nodes):
             late.add(node)
     early_effects, late_effects = (
-        [node for node in effects_of(module) if (node in late) == own] for own in (False, True)
+        [node for node in effects_of(module) if (node in late) == is_late] for is_late in (False, True)
     )
 
     shadow = _Shadow(nodes, late, outputs, count)
@@ -124,7 +124,7 @@ class _Shadow:
             node: Value(_bulk(node.meta["val"])) for node in nodes if isinstance(node.meta.get("val"), Tensor)
         }
         early, later = (
-            tuple(own for node in nodes if (node in late) == side for own in self._nodes(node))
+            tuple(part for node in nodes if (node in late) == side for part in self._nodes(node))
             for side in (False, True)
         )
         inputs = [node for node in nodes if node.op == "placeholder"]

@@ -62,7 +62,7 @@ class FxPlan(Plan):
     def __init__(self, joint: JointGraph, compilers: Compilers, may_be_edited: bool = False) -> None:
         super().__init__(joint.trace)
         self.joint, self.signature, self.fakes, self.compilers = joint, joint.signature, joint.fakes, compilers
-        self.steps: dict[Any, _Backward] = {}
+        self.compiled_backwards: dict[Any, _Backward] = {}
         self.late_fallback = LateFallback() if compilers.may_fall_back else None
         self.is_edited = may_be_edited and joint.is_edited
         if self.is_edited:
@@ -134,10 +134,13 @@ class FxPlan(Plan):
             raise Unsupported(at_line(self.first_line, problem, "Use default_partition."))
         fakes, tensors = (
             [node.meta["val"] for node in self.saved_nodes.values()],
-            (own for own in shown if type(own[0]) is Value),
+            (pair for pair in shown if type(pair[0]) is Value),
         )
         self.holders = SavedGraphTensors(self.joint, fakes, dict(tensors), saves_reads)
-        self.outputs, self.has_spare_inputs = (*self.trace.forward.outputs, *self.holders.own), bool(self.holders.spare)
+        self.outputs, self.has_spare_inputs = (
+            (*self.trace.forward.outputs, *self.holders.results),
+            bool(self.holders.spare),
+        )
         self.saved = dict.fromkeys(self.trace.regions, self.holders.values)
 
     def unchecked(self, region: Region) -> list[int]:
@@ -191,15 +194,17 @@ class FxPlan(Plan):
         taken = [(given.index(slot.item), slot.item.type) for slot in self.signature.tangents if slot.item in given]
         results = self._results(region, outputs_of(module), wanted)
         holders, count = self.holders, len(self.holders.values)
-        positions = [position for own in results.gradients.values() for position in own]
-        writes = [(self.position_of(region, own), own in backward.quiet, at) for own, at in results.writes.items()]
+        positions = [position for places in results.gradients.values() for position in places]
+        writes = [
+            (self.position_of(region, written), written in backward.quiet, at) for written, at in results.writes.items()
+        ]
 
         def run(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
             for at, source in holders.live.items():
                 inputs[at] = reinterpret(
-                    inputs[source], *evaluate((holders.own[at].type, holders.places[at][1]), sizes)
+                    inputs[source], *evaluate((holders.results[at].type, holders.places[at][1]), sizes)
                 )
-            args = [*evaluate(numbers, sizes), *inputs[: len(holders.own)]]
+            args = [*evaluate(numbers, sizes), *inputs[: len(holders.results)]]
             args += [_conformed(inputs[count + place], type, sizes) for place, type in taken]
             targets = [(inputs[at].data if is_quiet else inputs[at], contents) for at, is_quiet, contents in writes]
             inputs.clear()
@@ -210,9 +215,9 @@ class FxPlan(Plan):
 
         reads, gradients = (
             self._reads(module, len(numbers), results),
-            {own: backward.gradients[own] for own in results.gradients},
+            {edge: backward.gradients[edge] for edge in results.gradients},
         )
-        return Final(run, gradients, range(count), reads, [at for at in reads if at >= len(holders.own)])
+        return Final(run, gradients, range(count), reads, [at for at in reads if at >= len(holders.results)])
 
     def _python_could_tell(self, region: Region, tangents: Types) -> bool:
         """The joint graph does not show what a custom Function makes of an absent tangent, or of another layout."""
@@ -247,9 +252,9 @@ class FxPlan(Plan):
     def _reads(self, module: fx.GraphModule, skipped: int, results: _Results) -> list[int]:
         """The positions of the saved tensors that the results depend on."""
         outputs, holders = outputs_of(module), self.holders
-        positions = [*(at for own in results.gradients.values() for at in own), *results.writes.values()]
+        positions = [*(at for places in results.gradients.values() for at in places), *results.writes.values()]
         used = ancestors([*(outputs[at] for at in positions), *effects_of(module)], ())
-        inputs = module.graph.find_nodes(op="placeholder")[skipped : skipped + len(holders.own)]
+        inputs = module.graph.find_nodes(op="placeholder")[skipped : skipped + len(holders.results)]
         reads = [at for at, node in enumerate(inputs) if node in used]
         callers = {*(holders.places[at][0] for at in reads if at in holders.places), *results.writes}
         return [*reads, *(at for at, value in enumerate(holders.values) if value in callers)]
@@ -261,20 +266,20 @@ class FxPlan(Plan):
         if all(tangents):
             return self.backward_module, tuple(self.numbers)
         # Zeros need sizes, and another partitioner passes only the symbols that its own backward needs.
-        symbols = [own for own in self.fakes.stand_ins.values() if isinstance(own, torch.SymInt)]
-        symbols = [own for own in symbols if self.fakes.meaning_of(own) not in self.numbers]
+        symbols = [symbol for symbol in self.fakes.stand_ins.values() if isinstance(symbol, torch.SymInt)]
+        symbols = [symbol for symbol in symbols if self.fakes.meaning_of(symbol) not in self.numbers]
         module = _pruned(self.backward_module, tangents, self.signature.positions[region], symbols)
         return module, (*map(self.fakes.meaning_of, symbols), *self.numbers)
 
     def _backward(self, region: Region, present: frozenset[Edge]) -> _Backward:
-        if (region, present) not in self.steps:
+        if (region, present) not in self.compiled_backwards:
             (module, numbers), before = self._module_for(region, present), self.fakes.conditions()
             step = self._compile(self.compilers.backward, _copy_of(module))
             if hasattr(self, "forward") and self.fakes.conditions() != before:
                 log.info("A backward runs on ATen, since its compiler assumed more of the sizes than is guarded.")
-                step = self._compile(lambda own, examples: own, module)
-            self.steps[region, present] = _Backward(step, numbers, module)
-        return self.steps[region, present]
+                step = self._compile(lambda graph, examples: graph, module)
+            self.compiled_backwards[region, present] = _Backward(step, numbers, module)
+        return self.compiled_backwards[region, present]
 
     def partition(self, region: Region) -> Partition:
         if self.is_edited:
@@ -317,7 +322,9 @@ def _pruned(
             absent.add(node)
         for source in absent.intersection(sources) if node not in absent else ():
             node.replace_input_with(source, _zeros(node, source.meta["val"], inputs))
-    outputs = [own if place in wanted and own not in absent else None for place, own in enumerate(outputs_of(module))]
+    outputs = [
+        output if place in wanted and output not in absent else None for place, output in enumerate(outputs_of(module))
+    ]
     effects = [node for node in effects_of(module) if node not in absent]
     return extract(module, [node for node in inputs if node not in absent], outputs, effects, None)
 

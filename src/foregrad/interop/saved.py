@@ -28,11 +28,11 @@ class SavedGraphTensors:
         """`shown` has the forward graph's inputs and results. With `saves_reads`, only views are recomputed."""
         self.joint, self.fakes, trace = joint, fakes, joint.trace
         self.nodes = trace.forward.nodes
-        self.own = [Value(joint.fakes.type_of(fake)) for fake in fakes]
+        self.results = [Value(joint.fakes.type_of(fake)) for fake in fakes]
         infos, backwards = trace.metadata.inputs, trace.backwards.values()
         changed = {info.input.value for info in infos if info.changes_contents_or_layout}
-        kept = dict.fromkeys(value for own in backwards for value in own.graph.inputs)
-        written = dict.fromkeys(value for own in backwards for value in own.written)
+        kept = dict.fromkeys(value for backward in backwards for value in backward.graph.inputs)
+        written = dict.fromkeys(value for backward in backwards for value in backward.written)
         updated = {info.data: info.input.live for info in infos if info.input.live in written and info.data}
         callers = {torch_compat.storage_id(fake): (updated.get(value, value), fake) for value, fake in shown.items()}
         aliases = {at: callers.get(torch_compat.storage_id(fake)) for at, fake in enumerate(fakes)}
@@ -42,7 +42,7 @@ class SavedGraphTensors:
             for at, found in aliases.items()
             if found and found[0] not in changed
         }
-        loose = {value for own in backwards for value in own.unchecked} if saves_reads else set()
+        loose = {value for backward in backwards for value in backward.unchecked} if saves_reads else set()
         eagers = {*kept, *read_by_checkpoints(joint.forward_nodes)}
         eagers.update([view for view, root in prims.view_roots([*self.nodes]).items() if root in eagers])
         visible = {
@@ -52,10 +52,10 @@ class SavedGraphTensors:
         self.copied = {at for at, (value, _) in self.places.items() if value in visible and value not in eagers}
         self.places = {at: place for at, place in self.places.items() if at not in self.copied}
         held = dict.fromkeys([*(value for value, _ in self.places.values()), *written])
-        shapes_only = {value for own in backwards for value in own.shapes_only}
+        shapes_only = {value for backward in backwards for value in backward.shapes_only}
         reserve = [value for value in kept if value not in shapes_only]
         self.spare = self._sources(reserve, held, [info.input.live for info in infos if info.input.live not in changed])
-        self.values = [*self.own, *held, *self.spare]
+        self.values = [*self.results, *held, *self.spare]
         self.live = {at: self.values.index(value) for at, (value, _) in self.places.items() if value in loose}
         self.unchecked = [*self.live, *(at for at, value in enumerate(self.values) if value in loose and value in held)]
 
@@ -67,10 +67,14 @@ class SavedGraphTensors:
     def _in_saved_memory(self) -> dict[Value, tuple[int, Tensor]]:
         holders = {torch_compat.storage_id(fake): at for at, fake in enumerate(self.fakes)}
         tensors = self.joint.translator.tensors.items()
-        dense = ((value, own) for value, own in tensors if own is not None and not value.type.sparse)
-        found = ((value, holders.get(torch_compat.storage_id(own)), own) for value, own in dense)
+        dense = ((value, tensor) for value, tensor in tensors if tensor is not None and not value.type.sparse)
+        found = ((value, holders.get(torch_compat.storage_id(tensor)), tensor) for value, tensor in dense)
         type_of = self.joint.fakes.type_of  # a decomposition may give a result another type
-        return {value: (at, own) for value, at, own in found if at is not None and type_of(own).holds_alike(value.type)}
+        return {
+            value: (at, tensor)
+            for value, at, tensor in found
+            if at is not None and type_of(tensor).holds_alike(value.type)
+        }
 
     def _sources(self, reserve: Sequence[Value], held: Collection[Value], inputs: Collection[Value]) -> list[Value]:
         """The other inputs from which a backward under `create_graph` can rebuild what eager would have saved."""
@@ -79,7 +83,7 @@ class SavedGraphTensors:
         stops, found = {*known, *inputs}, dict[Value, None]()
         for value in reserve:
             path = path_to([value], stops, recipes) or ()
-            found |= dict.fromkeys(own for own in path if own in stops and own not in known)
+            found |= dict.fromkeys(source for source in path if source in stops and source not in known)
             known.update(path)
             stops.update(path)
         return [*found]
@@ -92,7 +96,7 @@ class SavedGraphTensors:
         saved = [Value(value.type) for value in self.values]
         for value, (at, tensor) in self._in_saved_memory().items():
             replayable[value] = Node(prims.VIEW, (saved[at], self._offset(tensor, self.fakes[at])), (value,))
-        for value, holder in [*zip(self.values, saved, strict=True)][len(self.own) :]:
+        for value, holder in [*zip(self.values, saved, strict=True)][len(self.results) :]:
             replayable[value] = Node(prims.VIEW, (holder, 0), (value,))
-        shapes_only = [value for own in trace.backwards.values() for value in own.shapes_only]
+        shapes_only = [value for backward in trace.backwards.values() for value in backward.shapes_only]
         return Partition(trace.forward, dict(zip(saved, saved, strict=True)), replayable, shapes_only)

@@ -27,8 +27,11 @@ class Slot(NamedTuple):
 
 
 def named_state(module: nn.Module) -> list[Named]:
-    parameters = ((d.ParamAOTInput(name), own) for name, own in module.named_parameters(remove_duplicate=False))
-    return [*parameters, *((d.BufferAOTInput(name), own) for name, own in module.named_buffers(remove_duplicate=False))]
+    parameters = ((d.ParamAOTInput(name), tensor) for name, tensor in module.named_parameters(remove_duplicate=False))
+    return [
+        *parameters,
+        *((d.BufferAOTInput(name), tensor) for name, tensor in module.named_buffers(remove_duplicate=False)),
+    ]
 
 
 def announcing(function: Callable[..., Any], leading: Sequence[d.AOTInput], /, *args: Any, **kwargs: Any) -> Any:
@@ -97,9 +100,9 @@ class Signature:
     def _add_input(self, desc: Any, added: Input) -> None:
         self.desc_of.setdefault(added, desc)
         descs = _parts(desc, shell_of(added.tensor), d.SubclassGetAttrAOTInput)
-        for own, part in zip(descs, added.parts or [added], strict=True):
-            self.desc_of.setdefault(part, own)
-            self.primals.append(Slot(own, part.value))
+        for part_desc, part in zip(descs, added.parts or [added], strict=True):
+            self.desc_of.setdefault(part, part_desc)
+            self.primals.append(Slot(part_desc, part.value))
 
     def _add_outputs(self, results: trees.Tree) -> None:
         """Results that are no tensors are returned too, so that positions are those among the flat results."""
@@ -130,7 +133,7 @@ class Signature:
                 self.outputs.append(Slot(bases.get(value) or d.DummyAOTOutput(len(self.outputs)), value))
 
     def _tangents(self) -> Iterator[Slot]:
-        seeds = [(edge, own) for own in self.trace.backwards.values() for edge in own.seeds]
+        seeds = [(edge, backward) for backward in self.trace.backwards.values() for edge in backward.seeds]
         order = {edge: position for position, edge in enumerate(self.desc_at)}
         for position, (edge, backward) in enumerate(sorted(seeds, key=lambda seed: order.get(seed[0], len(order)))):
             desc = d.TangentAOTInput(self.desc_at.get(edge) or d.DummyAOTOutput(position))
@@ -143,7 +146,9 @@ class Signature:
         backward, start = self.trace.backwards[region], len(self.gradients)
         self.gradients += [Slot(None, None)] * len(self.primals)
         owners = {added.edge: added for added in self.desc_of if added.edge} | dict(self.trace.real_edges)
-        places = {own.item: place for place, own in reversed([*enumerate(self.primals)]) if isinstance(own.item, Value)}
+        places = {
+            slot.item: place for place, slot in reversed([*enumerate(self.primals)]) if isinstance(slot.item, Value)
+        }
         labels: list[tuple[Any, int | None]] = []
         for edge, type in backward.gradients.items():
             added, shell = owners.get(edge), type.shell if isinstance(type, WrapperType) else None

@@ -186,12 +186,14 @@ def _purely(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if pure is None or facts_of(pure).written_keys(args, kwargs):
         raise NotImplementedError(f"{op} has no functional form")
     parameters = torch_compat.schema_of(op).arguments
-    outs = [arguments[own.name] for own in parameters if own.is_out]
-    positional = [arguments[own.name] for own in parameters if not own.kwarg_only]
+    outs = [arguments[formal.name] for formal in parameters if formal.is_out]
+    positional = [arguments[formal.name] for formal in parameters if not formal.kwarg_only]
     results = pure(
         *positional,
         **{
-            own.name: kwargs[own.name] for own in parameters if own.name in kwargs and own.kwarg_only and not own.is_out
+            formal.name: kwargs[formal.name]
+            for formal in parameters
+            if formal.name in kwargs and formal.kwarg_only and not formal.is_out
         },
     )
     if any(out.dtype != result.dtype for out, result in zip(flatten(outs), flatten(results), strict=False)):

@@ -15,7 +15,7 @@ from foregrad.partition import Joint, Needs, Partition, backward_graph
 
 @dataclass(frozen=True)
 class Parent:
-    """A differentiable backward gets the saved values, a saved output for each of `edges`, and the anchor."""
+    """A differentiable backward gets the saved values, a saved output for each of `edges`, and the token."""
 
     region: Region
     partition: Partition

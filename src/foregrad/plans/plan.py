@@ -220,8 +220,8 @@ class FusedPlan(Plan):
 
     def _lower(self) -> _Lowering:
         entry = self.entry
-        hints = entry and dict(Decoder(self.trace.symbols).item(entry["today"]))
-        with self.trace.symbols.today(hints), promoting_to(self.dtype):
+        hints = entry and dict(Decoder(self.trace.symbols).item(entry["hints"]))
+        with self.trace.symbols.with_hints(hints), promoting_to(self.dtype):
             self.attention = FusedAttention(self.trace.forward, [b.graph for b in self.trace.backwards.values()])
             backwards = {region: self._decomposed(b) for region, b in self.trace.backwards.items()}
             lower = functools.partial(lowered, repeatable=self.repeatable)
@@ -244,7 +244,7 @@ class FusedPlan(Plan):
         positions = {value: position for position, value in enumerate(self._holders())}
         numbers = {value: number for number, value in enumerate(_candidates(joint))}
         self.choices = {
-            "today": self.entry["today"] if self.entry else Encoder().item(tuple(self.trace.symbols.values.items())),
+            "hints": self.entry["hints"] if self.entry else Encoder().item(tuple(self.trace.symbols.values.items())),
             "cut": [numbers[value] for value in cut],
             "extra": [Encoder().type(value.type) for value in self.outputs[len(self.trace.forward.outputs) :]],
             "saved": [[positions[value] for value in saved] for saved in self.saved.values()],

@@ -40,7 +40,9 @@ class OverlapFinder:
         overlaps = self._find(tensors, self.written if self.trains else ())
         if overlaps and not self.trains:
             # A base is written back whole, so it must take in the other inputs that lie in it.
-            return self._find(tensors, [position for own in overlaps if own.is_linked for position in own.members])
+            return self._find(
+                tensors, [position for overlap in overlaps if overlap.is_linked for position in overlap.members]
+            )
         return overlaps
 
     def _find(self, tensors: Sequence[Tensor], as_their_bases: Collection[int]) -> list[Overlap]:

@@ -1,8 +1,8 @@
 """A region as a node of the caller's autograd graph.
 
-Gradients reach it as tangents of its outputs, or by mail. Mail is for an edge inside the region that no tensor of the
-caller's stands for: another region's way into shared work, or a saved value under `create_graph`. The sender depends
-on the region's anchor, a hidden output, which makes the engine run the two in order.
+Gradients reach it as tangents of its outputs. A side channel takes those for an edge inside the region that no tensor
+of the caller's stands for: another region's way into shared work, or a saved value under `create_graph`. The sender
+depends on the region's token, a hidden output, which makes the engine run the two in order.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ _NOT_DIFFERENTIABLE = (
 
 class Route(NamedTuple):
     carrier: int  # position among the node's inputs
-    by_mail: bool
+    is_side_channel: bool
 
 
 class _Variant(NamedTuple):
@@ -82,13 +82,13 @@ class RegionRunner:
         self.saved_outputs = [
             position for position, info in enumerate(self.outputs) if info.place and info.place[0] in self.saved
         ]
-        self.anchor_gpu, self.other_gpus = backward_streams.gpus_of(trace.backwards.get(region), self.outputs)
+        self.token_gpu, self.other_gpus = backward_streams.gpus_of(trace.backwards.get(region), self.outputs)
         self.routes: dict[Edge, Route] = {}  # filled in as the call is written
         self.carriers = 0
         self.tangents = TangentLayouts(plan.variants[region])
         self.variants: dict[Any, list[_Variant]] = {}
         self.compiled, self.interpreted = plan.final, plan.interpreted
-        self.saved_count = len(self.saved) + len(self.saved_outputs) + 1  # the last is the anchor
+        self.saved_count = len(self.saved) + len(self.saved_outputs) + 1  # the last is the token
         self.saved_tensors = SavedTensors(plan, region, [*filter(None, self.edges)], self.saved_count)
         self.saved_match: Callable[..., bool] = lambda *saved: False
         self.saved_strides_match = strides_guard([value.type for value in self.saved])
@@ -109,10 +109,10 @@ class RegionRunner:
 
     def _backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         is_ordinary = not (
-            ctx.mail or ctx.sizes is not None or self.other_gpus or self.python or torch.is_grad_enabled()
+            ctx.side_channel or ctx.sizes is not None or self.other_gpus or self.python or torch.is_grad_enabled()
         )
         seeds: Any = {edge: tangent for edge, tangent in zip(self.edges, tangents, strict=False) if tangent is not None}
-        for edge, gradient in ctx.mail.pop(torch_compat.current_backward_id(), ()) if ctx.mail else ():
+        for edge, gradient in ctx.side_channel.pop(torch_compat.current_backward_id(), ()) if ctx.side_channel else ():
             seeds[edge] = seeds[edge] + gradient if edge in seeds else gradient
         wanted = None
         if not torch_compat.backward_needs_everything():
@@ -128,11 +128,11 @@ class RegionRunner:
         for edge, gradient in gradients.items():
             if edge not in self.routes:
                 continue
-            carrier, by_mail = self.routes[edge]
-            if not by_mail:
+            carrier, is_side_channel = self.routes[edge]
+            if not is_side_channel:
                 results[1 + carrier] = gradient
             elif receiver := ctx.next_functions[carrier][0]:
-                receiver.mail.setdefault(torch_compat.current_backward_id(), []).append((edge, gradient))
+                receiver.side_channel.setdefault(torch_compat.current_backward_id(), []).append((edge, gradient))
         return results
 
     def _run_unusual(self, ctx: Any, seeds: Gradients, wanted: Wanted) -> Gradients:
@@ -163,8 +163,8 @@ class RegionRunner:
         if need_grad and any(map(torch_compat.is_transformed, seeds.values())):
             raise Unsupported(at_line(self.plan.first_line, *_NOT_DIFFERENTIABLE))
         known = self.variants.setdefault(("interpreted", need_grad, wanted, *seeds), [])
-        if not (variant := next((own for own in known if own.applies(sizes)), None)):
-            with self.plan.trace.symbols.today(sizes), torch_compat.outside_transforms():
+        if not (variant := next((other for other in known if other.applies(sizes)), None)):
+            with self.plan.trace.symbols.with_hints(sizes), torch_compat.outside_transforms():
                 types = {edge: self.tangents.dense_type(edge, tangent) for edge, tangent in seeds.items()}
                 if need_grad:
                     variant = self._differentiable(InterpretedPlan, seeds, types, self._exits(wanted))
@@ -191,7 +191,7 @@ class RegionRunner:
         if self.saved_tensors.unchecked or self.plan.has_spare_inputs or not self.routes.keys() >= {*variant.exits}:
             return None
         routes = [self.routes[edge] for edge in variant.exits]
-        if any(route.by_mail for route in routes):
+        if any(route.is_side_channel for route in routes):
             return None
         positions = {1 + route.carrier: position for position, route in enumerate(routes)}
         route = itemgetter(*(positions.get(position, -1) for position in range(1 + self.carriers)))
@@ -225,7 +225,7 @@ class RegionRunner:
             if len(self.variants) >= MAX_VARIANTS and not is_general:
                 return self._run({edge: tangent.contiguous() for edge, tangent in seeds.items()}, None, unpack, sizes)
             exits = self._exits(wanted)
-            with self.plan.trace.symbols.today(sizes), compiling("a backward"), torch_compat.outside_transforms():
+            with self.plan.trace.symbols.with_hints(sizes), compiling("a backward"), torch_compat.outside_transforms():
                 types = {edge: self.tangents.type_of(edge, tangent, sizes) for edge, tangent in seeds.items()}
                 if create_graph:
                     variant = self._differentiable(self.plan.nest, seeds, types, exits)
@@ -255,7 +255,7 @@ class RegionRunner:
         found = self.plan.variants[self.region].differentiable(types, need_grad, exits)
         run = self.write_call(nest(found, parent), parent)
         if found.writes:
-            run = _writing(run, {self.plan.position_of(self.region, own): bumps for own, bumps in found.writes})
+            run = _writing(run, {self.plan.position_of(self.region, written): bumps for written, bumps in found.writes})
         if [*found.tangents.items()] != [*types.items()]:
             run = _rearranging(run, [*types], found.tangents)
         saved = range(len(self.saved) + len(edges) + 1)
@@ -302,11 +302,11 @@ class CompiledFunction(torch.autograd.Function):
     ) -> Any:
         ctx.runner, outputs, saved, watched, visible, ctx.sizes = call
         # Here and below, the attributes that `set_materialize_grads` and `save_for_backward` set in a frame each.
-        ctx.mail, ctx.materialize_grads, runner = {}, False, ctx.runner
-        if runner.anchor_gpu:
-            anchor = torch.empty(0, dtype=torch.float32, device=runner.anchor_gpu)
+        ctx.side_channel, ctx.materialize_grads, runner = {}, False, ctx.runner
+        if runner.token_gpu:
+            token = torch.empty(0, dtype=torch.float32, device=runner.token_gpu)
         else:
-            anchor = torch_compat.empty_cpu((0,), (1,), torch.float32)
+            token = torch_compat.empty_cpu((0,), (1,), torch.float32)
         if runner.python:
             ctx.python = runner.python.call
         if runner.other_gpus:
@@ -317,14 +317,16 @@ class CompiledFunction(torch.autograd.Function):
             ctx.versions = [*map(torch_compat.version_now, visible)]
         except RuntimeError:  # an inference tensor, which autograd is about to refuse in better words
             ctx.versions = []
-        ctx.to_save = *saved, *map(outputs.__getitem__, runner.saved_outputs), anchor, *watched
-        return *outputs, anchor
+        ctx.to_save = *saved, *map(outputs.__getitem__, runner.saved_outputs), token, *watched
+        return *outputs, token
 
     @staticmethod
     @torch_compat.hidden_from_dynamo
     def backward(ctx: Any, *tangents: Tensor | None) -> Any:
         runner = ctx.runner
-        if runner.shortcut and not (ctx.mail or torch.is_grad_enabled() or torch_compat.forward_mode_level() >= 0):
+        if runner.shortcut and not (
+            ctx.side_channel or torch.is_grad_enabled() or torch_compat.forward_mode_level() >= 0
+        ):
             fits, take, run, route = runner.shortcut
             if fits(tangents[0]) and torch_compat.backward_needs_everything():
                 inputs = ctx.saved_tensors[: runner.saved_count]

@@ -13,7 +13,7 @@ from foregrad.capture.metadata import OutputInfo
 
 
 def gpus_of(backward: Backward | None, outputs: Sequence[OutputInfo]) -> tuple[str | None, list[str]]:
-    """Where the anchor must be for the engine to see a GPU at all, and the GPUs whose streams it will not set."""
+    """Where the token must be for the engine to see a GPU at all, and the GPUs whose streams it will not set."""
     graph = backward.graph if backward else None
     values = [*graph.inputs, *(value for node in graph.nodes for value in node.results)] if graph else []
     shown = [info.type.device for info in outputs]

@@ -157,19 +157,19 @@ class _Writer(SourceWriter):
             self.lines.append(f"{self.done[info]}.retain_grad()")
 
     def _attach(self, region: Region) -> str:
-        """Makes the region's autograd node, and gives its anchor."""
+        """Makes the region's autograd node, and gives its token."""
         if region in self.done:
             return self.done[region]
-        runner, carriers, anchors = RegionRunner(self.plan, region, write_call), list[str](), dict[str, int]()
+        runner, carriers, tokens = RegionRunner(self.plan, region, write_call), list[str](), dict[str, int]()
         for edge in region.exits:
             if edge in self.carriers:
-                runner.routes[edge] = Route(len(carriers), by_mail=False)
+                runner.routes[edge] = Route(len(carriers), is_side_channel=False)
                 carriers.append(self.carriers[edge]())
-            elif anchor := self._anchor_for(edge):
-                if anchor not in anchors:
-                    anchors[anchor] = len(carriers)
-                    carriers.append(anchor)
-                runner.routes[edge] = Route(anchors[anchor], by_mail=True)
+            elif token := self._token_for(edge):
+                if token not in tokens:
+                    tokens[token] = len(carriers)
+                    carriers.append(token)
+                runner.routes[edge] = Route(tokens[token], is_side_channel=True)
         if not carriers:  # the region depends only on leaves that the caller never sees
             carriers.append(self.bind(torch.empty(0, device="cpu", requires_grad=True)))
         runner.carriers = len(carriers)
@@ -191,8 +191,8 @@ class _Writer(SourceWriter):
             self._retain_grad(info)
         return self.done[region]
 
-    def _anchor_for(self, edge: Edge) -> str | None:
-        """The anchor of the region that takes this edge's gradient by mail. None if nobody can see that gradient."""
+    def _token_for(self, edge: Edge) -> str | None:
+        """Of the region whose side channel takes this edge's gradient. None if nobody can see that gradient."""
         if edge.node in self.region_of:
             return self._attach(self.region_of[edge.node])
         if self.parent and (edge.node in self.parent.region.nodes or edge in self.parent.region.exits):

@@ -102,7 +102,9 @@ class Fixed(Compiled):
         if any(map(is_wrapper, request.tensors)):
             raise Unsupported(f"{self.name} was not made for these tensor subclasses.\n{self.remedy}")
         arguments, reasons = self.describe(request.arguments), list[str]()
-        for prepared in sorted(self.prepared, key=lambda own: own.trace.grad_enabled[0] != torch.is_grad_enabled()):
+        for prepared in sorted(
+            self.prepared, key=lambda variant: variant.trace.grad_enabled[0] != torch.is_grad_enabled()
+        ):
             try:
                 if prepared.arguments != arguments:
                     raise _Mismatch("the arguments are nested or ordered otherwise, or one has another value")

@@ -50,7 +50,7 @@ def kernel_times() -> KernelTimes:
 
 def site_of(step: Kernel | Node) -> Site:
     source, phase, *_ = origin_of(step)
-    sizes = step.nest.sizes if isinstance(step, Kernel) else next((own.type.shape for own in step.results), ())
+    sizes = step.nest.sizes if isinstance(step, Kernel) else next((result.type.shape for result in step.results), ())
     return phase.value, f"{name_of(step)}{list(sizes)}", f"{source.file}:{source.line}" if source else ""
 
 
@@ -58,11 +58,11 @@ class Stopwatch(Watcher):
     def __init__(self, is_reported: bool) -> None:
         """If it is reported, its times go to `kernel_times` too."""
         self.is_reported = is_reported
-        self.steps: list[tuple[WatchedProgram, list[float]]] = []  # with the shortest time of each position so far
+        self.programs: list[tuple[WatchedProgram, list[float]]] = []  # with the shortest time of each position so far
 
     def watch(self, step: WatchedProgram) -> Start:
         sites, gpus = [*map(site_of, step.schedule.calls)], {*step.devices} - {"cpu", "meta"}
-        self.steps.append((step, shortest := [math.inf] * len(sites)))
+        self.programs.append((step, shortest := [math.inf] * len(sites)))
 
         def now() -> float:
             for gpu in gpus:

@@ -20,7 +20,7 @@ from foregrad.plans.plan import Final, Plan
 from foregrad.tensor_types import allocate
 from foregrad.torch_compat import version_now
 
-SPARED = "spared"  # its key in the node's mailbox
+SPARED = "spared"  # its key in the node's side channel
 _RECOMPUTED = (
     "begins a function whose backward computes a value again from a tensor of shape {}, which has been overwritten.",
     "Write to that tensor after the backward, or give the function a clone of it.",
@@ -45,7 +45,7 @@ class _Spared(NamedTuple):
 
 class SavedTensors:
     def __init__(self, plan: Plan, region: Region, outputs: Sequence[Edge], count: int) -> None:
-        """`count` includes the saved outputs and the anchor, which follow the plan's values."""
+        """`count` includes the saved outputs and the token, which follow the plan's values."""
         self.plan, self.region, self.outputs, self.count = plan, region, outputs, count
         self.unchecked = plan.unchecked(region)
         self.visible = [position for position in plan.visible(region) if position not in self.unchecked]
@@ -66,7 +66,7 @@ class SavedTensors:
 
     def unpack(self, ctx: Any, use: Use | None) -> list[Tensor]:
         """Without a `use`, all of them must be there and unchanged."""
-        spared = ctx.mail.get(SPARED)
+        spared = ctx.side_channel.get(SPARED)
         if spared and use and spared.freed.isdisjoint(use.frees) and spared.tensors.keys() >= {*use.reads}:
             saved = self._from_spared(spared, use, ctx.sizes)
         else:
@@ -111,7 +111,7 @@ class SavedTensors:
     def _spare(self, ctx: Any, saved: list[Tensor], use: Use, before: _Spared | None) -> None:
         kept = [at for at in use.spares if saved[at] is not None and (not before or at in before.tensors)]
         versions = before.versions if before else self._versions_when_saved(ctx)
-        ctx.mail[SPARED] = _Spared(
+        ctx.side_channel[SPARED] = _Spared(
             {at: saved[at].detach() for at in kept},
             {at: versions[at] for at in kept if at in versions},
             use.frees | before.freed if before else use.frees,

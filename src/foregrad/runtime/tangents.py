@@ -65,8 +65,8 @@ def rewrapped(types: Sequence[WrapperType | None], parts: list[Tensor], tangents
     built = {(shell_of(tangent), *map(id, parts_of(tangent))): tangent for tangent in tangents}
     remaining, gradients = iter(parts), []
     for type in types:
-        own, shell = [*itertools.islice(remaining, len(type.parts) if type else 1)], type.shell if type else None
-        gradients.append(built.setdefault((shell, *map(id, own)), put_together(shell, iter(own))))
+        held, shell = [*itertools.islice(remaining, len(type.parts) if type else 1)], type.shell if type else None
+        gradients.append(built.setdefault((shell, *map(id, held)), put_together(shell, iter(held))))
     return gradients
 
 

@@ -69,7 +69,7 @@ def with_capture(request: Request, finish: Callable[[Capture], Result]) -> Resul
     except (Unsupported, Undecided) as error:
         if not symbols.in_use or isinstance(error, CompilerMissing):
             raise
-        log.info("Compiling for today's sizes alone. %s", error, exc_info=error.__cause__)
+        log.info("Compiling for this call's sizes alone. %s", error, exc_info=error.__cause__)
     return _finished(capture(request, Symbols(enabled=False)), finish)
 
 

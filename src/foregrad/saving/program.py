@@ -110,7 +110,7 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
     trace, writer, plan = prepared.trace, TraceWriter(), prepared.plan()
     assert isinstance(plan, FusedPlan)
     encoded = writer.trace(trace)
-    with trace.symbols.today(None):
+    with trace.symbols.with_hints(None):
         _prepare_backwards(plan)
         for variants in plan.variants.values():
             variants.anticipate()
