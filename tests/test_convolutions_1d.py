@@ -11,11 +11,11 @@ from test_depthwise import convolutions_in
 from test_matmuls import kernels_of, threads
 
 import foregrad
-from foregrad.native.compiler import AVX2, AVX512, host_target
+from foregrad.backends.cpu.library.instructions import matrix_instruction
 
 pytestmark = [
     pytest.mark.cpu_only,
-    pytest.mark.skipif(host_target() not in (AVX2, AVX512), reason="they stay with ATen"),
+    pytest.mark.skipif(not matrix_instruction().beats_aten, reason="they stay with ATen"),
 ]
 ALL_OURS = ["foregrad_convolution_1d"] * 3
 

@@ -10,9 +10,9 @@ from kernel_cases import check_against_eager
 from oracle import compiled_graphs, leaf, strict
 
 from foregrad.backends.cpu import tiled_fusion
-from foregrad.native.compiler import AVX2, AVX512, host_target
+from foregrad.backends.cpu.library.instructions import matrix_instruction
 
-pytestmark = pytest.mark.skipif(host_target() not in (AVX2, AVX512), reason="matmuls stay with ATen")
+pytestmark = pytest.mark.skipif(not matrix_instruction().beats_aten, reason="matmuls stay with ATen")
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from oracle import compiled_graphs, compiled_variants
 
 from foregrad import pipeline
 from foregrad.backends.cpu import kernels
+from foregrad.backends.cpu.library.instructions import matrix_instruction
 from foregrad.ir.printer import print_graph
-from foregrad.native import compiler
 
 PAGE = (Path(__file__).parents[1] / "docs/architecture.md").read_text(encoding="utf-8")
 AVX2_BYTES = 32
@@ -32,7 +32,7 @@ def test_the_listings_are_real():
         "\n".join(pipeline.program_of(schedules[0].graph, {}, hidden=1).lines),
     ]
     listings = re.findall(r"```text\n(.*?)```", PAGE, re.DOTALL)
-    if compiler.host_target() not in (compiler.AVX2, compiler.AVX512):  # the matmul is then called in ATen
+    if not matrix_instruction().beats_aten:  # the matmul is then called in ATen
         del listings[-1], stages[-1]
     for listing, stage in zip(listings, stages, strict=True):
         assert code_of(listing) in code_of(stage)

@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from foregrad.backends.cpu.library import attention, matmul
+from foregrad.backends.cpu.library.instructions import INSTRUCTIONS
 from foregrad.native import compiler, threads
 
 PAGE = 4096
@@ -91,11 +91,10 @@ def pytest_configure(config):
         (compiler, "platform", types.SimpleNamespace(machine=lambda: "aarch64")),
         (compiler, "load", lambda name, data: Library(emulator, name, data)),
         (threads, "_runtime", threads._Runtime()),
-        # These library kernels are not chosen on NEON, for want of timings, but they are written for it.
-        (matmul, "AVX512", compiler.NEON),
-        (attention, "AVX512", compiler.NEON),
     ]:
         mock.patch.object(module, name, replacement).start()
+    # Matmuls and attention are not chosen on NEON, for want of timings, but they are written for it.
+    INSTRUCTIONS["neon"] = INSTRUCTIONS["neon"]._replace(beats_aten=True)
     assert compiler.host_target() == compiler.NEON
 
 

@@ -4,15 +4,18 @@
 """
 
 import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import CASES, channels_last, check_against_eager
-from oracle import compiled_graphs, leaf, strict
+from oracle import compiled_graphs, leaf, strict, uncached
 from test_attention import check, operands
 from test_matmuls import kernels_of
 
+from foregrad.backends.cpu.library.instructions import INSTRUCTIONS, MatrixInstruction
+from foregrad.backends.cpu.library.matmul import MATMULS
 from foregrad.native.compiler import host_target
 
 pytestmark = pytest.mark.cpu_only
@@ -63,3 +66,11 @@ def test_matmuls(rows, k, columns):
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_attention(is_causal):
     check(operands(70, 81, 24), None if is_causal else torch.randn(70, 81), is_causal=is_causal)
+
+
+@pytest.mark.slow
+def test_a_new_matrix_instruction():
+    row = MatrixInstruction("sum -= -a * b", tile_vectors=4, beats_aten=True)
+    with mock.patch.dict(INSTRUCTIONS, {host_target().name: row}), uncached():
+        assert row.multiply_add in MATMULS["float32"].source
+        assert ("forward", "foregrad_matmul[50, 97]") in kernels_of(torch.mm, leaf(50, 33), leaf(33, 97))

@@ -124,7 +124,7 @@ typedef struct {
 
 typedef struct {
     i64 start, count;     // of its queries
-    operand mask, keep;   // from its first query on, if their data is not null
+    operand mask, keep;   // from its first query on, if they are not null
     squares squares;      // of the mask
     matrix keys, across;  // copies: all the keys, and its queries transposed
     f32 score_bound;      // on the magnitude of a score, or NaN if nothing may be skipped
@@ -152,7 +152,7 @@ FG_INLINE int is_staircase(const job *j, const query_block *block, i64 key) {
 // Steps to the next tile, from one of zeros. Returns 0 after the last.
 FG_INLINE int next_tile(const job *j, const query_block *block, tile *t) {
     t->key += t->count, t->first = 0;
-    i64 end = j->p->keys, height = block->mask.data && is_staircase(j, block, t->key) ? SQUARE : BLOCK;
+    i64 end = j->p->keys, height = block->mask.first && is_staircase(j, block, t->key) ? SQUARE : BLOCK;
     if (j->p->is_causal && t->key >= block->start) {
         end = FG_MIN(end, round_up(block->start + block->count, SQUARE));
         height = SQUARE, t->first = t->key - block->start;
@@ -187,12 +187,12 @@ FG_INLINE void apply_mask(const query_block *block, tile t, matrix scores, f32 f
 // Fills a tile with scaled scores plus the mask. It leaves out the first queries if all their weights would be 0, and
 // returns 0 if that leaves none. No query's level is above its logsumexp.
 FG_INLINE int compute_scores(const job *j, const query_block *block, tile *t, matrix scores, const f32 *levels) {
-    if (block->mask.data) t->first = first_unhidden(block, *t, levels);
+    if (block->mask.first) t->first = first_unhidden(block, *t, levels);
     const i64 queries = block->count - t->first;
     if (!queries) return 0;
     const matrix keys = from(block->keys, t->key, 0), across = from(block->across, 0, t->first);
     multiply(&(gemm){from(scores, 0, t->first), keys, across, t->count, j->p->size, j->scale}, queries);
-    if (block->mask.data) apply_mask(block, *t, scores, j->p->fill);
+    if (block->mask.first) apply_mask(block, *t, scores, j->p->fill);
     return 1;
 }
 

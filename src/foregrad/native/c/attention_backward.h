@@ -53,7 +53,7 @@ FG_INLINE void weigh(const job *j, const workspace *w, const query_block *block,
     hide_future(j, block, t, weights, 0);
     const matrix values = from(w->values, t.key, 0), across = from(w->grad_out_across, 0, t.first);
     multiply(&(gemm){from(slopes, 0, t.first), values, across, t.count, j->p->size, 1}, block->count - t.first);
-    if (block->keep.data) read_kept(j, block, t);
+    if (block->keep.first) read_kept(j, block, t);
 }
 
 // Sums the offsets as a softmax's backward does. The shorter way gives infinity in places where this gives NaN.
@@ -64,7 +64,7 @@ FG_OUTLINE void sum_offsets(const job *j, const workspace *w, const query_block 
         for (i64 q = 0; q < block->count; q += FG_LANES) {
             for (i64 row = 0; row < t.count; row++) {
                 vf32 noise = splat_f32(1);
-                if (block->keep.data) noise = noise_at(block->kept, t.key + row, q, j->p->keep_factor);
+                if (block->keep.first) noise = noise_at(block->kept, t.key + row, q, j->p->keep_factor);
                 *(vf32 *)(w->offsets + q) += *vector_at(w->slopes, row, q) * noise * *vector_at(w->weights, row, q);
             }
         }
@@ -75,7 +75,7 @@ FG_OUTLINE void sum_offsets(const job *j, const workspace *w, const query_block 
 FG_INLINE void differentiate(const job *j, const workspace *w, const query_block *block, tile t) {
     weigh(j, w, block, t);
     const matrix weights = w->weights, slopes = w->slopes;
-    const kept_tile *kept = block->keep.data ? block->kept : 0;
+    const kept_tile *kept = block->keep.first ? block->kept : 0;
     const f32 factor = j->p->keep_factor;
     for (i64 q = t.first; q < block->count; q += FG_LANES) {
         const vf32 offset = *(vf32 *)(w->offsets + q);
@@ -105,7 +105,7 @@ static void add_gradients(const job *j, const workspace *w, const query_block *b
         if (!(owns_queries || owns_keys)) continue;
         const int is_seen = compute_scores(j, block, &t, w->weights, w->shifts);
         if (is_seen) differentiate(j, w, block, t);
-        if (owns_keys && grad_scores.data) write_slopes(grad_scores, w->slopes, block, t);
+        if (owns_keys && grad_scores.first) write_slopes(grad_scores, w->slopes, block, t);
         if (!is_seen) continue;
         if (block->mask.itemsize == 1) apply_mask(block, t, w->slopes, 0);
         const matrix weights = from(w->weights, 0, t.first), slopes = from(w->slopes, 0, t.first);
@@ -126,7 +126,7 @@ static void add_gradients(const job *j, const workspace *w, const query_block *b
 }
 
 static void write_key_gradients(const job *j, operand target, matrix sums, i64 part) {
-    for (i64 key = 0; target.data && key < j->p->keys; key += BLOCK) {
+    for (i64 key = 0; target.first && key < j->p->keys; key += BLOCK) {
         if (owner(j, key / BLOCK) == part)
             unpack(part_of(target, key, 0), from(sums, key, 0), FG_MIN(j->p->keys - key, BLOCK), j->p->size);
     }
@@ -142,8 +142,8 @@ static void backward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 par
     w.grad_out = take(&scratch, BLOCK, j->pitch), w.grad_out_across = take(&scratch, j->pitch, BLOCK);
     w.grad_queries = take(&scratch, BLOCK, j->pitch);
     w.weights = take(&scratch, BLOCK, BLOCK), w.slopes = take(&scratch, BLOCK, BLOCK);
-    w.shifts = take(&scratch, 1, BLOCK).data, w.factors = take(&scratch, 1, BLOCK).data;
-    w.offsets = take(&scratch, 1, BLOCK).data;
+    w.shifts = take(&scratch, 1, BLOCK).first, w.factors = take(&scratch, 1, BLOCK).first;
+    w.offsets = take(&scratch, 1, BLOCK).first;
     const f32 largest_key = pack(w.keys, head_of(j, KEY, batch, key_head), p->keys, p->size, p->key_factor);
     const f32 largest_value = pack(w.values, head_of(j, VALUE, batch, key_head), p->keys, p->size, 1);
     clear(w.grad_keys, padded_keys), clear(w.grad_values, padded_keys);

@@ -10,11 +10,11 @@ FG_INLINE i64 round_up(i64 number, i64 multiple) { return (number + multiple - 1
 
 // A matrix of the caller's, in float32 or bfloat16, or of bools, which are read as 0 and 1.
 typedef struct {
-    u8 *data;
+    u8 *first;
     i64 row, column, itemsize;  // strides are in bytes
 } operand;
 
-FG_INLINE void *address(operand m, i64 row, i64 column) { return m.data + row * m.row + column * m.column; }
+FG_INLINE void *address(operand m, i64 row, i64 column) { return m.first + row * m.row + column * m.column; }
 FG_INLINE operand part_of(operand m, i64 row, i64 column) {
     return (operand){address(m, row, column), m.row, m.column, m.itemsize};
 }

@@ -68,7 +68,7 @@ static void attend(job *j, const query_block *block, matrix values, f32 *scratch
         hide_future(j, block, t, scores, MINUS_INFINITY);
         for (i64 q = t.first; q < block->count; q += FG_LANES)
             weigh(&softmax, scores, t.count, q, sums, has_sums ? j->p->size : 0);
-        if (block->keep.data) drop(j, block, t, scores);
+        if (block->keep.first) drop(j, block, t, scores);
         const matrix weights = transposed(from(scores, 0, t.first)), seen = from(values, t.key, 0);
         const i64 rows = round_up(block->count - t.first, FG_LANES);
         multiply(&(gemm){from(sums, t.first, 0), weights, seen, rows, t.count, 1, has_sums}, j->p->size);
@@ -84,12 +84,12 @@ static void attend(job *j, const query_block *block, matrix values, f32 *scratch
         const vf32 shift = j->p->form == FLASH ? finite_level(level) + log_f32(total) : finite_level(level);
         if (has_nonfinite(where_f32(first_lanes(FG_MIN(block->count - q, FG_LANES)), shift, splat_f32(0))))
             REPORT_NOT_FINITE(j);
-        for (int lane = 0; statistics.data && lane < FG_MIN(block->count - q, FG_LANES); lane++) {
+        for (int lane = 0; statistics.first && lane < FG_MIN(block->count - q, FG_LANES); lane++) {
             *(f32 *)address(statistics, block->start + q + lane, 0) = shift[lane];
             if (j->p->form != FLASH) *(f32 *)address(statistics, block->start + q + lane, 1) = inverse[lane];
         }
     }
-    if (out.data) unpack(part_of(out, block->start, 0), sums, block->count, j->p->size);
+    if (out.first) unpack(part_of(out, block->start, 0), sums, block->count, j->p->size);
 }
 
 static void forward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 part) {

@@ -24,7 +24,7 @@ FG_INLINE i64 plan_survey(survey *s, operand mask, f32 fill, const i64 *strides,
     for (int dim = 0; dim < 4; dim++) s->sizes[dim] = strides[dim] || dim == 3 ? sizes[dim] : 1;
     s->steps[0] = strides[0] * mask.itemsize, s->steps[1] = strides[1] * mask.itemsize;
     s->down = round_up(s->sizes[2], SQUARE) / SQUARE, s->across = round_up(s->sizes[3], SQUARE) / SQUARE;
-    return mask.data ? s->sizes[0] * s->sizes[1] * s->down * s->across : 0;
+    return mask.first ? s->sizes[0] * s->sizes[1] * s->down * s->across : 0;
 }
 
 FG_INLINE square survey_square(operand mask, f32 fill, i64 rows, i64 columns) {
@@ -49,7 +49,7 @@ static void make_survey(void *data, int thread, int threads) {
     for (i64 strip = strips * thread / threads; strip < strips * (thread + 1) / threads; strip++) {
         const i64 head = strip / s->down, query = strip % s->down * SQUARE;
         operand rows = part_of(s->mask, query, 0);
-        rows.data += head / s->sizes[1] * s->steps[0] + head % s->sizes[1] * s->steps[1];
+        rows.first += head / s->sizes[1] * s->steps[0] + head % s->sizes[1] * s->steps[1];
         for (i64 key = 0; key < s->sizes[3]; key += SQUARE) {
             const i64 height = FG_MIN(s->sizes[2] - query, SQUARE), width = FG_MIN(s->sizes[3] - key, SQUARE);
             s->squares[strip * s->across + key / SQUARE] = survey_square(part_of(rows, 0, key), s->fill, height, width);

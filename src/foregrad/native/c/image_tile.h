@@ -70,7 +70,7 @@ FG_INLINE void share_wishes(wishes *list, i64 gemms, i64 rows, i64 columns) {
 FG_INLINE void multiply_tile(const f32 *a, const f32 *b, f32 *c, i64 k, wishes *list, const int rows,
                              const int vectors, const int is_added) {
     tile_sums sums;
-    clear_sums(sums);
+    clear_sums(sums, rows, vectors);
     const f32 **line = list->lines + list->fetched, **last = FG_MIN(line + list->burst, list->lines + list->count);
     const f32 *end = b + k * PANEL;
     for (i64 step = 0; line < last && b < end; step++, a += A_STEP, b += PANEL) {

@@ -1,28 +1,15 @@
-// The register tile of a matmul.
+// A matmul's tiles: their shapes, and what they fetch ahead.
 #pragma once
 
+#include "microkernel.h"
 #include "transpose.h"
 
 #define FG_CEIL_DIVIDE(a, b) (((a) + (b) - 1) / (b))
 
 #define TILE_ROWS 6
-#if FG_AVX512 || FG_NEON  // they have 32 registers
-#define TILE_VECTORS 4
-#else
-#define TILE_VECTORS 2
-#endif
 #define TILE_COLUMNS (TILE_VECTORS * FG_LANES)
 #define LINE_FLOATS 16
 #define ALIGNED(memory) ((f32 *)((u64)((memory) + LINE_FLOATS - 1) & -64))
-
-typedef struct {
-    f32 *first;
-    i64 row, column;  // strides
-} matrix;
-
-// For any struct with the fields of a matrix.
-#define from(x, down, across) \
-    ({ __auto_type moved_ = x; moved_.first += (down) * moved_.row + (across) * moved_.column; moved_; })
 
 // Memory that will be needed soon: `runs` of `length` bytes, `stride` apart. `done` bytes of the first are fetched.
 typedef struct {
@@ -43,28 +30,6 @@ typedef struct {
     upcoming next_a, next_b;
 } tile;
 
-typedef vf32 tile_sums[TILE_ROWS][TILE_VECTORS];
-
-FG_INLINE void clear_sums(tile_sums sums) {
-    FG_UNROLLED for (int r = 0; r < TILE_ROWS; r++) FG_UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-        sums[r][v] = splat_f32(0);
-}
-
-// One step along K.
-FG_INLINE void add_step(tile_sums sums, const f32 *a, i64 a_row, const f32 *b, const int rows, const int vectors) {
-    vf32 across[TILE_VECTORS];
-    FG_UNROLLED for (int v = 0; v < vectors; v++) across[v] = load_f32(b + v * FG_LANES, 1, FG_LANES);
-    FG_UNROLLED for (int r = 0; r < rows; r++) {
-        const vf32 down = splat_f32(a[r * a_row]);
-        FG_UNROLLED for (int v = 0; v < vectors; v++)
-#if FG_AVX512 || FG_AVX2  // in an unrolled loop, GCC would move the sums from register to register
-            __asm__("vfmadd231ps %2, %1, %0" : "+v"(sums[r][v]) : "v"(down), "v"(across[v]));
-#else
-            sums[r][v] = fma_f32(down, across[v], sums[r][v]);
-#endif
-    }
-}
-
 // Fetching a line now and then keeps memory busy without stalling the arithmetic, as a burst would.
 #define STEPS_PER_FETCH 16
 #define UNROLLED_STEPS 4
@@ -73,7 +38,7 @@ FG_INLINE void add_step(tile_sums sums, const f32 *a, i64 a_row, const f32 *b, c
 // That saves instructions, which are what limits a tile when another thread shares the core.
 FG_INLINE void multiply(tile *t, const int rows, const int vectors, const int a_step) {
     tile_sums sums;
-    clear_sums(sums);
+    clear_sums(sums, rows, vectors);
     const f32 *a = t->a.first, *b = t->b.first, *c = t->c.first;
     const i64 a_row = a_step > 1 ? 1 : t->a.row, a_column = a_step ? a_step : t->a.column;
     const i64 b_row = a_step ? TILE_COLUMNS : t->b.row;

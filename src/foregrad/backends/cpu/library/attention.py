@@ -5,11 +5,12 @@ from typing import Any
 
 from foregrad import torch_compat
 from foregrad.backends.cpu.library.aten_equivalent import with_rerun
+from foregrad.backends.cpu.library.instructions import matrix_instruction
 from foregrad.backends.cpu.library.registry import KERNELS, RULES, LibraryKernel, replaces
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, DType, broadcast_strides, broadcasts_to
-from foregrad.native.compiler import AVX2, AVX512, host_target
+from foregrad.native.compiler import AVX2, host_target
 from foregrad.operators.attention import BACKWARD, FORWARD, Numbers
 
 MAX_HEAD_SIZE = 256
@@ -122,9 +123,10 @@ def _is_emulated(dtype: DType) -> bool:
 
 
 def is_faster(queries: int, keys: int, size: int, is_causal: bool = False) -> bool:
-    """Portable C loses to ATen's BLAS, and NEON has not been timed."""
+    if not matrix_instruction().beats_aten:
+        return False
     if size > MAX_HEAD_SIZE or (queries < 64 and keys > 4 * queries):  # too few queries to repay copying the keys
         return False
     if host_target() == AVX2:  # both are near its peak, and ATen's larger blocks suit heads that outgrow the cache
         return is_causal or size < 128 or keys * size <= 1 << 17
-    return host_target() == AVX512
+    return True

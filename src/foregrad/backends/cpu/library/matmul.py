@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from foregrad import torch_compat
+from foregrad.backends.cpu.library.instructions import matrix_instruction
 from foregrad.backends.cpu.library.registry import LibraryKernel, replaces
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import Call, LibraryCall
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, DType, Shape, broadcast_strides
-from foregrad.native.compiler import AVX2, AVX512, host_target
 
 _INTEGERS = "a_strides[3] b_strides[3] addend_strides[3] c_strides[3] count rows columns k is_packed has_epilogue"
 MATMULS = {
@@ -38,7 +38,7 @@ def is_matmul(call: Call | None) -> bool:
 
 def is_computed_in_float32(dtype: DType, is_small: bool = False) -> bool:
     """Which cannot keep up with a processor's instructions for 16 bits. Any that has some has those for bfloat16."""
-    if host_target() not in (AVX2, AVX512):  # the only ones on which it has been timed
+    if not matrix_instruction().beats_aten:
         return False
     if dtype == FLOAT32:
         return not torch_compat.multiplies_float32_as_bfloat16()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from foregrad.backends.cpu.library.instructions import matrix_instruction
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import LibraryCall
 from foregrad.native.compiler import host_target
@@ -57,7 +58,7 @@ class LibraryKernel:
         struct = ["typedef struct {", *fields, "    i64 more[];", "} arguments;"] * bool(fields)
         includes = [f'#include "{name}.h"' for name in ("foregrad", "sequence", "not_finite", self.name)]
         lanes = f"#define FG_LANES {host_target().vector_bytes // 4}"
-        return "\n".join([lanes, *includes[:-1], *struct, includes[-1], ""])
+        return "\n".join([lanes, *matrix_instruction().macros, *includes[:-1], *struct, includes[-1], ""])
 
 
 def _name_and_length(field: str) -> tuple[str, int | None]:
