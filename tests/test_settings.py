@@ -1,6 +1,7 @@
 """A compiled function follows torch's global flags, and the latest definition of each operator."""
 
 import contextlib
+import io
 from unittest import mock
 
 import pytest
@@ -175,3 +176,16 @@ def test_an_operator_that_was_never_traced_makes_nothing_compile_again():
         library.define("unused(Tensor x) -> Tensor")
         library.impl("unused", torch.sin, "CPU")
     assert torch_compat.redefinitions == before
+
+
+def test_a_function_without_custom_operators_outlives_their_definitions():
+    plain, custom = strict(torch.sin), strict(lambda x: torch.ops.test_settings.turn(x))
+    with torch.library._scoped_library("test_settings", "FRAGMENT") as definitions, compiled_variants() as variants:
+        definitions.define("turn(Tensor x) -> Tensor")
+        for body in (torch.sin, torch.cos):
+            with torch.library._scoped_library("test_settings", "IMPL") as library:
+                library.impl("turn", body, "CompositeImplicitAutograd")
+                compare([body(x := torch.ones(3)), x.sin()], [custom(x), plain(x)])
+    assert len(variants) == 3
+    foregrad.save(plain, file := io.BytesIO())
+    compare(x.sin(), foregrad.load(io.BytesIO(file.getvalue()))(x))

@@ -11,7 +11,7 @@ import torch
 
 from foregrad.capture import draws, encoders, stream_use
 from foregrad.torch_compat.profile_hook import Hook
-from foregrad.torch_compat.redefining import OPERATOR_CALLS, watch_operator
+from foregrad.torch_compat.redefining import OPERATOR_CALLS
 from foregrad.torch_compat.streams import DEVICE_CALLS, STREAM_CALLS, STREAM_CODE, STREAM_TYPES
 
 _GENERATOR_CALLS = frozenset(name for name in vars(torch.Generator) if not name.startswith("_"))
@@ -21,7 +21,10 @@ _CODE = STREAM_CODE | OPERATOR_CALLS
 
 
 def refusing(
-    refuse: Callable[[str, str], Exception], generators: Collection[torch.Generator], note_strides: Callable[[], None]
+    refuse: Callable[[str, str], Exception],
+    generators: Collection[torch.Generator],
+    note_strides: Callable[[], None],
+    note_operator: Callable[[Any], None],
 ) -> Hook:
     """The hook raises before such a call is made."""
 
@@ -40,7 +43,7 @@ def refusing(
         elif event == "call" and id(frame.f_code) in _CODE:
             if id(frame.f_code) in STREAM_CODE:
                 raise refuse(stream_use.PROBLEM, stream_use.REMEDY)
-            watch_operator(frame.f_locals["self"])  # a composite one reaches no mode under its own name
+            note_operator(frame.f_locals["self"])  # a composite one reaches no mode under its own name
         elif event == "return" and frame.f_code is encoders.FORWARD and function is not None:
             encoders.blank_padding(frame.f_locals, function)
 

@@ -42,6 +42,7 @@ from foregrad.tensor_types import offset_of, tensors_in, type_of
 from foregrad.torch_compat import Operator
 from foregrad.torch_compat.detours import AS_COMPILER, detoured
 from foregrad.torch_compat.profile_hook import hooked
+from foregrad.torch_compat.redefining import watch_operator
 
 _LIBRARIES = (
     str(Path(torch.__file__).parent / "_")[:-1],
@@ -93,6 +94,7 @@ class Tracer(torch_compat.DispatchMode):
         self.may_measure, self.has_restrided = True, False
         self.reads_strides = False  # the function's Python code has asked for a layout
         self.backward_reads_strides = False  # likewise, that of a custom Function or a hook
+        self.has_custom_operators = False  # so a new definition of one may outdate the trace
         self.has_acted = False  # it has recorded an effect that could be neither previewed nor undone
         self.inputs: list[Input] = []
         self.input_at: dict[Storage, Input] = {}
@@ -137,7 +139,9 @@ class Tracer(torch_compat.DispatchMode):
             dispatcher(),
             VaryingSizes(self.for_fx) if self.symbols.has_integers else contextlib.nullcontext(),
             self,
-            hooked(calls.refusing(self.refuse, [*default_generators().values()], self._note_strides)) as self.unhooked,
+            hooked(
+                calls.refusing(self.refuse, [*default_generators().values()], self._note_strides, self._note_operator)
+            ) as self.unhooked,
         ):
             memory, self.streams = self.memory, stream_use.current_streams()
             memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
@@ -253,8 +257,13 @@ class Tracer(torch_compat.DispatchMode):
         self.preview.known.clear()
         self.lifted = {identity: self.lifted[identity] for identity in self.reached}
 
+    def _note_operator(self, op: Any) -> None:
+        self.has_custom_operators |= watch_operator(op)
+
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(op), kwargs or {}
+        if facts.is_foreign:
+            self._note_operator(op)
         if op.namespace == "profiler" or torch_compat.in_fake_mode():  # DTensor works out shapes in that mode
             return op(*args, **kwargs)
         # In a backward it is autograd that switches streams.

@@ -56,6 +56,7 @@ class Compiled:
         self.dynamic, self.static_count, self.toolchain = dynamic, static_count, toolchain or Toolchain()
         self.function, self.options, self.source, self.watches_state = function, options, source, watches_state
         self.variants: dict[Key, list[Variant]] = {}
+        self.definitions = torch_compat.redefinitions  # when the variants' keys were last brought up to date
         self.has_warned, self.numbers = False, History()
         self.takes_references = False  # lists, dicts and objects among the arguments are passed as they are
         self.unsettled: tuple[Key, Request, bool] | None = None
@@ -105,6 +106,8 @@ class Compiled:
             if observer := active_observer():
                 observer.enter(self.function)
             return self.function(*call.args, **call.kwargs)
+        if key not in self.variants and key in self.current_variants():
+            return self._serve(call)
         if any(map(torch_compat.is_zero_tensor, tensors)):
             real = (tensor.clone() if torch_compat.is_zero_tensor(tensor) else tensor for tensor in tensors)
             return self.call(
@@ -232,9 +235,13 @@ class Compiled:
         return None
 
     def current_variants(self) -> dict[Key, list[Variant]]:
-        """Those from before an operator was last defined again can never match, and are dropped."""
-        latest = torch_compat.redefinitions
-        self.variants = {key: kept for key, kept in self.variants.items() if key[1].operator_definitions == latest}
+        """Once an operator has been defined again, only those that call no custom operator are kept."""
+        if (latest := torch_compat.redefinitions) != self.definitions:
+            current: dict[Key, list[Variant]] = {}
+            for (arguments, state), variants in [*self.variants.items()]:
+                if kept := [v for v in variants if state.operator_definitions == latest or v.has_only_aten]:
+                    current.setdefault((arguments, state._replace(operator_definitions=latest)), []).extend(kept)
+            self.variants, self.definitions = current, latest
         return self.variants
 
     def forget(self, observer: watching.Observer) -> None:

@@ -43,6 +43,12 @@ class Variant:
         may_miss = not self.made_from or self.made_from[1].trace.symbols.measured
         return self.run is not None and self.results is None and not (self.shells or may_miss)
 
+    @property
+    def has_only_aten(self) -> bool:
+        """Whether it holds however custom operators are defined."""
+        tracer = self.made_from and self.made_from[1].trace.tracer
+        return bool(tracer and not tracer.has_custom_operators)
+
     def inputs(self, arguments: list[Tensor], call: Call) -> list[Tensor] | None:
         """All the tensors that it takes, or None if it was compiled for other Python state."""
         if self.state:

@@ -17,12 +17,14 @@ _kernels: set[str] = set()  # those of the watched operators, like "mine/scale.o
 OPERATOR_CALLS = frozenset(id(kind.__call__.__code__) for kind in (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
 
 
-def watch_operator(op: Any) -> None:
+def watch_operator(op: Any) -> bool:
+    """False for ATen's, which cannot be defined again."""
     name = getattr(op, "overloadpacket", op)._qualified_op_name
     if name not in _watched and not name.startswith(("aten::", "prims::")):
         _wrap_methods()
         _watched.add(name)
         _list_kernels()
+    return name in _watched
 
 
 def _list_kernels() -> None:
