@@ -24,6 +24,7 @@ def workspace(tmp_path, monkeypatch):
     return Workspace(tmp_path, monkeypatch)
 
 
+@pytest.mark.slow
 def test_eight_processes_at_once_build_each_kernel_once(workspace):
     children = [Child(train_patiently) for _ in range(8)]
     assert [child.warnings() for child in children] == [[]] * 8
@@ -123,6 +124,7 @@ def test_a_process_killed_while_writing_leaves_nothing_that_matters(workspace, m
     assert not any(draft.exists() for draft in drafts)
 
 
+@pytest.mark.slow
 def test_a_stopped_process_that_holds_a_lock_is_not_waited_for(workspace):
     stopped = Child(interrupt_writing, signal.SIGSTOP)
     try:

@@ -57,6 +57,7 @@ def mismatch(*args):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "resnet18", "assorted_layers"])
+@pytest.mark.slow
 def test_models_pass(name, capsys):
     model, args = getattr(test_models, name)(dropout=True)
     foregrad.check(model, *args)

@@ -30,6 +30,7 @@ def tiny_gpt2(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("error::foregrad.errors.FallbackWarning")
+@pytest.mark.slow
 def test_compiled_loss_falls_and_follows_eager_with_dropout_on(tiny_gpt2, tmp_path, capsys):
     torch.compiler.reset()  # other tests may have used up Dynamo's recompilations of GPT-2
     graphs_before = torch._dynamo.utils.counters["stats"]["unique_graphs"]

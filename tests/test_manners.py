@@ -84,6 +84,7 @@ compiled(torch.ones(3, requires_grad=True)).sum().backward()
 """
 
 
+@pytest.mark.slow
 def test_progress_shows_on_a_terminal_and_nowhere_else(tmp_path):
     (script := tmp_path / "[red]slow.py").write_text(SLOW_COMPILE)
     (screen, terminal), shown = pty.openpty(), b""
@@ -159,6 +160,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_the_c_compiler_runs(tmp_path):
     """A terminal sends it to the compiler too."""
     (flag := tmp_path / "interrupt").touch()
@@ -216,6 +218,7 @@ class Transformed(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize(("entry", "start"), [("direct", "fork"), ("dynamo", "fork"), ("direct", "spawn")])
+@pytest.mark.slow
 def test_data_loader_workers(entry, start):
     """They meet a size that the parent has compiled for and run on its threads, and one that it has not."""
     torch.compiler.reset()
@@ -267,6 +270,7 @@ DISCARDED = {
 
 @pytest.mark.parametrize("entry", ENTRIES)
 @pytest.mark.parametrize("name", DISCARDED)
+@pytest.mark.slow
 def test_a_discarded_function_takes_its_trace_along(name, entry):
     def placeholders():
         torch.compiler.reset()

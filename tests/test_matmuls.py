@@ -81,7 +81,7 @@ def test_batches_of_small_matrices(dtype):
     choose = random.Random(str(dtype)).choice
     sizes = [(3, 3, 3), (4, 4, 1), (1, 4, 4), (1, 70, 1), (5, 1, 19), (8, 16, 8), (2, 17, 2), (12, 12, 12), (20, 9, 33)]
     foregrad.kernel_times()
-    for (rows, k, columns), count in itertools.matmul(sizes, (1, 1003)):
+    for (rows, k, columns), count in itertools.product(sizes, (1, 1003)):
         left, right = (choose([*LAYOUTS.values()])(count * a, b) for a, b in ((rows, k), (columns, k)))
         left, right = left.unflatten(0, (count, rows)), right.unflatten(0, (count, columns)).mT
         addend = torch.empty(choose([(columns,), (count, rows, columns)]))

@@ -126,12 +126,14 @@ def test_workload(name, dropout):
 
 
 @pytest.mark.parametrize("name", OTHER_MODELS)
+@pytest.mark.slow
 def test_model_beside_the_workloads(name):
     size = "cpu" if os.environ.get("FOREGRAD_TEST_FULL") else "tiny"
     check_model(functools.partial(OTHER_MODELS[name], size=size), False, "dynamo")
 
 
 @pytest.mark.parametrize("build", [vision_transformer, encoder_decoder, graph_network])
+@pytest.mark.slow
 def test_other_model_behind_dynamo(build):
     check_model(build, True, "dynamo")
 

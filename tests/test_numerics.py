@@ -78,6 +78,7 @@ def test_bad_targets_and_divisors_raise_and_leave_the_function_usable(wrap):
     return losses, [outcome(lambda b=b: remainder(torch.arange(-9, 10), torch.full((19,), b))) for b in (0, -4)]
 
 
+@pytest.mark.slow
 def test_more_than_two_to_the_31_elements():
     rows, width = 2**15 + 1, 2**16
     column = torch.zeros(rows, 1, dtype=torch.uint8)

@@ -55,6 +55,7 @@ def installed(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_with_no_compiler_on_each_instruction_set(installed, tmp_path):
     targets = compiler.architecture_targets()
     for target in targets[targets.index(compiler.host_target()) :]:
