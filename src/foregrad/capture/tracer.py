@@ -38,6 +38,7 @@ from foregrad.ir.sizes import Formula
 from foregrad.ir.types import TensorType
 from foregrad.operators.random import MAX_ELEMENTS
 from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
+from foregrad.table.loader import builtin_table
 from foregrad.tensor_types import offset_of, tensors_in, type_of
 from foregrad.torch_compat import Operator
 from foregrad.torch_compat.detours import AS_COMPILER, detoured
@@ -129,6 +130,7 @@ class Tracer(torch_compat.DispatchMode):
             raise Unsupported(at_line(self.memory.origin.source, problem, "Run the same step once before the capture."))
         dispatcher = torch_compat.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
         assuming = self.symbols.sending(self._assume)
+        builtin_table()  # reading it takes three times as long under the hook
         with (
             self.symbols.lock,
             turns.taking_turn(self.memory),
