@@ -1,8 +1,8 @@
 """Compare this checkout's step and compile times with another commit's.
 
-Each side has a process of its own, and they take turns. A step's ratio is the median over pairs of turns. Cold and warm
-are the time up to the end of the first step, Dynamo's included, and the least of --starts tries. Cold starts from a
-cache that has only the once-per-machine work.
+Each side has a process of its own, and they take turns. A step's ratio is the median over pairs of turns. One pair of
+processes can differ from the next by 5%, so there are --starts pairs. Cold and warm are their least time up to the end
+of the first step, Dynamo's included. Cold starts from a cache that has only the once-per-machine work.
 """
 
 import argparse
@@ -67,21 +67,20 @@ class Side:
 
 
 def compare(name: str, sources: list[Path], primed: list[Path], rounds: int, starts: int) -> str:
-    cold, warm, sides = [list[float](), list[float]()], [list[float](), list[float]()], list[Side]()
-    with tempfile.TemporaryDirectory() as folder:
-        for start in range(starts):
+    cold, warm, ratios = [list[float](), list[float]()], [list[float](), list[float]()], list[float]()
+    for _ in range(starts):
+        with tempfile.TemporaryDirectory() as folder:
+            sides = list[Side]()
             for index, source in enumerate(sources):
-                cache = shutil.copytree(primed[index], Path(folder, f"{start}-{index}"))
+                cache = shutil.copytree(primed[index], Path(folder, str(index)))
                 cold[index].append(Side(source, cache, name).end())
-                warm[index].append((side := Side(source, cache, name)).first_step)
-                sides.append(side) if start == starts - 1 else side.end()
-        ratios = []
-        for turn in range(rounds + 1):
-            times = {side: side.step() for side in sides[:: 1 if turn % 2 else -1]}
-            ratios.append(times[sides[1]] / times[sides[0]])
-        for side in sides:
-            side.end()
-    low, median, high = statistics.quantiles(ratios[1:])
+                sides.append(Side(source, cache, name))
+                warm[index].append(sides[-1].first_step)
+            turns = [{side: side.step() for side in sides[:: (-1) ** turn]} for turn in range(rounds + 1)]
+            ratios += [times[sides[1]] / times[sides[0]] for times in turns[1:]]
+            for side in sides:
+                side.end()
+    low, median, high = statistics.quantiles(ratios)
     starts_text = " | ".join(f"{min(theirs):.2f} → {min(ours):.2f}" for theirs, ours in (cold, warm))
     return f"| {name} | {median:.3f} ({low:.2f} to {high:.2f}) | {starts_text} |"
 
@@ -90,8 +89,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("--workloads", nargs="+", default=NAMES)
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--starts", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--starts", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.run(
