@@ -75,7 +75,6 @@ CHANGES = (
     "world.items[-1:] = []",
     "world.items = [number]",
     "model.activation = activation",
-    "type(model).method = lambda self, x, activation=activation: activation(x)",
     "model.layer = nn.Linear(3, 3)",
     "model.layer.bias = None",
     "model.layer.weight.requires_grad_(not model.layer.weight.requires_grad)",
@@ -93,6 +92,7 @@ CHANGES = (
 )
 # Dynamo does not look for these, whatever the backend.
 DIRECT_CHANGES = (
+    "type(model).method = lambda self, x, activation=activation: activation(x)",
     "hooks.append(model.layer.register_forward_hook(lambda module, args, out, number=number: out * number))",
     "hooks.append(model.layer.register_forward_pre_hook(lambda module, args: world.log.append(args[0].detach())))",
     "hooks and hooks.pop().remove()",

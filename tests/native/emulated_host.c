@@ -34,14 +34,15 @@ static void fetch(int number, siginfo_t *fault, void *context) {
 int main(void) {
     sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = fetch, .sa_flags = SA_SIGINFO}, 0);
     for (;;) {
-        long request[6], result;  // FIND, or CALL with a function and its arguments
+        long request[7], result;  // FIND, or CALL with a function and its arguments
         receive(request, sizeof request);
         if (request[0] == FIND) {
             char path[PAGE], name[PAGE];
             receive(path, PAGE), receive(name, PAGE);
             result = (long)dlsym(dlopen(path, RTLD_NOW), name);
         } else {
-            result = ((int (*)(long, long, long, long))request[1])(request[2], request[3], request[4], request[5]);
+            result = ((int (*)(long, long, long, long, long))request[1])(request[2], request[3], request[4], request[5],
+                                                                         request[6]);
         }
         transmit((long[]){RESULT, result}, 16);
         for (long i = 0; i < page_count; i++) transmit(pages[i], PAGE), munmap(pages[i], PAGE);

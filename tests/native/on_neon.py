@@ -34,7 +34,7 @@ class Emulator:
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def ask(self, *words, text=b""):
-        self.send(struct.pack("6q", *words, *[0] * (6 - len(words))) + text)
+        self.send(struct.pack("7q", *words, *[0] * (7 - len(words))) + text)
         lent = []
         while (answer := struct.unpack("2q", self.receive(16)))[0] == FETCH:
             page = np.ctypeslib.as_array((ctypes.c_uint8 * PAGE).from_address(answer[1]))
