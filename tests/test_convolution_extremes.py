@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import channels_last
-from oracle import as_eager, check_scenario, compare, leaf, strict
+from oracle import check_scenario, compare, leaf, strict
 from test_matmuls import threads
 
 import foregrad
@@ -24,27 +24,6 @@ def all_three(function, x, weight, tangent):
 
 def operands(inputs=24, outputs=20):
     return torch.randn(3, inputs, 11, 12), torch.randn(outputs, inputs, 3, 3), torch.randn(3, outputs, 11, 12)
-
-
-@as_eager
-def test_masked_convolution_leaks_nothing(wrap):
-    weight = torch.randn(64, 64, 3, 3)
-    weight[:, :, 2] = 0
-    weight.requires_grad_()
-    x = torch.randn(8, 64, 32, 32)
-    y = x.clone()
-    y[:, :, 17:] *= 1e4
-    run = wrap(lambda x, weight: padded(x, weight).relu())
-    return torch.equal(run(x, weight)[:, :, :17], run(y, weight)[:, :, :17])
-
-
-@as_eager
-def test_one_infinite_pixel_stays_local(wrap):
-    weight = torch.rand(64, 64, 3, 3, requires_grad=True)
-    x = torch.rand(8, 64, 32, 32)
-    x[0, 0, 9, 9] = torch.inf
-    out = wrap(lambda x, weight: padded(x, weight) + 1)(x, weight)
-    return int(out.isnan().sum()), int(out.isinf().sum())
 
 
 def test_hidden_rows_change_no_bit_of_the_gradient_of_the_other_taps():

@@ -28,6 +28,7 @@ import numpy as np
 import pytest
 import torch
 from oracle import as_eager, check_scenario, compiled_variants, directly, leaf, strict
+from pitfall_cases import WarmingUp
 from torch import nn
 
 import foregrad
@@ -272,16 +273,6 @@ def test_a_number_that_keeps_changing_is_taken_at_run_time(kind):
         return seen
 
     assert variants_for(scenario) == 2
-
-
-class WarmingUp(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.scale, self.steps = nn.Parameter(torch.ones(3)), 0
-
-    def forward(self, x):
-        self.steps += 1
-        return x * self.scale * min(1.0, self.steps / 4)
 
 
 def test_a_counter_needs_a_variant_only_for_each_branch():
