@@ -170,3 +170,13 @@ def test_what_another_thread_appends_is_not_the_backwards_doing():
     strict(function)(x := leaf(3)).backward()
     torch.testing.assert_close(x.grad, 2 * (2 * x).cos())
     assert log.count("function") == 1 and "other" in log
+
+
+def test_a_checkpoint_under_a_default_device():
+    def scenario(compile):
+        with torch.device("cpu"):
+            x = leaf(5)
+            compile(lambda x: checkpoint(lambda x: x.sin() * torch.ones(5), x, use_reentrant=False))(x).sum().backward()
+        return x.grad
+
+    check_scenario(scenario, "direct")

@@ -32,13 +32,16 @@ _ROLES = (
 )
 
 
-_LAZY_SET_UP = frozenset({"torch.fx._lazy_graph_module.real_recompile"})  # like an import, it is done once and stays
+_BOOKKEEPING = frozenset(
+    {"torch.fx._lazy_graph_module.real_recompile"}  # like an import, it is done once and stays
+    | {"torch.utils._device.__enter__", "torch.utils._device.__exit__"}  # a checkpoint enters the caller's mode again
+)
 
 
 def role_of(code: types.CodeType, scope: dict[str, Any]) -> Role:
     module = "foregrad." if code.co_filename.startswith("<foregrad") else f"{scope.get('__name__')}."
     role = next((role for prefixes, role in _ROLES if module.startswith(prefixes)), Role.STRICT)
-    is_unseen = code is Tracer.__torch_dispatch__.__code__ or module + code.co_name in _LAZY_SET_UP
+    is_unseen = code is Tracer.__torch_dispatch__.__code__ or module + code.co_name in _BOOKKEEPING
     return Role.UNSEEN if is_unseen else Role.STRICT if code is torch_compat.has_call_hooks.__code__ else role
 
 
