@@ -4,6 +4,7 @@ exactness   tests/gpu, and the tests that compare with eager, under ``pytest --d
 opinfo      A slice of OpInfo in float32 and bfloat16.
 bench       The workloads at GPU sizes, in float32 with torch's defaults and under bfloat16 autocast (with bfloat16
             inputs), for the bare module, Inductor and foregrad. mlp and lstm also run with mode="reduce-overhead".
+whole       The whole training step of mlp and lstm, with clipping, AdamW and a scheduler, in the ways of whole_step.py.
 bandwidth   Memory-bound functions on tensors far larger than the L2 cache. Their least traffic (each input read once,
             each result written once) over their time on the GPU, as a share of the same for a copy.
 
@@ -45,9 +46,10 @@ from gpu_report import TEST_PARTS
 from harness import GRAPHED
 from machine import describe_machine
 from turns import Job, run_in_turns, start_group, stop_group
+from whole_step import WAYS
 from workloads import WORKLOADS
 
-PARTS = [*TEST_PARTS, "bench", "bandwidth"]
+PARTS = [*TEST_PARTS, "bench", "whole", "bandwidth"]
 PRECISIONS = ["float32", "bfloat16"]
 BACKENDS = ["uncompiled", "foregrad", "inductor"]
 LAUNCH_BOUND = ("mlp", "lstm")
@@ -61,6 +63,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     selections = {"--parts": PARTS, "--workloads": [*WORKLOADS], "--precisions": PRECISIONS, "--backends": BACKENDS}
     for flag, choices in selections.items():
         add(flag, nargs="+", choices=choices, default=choices, metavar="NAME", help=f"any of {', '.join(choices)}")
+    add("--whole-steps", nargs="+", choices=WORKLOADS, default=LAUNCH_BOUND, metavar="NAME", help="for the part whole")
     add("--tests", nargs="+", metavar="PATH", help="run these for the part exactness, in place of its own")
     add("-k", dest="keyword", help="choose among the tests, as in pytest")
     add("--kernels", type=int, default=0, metavar="N", help="profile each step, and record its N longest kernels")
@@ -164,11 +167,18 @@ class Check:
             lock = self.scratch / f"eager-{position % EAGER_STEPS_AT_ONCE}.lock"
             yield f"{workload} {precision}", shared | own | {"kernels": arguments.kernels, "lock": str(lock)}
 
+        ways = [way for way in WAYS if way.partition("-")[0] in arguments.backends]
+        for workload, precision in pairs if "whole" in arguments.parts else ():
+            if workload in arguments.whole_steps:
+                own = {"job": "whole", "workload": workload, "precision": precision, "kernels": arguments.kernels}
+                yield f"whole {workload} {precision}", shared | own | {"backends": ways}
+
     def run_benchmarks(self) -> None:
         waiting = [Job(name, request, self.scratch / name.replace(" ", "-")) for name, request in self.requests()]
         while waiting:
-            # The bandwidth cases compile quickly, and do not get a batch of their own.
-            count = self.arguments.jobs + (waiting[0].name == "bandwidth" and self.arguments.jobs > 1)
+            # The other parts compile quickly, and do not get a batch of their own.
+            others = sum(job.request["job"] != "workload" for job in waiting)
+            count = self.arguments.jobs + others * (self.arguments.jobs > others)
             batch, waiting = waiting[:count], waiting[count:]
             print(f"Compiling and timing: {', '.join(job.name for job in batch)}", flush=True)
             self.jobs += batch
@@ -182,7 +192,8 @@ class Check:
         document, outcomes = self.document, suites.read_outcomes(self.outcomes)
         document |= {part: suites.summarise(outcomes, part) for part in self.test_parts}
         for job in self.jobs:
-            table = document if job.name == "bandwidth" else document.setdefault("bench", {})
+            part = {"workload": "bench", "whole": "whole"}.get(job.request["job"])
+            table = document.setdefault(part, {}) if part else document
             table[job.name] = (answer := job.answer()).get("rows", {})
             document.setdefault("stages", {})[job.name] = answer["stage"]
             document["problems"] |= {job.name: job.failure} if job.failure else {}

@@ -7,6 +7,7 @@ from typing import Any
 
 from harness import GRAPHED
 from report import AVERAGED_WORKLOADS, format_figure
+from whole_step import WAYS
 
 Document = dict[str, Any]
 TEST_PARTS = ("exactness", "opinfo")
@@ -30,7 +31,7 @@ def failures(document: Document) -> dict[str, str]:
 
 
 def _failed_rows(document: Document) -> dict[str, str]:
-    tables = {"bandwidth": document.get("bandwidth", {}), **document.get("bench", {})}
+    tables = {"bandwidth": document.get("bandwidth", {}), **document.get("bench", {}), **document.get("whole", {})}
     rows = ((f"{table}, {name}", row) for table, own in tables.items() for name, row in own.items())
     return {name: row["failure"] for name, row in rows if "failure" in row}
 
@@ -86,6 +87,14 @@ def _bench_table(bench: dict[str, Any]) -> list[str]:
     return _table(["[eager /] Inductor / foregrad", *columns], rows)
 
 
+def _whole_step_table(whole: dict[str, Any]) -> list[str]:
+    rows = [
+        [label, *(format_figure(own.get(way, {}).get("step_ms")) for own in whole.values())]
+        for way, label in WAYS.items()
+    ]
+    return _table(["whole step, ms", *(name.removeprefix("whole ") for name in whole)], rows if whole else [])
+
+
 def _bandwidth_table(bandwidth: dict[str, Any]) -> list[str]:
     shares = {name: f"{row['share_of_copy']:.0%}" for name, row in bandwidth.items() if "share_of_copy" in row}
     cases = dict.fromkeys(name.rpartition(": ")[0] for name in bandwidth if name != "copy: eager")
@@ -98,6 +107,7 @@ def text(document: Document) -> str:
     failed = failures(document)
     lines = _grouped(document["problems"] | _failed_rows(document) | failed)
     lines += _bandwidth_table(document.get("bandwidth", {})) + _bench_table(document.get("bench", {}))
+    lines += _whole_step_table(document.get("whole", {}))
     means = [
         [f"{mean['precision']} {mean['of']}", f"{mean['ratio']:.2f}", str(len(mean["workloads"]))]
         for mean in document["geometric_means"]

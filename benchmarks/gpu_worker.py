@@ -14,6 +14,7 @@ from typing import Any
 
 import bandwidth
 import torch
+import whole_step
 from filelock import FileLock
 from harness import GRAPHED
 from torch import Tensor, nn
@@ -38,6 +39,7 @@ AUTOCAST = {"float32": None, "bfloat16": torch.bfloat16}
 SAMPLE_SECONDS = 0.1
 WARM_UP_STEPS = 3  # a CUDA graph is recorded by then
 PROFILED_STEPS = 2
+FOLLOWED_STEPS, LOSS_BOUNDS = 8, {"float32": 1e-3, "bfloat16": 3e-2}  # of a whole step, whose losses must be eager's
 SLACK, ROUNDING = 2, 1e-5  # we may be this many times further from float64 than eager is, and this much more
 
 
@@ -199,13 +201,7 @@ def measure_workload(
             if device == "cuda" and not backend.endswith(GRAPHED):  # a graph's pool hides from the allocator's count
                 readings["peak_mib"] = (held[backend] + peak_bytes(built, step)) / 2**20
     steps = {backend: step for backend, step in steps.items() if "samples_ms" in answer.rows[backend]}
-    answer.write("timing")
-    take_samples(steps, answer.rows, rounds)
-    for backend in steps:
-        answer.rows[backend]["step_ms"] = statistics.median(answer.rows[backend]["samples_ms"])
-    for backend in steps if kernels else ():
-        with answer.adding_to(backend, "profiling") as readings:
-            readings |= top_kernels(steps[backend], device, kernels)
+    time_steps(answer, steps, device, rounds, kernels)
     answer.write("checking")
     if checked:
         check_agreement(steady, checked, autocast, answer)
@@ -229,8 +225,47 @@ def measure_bandwidth(answer: Answer, *, backends: list[str], device: str, size:
                 raise AssertionError(f"it differs from eager by {readings['error']:.2g}")
 
 
+def measure_whole_step(
+    answer: Answer,
+    *,
+    workload: str,
+    precision: str,
+    backends: list[str],
+    device: str,
+    size: str,
+    rounds: int,
+    kernels: int,
+) -> None:
+    autocast, steps, losses = AUTOCAST[precision], dict[str, Step](), dict[str, Tensor]()
+    built = build(workload, device, size, autocast, dropout=False)
+    prepare_dynamo(workload)
+    for way in backends:
+        with answer.adding_to(way, "compiling") as readings:
+            start, step = time.perf_counter(), whole_step.make_step(built, way, autocast)
+            losses[way] = torch.stack([step().clone() for _ in range(FOLLOWED_STEPS)])
+            steps[way], readings["first_steps_s"] = step, time.perf_counter() - start
+            if "uncompiled" in losses and way.startswith("foregrad"):
+                readings["error"] = error = bandwidth.relative_error([losses["uncompiled"]], [losses[way]])
+                if not error <= LOSS_BOUNDS[precision]:
+                    raise AssertionError(f"its losses differ from eager's by {error:.2g}")
+    answer.wait_for_turn()
+    for way, step in steps.items():
+        answer.rows[way] |= {"steps_per_sample": count_steps_in_sample(step, SAMPLE_SECONDS), "samples_ms": []}
+    time_steps(answer, steps, device, rounds, kernels)
+
+
+def time_steps(answer: Answer, steps: dict[str, Step], device: str, rounds: int, kernels: int) -> None:
+    answer.write("timing")
+    take_samples(steps, answer.rows, rounds)
+    for backend in steps:
+        answer.rows[backend]["step_ms"] = statistics.median(answer.rows[backend]["samples_ms"])
+    for backend in steps if kernels else ():
+        with answer.adding_to(backend, "profiling") as readings:
+            readings |= top_kernels(steps[backend], device, kernels)
+
+
 def serve(answer: Answer, job: str, **request: Any) -> None:
-    {"workload": measure_workload, "bandwidth": measure_bandwidth}[job](answer, **request)
+    {"workload": measure_workload, "whole": measure_whole_step, "bandwidth": measure_bandwidth}[job](answer, **request)
     answer.write("done")
 
 

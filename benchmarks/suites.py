@@ -12,17 +12,9 @@ OPINFO = "tests/gpu/test_gpu_opinfo.py"
 SCENARIOS = [
     f"tests/test_{name}.py"
     for name in (
-        *("properties", "models", "dynamic_shapes", "numerics", "fusion", "higher_order", "optimizers", "autograd"),
-        *(
-            "mutation",
-            "direct",
-            "fused_random",
-            "data_dependence",
-            "control_flow",
-            "effects",
-            "reported_cases",
-            "saved",
-        ),
+        *("properties", "models", "dynamic_shapes", "numerics", "fusion", "higher_order", "optimizers", "whole_step"),
+        *("autograd", "mutation", "direct", "fused_random", "data_dependence", "control_flow", "effects"),
+        *("reported_cases", "saved"),
     )
 ]
 

@@ -7,7 +7,6 @@ from on_device import OnDevice, Outcomes
 
 os.environ["FOREGRAD_VERIFY"] = "1"
 pytest.register_assert_rewrite("oracle")
-collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
 
 
 def pytest_addoption(parser):
@@ -31,6 +30,13 @@ def pytest_configure(config):
         keys = tempfile.TemporaryDirectory(prefix="foregrad-tests-")
         os.environ["FOREGRAD_SIGNING_KEY_FILE"] = os.path.join(keys.name, "signing.key")
         config.add_cleanup(keys.cleanup)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (torch.cuda.is_available() or config.getoption("--device") == "cpu"):
+        for item in items:
+            if item.path.parent.name == "gpu":
+                item.add_marker(pytest.mark.skip(reason="it needs a GPU"))
 
 
 @pytest.fixture(autouse=True)

@@ -110,6 +110,17 @@ CASES = {
         *(numbers(40, 9, 100), indices(9, 11), numbers(40, 11, 100)),
     ),
 }
+# Each has the most launches that its forward may take.
+BATCHED = {
+    "other lanes and dtypes": (
+        *(1, lambda *xs: tuple(x.sin() * 2 for x in xs)),
+        *(numbers(7), numbers(40_003), numbers(130, 512, dtype=bf16), numbers(9, 11, dtype=f64)),
+    ),
+    "one is misaligned": (1, lambda x, y: (x.exp(), y.exp()), numbers(40_000), numbers(40_001, view=lambda x: x[1:])),
+    "split sums": (2, lambda *xs: tuple(x.square().sum() for x in xs), numbers(70_000), numbers(300, 301)),
+    "rows": (1, lambda x, y: (x.softmax(1), y.log_softmax(1)), numbers(301, 128), numbers(50, 32)),
+    "two waves": (2, lambda x, y: (x.sin()[:-1] * x.sin()[1:], y.cos()[::2] + 1), numbers(500), numbers(7, 90)),
+}
 
 
 def results_and_gradients(function, inputs):

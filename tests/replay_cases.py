@@ -1,6 +1,7 @@
 """Loops that must give eager's numbers and settle into replays. They run on a GPU, and on a fake of its capture."""
 
 import contextlib
+import functools
 import threading
 from dataclasses import dataclass, field
 from unittest import mock
@@ -314,3 +315,32 @@ def fresh_threads(compile, device, steps):
         else:
             train()
     return losses, [*net.parameters()]
+
+
+def _whole_steps(compile, device, steps, zeroes_first, **settings):
+    net, seen = Net(device, dropout=0.2), []
+    optimizer = torch.optim.AdamW(net.parameters(), 0.01, **settings)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+
+    @compile
+    def step(x):
+        if zeroes_first:
+            optimizer.zero_grad()
+        (loss := loss_of(net)(x)).backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+        optimizer.step()
+        if not zeroes_first:
+            optimizer.zero_grad()
+        return loss.detach()
+
+    for _ in steps:
+        seen.append(step(batch(device)))
+        scheduler.step()
+    return seen, [*net.parameters()], optimizer.state_dict(), gradients(net), torch.rand(3, device=device)
+
+
+WHOLE_STEPS = {
+    "plain": functools.partial(_whole_steps, zeroes_first=False),
+    "zeroing first": functools.partial(_whole_steps, zeroes_first=True),
+    "fused": functools.partial(_whole_steps, zeroes_first=False, fused=True),
+}

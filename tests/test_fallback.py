@@ -31,8 +31,8 @@ def seeds(x):
 
 
 def calls_backward(x):
-    x.square().sum().backward()
-    return x.grad
+    (y := x.square()).sum().backward(inputs=[y])
+    return y.grad
 
 
 def hooks_its_output(x):

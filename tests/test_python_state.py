@@ -277,10 +277,11 @@ def test_a_number_that_keeps_changing_is_taken_at_run_time(kind):
 
 def test_a_counter_needs_a_variant_only_for_each_branch():
     def scenario(wrap):
-        run = wrap(model := WarmingUp())
+        model = WarmingUp()
+        run = wrap(lambda x: model(x) * 2 if model.steps > 7 else model(x))
         return [run(X) for _ in range(12)], model.steps
 
-    assert variants_for(scenario) == 3
+    assert variants_for(scenario) == 3  # the first call's, and one for each branch. The `min` is a formula
 
 
 @directly

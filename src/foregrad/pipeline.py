@@ -43,10 +43,12 @@ def program_of(
     hidden: int = 0,
     watch: Watch | None = None,
     private: Collection[Value] = (),
+    replays: bool = False,
 ) -> Program:
     """An output whose position is in `updates` may be stored straight into that input. As a rule, nobody else holds the
     `private` inputs."""
-    return write_program(backends.finished(schedule_of(graph, hidden), updates), updates, private, watch)
+    schedule = backends.finished(schedule_of(graph, hidden), updates, replays and not watch)
+    return write_program(schedule, updates, private, watch)
 
 
 def aten_program(graph: Graph) -> Program:

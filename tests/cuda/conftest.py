@@ -28,7 +28,9 @@ def pytest_runtest_makereport(item):
 def pytest_unconfigure(config):
     if config.getoption("cuda_report", False) and not hasattr(config, "workerinput"):
         compiled, ran = (len([*Path(os.environ[TALLY]).glob(f"*.{event}")]) for event in ("compiled", "ran"))
-        print(f"Compiled {compiled} distinct kernels for sm_80 and sm_90, and ran {ran} of them under emulation.")
+        print(
+            f"Compiled {compiled} distinct kernels for sm_80, sm_90 and sm_100, and ran {ran} of them under emulation."
+        )
 
 
 @pytest.fixture

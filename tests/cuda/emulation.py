@@ -1,7 +1,7 @@
 """Runs the CUDA target with no GPU.
 
 Under `emulated()`, graphs on CPU tensors are lowered as if they were on a GPU. Each kernel is built by the real NVRTC
-for two architectures. Its source is then run on the host, through foregrad's launcher and a stand-in for the driver.
+for several architectures. Its source then runs on the host, through foregrad's launcher and a stand-in for the driver.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from foregrad.plans import program_cache
 from foregrad.torch_compat import gpu
 
 HERE = Path(__file__).parent
-ARCHITECTURES = (80, 90)
+ARCHITECTURES = (80, 90, 100) if os.environ.get("FOREGRAD_TEST_FULL") else (80, 90)
 STREAM = 0x5EED_0000_0000
 FLAGS = (
     "-std=c++20",

@@ -9,6 +9,7 @@ static Position threadIdx, blockIdx, gridDim;
 
 #define __device__
 #define __global__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
@@ -24,6 +25,7 @@ extern "C" double fma(double, double, double);
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_half(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }

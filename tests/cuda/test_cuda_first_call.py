@@ -30,7 +30,7 @@ def train(wrap):
 
 
 def test_only_the_first_call_is_checked(launched):
-    with mock.patch.object(first_call_check, "_agrees", wraps=first_call_check._agrees) as agrees:
+    with mock.patch.object(first_call_check, "_is_close", wraps=first_call_check._is_close) as agrees:
         function, x = strict(lambda x: x.sin() * 2), torch.randn(9)
         for _ in range(3):
             compare(x.sin() * 2, function(x))
@@ -41,7 +41,29 @@ def test_a_wrong_kernel_is_caught_before_its_numbers_are_used(launched, monkeypa
     monkeypatch.setitem(render._LIBRARY, "exp", "expm1")
     with pytest.warns(foregrad.FallbackWarning, match="foregrad_.*exp.* gave other numbers") as warned:
         compare(train(lambda function: function), train(strict))
-    assert len(warned) <= 2 and sum("expm1" in source for source in launched) == len(warned)
+    assert len(warned) <= 2
+
+
+def test_only_the_wrong_kernel_is_replaced(launched, monkeypatch):
+    def function(x):
+        return x.sin().cumsum(0).exp().cumsum(1).cos()
+
+    monkeypatch.setitem(render._LIBRARY, "exp", "expm1")
+    compiled, x = strict(function), torch.randn(4, 5)
+    with pytest.warns(foregrad.FallbackWarning):
+        for _ in range(3):
+            compare(function(x), compiled(x))
+    assert [sum(f"{name}f(" in source for source in launched) for name in ("sin", "expm1", "cos")] == [3, 1, 3]
+
+
+@pytest.mark.parametrize("scale", [1, 2**-14, 2**-22])
+def test_float16_gradients_that_are_hardly_representable_are_no_mismatch(launched, scale):
+    def function(x, weight):
+        return F.layer_norm(F.gelu(x) * x, (40,), weight).softmax(1)
+
+    x, weight = leaf(60, 40, dtype=torch.float16), leaf(40, dtype=torch.float16)
+    strict(function)(x, weight).backward((torch.randn(60, 40) * scale).half())
+    assert launched and x.grad.isfinite().all()
 
 
 def test_a_block_that_did_not_run_is_caught(launched):

@@ -110,6 +110,15 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
     assert b".entry kinds" in nvrtc.build(EVERY_KIND, 990).result()
 
 
+def test_a_driver_that_is_too_old_for_nvrtc_means_eager(launched):
+    x, older = torch.randn(7), mock.patch.object(driver, "version", return_value=(nvrtc.version()[0] - 1, 8))
+    with older, pytest.warns(foregrad.FallbackWarning, match="Update the driver"):
+        compare(x.log1p(), strict(torch.log1p, fallback=True)(x))
+    nvrtc.require_loadable(90, (nvrtc.version()[0], 0))
+    with pytest.raises(foregrad.ForegradError, match="cannot load"):
+        nvrtc.require_loadable(990, (nvrtc.version()[0], nvrtc.version()[1] - 1))
+
+
 def test_without_nvrtc_the_function_runs_eagerly(launched):
     x = torch.randn(7)
     nvrtc.version.cache_clear()

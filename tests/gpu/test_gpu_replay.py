@@ -7,7 +7,18 @@ from unittest import mock
 import pytest
 import torch
 from oracle import compare, strict
-from replay_cases import CASES, Net, batch, counting, descend, gradients, loss_of, losses_kept_in_a_list, run
+from replay_cases import (
+    CASES,
+    WHOLE_STEPS,
+    Net,
+    batch,
+    counting,
+    descend,
+    gradients,
+    loss_of,
+    losses_kept_in_a_list,
+    run,
+)
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -32,6 +43,12 @@ def never_synchronising():
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_loops_match_eager_and_settle(case):
     assert run(case, "cuda").is_settled
+
+
+@pytest.mark.parametrize("name", WHOLE_STEPS)
+def test_a_whole_step_is_one_replay_while_its_learning_rate_changes(name):
+    counts = run(WHOLE_STEPS[name], "cuda")
+    assert counts.is_settled and counts.replays == 3 and len(counts.recordings) == 1
 
 
 def test_the_mode_replays_and_a_steady_step_neither_synchronises_nor_grows():

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import test_models
 import torch
 import torch.nn.functional as F
 from kernel_cases import check_against_eager, numbers, results_and_gradients
@@ -56,6 +57,43 @@ def test_attention(name, dropout):
     with sdpa_kernel(getattr(SDPBackend, name)):
         taken = check_with_the_same_draws(attend, inputs, "direct", rtol=2e-3, atol=2e-2)
     assert name == "MATH" or sum(name.lower() in step for step in taken) == 2
+
+
+MASKS = {
+    "idle": lambda at: (at[:, None] >= 0).expand(2, 1, 128, 128).contiguous(),
+    "causal": lambda at: at[:, None] >= at,
+    "window": lambda at: (at[:, None] - at).abs() < 9,
+}
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_that_is_constant(name, dtype, dropout):
+    def attend(*heads):
+        return F.scaled_dot_product_attention(*heads, MASKS[name](torch.arange(128, device="cuda")), dropout)
+
+    inputs = [numbers(2, 4, 128, 64, dtype=dtype)("cuda") for _ in range(3)]
+    tolerance = {"rtol": 2e-3, "atol": 2e-2} if dtype == torch.float16 else {"rtol": 1e-4, "atol": 1e-4}
+    taken = check_with_the_same_draws(attend, inputs, "direct", **tolerance)
+    assert dropout or ("kernel" in taken) == (name == "window")
+
+
+@pytest.mark.parametrize("entry", ["direct", "dynamo"])
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_a_transformer_gets_eagers_fused_attention_and_its_dropout(name, entry):
+    with torch.device("cuda"):
+        model, inputs = getattr(test_models, name)(True)
+
+    def observe(run):
+        torch.manual_seed(1)
+        return (loss := run(*inputs)), torch.autograd.grad(loss, [*model.parameters()])
+
+    torch.compiler.reset()
+    with compiled_graphs() as graphs:
+        compare(observe(model), observe(strict(model, entry)), rtol=1e-3, atol=1e-4)
+    taken = {step for graph in graphs for step in steps(graph)}
+    assert "aten._scaled_dot_product_efficient_attention.default" in taken and "aten.cumsum.default" not in taken
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -17,9 +17,11 @@ register(Cpu(), "cpu")
 register(Cuda(), *["cuda"] * (not torch.version.hip))  # ROCm calls its devices cuda too
 
 
-def finished(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
+def finished(schedule: Schedule, updates: Mapping[int, Value], replays: bool = False) -> Schedule:
     for backend in BACKENDS.values():
         schedule = backend.finish(schedule, updates)
+    for backend in BACKENDS.values() if replays else ():
+        schedule = backend.prepare_for_replay(schedule, updates)
     return schedule
 
 

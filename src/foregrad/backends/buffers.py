@@ -17,7 +17,7 @@ class BufferWriter(SourceWriter):
     def __init__(self, schedule: Schedule, updates: Mapping[int, Value]) -> None:
         super().__init__()
         self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule, updates), Names()
-        self.devices = {value.type.device for node in schedule.graph.nodes for value in (*node.inputs, *node.results)}
+        self.devices = {buffer.type.device for call in schedule.calls for buffer in schedule.buffers(call)}
         self.allocated: set[Value] = set()
         self.source = ""  # of the latest kernel
         self.reinterprets = False  # a view with another dtype is taken through the dispatcher
@@ -48,6 +48,12 @@ class BufferWriter(SourceWriter):
         self.lines.append(f"{name} = {self.view(operand, type, 0)}")
         if may_be_shared:
             self.lines += [f"{self.names[operand]} = None", f"{name} = unshared({name})"]
+
+    def free(self, buffers: list[Value]) -> None:
+        raise NotImplementedError
+
+    def note_effects(self, count: int | None) -> None:
+        raise NotImplementedError
 
     def allocation(self, type: TensorType) -> str:
         raise NotImplementedError

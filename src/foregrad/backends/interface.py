@@ -69,6 +69,10 @@ class Backend(Target):
         """Only the fusion that saves memory, since the planner takes each call as a whole."""
         return schedule
 
+    def prepare_for_replay(self, schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
+        """After `finish`, if programs are to be replayed."""
+        return schedule
+
     def library_calls(self, call: Call) -> Sequence[Call]:
         """What to run in its place, where `finish` is not applied."""
         return [call]

@@ -89,7 +89,7 @@ class _Writer(BufferWriter):
                 backend.flush()
 
     def free(self, buffers: list[Value]) -> None:
-        for backend in self.backends.values():
+        for backend in reversed(self.backends.values()):  # the CPU's keeps all that it is given
             buffers = backend.free(buffers)
         self.lines += [f"del {self.names[buffer]}" for buffer in buffers]
 

@@ -13,9 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_compat
+from foregrad.capture.accumulation import Accumulation, CallersGradients
+from foregrad.capture.attention_masks import ATTENTION, attention
 from foregrad.capture.cells import CELLS, lstm
 from foregrad.capture.dropout import dropout
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
+from foregrad.capture.fused_optimizers import UNFUSED
 from foregrad.capture.gradient_layouts import REFLECTS, reflect
 from foregrad.capture.inputs import Edge, edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
@@ -47,10 +50,13 @@ _TOUCHES_GRAD = frozenset({_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__})
 
 
 class Lifting(TorchFunctionMode):
-    def __init__(self, tracer: Tracer, follow: Callable[[Any], None] | None = None) -> None:
+    def __init__(
+        self, tracer: Tracer, follow: Callable[[Any], None] | None = None, gradients: CallersGradients | None = None
+    ) -> None:
         """`follow` guards the Python state of a function that is about to be called."""
         super().__init__()
         self.tracer, self.follow = tracer, follow
+        self.accumulation = Accumulation(tracer, gradients) if gradients and not tracer.for_fx else None
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, swapped = self.tracer, {}
@@ -83,6 +89,10 @@ class Lifting(TorchFunctionMode):
         if function is torch.lstm and tracer.for_fx and torch.is_grad_enabled() and not kwargs:
             # oneDNN's gives what the backward needs only in grad mode, which another compiler's graph does not run in.
             return lstm(*args)
+        if function in UNFUSED and not tracer.for_fx and all(type(item) is Placeholder for item in args[0]):
+            return UNFUSED[function](*args, **kwargs)
+        if function is ATTENTION:
+            return attention(tracer, *args, **kwargs)
         if function in CELLS and not kwargs:
             return CELLS[function](*args)
         if function in REFLECTS and "out" not in kwargs:
@@ -104,7 +114,7 @@ class Lifting(TorchFunctionMode):
         if function in _READS_DATA:
             raise tracer.refuse_reading("a tensor's data")
         if function in _ACCUMULATES or (function in _TOUCHES_GRAD and tracer.input_of(args[0])):
-            raise tracer.refuse("calls backward or uses .grad.", "Do that outside, or use torch.autograd.grad.")
+            return self._accumulating(function, args, kwargs)
         if function is torch.autograd.grad:
             _check_inner_grad(tracer, args[0], args[1])
             with self._with_callers_hooks(args[1]):
@@ -127,6 +137,19 @@ class Lifting(TorchFunctionMode):
         tracer.questions.on_torch_function(function, args, kwargs, result)
         # `state.total += x` must store the real tensor again, not its placeholder.
         return swapped.get(id(result), result)
+
+    def _accumulating(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self.accumulation or self.tracer.is_in_backward or torch_compat.in_func_transform():
+            raise self.tracer.refuse("calls backward or uses .grad.", "Do that outside, or use torch.autograd.grad.")
+        if function in _TOUCHES_GRAD:
+            return (self.accumulation.get if function == _GRAD.__get__ else self.accumulation.set)(*args)
+
+        def differentiate(roots: Any, targets: Any, *rest: Any, **options: Any) -> Any:
+            with self._with_callers_hooks(targets):
+                return torch.autograd.grad(roots, targets, *rest, **options)
+
+        options = {"grad_tensors" if name == "gradient" else name: item for name, item in kwargs.items()}
+        return self.accumulation.backward(differentiate, *args, **options)
 
     @contextlib.contextmanager
     def _with_callers_hooks(self, targets: Sequence[Any]) -> Iterator[None]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.capture import views
+from foregrad.capture.counters import Counters
 from foregrad.capture.draws import DrawingAhead, generator_states
 from foregrad.capture.operators import facts_of
 from foregrad.capture.probes import as_probed
@@ -25,6 +26,7 @@ from foregrad.ir import prims, sizes
 from foregrad.ir.graph import Graph, Node, Phase, Value, free_values, map_values
 from foregrad.ir.sizes import Formula, Values
 from foregrad.ir.types import dense_strides
+from foregrad.passes.failures import may_fail
 from foregrad.tensor_types import offset_of, to_torch_dtype, type_of, with_layout
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ class Preview:
         self.done = 0  # how many nodes have run
         self.states: dict[str, Tensor] = {}  # of the generators, after the nodes that have run
         self.found: dict[Hashable, list[Tensor]] = {}
+        self.counters = Counters(tracer)
 
     @property
     def is_possible(self) -> bool:
@@ -60,7 +63,7 @@ class Preview:
         return None
 
     def item(self, tensor: Tensor) -> Any:
-        if (number := self.given_item(tensor)) is not None:
+        if (number := self.given_item(tensor)) is not None or (number := self.counters.value(tensor)) is not None:
             return number
         if not (self.is_possible and self.tracer.may_measure):
             raise self.tracer.refuse_reading()
@@ -68,6 +71,22 @@ class Preview:
         self._catch_up()
         self.tracer.memory.fence(prims.MEASURE, value, None, name)
         return self.tracer.symbols.define(name, self.known[value].item())
+
+    def constant(self, tensor: Tensor) -> Tensor | None:
+        """Its contents, if they are the same in every call."""
+        memory = self.tracer.memory
+        needed, nodes = {value := memory.read(tensor)}, list[Node]()
+        for node in reversed(memory.nodes):
+            if not needed.isdisjoint(node.outputs):
+                is_pure = not node.ordered and node.op.startswith(("aten.", "prim.")) and node.op != prims.EMPTY
+                numbers = node.args, tuple(node.kwargs.values()), tuple(result.type for result in node.results)
+                if not is_pure or sizes.is_symbolic(numbers) or may_fail(node):
+                    return None
+                needed = needed.difference(node.outputs).union(node.inputs)
+                nodes.insert(0, node)
+                if not needed:
+                    return self.interpret(Graph((), tuple(nodes), (value,)), [], None)[0]
+        return None
 
     def positions(self, mask: Tensor) -> list[Tensor]:
         """The indices that a mask stands for. They are found once, so all that it selects has one size."""

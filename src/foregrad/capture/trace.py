@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.capture import draws
+from foregrad.capture.accumulation import without_spent_history
 from foregrad.capture.backward import (
     Backward,
     Types,
@@ -52,6 +53,7 @@ class Trace:
     input_edges: Collection[Edge | None]  # those of the function's own inputs, even if this is one of its backwards
     conditions: tuple[Formula, ...]  # to be checked before it is called
     lower_regions: Sequence[Region] = ()  # if it is a backward, those of the traces that it was derived from
+    spent: Collection[int] = ()  # the results whose history a backward inside the function has used up
 
 
 class Division(Enum):
@@ -78,6 +80,7 @@ def trace(
             results = run_traced(function, caller)
             tracer.source, modes = caller, (grad_enabled, torch.is_grad_enabled())
             results = [tensor if is_traced(tensor) else tracer.lift(tensor) for tensor in results]
+            results, spent = without_spent_history(tracer, results)
             for tensor in results:
                 check_history(tracer, tensor)
             if tracer.for_fx:
@@ -99,7 +102,8 @@ def trace(
     metadata = replace(metadata, inputs=(*metadata.inputs, *met_later))
     conditions = tuple(item for item in _conditions(assumed, backwards) if not tracer.symbols.depends_on_data(item))
     forward, edges = _forward(nodes, metadata, backwards), [added.edge for added in tracer.inputs]
-    return Trace(tracer, tracer.symbols, modes, forward, metadata, regions, backwards, real_edges, edges, conditions)
+    parts = forward, metadata, regions, backwards, real_edges, edges, conditions
+    return Trace(tracer, tracer.symbols, modes, *parts, spent=spent)
 
 
 def trace_backward(

@@ -120,6 +120,10 @@ class Tracer(torch_compat.DispatchMode):
         self.unhooked: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self.has_hooks = False  # the function has put one on an intermediate
         self.regions: list[Region] = []  # of every order so far
+        self.first_node = torch_compat.next_sequence_number()  # autograd's nodes before it are the caller's
+        self.is_in_backward = False  # one that the function itself has called
+        self.spent: set[Any] = set()  # the autograd nodes whose saved tensors such a backward has freed
+        self.uses_ddp = False
         # Only for FX: the caller's flat arguments, and the values of each result's parts.
         self.for_fx, self.arguments, self.results = for_fx, list[Any](), list[list[Value]]()
 
@@ -130,6 +134,7 @@ class Tracer(torch_compat.DispatchMode):
             raise Unsupported(at_line(self.memory.origin.source, problem, "Run the same step once before the capture."))
         dispatcher = torch_compat.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
         assuming = self.symbols.sending(self._assume)
+        notes = self._note_strides, self._note_operator, self._note_ddp
         builtin_table()  # reading it takes three times as long under the hook
         with (
             self.symbols.lock,
@@ -141,9 +146,7 @@ class Tracer(torch_compat.DispatchMode):
             dispatcher(),
             VaryingSizes(self.for_fx) if self.symbols.has_integers else contextlib.nullcontext(),
             self,
-            hooked(
-                calls.refusing(self.refuse, [*default_generators().values()], self._note_strides, self._note_operator)
-            ) as self.unhooked,
+            hooked(calls.refusing(self.refuse, [*default_generators().values()], *notes)) as self.unhooked,
         ):
             memory, self.streams = self.memory, stream_use.current_streams()
             memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
@@ -177,6 +180,9 @@ class Tracer(torch_compat.DispatchMode):
     def _note_strides(self) -> None:
         self.backward_reads_strides |= self.phase == Phase.BACKWARD
 
+    def _note_ddp(self) -> None:
+        self.uses_ddp = True
+
     def _assume(self, condition: Formula) -> None:
         if condition in self.conditions:
             return
@@ -198,8 +204,8 @@ class Tracer(torch_compat.DispatchMode):
         return self.refuse(f"needs {what}, which is unknown while tracing.", _DATA_REMEDY, DataDependentError)
 
     def current_source(self) -> Source | None:
-        if self.phase == Phase.BACKWARD:
-            node = torch_compat.current_node()
+        node = torch_compat.current_node()
+        if self.phase == Phase.BACKWARD or (self.is_in_backward and node):
             return node and self.sources.get(torch_compat.sequence_number(node))
         frame: Any = sys._getframe(1)
         while frame and not self.source and frame.f_code is not run_traced.__code__:
@@ -253,6 +259,11 @@ class Tracer(torch_compat.DispatchMode):
             self.lifted[id(real)] = added.tensor
         return self.lifted[id(real)]
 
+    def is_outside(self, edge: Edge) -> bool:
+        """Whether it leads into the history of a tensor of the caller's."""
+        is_older = torch_compat.sequence_number(edge.node) < self.first_node
+        return is_older or (torch_compat.is_python_node(edge.node) and any(edge == a.edge for a in self.inputs))
+
     def forget_reals(self) -> None:
         """Keeps only the real tensors that a backward uses directly, since a later variant will meet them again."""
         self.reals, self.reached = None, self.reached_in_backward
@@ -282,9 +293,8 @@ class Tracer(torch_compat.DispatchMode):
             source = self.current_source()
             self.sources.setdefault(torch_compat.next_sequence_number() - 1, source)
             recompute = bool(self.is_recomputed and self.is_recomputed(op, args, kwargs))
-            self.memory.origin = Origin(
-                source, self.phase, recompute, self.fuses_draws, differentiates_linear_algebra()
-            )
+            phase = Phase.BACKWARD if self.is_in_backward else self.phase
+            self.memory.origin = Origin(source, phase, recompute, self.fuses_draws, differentiates_linear_algebra())
             try:
                 if op is torch.ops.aten.lift_fresh.default and not isinstance(args[0], Placeholder):
                     return special.constant(self, args[0])

@@ -20,6 +20,7 @@ CHECK = "prim.check"  # (x, ok, error): x; raises ERRORS[error] unless ok holds 
 WHERE = "prim.where"
 MEASURE = "prim.measure"  # (x, dim, symbol): from here on the symbol is that size of x, or with no dim its one element
 ASSUME = "prim.assume"  # (condition): gives the call up, for another variant, unless the condition holds
+BARRIER = "prim.barrier"  # (): work before it is neither shared nor fused with work after it. It never runs
 CALL = "prim.call"  # (function, ...): a Python call, for its effect
 PHILOX = "prim.philox"  # (counter, stream, key): 32 random bits
 # In these two, operands have the output's rank, and broadcast along every dimension but `dim`.
@@ -59,7 +60,7 @@ POINTWISE = (
 REDUCTIONS = {"prim.sum": "add", "prim.prod": "mul", "prim.amax": "maximum", "prim.amin": "minimum"}
 REDUCTIONS[DEVIATIONS] = "moments"
 FUSABLE = POINTWISE | REDUCTIONS.keys()
-ALL = FUSABLE | FENCES | {CALL, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY, GATHER, SCATTER}
+ALL = FUSABLE | FENCES | {BARRIER, CALL, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY, GATHER, SCATTER}
 
 
 def identity(function: str, dtype: DType) -> float:

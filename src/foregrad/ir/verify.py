@@ -42,7 +42,7 @@ def _problem(node: Node, defined: set[Value]) -> str | None:
         return None
     if node.op not in prims.ALL:
         return "is no primitive"
-    if node.op in (*prims.FENCES, prims.CALL):
+    if node.op in (*prims.FENCES, prims.CALL, prims.BARRIER):
         return None if node.ordered else "is not ordered"
     output = node.output.type
     if node.op == prims.WRITE:

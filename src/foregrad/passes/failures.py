@@ -56,6 +56,11 @@ def may_fail(call: Call) -> bool:
     return any(map(_is_integer, values_in(tuple(map(given.get, _INDICES)))))
 
 
+def may_give_up(call: Call) -> bool:
+    """Whether the call of the function may end here, to be made again eagerly or by another variant."""
+    return may_fail(call) or (isinstance(call, Node) and call.op == prims.ASSUME)
+
+
 def _is_integer(value: Value) -> bool:
     return target_of(value.type.device).reports_errors and value.type.dtype.name.startswith(("int", "uint"))
 

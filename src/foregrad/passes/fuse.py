@@ -51,7 +51,7 @@ def fuse(graph: Graph) -> Schedule:
 
 def unfused(graph: Graph) -> Schedule:
     """With every call left to ATen. `graph` must be simplified."""
-    calls = tuple(node for node in graph.nodes if node.op != prims.VIEW)
+    calls = tuple(node for node in graph.nodes if node.op not in (prims.VIEW, prims.BARRIER))
     return Schedule(graph, calls, {node.output: node.args for node in graph.nodes if node.op == prims.VIEW})
 
 
@@ -72,6 +72,8 @@ class _Fuser:
     def add(self, node: Node) -> None:
         if node.op == prims.VIEW:
             self.views[node.output] = node.args
+        elif node.op == prims.BARRIER:
+            self.fence = len(self.groups)
         elif node.op == prims.ASSEMBLE:
             # Equal margins are one value. Reading it would join the padding of all layers into one early kernel.
             copies = [

@@ -7,7 +7,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.loop_nest import Nest
 from foregrad.ir.schedule import Kernel, Schedule, is_native
-from foregrad.passes.failures import may_fail
+from foregrad.passes.failures import may_give_up
 
 
 class Lifetimes:
@@ -40,7 +40,7 @@ class Lifetimes:
             if isinstance(call, Kernel):
                 for buffer in call.stored:
                     makers[buffer].append((position, call.nest))
-            if may_fail(call) or (isinstance(call, Node) and call.op == prims.ASSUME):
+            if may_give_up(call):
                 first = position + 1  # a call that fails or is given up must have written nothing
         for index, target in updates.items():
             output = schedule.graph.outputs[index]

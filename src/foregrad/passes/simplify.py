@@ -42,6 +42,10 @@ class _Simplifier:
                 self.literals[node.output] = source
             elif isinstance(source, Value) and source.type.holds_alike(type):
                 node = Node(prims.VIEW, (source, 0), node.outputs, node.origin)
+        if node.op == prims.CONSTANT and (type := node.output.type).numel == 1 and type.dtype.is_float:
+            self.literals |= {node.output: Scalar(node.args[0].item(), type.dtype)} if type.dtype.itemsize > 2 else {}
+        if node.op == prims.BARRIER:
+            self.seen.clear()
         if node.op == prims.DUPLICATE:
             node = Node(prims.VIEW, (node.args[0], 0), node.outputs, node.origin)
         if node.op == prims.VIEW:

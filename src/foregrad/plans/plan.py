@@ -30,6 +30,7 @@ from foregrad.passes.attention import FusedAttention
 from foregrad.passes.decompose import decompose, with_image_layouts
 from foregrad.pipeline import aten_program, lowered, program_of, schedule_of
 from foregrad.plans.faults import LateFallback, reporting_faults
+from foregrad.plans.inner_backwards import lowered_with_backwards
 from foregrad.plans.interpreter import run_forward, run_nodes
 from foregrad.plans.joint import Parent, join, needs_of, volatile_inputs
 from foregrad.plans.program_cache import Entry, ProgramCache
@@ -191,13 +192,14 @@ class FusedPlan(Plan):
         link: Callable[[Program], Executable] = Program.link,
         watcher: Watcher | None = None,
         late_fallback: LateFallback | None = None,
+        replays: bool = False,
     ) -> None:
         """`dtype` is the default one that the trace was made under, if that is not the current one."""
         super().__init__(trace, variants)
         self.parent, self.partitioner, self.link, self.watcher = parent, partitioner, link, watcher
         self.repeatable, self.late_fallback = torch.are_deterministic_algorithms_enabled(), late_fallback
-        self.programs, self.dtype = list[Program](), dtype or torch.get_default_dtype()
-        settings = [partitioner.__name__, str(self.dtype), str(self.repeatable)]
+        self.programs, self.dtype, self.replays = list[Program](), dtype or torch.get_default_dtype(), replays
+        settings = [partitioner.__name__, str(self.dtype), str(self.repeatable), str(replays)]
         self.cache = ProgramCache(trace, settings if self.is_cached and not (parent or watcher) else None, bundled)
         self.finals: dict[Any, Final] = {}
         self.inputs = tuple(info.input.value for info in trace.metadata.inputs)
@@ -224,7 +226,7 @@ class FusedPlan(Plan):
         with self.trace.symbols.with_hints(hints), promoting_to(self.dtype):
             self.attention = FusedAttention(self.trace.forward, [b.graph for b in self.trace.backwards.values()])
             backwards = {region: self._decomposed(b) for region, b in self.trace.backwards.items()}
-            lower = functools.partial(lowered, repeatable=self.repeatable)
+            lower = functools.partial(lowered if self.parent else lowered_with_backwards, repeatable=self.repeatable)
             joint = join(self.trace, self.attention.forward, backwards, self.parent, lower)
             cut = [*map(_candidates(joint).__getitem__, entry["cut"])] if entry else self.partitioner(joint)
             return _Lowering(
@@ -343,7 +345,7 @@ class FusedPlan(Plan):
         hidden = len(details.get("extra", ()))
         try:
             with reporting_faults(self.first_line):
-                program = program_of(graph, updates, hidden, self._watch(traced), self._private(graph))
+                program = program_of(graph, updates, hidden, self._watch(traced), self._private(graph), self.replays)
                 function = self.link(program)
         except Unsupported as error:
             self._tolerate(error)

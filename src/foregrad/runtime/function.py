@@ -135,6 +135,8 @@ class Compiled:
             return self._run_eagerly(call)
         if torch_compat.in_forward_mode() and any(map(is_dual, tensors)):
             return self._fall_back(self._refusal("is given a dual tensor, and forward mode is not compiled."), call)
+        if call.begin:
+            call.begin()
         try:
             results = variant.run(tensors)
         except Exception as error:

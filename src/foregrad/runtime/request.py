@@ -10,7 +10,6 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.backends.cuda.replay import link_replaying
-from foregrad.backends.program import Program
 from foregrad.backends.watching import Watcher
 from foregrad.capture.lifting import Lifting
 from foregrad.capture.stream_use import gpu_count
@@ -82,8 +81,8 @@ class Capture:
             return BudgetedPlan(
                 self.trace, budget, partitioner=partitioner, watcher=watcher, late_fallback=late_fallback
             )
-        link = link_replaying if self.options.cuda_graphs else Program.link
-        return FusedPlan(self.trace, partitioner=partitioner, link=link, watcher=watcher, late_fallback=late_fallback)
+        replaying: Any = {"link": link_replaying, "replays": True} if self.options.cuda_graphs else {}
+        return FusedPlan(self.trace, partitioner=partitioner, watcher=watcher, late_fallback=late_fallback, **replaying)
 
     @property
     def is_plain(self) -> bool:
@@ -106,6 +105,8 @@ def capture(request: Request, symbols: Symbols) -> Capture:
             raise Unsupported(
                 at_line(request.caller, "takes a subclass, and writes to an input that overlaps another.")
             )
+        if recording and recording.gradients.are_used:
+            raise Unsupported(at_line(request.caller, "uses .grad, and writes to an input that overlaps another."))
         if any(guard.hooks.values()):
             raise Unsupported(
                 at_line(request.caller, "calls an input's hook, and writes to an input that overlaps another.")
@@ -184,7 +185,7 @@ def _call(request: Request, recording: Recording | None, tracer: Tracer, placeho
         part for item in given if id(item) not in whole for part in trees.mutable_parts(item) if id(part) not in whole
     ]
     before = _contents(copies)
-    with Lifting(tracer, recording.observer.enter):
+    with Lifting(tracer, recording.observer.enter, recording.gradients):
         result = torch_compat.without_dynamo(functools.partial(recording.run, request.function, args, kwargs, copies))
     originals = trees.mutable_parts((*recording.call.args, *recording.call.kwargs.values())) if copies else ()
     if not same(_contents(copies), before) or any(map(recording.has_written, originals)):

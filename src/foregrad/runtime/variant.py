@@ -26,6 +26,10 @@ from foregrad.state.guard import Call, State
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
+_SPENT = (
+    "Trying to backward through the graph a second time. The compiled function has called backward itself, which freed "
+    "its saved tensors. Give that call retain_graph=True."
+)
 
 
 @dataclass(frozen=True)
@@ -89,10 +93,25 @@ def _finished(captured: Capture, finish: Callable[[Capture], Result]) -> Result:
 def assemble(captured: Capture, plan: Plan) -> Variant:
     traced, state, guard, results = captured.trace, captured.state, captured.guard, captured.results
     guard.assume(traced, plan.conditions)
-    run = guard.unique.after(captured.bases.after(_setting_grad_mode(with_rewinding(write_call(plan), traced), traced)))
+    run = _setting_grad_mode(_marking_spent(with_rewinding(write_call(plan), traced), traced), traced)
+    run = guard.unique.after(captured.bases.after(run))
     return Variant(
         state, guard, run, None if results.is_tuple_of_tensors else results, captured.shells, (captured, plan)
     )
+
+
+def _marking_spent(compiled: Flat, traced: Trace) -> Flat:
+    """As in eager, those results require grad, and another backward through them raises."""
+
+    def marking(tensors: list[Tensor]) -> list[Tensor]:
+        results, marked = compiled(tensors), dict[int, Tensor]()
+        for position in traced.spent:
+            if id(result := results[position]) not in marked:
+                marked[id(result)] = torch_compat.with_failing_backward(result, _SPENT)
+            results[position] = marked[id(result)]
+        return results
+
+    return marking if traced.spent else compiled
 
 
 def _setting_grad_mode(compiled: Flat, traced: Trace) -> Flat:

@@ -18,6 +18,7 @@ import torch
 from foregrad import torch_compat
 from foregrad.capture.draws import default_generators
 from foregrad.capture.numbers import disguised, undisguised
+from foregrad.ir import sizes
 from foregrad.state import natives
 from foregrad.state.flags import Flags
 from foregrad.state.heap import UNSEEN, Depth, Refusal
@@ -38,6 +39,7 @@ from foregrad.state.reads import plain
 from foregrad.state.rebuild import NotRebuildable
 from foregrad.state.repeated import RepeatedCalls
 from foregrad.state.substitutes import Substitute, calling, giving
+from foregrad.symbolic import from_torch, to_torch
 
 if TYPE_CHECKING:
     from foregrad.state.observer import Observer
@@ -127,6 +129,8 @@ class Calls:
                 return giving(id(only))
             if is_among(callee, _SYMBOLIC_FORMS) and kind_of(only) is Kind.SYMBOLIC:
                 return lambda number: disguised(_SYMBOLIC_FORMS[callee](undisguised(number)))
+        if (callee is max or callee is min) and len(args) == 2 and not kwargs and _are_varying_floats(args):
+            return functools.partial(_extreme, callee.__name__)
         if (callee is isinstance or callee is issubclass) and len(args) == 2 and heap.is_strict:
             self._abstract_classes(args[0] if callee is issubclass else type(args[0]), args[1])
         if callee is torch.is_inference_mode_enabled and heap.is_strict:  # a trace runs outside that mode
@@ -262,6 +266,16 @@ class Calls:
         if all(old is new for old, new in zip(given, passed, strict=True)):
             return None
         return calling(callee, passed[: len(args)], dict(zip(kwargs, passed[len(args) :], strict=True)))
+
+
+def _are_varying_floats(numbers: list[Any]) -> bool:
+    kinds = [item.node.pytype if kind_of(item) is Kind.SYMBOLIC else type(item) for item in numbers]
+    return {*kinds} == {float} and Kind.SYMBOLIC in map(kind_of, numbers)
+
+
+def _extreme(name: str, *numbers: Any) -> Any:
+    """As a formula. Comparing them would make a variant for each order."""
+    return disguised(to_torch(sizes.apply(f"{name}({{}}, {{}})", float, *from_torch(numbers))))
 
 
 def _reads_attributes(value: Any) -> bool:

@@ -21,7 +21,7 @@ _VARIABLE = re.compile(r"\bv\d+\b")
 class Call:
     """One call of a compiled function."""
 
-    __slots__ = ("args", "finish", "journal", "kwargs", "objects")
+    __slots__ = ("args", "begin", "finish", "journal", "kwargs", "objects")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
@@ -29,6 +29,7 @@ class Call:
         self.journal: Journal = []
         # Set by a state that admits the call. It takes its own results off the end of the step's.
         self.finish: Callable[[list[Tensor]], Any] | None = None
+        self.begin: Callable[[], None] | None = None  # likewise
 
 
 class History:
@@ -73,6 +74,7 @@ class Constants(NamedTuple):
 @dataclass
 class Effects:
     lines: list[Line] = field(default_factory=list)
+    first: list[str] = field(default_factory=list)  # statements that come before the program
     count: int = 0  # of the step's results that they take
     result: str | None = None  # the expression for the function's, if they make it
     assigned: list[Origin] = field(default_factory=list)  # places that get one of those results each
@@ -89,7 +91,11 @@ class Guarded:
         self.scope = {**sizes.FUNCTIONS, **constants, "partial": functools.partial}
         checks = [f"if not ({line.text}): return None" if line.is_condition else line.text for line in lines]
         body = ["try:", *(f"    {text}" for text in checks), f"    found = [{', '.join(sources)}]"]
-        body += ["except Exception:", "    return None", f"call.finish = {self._finish()}", "return found"]
+        body += ["except Exception:", "    return None"]
+        body += [
+            f"call.begin, call.finish = {self._closure('begin', '', effects.first)}, {self._finish()}",
+            "return found",
+        ]
         self.fetch = self._define("fetch(tensors, call)", body)
 
     def _finish(self) -> str:
@@ -98,10 +104,16 @@ class Guarded:
             return "None"
         body = [f"results = outputs[len(outputs) - {effects.count}:]", f"del outputs[len(outputs) - {effects.count}:]"]
         body += [*(line.text for line in effects.lines), f"return {effects.result}"]
+        return self._closure("finish", "outputs", body)
+
+    def _closure(self, name: str, parameter: str, body: list[str]) -> str:
+        """An expression for a function that sees the guard's variables."""
+        if not body:
+            return "None"
         defined = {*_VARIABLE.findall(" ".join(line.text for line in self.lines))}
-        kept = "".join(f"{name}, " for name in sorted(defined.intersection(_VARIABLE.findall(" ".join(body)))))
-        self._define(f"finish({kept}outputs)", body)
-        return f"partial(finish, {kept})"
+        kept = "".join(f"{known}, " for known in sorted(defined.intersection(_VARIABLE.findall(" ".join(body)))))
+        self._define(f"{name}({kept}{parameter})", body)
+        return f"partial({name}, {kept})"
 
     def _define(self, signature: str, body: list[str]) -> Any:
         source = "\n    ".join([f"def {signature}:", *body])

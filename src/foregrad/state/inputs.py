@@ -1,5 +1,6 @@
 """Links the tracer's inputs to the guard: the tensors behind placeholders, and the numbers that vary."""
 
+import re
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,8 @@ from foregrad.state.numbers import as_tensor
 from foregrad.state.reads import Line, Reads
 from foregrad.symbolic import to_torch
 from foregrad.tensor_types import type_of
+
+_LEARNING_RATE = re.compile(r"\.param_groups\[\d+\]\['lr'\]#\d+$")  # a schedule may keep it level for a long time
 
 
 class NeedsReferences(Unsupported):
@@ -61,6 +64,7 @@ class Inputs:
 
     def _vary(self, path: str, value: Any, changes: bool) -> tuple[Tensor, Any] | None:
         tracer = self.tracer
+        changes = changes or bool(_LEARNING_RATE.search(path))
         has_changed = self.history.has_changed(path, value) or (changes and type(value) is not int)
         if not (has_changed and tracer.symbols.enabled and tracer.reals is not None) or tracer.for_fx:
             return None

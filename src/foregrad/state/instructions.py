@@ -120,6 +120,8 @@ class Activation:
 
     def load_item(self, instruction: Instruction) -> None:
         container, key = self.slots[instruction.top - 2], self.slots[instruction.top - 1]
+        if type(key) is slice:
+            container = self.replaced(instruction.top - 2, self._sliceable)
         if kind_of(container) is Kind.TENSOR:
             self.replaced(instruction.top - 1, self.observer.arrays.as_index)
         elif container not in self.heap.reads:
@@ -132,7 +134,12 @@ class Activation:
         else:
             self.heap.consume(self.key(instruction.top - 1, container) if container not in self.heap.reads else None)
 
+    def _sliceable(self, value: Any) -> Any:
+        """The numbers in a tuple may go on varying."""
+        return self.heap.consume(value, Depth.ITEMS, may_copy=True) if type(value) is tuple else value
+
     def load_slice(self, instruction: Instruction) -> None:
+        self.replaced(instruction.top - 3, self._sliceable)
         array, *bounds = (self.slots[slot] for slot in range(instruction.top - 3, instruction.top))
         if type(array) is np.ndarray and array in self.heap.reads and all(kind_of(b) is Kind.VALUE for b in bounds):
             self.give(instruction.top - 3, self.heap.item(array, slice(*bounds)))

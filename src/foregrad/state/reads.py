@@ -18,6 +18,7 @@ from foregrad.capture.inputs import is_traced
 from foregrad.ir import sizes
 from foregrad.state.kinds import ABSENT, Kind, container_base, is_immutable, is_mapping, kind_of, same
 from foregrad.state.places import ITEM, MEMBER, ON_CLASS, Access, Place, attributes_of, native_getattr
+from foregrad.symbolic import from_torch
 
 CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 SHARING = "which objects are one and the same"
@@ -251,7 +252,7 @@ class Reads:
         formula = number.node.number
         if not isinstance(formula, sizes.Formula):
             return self.bind(formula)
-        names = {str(varied.symbolic.node.number): varied.name for varied in self.numbers}
+        names = {str(from_torch(varied.symbolic)): varied.name for varied in self.numbers}
         if not formula.symbols <= names.keys():
             return None
         return f"({sizes.SYMBOL.sub(lambda match: names[match[0]], formula.text)})"
@@ -260,7 +261,7 @@ class Reads:
         """Whether it is a symbolic number that eager may have as an `np.float64`."""
         formula = value.node.number if kind_of(value) is Kind.SYMBOLIC else None
         symbols = formula.symbols if isinstance(formula, sizes.Formula) else ()
-        return any(varied.cls is np.float64 and str(varied.symbolic.node.number) in symbols for varied in self.numbers)
+        return any(varied.cls is np.float64 and str(from_torch(varied.symbolic)) in symbols for varied in self.numbers)
 
     def distinct(self, with_containers: bool) -> Line | None:
         """Objects that were two must not be one. That matters for containers only if some are written."""

@@ -11,6 +11,7 @@ from foregrad.capture.symbols import Labels
 from foregrad.capture.tracer import Tracer
 from foregrad.state import frames
 from foregrad.state.backward import BackwardState
+from foregrad.state.gradients import Gradients
 from foregrad.state.guard import Call, Effects, Guarded, History
 from foregrad.state.heap import Depth, Refusal
 from foregrad.state.kinds import Kind, kind_of
@@ -49,7 +50,7 @@ class Recording:
         self.tracer, self.call, self.observer = tracer, call, Observer(tracer, call, history, tensors)
         self.reads, self.heap, self.writes = self.observer.reads, self.observer.heap, self.observer.heap.writes
         self.inputs, self.tags = self.observer.inputs, self.observer.attributes.tags
-        self.effects, self.has_writes = Effects(), False
+        self.effects, self.has_writes, self.gradients = Effects(), False, Gradients(self.inputs)
         self.modes = torch_compat.function_modes()  # the caller's
         self.backward = tracer.python = BackwardState(self.observer)
         self._made: dict[int, tuple[str, Any]] = {}
@@ -104,6 +105,9 @@ class Recording:
             raise Refusal(f"writes to the array {reads.path_of(changed[0])}")
         lines = writes.replay(rebuilder, effects)
         self.has_writes = bool(writes.places or writes.appended or lines)
+        if self.gradients.are_used:
+            lines = [*self.gradients.assignments(rebuilder), *lines]
+            effects.obstacle = "the use of .grad"
         if not self.inputs.copies.keys().isdisjoint(rebuilder.made):
             raise self.inputs.needs_references("stores a list, dict or object that is among its arguments.")
         if not (is_plain and self._stands_alone(result, rebuilder)):
@@ -127,6 +131,8 @@ class Recording:
         """`reals` are the tensors that the function reached."""
         reads, sources = self.reads, [*map(self.inputs.expression_for, reals)]
         lines = [*self._classes(), *reads.lines, *filter(None, [reads.distinct(with_containers=self.has_writes)])]
+        lines += self.gradients.guard()
+        self.effects.first = self.gradients.releases()
         if self.backward.runs_python:
             backward, names = reads.bind(self.backward), self.backward.complete(self._made)
             lines.append(Line(f"{backward}.begin_forward()", "what its backward reads"))

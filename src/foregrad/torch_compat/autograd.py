@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
+from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 
@@ -34,6 +35,30 @@ def is_python_node(node: Any) -> bool:
 def is_custom_node(node: Any) -> bool:
     """That of a custom Function, in Python or in C++."""
     return is_python_node(node) or "CppNode" in node.name()
+
+
+def with_failing_backward(tensor: Tensor, message: str) -> Tensor:
+    with torch.enable_grad():
+        return _C._functions.DelayedError(message.encode(), 1)(tensor.requires_grad_())
+
+
+def hooks_ever_registered() -> int:
+    """In Python, of any kind."""
+    return RemovableHandle.next_id
+
+
+def has_accumulation_hooks(leaf: Tensor) -> bool:
+    """Python's, on the node that accumulates its gradient or after that. Only adding one shows a node's table."""
+    if leaf._post_accumulate_grad_hooks or not leaf.requires_grad:
+        return bool(leaf._post_accumulate_grad_hooks)
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), torch.inference_mode(False), torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
+
+
+def has_other_grad_dtype(leaf: Tensor) -> bool:
+    return leaf.is_leaf and leaf.grad_dtype is not leaf.dtype
 
 
 def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -46,8 +46,16 @@ def _torchbind_method(original: Any, *args: Any, **kwargs: Any) -> Any:
     return sys.modules["torch._higher_order_ops.torchbind"].torchbind_method_redispatch(*args, **kwargs)
 
 
+def _is_compiling(original: Any) -> bool:
+    """Libraries then skip checks that read tensors' values. But torch's optimizers would round in another way."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    return not frame.f_globals.get("__name__", "").startswith("torch.optim.")
+
+
 AS_COMPILER: Detours = {
-    "torch.compiler.is_compiling": lambda original: True,  # libraries then skip checks that read tensors' values
+    "torch.compiler.is_compiling": _is_compiling,
     # In torch 2.11 a `nested_compile_region` that finds `is_compiling()` true calls itself until Dynamo takes over.
     _REGION: lambda original, *args, **kwargs: operator.call(*args, **kwargs),
     "torch.ScriptMethod.__call__": _torchbind_method,

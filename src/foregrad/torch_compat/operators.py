@@ -12,6 +12,8 @@ _C: Any = torch._C
 Operator = torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator
 assert_later = torch._assert_async  # an operator, so a trace keeps it
+attention_choice = torch._fused_sdp_choice
+FUSED_OPTIMIZERS = {name: getattr(torch, f"_fused_{name}_") for name in ("sgd", "adagrad", "adam", "adamw")}
 
 
 def operator_named(name: str) -> Operator:

@@ -9,7 +9,7 @@ from foregrad import torch_compat
 from foregrad.backends.cpu import layouts, library, loops, masks, memory, reuse
 from foregrad.backends.cpu.arena import lay_out
 from foregrad.backends.cpu.calls import CpuCalls
-from foregrad.backends.cpu.counters import store_counters_last
+from foregrad.backends.cpu.devices import is_ours
 from foregrad.backends.cpu.epilogues import fuse_epilogues
 from foregrad.backends.cpu.library import attention, depthwise, matmul
 from foregrad.backends.cpu.render import OUT_OF_MEMORY
@@ -23,7 +23,11 @@ from foregrad.ir.row_loops import Loops
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
 from foregrad.ir.sizes import evaluate
 from foregrad.native.compiler import build, host_target
+from foregrad.passes.failures import may_fail
+from foregrad.passes.last_stores import store_last
 from foregrad.passes.lifetimes import Lifetimes
+
+MAX_STORED_LAST = 4096  # elements, where a call may fail, as for batch norm's statistics before a loss. Otherwise 1
 
 
 class Cpu(Backend):
@@ -49,7 +53,9 @@ class Cpu(Backend):
         return attention.is_faster(queries, keys, size)
 
     def finish(self, schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
-        schedule = store_counters_last(fuse_tiles(schedule), updates)
+        schedule = fuse_tiles(schedule)
+        most = MAX_STORED_LAST if updates and any(map(may_fail, schedule.calls)) else 1
+        schedule = store_last(schedule, updates, lambda type: is_ours(type.device) and evaluate(type.numel) <= most)
         calls = matmul.pack_shared_operands([new for old in schedule.calls for new in library.replacement(old)])
         return fuse_epilogues(replace(schedule, calls=tuple(calls)), updates)
 

@@ -1,31 +1,51 @@
-"""The part of a program's writer that launches CUDA kernels."""
+"""The part of a program's writer that launches CUDA kernels. It holds them back, so that some share a launch."""
 
-from collections.abc import Collection
-from typing import Any
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 from foregrad.backends.buffers import BufferWriter
-from foregrad.backends.cuda import launcher
+from foregrad.backends.cuda import batches, launcher
+from foregrad.backends.cuda.devices import is_ours
+from foregrad.backends.cuda.gathering import MAX_EXTRA_BYTES, bytes_of
 from foregrad.backends.cuda.kernels import Launch, generate
 from foregrad.backends.cuda.nest_reference import Description, describe
+from foregrad.backends.cuda.static_part import StaticPart
 from foregrad.backends.interface import CallWriter
+from foregrad.backends.writer import write_program
 from foregrad.ir import prims, sizes
 from foregrad.ir.graph import Value
+from foregrad.ir.schedule import Kernel, LibraryCall
 from foregrad.ir.types import TensorType
 from foregrad.native.cuda import nvrtc
-from foregrad.targets import target_of
+
+MAX_JOINING = 1 << 18  # elements of a kernel that has rows to reduce. A larger one would be slowed by others' registers
 
 
-def _is_ours(device: str) -> bool:
-    return getattr(target_of(device), "name", None) == "cuda"
+class _Held(NamedTuple):
+    launch: Launch
+    wave: int  # it runs after the launches of earlier waves
+    can_join: bool
+    check: str  # what `first_call_check` takes for it
 
 
 class CudaCalls(CallWriter):
     def __init__(self, writer: BufferWriter, private: Collection[Value]) -> None:
         super().__init__(writer, private)
         self.nodes, self.devices = writer.schedule.graph.nodes, writer.devices
-        self.indices = sorted({launcher.index_of(device) for device in self.devices if _is_ours(device)})
+        self.indices = sorted({launcher.index_of(device) for device in self.devices if is_ours(device)})
         self.descriptions: dict[str, Description] = {}  # by their text, which tells 0.0 from -0.0
         self.launchers: dict[tuple[str, str, int, str, str], str] = {}  # the name for each one's arguments
+        self.numbers: dict[sizes.Formula, str] = {}  # the variable that has each
+        self.static: Any = None
+        self.most_held = MAX_EXTRA_BYTES if writer.schedule.reused is None else -1
+        self.count = 0  # of kernels
+        self._hold_none()
+
+    def _hold_none(self) -> None:
+        self.device, self.held, self.freed, self.allocated = "", list[_Held](), list[Value](), list[Value]()
+        self.read_in: dict[Value, int] = {}  # the last wave that reads each buffer
+        self.written_in: dict[Value, int] = {}
 
     def start(self) -> None:
         lines = self.writer.lines
@@ -35,55 +55,129 @@ class CudaCalls(CallWriter):
             lines.append(f"if check: queue{index} = check.watching(queue{index})")
 
     def end(self) -> None:
+        self.flush()
         self.writer.lines += ["if check: check.end()"] * bool(self.indices)
 
     def allocator(self, type: TensorType) -> str:
         return f"empty{launcher.index_of(type.device)}"
 
     def part(self) -> Any:
-        return {"kernels": {name: arguments for arguments, name in self.launchers.items()}} if self.indices else None
+        kernels = {name: arguments for arguments, name in self.launchers.items()}
+        return {"kernels": kernels, "static": self.static} if self.indices else None
 
-    def add(self, kernel: Any) -> None:
-        writer, launches = self.writer, generate(kernel, self.writer.lifetimes.in_place)
+    def add(self, call: Kernel | LibraryCall) -> None:
+        if isinstance(call, Kernel):
+            self._hold(call)
+        else:
+            self._call_static(call, call.details)
+
+    def _call_static(self, call: LibraryCall, part: StaticPart) -> None:
+        self.flush()
+        writer, program = self.writer, write_program(*part)
+        self.static = program.encoded()
+        if program.overwritten:
+            writer.note_effects(None)
+        results, given = (", ".join(writer.names[value] for value in values) for values in (call.results, call.inputs))
+        writer.lines.append(f"[{results}] = static_part([{given}], None)")
+
+    def _hold(self, kernel: Kernel) -> None:
+        writer, in_place, nest = self.writer, self.writer.lifetimes.in_place, kernel.nest
+        if nest.device != self.device:
+            self.flush()
+        launches, (description, buffers) = generate(kernel, in_place), describe(kernel)
         writer.source = "\n".join(dict.fromkeys(launch.source for launch in launches))
         partials = [buffer for buffer, _ in launches[0].pointers if buffer not in writer.lifetimes.last_use]
-        description, buffers = describe(kernel)
-        for buffer in (*(value for value in buffers if value in kernel.stored), *partials):
+        stored = [buffer for buffer in buffers if buffer in kernel.stored]
+        self.allocated += (buffer for buffer in stored if buffer not in writer.allocated and buffer not in in_place)
+        for buffer in (*stored, *partials):
             writer.allocate(buffer)
-        described = writer.bind(self.descriptions.setdefault(repr(description), description))
-        writer.lines.append(f"if check: check.before({described}, [{', '.join(writer.names[b] for b in buffers)}])")
-        for launch in launches:
-            self._launch(launch, kernel.nest.device)
-        writer.lines.append(f"if check: check.after({launches[0].name!r})")
-        writer.lines += [f"del {writer.names[buffer]}" for buffer in partials]
+        self.device, self.count, self.freed = nest.device, self.count + 1, self.freed + partials
 
-    def _launch(self, launch: Launch, device: str) -> None:
-        writer, names = self.writer, self.writer.names
-        floats = [
-            *(number.kind is float for number in launch.numbers),
-            *(element.dtype.is_float for element in launch.elements),
-        ]
-        codes = "Q" * len(launch.pointers) + "".join("qd"[is_float] for is_float in floats)
-        key = launch.source, launch.name, launch.threads, codes, device
+        scattered = {member.node.output for member in nest.members if member.node.op == prims.SCATTER}
+        overwritten = [in_place[buffer] for buffer in stored if buffer in in_place]
+        earlier = [self.written_in.get(buffer, -1) for buffer in (*nest.reads, *scattered)]
+        first = 1 + max([-1, *earlier, *(self.read_in.get(buffer, -1) for buffer in overwritten)])
+        has_rows = len(nest.sizes) > 1 and any(member.reduced for member in nest.members)
+        is_large = has_rows and nest.likely_size(nest.axes) > MAX_JOINING
+        # A check reads the kernel's operands after it has run, so it copies those that the kernel changes.
+        changing = tuple(at for at, buffer in enumerate(buffers) if buffer in scattered or buffer in overwritten)
+        described = writer.bind(self.descriptions.setdefault(repr(description), description))
+        given = f", {described}, [{', '.join(writer.names[buffer] for buffer in buffers)}], {changing}"
+        for wave, launch in enumerate(launches, first):
+            written = [buffer for buffer in stored if buffer in launch.written]
+            check = f"({self.count}, {launch.name!r}, {tuple(map(buffers.index, written))}{given * (wave == first)})"
+            can_join = batches.can_join(launch) and not (is_large and wave == first)
+            self.held.append(_Held(launch, wave, can_join, check))
+            self.written_in |= {buffer: max(wave, self.written_in.get(buffer, 0)) for buffer in written}
+        self.read_in |= {buffer: max(wave, self.read_in.get(buffer, 0)) for buffer in nest.reads}
+
+    def free(self, buffers: list[Value]) -> list[Value]:
+        if not self.held:
+            return buffers
+        self.freed += buffers
+        if min(bytes_of(self.freed), bytes_of(self.allocated)) > self.most_held:
+            self.flush()
+        return []
+
+    def flush(self) -> None:
+        def company(held: _Held) -> tuple[int, int]:
+            return held.wave, held.launch.threads * held.can_join
+
+        for (_, joins), group in itertools.groupby(sorted(self.held, key=company), company):
+            alike = [*group]
+            parts = batches.divided([held.launch for held in alike]) if joins else ([n] for n in range(len(alike)))
+            for positions in parts:
+                members = [alike[position] for position in positions]
+                self.writer.lines.append(f"if check: check.before({', '.join(held.check for held in members)})")
+                self._launch([held.launch for held in members])
+                self.writer.lines.append("if check: check.after()")
+        freed = self.freed
+        self._hold_none()
+        if freed:
+            self.writer.free(freed)
+
+    def _launch(self, launches: Sequence[Launch]) -> None:
+        writer, first = self.writer, launches[0]
+        if len(launches) > 1:
+            source, name, headers = batches.batched(launches)
+            grid: Any = sum(map(batches.blocks_of, launches)), 1, 1
+        else:
+            source, name, headers, grid = first.source, first.name, [], (*first.grid, 1)
+        arguments = [*(("Q", str(header)) for header in headers), *itertools.chain(*map(self._arguments, launches))]
+        key = source, name, first.threads, "".join(code for code, _ in arguments), self.device
         if key not in self.launchers:
             self.launchers[key] = f"launch{len(self.launchers)}"
             # In the background, while the others are written.
-            nvrtc.build(launch.source, launcher.architecture_of(device))
+            nvrtc.build(source, launcher.architecture_of(self.device))
+        # What torch's allocator gives is aligned.
+        aligned = dict.fromkeys(value for launch in launches for value in launch.aligned)
+        foreign = [value for value in aligned if value not in writer.allocated or value in writer.lifetimes.in_place]
+        misfits = [f"{writer.names[value]}.data_ptr() & 15" for value in foreign]
+        misfits += (str(misfit) for launch in launches for misfit in launch.misfits)
+        is_wide = first.is_wide is not True and first.is_wide  # beyond what the source says
+        settings = f"queue{launcher.index_of(self.device)}, {grid}, {' or '.join(misfits) or 0}, {is_wide}"
+        writer.lines.append(f"{self.launchers[key]}({settings}, {', '.join(text for _, text in arguments)})")
+
+    def _arguments(self, launch: Launch) -> list[tuple[str, str]]:
+        """Each one's code in the `struct` module, and its expression."""
+        writer = self.writer
         arguments = [
-            f"{names[buffer]}.data_ptr()" + f" + {offset}" * bool(offset) for buffer, offset in launch.pointers
+            ("Q", f"{writer.names[buffer]}.data_ptr()" + f" + {offset}" * bool(offset))
+            for buffer, offset in launch.pointers
         ]
-        arguments += map(str, launch.numbers)
+        for number in launch.numbers:
+            if number not in self.numbers:
+                self.numbers[number] = f"number{len(self.numbers)}"
+                writer.lines.append(f"{self.numbers[number]} = {number}")
+            arguments.append(("qd"[number.kind is float], self.numbers[number]))
         for element in launch.elements:
             assert element.value
-            arguments.append(f"{writer.view(element.value, TensorType((), (), element.dtype), element.offset)}.item()")
-        # What torch's allocator gives is aligned.
-        foreign = [arg for arg in launch.aligned if arg not in writer.allocated or arg in writer.lifetimes.in_place]
-        misfits = [*(f"{names[value]}.data_ptr() & 15" for value in foreign), *map(str, launch.misfits)]
-        settings = f"queue{launcher.index_of(device)}, {(*launch.grid, 1)}, {' or '.join(misfits) or 0}"
-        writer.lines.append(f"{self.launchers[key]}({settings}, {launch.needs_widening}, {', '.join(arguments)})")
+            view = writer.view(element.value, TensorType((), (), element.dtype), element.offset)
+            arguments.append(("qd"[element.dtype.is_float], f"{view}.item()"))
+        return arguments
 
     def is_replayable(self) -> bool:
-        if len(self.devices) != 1 or not self.indices:
+        if len(self.devices) != 1 or not self.indices or self.static:
             return False
         ops, writer = {node.op for node in self.nodes}, self.writer
         is_plain = all(op.startswith(("aten.", "prim.")) for op in ops) and ops.isdisjoint({prims.CALL, *prims.FENCES})

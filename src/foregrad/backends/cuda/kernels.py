@@ -6,7 +6,7 @@ from typing import NamedTuple
 from foregrad.backends.cuda.finish import accumulator, finishing, partial_totals
 from foregrad.backends.cuda.geometry import Geometry, count_of
 from foregrad.backends.cuda.lanes import Lanes
-from foregrad.backends.cuda.render import Cuda
+from foregrad.backends.cuda.render import Code, Cuda, kernel_source
 from foregrad.backends.cuda.threads import map_to_threads
 from foregrad.ir.graph import Value
 from foregrad.ir.loop_nest import Access
@@ -22,7 +22,7 @@ MAX_KEPT_PER_THREAD = 96
 
 
 class Launch(NamedTuple):
-    source: str  # defines `name`, which takes the pointers, then the numbers, then the elements
+    code: Code  # it takes the pointers, then the numbers, then the elements
     name: str
     threads: int
     grid: tuple[Size, int]
@@ -32,7 +32,15 @@ class Launch(NamedTuple):
     # The source as it stands needs these buffers to start on 16 bytes, and these remainders to be 0.
     aligned: tuple[Value, ...]
     misfits: tuple[Formula, ...]
-    needs_widening: bool | Formula
+    is_wide: bool | Formula  # its positions need 64 bits
+    written: frozenset[Value]
+
+    @property
+    def source(self) -> str:
+        """Of a kernel that runs it alone."""
+        place = "[[maybe_unused]] const u32 block_x = blockIdx.x, block_y = blockIdx.y, grid_x = gridDim.x;"
+        source = kernel_source(self.name, self.threads, self.code.declarations, [place, *self.code.lines])
+        return variant_of(source, False, self.is_wide is True)
 
 
 def generate(kernel: Kernel, in_place: Mapping[Value, Value]) -> list[Launch]:
@@ -57,13 +65,13 @@ def _launch(geometry: Geometry, name: str, in_place: Mapping[Value, Value], part
     function = checked(lower(geometry, in_place, Choices(accumulator, keeps, partials, has_atomics=True)))
     function = checked(map_to_threads(function, geometry))
     function = checked((lanes := Lanes(geometry)).split(function))
-    source = (cuda := Cuda(geometry.nest.device)).source(function, name, geometry.threads, geometry.lanes)
+    code = (cuda := Cuda(geometry.nest.device)).code(function, geometry.lanes)
 
     extents = (buffer.type.extent for buffer, _, _ in cuda.pointers)
     reach = sorted({*extents, count_of([*geometry.across, *geometry.along]) * geometry.lanes}, key=str)
     is_wide = apply(f"(max(0, {', '.join(['{}'] * len(reach))}) >= {NARROW_LIMIT})", bool, *reach)
     return Launch(
-        variant_of(source, False, is_wide is True),
+        code,
         name,
         geometry.threads,
         geometry.grid,
@@ -72,5 +80,6 @@ def _launch(geometry: Geometry, name: str, in_place: Mapping[Value, Value], part
         tuple(cuda.elements),
         tuple(lanes.aligned),
         tuple(lanes.misfits),
-        is_wide is not True and is_wide,
+        is_wide,
+        frozenset(buffer for buffer, _, type in cuda.pointers if not type.startswith("const")),
     )

@@ -20,7 +20,9 @@ def index_of(device: str) -> int:
 
 
 def architecture_of(device: str) -> int:
-    return driver.device(index_of(device)).architecture
+    architecture = driver.device(index_of(device)).architecture
+    nvrtc.require_loadable(architecture, driver.version())
+    return architecture
 
 
 def queue(index: int) -> driver.Queue:

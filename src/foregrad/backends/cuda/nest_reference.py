@@ -48,20 +48,41 @@ def _undisturbed(x: Tensor) -> Tensor:
     return x
 
 
+def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """All the memory that it spans."""
+    extent = TensorType(tensor.shape, tensor.stride(), from_torch_dtype(tensor.dtype)).extent
+    type = TensorType((extent * tensor.itemsize // dtype.itemsize,), (1,), from_torch_dtype(dtype))
+    return reinterpret(tensor, type, 0)
+
+
 class Reference:
     def __init__(self, description: Description, tensors: Sequence[Tensor]) -> None:
         (self.device, self.sizes, self.members), self.tensors = description, tensors
 
-    def stores(self, disturb: Callable[[Tensor], Tensor] = _undisturbed) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each place that the kernel writes, and what belongs there. `disturb` gets all that may round otherwise."""
+    def places(self, tensors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
+        """Where `stores` would go among these, with the number of each one's buffer."""
+        for op, _, result, span, reduced, _ in self.members:
+            if (number := result[0]) < len(tensors):
+                is_indexed = op == prims.SCATTER
+                yield (
+                    number,
+                    flat(tensors[number], result[1]) if is_indexed else self._view(result, span & ~reduced, tensors),
+                )
+
+    def stores(self, disturb: Callable[[Tensor], Tensor] = _undisturbed, is_precise: bool = False) -> Iterator[Tensor]:
+        """What the kernel writes. `disturb` gets all that may round otherwise. If precise, all floats are float64."""
+
+        def widened(x: Tensor) -> Tensor:
+            return x.double() if is_precise and x.is_floating_point() else x
+
         last_reader = {operand: position for position, member in enumerate(self.members) for operand in member[1]}
         known: dict[Description, Tensor] = {}
         for position, (op, operands, result, span, reduced, error) in enumerate(self.members):
-            given = [known[operand] if operand in known else self._read(operand) for operand in operands]
+            given = [known[operand] if operand in known else widened(self._read(operand)) for operand in operands]
             if op == prims.SCATTER:
                 memory, places = self._indexed(result, given[0], given[2], span)
                 addends = disturb(given[1].expand(places.shape))
-                yield memory, memory.index_put((places,), addends, accumulate=True)
+                yield widened(memory).index_put((places,), addends, accumulate=True)
                 continue
             if op == prims.GATHER:
                 memory, places = self._indexed(operands[0], given[1], given[2], span)
@@ -70,23 +91,21 @@ class Reference:
                 value = self._reduced(op, given[0].expand(self._shape(span)), reduced, disturb)
             else:
                 # A disturbance can push an index that is computed from floats out of range, in a valid program.
-                if op == prims.CHECK and error != "zero_division" and disturb is _undisturbed:
+                if op == prims.CHECK and error != "zero_division" and disturb is _undisturbed and not is_precise:
                     torch.ops.aten._assert_async.msg(given[1].all(), prims.ERRORS[error][1])
                 value = given[0] if op in (prims.COPY, prims.IOTA, prims.CHECK) else reference.pointwise(op, *given)
                 value = disturb(value) if op in prims.MATH else value
-            known[result] = value = value.to(result[1])
+            known[result] = value = value.to(torch.float64 if is_precise and result[1].is_floating_point else result[1])
             if result[0] < len(self.tensors):
-                yield self._view(result, span & ~reduced), value.clone()
+                yield value
             known = {key: tensor for key, tensor in known.items() if last_reader.get(key, 0) > position}
 
     def _shape(self, axes: int) -> tuple[int, ...]:
         return tuple(size if axes >> axis & 1 else 1 for axis, size in enumerate(self.sizes))
 
-    def _view(self, access: Description, axes: int) -> Tensor:
+    def _view(self, access: Description, axes: int, tensors: Sequence[Tensor]) -> Tensor:
         number, dtype, offset, strides = access
-        return reinterpret(
-            self.tensors[number], TensorType(self._shape(axes), strides, from_torch_dtype(dtype)), offset
-        )
+        return reinterpret(tensors[number], TensorType(self._shape(axes), strides, from_torch_dtype(dtype)), offset)
 
     def _positions(self, offset: int, strides: Sequence[int]) -> Tensor:
         positions = torch.full(self._shape(0), offset, device=self.device)
@@ -101,7 +120,8 @@ class Reference:
         number, dtype, offset, strides = operand
         if number is None:
             return self._positions(offset, strides).to(dtype)
-        return self._view(operand, sum(1 << axis for axis, stride in enumerate(strides) if stride)).to(self.device)
+        axes = sum(1 << axis for axis, stride in enumerate(strides) if stride)
+        return self._view(operand, axes, self.tensors).to(self.device)
 
     def _indexed(self, access: Description, index: Tensor, step: Tensor, span: int) -> tuple[Tensor, Tensor]:
         """All the memory of a buffer, and the places in it that an index leads to. A disturbed one stays inside."""
@@ -109,10 +129,8 @@ class Reference:
         places = (self._positions(offset, strides) + index * step).expand(self._shape(span))
         if number is None:
             return places.flatten().to(dtype), torch.arange(places.numel(), device=self.device).view(places.shape)
-        tensor = self.tensors[number]
-        extent = TensorType(tensor.shape, tensor.stride(), from_torch_dtype(tensor.dtype)).extent
-        flat = TensorType((extent * tensor.itemsize // dtype.itemsize,), (1,), from_torch_dtype(dtype))
-        return reinterpret(tensor, flat, 0), places.clamp(0, flat.numel - 1)
+        memory = flat(self.tensors[number], dtype)
+        return memory, places.clamp(0, len(memory) - 1)
 
     def _reduced(self, op: str, x: Tensor, axes: int, disturb: Callable[[Tensor], Tensor]) -> Tensor:
         dims = [axis for axis in range(len(self.sizes)) if axes >> axis & 1]

@@ -2,7 +2,8 @@
 
 import math
 import struct
-from typing import ClassVar
+from collections.abc import Iterable
+from typing import ClassVar, NamedTuple
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Scalar
@@ -20,6 +21,22 @@ _LIBRARY |= {name: name for name in ("sqrt", "fmod", "fma", "floor", "ceil", "tr
 _LIBRARY |= {"abs": "fabs", "round": "rint"}
 
 
+class Code(NamedTuple):
+    """What one block runs. It also needs `block_x`, `block_y` and `grid_x`."""
+
+    parameters: tuple[tuple[str, str], ...]  # each one's type and name
+    lines: tuple[str, ...]
+
+    @property
+    def declarations(self) -> list[str]:
+        return [f"{type} {name}" for type, name in self.parameters]
+
+
+def kernel_source(name: str, threads: int, parameters: list[str], body: list[str], before: Iterable[str] = ()) -> str:
+    header = f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(parameters)})'
+    return "\n".join(['#include "foregrad.cuh"', "", *before, *block(header, body), ""])
+
+
 class Cuda(Renderer):
     TEMPLATES: ClassVar = {
         **INFIX,
@@ -27,13 +44,13 @@ class Cuda(Renderer):
         "where": "{0} ? {1} : {2}",
         "select": "({0} ? {1} : {2})",
         "index": "idx({0})",
-        "lanes_left": "lanes_left({0}, {1})",
+        "lanes_left": "lanes_left<lanes>({0}, {1})",
         "thread_x": "threadIdx.x",
-        "block_x": "blockIdx.x",
-        "block_y": "blockIdx.y",
-        "grid_x": "gridDim.x",
-        "load": "{0} = load({1}, {2}, {3})",
-        "load_packed": "{0} = load_packed({1}, {2})",
+        "block_x": "block_x",
+        "block_y": "block_y",
+        "grid_x": "grid_x",
+        "load": "{0} = load<lanes>({1}, {2}, {3})",
+        "load_packed": "{0} = load_packed<lanes>({1}, {2})",
         "store": "store({1}, {2}, {3}, {0})",
         "store_packed": "store_packed({1}, {2}, {0})",
         "combine": "combine<by_{0}, {1}, {2}>({3}, nullptr)",
@@ -45,14 +62,14 @@ class Cuda(Renderer):
         super().__init__()
         self.device, self.elements = device, dict[Buffer, str]()  # those of tensors on the CPU are arguments
 
-    def source(self, function: ir.Function, name: str, threads: int, lanes: int) -> str:
-        body = [f"__shared__ u64 shared[{-(-function.scratch // 8)}];"] * bool(function.scratch)
+    def code(self, function: ir.Function, lanes: int) -> Code:
+        body = [f"constexpr int lanes = {lanes};"]
+        body += [f"__shared__ u64 shared[{-(-function.scratch // 8)}];"] * bool(function.scratch)
         body += self.lines(function.body)
-        declarations = [f"{type} *__restrict__ {name}" for name, type in self.pointers.values()]
-        declarations += [f"{type} {name}" for name, type in self.numbers.values()]
-        declarations += [f"{'f64' if item.dtype.is_float else 'i64'} {name}" for item, name in self.elements.items()]
-        header = f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(declarations)})'
-        return "\n".join([f"#define FG_LANES {lanes}", '#include "foregrad.cuh"', "", *block(header, body), ""])
+        parameters = [(f"{type} *__restrict__", name) for name, type in self.pointers.values()]
+        parameters += [(type, name) for name, type in self.numbers.values()]
+        parameters += [("f64" if item.dtype.is_float else "i64", name) for item, name in self.elements.items()]
+        return Code(tuple(parameters), tuple(body))
 
     def element_type(self, dtype: DType) -> str:
         return SUFFIXES.get(dtype.name, dtype.name)

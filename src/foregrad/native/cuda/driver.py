@@ -32,6 +32,12 @@ def check(status: int, action: str) -> None:
         raise ForegradError(f"CUDA could not {action}: {(text.value or b'unknown').decode()} (error {status}).")
 
 
+def version() -> tuple[int, int]:
+    """The newest release of CUDA that the driver knows."""
+    check(library().cuDriverGetVersion(byref(number := c_int())), "tell its version")
+    return number.value // 1000, number.value % 1000 // 10
+
+
 class Device:
     def __init__(self, index: int) -> None:
         driver, handle, self.context, major, minor = library(), c_int(), c_void_p(), c_int(), c_int()

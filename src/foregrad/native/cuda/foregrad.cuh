@@ -2,7 +2,6 @@
 #pragma once
 
 #define FG_INLINE __device__ __forceinline__
-#define FOR_LANES _Pragma("unroll") for (int l = 0; l < FG_LANES; l++)
 #define FG_FOR(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
 
 typedef signed char i8;
@@ -25,4 +24,5 @@ typedef u32 idx;
 #include "foregrad_memory.cuh"
 #include "foregrad_scalar.cuh"
 
+#include "foregrad_batch.cuh"
 #include "foregrad_reduce.cuh"

@@ -5,9 +5,11 @@ struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
 // Not all lanes are valid at the end of an axis. `left` elements remain, and lanes are `gap` apart.
-FG_INLINE int lanes_left(idx left, u32 gap) { return left >= FG_LANES * gap ? FG_LANES : (u32(left) + gap - 1) / gap; }
+template <int N> FG_INLINE int lanes_left(idx left, u32 gap) {
+    return left >= N * gap ? N : (u32(left) + gap - 1) / gap;
+}
 
-template <class T, int N = FG_LANES> struct pack {
+template <class T, int N> struct pack {
     T lane[N];
     FG_INLINE T &operator[](int l) { return lane[l]; }
     FG_INLINE const T &operator[](int l) const { return lane[l]; }
@@ -54,14 +56,14 @@ FG_INLINE void put(bf16 *place, f32 x) { place->bits = __float_as_uint(x) >> 16;
 template <class T> FG_INLINE void accumulate(T *place, T x) { atomicAdd(place, x); }
 FG_INLINE void accumulate(i64 *place, i64 x) { atomicAdd((u64 *)place, u64(x)); }
 
-template <class T> FG_INLINE auto load(const T *first, idx stride, int n) {
-    pack<decltype(widen(*first))> lanes = {};
-    FOR_LANES if (l < n) lanes[l] = widen(first[l * stride]);
+template <int N, class T> FG_INLINE auto load(const T *first, idx stride, int n) {
+    pack<decltype(widen(*first)), N> lanes = {};
+    FG_FOR(l, N) if (l < n) lanes[l] = widen(first[l * stride]);
     return lanes;
 }
 
-template <class T, class Wide> FG_INLINE void store(T *first, idx stride, int n, const pack<Wide> &lanes) {
-    FOR_LANES if (l < n) put(first + l * stride, lanes[l]);
+template <class T, class Wide, int N> FG_INLINE void store(T *first, idx stride, int n, const pack<Wide, N> &lanes) {
+    FG_FOR(l, N) if (l < n) put(first + l * stride, lanes[l]);
 }
 
 // Whole words, since the compiler splits up a move of narrower elements.
@@ -72,19 +74,19 @@ template <> struct words<1> { u8 word; };
 #ifdef FG_MISALIGNED
 #define FG_CAN_PACK(n) false
 #else
-#define FG_CAN_PACK(n) (n == FG_LANES)
+#define FG_CAN_PACK(n) (n == N)
 #endif
 
-template <class T> FG_INLINE auto load_packed(const T *first, int n) {
-    if (!FG_CAN_PACK(n)) return load(first, 1, n);
-    union { words<sizeof(T) * FG_LANES> raw; T element[FG_LANES]; } copy = {*(const decltype(copy.raw) *)first};
-    return load(copy.element, 1, FG_LANES);
+template <int N, class T> FG_INLINE auto load_packed(const T *first, int n) {
+    if (!FG_CAN_PACK(n)) return load<N>(first, 1, n);
+    union { words<sizeof(T) * N> raw; T element[N]; } copy = {*(const decltype(copy.raw) *)first};
+    return load<N>(copy.element, 1, N);
 }
 
-template <class T, class Wide> FG_INLINE void store_packed(T *first, int n, const pack<Wide> &lanes) {
+template <class T, class Wide, int N> FG_INLINE void store_packed(T *first, int n, const pack<Wide, N> &lanes) {
     if (!FG_CAN_PACK(n)) return store(first, 1, n, lanes);
-    union { words<sizeof(T) * FG_LANES> raw; T element[FG_LANES]; } copy;
-    store(copy.element, 1, FG_LANES, lanes);
+    union { words<sizeof(T) * N> raw; T element[N]; } copy;
+    store(copy.element, 1, N, lanes);
     *(decltype(copy.raw) *)first = copy.raw;
 }
 

@@ -40,6 +40,18 @@ def version() -> tuple[int, int]:
 
 
 @functools.cache
+def require_loadable(architecture: int, driver: tuple[int, int]) -> None:
+    """A driver loads the binaries of its own major release and of older ones, but only PTX that is no newer than it."""
+    is_ptx = "=compute_" in _target(architecture)
+    if version() > driver if is_ptx else version()[0] > driver[0]:
+        ours, its = (".".join(map(str, release)) for release in (version(), driver))
+        raise CompilerMissing(
+            f"The GPU's driver is for CUDA {its}, and cannot load what NVRTC {ours} builds for sm_{architecture}. "
+            "Update the driver, or install the NVRTC of that release."
+        )
+
+
+@functools.cache
 def prelude() -> dict[str, str]:
     return {path.name: path.read_text(encoding="utf-8") for path in sorted(PRELUDE_FOLDER.glob("*.cuh"))}
 

@@ -1,0 +1,134 @@
+"""`.backward()` and `.grad` inside a traced function.
+
+The engine runs over the traced graph, so its operators join the function's own. The trace never writes the `.grad` of a
+caller's tensor. It notes what belongs there, and each call assigns that.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from foregrad import torch_compat
+from foregrad.capture.inputs import Edge, edge_of, is_traced
+from foregrad.capture.regions import is_leaf, walk
+from foregrad.capture.saves import saves_tensors
+from foregrad.capture.subclasses import is_wrapper
+from foregrad.capture.tracer import Tracer
+from foregrad.tensor_types import type_of
+
+_OUTSIDE = "Call backward outside."
+
+
+class CallersGradients(Protocol):
+    """The `.grad` of the caller's tensors, which is Python state."""
+
+    def get(self, real: Tensor) -> Tensor | None: ...
+
+    def set(self, real: Tensor, gradient: Tensor | None) -> None: ...
+
+    def accumulates_plainly(self, real: Tensor) -> bool:
+        """Whether nothing but the tensor's own hooks sees a gradient arrive. Each call checks that again."""
+
+
+class Accumulation:
+    def __init__(self, tracer: Tracer, callers: CallersGradients) -> None:
+        self.tracer, self.callers = tracer, callers
+
+    def _real(self, tensor: Tensor) -> Tensor | None:
+        owner = self.tracer.input_of(tensor)
+        return self.tracer.reals[self.tracer.inputs.index(owner)] if owner and self.tracer.reals else None
+
+    def get(self, tensor: Tensor) -> Tensor | None:
+        return tensor.grad if (real := self._real(tensor)) is None else self.callers.get(real)
+
+    def set(self, tensor: Tensor, gradient: Tensor | None = None) -> None:
+        tensor.grad = gradient  # which checks it
+        if (real := self._real(tensor)) is not None:
+            tensor.grad = None
+            self.callers.set(real, gradient)
+
+    def backward(
+        self,
+        differentiate: Callable[..., Sequence[Tensor | None]],
+        tensors: Any,
+        grad_tensors: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+    ) -> None:
+        """`differentiate` is as `torch.autograd.grad`. The other arguments are those of `torch.autograd.backward`."""
+        tracer, roots = self.tracer, [tensors] if isinstance(tensors, Tensor) else [*tensors]
+        if create_graph:
+            raise tracer.refuse("calls backward with create_graph=True.", "Use torch.autograd.grad.")
+        if tracer.uses_ddp:
+            raise tracer.refuse("calls backward after DistributedDataParallel's forward.", _OUTSIDE)
+        if not all(isinstance(root, Tensor) and root.requires_grad for root in roots):
+            raise tracer.refuse("calls backward on something other than a tensor that requires grad.")
+        nodes, ends = walk(filter(None, map(edge_of, roots)), tracer.is_outside)
+        leaves = {edge: self._leaf(edge) for edge in self._in_order(nodes, ends, roots, inputs)}
+        spent = [] if retain_graph else [*filter(saves_tensors, nodes)]
+        outer, tracer.is_in_backward = tracer.is_in_backward, True
+        try:
+            targets = [GradientEdge(*edge) for edge in leaves]
+            gradients = differentiate(roots, targets, grad_tensors, retain_graph, allow_unused=True) if targets else ()
+            with torch.no_grad():
+                for leaf, gradient in zip(leaves.values(), gradients, strict=True):
+                    if gradient is not None:
+                        self._accumulate(leaf, gradient)
+        finally:
+            tracer.is_in_backward = outer
+        tracer.spent.update(spent)
+
+    def _in_order(self, nodes: dict[Any, Any], ends: Any, roots: list[Tensor], inputs: Any) -> list[Edge]:
+        """The edges that get a gradient, in an order that is the same for every trace."""
+        reached = dict.fromkeys([*map(edge_of, roots), *(edge for edges in nodes.values() for edge in edges)])
+        if inputs is None:
+            return [edge for edge in reached if edge and edge in ends]
+        wanted = [inputs] if isinstance(inputs, Tensor) else [*inputs]
+        if not (wanted and all(isinstance(item, Tensor) and item.is_leaf and item.requires_grad for item in wanted)):
+            raise self.tracer.refuse("calls backward with inputs other than leaves that require grad.")
+        chosen = {id(self._traced(item)) for item in wanted}
+        others = [edge for edge in ends if not is_leaf(edge)]  # a wanted leaf may lie behind one
+        return others or [e for e in reached if e and e in ends and id(self._traced(e.node.variable)) in chosen]
+
+    def _traced(self, tensor: Tensor) -> Tensor:
+        return tensor if is_traced(tensor) else self.tracer.lift(tensor)
+
+    def _leaf(self, edge: Edge) -> Tensor:
+        tracer = self.tracer
+        if not is_leaf(edge):
+            problem = "calls backward through the history of a tensor that was computed outside."
+            raise tracer.refuse(problem, "Compute that inside, or detach it.")
+        leaf = self._traced(edge.node.variable)  # a custom Function links to the real tensor that it is given
+        if is_wrapper(leaf):
+            raise tracer.refuse("calls backward for a tensor of a subclass.", _OUTSIDE)
+        real, owner = self._real(leaf), tracer.input_of(leaf)
+        if real is None or owner is None:
+            is_plain = not (torch_compat.has_accumulation_hooks(leaf) or torch_compat.has_other_grad_dtype(leaf))
+        else:
+            is_plain, owner.hooks = self.callers.accumulates_plainly(real), torch_compat.hooks_of(real)
+            is_plain = is_plain and not (owner.hooks and edge.node.variable is real)
+        if not is_plain:
+            raise tracer.refuse("calls backward for a tensor whose accumulation has hooks, or another dtype.", _OUTSIDE)
+        return leaf
+
+    def _accumulate(self, leaf: Tensor, gradient: Tensor) -> None:
+        """As autograd does: onto the old gradient in place, or else with the strides of a leaf that is dense."""
+        if (old := self.get(leaf)) is not None:
+            self._traced(old).add_(gradient)
+        else:
+            layout = torch.preserve_format if type_of(leaf).is_dense else torch.contiguous_format
+            self.set(leaf, torch.empty_like(leaf, memory_format=layout).copy_(gradient))
+
+
+def without_spent_history(tracer: Tracer, results: Sequence[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
+    """Detaches the results that lead to nodes whose saved tensors a backward has freed, and gives their positions."""
+    detached: dict[int, Tensor] = {}
+    for tensor in results if tracer.spent else ():
+        if (edge := edge_of(tensor)) and not tracer.spent.isdisjoint(walk([edge], tracer.is_outside)[0]):
+            detached.setdefault(id(tensor), tensor.detach())
+    positions = tuple(position for position, tensor in enumerate(results) if id(tensor) in detached)
+    return [detached.get(id(tensor), tensor) for tensor in results], positions

@@ -1,0 +1,67 @@
+"""The value of a counter that the function has advanced, such as an optimizer's count of steps.
+
+It follows from the value when the call began, so no program has to stop and read it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from foregrad.capture.symbols import Reading
+from foregrad.ir import prims, sizes
+from foregrad.ir.graph import Phase, Value
+from foregrad.tensor_types import type_of
+
+if TYPE_CHECKING:
+    from foregrad.capture.tracer import Tracer
+
+_EXACT = {torch.float32: 2**24, torch.float64: 2**53, torch.int64: 2**53}  # whole numbers up to these are not rounded
+
+
+class Counters:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self.first: dict[tuple[torch.dtype, Any], Any] = {}  # the symbol of the first counter with each value
+
+    def value(self, tensor: Tensor) -> Any:
+        """None unless it is an input or a constant on the CPU, to which only whole numbers were added."""
+        tracer, root = self.tracer, self.tracer.memory.storage(tensor).root
+        if tensor.dim() or tensor.is_neg() or not tensor.is_cpu or tensor.dtype not in _EXACT:
+            return None
+        if type_of(tensor) != root.type or not tracer.reals or tracer.phase is not Phase.FORWARD:
+            return None
+        source, added = self._traced_back(root)
+        position = next((at for at, known in enumerate(tracer.inputs) if known.value is source), None)
+        if (real := tracer.constants.get(source) if position is None else tracer.reals[position]) is None:
+            return None
+        start, limit = real.item(), _EXACT[tensor.dtype] - added
+        if not (0 <= start <= limit and start % 1 == 0):
+            return None
+        if position is None:
+            return start + added
+        symbol = tracer.symbols.read(Reading(position, "item"), start)
+        # Counters that agree now are taken to stay in step, so that what follows from them is computed once.
+        if (first := self.first.setdefault((tensor.dtype, start), symbol)) is not symbol:
+            sizes.holds(sizes.compare("==", symbol, first))
+        for sign, left, right in (("<=", 0, first), ("<=", first, limit), ("==", first % 1, 0)):
+            sizes.holds(sizes.compare(sign, left, right))
+        return first + added
+
+    def _traced_back(self, value: Value) -> tuple[Value, int]:
+        """Through copies and additions of whole numbers, with the sum of those."""
+        total, constants = 0, self.tracer.constants
+        for node in reversed(self.tracer.memory.nodes):
+            if value not in node.outputs:
+                continue
+            is_sum = node.op == "aten.add.Tensor" and node.kwargs.get("alpha", 1) == 1
+            if not (is_sum or node.op == prims.COPY) or getattr(node.args[0], "type", None) != value.type:
+                break
+            addend = node.args[1] if is_sum else 0
+            addend = constants[addend].item() if isinstance(addend, Value) and addend in constants else addend
+            if type(addend) not in (int, float) or addend < 0 or addend % 1:
+                break
+            value, total = node.args[0], total + int(addend)
+        return value, total

@@ -1,0 +1,66 @@
+"""Lowers a graph whose function calls `backward` itself.
+
+Each such backward and the forward before it are partitioned as if they were two programs. A barrier then keeps later
+passes from merging what is computed again with what the forward computed.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Phase, Value, free_values, producers
+from foregrad.ir.verify import checked
+from foregrad.partition import Joint, backward_graph, min_cut_partition
+from foregrad.partition.joint import split
+from foregrad.passes.attention import FusedAttention
+from foregrad.passes.decompose import decompose, with_image_layouts
+from foregrad.pipeline import lowered
+
+
+def lowered_with_backwards(graph: Graph, repeatable: bool) -> Graph:
+    """For a graph that has none, it is `lowered`."""
+    if all(node.origin.phase is Phase.FORWARD for node in graph.nodes):
+        return lowered(graph, repeatable)
+    parts, needed = list[Sequence[Node]](), dict.fromkeys(graph.outputs)
+    for forward, backward in reversed([*_pairs(graph.nodes)]):
+        parts.append(_partitioned(_closed(forward, needed), _closed(backward, needed), repeatable))
+        needed |= dict.fromkeys(free_values(parts[-1]))
+    return checked(replace(graph, nodes=tuple(node for part in reversed(parts) for node in part)))
+
+
+def _pairs(nodes: Sequence[Node]) -> Iterator[tuple[list[Node], list[Node]]]:
+    """What follows the last backward goes with it, so that an optimizer fuses with the gradients."""
+    runs = [[*run] for _, run in itertools.groupby(nodes, lambda node: node.origin.phase)]
+    runs = [[]] * (nodes[0].origin.phase is Phase.BACKWARD) + runs
+    if len(runs) % 2:
+        runs[-2:] = [runs[-2] + runs[-1]]
+    return zip(runs[::2], runs[1::2], strict=True)
+
+
+def _closed(nodes: Sequence[Node], needed: Sequence[Value] | dict[Value, None]) -> Graph:
+    defined = producers(nodes)
+    return Graph(tuple(free_values(nodes)), tuple(nodes), tuple(value for value in needed if value in defined))
+
+
+def _partitioned(forward: Graph, backward: Graph, repeatable: bool) -> list[Node]:
+    attention = FusedAttention(forward, [backward])
+    backward = decompose(attention.backward(backward), repeatable)
+    reads = free_values(backward.nodes, backward.outputs)
+    whole = lowered(_closed(attention.forward.nodes, dict.fromkeys([*forward.outputs, *reads])), repeatable)
+    inputs = tuple(free_values([*whole.nodes, *backward.nodes]))
+    forward = Graph(inputs, whole.nodes, forward.outputs)
+    graph = Graph(inputs, (*forward.nodes, *backward.nodes), (*forward.outputs, *backward.outputs))
+    joint = Joint(graph, forward, frozenset(), frozenset((*inputs, *forward.outputs)), frozenset())
+    partition = split(joint, min_cut_partition(joint))
+    backward = with_image_layouts(backward_graph(partition, backward, ()))
+    repeated = {value: Value(value.type) for value in producers(backward.nodes).keys() & producers(whole.nodes).keys()}
+    barrier = Node(prims.BARRIER, (), (), ordered=True)
+    return [*partition.forward.nodes, barrier, *(_renamed(node, repeated) for node in backward.nodes)]
+
+
+def _renamed(node: Node, names: dict[Value, Value]) -> Node:
+    if names.keys().isdisjoint((*node.inputs, *node.outputs)):
+        return node
+    outputs = tuple(value and names.get(value, value) for value in node.outputs)
+    return replace(node.with_inputs(lambda value: names.get(value, value)), outputs=outputs)
