@@ -72,10 +72,16 @@ def training(make_optimizer=OPTIMIZERS["adamw"], loss_of=F.cross_entropy, model_
     return scenario
 
 
-@pytest.mark.parametrize("how", [None, "foreach", "fused"])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        *((name, how) for name in OPTIMIZERS for how in (None, "foreach")),
+        *((name, "fused") for name in OPTIMIZERS if name not in ("adagrad", "rmsprop")),
+        pytest.param("adagrad", "fused", marks=pytest.mark.cpu_only),
+    ],
+)
 def test_stock_optimizers(name, how):
-    settings = {how: True} if how and (name, how) != ("rmsprop", "fused") else {}
+    settings = {how: True} if how else {}
     graphs = follows_eager(training(lambda parameters: OPTIMIZERS[name](parameters, **settings)))
     assert {step for graph in graphs for step in steps(graph)} <= {"kernel", "aten.mm.default", "aten.addmm.default"}
 

@@ -27,9 +27,9 @@ class Counters:
         self.first: dict[tuple[torch.dtype, Any], Any] = {}  # the symbol of the first counter with each value
 
     def value(self, tensor: Tensor) -> Any:
-        """None unless it is an input or a constant on the CPU, to which only whole numbers were added."""
+        """None unless it is an input or a constant, to which only whole numbers were added."""
         tracer, root = self.tracer, self.tracer.memory.storage(tensor).root
-        if tensor.dim() or tensor.is_neg() or not tensor.is_cpu or tensor.dtype not in _EXACT:
+        if tensor.dim() or tensor.is_neg() or tensor.dtype not in _EXACT:
             return None
         if type_of(tensor) != root.type or not tracer.reals or tracer.phase is not Phase.FORWARD:
             return None

@@ -42,6 +42,7 @@ class Preview:
         self.done = 0  # how many nodes have run
         self.states: dict[str, Tensor] = {}  # of the generators, after the nodes that have run
         self.found: dict[Hashable, list[Tensor]] = {}
+        self.constants: dict[Hashable, Tensor | None] = {}
         self.counters = Counters(tracer)
 
     @property
@@ -75,7 +76,12 @@ class Preview:
     def constant(self, tensor: Tensor) -> Tensor | None:
         """Its contents, if they are the same in every call."""
         memory = self.tracer.memory
-        needed, nodes = {value := memory.read(tensor)}, list[Node]()
+        if (key := (memory.storage(tensor).root, offset_of(tensor), type_of(tensor))) not in self.constants:
+            self.constants[key] = self._evaluated(memory.read(tensor))
+        return self.constants[key]
+
+    def _evaluated(self, value: Value) -> Tensor | None:
+        memory, needed, nodes = self.tracer.memory, {value}, list[Node]()
         for node in reversed(memory.nodes):
             if not needed.isdisjoint(node.outputs):
                 is_pure = not node.ordered and node.op.startswith(("aten.", "prim.")) and node.op != prims.EMPTY

@@ -268,6 +268,7 @@ class Tracer(torch_compat.DispatchMode):
         """Keeps only the real tensors that a backward uses directly, since a later variant will meet them again."""
         self.reals, self.reached = None, self.reached_in_backward
         self.preview.known.clear()
+        self.preview.constants.clear()
         self.lifted = {identity: self.lifted[identity] for identity in self.reached}
 
     def _note_operator(self, op: Any) -> None:
