@@ -50,7 +50,7 @@ def batched(launches: Sequence[Launch]) -> tuple[str, str, list[int]]:
     functions, cases = list[str](), list[str]()
     for number, (code, (columns, _)) in enumerate(kinds):
         declarations = ["u32 block_x", "u32 block_y", "u32 grid_x", *code.declarations]
-        functions += *block(f"FG_INLINE void code{number}({', '.join(declarations)})", code.lines), ""
+        functions += *block(f"static FG_INLINE void code{number}({', '.join(declarations)})", code.lines), ""
         given = (_argument(type, f"slot + {position}") for position, (type, _) in enumerate(code.parameters))
         arguments = ", ".join([f"block % {columns}", f"block / {columns}", str(columns), *given])
         cases.append(f"case {number}: return code{number}({arguments});")
