@@ -110,6 +110,41 @@ CASES = {
         *(numbers(40, 9, 100), indices(9, 11), numbers(40, 11, 100)),
     ),
 }
+
+_UNARY = (
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan tanh sinh cosh asin acos atan asinh acosh atanh erf erfc sigmoid"
+)
+_UNARY += " sqrt floor ceil trunc round abs neg signbit"
+_BINARY = "atan2 pow fmod copysign maximum minimum div eq ne lt le gt ge"
+_ON_INTEGERS = "add sub mul pow fmod floor_divide bitwise_left_shift bitwise_right_shift bitwise_xor maximum"
+
+
+def _all_of(names, count):
+    return lambda *operands: [getattr(torch, name)(*operands[:count]) for name in names.split()]
+
+
+def _extremes(dtype, shape):
+    listed = [0.0, -0.0, 0.3, -0.7, 1.0, 2.5, -3.5, 40.0, torch.inf, -torch.inf, torch.nan]
+    return lambda device: torch.tensor(listed, dtype=dtype, device=device).view(shape)
+
+
+def _integers(dtype, shape):
+    return lambda device: torch.tensor([1, -1, 2, -2, 3, 7, -9, 31, 40, 70], dtype=dtype, device=device).view(shape)
+
+
+def _casts(x, i):
+    flags = (x > 0, i > 0)
+    logic = flags[0] + flags[1], flags[0] * flags[1], ~flags[0], flags[0] < flags[1], flags[0].any(0), flags[1].all(1)
+    return *logic, x.bool(), x.half() * 3, x.bfloat16() * 3, (i * 9).to(torch.int8), i.to(torch.uint8), 1 / (x * -0.0)
+
+
+EVERY_PRIMITIVE = {
+    **{f"unary {dtype}": (_all_of(_UNARY, 1), _extremes(dtype, -1)) for dtype in (f32, f64)},
+    **{f"binary {t}": (_all_of(_BINARY, 2), _extremes(t, (-1, 1)), _extremes(t, (1, -1))) for t in (f32, f64)},
+    **{str(t): (_all_of(_ON_INTEGERS, 2), _integers(t, (-1, 1)), _integers(t, -1)) for t in (torch.int32, torch.int64)},
+    "casts and logic": (_casts, _extremes(f32, (-1, 1)), _integers(torch.int32, (1, -1))),
+    "reductions": (lambda x: (x.amax(), x[:8].amin(), x[2:7].prod(), x[:8].lerp(x[1], 0.3)), _extremes(f32, -1)),
+}
 # Each has the most launches that its forward may take.
 BATCHED = {
     "other lanes and dtypes": (
@@ -145,9 +180,9 @@ def check_against_eager(function, inputs, compiled):
         torch.testing.assert_close(got, want, rtol=0, atol=float(bound.detach()) if bound else 0)
 
 
-def check_case(name, device, dynamic):
+def check_case(name, device, dynamic, **options):
     function, *makers = CASES[name]
     with compiled_graphs() as graphs:
-        check_against_eager(function, [make(device) for make in makers], strict(function, dynamic=dynamic))
+        check_against_eager(function, [make(device) for make in makers], strict(function, dynamic=dynamic, **options))
     left = {step for graph in graphs for step in steps(graph)} - {"kernel"}
     assert left == (POOLING if dynamic and "pool" in name else set())

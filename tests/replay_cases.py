@@ -10,7 +10,7 @@ import torch
 from oracle import compare, strict
 from torch import nn
 
-from foregrad.backends.cuda import replay
+from foregrad.backends.gpu import replay
 
 CASES = []
 STEPS, SETTLED = 10, 7

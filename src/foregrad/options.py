@@ -21,6 +21,7 @@ class Options:
     fallback: bool = True  # run eagerly, with a warning, what cannot be compiled
     random: Literal["eager", "fused"] = "eager"  # eager's own numbers, or others that are drawn inside the kernels
     cuda_graphs: bool = False  # replay static steps
+    gpu_backend: Literal["cuda", "triton"] = "cuda"  # what a GPU's kernels are written in. ROCm has only Triton
     profile: bool = False  # time each kernel, for `foregrad.kernel_times`
     memory_budget: Budget | None = None  # bytes, for the peak of a forward and its backward
 

@@ -44,11 +44,12 @@ def program_of(
     watch: Watch | None = None,
     private: Collection[Value] = (),
     replays: bool = False,
+    backend: str | None = None,
 ) -> Program:
     """An output whose position is in `updates` may be stored straight into that input. As a rule, nobody else holds the
     `private` inputs."""
     schedule = backends.finished(schedule_of(graph, hidden), updates, replays and not watch)
-    return write_program(schedule, updates, private, watch)
+    return write_program(schedule, updates, private, watch, backend)
 
 
 def aten_program(graph: Graph) -> Program:

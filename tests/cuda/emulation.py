@@ -88,7 +88,7 @@ def _build(source, architecture):
     return builds.start(digest("emulated", source), for_the_host)
 
 
-def _poisoned(shape, strides, dtype):
+def poisoned(shape, strides, dtype):
     """So that an element that no thread writes shows."""
     tensor = torch.empty_strided(shape, strides, dtype=dtype)
     tensor.untyped_storage().fill_(0xFF)
@@ -114,7 +114,7 @@ def emulated():
         mock.patch.object(program_cache, "environment", return_value=[*program_cache.environment(), "emulated"]),
         mock.patch.object(nvrtc, "build", _build),
         mock.patch.multiple(driver, library=host_driver, device=functools.cache(driver.Device)),
-        mock.patch.multiple(gpu, raw_stream=lambda _: STREAM, current_gpu=lambda: 0, empty_on_current_gpu=_poisoned),
+        mock.patch.multiple(gpu, raw_stream=lambda _: STREAM, current_gpu=lambda: 0, empty_on_current_gpu=poisoned),
         mock.patch.object(driver.Device, "function", loading),
         mock.patch.object(driver.Queue, "launch", launching),
     ):

@@ -12,7 +12,8 @@ from replay_cases import WHOLE_STEPS, run
 from test_cuda_replay import FakeRecorder
 from torch import nn
 
-from foregrad.backends.cuda import batches, replay
+from foregrad.backends.cuda import batches
+from foregrad.backends.gpu import replay
 
 
 def launches_of(action, launched):

@@ -9,7 +9,8 @@ from kernel_cases import CASES, check_against_eager
 from oracle import compare, leaf, strict, uncached
 
 import foregrad
-from foregrad.backends.cuda import first_call_check, render
+from foregrad.backends.cuda import render
+from foregrad.backends.gpu import first_call_check
 from foregrad.native.cuda import driver
 
 

@@ -11,7 +11,7 @@ from kernel_cases import check_against_eager, numbers
 from oracle import compare, compiled_graphs, steps, strict
 
 from foregrad.backends.cuda import launcher
-from foregrad.backends.cuda.first_call_check import FirstCallCheck
+from foregrad.backends.gpu.first_call_check import FirstCallCheck
 from foregrad.backends.program import execute
 from foregrad.capture.shapes import predict
 from foregrad.capture.symbols import Symbols
@@ -70,7 +70,8 @@ def test_a_number_that_a_cpu_kernel_computes_reaches_the_gpu():
     (root,) = add_call(nodes, aten.sqrt.default, number)
     step, _ = built_for_a_gpu([x, number], nodes, add_call(nodes, aten.mul.Tensor, x, root))
     with (
-        mock.patch.multiple(launcher, Launcher=mock.DEFAULT, queue=mock.DEFAULT, allocator=mock.DEFAULT) as mocks,
+        mock.patch.multiple(launcher, Launcher=mock.DEFAULT, queue=mock.DEFAULT) as mocks,
+        mock.patch("foregrad.backends.gpu.backend.allocator"),
         mock.patch.object(FirstCallCheck, "start", return_value=None),
     ):
         execute(step.link(), [torch.empty(300, 200), torch.tensor(9.0, dtype=torch.float64)], None)

@@ -3,7 +3,8 @@
 import os
 
 import pytest
-from kernel_cases import CASES, check_case
+from kernel_cases import CASES, EVERY_PRIMITIVE, check_case
+from oracle import compare, strict
 
 IS_FULL = bool(os.environ.get("FOREGRAD_TEST_FULL"))
 
@@ -12,4 +13,12 @@ IS_FULL = bool(os.environ.get("FOREGRAD_TEST_FULL"))
 @pytest.mark.parametrize("name", CASES)
 def test_kernel(launched, name, dynamic):
     check_case(name, "cpu", dynamic)
+    assert launched
+
+
+@pytest.mark.parametrize("name", EVERY_PRIMITIVE)
+def test_every_primitive(launched, name):
+    function, *makers = EVERY_PRIMITIVE[name]
+    inputs = [make("cpu") for make in makers]
+    compare(function(*inputs), strict(function)(*inputs))
     assert launched

@@ -10,7 +10,8 @@ import workloads
 from oracle import compiled_graphs, strict
 from programs import at_other_sizes, pointwise_and_reductions, views_and_writes
 
-from foregrad.backends.cuda import geometry, loops
+from foregrad.backends.cuda import geometry
+from foregrad.backends.gpu import loops
 from foregrad.passes import repeat
 
 IS_FULL = bool(os.environ.get("FOREGRAD_TEST_FULL"))

@@ -13,7 +13,7 @@ import torch
 from oracle import compare, compiled_variants, strict
 from replay_cases import CASES, Net, batch, counting, loss_of, run
 
-from foregrad.backends.cuda import graph_capture, replay
+from foregrad.backends.gpu import graph_capture, replay
 from foregrad.backends.program import Program
 from foregrad.runtime import request
 from foregrad.tensor_types import type_of

@@ -22,7 +22,7 @@ from replay_cases import (
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from foregrad.backends.cuda import replay
+from foregrad.backends.gpu import replay
 
 DELAY = 20_000_000  # cycles
 

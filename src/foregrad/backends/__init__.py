@@ -8,13 +8,18 @@ import torch
 from foregrad.backends.cpu.backend import Cpu
 from foregrad.backends.cuda.backend import Cuda
 from foregrad.backends.interface import Placement
-from foregrad.backends.registry import BACKENDS, register
+from foregrad.backends.registry import BACKENDS, register, register_alternative
+from foregrad.backends.triton.backend import Triton
 from foregrad.ir.graph import Value
 from foregrad.ir.schedule import Call, Schedule
 from foregrad.passes.lifetimes import Lifetimes
 
 register(Cpu(), "cpu")
-register(Cuda(), *["cuda"] * (not torch.version.hip))  # ROCm calls its devices cuda too
+if torch.version.hip:  # ROCm calls its devices cuda too
+    register(Triton(), "cuda")
+else:
+    register(Cuda(), "cuda")
+    register_alternative(Triton(), "cuda")
 
 
 def finished(schedule: Schedule, updates: Mapping[int, Value], replays: bool = False) -> Schedule:

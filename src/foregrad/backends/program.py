@@ -16,7 +16,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.backends import reference, support
-from foregrad.backends.registry import BACKENDS
+from foregrad.backends.registry import BACKENDS, backend_named
 from foregrad.backends.source import define
 from foregrad.ir.sizes import Scope, Values
 from foregrad.serial import Decoder, Encoder
@@ -56,7 +56,7 @@ class Program:
 
     def link(self) -> Executable:
         scope: dict[str, Any] = {**_SCOPE, **self.constants}
-        waits = [BACKENDS[name].link(part, scope) for name, part in self.parts.items()]
+        waits = [backend_named(name).link(part, scope) for name, part in self.parts.items()]
         for name, (op, wraps_numbers) in self.operators.items():
             scope[name] = DIRECT.get(op) or torch_compat.lasting_entry_point(op, wraps_numbers)
             for backend in BACKENDS.values():

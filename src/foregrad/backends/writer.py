@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from foregrad import torch_compat
 from foregrad.backends.buffers import BufferWriter
-from foregrad.backends.interface import CallWriter
+from foregrad.backends.interface import Backend, CallWriter
 from foregrad.backends.program import DIRECT, Program
-from foregrad.backends.registry import BACKENDS, backend_of
+from foregrad.backends.registry import backend_of, with_alternative
 from foregrad.backends.watching import Watch, WatchedProgram
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
@@ -23,17 +23,29 @@ log = logging.getLogger(__name__)
 
 
 def write_program(
-    schedule: Schedule, updates: Mapping[int, Value], private: Collection[Value] = (), watch: Watch | None = None
+    schedule: Schedule,
+    updates: Mapping[int, Value],
+    private: Collection[Value] = (),
+    watch: Watch | None = None,
+    backend: str | None = None,
 ) -> Program:
+    """`backend` names one to use in place of the usual one for its devices."""
     if watch and watch[0].wants_tensors and schedule.reused is None:
         schedule = replace(schedule, reused={})  # so that each result is a tensor
-    return _Writer(schedule, updates, private).program(watch)
+    return _Writer(schedule, updates, private, with_alternative(backend)).program(watch)
 
 
 class _Writer(BufferWriter):
-    def __init__(self, schedule: Schedule, updates: Mapping[int, Value], private: Collection[Value] = ()) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        updates: Mapping[int, Value],
+        private: Collection[Value],
+        chosen: Mapping[str, Backend],
+    ) -> None:
         super().__init__(schedule, updates)
-        self.backends = {name: backend.call_writer(self, private) for name, backend in BACKENDS.items()}
+        self.chosen = chosen
+        self.backends = {name: backend.call_writer(self, private) for name, backend in chosen.items()}
         self.operators: dict[tuple[str, bool], str] = {}  # the name of each, by what `Program` says of it
         self.unchecked: list[Value] = []  # ATen results whose types may name symbols that are yet to be measured
         self.sources: dict[int, str] = {}
@@ -76,7 +88,7 @@ class _Writer(BufferWriter):
             watched = WatchedProgram(watch[1], self.schedule, self.sources, self.lines, self.devices)
             self.constants["start"] = watch[0].watch(watched)
         operators = {name: operator for operator, name in self.operators.items()}
-        parts = {name: part for name, backend in self.backends.items() if (part := backend.part())}
+        parts = {self.chosen[name].name: part for name, backend in self.backends.items() if (part := backend.part())}
         taken_over = set(self.lifetimes.in_place.values())
         overwritten = [position for position, value in enumerate(graph.inputs) if value in taken_over]
         is_replayable = not watch and any(backend.is_replayable() for backend in self.backends.values())

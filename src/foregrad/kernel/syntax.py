@@ -36,6 +36,10 @@ class Renderer:
         self.numbers: dict[Formula, tuple[str, str]] = {}
         self._methods = {kind: getattr(self, f"render_{kind.__name__.lower()}", None) for kind in _KINDS}
 
+    @property
+    def written(self) -> frozenset[Value]:
+        return frozenset(buffer for buffer, _, type in self.pointers if not type.startswith("const "))
+
     def element_type(self, dtype: DType) -> str:
         raise NotImplementedError
 

@@ -107,5 +107,5 @@ class BudgetedPlan(FusedPlan):
     def _written(
         self, traced: Graph, schedule: Schedule, updates: Mapping[int, Value], private: Sequence[Value]
     ) -> Executable:
-        self.programs.append(program := write_program(schedule, updates, {*private}, self._watch(traced)))
+        self.programs.append(program := write_program(schedule, updates, {*private}, self._watch(traced), self.backend))
         return self.link(program)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.backends.cuda.replay import link_beside_replays
+from foregrad.backends.gpu.replay import link_beside_replays
 from foregrad.backends.program import Executable, Program, executing
 from foregrad.backends.watching import Watch, Watcher
 from foregrad.capture.backward import Backward, Types, record_backward
@@ -59,6 +59,7 @@ class Plan:
     has_spare_inputs = False  # it saves some that only a second derivative reads, and that may be overwritten
     watcher: Watcher | None = None
     late_fallback: LateFallback | None = None
+    backend: str | None = None  # that was asked for
     why_no_kernels: str | None = None  # if a saved program's forward runs on ATen
 
     def __init__(self, trace: Trace, variants: Mapping[Region, Variants] | None = None) -> None:
@@ -132,7 +133,7 @@ class Plan:
         """The plan of a backward under `create_graph`."""
         settings: Any = {"link": link_beside_replays, "watcher": self.watcher, "late_fallback": self.late_fallback}
         try:
-            self.nested.append(FusedPlan(backward.trace, backward.variants, parent, **settings))
+            self.nested.append(FusedPlan(backward.trace, backward.variants, parent, backend=self.backend, **settings))
         except Unsupported as error:
             if not self.late_fallback:
                 raise
@@ -193,15 +194,16 @@ class FusedPlan(Plan):
         watcher: Watcher | None = None,
         late_fallback: LateFallback | None = None,
         replays: bool = False,
+        backend: str | None = None,
     ) -> None:
         """`dtype` is the default one that the trace was made under, if that is not the current one."""
         super().__init__(trace, variants)
         self.parent, self.partitioner, self.link, self.watcher = parent, partitioner, link, watcher
         self.repeatable, self.late_fallback = torch.are_deterministic_algorithms_enabled(), late_fallback
         self.programs, self.dtype, self.replays = list[Program](), dtype or torch.get_default_dtype(), replays
-        settings = [partitioner.__name__, str(self.dtype), str(self.repeatable), str(replays)]
+        settings = [partitioner.__name__, str(self.dtype), str(self.repeatable), str(replays), str(backend)]
         self.cache = ProgramCache(trace, settings if self.is_cached and not (parent or watcher) else None, bundled)
-        self.finals: dict[Any, Final] = {}
+        self.finals, self.backend = dict[Any, Final](), backend
         self.inputs = tuple(info.input.value for info in trace.metadata.inputs)
         self.entry = self.cache.get(self.cache.forward_key)
         if self.entry and (forward := self._linked(Program.decoded(self.entry["step"], trace.symbols))):
@@ -345,7 +347,9 @@ class FusedPlan(Plan):
         hidden = len(details.get("extra", ()))
         try:
             with reporting_faults(self.first_line):
-                program = program_of(graph, updates, hidden, self._watch(traced), self._private(graph), self.replays)
+                program = program_of(
+                    graph, updates, hidden, self._watch(traced), self._private(graph), self.replays, self.backend
+                )
                 function = self.link(program)
         except Unsupported as error:
             self._tolerate(error)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.backends.cuda.replay import link_replaying
+from foregrad.backends.gpu.replay import link_replaying
 from foregrad.backends.watching import Watcher
 from foregrad.capture.lifting import Lifting
 from foregrad.capture.stream_use import gpu_count
@@ -76,13 +76,13 @@ class Capture:
         watcher: Watcher | None = Stopwatch(is_reported=True) if self.options.profile else None
         if observer := watching.observer():
             watcher = observer.watcher(self.trace, self.options)
-        late_fallback = LateFallback() if self.options.fallback else None
+        settings: dict[str, Any] = {"partitioner": partitioner, "watcher": watcher, "backend": self.options.gpu_backend}
+        settings["late_fallback"] = LateFallback() if self.options.fallback else None
         if (budget := self.options.memory_budget) is not None:  # a replayed step would keep all its memory
-            return BudgetedPlan(
-                self.trace, budget, partitioner=partitioner, watcher=watcher, late_fallback=late_fallback
-            )
-        replaying: Any = {"link": link_replaying, "replays": True} if self.options.cuda_graphs else {}
-        return FusedPlan(self.trace, partitioner=partitioner, watcher=watcher, late_fallback=late_fallback, **replaying)
+            return BudgetedPlan(self.trace, budget, **settings)
+        if self.options.cuda_graphs:
+            settings |= {"link": link_replaying, "replays": True}
+        return FusedPlan(self.trace, **settings)
 
     @property
     def is_plain(self) -> bool:

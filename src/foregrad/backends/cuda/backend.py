@@ -1,50 +1,18 @@
-"""The backend for NVIDIA's GPUs: generated CUDA, which NVRTC builds. Matmuls and convolutions stay with ATen."""
+"""The backend for NVIDIA's GPUs: generated CUDA, which NVRTC builds."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from foregrad.backends.cuda import launcher, loops, replay
-from foregrad.backends.cuda.calls import CudaCalls
-from foregrad.backends.cuda.devices import is_ours
-from foregrad.backends.cuda.first_call_check import FirstCallCheck
-from foregrad.backends.cuda.gathering import gather_kernels
-from foregrad.backends.cuda.static_part import with_static_part
-from foregrad.backends.interface import Backend
-from foregrad.backends.program import Program, executing
-from foregrad.ir.graph import Node, Value
-from foregrad.ir.loop_nest import Nest
-from foregrad.ir.row_loops import Loops
-from foregrad.ir.schedule import Schedule
-from foregrad.ir.sizes import Scope
-from foregrad.passes.channels_last import is_grouped, is_single_or_half
-from foregrad.passes.last_stores import store_last
+from foregrad.backends.cuda import batches, kernels, launcher
+from foregrad.backends.gpu.backend import Gpu
+from foregrad.backends.gpu.calls import GpuCalls
+from foregrad.native.cuda import nvrtc
 
 
-class Cuda(Backend):
-    name, call_writer = "cuda", CudaCalls
-    has_independent_lanes = has_atomics = has_deviations = pads_matmuls = True
+class CudaCalls(GpuCalls):
+    name, generate = "cuda", staticmethod(kernels.generate)
+    divided, batched = staticmethod(batches.divided), staticmethod(batches.batched)
 
-    def choose_loops(self, nest: Nest) -> Loops | None:
-        return loops.choose_loops(nest)
+    def start_building(self, source: str, name: str, threads: int) -> None:
+        nvrtc.build(source, launcher.architecture_of(self.device))
 
-    def takes_channels_last(self, convolution: Node) -> bool:
-        return is_single_or_half(convolution) and not is_grouped(convolution)
 
-    def finish(self, schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
-        return gather_kernels(store_last(schedule, updates, lambda type: is_ours(type.device)), updates)
-
-    def prepare_for_replay(self, schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
-        return with_static_part(schedule, updates)
-
-    def link(self, part: Any, scope: dict[str, Any]) -> Callable[[], None]:
-        launchers = {name: launcher.Launcher(*arguments) for name, arguments in part["kernels"].items()}
-        scope |= {"launcher": launcher, "first_call": FirstCallCheck()}
-        if static := part["static"]:
-            scope["static_part"] = executing(replay.link_replaying(Program.decoded(static, Scope())))
-
-        def wait() -> None:
-            for name, kernel in launchers.items():
-                kernel.usual.result()
-                scope[name] = kernel.launch
-
-        return wait
+class Cuda(Gpu):
+    name, call_writer, launcher = "cuda", CudaCalls, launcher

@@ -6,11 +6,10 @@ slot in 16, and then which code it runs. So the source depends only on which cod
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
-from foregrad.backends.cuda.kernels import Launch
 from foregrad.backends.cuda.render import Code, kernel_source
+from foregrad.backends.gpu.launch import Launch
 from foregrad.kernel.syntax import block
 from foregrad.native.cuda.driver import MAX_BLOCKS, MAX_PARAMETER_BYTES, SLOT_BYTES
 
@@ -18,22 +17,14 @@ MAX_SLOTS = MAX_PARAMETER_BYTES // SLOT_BYTES
 MAX_CODES = 24  # one compiler builds them one after another
 
 
-def can_join(launch: Launch) -> bool:
-    return launch.is_wide is False and isinstance(launch.grid[0], int) and blocks_of(launch) < MAX_BLOCKS // MAX_SLOTS
-
-
-def blocks_of(launch: Launch) -> int:
-    return math.prod(map(int, launch.grid))
-
-
 def divided(launches: Sequence[Launch]) -> Iterator[list[int]]:
     """The positions of those that go together. They must have equally many threads."""
-    members, slots, codes = list[int](), 1, set[Code]()
+    members, slots, blocks, codes = list[int](), 1, 0, set[Code]()
     for position, launch in enumerate(launches):
-        needed = 1 + len(launch.code.parameters)
-        if members and (slots + needed > MAX_SLOTS or len(codes | {launch.code}) > MAX_CODES):
+        needed, blocks = 1 + len(launch.code.parameters), blocks + launch.blocks
+        if members and (slots + needed > MAX_SLOTS or blocks > MAX_BLOCKS or len(codes | {launch.code}) > MAX_CODES):
             yield members
-            members, slots, codes = [], 1, set()
+            members, slots, blocks, codes = [], 1, launch.blocks, set()
         members, slots, codes = [*members, position], slots + needed, codes | {launch.code}
     yield members
 
@@ -41,7 +32,7 @@ def divided(launches: Sequence[Launch]) -> Iterator[list[int]]:
 def batched(launches: Sequence[Launch]) -> tuple[str, str, list[int]]:
     """The kernel's source and name, and the slots that come before the members' arguments."""
     kinds = sorted({(launch.code, launch.grid) for launch in launches})
-    blocks = itertools.accumulate(map(blocks_of, launches), initial=0)
+    blocks = itertools.accumulate((launch.blocks for launch in launches), initial=0)
     slots = [*itertools.accumulate((len(launch.code.parameters) for launch in launches), initial=1 + len(launches))]
     headers = [
         first | slot << 32 | kinds.index((launch.code, launch.grid)) << 48
@@ -59,7 +50,7 @@ def batched(launches: Sequence[Launch]) -> tuple[str, str, list[int]]:
         "const u32 block = blockIdx.x - u32(header), slot = u16(header >> 32);",
         *block("switch (header >> 48)", cases),
     ]
-    name = f"{max(launches, key=blocks_of).name}_batch"
+    name = f"{max(launches, key=lambda launch: launch.blocks).name}_batch"
     parameter = f"const __grid_constant__ batch<{min(MAX_SLOTS, 1 << (slots[-1] - 1).bit_length())}> all"
     return kernel_source(name, launches[0].threads, [parameter], body, functions), name, [len(launches), *headers]
 

@@ -1,22 +1,15 @@
-"""What a program calls to run kernels on a GPU."""
+"""What a program calls to run CUDA kernels."""
 
 import functools
 from collections.abc import Callable
 from ctypes import c_void_p
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from foregrad.backends.cuda.kernels import variant_of
+from foregrad.backends.gpu.devices import index_of
 from foregrad.errors import ForegradError
-from foregrad.ir.types import Shape
 from foregrad.native.cuda import driver, nvrtc
 from foregrad.torch_compat import gpu
-
-
-def index_of(device: str) -> int:
-    return torch.device(device).index or 0
 
 
 def architecture_of(device: str) -> int:
@@ -27,12 +20,6 @@ def architecture_of(device: str) -> int:
 
 def queue(index: int) -> driver.Queue:
     return driver.Queue(driver.device(index), gpu.raw_stream(index))
-
-
-def allocator(index: int) -> Callable[[Shape, Shape, torch.dtype], Tensor]:
-    if gpu.current_gpu() == index:
-        return gpu.empty_on_current_gpu
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=f"cuda:{index}")
 
 
 class Launcher:

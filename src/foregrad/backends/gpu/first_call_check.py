@@ -1,4 +1,4 @@
-"""Checks each CUDA kernel of a program against ATen in its first call. ATen takes over from one that fails.
+"""Checks each kernel of a program for a GPU against ATen in its first call. ATen takes over from one that fails.
 
 Each kernel is judged on its own inputs, so nothing with an effect runs twice, and errors do not build up.
 """
@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.backends.cuda.nest_reference import Description, Reference, flat
+from foregrad.backends.gpu.nest_reference import Description, Reference, flat
 from foregrad.capture.stream_use import is_capturing
 from foregrad.errors import FallbackWarning, ForegradError
-from foregrad.native.cuda.driver import Queue
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ class FirstCallCheck:
 
     def condemn(self, part: Part, problem: str) -> None:
         if not self.faulty:
-            message = f"foregrad runs its CUDA kernel {part.name} on ATen from now on. {problem}"
+            message = f"foregrad runs its kernel {part.name} on ATen from now on. {problem}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
         self.faulty.add(part.number)
 
@@ -92,7 +91,7 @@ class _Call:
         self.check, self.is_judged, self.parts = check, is_judged, list[Part]()
         self.expected: dict[int, _Expected] = {}  # by kernel. One for which memory did not suffice has none
 
-    def watching(self, queue: Queue) -> "_WatchedQueue":
+    def watching(self, queue: Any) -> "_WatchedQueue":
         return _WatchedQueue(queue, self)
 
     def before(self, *parts: tuple[Any, ...]) -> None:
@@ -125,7 +124,7 @@ class _Call:
         except torch.OutOfMemoryError as error:
             if part.number in self.check.faulty:
                 raise _no_stand_in(part) from error
-            log.warning("A CUDA kernel runs unchecked, since the GPU lacks the memory to repeat it on ATen.")
+            log.warning("A kernel runs unchecked, since the GPU lacks the memory to repeat it on ATen.")
 
     def end(self) -> None:
         self.check.is_first &= not self.is_judged
@@ -133,7 +132,7 @@ class _Call:
 
 
 class _WatchedQueue:
-    def __init__(self, queue: Queue, call: _Call) -> None:
+    def __init__(self, queue: Any, call: _Call) -> None:
         self.queue, self.call = queue, call
 
     def launch(self, *arguments: Any) -> None:
@@ -150,7 +149,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _no_stand_in(part: Part) -> ForegradError:
-    return ForegradError(f"The CUDA kernel {part.name} failed, and ATen lacks the memory to stand in for it.")
+    return ForegradError(f"The kernel {part.name} failed, and ATen lacks the memory to stand in for it.")
 
 
 def _disturbed(generator: torch.Generator, x: Tensor) -> Tensor:

@@ -18,8 +18,8 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
 from foregrad import torch_compat
-from foregrad.backends.cuda.graph_capture import Recorder, recorder_for
-from foregrad.backends.cuda.recording import LENT, Recording, addresses_of, by_storage
+from foregrad.backends.gpu.graph_capture import Recorder, recorder_for
+from foregrad.backends.gpu.recording import LENT, Recording, addresses_of, by_storage
 from foregrad.backends.program import Executable, Program
 from foregrad.capture.operators import facts_of
 from foregrad.capture.stream_use import is_capturing

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from foregrad.backends.cuda.devices import is_ours
+from foregrad.backends.gpu.devices import is_ours
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
 from foregrad.ir.loop_nest import Access, Member, Nest

@@ -1,39 +1,40 @@
-"""The part of a program's writer that launches CUDA kernels. It holds them back, so that some share a launch."""
+"""The part of a program's writer that launches kernels on a GPU. It holds them back, so that some share a launch."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from foregrad.backends.buffers import BufferWriter
-from foregrad.backends.cuda import batches, launcher
-from foregrad.backends.cuda.devices import is_ours
-from foregrad.backends.cuda.gathering import MAX_EXTRA_BYTES, bytes_of
-from foregrad.backends.cuda.kernels import Launch, generate
-from foregrad.backends.cuda.nest_reference import Description, describe
-from foregrad.backends.cuda.static_part import StaticPart
+from foregrad.backends.gpu.devices import index_of, is_ours
+from foregrad.backends.gpu.gathering import MAX_EXTRA_BYTES, bytes_of
+from foregrad.backends.gpu.launch import Launch
+from foregrad.backends.gpu.nest_reference import Description, describe
+from foregrad.backends.gpu.static_part import StaticPart
 from foregrad.backends.interface import CallWriter
 from foregrad.backends.writer import write_program
 from foregrad.ir import prims, sizes
 from foregrad.ir.graph import Value
 from foregrad.ir.schedule import Kernel, LibraryCall
 from foregrad.ir.types import TensorType
-from foregrad.native.cuda import nvrtc
-
-MAX_JOINING = 1 << 18  # elements of a kernel that has rows to reduce. A larger one would be slowed by others' registers
 
 
 class _Held(NamedTuple):
     launch: Launch
     wave: int  # it runs after the launches of earlier waves
-    can_join: bool
     check: str  # what `first_call_check` takes for it
 
 
-class CudaCalls(CallWriter):
+class GpuCalls(CallWriter):
+    name: str  # of the backend
+    generate: Callable[[Kernel, Mapping[Value, Value]], list[Launch]]
+    # For launches that have `code`, as in cuda/batches.py.
+    divided: Callable[[Sequence[Launch]], Iterable[list[int]]]
+    batched: Callable[[Sequence[Launch]], tuple[str, str, list[int]]]
+
     def __init__(self, writer: BufferWriter, private: Collection[Value]) -> None:
         super().__init__(writer, private)
         self.nodes, self.devices = writer.schedule.graph.nodes, writer.devices
-        self.indices = sorted({launcher.index_of(device) for device in self.devices if is_ours(device)})
+        self.indices = sorted({index_of(device) for device in self.devices if is_ours(device)})
         self.descriptions: dict[str, Description] = {}  # by their text, which tells 0.0 from -0.0
         self.launchers: dict[tuple[str, str, int, str, str], str] = {}  # the name for each one's arguments
         self.numbers: dict[sizes.Formula, str] = {}  # the variable that has each
@@ -41,6 +42,10 @@ class CudaCalls(CallWriter):
         self.most_held = MAX_EXTRA_BYTES if writer.schedule.reused is None else -1
         self.count = 0  # of kernels
         self._hold_none()
+
+    def start_building(self, source: str, name: str, threads: int) -> None:
+        """For `device`, in the background, while the others are written."""
+        raise NotImplementedError
 
     def _hold_none(self) -> None:
         self.device, self.held, self.freed, self.allocated = "", list[_Held](), list[Value](), list[Value]()
@@ -51,7 +56,7 @@ class CudaCalls(CallWriter):
         lines = self.writer.lines
         lines += ["check = first_call.is_open and first_call.start()"] * bool(self.indices)
         for index in self.indices:
-            lines.append(f"queue{index}, empty{index} = launcher.queue({index}), launcher.allocator({index})")
+            lines.append(f"queue{index}, empty{index} = launcher.queue({index}), allocator({index})")
             lines.append(f"if check: queue{index} = check.watching(queue{index})")
 
     def end(self) -> None:
@@ -59,7 +64,7 @@ class CudaCalls(CallWriter):
         self.writer.lines += ["if check: check.end()"] * bool(self.indices)
 
     def allocator(self, type: TensorType) -> str:
-        return f"empty{launcher.index_of(type.device)}"
+        return f"empty{index_of(type.device)}"
 
     def part(self) -> Any:
         kernels = {name: arguments for arguments, name in self.launchers.items()}
@@ -73,7 +78,7 @@ class CudaCalls(CallWriter):
 
     def _call_static(self, call: LibraryCall, part: StaticPart) -> None:
         self.flush()
-        writer, program = self.writer, write_program(*part)
+        writer, program = self.writer, write_program(*part, backend=self.name)
         self.static = program.encoded()
         if program.overwritten:
             writer.note_effects(None)
@@ -84,7 +89,7 @@ class CudaCalls(CallWriter):
         writer, in_place, nest = self.writer, self.writer.lifetimes.in_place, kernel.nest
         if nest.device != self.device:
             self.flush()
-        launches, (description, buffers) = generate(kernel, in_place), describe(kernel)
+        launches, (description, buffers) = self.generate(kernel, in_place), describe(kernel)
         writer.source = "\n".join(dict.fromkeys(launch.source for launch in launches))
         partials = [buffer for buffer, _ in launches[0].pointers if buffer not in writer.lifetimes.last_use]
         stored = [buffer for buffer in buffers if buffer in kernel.stored]
@@ -97,8 +102,6 @@ class CudaCalls(CallWriter):
         overwritten = [in_place[buffer] for buffer in stored if buffer in in_place]
         earlier = [self.written_in.get(buffer, -1) for buffer in (*nest.reads, *scattered)]
         first = 1 + max([-1, *earlier, *(self.read_in.get(buffer, -1) for buffer in overwritten)])
-        has_rows = len(nest.sizes) > 1 and any(member.reduced for member in nest.members)
-        is_large = has_rows and nest.likely_size(nest.axes) > MAX_JOINING
         # A check reads the kernel's operands after it has run, so it copies those that the kernel changes.
         changing = tuple(at for at, buffer in enumerate(buffers) if buffer in scattered or buffer in overwritten)
         described = writer.bind(self.descriptions.setdefault(repr(description), description))
@@ -106,8 +109,7 @@ class CudaCalls(CallWriter):
         for wave, launch in enumerate(launches, first):
             written = [buffer for buffer in stored if buffer in launch.written]
             check = f"({self.count}, {launch.name!r}, {tuple(map(buffers.index, written))}{given * (wave == first)})"
-            can_join = batches.can_join(launch) and not (is_large and wave == first)
-            self.held.append(_Held(launch, wave, can_join, check))
+            self.held.append(_Held(launch, wave, check))
             self.written_in |= {buffer: max(wave, self.written_in.get(buffer, 0)) for buffer in written}
         self.read_in |= {buffer: max(wave, self.read_in.get(buffer, 0)) for buffer in nest.reads}
 
@@ -121,11 +123,11 @@ class CudaCalls(CallWriter):
 
     def flush(self) -> None:
         def company(held: _Held) -> tuple[int, int]:
-            return held.wave, held.launch.threads * held.can_join
+            return held.wave, held.launch.threads * bool(held.launch.code)
 
         for (_, joins), group in itertools.groupby(sorted(self.held, key=company), company):
             alike = [*group]
-            parts = batches.divided([held.launch for held in alike]) if joins else ([n] for n in range(len(alike)))
+            parts = self.divided([held.launch for held in alike]) if joins else ([n] for n in range(len(alike)))
             for positions in parts:
                 members = [alike[position] for position in positions]
                 self.writer.lines.append(f"if check: check.before({', '.join(held.check for held in members)})")
@@ -139,23 +141,21 @@ class CudaCalls(CallWriter):
     def _launch(self, launches: Sequence[Launch]) -> None:
         writer, first = self.writer, launches[0]
         if len(launches) > 1:
-            source, name, headers = batches.batched(launches)
-            grid: Any = sum(map(batches.blocks_of, launches)), 1, 1
+            source, name, headers = self.batched(launches)
+            grid: Any = sum(launch.blocks for launch in launches), 1, 1
         else:
             source, name, headers, grid = first.source, first.name, [], (*first.grid, 1)
         arguments = [*(("Q", str(header)) for header in headers), *itertools.chain(*map(self._arguments, launches))]
         key = source, name, first.threads, "".join(code for code, _ in arguments), self.device
         if key not in self.launchers:
             self.launchers[key] = f"launch{len(self.launchers)}"
-            # In the background, while the others are written.
-            nvrtc.build(source, launcher.architecture_of(self.device))
+            self.start_building(source, name, first.threads)
         # What torch's allocator gives is aligned.
         aligned = dict.fromkeys(value for launch in launches for value in launch.aligned)
         foreign = [value for value in aligned if value not in writer.allocated or value in writer.lifetimes.in_place]
         misfits = [f"{writer.names[value]}.data_ptr() & 15" for value in foreign]
         misfits += (str(misfit) for launch in launches for misfit in launch.misfits)
-        is_wide = first.is_wide is not True and first.is_wide  # beyond what the source says
-        settings = f"queue{launcher.index_of(self.device)}, {grid}, {' or '.join(misfits) or 0}, {is_wide}"
+        settings = f"queue{index_of(self.device)}, {grid}, {' or '.join(misfits) or 0}, {first.needs_widening}"
         writer.lines.append(f"{self.launchers[key]}({settings}, {', '.join(text for _, text in arguments)})")
 
     def _arguments(self, launch: Launch) -> list[tuple[str, str]]:

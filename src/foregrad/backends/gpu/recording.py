@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from foregrad import torch_compat
-from foregrad.backends.cuda.graph_capture import Recorder
+from foregrad.backends.gpu.graph_capture import Recorder
 from foregrad.backends.program import Executable
 from foregrad.backends.source import SourceWriter
 from foregrad.errors import Unsupported

@@ -1,6 +1,9 @@
 """The second launch of a kernel in which several blocks contribute to one total. It is an ordinary loop nest."""
 
-from foregrad.backends.cuda.geometry import Geometry
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from foregrad.backends.gpu.launch import Launch
 from foregrad.ir import prims
 from foregrad.ir.graph import Value
 from foregrad.ir.loop_nest import Access, Member, Nest, coalesce, remap
@@ -16,7 +19,19 @@ def accumulator(member: Member) -> DType:
     return MOMENTS[member.result.dtype] if member.node.op == prims.DEVIATIONS else member.result.dtype
 
 
-def partial_totals(facts: Geometry, member: Member) -> Access:
+def with_finish(
+    kernel: Kernel, in_place: Mapping[Value, Value], shared_out: Callable[[Kernel], Any], launch: Callable[..., Launch]
+) -> list[Launch]:
+    """`shared_out` gives the kernel's `Stages`, with the number of `parts` that each total is left in."""
+    facts = shared_out(kernel)
+    members = [*enumerate(facts.members)]
+    partials = {at: _partial_totals(facts, member) for at, member in members if kernel.loops.across_rows(member)}
+    first = launch(kernel, facts, in_place, partials)
+    late = [at for at, member in members if facts.late[at] and member.result.buffer in kernel.stored]
+    return [first, *with_finish(_finishing(facts, partials, late), {}, shared_out, launch)] if late else [first]
+
+
+def _partial_totals(facts: Any, member: Member) -> Access:
     """New memory for them. It has one more axis than the loop nest, which numbers the parts."""
     strides, stride = [0] * len(facts.nest.sizes), 1
     for axis in reversed(facts.axes_of(member.span & ~member.reduced)):
@@ -26,7 +41,7 @@ def partial_totals(facts: Geometry, member: Member) -> Access:
     return Access(Value(memory), dtype, 0, (*strides, stride))
 
 
-def finishing(facts: Geometry, partials: dict[int, Access], stores: list[int]) -> Kernel:
+def _finishing(facts: Any, partials: dict[int, Access], stores: list[int]) -> Kernel:
     """`partials` has those of each total, by its position in the loop nest."""
     rank, combined = len(facts.nest.sizes), facts.members[next(iter(partials))].reduced
     sizes = [1 if combined >> axis & 1 else size for axis, size in enumerate(facts.nest.sizes)]

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from foregrad.backends.cuda.devices import is_ours
+from foregrad.backends.gpu.devices import is_ours
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import Call, Kernel, Schedule
