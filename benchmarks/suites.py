@@ -14,7 +14,7 @@ SCENARIOS = [
     for name in (
         *("properties", "models", "dynamic_shapes", "numerics", "fusion", "higher_order", "optimizers", "whole_step"),
         *("autograd", "mutation", "direct", "fused_random", "data_dependence", "control_flow", "effects"),
-        *("reported_cases", "saved"),
+        *("flex_attention", "reported_cases", "saved"),
     )
 ]
 

@@ -29,6 +29,7 @@ IS_FULL = bool(os.environ.get("FOREGRAD_TEST_FULL"))
 _DTYPES = {"fp16": torch.half, "bf16": torch.bfloat16, "fp32": torch.float, "fp64": torch.double, "u8": torch.uint8}
 _DTYPES |= {f"i{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
 _IN_TORCH = {"nearbyint": torch.round, "fma": lambda a, b, c: (a.double() * b + c).to(a.dtype)}
+_OPTIONS = {"debug": True, "sanitize_overflow": False}  # the first turns assertions on
 _compiled, _convert = compiler.compiled, interpreter._convert_float
 
 
@@ -79,7 +80,7 @@ def interpreting():
         mock.patch.object(interpreter, "_convert_float", _rounding),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
         mock.patch.object(interpreter.InterpreterBuilder, "create_assert", _require),
-        mock.patch.object(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(debug=True)),
+        mock.patch.object(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(**_OPTIONS)),
         warnings.catch_warnings(action="ignore"),
     ):
         yield

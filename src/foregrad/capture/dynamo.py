@@ -10,7 +10,9 @@ from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
 from foregrad import torch_compat
+from foregrad.capture import triton_kernels
 from foregrad.capture.control_flow import CONTROL_FLOW
+from foregrad.capture.flex_attention import flex_attention
 from foregrad.capture.operators import facts_of
 from foregrad.capture.subclasses import parts_of
 from foregrad.capture.traced_backwards import with_grad_mode_on
@@ -40,6 +42,10 @@ def trace_higher_order(tracer: Tracer, op: Any, args: Sequence[Any], kwargs: Map
         return CONTROL_FLOW[op.name()](*args, **kwargs)
     if op.name() == "auto_functionalized":
         return _on_copies(args[0], dict(kwargs))
+    if op.name() == "flex_attention":
+        return flex_attention(*args, **kwargs)
+    if op.name() == "triton_kernel_wrapper_mutation":
+        return triton_kernels.record_from_dynamo(tracer, **kwargs)
     if op.name() != "print":
         raise tracer.refuse(f"uses the higher-order operator {op.name()}, which is not compiled.")
     return tracer.call_later(op, args, kwargs)
@@ -76,12 +82,18 @@ class _Interpreter(fx.Interpreter):
         name = higher_order_name(node.target)
         if name in _WITH_BODIES:
             return _WITH_BODIES[name](self.tracer, *args, **kwargs)
+        if name == "flex_attention" and self.tracer:
+            args = fx.node.map_aggregate(args, _runnable)
         if name in CONTROL_FLOW:
-            args = tuple(functools.partial(run_graph, arg) if isinstance(arg, fx.GraphModule) else arg for arg in args)
+            args = tuple(map(_runnable, args))
             return CONTROL_FLOW[name](*args, **kwargs)
         if name and self.tracer and name not in PLAIN_PYTHON:
             return trace_higher_order(self.tracer, node.target, args, kwargs)
         return getattr(self, node.op)(node.target, args, kwargs)
+
+
+def _runnable(item: Any) -> Any:
+    return functools.partial(run_graph, item) if isinstance(item, fx.GraphModule) else item
 
 
 def _checkpoint(tracer: Tracer | None, body: fx.GraphModule, *args: Any, **options: Any) -> Any:

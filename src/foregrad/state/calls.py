@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from foregrad import torch_compat
+from foregrad.capture import triton_kernels
 from foregrad.capture.draws import default_generators
 from foregrad.capture.numbers import disguised, undisguised
 from foregrad.ir import sizes
@@ -72,6 +73,8 @@ class Calls:
             return substitute and calling(substitute, args, kwargs), is_native_call
         if type(callee) is torch.ScriptMethod and torch_compat.is_script_module(callee.owner):
             raise Refusal("calls a TorchScript module, whose state cannot be guarded")
+        if type(callee) is types.FunctionType and triton_kernels.is_launch(callee):
+            return self._triton_launch(args, kwargs), False
         if self.heap.is_strict and (substitute := self.repeated.substitute(callee, args, kwargs)):
             return substitute, False
         if function := self._python_function(callee):
@@ -83,6 +86,14 @@ class Calls:
         else:
             handled = self._native_function(callee, args, kwargs)
         return (self._other_native(callee, args, kwargs), True) if handled is NotImplemented else (handled, False)
+
+    def _triton_launch(self, args: list[Any], kwargs: dict[str, Any]) -> Substitute:
+        kernel = args[0]
+        for item in (*args, *kwargs.values()):  # the recorded launch holds these very objects
+            if item in self.reads and (item is kernel or type(item).__module__.startswith("triton.")):
+                self.reads.require(f"{self.reads.names[id(item)]} is {self.reads.bind(item)}", self.reads.path_of(item))
+            self.heap.consume(item if type(item) in (tuple, list) else None)
+        return calling(triton_kernels.record_launch, [self.observer.tracer, *args], kwargs)
 
     def _python_function(self, callee: Any) -> Any:
         """That which takes the arguments, if it is written in Python."""

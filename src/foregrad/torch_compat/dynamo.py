@@ -118,3 +118,10 @@ def dynamo_symbols(example: Any) -> list[str | None]:
         for number in numbers
     ]
     return [None if item is None or item.is_number else str(item) for item in expressions]
+
+
+def triton_kernel_numbered(kernel: int, constants: int) -> tuple[Any, dict[str, Any]]:
+    """A graph names a user's kernel, and those of its arguments that no graph can hold, by these numbers."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+    return kernel_side_table.get_kernel(kernel), kernel_side_table.get_constant_args(constants)

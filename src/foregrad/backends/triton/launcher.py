@@ -3,6 +3,7 @@
 import functools
 import importlib
 import struct
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -17,6 +18,9 @@ from foregrad.native.builds import builds
 from foregrad.native.compiler import digest
 from foregrad.torch_compat import gpu
 
+# Triton parses its kernels, which earlier releases cannot do on two threads at once (CPython's issue 106905).
+_THREADS_CAN_PARSE = (3, 11, 8) <= sys.version_info < (3, 12) or sys.version_info >= (3, 12, 2)
+
 
 def build(source: str, name: str, threads: int, device: str, is_misaligned: bool = False) -> Future[Any]:
     try:
@@ -24,7 +28,8 @@ def build(source: str, name: str, threads: int, device: str, is_misaligned: bool
     except ImportError as error:
         raise CompilerMissing(f"foregrad needs Triton here, and found none ({error}). Install `triton`.") from None
     arguments = source, name, threads // WARP, compiler.target_of(index_of(device)), is_misaligned
-    return builds.start(digest(repr(arguments), device), lambda: compiler.compiled(*arguments))
+    start: Any = builds.start if _THREADS_CAN_PARSE else builds.at_once
+    return start(digest(repr(arguments), device), lambda: compiler.compiled(*arguments))
 
 
 class Queue:

@@ -1,0 +1,69 @@
+"""`flex_attention` in plain operators. Its scores are stored, as they are in eager, and autograd gives its backward."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from foregrad import torch_compat
+
+
+class _IndexingByTensors(TorchFunctionMode):
+    """torch would read an index that has no dimensions as a number, which under `vmap` it is not."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if all(type(index) is int or isinstance(index, Tensor) for index in indices):
+                tensors = [torch.full((), at, device=args[0].device) if type(at) is int else at for at in indices]
+                return torch.ops.aten.index(args[0], tensors)
+        return function(*args, **kwargs or {})
+
+
+def _for_each_score(function: Callable[..., Tensor], scores: Tensor, takes_score: bool, captured: Any) -> Tensor:
+    def one(score: Tensor, *position: Tensor) -> Tensor:
+        return function(*[score] * takes_score, *position, *captured)
+
+    def mapped(inner: Any, dim: int) -> Any:
+        return torch.vmap(inner, in_dims=(0, *(0 if other == dim else None for other in range(4))))
+
+    positions = (torch.arange(size, device=scores.device) for size in scores.shape)
+    with _IndexingByTensors():
+        return functools.reduce(mapped, reversed(range(4)), one)(scores, *positions)
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor],
+    block_mask: Sequence[Any],
+    scale: float,
+    kernel_options: Any,
+    score_mod_other_buffers: Sequence[Any] = (),
+    mask_mod_other_buffers: Sequence[Any] = (),
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Also gives each query's logarithm of the sum of exponentials, and its highest score, both in base 2."""
+    is_cast = torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(query.device.type) if is_cast else query.dtype
+    wide, group = torch.promote_types(dtype, torch.float32), query.shape[1] // key.shape[1]
+    with torch_compat.no_autocast():
+        key, value = (x.to(dtype).repeat_interleave(group, 1) if group > 1 else x.to(dtype) for x in (key, value))
+        scores = query.to(dtype).to(wide) @ key.to(wide).mT * scale
+        is_seen = _for_each_score(block_mask[-1], scores, False, mask_mod_other_buffers)
+        scores = torch.where(is_seen, _for_each_score(score_mod, scores, True, score_mod_other_buffers), -math.inf)
+        highest = scores.detach().amax(-1, keepdim=True)
+        is_blank = highest.isneginf()
+        weights = (scores - highest.masked_fill(is_blank, 0)).exp()
+        total = weights.sum(-1, keepdim=True).masked_fill(is_blank, 1)
+        result = _laid_out_as(query, (weights / total).to(dtype) @ value)
+        return result, (total.log() + highest).squeeze(-1) / math.log(2), highest.squeeze(-1) / math.log(2)
+
+
+def _laid_out_as(query: Tensor, result: Tensor) -> Tensor:
+    order = sorted(range(3), key=lambda dim: -query.stride()[dim])
+    return result.permute(*order, 3).contiguous().permute(*map(order.index, range(3)), 3)
