@@ -24,7 +24,7 @@ CPU_INDEX := https://download.pytorch.org/whl/cpu
 SLICE := tests/native/test_native_sample.py tests/test_draws.py::test_positions_in_a_block
 PRELUDE_TESTS := tests/native/test_native_basics.py tests/native/test_native_math.py
 
-.PHONY: demo programs test slow-test matrix install-check asan-check opinfo fuzz bench memory-bench avx2-check neon-check cuda-check gpu-check lint
+.PHONY: demo programs test slow-test matrix install-check asan-check opinfo fuzz bench memory-bench avx2-check neon-check cuda-check dry-run gpu-check lint
 
 demo: $(VENV)/.package
 	$(BIN)/foregrad demo $(ARGS)
@@ -86,6 +86,11 @@ neon-check: $(VENV)/.dev
 
 cuda-check: programs
 	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/cuda --cuda-report $(ARGS)
+	$(MAKE) dry-run VENV=.venv-torch2.11.0 TORCH=torch==2.11.0 ARGS=
+
+# It needs a CUDA build of torch, as those on PyPI are.
+dry-run: $(VENV)/.dev
+	$(BIN)/python tests/cuda/dry_run.py $(ARGS)
 
 # It installs nothing, so $(PYTHON) must have a CUDA build of torch and the packages of the extra "dev".
 gpu-check:

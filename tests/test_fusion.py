@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import as_eager, check_scenario, compiled_graphs, leaf, steps, strict
+from oracle import as_eager, check_scenario, compare, compiled_graphs, leaf, steps, strict
 
 from foregrad.backends.cpu.kernels import generate
 
@@ -140,3 +140,14 @@ def test_a_function_of_one_number_for_each_of_many_short_rows_gets_its_own_kerne
 def test_a_function_of_the_sum_of_a_short_row_stays_in_its_kernel():
     forward, _ = train(lambda x: x.log_softmax(1), lambda: leaf(2048, 16))
     assert len(forward) == 1
+
+
+@pytest.mark.parametrize(("through", "kernels"), [(torch.int64, 1), (torch.int8, 2)])
+def test_integers_that_are_widened_and_narrowed_again_are_not_copied(through, kernels):
+    def function(x):
+        return x.to(through).to(torch.int16).flip(0) + 1
+
+    x = torch.arange(500, dtype=torch.int16)
+    with compiled_graphs() as graphs:
+        compare(function(x), strict(function)(x))
+    assert steps(graphs[0]).count("kernel") == kernels

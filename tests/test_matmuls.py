@@ -212,6 +212,17 @@ def test_a_long_loop_gets_it_from_a_few():
     assert steps(graphs[1]).count("aten.mm.default") == 60 + 3
 
 
+def test_so_does_a_loop_in_bfloat16():
+    x, weight = leaf(61, 40, 100), (torch.randn(100, 100) / 12).requires_grad_()
+    function = torch.autocast("cpu", torch.bfloat16)(recurrent)
+    with compiled_graphs() as graphs:
+        truth, want, got = (
+            torch.autograd.grad(run(x, weight).sum(), weight)[0] for run in (recurrent, function, strict(function))
+        )
+    assert steps(graphs[1]).count("aten.mm.default") <= 60 + 3
+    assert (got - truth).norm() <= 1.1 * (want - truth).norm()
+
+
 def test_a_matmul_that_is_also_a_result_stays_on_its_own():
     def function(a, b):
         terms = [a[i] @ b[i] for i in range(5)]

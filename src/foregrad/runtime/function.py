@@ -200,6 +200,8 @@ class Compiled:
             return result
         if observer := watching.observer():
             variant = observer.compiled(self, variant)
+        # On some GPUs torch's first choice of an attention kernel reorders its preferences.
+        key = key[0], key[1]._replace(backend_flags=torch_compat.backend_flags())
         self.variants.setdefault(key, []).insert(0, variant)
         with contextlib.suppress(Miss):  # our kernels may round otherwise than the preview did
             result = self._run(variant, tensors or [], call)

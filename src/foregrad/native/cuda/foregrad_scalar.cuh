@@ -3,9 +3,20 @@
 
 namespace fg {
 
+// Good to one unit in the last place, with none of a division's branches.
+FG_INLINE f32 reciprocal(f32 a) {
+#ifdef __CUDA_ARCH__
+    asm("rcp.approx.f32 %0, %0;" : "+f"(a));
+    return a;
+#else
+    return 1 / a;
+#endif
+}
+FG_INLINE f64 reciprocal(f64 a) { return 1 / a; }
+
 #define FG_FLOAT(T, exponential, sign) \
     FG_INLINE T neg(T a) { return -a; } \
-    FG_INLINE T sigmoid(T a) { return 1 / (1 + exponential(-a)); } \
+    FG_INLINE T sigmoid(T a) { return reciprocal(1 + exponential(-a)); } \
     FG_INLINE bool signbit(T a) { return sign(T(1), a) < 0; } \
     FG_INLINE T add(T a, T b) { return a + b; } \
     FG_INLINE T mul(T a, T b) { return a * b; }

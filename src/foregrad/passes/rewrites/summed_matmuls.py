@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.types import TensorType, dense_strides
+from foregrad.ir.types import FLOAT32, DType, TensorType, dense_strides
 from foregrad.passes.rewriter import Context, rewrites
 from foregrad.targets import has_kernels
 
+BFLOAT16 = DType("bfloat16", 2)
 MIN_TERMS = 3
 MAX_K = 1024  # more would gain little, and keep more operands alive
 
@@ -22,7 +23,7 @@ class _Sum(NamedTuple):
     rest: Value | None
 
 
-@rewrites("prim.add", prims.VIEW)
+@rewrites("prim.add", prims.VIEW, prims.COPY)
 def join_summed_matmuls(node: Node, context: Context) -> list[Node] | None:
     terms = context.analysis(_whole_sums).get(node.output)
     return _joined(terms, node) if terms else None
@@ -57,9 +58,13 @@ def _is_shallow(node: Node) -> bool:
 def _sum_of(node: Node, parts: dict[Value, _Sum]) -> _Sum | None:
     if _is_shallow(node):
         return _Sum((node,), None)
-    if not parts or node.op not in ("prim.add", prims.VIEW):
+    if not parts or node.op not in ("prim.add", prims.VIEW, prims.COPY):
         return None
     type = node.output.type
+    if node.op == prims.COPY:  # bfloat16 has float32's range, so the sum overflows no sooner for being rounded last
+        ((source, terms),) = parts.items()
+        is_cast = type == source.type._replace(dtype=type.dtype) and type.dtype in (BFLOAT16, FLOAT32)
+        return terms if is_cast and terms.matmuls[0].output.type.dtype == BFLOAT16 else None
     if node.op == prims.VIEW:
         source, offset = node.args
         is_transposed = type == source.type._replace(shape=source.type.shape[::-1], strides=source.type.strides[::-1])
@@ -67,6 +72,8 @@ def _sum_of(node: Node, parts: dict[Value, _Sum]) -> _Sum | None:
     if len(node.inputs) != 2 or any(value.type != type for value in node.inputs):
         return None
     first, second = (parts.get(value, _Sum((), value)) for value in node.inputs)
+    if len({matmul.output.type.dtype for matmul in first.matmuls + second.matmuls}) > 1:
+        return None
     return None if first.rest and second.rest else _Sum(first.matmuls + second.matmuls, first.rest or second.rest)
 
 
@@ -96,8 +103,9 @@ def _joined(terms: _Sum, node: Node) -> list[Node]:
 
     left = transposed(stacked([transposed(matmul.args[0]) for matmul in terms.matmuls]))
     right = stacked([matmul.args[1] for matmul in terms.matmuls])
-    total = emit(
-        prims.VIEW, (emit("aten.mm.default", (left, right), terms.matmuls[0].output.type), 0), node.output.type
-    )
-    op, args = ("prim.add", (terms.rest, total)) if terms.rest else (prims.VIEW, (total, 0))
-    return [*nodes, Node(op, args, node.outputs, node.origin)]
+    total = emit("aten.mm.default", (left, right), terms.matmuls[0].output.type)
+    total = emit(prims.VIEW, (total, 0), node.output.type._replace(dtype=total.type.dtype))
+    if terms.rest:
+        wide = total.type._replace(dtype=total.type.dtype.computed_in)
+        total = emit("prim.add", tuple(emit(prims.COPY, (part,), wide) for part in (terms.rest, total)), wide)
+    return [*nodes, Node(prims.COPY, (total,), node.outputs, node.origin)]
