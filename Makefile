@@ -73,6 +73,7 @@ fuzz: $(VENV)/.dev
 	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_properties.py tests/test_state_properties.py $(ARGS)
 
 bench: $(VENV)/.dev
+	@$(BIN)/python -c 'import jax' 2>/dev/null || $(PIP) install --editable '.[bench]'
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 memory-bench: $(VENV)/.dev

@@ -24,6 +24,10 @@ first compiling an unrelated function into the emptied caches from another proce
 Peak memory. Taken in the warm process, where glibc runs with MALLOC_MMAP_THRESHOLD_=65536 so that freed tensors
 go back to the system: VmHWM over steady steps, less the resident size before the model was compiled. It counts
 gradients and the compiler's own memory, but not parameters. Linux only.
+
+Whole step. Forward, backward, clipping, AdamW and a scheduler, in each of the ways in whole_step.py, each on its own copy
+of the model. They are timed like the step above. The first three losses of foregrad's and of JAX's must be eager's. Eager
+and foregrad make the argument checks of torch.distributions; Dynamo turns them off, and JAX has none.
 """
 
 import argparse
@@ -36,8 +40,10 @@ from typing import Any
 
 import chart
 import report
+import whole_step
 from harness import BACKENDS, MEASUREMENTS, TASKS, Harness, Result, compile_bytecode
 from machine import describe_machine
+from more_workloads import MORE_WORKLOADS
 from other_models import OTHER_MODELS
 from rich.console import Console
 from workloads import WORKLOADS
@@ -50,7 +56,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         described = f"any of {', '.join(choices)} (default: {'all' if default == choices else ' '.join(default)})"
         parser.add_argument(flag, nargs="+", choices=choices, default=default, metavar="NAME", help=described)
 
-    add_selection("--workloads", [*WORKLOADS, *OTHER_MODELS], list(WORKLOADS))
+    add_selection("--workloads", [*WORKLOADS, *MORE_WORKLOADS, *OTHER_MODELS], [*WORKLOADS, "ppo"])
+    add_selection("--ways", [*whole_step.WAYS], [*whole_step.WAYS])
     add_selection("--backends", BACKENDS, ["eager", "inductor", "foregrad"])
     add_selection("--measure", MEASUREMENTS, MEASUREMENTS)
     parser.add_argument("--task", choices=TASKS, default="train", help="what a step is (default: %(default)s)")
@@ -72,12 +79,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def write_json(path: Path, header: dict[str, Any], results: report.Results) -> None:
+def write_json(path: Path, header: dict[str, Any], results: report.Results, whole: report.Results) -> None:
     document = header | {
         "workloads": {
             workload: {backend: asdict(result) for backend, result in by_backend.items()}
             for workload, by_backend in results.items()
         },
+        "whole": {name: {way: asdict(result) for way, result in by_way.items()} for name, by_way in whole.items()},
         "geometric_means": [asdict(mean) for mean in report.geometric_means(results)],
     }
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -92,18 +100,22 @@ def main(argv: list[str] | None = None) -> int:
     compile_bytecode()
     header = {"machine": machine, "rounds": arguments.rounds, "primed": arguments.primed, "task": arguments.task}
     results: report.Results = {}
+    whole: report.Results = {}
     with tempfile.TemporaryDirectory(prefix="foregrad-bench-") as scratch:
         caches = (arguments.cache_dir or Path(scratch)).resolve()
         for workload in arguments.workloads:
             harness = Harness(workload, arguments.backends, caches, progress.print, arguments.task)
             results[workload] = harness.measure(arguments.measure, arguments.rounds, arguments.primed)
+            if "whole" in arguments.measure and arguments.task == "train":
+                ways = [way for way in arguments.ways if way != "jax" or workload in whole_step.IN_JAX]
+                whole[workload] = harness.measure_whole_steps(ways, arguments.rounds)
             # After each workload, so that an interrupted run keeps what it has.
-            write_json(arguments.json, header, results)
-    report.show(console, results, machine)
+            write_json(arguments.json, header, results, whole)
+    report.show(console, results, whole, machine)
     if arguments.chart:
         arguments.chart.write_text(chart.speed_against_eager(results))
     console.print(f"Written to {arguments.json}", markup=False)
-    return int(any(by_backend.get("foregrad", Result()).failure for by_backend in results.values()))
+    return int(any(by_backend.get("foregrad", Result()).failure for by_backend in (*results.values(), *whole.values())))
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ from gpu_report import TEST_PARTS
 from harness import GRAPHED
 from machine import describe_machine
 from turns import Job, run_in_turns, start_group, stop_group
-from whole_step import WAYS
+from whole_step import GPU_WAYS
 from workloads import WORKLOADS
 
 PARTS = [*TEST_PARTS, "bench", "whole", "bandwidth"]
@@ -167,7 +167,7 @@ class Check:
             lock = self.scratch / f"eager-{position % EAGER_STEPS_AT_ONCE}.lock"
             yield f"{workload} {precision}", shared | own | {"kernels": arguments.kernels, "lock": str(lock)}
 
-        ways = [way for way in WAYS if way.partition("-")[0] in arguments.backends]
+        ways = [way for way in GPU_WAYS if way.partition("-")[0] in arguments.backends]
         for workload, precision in pairs if "whole" in arguments.parts else ():
             if workload in arguments.whole_steps:
                 own = {"job": "whole", "workload": workload, "precision": precision, "kernels": arguments.kernels}

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness import GRAPHED
 from report import AVERAGED_WORKLOADS, format_figure
-from whole_step import WAYS
+from whole_step import GPU_WAYS
 
 Document = dict[str, Any]
 TEST_PARTS = ("exactness", "opinfo")
@@ -90,7 +90,7 @@ def _bench_table(bench: dict[str, Any]) -> list[str]:
 def _whole_step_table(whole: dict[str, Any]) -> list[str]:
     rows = [
         [label, *(format_figure(own.get(way, {}).get("step_ms")) for own in whole.values())]
-        for way, label in WAYS.items()
+        for way, label in GPU_WAYS.items()
     ]
     return _table(["whole step, ms", *(name.removeprefix("whole ") for name in whole)], rows if whole else [])
 

@@ -244,8 +244,8 @@ def measure_whole_step(
             start, step = time.perf_counter(), whole_step.make_step(built, way, autocast)
             losses[way] = torch.stack([step().clone() for _ in range(FOLLOWED_STEPS)])
             steps[way], readings["first_steps_s"] = step, time.perf_counter() - start
-            if "uncompiled" in losses and way.startswith("foregrad"):
-                readings["error"] = error = bandwidth.relative_error([losses["uncompiled"]], [losses[way]])
+            if "uncompiled-fused" in losses and way.startswith("foregrad"):
+                readings["error"] = error = bandwidth.relative_error([losses["uncompiled-fused"]], [losses[way]])
                 if not error <= LOSS_BOUNDS[precision]:
                     raise AssertionError(f"its losses differ from eager's by {error:.2g}")
     answer.wait_for_turn()

@@ -18,7 +18,7 @@ from typing import Any
 COMPILERS = ["inductor", "inductor-max-autotune", "foregrad", "foregrad-dynamic"]
 BACKENDS = ["uncompiled", "eager", *COMPILERS]
 GRAPHED = "-reduce-overhead"  # after a backend's name, it selects that mode
-MEASUREMENTS = ["step", "cold", "warm", "memory"]
+MEASUREMENTS = ["step", "cold", "warm", "memory", "whole"]
 TASKS = ["train", "autocast", "inference", "optimizer"]
 WORKER = Path(__file__).with_name("worker.py")
 
@@ -104,6 +104,18 @@ class Harness:
                 result.failure = answer["failure"]
             else:
                 result.step_ms, result.readings["step"] = statistics.median(answer["samples_ms"]), answer
+
+    def measure_whole_steps(self, ways: list[str], rounds: int) -> dict[str, Result]:
+        try:
+            answers = self.run_worker("whole steps", ways, job="whole", rounds=rounds)
+        except WorkerDied as death:
+            return {way: Result(failure=str(death)) for way in ways}
+        return {
+            way: Result(failure=answer["failure"])
+            if "failure" in answer
+            else Result(statistics.median(answer["samples_ms"]), readings={"step": answer})
+            for way, answer in answers.items()
+        }
 
     def working_backends(self) -> list[str]:
         return [backend for backend, result in self.results.items() if not result.failure]

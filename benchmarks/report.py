@@ -8,6 +8,8 @@ from harness import BACKENDS, COMPILERS, Result
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from whole_step import PEERS as WHOLE_PEERS
+from whole_step import WAYS
 from workloads import WORKLOADS
 
 Results = dict[str, dict[str, Result]]  # by workload, then backend
@@ -100,13 +102,27 @@ def format_mean(mean: GeometricMean) -> str:
     return f"{mean.ratio:.2f}" if counted == expected else f"({counted}/{expected}) {mean.ratio:.2f}"
 
 
-def show(console: Console, results: Results, machine: dict[str, Any]) -> None:
+def whole_step_table(whole: Results) -> Table:
+    table = Table("", *whole, title="Whole step, ms", box=box.SIMPLE_HEAD, title_justify="left")
+    times = [{way: result.step_ms for way, result in by_way.items() if result.step_ms} for by_way in whole.values()]
+    for way, label in WAYS.items():
+        table.add_row(label, *(format_figure(own.get(way)) for own in times))
+    fastest = [min((own[way] for way in WHOLE_PEERS if way in own), default=None) for own in times]
+    ratios = (peer and own.get("foregrad") and peer / own["foregrad"] for peer, own in zip(fastest, times, strict=True))
+    table.add_row("fastest of the first four, over the last", *(f"{x:.2f}" if x else "-" for x in ratios), style="bold")
+    return table
+
+
+def show(console: Console, results: Results, whole: Results, machine: dict[str, Any]) -> None:
     everything = [result for by_backend in results.values() for result in by_backend.values()]
     figures = [figure for figure in HEADINGS if any(getattr(result, figure) is not None for result in everything)]
-    console.print(figures_table(results, figures))
+    if figures:
+        console.print(figures_table(results, figures))
     if (ratios := ratios_table(results, figures)).row_count:
         console.print(ratios)
-    for workload, by_backend in results.items():
+    if whole:
+        console.print(whole_step_table(whole))
+    for workload, by_backend in (*results.items(), *whole.items()):
         for backend, result in by_backend.items():
             if "peak_gflops" in (own := result.readings.get("step", {})):
                 console.print(_SHARES.format(workload, **own))

@@ -19,7 +19,9 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import whole_step
 from machine import read_memory_mib, reset_peak_memory
+from more_workloads import MORE_WORKLOADS
 from other_models import OTHER_MODELS
 from workloads import WORKLOADS, Built, Loss, burgers_residual, deep_llama
 
@@ -28,7 +30,7 @@ Readings = dict[str, Any]
 
 OPTIONS: dict[str, Any] = {"foregrad": {"fallback": False}}
 SAMPLE_SECONDS = 0.25
-STEADY_STEPS = 2
+STEADY_STEPS, FOLLOWED_STEPS = 2, 3
 
 # Dynamo's own timers: its whole compilation of a frame, and the backend call within that.
 FRAME_TIMER = "_compile.compile_inner"
@@ -232,6 +234,27 @@ def measure_steps(built: Built, backends: list[str], rounds: int, task: str) -> 
     return answer
 
 
+def measure_whole_steps(workload: str, built: Built, ways: list[str], rounds: int) -> dict[str, Readings]:
+    answer, steps, losses = dict[str, Readings](), dict[str, Step](), dict[str, list[float]]()
+    for way in ways:
+        try:
+            if way == "jax":
+                import jax_steps
+
+                step = jax_steps.make_step(workload, built, whole_step.LR, whole_step.DECAY)
+            else:
+                step = whole_step.make_step(built, way)
+            torch.manual_seed(0)
+            losses[way] = [float(step()) for _ in range(FOLLOWED_STEPS)]
+            if way in ("jax", "foregrad"):
+                torch.testing.assert_close(losses[way], losses[ways[0]], rtol=1e-3, atol=1e-5)
+            answer[way], steps[way] = {"steps_per_sample": count_steps_in_sample(step), "samples_ms": []}, step
+        except Exception as error:
+            answer[way] = describe_failure(error)
+    take_samples(steps, answer, rounds)
+    return answer
+
+
 def take_samples(steps: dict[str, Step], answer: dict[str, Readings], rounds: int) -> None:
     # Otherwise a full collection of what the compilers left behind lands in some backend's sample.
     gc.collect()
@@ -254,10 +277,13 @@ def serve(
     job: str, workload: str, backends: list[str], track_memory: bool, task: str, rounds: int = 0
 ) -> dict[str, Readings]:
     torch.manual_seed(0)
-    built = unrelated_model() if job == "prime" else (WORKLOADS | OTHER_MODELS | {"deep_llama": deep_llama})[workload]()
+    builders = WORKLOADS | MORE_WORKLOADS | OTHER_MODELS | {"deep_llama": deep_llama}
+    built = unrelated_model() if job == "prime" else builders[workload]()
     prepare_dynamo(workload)
     if job == "steps":
         return measure_steps(built, backends, rounds, task)
+    if job == "whole":
+        return measure_whole_steps(workload, built, backends, rounds)
     (backend,) = backends
     try:
         if job == "start":

@@ -181,7 +181,7 @@ def test_a_saved_program_raises_its_own_error(tmp_path):
 
 def test_a_call_is_not_made_again_once_it_has_overwritten_an_input(monkeypatch):
     """As when an operator raises that is not known to."""
-    monkeypatch.setattr(lifetimes, "may_fail", lambda step: False)
+    monkeypatch.setattr(lifetimes, "may_give_up", lambda step: False)
     count = torch.zeros(8)
     with uncached(), pytest.raises(RuntimeError):
         strict(lambda count, ids: (torch._assert_async(count.add_(1).sum() > 100), ids)[1])(count, GOOD)

@@ -22,6 +22,7 @@ def test_mlp_is_measured_in_every_way(tmp_path, capsys):
     stale.parent.mkdir(parents=True)
     stale.touch()
     selection = ["--workloads", "mlp", "--backends", "eager", "foregrad", "--rounds", "3"]
+    selection += ["--ways", "uncompiled", "foregrad"]
     status = bench.main([*selection, "--cache-dir", str(tmp_path), "--json", str(output)])
 
     document = json.loads(output.read_text())
@@ -42,6 +43,7 @@ def test_mlp_is_measured_in_every_way(tmp_path, capsys):
 
     (mean,) = (mean for mean in document["geometric_means"] if mean["figure"] == "step_ms")
     assert mean["ratio"] == pytest.approx(eager["step_ms"] / ours["step_ms"])
+    assert [bool(result["step_ms"]) for result in document["whole"]["mlp"].values()] == [True, True]
     assert document["machine"]["torch"] == torch.__version__
     assert report.format_figure(ours["step_ms"]) in capsys.readouterr().out
 
@@ -72,7 +74,7 @@ def test_means_leave_out_pinn_and_failures_and_say_so():
     assert (mean.ratio, mean.workloads) == (pytest.approx(4), ["mlp", "lstm"])
 
     console = Console(record=True, width=100)
-    report.show(console, results, bench.describe_machine())
+    report.show(console, results, {}, bench.describe_machine())
     shown = console.export_text()
     assert "(2/7) 4.00" in shown
     assert "foregrad failed on bert: Unsupported: [some] reason" in shown

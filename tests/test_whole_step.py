@@ -152,6 +152,8 @@ SCHEDULES = {
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_schedulers_and_groups(name, is_inside):
+    torch.compile(torch.sin, backend="eager")  # Dynamo then wraps parts of every optimizer
+
     def scenario(wrap):
         model = network()
         groups = [{"params": model[0].parameters(), "weight_decay": 0}, {"params": model[3].parameters(), "lr": 0.02}]

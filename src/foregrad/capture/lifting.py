@@ -5,6 +5,7 @@ It also sees the few Tensor methods that never reach the dispatcher.
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from foregrad import torch_compat
 from foregrad.capture.accumulation import Accumulation, CallersGradients
 from foregrad.capture.attention_masks import ATTENTION, attention
 from foregrad.capture.cells import CELLS, lstm
+from foregrad.capture.checks import truth
 from foregrad.capture.dropout import dropout
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
 from foregrad.capture.fused_optimizers import UNFUSED
@@ -110,7 +112,7 @@ class Lifting(TorchFunctionMode):
         if function is Tensor.item:
             return disguised(args[0].item())
         if function is Tensor.__bool__:
-            return _truth(tracer, args[0])
+            return truth(tracer, args[0], sys._getframe())
         if function in _READS_DATA:
             raise tracer.refuse_reading("a tensor's data")
         if function in _ACCUMULATES or (function in _TOUCHES_GRAD and tracer.input_of(args[0])):
@@ -194,15 +196,6 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
 
 def _listed(tensor: Tensor) -> Any:
     return [*map(_listed, tensor.detach().unbind())] if tensor.dim() else disguised(tensor.item())
-
-
-def _truth(tracer: Tracer, tensor: Tensor) -> bool:
-    """A branch on computed data would go either way from call to call, so it is not worth assuming."""
-    tracer.may_measure = False
-    try:
-        return bool(tensor)
-    finally:
-        tracer.may_measure = True
 
 
 def _check_inner_grad(tracer: Tracer, outputs: Sequence[Tensor], targets: Sequence[Any]) -> None:

@@ -36,6 +36,7 @@ ERRORS: dict[str, tuple[type[Exception], str]] = {
     "bad_index": (IndexError, "An index is out of range."),
     "bad_position": (RuntimeError, "An index is out of bounds."),
     "bad_probability": (RuntimeError, "all elements of input and target should be between 0 and 1"),
+    "failed_check": (RuntimeError, "The function checks a tensor with `if` or `assert`, and that check failed."),
 }
 
 

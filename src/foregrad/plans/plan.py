@@ -59,7 +59,7 @@ class Plan:
     has_spare_inputs = False  # it saves some that only a second derivative reads, and that may be overwritten
     watcher: Watcher | None = None
     late_fallback: LateFallback | None = None
-    backend: str | None = None  # that was asked for
+    backend: str = "cuda"  # that was asked for
     why_no_kernels: str | None = None  # if a saved program's forward runs on ATen
 
     def __init__(self, trace: Trace, variants: Mapping[Region, Variants] | None = None) -> None:
@@ -194,14 +194,14 @@ class FusedPlan(Plan):
         watcher: Watcher | None = None,
         late_fallback: LateFallback | None = None,
         replays: bool = False,
-        backend: str | None = None,
+        backend: str = "cuda",
     ) -> None:
         """`dtype` is the default one that the trace was made under, if that is not the current one."""
         super().__init__(trace, variants)
         self.parent, self.partitioner, self.link, self.watcher = parent, partitioner, link, watcher
         self.repeatable, self.late_fallback = torch.are_deterministic_algorithms_enabled(), late_fallback
         self.programs, self.dtype, self.replays = list[Program](), dtype or torch.get_default_dtype(), replays
-        settings = [partitioner.__name__, str(self.dtype), str(self.repeatable), str(replays), str(backend)]
+        settings = [partitioner.__name__, str(self.dtype), str(self.repeatable), str(replays), backend]
         self.cache = ProgramCache(trace, settings if self.is_cached and not (parent or watcher) else None, bundled)
         self.finals, self.backend = dict[Any, Final](), backend
         self.inputs = tuple(info.input.value for info in trace.metadata.inputs)

@@ -111,7 +111,8 @@ class Observer:
 
     def follows(self, function: types.FunctionType) -> bool:
         """Whether all that it does with its arguments is seen. torch may hand them on to native code or to a mode."""
-        return self._role(function.__code__, function.__globals__) in (Role.STRICT, Role.AS_CALLER)
+        role = self._role(function.__code__, function.__globals__)
+        return role in (Role.STRICT, Role.AS_CALLER) or torch_compat.only_hides_from_dynamo(function)
 
     def _on_call(self, frame: types.FrameType) -> Any:
         if self._unseen:

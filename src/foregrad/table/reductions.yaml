@@ -45,6 +45,9 @@
 - func: all(Tensor self) -> Tensor
   body: amin(self != 0, None)
 
+- func: _is_all_true(Tensor self) -> Tensor
+  body: amin(self != 0, None)
+
 - func: all.dim(Tensor self, int dim, bool keepdim=False) -> Tensor
   body: amin(self != 0, dim)
 

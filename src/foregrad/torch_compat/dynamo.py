@@ -32,6 +32,12 @@ def hidden_from_dynamo(function: Function) -> Function:
     return function
 
 
+def only_hides_from_dynamo(function: Any) -> bool:
+    """Whether it is the wrapper of `torch.compiler.disable`, which hands its arguments on untouched."""
+    name = function.__globals__.get("__name__"), function.__code__.co_qualname.partition(".")[0]
+    return name in (("torch._dynamo.eval_frame", "DisableContext"), ("torch._compile", "_disable_dynamo"))
+
+
 def take_two_lists(graph: Any, primals: int, tangents: int, outputs: Any) -> None:
     """Makes a flat graph's code take `primals, tangents`, and return its outputs nested like `outputs`."""
     from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
