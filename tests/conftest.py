@@ -1,5 +1,6 @@
 import os
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -37,6 +38,12 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.path.parent.name == "gpu":
                 item.add_marker(pytest.mark.skip(reason="it needs a GPU"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def guards_in_both_forms():
+    with mock.patch("foregrad.state.guard.CALLS_IN_PYTHON", 2):
+        yield
 
 
 @pytest.fixture(autouse=True)

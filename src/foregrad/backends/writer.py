@@ -15,7 +15,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule, device_of, is_native
 from foregrad.ir.types import TensorType
-from foregrad.passes.failures import EFFECTS_DONE, is_collective, is_effect
+from foregrad.passes.failures import EFFECTS_DONE, is_collective, is_effect, is_read
 from foregrad.targets import target_of
 from foregrad.tensor_types import to_torch_dtype
 
@@ -92,7 +92,7 @@ class _Writer(BufferWriter):
         taken_over = set(self.lifetimes.in_place.values())
         overwritten = [position for position, value in enumerate(graph.inputs) if value in taken_over]
         is_replayable = not watch and any(backend.is_replayable() for backend in self.backends.values())
-        is_all_native = all(map(is_native, self.schedule.calls)) and not self.reinterprets
+        is_all_native = all(is_native(call) or is_read(call) for call in self.schedule.calls) and not self.reinterprets
         return Program(self.lines, self.constants, operators, parts, overwritten, is_replayable, is_all_native)
 
     def flush(self, but: CallWriter | None = None) -> None:
@@ -123,7 +123,7 @@ class _Writer(BufferWriter):
         if isinstance(call, Kernel | LibraryCall):
             self.flush(but=(backend := self.backends[backend_of(device_of(call)).name]))
             backend.add(call)
-        else:
+        elif not is_read(call):
             self.flush()
             if self.effects is not None and (self.has_overwritten or is_collective(call)):
                 self.note_effects(None)

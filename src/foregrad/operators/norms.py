@@ -215,7 +215,7 @@ def batch_norm_backward(
 @decomposes("linalg_vector_norm")
 def euclidean_norm(call: Call, x: Term, order: Number, dims: Dims, keepdim: bool, dtype: Any) -> Any:
     """Of one element ATen takes the absolute value, which cannot overflow."""
-    if order != 2 or not x.dtype.is_float or x.count(dims) == 1:
+    if order != 2 or not x.dtype.is_float:
         return NotImplemented
     x = x.to(call.result.dtype)
-    return (x * x).sum(dims).apply("sqrt")
+    return x.apply("abs") if x.count(dims) == 1 else (x * x).sum(dims).apply("sqrt")

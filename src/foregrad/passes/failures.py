@@ -30,6 +30,11 @@ def is_collective(node: Node) -> bool:
     return is_call or node.op.startswith(_COLLECTIVES)
 
 
+def is_read(call: Call) -> bool:
+    """Whether it is there only to keep its operand's work, and so never runs."""
+    return isinstance(call, Node) and call.op == READ and len(call.args) == 1 and not call.kwargs
+
+
 def is_effect(node: Node) -> bool:
     """Whether `skipping_effects` counts it: a print, or another library's operator that neither returns nor writes."""
     is_foreign = not node.op.startswith(("aten.", "prim."))
@@ -43,7 +48,7 @@ def may_fail(call: Call) -> bool:
         return has_check and target_of(call.nest.device).reports_errors
     if isinstance(call, LibraryCall):
         return any(map(may_fail, call.parts))
-    if call.op in prims.ALL:
+    if call.op in prims.ALL or is_read(call):
         return call.op in (prims.CALL, prims.CHECK)
     namespace, _, name = call.op.partition(".")
     if namespace != "aten" or not call.results or name.startswith(_CHECKING):

@@ -1,6 +1,8 @@
 """Finds the inputs that a write to another input would change. This runs on every call of a function that writes."""
 
+import bisect
 import operator
+import sys
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -35,8 +37,28 @@ class OverlapFinder:
         self.types, self.written, self.trains = types, written, trains
         self.extents = [type.extent * type.dtype.itemsize for type in types]
         self.varying = [position for position, type in enumerate(types) if is_symbolic(type)]
+        self.others = [position for position in range(len(types)) if position not in written]
+        self.apart: tuple[list[int], list[int], list[int]] | None = None  # see `_are_still_apart`
+
+    def _are_still_apart(self, tensors: Sequence[Tensor]) -> bool:
+        """Written inputs, such as parameters, mostly stay where they were. Then only the others need looking up."""
+        starts = [*map(Tensor.data_ptr, map(tensors.__getitem__, self.written))]
+        if not (known := self.apart) or known[0] != starts:
+            lows = sorted(starts)
+            highs = sorted(map(operator.add, starts, map(self.extents.__getitem__, self.written)))
+            if not all(map(operator.le, highs, lows[1:])):
+                return False
+            self.apart = known = starts, [*lows, sys.maxsize], highs
+        _, lows, highs = known
+        for position in self.others:
+            start = tensors[position].data_ptr()
+            if lows[bisect.bisect(highs, start)] < start + self.extents[position]:
+                return False
+        return True
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Overlap]:
+        if not (self.trains or self.varying) and self._are_still_apart(tensors):
+            return []
         overlaps = self._find(tensors, self.written if self.trains else ())
         if overlaps and not self.trains:
             # A base is written back whole, so it must take in the other inputs that lie in it.

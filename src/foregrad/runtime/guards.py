@@ -137,6 +137,8 @@ class Guard:
             return False
 
     def has_other_hooks(self, tensors: Sequence[Tensor]) -> bool:
+        if not any(self.hooks.values()):
+            return torch_compat.have_hooks([*map(tensors.__getitem__, self.hooks)])
         return any(torch_compat.hooks_of(tensors[position]) != hooks for position, hooks in self.hooks.items())
 
     def objection(self, tensors: Sequence[Tensor]) -> str:

@@ -126,6 +126,8 @@ def flatten(
 
 def unflatten(tree: Tree, tensors: Iterator[Tensor] | None, objects: Iterator[Any] | None = None) -> Any:
     """With no tensors, the holes stay."""
+    if tensors and tree.spec.is_leaf() and tree.leaves[0] is Hole.TENSOR:
+        return next(tensors)
     leaves: list[Any] = []
     for leaf in tree.leaves:
         if type(leaf) is Hole and tensors is None:

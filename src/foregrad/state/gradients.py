@@ -1,5 +1,6 @@
 """The `.grad` of the caller's tensors: the guard checks those that were read, and each call assigns the new ones."""
 
+import operator
 from typing import Any
 
 from torch import Tensor
@@ -80,6 +81,7 @@ class Gradients:
         ]
 
 
+_grad_dtype = operator.attrgetter("grad_dtype")
 _HOOKS = "the hooks that see a gradient accumulate"
 
 
@@ -90,8 +92,9 @@ class _PlainLeaves:
         self.checked: Any = None
 
     def __call__(self, *leaves: Tensor) -> bool:
-        if (torch_compat.hooks_ever_registered(), [*map(id, leaves)]) != self.checked:
-            if any(map(torch_compat.has_accumulation_hooks, leaves)):
+        facts = [*map(id, leaves), *map(_grad_dtype, leaves)]
+        if (torch_compat.hooks_ever_registered(), facts) != self.checked:
+            if any(torch_compat.has_accumulation_hooks(x) or torch_compat.has_other_grad_dtype(x) for x in leaves):
                 return False
-            self.checked = torch_compat.hooks_ever_registered(), [*map(id, leaves)]
-        return not any(map(torch_compat.has_other_grad_dtype, leaves))
+            self.checked = torch_compat.hooks_ever_registered(), facts
+        return True

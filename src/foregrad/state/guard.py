@@ -9,12 +9,15 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from foregrad.errors import Unsupported
 from foregrad.ir import sizes
 from foregrad.state.journal import Journal
 from foregrad.state.kinds import same
+from foregrad.state.native_guard import NoSteps, native_guard
 from foregrad.state.reads import Line, Origin
 
 log = logging.getLogger(__name__)
+CALLS_IN_PYTHON = 20  # that a guard admits. By then it is worth translating
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
@@ -90,13 +93,25 @@ class Guarded:
         self.makes_result = effects.result is not None
         self.scope = {**sizes.FUNCTIONS, **constants, "partial": functools.partial}
         checks = [f"if not ({line.text}): return None" if line.is_condition else line.text for line in lines]
-        body = ["try:", *(f"    {text}" for text in checks), f"    found = [{', '.join(sources)}]"]
-        body += ["except Exception:", "    return None"]
-        body += [
-            f"call.begin, call.finish = {self._closure('begin', '', effects.first)}, {self._finish()}",
-            "return found",
-        ]
-        self.fetch = self._define("fetch(tensors, call)", body)
+        begin = self._closure("begin", "", effects.first)
+        self._result = f"({begin}, {self._finish()}, {', '.join(sources)})"
+        self._check = self._define("check(tensors, call)", [*checks, f"return {self._result}"])
+        self._calls_left = CALLS_IN_PYTHON
+
+    def fetch(self, tensors: list[Tensor], call: Call) -> list[Tensor] | None:
+        try:
+            if (result := self._check(tensors, call)) is None:
+                return None
+        except Exception:
+            return None
+        call.begin, call.finish, *found = result
+        self._calls_left -= 1
+        if not self._calls_left:
+            try:
+                self._check = native_guard(self.lines, self._result, self.scope)
+            except (NoSteps, Unsupported) as reason:
+                log.debug("A guard stays in Python: %s", reason)
+        return found
 
     def _finish(self) -> str:
         effects = self.effects

@@ -8,7 +8,9 @@ from torch import Tensor
 from foregrad.ir.sizes import kind_of
 from foregrad.symbolic import from_torch
 
+_CPU = torch.device("cpu")
+
 
 def as_tensor(number: Any) -> Tensor:
-    dtype = torch.int64 if kind_of(from_torch(number)) is int else torch.float64
-    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+    is_int = type(number) is not float and kind_of(from_torch(number)) is int
+    return torch.scalar_tensor(number, dtype=torch.int64 if is_int else torch.float64, device=_CPU)

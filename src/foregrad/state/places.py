@@ -49,9 +49,10 @@ def _put_item(container: Any, key: Any, value: Any) -> None:
 
 
 def _get_member(holder: Any, descriptor: Any) -> Any:
-    with contextlib.suppress(AttributeError, ValueError):  # the second is an empty cell's
+    try:
         return descriptor.__get__(holder)
-    return ABSENT
+    except (AttributeError, ValueError):  # the second is an empty cell's
+        return ABSENT
 
 
 def _put_member(holder: Any, descriptor: Any, value: Any) -> None:

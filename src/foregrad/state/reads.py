@@ -130,6 +130,8 @@ class Reads:
         if value is not ABSENT:  # the quick forms raise where there is nothing, which fails the guard
             if place.access is ITEM and type(place.holder) is container_base(type(place.holder)):
                 return f"{holder}[{key}]"
+            if place.access is ITEM and container_base(type(place.holder)) is dict:
+                return f"{self.bind(dict.get)}({holder}, {key}, {self.bind(ABSENT)})"
             if place.key is CELL_CONTENTS:
                 return f"{holder}.cell_contents"
             if place.access is ON_CLASS:
@@ -271,8 +273,12 @@ class Reads:
             if kind_of(value) in kinds and type(value) is not tuple:
                 by_class.setdefault(type(value), []).append(name)
         groups = [names for names in by_class.values() if len(names) > 1 and not self.constants.keys() >= {*names}]
-        listed = [f"id({name})" for names in groups for name in names]
-        return Line(f"len({{{', '.join(listed)}}}) == {len(listed)}", SHARING) if listed else None
+        listed = ", ".join(name for names in groups for name in names)
+        return Line(f"{self.bind(are_distinct)}({listed})", SHARING) if listed else None
+
+
+def are_distinct(*objects: Any) -> bool:
+    return len({*map(id, objects)}) == len(objects)
 
 
 def _is_libraries(function: Any) -> bool:

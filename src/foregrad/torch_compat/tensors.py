@@ -2,6 +2,7 @@
 
 import functools
 import types
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,10 +49,18 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+_hook_table, _retains_grad = operator.attrgetter("_backward_hooks"), operator.attrgetter("retains_grad")
+
+
 def hooks_of(tensor: Tensor) -> tuple[Callable[..., Any] | None, ...]:
     """What autograd calls with the tensor's gradient, in order. None stands for `retain_grad`."""
     hooks = tensor._backward_hooks
     return (*(hooks.values() if hooks else ()), *[None] * tensor.retains_grad)
+
+
+def have_hooks(tensors: Sequence[Tensor]) -> bool:
+    """Whether `hooks_of` gives anything for any of them."""
+    return any(map(_hook_table, tensors)) or any(map(_retains_grad, tensors))
 
 
 def mark_as_parameter(tensor: Tensor) -> None:

@@ -10,6 +10,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Value
 from foregrad.ir.schedule import Kernel, LibraryCall
 from foregrad.ir.sizes import Size, evaluate
+from foregrad.passes.failures import is_read
 from foregrad.passes.lifetimes import Lifetimes
 
 LINE, PAGE = 64, 4096
@@ -37,7 +38,7 @@ def plan_arena(lifetimes: Lifetimes, excluded: Iterable[Value] = ()) -> Arena:
                 tensors.update(call.nest.reads)
         elif isinstance(call, LibraryCall):
             made[position] = call.results
-        else:
+        elif not is_read(call):
             tensors.update(map(schedule.root, call.inputs))
     measures = any(node.op == prims.MEASURE for node in schedule.graph.nodes)  # some sizes are unknown at the start
     buffers, lengths, events = dict[Value, int](), dict[Size, int](), list[int]()
