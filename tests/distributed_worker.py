@@ -1,5 +1,6 @@
 """Runs on each of two ranks: the examples, with a count of what they compile, and scenarios against eager."""
 
+import copy
 import runpy
 import sys
 from pathlib import Path
@@ -7,9 +8,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
-from oracle import ENTRIES, check_scenario, compiled_variants, leaf
+from oracle import ENTRIES, check_scenario, compare, compiled_variants, leaf, strict
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "distributed"
 
@@ -73,6 +77,32 @@ def a_result_that_is_still_on_its_way(wrap):
     return wrap(torch.cos)(collectives.all_reduce(torch.rand(100_000), "sum", dist.group.WORLD)) + 0
 
 
+def whole_steps_under_ddp(wrap, has_hook=False, has_inner_backward=True):
+    torch.manual_seed(0)
+    layers = nn.Linear(5, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)
+    model, seen = DistributedDataParallel(nn.Sequential(*layers), gradient_as_bucket_view=has_hook), []
+    if has_hook:
+        model.register_comm_hook(None, default_hooks.allreduce_hook)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    forward = model if has_inner_backward else wrap(model)
+
+    def step(x):
+        with model.no_sync():
+            forward(x[:4]).square().mean().backward()
+        (loss := forward(x[4:]).sin().mean()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    compiled = wrap(step) if has_inner_backward else step
+    torch.manual_seed(dist.get_rank())
+    for number in range(50):
+        is_eager = number == 5 and dist.get_rank() == 1  # as if it alone had fallen back
+        seen += [(step if is_eager else compiled)(torch.randn(8, 5)), copy.deepcopy(model.state_dict())]
+    return seen
+
+
 if sys.argv[1] != "scenarios":
     run_example(sys.argv[1])
 else:
@@ -87,5 +117,10 @@ else:
     ):
         for entry in ENTRIES:
             check_scenario(scenario, entry)
+    for settings in ({}, {"has_hook": True}, {"has_inner_backward": False}):
+        want = whole_steps_under_ddp(lambda function: function, **settings)
+        with compiled_variants() as variants:
+            compare(want, whole_steps_under_ddp(strict, **settings), rtol=1e-4, atol=1e-5)
+        assert len(variants) == 2, len(variants)
     dist.barrier()
     dist.destroy_process_group()

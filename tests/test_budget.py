@@ -17,7 +17,7 @@ from kernel_cases import check_against_eager
 from oracle import ENTRIES, as_it_is, compare, compiled_variants, leaf, strict
 from programs import pointwise_and_reductions, views_and_writes
 from test_properties import EXAMPLES, check_memory, check_numbers, for_all
-from test_tiled_fusion import check_random_program
+from test_tiled_fusion import check_random_program, random_program
 from torch import nn
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
@@ -90,6 +90,75 @@ def test_budgets_hold_and_change_no_gradient(entry, planned, monkeypatch):
         assert peaks[-1] == pytest.approx(planned()[-1], rel=0.005)
         assert budget == "min" or peaks[-1] <= budget
     assert peaks[0] > peaks[1] > peaks[2]
+
+
+def whole_step(model, wrap, lr=1e-3):
+    optimizer = torch.optim.AdamW(model.parameters(), lr, eps=1e-4)
+
+    @wrap
+    def step(x):
+        (loss := model(x)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def peak_of(step, *args):
+    with profile(profile_memory=True) as profiler:
+        step(*args)
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def test_a_budget_covers_a_whole_step(planned, monkeypatch):
+    monkeypatch.setattr(budgeted, "RESERVE_BYTES", 0)
+    model, x = Tower(4, dropout=0.2), torch.randn(1000, 64)
+    budget, seen = int(0.35 * measured_peak(model, model, x)), []
+    model.zero_grad()
+    for wrap in (lambda function: function, lambda function: strict(function, memory_budget=budget)):
+        step = whole_step(own := copy.deepcopy(model), wrap)
+        torch.manual_seed(0)
+        seen.append([[step(x) for _ in range(3)], copy.deepcopy(own.state_dict())])
+    compare(*seen, rtol=1e-4, atol=1e-4)
+    assert budget >= peak_of(step, x) == pytest.approx(planned()[-1], rel=0.005)
+
+
+def test_a_gradient_dies_as_soon_as_its_parameter_is_updated():
+    class Wide(nn.Sequential):
+        def forward(self, ids):
+            return super().forward(ids).square().mean()
+
+    model = Wide(nn.Embedding(300, 300), *(nn.Linear(300, 300) for _ in range(8)))
+    with compiled_variants() as variants:
+        (step := whole_step(model, strict))(ids := torch.arange(4)), step(ids)
+    (program,) = variants[-1].made_from[1].programs
+    (arena,) = re.findall(r"blocks.take\((\d+)\)", "\n".join(program.lines))
+    assert int(arena) + peak_of(step, ids) < 3 * model[0].weight.nbytes
+
+
+@pytest.mark.parametrize("seed", range(40, 46) if EXAMPLES < 100 else range(40, 140))
+def test_random_programs_inside_a_whole_step(seed, planned):
+    function, inputs = random_program(seed)
+
+    def scenario(wrap):
+        leaves = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
+        optimizer = torch.optim.SGD([x for x in leaves if x.requires_grad], 1e-3, momentum=0.5)
+
+        @wrap
+        def step():
+            first, second = function(*leaves)
+            (first.sin().mean() + second.mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return first.detach()[1:], second.detach()
+
+        torch.manual_seed(0)
+        return step(), step(), [x.detach() for x in leaves]
+
+    compare(scenario(lambda function: function), scenario(with_the_least_memory), rtol=1e-3, atol=1e-3)
+    assert planned()
 
 
 def test_a_budget_holds_while_another_thread_is_busy(planned):

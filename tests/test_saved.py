@@ -313,3 +313,48 @@ def test_the_file_is_json_c_and_bytes_and_a_later_version_is_refused():
         later.writestr("program.json", json.dumps(manifest | {"version": 99}))
     with pytest.raises(foregrad.ForegradError, match="Upgrade foregrad"):
         foregrad.load(io.BytesIO(file.getvalue()))
+
+
+def training_step(zeroes_first=False):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+
+    def step(x):
+        if zeroes_first:
+            optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        if not zeroes_first:
+            optimizer.zero_grad()
+        return loss
+
+    return step, model, optimizer
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("before", [1, 3])
+def test_a_whole_step_resumes_training(before, bare_machine):
+    (eager, model, optimizer), compiled, x = training_step(), strict(training_step()[0]), torch.randn(4, 5)
+    for _ in range(before):
+        eager(x), compiled(x)
+    foregrad.save(compiled, file := io.BytesIO())
+    bare_machine()
+    loaded = foregrad.load(io.BytesIO(file.getvalue()))
+    with warnings.catch_warnings(action="error", category=foregrad.FallbackWarning):
+        for number in range(50):
+            optimizer.param_groups[0]["lr"] = loaded.lr0.fill_(0.01 * 0.9**number).item()
+            compare(eager(x), loaded(x), rtol=1e-3, atol=1e-5)
+    compare(model.state_dict(), loaded.module0.state_dict(), rtol=1e-3, atol=1e-4)
+    loaded.module0.get_parameter("0.bias").grad = torch.ones(8)
+    with pytest.raises(foregrad.ForegradError, match="has a gradient already"):
+        loaded(x)
+
+
+def test_a_step_that_leaves_gradients_is_not_saved():
+    compiled = strict(training_step(zeroes_first=True)[0])
+    for _ in range(3):
+        compiled(torch.randn(4, 5))
+    with pytest.raises(foregrad.ForegradError, match=r"End the step with zero_grad"):
+        foregrad.save(compiled, io.BytesIO())

@@ -105,14 +105,18 @@ STEPS = [
 ]
 
 
-def check_random_program(seed, wrap=strict):
+def random_program(seed):
     draw = random.Random(seed)
     lines = [f"x, y = ({draw.choice(STEPS)}).contiguous(), {draw.choice('xy')}" for _ in range(6)]
     source = "\n    ".join(
         ["def f(x, y, w, b, order):", "x, y0 = (x @ w).sin(), y", *lines, "return x + y + y0, w.sum() * b"]
     )
     exec(source, scope := {"torch": torch, "F": F})
+    inputs = [leaf(48, 20), leaf(48, 20), (torch.randn(20, 20) / 4).requires_grad_(), leaf(20), torch.randperm(48)]
+    return scope["f"], inputs
 
+
+def check_random_program(seed, wrap=strict):
     def seeded(function):
         def call(*inputs):
             torch.manual_seed(0)
@@ -120,8 +124,8 @@ def check_random_program(seed, wrap=strict):
 
         return call
 
-    inputs = [leaf(48, 20), leaf(48, 20), (torch.randn(20, 20) / 4).requires_grad_(), leaf(20), torch.randperm(48)]
-    check_against_eager(seeded(scope["f"]), inputs, seeded(wrap(scope["f"])))
+    function, inputs = random_program(seed)
+    check_against_eager(seeded(function), inputs, seeded(wrap(function)))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,6 +1,9 @@
 """A function that calls `backward` and an optimizer is one program, and leaves everything as eager does."""
 
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foregrad
 
-STEPS = 12
+STEPS = 50
 OPTIMIZERS = {
     "sgd": lambda p, **how: optim.SGD(p, 0.1, **how),
     "momentum": lambda p, **how: optim.SGD(p, 0.1, momentum=0.9, nesterov=True, weight_decay=0.01, **how),
@@ -175,7 +178,7 @@ def test_schedulers_and_groups(name, is_inside):
             seen += [state_of(model, optimizer), scheduler.get_last_lr()]
         return seen
 
-    follows_eager(scenario)
+    follows_eager(scenario, 3 if is_inside and name == "one cycle" else 2)  # its second phase is another branch
 
 
 @pytest.mark.parametrize("set_to_none", [False, True])
@@ -388,3 +391,21 @@ def test_a_backward_through_the_callers_history_falls_back():
     with pytest.warns(foregrad.FallbackWarning, match="computed outside"):
         foregrad.aot_function(lambda h: h.sum().backward())(weight * 2)
     compare(torch.full((4,), 2.0), weight.grad)
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_behind_dynamo_the_step_is_compiled_in_pieces(fused):
+    scenario = training(lambda parameters: optim.AdamW(parameters, 0.01, fused=fused))
+    torch.manual_seed(0)
+    want = scenario(lambda function: function)
+    torch.manual_seed(0)
+    with compiled_variants() as made:
+        compare(want, scenario(lambda function: strict(function, "dynamo")))
+    assert 0 < len(made) < 10
+
+
+@pytest.mark.slow
+def test_the_example_solves_cartpole():
+    script = Path(__file__).parents[1] / "examples" / "ppo.py"
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0 and "Solved in" in result.stdout, result.stderr

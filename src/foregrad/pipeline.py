@@ -4,7 +4,7 @@
 2. `lowered` decomposes each of them into primitives.
 3. A partitioner chooses what the forward saves (`partition/`). Under a budget, it rearranges schedules after step 4.
 4. `schedule_of` simplifies and rewrites each graph, and fuses it.
-5. `program_of` lets each backend put in its library kernels, and writes the program.
+5. `program_of` moves updates of parameters up, lets each backend put in its library kernels, and writes the program.
 
 `plans/` applies them to a trace, and caches what they give.
 """
@@ -22,6 +22,7 @@ from foregrad.ir.schedule import Schedule
 from foregrad.ir.sizes import Values
 from foregrad.passes import rewrites  # noqa: F401  (it registers the rules)
 from foregrad.passes.decompose import decompose, with_image_layouts
+from foregrad.passes.early_updates import update_early
 from foregrad.passes.fuse import fuse, unfused
 from foregrad.passes.repeat import repeat_cheap_work
 from foregrad.passes.rewriter import rewrite
@@ -48,7 +49,7 @@ def program_of(
 ) -> Program:
     """An output whose position is in `updates` may be stored straight into that input. As a rule, nobody else holds the
     `private` inputs."""
-    schedule = backends.finished(schedule_of(graph, hidden), updates, replays and not watch)
+    schedule = backends.finished(update_early(schedule_of(graph, hidden), updates), updates, replays and not watch)
     return write_program(schedule, updates, private, watch, backend)
 
 

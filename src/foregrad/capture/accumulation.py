@@ -4,6 +4,7 @@ The engine runs over the traced graph, so its operators join the function's own.
 caller's tensor. It notes what belongs there, and each call assigns that.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from foregrad import torch_compat
+from foregrad.capture import data_parallel
 from foregrad.capture.inputs import Edge, edge_of, is_traced
 from foregrad.capture.regions import is_leaf, walk
 from foregrad.capture.saves import saves_tensors
@@ -63,8 +65,6 @@ class Accumulation:
         tracer, roots = self.tracer, [tensors] if isinstance(tensors, Tensor) else [*tensors]
         if create_graph:
             raise tracer.refuse("calls backward with create_graph=True.", "Use torch.autograd.grad.")
-        if tracer.uses_ddp:
-            raise tracer.refuse("calls backward after DistributedDataParallel's forward.", _OUTSIDE)
         if not all(isinstance(root, Tensor) and root.requires_grad for root in roots):
             raise tracer.refuse("calls backward on something other than a tensor that requires grad.")
         nodes, ends = walk(filter(None, map(edge_of, roots)), tracer.is_outside)
@@ -78,9 +78,20 @@ class Accumulation:
                 for leaf, gradient in zip(leaves.values(), gradients, strict=True):
                     if gradient is not None:
                         self._accumulate(leaf, gradient)
+                self._reduce([leaf for leaf, new in zip(leaves.values(), gradients, strict=True) if new is not None])
         finally:
             tracer.is_in_backward = outer
         tracer.spent.update(spent)
+
+    def _reduce(self, leaves: list[Tensor]) -> None:
+        tracer, reached = self.tracer, {id(self._real(leaf)): leaf for leaf in leaves if self.tracer.reducers}
+        for module, parameters in [*tracer.reducers.items()]:
+            if parameters := [parameter for parameter in parameters if id(parameter) in reached]:
+                if any(owner and owner.hooks for owner in (tracer.input_of(reached[id(own)]) for own in parameters)):
+                    raise tracer.refuse("calls backward for a parameter of DDP's that has a hook.", _OUTSIDE)
+                gradients = [self._traced(self.get(reached[id(parameter)])) for parameter in parameters]
+                tracer.call_later(functools.partial(data_parallel.reduce, parameters), [gradients], {}, writes=True)
+                del tracer.reducers[module]
 
     def _in_order(self, nodes: dict[Any, Any], ends: Any, roots: list[Tensor], inputs: Any) -> list[Edge]:
         """The edges that get a gradient, in an order that is the same for every trace."""
@@ -94,7 +105,7 @@ class Accumulation:
         others = [edge for edge in ends if not is_leaf(edge)]  # a wanted leaf may lie behind one
         return others or [e for e in reached if e and e in ends and id(self._traced(e.node.variable)) in chosen]
 
-    def _traced(self, tensor: Tensor) -> Tensor:
+    def _traced(self, tensor: Any) -> Tensor:
         return tensor if is_traced(tensor) else self.tracer.lift(tensor)
 
     def _leaf(self, edge: Edge) -> Tensor:

@@ -18,7 +18,6 @@ _GENERATOR_CALLS = frozenset(name for name in vars(torch.Generator) if not name.
 _STRIDE_CALLS = frozenset({"stride", "is_contiguous", "as_strided"})
 _NAMES = _STRIDE_CALLS | _GENERATOR_CALLS | STREAM_CALLS | DEVICE_CALLS
 _CODE = STREAM_CODE | OPERATOR_CALLS
-_DDP_FORWARD = torch.nn.parallel.DistributedDataParallel.forward.__code__
 
 
 def refusing(
@@ -26,7 +25,6 @@ def refusing(
     generators: Collection[torch.Generator],
     note_strides: Callable[[], None],
     note_operator: Callable[[Any], None],
-    note_ddp: Callable[[], None],
 ) -> Hook:
     """The hook raises before such a call is made."""
 
@@ -46,8 +44,6 @@ def refusing(
             if id(frame.f_code) in STREAM_CODE:
                 raise refuse(stream_use.PROBLEM, stream_use.REMEDY)
             note_operator(frame.f_locals["self"])  # a composite one reaches no mode under its own name
-        elif event == "call" and frame.f_code is _DDP_FORWARD:
-            note_ddp()
         elif event == "return" and frame.f_code is encoders.FORWARD and function is not None:
             encoders.blank_padding(frame.f_locals, function)
 

@@ -123,7 +123,7 @@ class Tracer(torch_compat.DispatchMode):
         self.first_node = torch_compat.next_sequence_number()  # autograd's nodes before it are the caller's
         self.is_in_backward = False  # one that the function itself has called
         self.spent: set[Any] = set()  # the autograd nodes whose saved tensors such a backward has freed
-        self.uses_ddp = False
+        self.reducers: dict[int, list[Tensor]] = {}  # the parameters of each DDP module that awaits a backward
         # Only for FX: the caller's flat arguments, and the values of each result's parts.
         self.for_fx, self.arguments, self.results = for_fx, list[Any](), list[list[Value]]()
 
@@ -134,7 +134,7 @@ class Tracer(torch_compat.DispatchMode):
             raise Unsupported(at_line(self.memory.origin.source, problem, "Run the same step once before the capture."))
         dispatcher = torch_compat.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
         assuming = self.symbols.sending(self._assume)
-        notes = self._note_strides, self._note_operator, self._note_ddp
+        notes = self._note_strides, self._note_operator
         builtin_table()  # reading it takes three times as long under the hook
         with (
             self.symbols.lock,
@@ -179,9 +179,6 @@ class Tracer(torch_compat.DispatchMode):
 
     def _note_strides(self) -> None:
         self.backward_reads_strides |= self.phase == Phase.BACKWARD
-
-    def _note_ddp(self) -> None:
-        self.uses_ddp = True
 
     def _assume(self, condition: Formula) -> None:
         if condition in self.conditions:

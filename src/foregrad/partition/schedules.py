@@ -35,11 +35,12 @@ class Schedules:
         graph = Graph(schedule.graph.inputs, (*schedule.graph.nodes, *stand_ins), tuple(outputs))
         return Schedule(graph, tuple(calls), schedule.views, self._reused_in(0, lambda copy: values[copy.buffer]))
 
-    def backward(self, part: int, tangents: Sequence[Value]) -> Schedule:
-        """It takes what is saved for it, and then the tangents. Each copy of a forward's buffer is a new value."""
+    def backward(self, part: int, tangents: Sequence[Value], keeps_names: bool = False) -> Schedule:
+        """It takes what is saved for it, and then the tangents. Each copy of a forward's buffer is a new value,
+        unless it is saved and `keeps_names`."""
         runs, values, saved = self.parts[part], self.tasks.values, self.saved_for(part)
         made = [copy for run in runs if run.is_repeat for copy in run.outputs.values()]
-        new = {copy: Value(values[copy.buffer].type) for copy in (*saved, *made)}
+        new = {copy: Value(values[copy.buffer].type) for copy in (*(() if keeps_names else saved), *made)}
         renamer = _Renamer()
 
         def name(copy: Copy) -> Value:

@@ -31,6 +31,8 @@ class BackwardPart(NamedTuple):
     schedule: Schedule
     tangents: Sequence[Value]
     links: Mapping[Value, tuple[int, int]] = {}  # the earlier backward that makes a tangent, and which output it is
+    updates: Mapping[int, Value] = {}
+    uncounted: Collection[Value] = ()  # buffers that become an optimizer's state
 
 
 class Tasks:
@@ -109,7 +111,7 @@ class Tasks:
             else:
                 places[value] = self.given[holder], 0
         private = [value for value in graph.inputs if self.partition.saved.get(value) in self.hidden]
-        tasks = self._tasks(part.schedule, {}, private, places)
+        tasks = self._tasks(part.schedule, part.updates, private, places, part.uncounted)
         tangents, read = [places[v][0] for v in part.tangents], {b for task in tasks for b in task.reads}
         # Another variant of this backward may need a saved value that this one never reads.
         unread = dict.fromkeys(places[value][0] for value in graph.inputs if value not in part.tangents).keys() - read
@@ -123,13 +125,19 @@ class Tasks:
         return buffer
 
     def _tasks(
-        self, schedule: Schedule, updates: Mapping[int, Value], private: Collection[Value], places: Places
+        self,
+        schedule: Schedule,
+        updates: Mapping[int, Value],
+        private: Collection[Value],
+        places: Places,
+        uncounted: Collection[Value] = (),
     ) -> list[Task]:
         schedule = backends.finished(schedule, {}) if self.is_usual else backends.prepared_for_budget(schedule)
         replacements = ((whole, backends.library_calls(whole)) for whole in schedule.calls)
         calls = [(call, whole, len(replacement)) for whole, replacement in replacements for call in replacement]
         lifetimes = Lifetimes(replace(schedule, calls=tuple(call for call, _, _ in calls)), updates)
         elsewhere, reused, tasks, first_writers = set(lifetimes.in_place), None, list[Task](), dict[Buffer, Task]()
+        elsewhere.update(uncounted)
         if self.is_usual:
             pooled, pool_bytes, reused = backends.placement(lifetimes, private)
             self.arena_bytes = max(self.arena_bytes, pool_bytes)

@@ -27,6 +27,7 @@ class _Simplifier:
         self.views: dict[Value, tuple[Value, int]] = {}
         self.literals: dict[Value, Scalar] = {}
         self.seen: dict[Hashable, Node] = {}
+        self.numbers: set[Value] = set()  # computed from no tensor
 
     def current(self, value: Value) -> Value:
         return self.replaced.get(value, value)
@@ -57,7 +58,9 @@ class _Simplifier:
             self.views[node.output] = root, offset
             if root in self.literals and root.type.dtype == node.output.type.dtype:
                 self.literals[node.output] = self.literals[root]
-        if not (node.ordered or node.op in _NEVER_MERGED or any(value.type.sparse for value in node.results)):
+        if node.op in prims.POINTWISE and not node.output.type.shape and self.numbers.issuperset(node.inputs):
+            self.numbers.add(node.output)  # each reader computes it anew, so that it ties no kernels together
+        elif not (node.ordered or node.op in _NEVER_MERGED or any(value.type.sparse for value in node.results)):
             earlier = self.seen.setdefault(_key(node), node)
             if earlier is not node:
                 self.replaced.update(zip(node.results, earlier.results, strict=True))

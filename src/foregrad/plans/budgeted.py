@@ -21,6 +21,7 @@ from foregrad.ir.sizes import Formula, compare, evaluate
 from foregrad.options import Budget, bytes_as_text
 from foregrad.partition import Partition
 from foregrad.partition.budget import MemoryPlan, UsualMemory
+from foregrad.plans.inner_budget import has_backward, plan_within
 from foregrad.plans.joint import volatile_inputs
 from foregrad.plans.plan import Final, FusedPlan
 
@@ -58,17 +59,20 @@ class BudgetedPlan(FusedPlan):
         usual, budget = UsualMemory(step, threads, MAX_HELD_BYTES), 0 if self.budget == "min" else self.budget
         limit, varying = budget - min(RESERVE_BYTES, int(MAX_RESERVE_SHARE * budget)), usual.varying_sizes
         self.peak, self.target = usual.peak, int(limit / ROOM_TO_GROW) if varying else limit
-        if usual.peak > self.target and (memory := MemoryPlan(step, threads, self.target)).peak < usual.peak:
+        graph, whole = step.partition.forward, None
+        if usual.peak > self.target and not self.trace.regions and has_backward(graph):
+            schedule, peak = plan_within(graph, step.updates, threads, self.target)
+            self.peak, whole = (peak, schedule) if peak < usual.peak else (usual.peak, None)
+        elif usual.peak > self.target and (memory := MemoryPlan(step, threads, self.target)).peak < usual.peak:
             self.peak, self.memory = memory.peak, memory
         if self.budget != "min":
             if self.peak > budget:
                 raise self._refusal()
             self.conditions = self._bounds(varying, (limit if self.peak < limit else budget) / max(self.peak, 1))
         log.info("The step is planned to take %d bytes at its peak.", self.peak)
-        if not self.memory:
+        if not (forward := self.memory.forward() if self.memory else whole):
             super()._lower_forward()
             return
-        forward = self.memory.forward()
         extra = forward.graph.outputs[len(self.trace.forward.outputs) :]
         self.inputs, self.outputs = forward.graph.inputs, (*self.trace.forward.outputs, *extra)
         self.saved = {region: [*self.partition(region).saved.values()] for region in self.trace.regions}

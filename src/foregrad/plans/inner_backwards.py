@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Phase, Value, free_values, producers
+from foregrad.ir.graph import Graph, Node, Phase, Value, free_values, live_nodes, producers
 from foregrad.ir.verify import checked
 from foregrad.partition import Joint, backward_graph, min_cut_partition
 from foregrad.partition.joint import split
 from foregrad.passes.attention import FusedAttention
 from foregrad.passes.decompose import decompose, with_image_layouts
 from foregrad.pipeline import lowered
+from foregrad.targets import target_of
 
 
 def lowered_with_backwards(graph: Graph, repeatable: bool) -> Graph:
@@ -56,7 +57,22 @@ def _partitioned(forward: Graph, backward: Graph, repeatable: bool) -> list[Node
     backward = with_image_layouts(backward_graph(partition, backward, ()))
     repeated = {value: Value(value.type) for value in producers(backward.nodes).keys() & producers(whole.nodes).keys()}
     barrier = Node(prims.BARRIER, (), (), ordered=True)
-    return [*partition.forward.nodes, barrier, *(_renamed(node, repeated) for node in backward.nodes)]
+    nodes = [_renamed(node, repeated) for node in backward.nodes]
+    checks = _index_checks(nodes)
+    return [*partition.forward.nodes, *checks, barrier, *(node for node in nodes if node not in checks)]
+
+
+def _index_checks(backward: Sequence[Node]) -> dict[Node, None]:
+    """Those that need no gradient, with what they read. No parameter could be updated before the last of them."""
+    early, late = list[Node](), set[Value]()
+    for node in backward:
+        is_simple = node.op == prims.VIEW or node.op in prims.POINTWISE
+        if is_simple and not node.output.type.dtype.is_float and late.isdisjoint(node.inputs):
+            early.append(node)
+        else:
+            late.update(node.results)
+    checks = [node for node in early if node.op == prims.CHECK and target_of(node.output.type.device).reports_errors]
+    return dict.fromkeys(live_nodes(early, [node.output for node in checks]))
 
 
 def _renamed(node: Node, names: dict[Value, Value]) -> Node:

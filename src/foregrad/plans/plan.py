@@ -28,6 +28,7 @@ from foregrad.partition.joint import path_to
 from foregrad.partition.tasks import BackwardPart
 from foregrad.passes.attention import FusedAttention
 from foregrad.passes.decompose import decompose, with_image_layouts
+from foregrad.passes.early_updates import update_early
 from foregrad.pipeline import aten_program, lowered, program_of, schedule_of
 from foregrad.plans.faults import LateFallback, reporting_faults
 from foregrad.plans.inner_backwards import lowered_with_backwards
@@ -274,7 +275,8 @@ class FusedPlan(Plan):
             for edge, type in backward.gradients.items():
                 made[edge] = [(len(parts) - 1, next(positions)) for _ in getattr(type, "parts", [type])]
         forward = schedule_of(whole.forward, len(whole.forward.outputs) - len(joint.forward.outputs))
-        return FusedStep(joint, whole, forward, self._updates(whole.forward), parts)
+        updates = self._updates(whole.forward)
+        return FusedStep(joint, whole, update_early(forward, updates), updates, parts)
 
     def _part(self, region: Region, backward: Graph, seeds: Sequence[Value], takes_all: bool = False) -> BackwardPart:
         usual = FusedPlan.partition(self, region)

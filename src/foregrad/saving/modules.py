@@ -54,9 +54,10 @@ class ModuleWriter:
     def state(self, state: SavedState) -> dict[str, Any]:
         return {
             "modules": [[self._module(module), flag] for module, flag in state.flags],
-            "reads": [*map(self._slot, state.sources)],
+            "reads": [self._slot(slot, state.names.get(position)) for position, slot in enumerate(state.sources)],
             "assigns": [[self._slot(slot), held] for slot, held in state.assigned],
             "fixed": [[self._module(module), name] for module, name in state.fixed if name not in _ANY_MODULES],
+            **({"reads_gradients": True} if state.reads_gradients else {}),
         }
 
     def _module(self, module: nn.Module) -> int:
@@ -72,7 +73,7 @@ class ModuleWriter:
             record["children"] = {name: self._module(child) for name, child in children if child is not None}
         return self.numbers[id(module)]
 
-    def _slot(self, slot: Place) -> list[Any]:
+    def _slot(self, slot: Place, name: str | None = None) -> list[Any]:
         held = slot.get()
         held = held if isinstance(held, Tensor) else None
         place: list[Any]
@@ -81,7 +82,7 @@ class ModuleWriter:
         else:
             kind = "parameters" if held is not None and held.requires_grad else "buffers"
             identity = id(held) if slot.key == "" else slot.identity  # that key is for one whose place is unknown
-            place = self.loose.setdefault(identity, [0, kind, f"tensor{len(self.loose)}"])
+            place = self.loose.setdefault(name or identity, [0, kind, name or f"tensor{len(self.loose)}"])
             if self.keeps_keys and kind == "buffers":  # the module's own `state_dict` did not have it
                 self.modules[0]["transient"] = sorted({*self.modules[0]["transient"], place[2]})
         self.modules[place[0]][place[1]][place[2]] = self._tensor(held)
@@ -143,7 +144,8 @@ class ModuleReader:
         fixed = [(self.modules[number], name) for number, name in data.get("fixed", ())]
         for module, name in fixed:
             module._fixed |= {name}
-        return SavedState(flags, [self._slot(*place) for place in data["reads"]], assigned, fixed)
+        sources = [self._slot(*place) for place in data["reads"]]
+        return SavedState(flags, sources, assigned, fixed, data.get("reads_gradients", False))
 
     def _slot(self, module: int, kind: str, name: str) -> Place:
         return Place(ITEM, torch_compat.tensor_tables(self.modules[module])[_TABLES.index(kind)], name)

@@ -4,7 +4,7 @@ All else that the function read is fixed at what it is when the program is saved
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from foregrad import torch_compat
 from foregrad.serial import NotSerializable
+from foregrad.state.gradients import PlainLeaves
 from foregrad.state.guard import Call, Guarded
 from foregrad.state.places import ITEM, Place
 from foregrad.state.reads import SHARING, Line, Origin
@@ -26,9 +27,13 @@ class SavedState:
         sources: Sequence[Place],
         assigned: Sequence[tuple[Place, bool | None]],
         fixed: Sequence[tuple[nn.Module, str]] = (),
+        reads_gradients: bool = False,
+        names: Mapping[int, str] | None = None,
     ) -> None:
         """Each module has the training flag that it must have, and each assigned place whether it must hold a tensor
-        before. With None, either will do. `fixed` are the attributes whose values are now part of the trace."""
+        before. With None, either will do. `fixed` are the attributes whose values are now part of the trace.
+        With `reads_gradients` no source may have one. `names` are for sources, by position."""
+        self.reads_gradients, self.names, self.are_plain = reads_gradients, names or {}, PlainLeaves()
         self.flags, self.sources, self.assigned, self.fixed = flags, sources, assigned, fixed
         self.tables = [*torch_compat.GLOBAL_HOOK_TABLES]
         for module, _ in flags:
@@ -45,11 +50,18 @@ class SavedState:
             and all(held in (None, isinstance(place.get(), Tensor)) for place, held in self.assigned)
             and all(isinstance(tensor, Tensor) for tensor in found)
             and self._structure() == self.structure
+            and (not self.reads_gradients or self._have_no_gradients(found))
         )
         call.finish = self._assign if self.assigned else None
         return found if is_valid else None
 
+    def _have_no_gradients(self, found: list[Tensor]) -> bool:
+        leaves = [tensor for tensor in found if tensor.requires_grad]
+        return all(leaf.grad is None for leaf in leaves) and self.are_plain(*leaves)
+
     def objection(self, tensors: list[Tensor], call: Call) -> str:
+        if self.reads_gradients and not self._have_no_gradients([place.get() for place in self.sources]):
+            return "a parameter has a gradient already, or a hook on its accumulation"
         return "a module has another training flag, or other hooks, children or attributes"
 
     def _assign(self, results: list[Tensor]) -> None:
@@ -94,7 +106,12 @@ def as_saved(state: Guarded) -> SavedState | None:
         for place in read
         if id(place.holder) in owners and place.key in place.holder and not isinstance(place.get(), Tensor)
     ]
-    return SavedState([(module, flags.get(id(vars(module)))) for module in modules], sources, assigned, fixed)
+    rates = [f"({line.defines})" for line in state.lines if line.defines and line.path.endswith("['lr']")]
+    names = {
+        at: f"lr{n}" for n, rate in enumerate(rates) for at, text in enumerate(state.sources) if text.endswith(rate)
+    }
+    modes = [(module, flags.get(id(vars(module)))) for module in modules]
+    return SavedState(modes, sources, assigned, fixed, state.effects.reads_gradients, names)
 
 
 def _holds_tensor(line: Line) -> bool:

@@ -63,6 +63,7 @@ class TraceWriter(Encoder):
             "regions": [self._region(region, trace.backwards.get(region)) for region in trace.regions],
             "real_edges": [[self._edge(edge), numbers[added]] for edge, added in trace.real_edges.items()],
             "conditions": self.item(trace.conditions),
+            **({"spent": trace.spent} if trace.spent else {}),
         }
 
     def variants(self, trace: Trace, variants: Mapping[Region, Variants]) -> list[Data]:
@@ -191,6 +192,7 @@ class TraceReader(Decoder):
             {self._edge(edge): inputs[number] for edge, number in data["real_edges"]},
             self.input_edges,
             self.item(data["conditions"]),
+            spent=data.get("spent", ()),
         )
 
     def variants(self, trace: Trace, read: Callable[[], list[Data]]) -> dict[Region, Variants]:

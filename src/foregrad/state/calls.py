@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from foregrad import torch_compat
-from foregrad.capture import triton_kernels
+from foregrad.capture import data_parallel, triton_kernels
 from foregrad.capture.draws import default_generators
 from foregrad.capture.numbers import disguised, undisguised
 from foregrad.ir import sizes
@@ -75,6 +75,8 @@ class Calls:
             raise Refusal("calls a TorchScript module, whose state cannot be guarded")
         if type(callee) is types.FunctionType and triton_kernels.is_launch(callee):
             return self._triton_launch(args, kwargs), False
+        if callee is data_parallel.FORWARD and args and args[0] in self.reads:
+            return self._data_parallel(args, kwargs), False
         if self.heap.is_strict and (substitute := self.repeated.substitute(callee, args, kwargs)):
             return substitute, False
         if function := self._python_function(callee):
@@ -94,6 +96,13 @@ class Calls:
                 self.reads.require(f"{self.reads.names[id(item)]} is {self.reads.bind(item)}", self.reads.path_of(item))
             self.heap.consume(item if type(item) in (tuple, list) else None)
         return calling(triton_kernels.record_launch, [self.observer.tracer, *args], kwargs)
+
+    def _data_parallel(self, args: list[Any], kwargs: dict[str, Any]) -> Substitute:
+        ddp, reads = args[0], self.reads
+        reads.require(f"{reads.names[id(ddp)]} is {reads.bind(ddp)}", reads.path_of(ddp))
+        self.attributes.get(ddp, "require_backward_grad_sync")
+        given = [self.observer.tracer, ddp.require_backward_grad_sync, *args]
+        return calling(data_parallel.record_forward, given, kwargs)
 
     def _python_function(self, callee: Any) -> Any:
         """That which takes the arguments, if it is written in Python."""

@@ -53,7 +53,7 @@ class Gradients:
         return self.reads.names[id(real)]
 
     def _check(self, leaves: Any) -> str:
-        return f"{self.reads.bind(_PlainLeaves())}({', '.join(map(self._name, leaves))})"
+        return f"{self.reads.bind(PlainLeaves())}({', '.join(map(self._name, leaves))})"
 
     def guard(self) -> list[Line]:
         return [Line(self._check(self.leaves.values()), _HOOKS)] if self.leaves else []
@@ -85,7 +85,7 @@ _grad_dtype = operator.attrgetter("grad_dtype")
 _HOOKS = "the hooks that see a gradient accumulate"
 
 
-class _PlainLeaves:
+class PlainLeaves:
     """Looking for hooks is slow, so it is done only for other tensors, or after some hook was registered."""
 
     def __init__(self) -> None:

@@ -81,6 +81,7 @@ class Effects:
     count: int = 0  # of the step's results that they take
     result: str | None = None  # the expression for the function's, if they make it
     assigned: list[Origin] = field(default_factory=list)  # places that get one of those results each
+    reads_gradients: bool = False  # of the caller's tensors
     is_journaled: bool = False  # the guard itself has effects
     obstacle: str | None = None  # why they could not be repeated without the function's own objects
 

@@ -106,8 +106,10 @@ class Recording:
         lines = writes.replay(rebuilder, effects)
         self.has_writes = bool(writes.places or writes.appended or lines)
         if self.gradients.are_used:
-            lines = [*self.gradients.assignments(rebuilder), *lines]
-            effects.obstacle = "the use of .grad"
+            assignments, effects.reads_gradients = self.gradients.assignments(rebuilder), True
+            lines = [*assignments, *lines]
+            if assignments or any(old is not None for old in self.gradients.first.values()):
+                effects.obstacle = "a .grad that is there before or after the call. End the step with zero_grad()"
         if not self.inputs.copies.keys().isdisjoint(rebuilder.made):
             raise self.inputs.needs_references("stores a list, dict or object that is among its arguments.")
         if not (is_plain and self._stands_alone(result, rebuilder)):

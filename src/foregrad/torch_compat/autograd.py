@@ -237,3 +237,22 @@ def outside_transforms() -> Iterator[None]:
     finally:
         for layer in reversed(layers):
             _C._functorch.push_dynamic_layer_stack(layer)
+
+
+def unusual_ddp_setting(ddp: Any) -> str | None:
+    """One with which it needs the module's outputs, or does more than `prepare_reducer` and its gradients' hooks."""
+    settings = {
+        "find_unused_parameters": ddp.find_unused_parameters,
+        "static_graph": ddp.static_graph,
+        "mixed_precision": ddp.mixed_precision,
+        "a delayed all-reduce": ddp._delay_all_reduce_params,
+        "a hook on its buffers": hasattr(ddp, "buffer_hook"),
+        "its Python reducer": ddp._use_python_reducer,
+    }
+    return next((name for name, is_set in settings.items() if is_set), None)
+
+
+def prepare_reducer(ddp: Any) -> None:
+    """All that its forward does around its module's."""
+    ddp._pre_forward(None)
+    ddp._post_forward(None)

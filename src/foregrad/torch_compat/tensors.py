@@ -1,8 +1,8 @@
 """Tensors, and the modules and containers that hold them."""
 
 import functools
-import types
 import operator
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
