@@ -25,9 +25,9 @@ Peak memory. Taken in the warm process, where glibc runs with MALLOC_MMAP_THRESH
 go back to the system: VmHWM over steady steps, less the resident size before the model was compiled. It counts
 gradients and the compiler's own memory, but not parameters. Linux only.
 
-Whole step. Forward, backward, clipping, AdamW and a scheduler, in each of the ways in whole_step.py, each on its own copy
-of the model. They are timed like the step above. The first three losses of foregrad's and of JAX's must be eager's. Eager
-and foregrad make the argument checks of torch.distributions; Dynamo turns them off, and JAX has none.
+Whole step. Forward, backward, clipping, AdamW and a scheduler, in each of the ways in whole_step.py, each on its own
+copy of the model. They are timed like the step above. The first three losses of foregrad's and of JAX's must be
+eager's. Eager and foregrad make the argument checks of torch.distributions; Dynamo turns them off, and JAX has none.
 """
 
 import argparse

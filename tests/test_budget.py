@@ -30,7 +30,7 @@ from foregrad.options import parse_options
 from foregrad.partition import schedules
 from foregrad.plans import budgeted
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 
 
 @pytest.fixture

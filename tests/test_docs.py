@@ -36,6 +36,7 @@ def given(page):
     names |= {"loss_fn": model.forward, "fn": torch.sin, "args": (batch,), "my_pass": torch.fx.GraphModule.recompile}
     names |= {"a": batch.clone(), "b": batch.clone(), "c": batch.clone(), "optimizer": torch.optim.SGD([model.weight])}
     names |= {"op": torch.ops.aten.sin.default, "example_args": (batch,), "example_kwargs": {}}
+    names |= {"classifier": torch.nn.Linear(8, 3), "labels": torch.tensor([0, 2, 1, 1])}
     if page.stem == "c-operators":
         shutil.copy(ROOT / "examples/operators/my_ops.c", "ops.c")
         Path("helpers.c").write_text("int helper(void) { return 0; }\n")

@@ -119,6 +119,7 @@ def check_model(build, dropout, entry, bound=1e-4):
     ("name", "dropout"),
     [(name, False) for name in workloads.WORKLOADS if name != "pinn"] + [("gpt2", True), ("bert", True)],
 )
+@pytest.mark.slow
 def test_workload(name, dropout):
     reduced = {} if os.environ.get("FOREGRAD_TEST_FULL") else {f.__name__: f for f in (llama, gpt2, bert, resnet18)}
     # In resnet18, rounding flips ReLUs.

@@ -1,7 +1,7 @@
 """`if not tensor: raise ...` and `assert tensor`, as in the argument checks of `torch.distributions`.
 
-The trace takes the side that does not raise, and the program checks that. A call that fails is made again eagerly, which
-raises the user's own error.
+The trace takes the side that does not raise, and the program checks that. A call that fails is made again eagerly,
+which raises the user's own error.
 """
 
 import dis
@@ -18,7 +18,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Phase
 
 _HANDING_ON = "__torch_function__", "handle_torch_function"
-_PASSED_OVER = "TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN"
+_PASSED_OVER = "COMPARE_OP", "TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN"  # since 3.13 the first two ask for the truth
 _LEAVING = "RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE"
 
 

@@ -37,9 +37,9 @@ def record_forward(tracer: Tracer, syncs: bool, ddp: Any, /, *args: Any, **kwarg
 
 def _prepare(ddp: Any, buffers: Sequence[Tensor], syncs: bool, is_training: bool, contents: Any = ()) -> None:
     """It may broadcast the buffers, whose contents at this point the program holds elsewhere."""
-    with _holding(buffers, "data", contents), _holding([ddp], "require_backward_grad_sync", [syncs]):
-        with torch.set_grad_enabled(is_training):
-            torch_compat.prepare_reducer(ddp)
+    flag = _holding([ddp], "require_backward_grad_sync", [syncs])
+    with _holding(buffers, "data", contents), flag, torch.set_grad_enabled(is_training):
+        torch_compat.prepare_reducer(ddp)
 
 
 def reduce(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Plans the memory of a function that calls `backward` itself: as a forward and a backward, which are then joined again.
+"""Plans the memory of a function that calls `backward` itself: as a forward and a backward, which are then rejoined.
 
 Only what it computes before its first backward may be computed again.
 """

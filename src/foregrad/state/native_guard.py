@@ -1,7 +1,7 @@
 """Runs a guard that is in steady use as a table of steps in C (native/c/guard.h).
 
-Its lines run once each, so Python spends most of their time in mispredicted branches. A step does what several bytecodes
-do. Any expression that has no step is called as a small Python function, so the order and the meaning stay the same.
+Its lines run once each, so Python spends most of their time in mispredicted branches. A step does what several
+bytecodes do. An expression that has no step is called as a small Python function, so order and meaning stay the same.
 """
 
 import ast
@@ -42,7 +42,7 @@ def native_guard(lines: Sequence[Line], result: str, scope: dict[str, Any]) -> C
             case _:
                 raise NoSteps(line.text)
     writer.add(Step.RETURN, writer.value(ast.parse(result, mode="eval").body))
-    header = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _PYTHON]
+    header = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in _PYTHON]
     words = [*header, id(None), writer.registers, 1 << (2 * writer.most_operands).bit_length(), *writer.words]
     table, function = (ctypes.c_ssize_t * len(words))(*words), _SIGNATURE(("fg_guard", library.result()))
     table.constants = writer.constants  # type: ignore[attr-defined]  # it holds only their addresses
