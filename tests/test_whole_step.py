@@ -148,6 +148,10 @@ SCHEDULES = {
     "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 100),
     "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.01, 100),
     "warm-up": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / 100)),
+    "milestones": lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [20]),
+    "in sequence": lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer, 0.1, 1, 100), lr_scheduler.ExponentialLR(optimizer, 0.9)], [20]
+    ),
     "exponential": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.9),
 }
 
@@ -178,7 +182,8 @@ def test_schedulers_and_groups(name, is_inside):
             seen += [state_of(model, optimizer), scheduler.get_last_lr()]
         return seen
 
-    follows_eager(scenario, 3 if is_inside and name == "one cycle" else 2)  # its second phase is another branch
+    branches = {"one cycle": 1, "milestones": 1, "in sequence": 3}.get(name, 0)  # later, and with counters of their own
+    follows_eager(scenario, 2 + branches * is_inside)
 
 
 @pytest.mark.parametrize("set_to_none", [False, True])
@@ -205,6 +210,23 @@ def test_accumulation_and_an_average_of_the_weights(set_to_none):
         return seen
 
     follows_eager(scenario, 4)
+
+
+def test_torchs_own_average_of_the_weights():
+    def scenario(wrap):
+        optimizer = optim.SGD((model := network()).parameters(), 0.1)
+        average = optim.swa_utils.AveragedModel(model, multi_avg_fn=optim.swa_utils.get_ema_multi_avg_fn(0.9))
+
+        @wrap
+        def step(x, y):
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            average.update_parameters(model)
+
+        return [(step(*batch()), state_of(average)) for _ in range(STEPS)]
+
+    follows_eager(scenario)
 
 
 def test_two_optimizers_and_two_backwards():

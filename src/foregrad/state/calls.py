@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import bisect
 import builtins
 import collections
 import contextlib
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
 _SYMBOLIC_FORMS: dict[Any, Any] = {float: torch.sym_float, int: torch.sym_int}
 _TAKE_SYMBOLIC = frozenset(
     {abs, bool, divmod, max, min, pow, round, sum, sorted, isinstance, slice, math.floor, math.ceil, math.trunc}
+    | {bisect.bisect_left, bisect.bisect_right}
 )
 _STORES_ONLY = frozenset({"append", "appendleft", "insert", "__setitem__", "setdefault", "get", "pop"})
 _COMPARES = frozenset({"index", "count", "remove", "sort", "__contains__", "__eq__", "__ne__", "__repr__"})

@@ -33,6 +33,7 @@ from foregrad.state.rebuild import NotRebuildable, Rebuilder, members_of
 from foregrad.state.writes import Writes, same_buffer
 
 UNSEEN: Any = object()  # a read gives it where the function may simply have what Python finds
+MAX_COMPARED = 64
 _DEFAULT_FACTORY = vars(collections.defaultdict)["default_factory"]
 
 
@@ -204,6 +205,15 @@ class Heap:
         else:
             self.consume(key)
             self.consume(container, Depth.KEYS if is_mapping(container) else Depth.NESTED)
+
+    def surely_lacks(self, container: Any, number: Any) -> bool:
+        """Assumes that a varying number is none of a few integers, as between milestones. Hashing it would fix it."""
+        if kind_of(number) is not Kind.SYMBOLIC or type(container) not in (dict, set, frozenset, collections.Counter):
+            return False
+        if len(container) > MAX_COMPARED or any(type(member) is not int for member in container):
+            return False
+        self.consume(container, Depth.KEYS)
+        return not any(number == member for member in container)
 
     def append(self, container: Any, values: list[Any]) -> None:
         """It needs nothing of what the list or deque holds."""

@@ -18,7 +18,7 @@ import numpy as np
 from foregrad.state import frames
 from foregrad.state.arrays import OPERATORS
 from foregrad.state.frames import Instruction, Slots
-from foregrad.state.heap import UNSEEN, Depth, size_hint
+from foregrad.state.heap import UNSEEN, Depth, size_hint, size_hint
 from foregrad.state.kinds import ABSENT, Kind, is_mapping, is_native, kind_of
 from foregrad.state.places import ITEM, Place
 from foregrad.state.reads import cell_place, plain
@@ -160,7 +160,9 @@ class Activation:
 
     def contains(self, instruction: Instruction) -> None:
         container = self.slots[instruction.top - 1]
-        if kind_of(container) is not Kind.OBJECT:
+        if self.heap.surely_lacks(container, number := self.slots[instruction.top - 2]):
+            self.slots[instruction.top - 2] = size_hint(number)
+        elif kind_of(container) is not Kind.OBJECT:
             self.inputs.used_identity(self.slots[instruction.top - 2])
             self.heap.contains(container, self.key(instruction.top - 2, container))
 
