@@ -79,7 +79,8 @@ def main(workloads):
                 step = whole_step.make_step(built, "foregrad-reduce-overhead", autocast)
                 step()
                 report(f"{name} {precision}, whole step", step, launched)
-                step()
+                for _ in range(3):  # torch 2.11 puts a capture off while another thread is busy
+                    step()
                 with counting() as counts:
                     step()
                 assert counts.is_settled and counts.replays == 1, counts
