@@ -18,7 +18,7 @@ import numpy as np
 from foregrad.state import frames
 from foregrad.state.arrays import OPERATORS
 from foregrad.state.frames import Instruction, Slots
-from foregrad.state.heap import UNSEEN, Depth, size_hint, size_hint
+from foregrad.state.heap import UNSEEN, Depth, size_hint
 from foregrad.state.kinds import ABSENT, Kind, is_mapping, is_native, kind_of
 from foregrad.state.places import ITEM, Place
 from foregrad.state.reads import cell_place, plain
