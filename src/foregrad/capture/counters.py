@@ -31,10 +31,8 @@ class Counters:
 
     def value(self, tensor: Tensor) -> Any:
         """None unless it is an input or a constant, to which only whole numbers were added, or compares one."""
-        tracer, root = self.tracer, self.tracer.memory.storage(tensor).root
+        root = self.tracer.memory.storage(tensor).root
         if tensor.dim() or tensor.is_neg() or type_of(tensor) != root.type:
-            return None
-        if not tracer.reals or tracer.phase is not Phase.FORWARD:
             return None
         return self._comparison(root) if tensor.dtype is torch.bool else self._count(root)
 
@@ -48,7 +46,7 @@ class Counters:
 
     def _count(self, root: Value) -> Any:
         tracer, dtype = self.tracer, to_torch_dtype(root.type.dtype)
-        if dtype not in _EXACT:
+        if dtype not in _EXACT or not tracer.reals or tracer.phase is not Phase.FORWARD:
             return None
         source, added = self._traced_back(root)
         position = next((at for at, known in enumerate(tracer.inputs) if known.value is source), None)
