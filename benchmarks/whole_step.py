@@ -26,7 +26,7 @@ PEERS = {
 }
 WAYS = PEERS | {
     "jax": "JAX",
-    "foregrad-model": "aot_module on the model, with fused AdamW",
+    "foregrad-model": "aot_function on the model, with fused AdamW",
     "foregrad": "aot_function on the step",
 }
 IN_JAX = "mlp", "ppo"

@@ -72,10 +72,7 @@ def measured_peak(model, compiled, *args, **settings):
     """Of the bytes that torch's allocator gives out in a second step."""
     gradients(model, compiled, *args, **settings)
     model.zero_grad()
-    with profile(profile_memory=True) as profiler:
-        settings.get("loss", lambda result: result)(compiled(*args)).backward()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    return peak_of(lambda: settings.get("loss", lambda result: result)(compiled(*args)).backward())
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

@@ -118,7 +118,7 @@ class Accumulation:
             raise tracer.refuse("calls backward for a tensor of a subclass.", _OUTSIDE)
         real, owner = self._real(leaf), tracer.input_of(leaf)
         if real is None or owner is None:
-            is_plain = not (torch_compat.has_accumulation_hooks(leaf) or torch_compat.has_other_grad_dtype(leaf))
+            is_plain = torch_compat.accumulates_plainly(leaf)
         else:
             is_plain, owner.hooks = self.callers.accumulates_plainly(real), torch_compat.hooks_of(real)
             is_plain = is_plain and not (owner.hooks and edge.node.variable is real)

@@ -72,9 +72,8 @@ def _outcome_that_goes_on(code: CodeType, offset: int) -> bool | None:
         while pending:
             if (at := pending.pop()) not in seen and (item := listed[at]).opname not in ("RAISE_VARARGS", "RERAISE"):
                 jumps = item.opcode in dis.hasjrel
-                if item.opname in _LEAVING or (
-                    jumps and item.argval <= offset
-                ):  # or round a loop that holds the branch
+                goes_round = jumps and item.argval <= offset  # a loop that holds the branch
+                if item.opname in _LEAVING or goes_round:
                     return False
                 seen.add(at)
                 pending += [positions[item.argval]] if jumps else []

@@ -30,8 +30,7 @@ def record_forward(tracer: Tracer, syncs: bool, ddp: Any, /, *args: Any, **kwarg
         tracer.reducers[id(ddp)] = [parameter for parameter in ddp.module.parameters() if parameter.requires_grad]
     if ddp.device_ids:
         device = torch.device(ddp.device_type, ddp.device_ids[0])
-        leaves, spec = torch_compat.tree_flatten((args, kwargs))
-        args, kwargs = torch_compat.tree_unflatten([x.to(device) if isinstance(x, Tensor) else x for x in leaves], spec)
+        args, kwargs = torch_compat.map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
     return ddp.module(*args, **kwargs)
 
 

@@ -76,6 +76,11 @@ def fills_with_zero(node: Node) -> bool:
     return node.op == COPY and isinstance(fill := node.args[0], Scalar) and repr(fill.value) in ("0", "0.0")
 
 
+def has_barrier(nodes: tuple[Node, ...]) -> bool:
+    """As has the lowered graph of a function that calls `backward` itself."""
+    return any(node.op == BARRIER for node in nodes)
+
+
 def view_roots(nodes: tuple[Node, ...] | list[Node]) -> dict[Value, Value]:
     """For each view, the value that owns its memory."""
     roots: dict[Value, Value] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Value, map_values
 from foregrad.ir.loop_nest import Nest
 from foregrad.ir.row_loops import Loops
+from foregrad.ir.sizes import evaluate
 
 _NOTABLE = prims.EXPENSIVE | prims.REDUCTIONS.keys() | {prims.GATHER, prims.SCATTER}
 MAX_WORDS = 4  # in a kernel's name
@@ -57,6 +58,11 @@ class Schedule:
         if isinstance(call, Kernel):
             return [*call.nest.reads, *call.stored]
         return [*map(self.root, call.inputs), *call.results]
+
+
+def bytes_of(buffers: Iterable[Value]) -> int:
+    """At the sizes that were traced."""
+    return sum(evaluate(buffer.type.nbytes) for buffer in buffers)
 
 
 def is_native(call: Call) -> bool:

@@ -9,8 +9,7 @@ from dataclasses import replace
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.schedule import Call, Kernel, Schedule
-from foregrad.ir.sizes import evaluate
+from foregrad.ir.schedule import Call, Kernel, Schedule, bytes_of
 from foregrad.passes.failures import may_give_up
 from foregrad.passes.lifetimes import Lifetimes
 
@@ -18,14 +17,14 @@ MIN_FREED_BYTES = 1 << 18  # for less, a kernel stays among those that it may be
 
 
 def update_early(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
-    if not updates or all(node.op != prims.BARRIER for node in schedule.graph.nodes):
+    if not updates or not prims.has_barrier(schedule.graph.nodes):
         return schedule
     lifetimes, calls = Lifetimes(schedule, updates), schedule.calls
     turns, start = list[tuple[int, int]](), 0  # a call runs after the one at its turn's first number
     made, used = dict[Value, int](), defaultdict[Value, int](int)  # the latest turns so far
     for position, call in enumerate(calls):
         turn = position
-        if _is_barrier(call):
+        if _holds_updates_back(call):
             start = position
         elif isinstance(call, Kernel) and made.keys().isdisjoint(call.stored):
             dying = [
@@ -36,7 +35,7 @@ def update_early(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
             overwritten = [lifetimes.in_place[buffer] for buffer in call.stored if buffer in lifetimes.in_place]
             # Its other outputs are state that a first step creates, and that later steps hold all along.
             fresh = [buffer for buffer in call.stored if lifetimes.last_use[buffer] < len(calls)]
-            if overwritten and _bytes(dying) - _bytes(fresh) >= MIN_FREED_BYTES:
+            if overwritten and bytes_of(dying) - bytes_of(fresh) >= MIN_FREED_BYTES:
                 needs = [made.get(buffer, 0) for buffer in call.nest.reads]
                 turn = max(start, *needs, *(used[buffer] for buffer in (*overwritten, *dying)))
         turns.append((turn, position))
@@ -46,10 +45,6 @@ def update_early(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
     return replace(schedule, calls=tuple(calls[position] for _, position in sorted(turns)))
 
 
-def _is_barrier(call: Call) -> bool:
+def _holds_updates_back(call: Call) -> bool:
     """No input may change before it."""
     return may_give_up(call) or (isinstance(call, Node) and call.op in prims.FENCES)
-
-
-def _bytes(buffers: list[Value]) -> int:
-    return sum(evaluate(buffer.type.nbytes) for buffer in buffers)

@@ -15,13 +15,14 @@ from foregrad.capture.backward import Backward
 from foregrad.capture.regions import Region
 from foregrad.capture.trace import Trace
 from foregrad.errors import MemoryBudgetError, at_line
+from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Value
 from foregrad.ir.schedule import Schedule
 from foregrad.ir.sizes import Formula, compare, evaluate
 from foregrad.options import Budget, bytes_as_text
 from foregrad.partition import Partition
 from foregrad.partition.budget import MemoryPlan, UsualMemory
-from foregrad.plans.inner_budget import has_backward, plan_within
+from foregrad.plans.inner_budget import plan_within
 from foregrad.plans.joint import volatile_inputs
 from foregrad.plans.plan import Final, FusedPlan
 
@@ -60,7 +61,7 @@ class BudgetedPlan(FusedPlan):
         limit, varying = budget - min(RESERVE_BYTES, int(MAX_RESERVE_SHARE * budget)), usual.varying_sizes
         self.peak, self.target = usual.peak, int(limit / ROOM_TO_GROW) if varying else limit
         graph, whole = step.partition.forward, None
-        if usual.peak > self.target and not self.trace.regions and has_backward(graph):
+        if usual.peak > self.target and not self.trace.regions and prims.has_barrier(graph.nodes):
             schedule, peak = plan_within(graph, step.updates, threads, self.target)
             self.peak, whole = (peak, schedule) if peak < usual.peak else (usual.peak, None)
         elif usual.peak > self.target and (memory := MemoryPlan(step, threads, self.target)).peak < usual.peak:

@@ -7,18 +7,13 @@ from collections.abc import Mapping
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Phase, Value, free_values, live_nodes, producers
-from foregrad.ir.schedule import Kernel, Schedule
-from foregrad.ir.sizes import evaluate
+from foregrad.ir.schedule import Kernel, Schedule, bytes_of
 from foregrad.partition.budget import FusedStep, MemoryPlan
 from foregrad.partition.joint import Joint, split
 from foregrad.partition.tasks import BackwardPart
 from foregrad.passes.early_updates import update_early
 from foregrad.passes.lifetimes import Lifetimes
 from foregrad.pipeline import schedule_of
-
-
-def has_backward(graph: Graph) -> bool:
-    return any(node.op == prims.BARRIER for node in graph.nodes)
 
 
 def plan_within(graph: Graph, updates: Mapping[int, Value], threads: int, target: int) -> tuple[Schedule, int]:
@@ -31,7 +26,7 @@ def plan_within(graph: Graph, updates: Mapping[int, Value], threads: int, target
     joined = Schedule(whole, one.calls + two.calls, one.views | two.views, (one.reused or {}) | (two.reused or {}))
     # An input that a repeat reads after its update gets its new contents through a temporary.
     planned, actual = Lifetimes(part.schedule, part.updates).in_place, Lifetimes(joined, updates).in_place
-    return joined, plan.peak + sum(evaluate(value.type.nbytes) for value in {*planned.values()} - {*actual.values()})
+    return joined, plan.peak + bytes_of({*planned.values()} - {*actual.values()})
 
 
 def _as_step(graph: Graph, updates: Mapping[int, Value]) -> tuple[FusedStep, list[bool]]:

@@ -41,7 +41,7 @@ class Gradients:
     def accumulates_plainly(self, real: Tensor) -> bool:
         self._name(real)
         self.leaves[id(real)] = real
-        is_plain = not (torch_compat.has_accumulation_hooks(real) or torch_compat.has_other_grad_dtype(real))
+        is_plain = torch_compat.accumulates_plainly(real)
         if not is_plain:  # so that a call without them is traced again
             self.reads.require(f"not {self._check([real])}", _HOOKS)
         return is_plain
@@ -94,7 +94,7 @@ class PlainLeaves:
     def __call__(self, *leaves: Tensor) -> bool:
         facts = [*map(id, leaves), *map(_grad_dtype, leaves)]
         if (torch_compat.hooks_ever_registered(), facts) != self.checked:
-            if any(torch_compat.has_accumulation_hooks(x) or torch_compat.has_other_grad_dtype(x) for x in leaves):
+            if not all(map(torch_compat.accumulates_plainly, leaves)):
                 return False
             self.checked = torch_compat.hooks_ever_registered(), facts
         return True

@@ -47,7 +47,7 @@ def hooks_ever_registered() -> int:
     return RemovableHandle.next_id
 
 
-def has_accumulation_hooks(leaf: Tensor) -> bool:
+def _has_accumulation_hooks(leaf: Tensor) -> bool:
     """Python's, on the node that accumulates its gradient or after that. Only adding one shows a node's table."""
     if leaf._post_accumulate_grad_hooks or not leaf.requires_grad:
         return bool(leaf._post_accumulate_grad_hooks)
@@ -57,8 +57,9 @@ def has_accumulation_hooks(leaf: Tensor) -> bool:
         return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
 
 
-def has_other_grad_dtype(leaf: Tensor) -> bool:
-    return leaf.is_leaf and leaf.grad_dtype is not leaf.dtype
+def accumulates_plainly(leaf: Tensor) -> bool:
+    """Whether its gradient has its own dtype, and no hook of Python's sees that accumulate."""
+    return not (_has_accumulation_hooks(leaf) or (leaf.is_leaf and leaf.grad_dtype is not leaf.dtype))
 
 
 def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from foregrad.backends.cpu.tiled_fusion import TiledFusion, scratch_of
 from foregrad.backends.interface import CallWriter
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.schedule import Call, Kernel, LibraryCall, name_of
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, bytes_of, name_of
 from foregrad.ir.sizes import evaluate, is_symbolic
 from foregrad.ir.types import TensorType
 from foregrad.native.compiler import build, host_target
@@ -163,7 +163,7 @@ class CpuCalls(CallWriter):
         """They may have to outlive a sequence that is yet to be written."""
         tensors = [buffer for buffer in buffers if buffer not in self.arena.buffers]
         self.freed += tensors
-        self.held += sum(evaluate(buffer.type.nbytes) for buffer in tensors)
+        self.held += bytes_of(tensors)
         if self.held > self.most_held or not self.draft.calls:
             self.flush()
         return []

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from foregrad.backends.buffers import BufferWriter
 from foregrad.backends.gpu.devices import index_of, is_ours
-from foregrad.backends.gpu.gathering import MAX_EXTRA_BYTES, bytes_of
+from foregrad.backends.gpu.gathering import MAX_EXTRA_BYTES
 from foregrad.backends.gpu.launch import Launch
 from foregrad.backends.gpu.nest_reference import Description, describe
 from foregrad.backends.gpu.static_part import StaticPart
@@ -14,7 +14,7 @@ from foregrad.backends.interface import CallWriter
 from foregrad.backends.writer import write_program
 from foregrad.ir import prims, sizes
 from foregrad.ir.graph import Value
-from foregrad.ir.schedule import Kernel, LibraryCall
+from foregrad.ir.schedule import Kernel, LibraryCall, bytes_of
 from foregrad.ir.types import TensorType
 
 

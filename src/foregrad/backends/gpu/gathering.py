@@ -5,14 +5,14 @@ early instead, with another of its kind, as the casts of weights do.
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from foregrad.backends.gpu.devices import is_ours
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.schedule import Call, Kernel, Schedule
-from foregrad.ir.sizes import evaluate, is_symbolic
+from foregrad.ir.schedule import Call, Kernel, Schedule, bytes_of
+from foregrad.ir.sizes import is_symbolic
 
 MAX_EXTRA_BYTES = 1 << 25  # that either kind of move adds to the memory in use
 
@@ -28,10 +28,6 @@ def gather_kernels(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule
 
 def _is_movable(call: Call) -> bool:
     return isinstance(call, Kernel) and is_ours(call.nest.device)
-
-
-def bytes_of(buffers: Iterable[Value]) -> int:
-    return sum(evaluate(buffer.type.nbytes) for buffer in buffers)
 
 
 class _Gatherer:
