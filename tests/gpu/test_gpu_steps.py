@@ -69,14 +69,17 @@ MASKS = {
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("name", MASKS)
-def test_a_mask_that_is_constant(name, dtype, dropout):
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_mask_that_is_constant_goes_only_if_it_is_built_for_a_compiler(asks, name, dtype, dropout):
     def attend(*heads):
+        if asks and not torch.compiler.is_compiling() and name != "window" and not dropout:
+            return F.scaled_dot_product_attention(*heads, is_causal=name == "causal")
         return F.scaled_dot_product_attention(*heads, MASKS[name](torch.arange(128, device="cuda")), dropout)
 
     inputs = [numbers(2, 4, 128, 64, dtype=dtype)("cuda") for _ in range(3)]
     tolerance = {"rtol": 2e-3, "atol": 2e-2} if dtype == torch.float16 else {"rtol": 1e-4, "atol": 1e-4}
     taken = check_with_the_same_draws(attend, inputs, "direct", **tolerance)
-    assert dropout or ("kernel" in taken) == (name == "window")
+    assert dropout or ("kernel" in taken) == (name == "window" or not asks)
 
 
 @pytest.mark.parametrize("entry", ["direct", "dynamo"])

@@ -14,7 +14,7 @@ from foregrad.api import dynamo_streams
 from foregrad.api.direct import aot_function
 from foregrad.api.segments import compile_in_segments, needs_python
 from foregrad.api.toolchains import Partitioner, toolchain_for
-from foregrad.capture.dynamo import run_graph, source_of
+from foregrad.capture.dynamo import ASKED, run_graph, source_of
 from foregrad.capture.subclasses import with_parts
 from foregrad.capture.traced_backwards import note_inlined_code
 from foregrad.errors import at_line
@@ -82,6 +82,7 @@ def _compile_whole(
     graph: fx.GraphModule, options: Options, toolchain: Toolchain, examples: Sequence[Any]
 ) -> Callable[..., Any]:
     note_inlined_code(graph)
+    graph.meta[ASKED] = torch_compat.asked_if_compiling()
     notes = [f"Dynamo compiled it again: {reason}" for reason in torch_compat.failed_dynamo_guards()]
     if found := torch_compat.graph_break_of(graph):
         frames, cause = found

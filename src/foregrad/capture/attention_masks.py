@@ -1,7 +1,8 @@
 """Leaves out an attention mask on a GPU that hides nothing, or only the future, whatever the function is given.
 
 Libraries that are told of a compiler build such masks where in eager they would pass none. With one, ATen reads it for
-every head, skips no block, and may not use a fused kernel at all.
+every head, skips no block, and may not use a fused kernel at all. A function that never asked about a compiler passes
+its mask in eager too, and keeps it: without it, dropout may draw other numbers, and a NaN may reach fewer results.
 """
 
 from typing import Any
@@ -25,7 +26,8 @@ def attention(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     tensors: list[Any] = [given.get(name) for name in _NAMES[:4]]
     query, key, _, mask = tensors
     is_plain = all(type(tensor) is Placeholder and tensor.is_cuda for tensor in tensors) and not tracer.for_fx
-    if is_plain and mask.dtype == torch.bool and not given.get("is_causal") and _fits(mask, query, key):
+    may_go = is_plain and tracer.questions.compiler and mask.dtype == torch.bool and not given.get("is_causal")
+    if may_go and _fits(mask, query, key):
         is_causal = _is_causal(tracer, mask, query.shape[-2], key.shape[-2])
         simpler: dict[str, Any] = given | {"attn_mask": None, "is_causal": is_causal}
         if is_causal is not None and _draws_alike(given, simpler):

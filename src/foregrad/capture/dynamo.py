@@ -24,11 +24,14 @@ from foregrad.tensor_types import tensors_in
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _WRITING_OPERATORS = ("iadd", "isub", "imul", "itruediv", "setitem")
 _HAS_STATE = "foregrad_has_state"  # in the meta of a checkpoint's body
+ASKED = "foregrad_asked_if_compiling"  # in a graph's meta
 _TORCH = torch.__path__[0]
 
 
 def run_graph(module: fx.GraphModule, *args: Any) -> Any:
     """With no tracer active, this is the eager fallback."""
+    if module.meta.get(ASKED):
+        torch.compiler.is_compiling()  # Dynamo answered it, and the tracer notes that it was asked
     return _Interpreter(module, garbage_collect_values=True).run(*args)
 
 

@@ -27,10 +27,13 @@ _ABOUT_GRAD_MODE = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torc
 class Questions:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
-        self.grad_mode = self.history = self.identity = False
+        self.grad_mode = self.history = self.identity = self.compiler = False
         self.classes: dict[int, type] = {}  # by identity, of the objects that were asked for more than their fields
         self.strides: set[Storage] = set()
         self.copies: list[tuple[Storage, Value, Storage, Value]] = []  # a source and a result, with their roots then
+
+    def on_compiler(self) -> None:
+        self.compiler = True
 
     def on_attribute(self, owner: Any, name: str) -> None:
         if issubclass(cls := type(owner), Tensor):

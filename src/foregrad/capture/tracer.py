@@ -41,7 +41,7 @@ from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
 from foregrad.table.loader import builtin_table
 from foregrad.tensor_types import offset_of, tensors_in, type_of
 from foregrad.torch_compat import Operator
-from foregrad.torch_compat.detours import AS_COMPILER, detoured
+from foregrad.torch_compat.detours import as_compiler, detoured
 from foregrad.torch_compat.profile_hook import hooked
 from foregrad.torch_compat.redefining import watch_operator
 
@@ -141,7 +141,9 @@ class Tracer(torch_compat.DispatchMode):
             turns.taking_turn(self.memory),
             torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
             torch_compat.no_saved_tensor_hooks(),
-            detoured({**AS_COMPILER, **self.draws.start(self.refuse, self.repeats.end_replay)}),
+            detoured(
+                {**as_compiler(self.questions.on_compiler), **self.draws.start(self.refuse, self.repeats.end_replay)}
+            ),
             assuming,
             dispatcher(),
             VaryingSizes(self.for_fx) if self.symbols.has_integers else contextlib.nullcontext(),

@@ -46,22 +46,26 @@ def _torchbind_method(original: Any, *args: Any, **kwargs: Any) -> Any:
     return sys.modules["torch._higher_order_ops.torchbind"].torchbind_method_redispatch(*args, **kwargs)
 
 
-def _is_compiling(original: Any) -> bool:
+def _is_compiling(note_question: Callable[[], None], original: Any) -> bool:
     """Libraries then skip checks that read tensors' values. But torch's optimizers would round in another way."""
     frame: Any = sys._getframe(1)
     while frame.f_code.co_filename == __file__:
         frame = frame.f_back
-    return not frame.f_globals.get("__name__", "").startswith("torch.optim.")
+    if not (asker := frame.f_globals.get("__name__", "")).startswith("torch."):
+        note_question()
+    return not asker.startswith("torch.optim.")
 
 
-AS_COMPILER: Detours = {
-    "torch.compiler.is_compiling": _is_compiling,
-    # In torch 2.11 a `nested_compile_region` that finds `is_compiling()` true calls itself until Dynamo takes over.
-    _REGION: lambda original, *args, **kwargs: operator.call(*args, **kwargs),
-    "torch.ScriptMethod.__call__": _torchbind_method,
-    f"{_MODE}.__enter__": _if_fake(DispatchMode.__enter__),
-    f"{_MODE}.__exit__": _if_fake(DispatchMode.__exit__),
-}
+def as_compiler(note_question: Callable[[], None]) -> Detours:
+    """`note_question` is called when code outside torch asks `is_compiling`."""
+    return {
+        "torch.compiler.is_compiling": functools.partial(_is_compiling, note_question),
+        # In torch 2.11 a `nested_compile_region` that finds it true calls itself until Dynamo takes over.
+        _REGION: lambda original, *args, **kwargs: operator.call(*args, **kwargs),
+        "torch.ScriptMethod.__call__": _torchbind_method,
+        f"{_MODE}.__enter__": _if_fake(DispatchMode.__enter__),
+        f"{_MODE}.__exit__": _if_fake(DispatchMode.__exit__),
+    }
 
 
 class _Thread(threading.local):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from pathlib import Path
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -94,6 +95,13 @@ def code_after_custom_forwards() -> list[list[CodeType]]:
         else:
             stretches[-1].append(code)
     return [*filter(None, stretches[1:])]
+
+
+def asked_if_compiling() -> bool:
+    """Whether code outside torch did, of that which Dynamo has traced into the present graph."""
+    traced, folder = torch._guards.TracingContext.get_traced_code() or (), Path(torch.__file__).parent
+    asking = (code for code in traced if not {"is_compiling", "is_dynamo_compiling"}.isdisjoint(code.co_names))
+    return any(not Path(code.co_filename).is_relative_to(folder) for code in asking)
 
 
 def is_compiled_by_dynamo(function: Any) -> bool:
