@@ -288,3 +288,33 @@ def test_sizes_that_vary_get_the_same_library_kernels(name):
         return {(phase, name.partition("[")[0]) for phase, name in kernels if "copy" not in name}
 
     assert names(dynamic=True) == names(dynamic=False)
+
+
+ZERO_ROWS = {
+    "scattered": lambda rows: torch.rand(rows) < 0.6,
+    "runs": lambda rows: torch.arange(rows) % 100 > 40,
+    "first": lambda rows: torch.arange(rows) < rows // 2,
+    "all": lambda rows: torch.ones(rows, dtype=torch.bool),
+}
+
+
+@pytest.mark.usefixtures("no_instructions_for_16_bits")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_zero_rows_of_a_gradient_are_skipped_and_keep_their_nans(dtype, is_transposed):
+    def layer(x, weight):
+        return x.relu() @ (weight.t() if is_transposed else weight)
+
+    compiled = strict(layer)
+    for name, poisoned, count in itertools.product(ZERO_ROWS, (None, 0, 1), (1, 3)):
+        shapes = (333, 290), (270, 290) if is_transposed else (290, 270), (333, 270)
+        *operands, tangent = (small_integers(torch.empty(shape), dtype) for shape in shapes)
+        tangent[is_zero := ZERO_ROWS[name](333)] = 0
+        tangent[~is_zero, :40] = 0
+        if poisoned is not None:
+            operands[poisoned][int(is_zero.nonzero()[-1]) if not poisoned else 7, 5] = torch.inf
+        wide = [operand.float().requires_grad_() for operand in operands]
+        wanted = torch.autograd.grad(layer(*wide), wide, tangent.float())
+        with threads(count):
+            got = torch.autograd.grad(compiled(*(x.requires_grad_() for x in operands)), operands, tangent)
+        compare([gradient.to(dtype) for gradient in wanted], got, rtol=0, atol=0)

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "matmul_block.h"
+#include "matmul_zeros.h"
 #include "small_matmul.h"
 #include "thin_matmul.h"
 
@@ -34,8 +35,8 @@ static block block_of(const plan *tasks, i64 task, i64 done) {
     if (index >= p->count) return (block){0};
     const i64 left = p->k - done - (index + 1 == p->count ? tasks->overhang : 0);
     block part = {
-        .a = from(member(p->a, index), row, done),
-        .b = from(member(p->b, index), done, column),
+        .a = from(member(p->a, index), listed(p->live_rows, row), listed(p->live_steps, done)),
+        .b = from(member(p->b, index), listed(p->live_steps, done), column),
         .c = from(member(p->c, index), row, column),
         .rows = FG_MIN(tasks->task_rows, p->rows - row),
         .columns = FG_MIN(tasks->task_columns, p->columns - column),
@@ -43,6 +44,8 @@ static block block_of(const plan *tasks, i64 task, i64 done) {
         .is_first = !done,
         .is_last = left <= tasks->block_k,
         .finish = {tasks->finish.run, tasks->finish.context, row, column},
+        .live_rows = p->live_rows ? p->live_rows + row : 0,
+        .live_steps = p->live_steps ? p->live_steps + done : 0,
     };
     if (p->is_packed) part.panels = from(panels_at((f32 *)p->b.first.first, p->k), done, column);
     if (p->addend.first.first) part.addend = from(member(p->addend, index), row, column);
@@ -122,6 +125,35 @@ static int multiply_in_parts(const fg_runtime *runtime, int threads, gemm p, i64
     return 0;
 }
 
+typedef struct {
+    gemm p;
+    live_indices live;
+    epilogue finish;
+} spreading;
+
+static void spread_slabs(void *shared, int thread, int threads) {
+    const spreading *s = shared;
+    const i64 width = share(s->p.columns, FG_MIN(SLAB_COLUMNS, FG_CEIL_DIVIDE(s->p.columns, threads)), LINE_FLOATS);
+    for (i64 column = thread * width; column < s->p.columns; column += threads * width) {
+        const i64 columns = FG_MIN(width, s->p.columns - column);
+        spread_rows(s->live, from(s->p.c.first, 0, column), s->p.rows, columns);
+        if (s->finish.run) s->finish.run(s->finish.context, 0, column, s->p.rows, columns);
+    }
+}
+
+// Gives whether the operands have enough zeros to skip, and so are multiplied.
+static int multiply_if_sparse(const fg_runtime *runtime, int threads, gemm p, epilogue finish) {
+    const live_indices live = find_live(runtime, threads, p);
+    if (!live.indices) return 0;
+    gemm fewer = p;
+    if (live.is_along_k) fewer.k = live.count, fewer.live_steps = live.indices;
+    else fewer.rows = live.count, fewer.live_rows = live.indices;
+    multiply_in_tasks(runtime, threads, fewer, 0, live.is_along_k ? finish : (epilogue){0});
+    if (!live.is_along_k) fg_parallel(runtime, threads, spread_slabs, &(spreading){p, live, finish});
+    free(live.indices);
+    return 1;
+}
+
 // `more` has a table with the epilogue's kernel, the number of its arguments, and five numbers for each: what it is for
 // an empty tile in the corner, and what each row and column before the tile, and then in it, adds.
 static void run_epilogue(const void *context, i64 row, i64 column, i64 rows, i64 columns) {
@@ -140,13 +172,14 @@ static void run_epilogue(const void *context, i64 row, i64 column, i64 rows, i64
 int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
     gemm p = {BATCH(a), BATCH(b), BATCH(addend), BATCH(c), given->count, given->rows, given->columns, given->k,
               given->is_packed};
-    if (!given->a) return pack(p.b.first, p.k, p.columns, given->c), 0;
+    if (!given->a) return pack(p.b.first, 0, p.k, p.columns, given->c), 0;
     const epilogue finish = {given->has_epilogue ? run_epilogue : 0, given};
     const i64 parts = parts_of(p);
     if (!p.is_packed && multiply_if_small(runtime, threads, p)) {
     } else if (FG_MIN(p.rows, p.columns) <= THIN && !p.is_packed) {
         multiply_thin(runtime, threads, p);
     } else if (parts == 1) {
+        if (given->skips_zeros && !p.is_packed && multiply_if_sparse(runtime, threads, p, finish)) return 0;
         return multiply_in_tasks(runtime, threads, p, 0, finish), 0;
     } else if (multiply_in_parts(runtime, threads, p, parts)) {
         return OUT_OF_MEMORY;

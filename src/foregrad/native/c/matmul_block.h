@@ -24,34 +24,37 @@ typedef struct {
     i64 rows, columns, k;
     int is_first, is_last;  // of those that make up K
     epilogue finish;
+    const i64 *live_rows, *live_steps;  // from its own first on, which is where `a` and `b` begin
 } block;
 
 static matrix panels_of(block part, f32 *scratch) {
     if (part.panels.first) return part.panels;
-    const int is_whole = !IS_NARROW && part.b.column == 1 && part.columns % FG_LANES == 0;
+    const int is_whole = !IS_NARROW && part.b.column == 1 && part.columns % FG_LANES == 0 && !part.live_steps;
     if (is_whole && (part.b.row <= NEAR || part.rows <= 2 * TILE_ROWS)) return in_place(part.b);
-    pack(part.b, part.k, part.columns, scratch);
+    pack(part.b, part.live_steps, part.k, part.columns, scratch);
     return panels_at(scratch, part.k);
 }
 
 static void multiply_block(block part, block next, f32 *scratch) {
     tile t = {.k = part.k, .next_b = lines_of(next.b, next.k, next.panels.first ? 0 : next.columns)};
     const matrix b = panels_of(part, scratch);
-    const int has_slots = part.a.row == 1 && part.a.column > (IS_NARROW ? 1 : NEAR);
+    const int has_slots = part.live_steps || (part.a.row == 1 && part.a.column > (IS_NARROW ? 1 : NEAR));
     const i64 strip = has_slots ? STRIP_ROWS : TILE_ROWS, width = FG_CEIL_DIVIDE(part.columns, FG_LANES) * FG_LANES;
     f32 *copy = scratch + BLOCK_FLOATS;
     const matrix sums = IS_NARROW ? (matrix){copy + STRIP_FLOATS, width, 1} : in_place(part.c);
     for (i64 row = 0, finished = 0, height; row < part.rows; row += height) {
         const i64 left = part.rows - row;
-        const operand a = from(part.a, row, 0);
+        const operand a = from(part.a, past_first(part.live_rows, row), 0);
+        const i64 *rows = part.live_rows ? part.live_rows + row : 0;
         if (row % strip == 0) {
             t.next_a = left > strip ? lines_of(from(a, strip, 0), FG_MIN(strip, left - strip), part.k)
                                     : lines_of(next.a, FG_MIN(strip, next.rows), next.k);
-            if (has_slots) pack_transposed(a, FG_MIN(strip, left), part.k, copy);
+            if (has_slots) pack_transposed(a, part.live_steps, FG_MIN(strip, left), part.k, copy);
         }
         height = tile_height(has_slots ? FG_MIN(left, TILE_ROWS) : left);
         if (has_slots) t.a = (matrix){copy + row % strip / TILE_ROWS * SLOTS(part.k) + row % TILE_ROWS, 1, SLOT};
-        else if (IS_NARROW) pack_rows(a, height, part.k, t.a = (matrix){copy, MAX_K, 1});
+        else if (IS_NARROW || past_first(rows, height - 1) >= height)
+            pack_rows(a, rows, height, part.k, t.a = (matrix){copy, MAX_K, 1});
         else t.a = in_place(a);
         const operand addend = part.addend.first ? from(part.addend, row, 0) : part.addend;
         const matrix c = from(sums, IS_NARROW && part.is_first && part.is_last ? 0 : row, 0);

@@ -26,7 +26,14 @@ typedef struct {
 typedef struct {
     batch a, b, addend, c;
     i64 count, rows, columns, k, is_packed;
+    const i64 *live_rows, *live_steps;  // if only these rows of A are multiplied, or only these steps along K
 } gemm;
+
+// The index at a position of a list, which is null if it has them all.
+FG_INLINE i64 listed(const i64 *list, i64 at) { return list ? list[at] : at; }
+
+// How far that is from the list's first.
+FG_INLINE i64 past_first(const i64 *list, i64 at) { return listed(list, at) - listed(list, 0); }
 
 FG_INLINE operand member(batch x, i64 index) { return x.first.first += index * x.stride, x.first; }
 

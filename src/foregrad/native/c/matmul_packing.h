@@ -20,12 +20,13 @@ FG_INLINE void transpose_square(const element *source, i64 stride, f32 *target) 
 // The column stride leads only to the first column of a panel.
 FG_INLINE matrix panels_at(f32 *first, i64 rows) { return (matrix){first, TILE_COLUMNS, rows}; }
 
-// Cuts x into panels of TILE_COLUMNS, each stored row by row and padded to whole vectors.
-FG_OUTLINE void pack(operand x, i64 rows, i64 columns, f32 *panels) {
+// Cuts x into panels of TILE_COLUMNS, each stored row by row and padded to whole vectors. Only contiguous rows can be
+// given as a list.
+FG_OUTLINE void pack(operand x, const i64 *list, i64 rows, i64 columns, f32 *panels) {
     if (x.column == 1) {
         const i64 whole = columns / TILE_COLUMNS * TILE_COLUMNS;
         for (i64 row = 0; row < rows; row++) {
-            const element *source = x.first + row * x.row;
+            const element *source = x.first + past_first(list, row) * x.row;
             f32 *target = panels + row * TILE_COLUMNS;
             for (i64 start = 0; start < whole; start += TILE_COLUMNS)
                 FG_UNROLLED for (int at = 0; at < TILE_COLUMNS; at += FG_LANES)
@@ -57,9 +58,9 @@ FG_INLINE void copy_slot(f32 *target, const element *source) {
 }
 
 // Copies rows of a transposed matrix, so that each tile's steps along K follow each other.
-FG_OUTLINE void pack_transposed(operand x, i64 rows, i64 k, f32 *slots) {
+FG_OUTLINE void pack_transposed(operand x, const i64 *steps, i64 rows, i64 k, f32 *slots) {
     for (i64 step = 0; step < k; step++) {
-        const element *source = x.first + step * x.column;
+        const element *source = x.first + past_first(steps, step) * x.column;
         f32 *target = slots + step * SLOT;
         i64 row = 0;
         for (; row + SLOT <= rows; row += TILE_ROWS, target += SLOTS(k))
@@ -69,9 +70,10 @@ FG_OUTLINE void pack_transposed(operand x, i64 rows, i64 k, f32 *slots) {
     }
 }
 
-FG_INLINE void pack_rows(operand x, i64 rows, i64 columns, matrix target) {
+FG_INLINE void pack_rows(operand x, const i64 *list, i64 rows, i64 columns, matrix target) {
     for (i64 row = 0; row < rows; row++) for (i64 at = 0; at < columns; at += FG_LANES) {
-        const vf32 loaded = load_elements(from(x, row, at).first, x.column, FG_MIN(FG_LANES, columns - at));
+        const element *source = from(x, past_first(list, row), at).first;
+        const vf32 loaded = load_elements(source, x.column, FG_MIN(FG_LANES, columns - at));
         store_f32(from(target, row, at).first, 1, FG_LANES, loaded);
     }
 }

@@ -1,5 +1,6 @@
 """Matmuls. See native/c/matmul.h."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,12 +9,13 @@ from typing import Any
 from foregrad import torch_compat
 from foregrad.backends.cpu.library.instructions import matrix_instruction
 from foregrad.backends.cpu.library.registry import LibraryKernel, replaces
-from foregrad.ir.graph import Node, Value
+from foregrad.ir.graph import Node, Phase, Value
 from foregrad.ir.schedule import Call, LibraryCall
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, DType, Shape, broadcast_strides
 
-_INTEGERS = "a_strides[3] b_strides[3] addend_strides[3] c_strides[3] count rows columns k is_packed has_epilogue"
+_STRIDES = "a_strides[3] b_strides[3] addend_strides[3] c_strides[3]"
+_INTEGERS = f"{_STRIDES} count rows columns k is_packed has_epilogue skips_zeros"
 MATMULS = {
     dtype: LibraryKernel(name, "a b addend", "c", _INTEGERS)
     for dtype, name in {"float32": "matmul", "bfloat16": "matmul_bf16", "float16": "matmul_f16"}.items()
@@ -29,7 +31,14 @@ def call(like: Node, operands: Sequence[Value | None], strides: Sequence[Shape],
     given: dict[str, Any] = dict(zip(("a", "b", "addend"), operands, strict=True))
     given |= zip(("a_strides", "b_strides", "addend_strides", "c_strides"), strides, strict=True)
     given |= zip(("count", "rows", "columns", "k"), sizes, strict=True)
+    given["skips_zeros"] = int(_may_have_zero_rows(like, sizes) and not given["addend"])
     return MATMULS[c.type.dtype.name](like, c=c, is_packed=0, has_epilogue=0, **given)
+
+
+def _may_have_zero_rows(like: Node, sizes: Shape) -> bool:
+    """As a gradient has for padding and for tokens without a label. A small matmul would not repay the search."""
+    is_large = sizes[0] == 1 and evaluate(math.prod(sizes)) > SMALL_WORK
+    return is_large and like.op == "aten.mm.default" and like.origin.phase is Phase.BACKWARD
 
 
 def is_matmul(call: Call | None) -> bool:
