@@ -23,11 +23,9 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 import foregrad
-from foregrad.backends.cpu import tiled_fusion
-from foregrad.ir.schedule import name_of
-from foregrad.native.compiler import host_target
 from foregrad.options import parse_options
 from foregrad.partition import schedules
+from foregrad.passes.logits import region, tiling
 from foregrad.plans import budgeted
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
@@ -325,10 +323,9 @@ def test_effects_and_draws_happen_once():
 
 
 def test_a_checkpointed_head_is_still_computed_in_chunks(planned, monkeypatch):
-    if not host_target().name.startswith("avx"):
-        pytest.skip("matmuls stay with ATen")
-    for name, value in {"HUGE_CHUNK_BYTES": 1 << 16, "MIN_HUGE_ROWS": 8, "MAX_WEIGHT_BYTES": 1 << 12}.items():
-        monkeypatch.setattr(tiled_fusion, name, value)
+    monkeypatch.setattr(region, "MIN_BYTES", 1 << 16)
+    monkeypatch.setattr(tiling, "TILE_BYTES", 1 << 16)
+    monkeypatch.setattr(tiling, "MIN_ROWS", 8)
 
     def function(x, weight, labels):
         x = x.sin().cos() * 2
@@ -337,24 +334,6 @@ def test_a_checkpointed_head_is_still_computed_in_chunks(planned, monkeypatch):
     inputs = [leaf(512, 16), leaf(1101, 16), torch.randint(1101, (512,))]
     check_against_eager(function, inputs, strict(function, memory_budget="min"))
     assert planned()[0] < 512 * 1101 * 4 / 3
-
-
-def test_the_planner_has_no_recipe_that_repeats_a_tiled_fusion(monkeypatch):
-    if not host_target().name.startswith("avx"):
-        pytest.skip("matmuls stay with ATen")
-    for name, value in {"HUGE_CHUNK_BYTES": 1 << 16, "MIN_HUGE_ROWS": 8, "MAX_WEIGHT_BYTES": 1 << 12}.items():
-        monkeypatch.setattr(tiled_fusion, name, value)
-    inputs = [torch.randn(512, 16), torch.randn(16, 1101) / 4, torch.randn(1101, 400) / 32, leaf(400)]
-
-    def function(x, first, second, scale):
-        return ((x @ first).relu() @ second * scale).repeat(8, 1).cumsum(1).mean()
-
-    with compiled_variants() as variants:
-        check_against_eager(function, inputs, strict(function, memory_budget="min"))
-    tasks = variants[0].made_from[1].memory.tasks
-    writers = [(value, call) for value, calls in tasks.writers.items() for call, _ in calls]
-    (result,) = (value for value, call in writers if name_of(call) == "foregrad_tiled_fusion")
-    assert tasks.later[result][0].recipe() is None
 
 
 def test_a_graph_break_is_pointed_out(planned):

@@ -34,7 +34,7 @@ def layers(x, first, second, bias):
 def test_a_deep_batch_through_small_layers(formed):
     check_against_eager(layers, [leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64)], strict(layers))
     forward, backward = (call.args for call in formed)
-    assert len(forward[0]) == 4 and len(backward[0]) == 6 and len(backward[3]) == 3
+    assert len(forward[0]) == 4 and len(backward[0]) == 6 and len(backward[2]) == 3
 
 
 def test_sums_are_repeatable_on_any_number_of_threads(formed):
@@ -52,27 +52,6 @@ def test_sums_are_repeatable_on_any_number_of_threads(formed):
     finally:
         torch.set_num_threads(threads)
     assert formed
-
-
-def head(x, weight, labels):
-    labels = F.pad(labels, (0, 1), value=-100)[:, 1:]
-    return F.cross_entropy(F.linear(x, weight).flatten(0, 1), labels.flatten())
-
-
-@pytest.mark.parametrize("recomputes", [False, True])
-def test_logits_that_nobody_reads_are_never_whole(formed, monkeypatch, recomputes):
-    for name, value in {"HUGE_CHUNK_BYTES": 1 << 15, "MIN_HUGE_ROWS": 8, "MAX_WEIGHT_BYTES": 1 << 12}.items():
-        monkeypatch.setattr(tiled_fusion, name, value)
-    inputs = [leaf(2, 32, 16), leaf(1101, 16), torch.randint(1101, (2, 32))]
-
-    def function(*inputs):
-        return torch.utils.checkpoint.checkpoint(head, *inputs, use_reentrant=False)
-
-    check_against_eager(function, inputs if recomputes else [t.detach() for t in inputs], strict(function))
-    assert len(formed) == 1 + recomputes
-    for call in formed:
-        chunks, _, _, in_chunks, *_ = call.args
-        assert {value for chunk in chunks for value in chunk.written if value.type.numel == 64 * 1101} <= in_chunks
 
 
 def test_an_error_in_one_chunk_is_raised(formed):

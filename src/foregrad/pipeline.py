@@ -18,12 +18,13 @@ from foregrad.backends.program import Program, execute
 from foregrad.backends.watching import Watch
 from foregrad.backends.writer import write_program
 from foregrad.ir.graph import Graph, Value
-from foregrad.ir.schedule import Schedule
+from foregrad.ir.schedule import Schedule, with_bodies
 from foregrad.ir.sizes import Values
 from foregrad.passes import rewrites  # noqa: F401  (it registers the rules)
 from foregrad.passes.decompose import decompose, with_image_layouts
 from foregrad.passes.early_updates import update_early
 from foregrad.passes.fuse import fuse, unfused
+from foregrad.passes.logits.tiling import tile_logits
 from foregrad.passes.repeat import repeat_cheap_work
 from foregrad.passes.rewriter import rewrite
 from foregrad.passes.simplify import simplify
@@ -35,7 +36,8 @@ def lowered(graph: Graph, repeatable: bool) -> Graph:
 
 def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:
     """`graph` must be decomposed. Its last `hidden` outputs are only for the backward."""
-    return repeat_cheap_work(fuse(rewrite(graph, hidden)))
+    schedule = repeat_cheap_work(fuse(tile_logits(rewrite(graph, hidden), hidden)))
+    return with_bodies(schedule, lambda loop: repeat_cheap_work(fuse(rewrite(loop.body))))
 
 
 def program_of(
@@ -55,7 +57,11 @@ def program_of(
 
 def aten_program(graph: Graph) -> Program:
     """One with no kernels."""
-    return write_program(unfused(simplify(graph)), {})
+    return write_program(_on_aten(graph), {})
+
+
+def _on_aten(graph: Graph) -> Schedule:
+    return with_bodies(unfused(simplify(graph)), lambda loop: _on_aten(loop.body))
 
 
 def interpret(graph: Graph, inputs: list[Tensor], values: Values) -> list[Tensor]:

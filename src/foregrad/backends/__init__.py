@@ -11,7 +11,7 @@ from foregrad.backends.interface import Placement
 from foregrad.backends.registry import BACKENDS, register, register_alternative
 from foregrad.backends.triton.backend import Triton
 from foregrad.ir.graph import Value
-from foregrad.ir.schedule import Call, Schedule
+from foregrad.ir.schedule import Call, Schedule, with_bodies
 from foregrad.passes.lifetimes import Lifetimes
 
 register(Cpu(), "cpu")
@@ -23,6 +23,7 @@ else:
 
 
 def finished(schedule: Schedule, updates: Mapping[int, Value], replays: bool = False) -> Schedule:
+    schedule = with_finished_bodies(schedule)
     for backend in BACKENDS.values():
         schedule = backend.finish(schedule, updates)
     for backend in BACKENDS.values() if replays else ():
@@ -30,10 +31,8 @@ def finished(schedule: Schedule, updates: Mapping[int, Value], replays: bool = F
     return schedule
 
 
-def prepared_for_budget(schedule: Schedule) -> Schedule:
-    for backend in BACKENDS.values():
-        schedule = backend.prepare_for_budget(schedule)
-    return schedule
+def with_finished_bodies(schedule: Schedule) -> Schedule:
+    return with_bodies(schedule, lambda loop: finished(loop.schedule, {}))
 
 
 def library_calls(call: Call) -> Sequence[Call]:

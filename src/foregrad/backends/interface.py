@@ -65,10 +65,6 @@ class Backend(Target):
         """Puts in library kernels, and fuses what it can into them."""
         return schedule
 
-    def prepare_for_budget(self, schedule: Schedule) -> Schedule:
-        """Only the fusion that saves memory, since the planner takes each call as a whole."""
-        return schedule
-
     def prepare_for_replay(self, schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
         """After `finish`, if programs are to be replayed."""
         return schedule

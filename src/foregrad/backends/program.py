@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.backends import reference, support
+from foregrad.backends import loops, reference, support
 from foregrad.backends.registry import BACKENDS, backend_named
 from foregrad.backends.source import define
 from foregrad.ir.sizes import Scope, Values
@@ -35,6 +35,7 @@ _SCOPE = {
     "finished": support.finished,
     "flatten": support.flatten,
     "get_num_threads": torch.get_num_threads,
+    "map_rows": loops.map_rows,
     "primitive": reference.primitive,
     "reinterpret": reinterpret,
     "scalar": reference.scalar,
@@ -53,6 +54,11 @@ class Program:
     overwritten: Sequence[int]  # the inputs that it stores into, each of which is an output too
     is_replayable: bool  # all its work goes to one GPU, and is the same in every call
     is_all_native: bool  # it calls nothing that autograd or autocast could see
+    bodies: Mapping[str, Program]  # of its loops
+
+    @property
+    def with_bodies(self) -> list[Program]:
+        return [self, *(nested for body in self.bodies.values() for nested in body.with_bodies)]
 
     def link(self) -> Executable:
         scope: dict[str, Any] = {**_SCOPE, **self.constants}
@@ -61,6 +67,7 @@ class Program:
             scope[name] = DIRECT.get(op) or torch_compat.lasting_entry_point(op, wraps_numbers)
             for backend in BACKENDS.values():
                 scope[name] = backend.stand_in(op, scope[name])
+        scope |= {name: body.link() for name, body in self.bodies.items()}
         function = define("program", self.lines, scope)
         for wait in waits:
             wait()
@@ -68,13 +75,15 @@ class Program:
         return function
 
     def encoded(self) -> dict[str, Any]:
-        return {**vars(self), "constants": {name: Encoder().item(item) for name, item in self.constants.items()}}
+        constants = {name: Encoder().item(item) for name, item in self.constants.items()}
+        return {**vars(self), "constants": constants, "bodies": {k: body.encoded() for k, body in self.bodies.items()}}
 
     @staticmethod
     def decoded(data: dict[str, Any], scope: Scope) -> Program:
         decode = Decoder(scope).item
         constants = {name: decode(item) for name, item in data["constants"].items()}
-        return replace(Program(**data), constants=constants)
+        bodies = {name: Program.decoded(body, scope) for name, body in data["bodies"].items()}
+        return replace(Program(**data), constants=constants, bodies=bodies)
 
 
 def executing(program: Executable) -> Executable:

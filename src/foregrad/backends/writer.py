@@ -13,7 +13,7 @@ from foregrad.backends.registry import backend_of, with_alternative
 from foregrad.backends.watching import Watch, WatchedProgram
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule, device_of, is_native
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Loop, Schedule, device_of, is_native
 from foregrad.ir.types import TensorType
 from foregrad.passes.failures import EFFECTS_DONE, is_collective, is_effect, is_read
 from foregrad.targets import target_of
@@ -49,6 +49,7 @@ class _Writer(BufferWriter):
         self.operators: dict[tuple[str, bool], str] = {}  # the name of each, by what `Program` says of it
         self.unchecked: list[Value] = []  # ATen results whose types may name symbols that are yet to be measured
         self.sources: dict[int, str] = {}
+        self.bodies: dict[str, Program] = {}
         self.effects: int | None = 0  # so far, as EFFECTS_DONE will have it
         self.has_overwritten = False  # an input
         graph = schedule.graph
@@ -93,7 +94,8 @@ class _Writer(BufferWriter):
         overwritten = [position for position, value in enumerate(graph.inputs) if value in taken_over]
         is_replayable = not watch and any(backend.is_replayable() for backend in self.backends.values())
         is_all_native = all(is_native(call) or is_read(call) for call in self.schedule.calls) and not self.reinterprets
-        return Program(self.lines, self.constants, operators, parts, overwritten, is_replayable, is_all_native)
+        facts = overwritten, is_replayable, is_all_native
+        return Program(self.lines, self.constants, operators, parts, *facts, self.bodies)
 
     def flush(self, but: CallWriter | None = None) -> None:
         for backend in self.backends.values():
@@ -145,6 +147,9 @@ class _Writer(BufferWriter):
         if node.op == prims.CALL or node.op not in prims.ALL:
             self.call(node, position)
             return
+        if isinstance(node, Loop):
+            self.loop(node)
+            return
         if node.op == prims.MEASURE:
             value, dim, symbol = node.args
             self.lines.append(f"{symbol} = {self.expression(value)}.{'item()' if dim is None else f'size({dim})'}")
@@ -170,6 +175,16 @@ class _Writer(BufferWriter):
                 self.lines.append(f"{target}.copy_({self.expression(node.args[0])})")
             elif node.args:
                 self.lines.append(f"{target}.fill_({self.bind(node.args[0].value)})")
+
+    def loop(self, node: Loop) -> None:
+        """See backends/loops.py."""
+        body, inputs = node.schedule, node.schedule.graph.inputs
+        private = inputs[sum(map(len, node.args[2:4])) :]  # the totals
+        self.bodies[name := f"body{len(self.bodies)}"] = _Writer(body, {}, private, self.chosen).program(None)
+        operands = ", ".join(map(self.expression, node.args[1:]))
+        types = self.bind(tuple(value.type for value in node.results))
+        results = ", ".join(self.names[value] for value in node.results)
+        self.lines.append(f"[{results}] = {node.op.removeprefix('prim.')}({name}, sizes, {types}, {operands})")
 
     def call(self, node: Node, position: int) -> None:
         outputs, arguments = list(node.outputs), dict([*enumerate(node.args), *node.kwargs.items()])

@@ -42,6 +42,16 @@ def of_batched_matmul(tracer: Tracer, op: Any, args: Any, kwargs: Any) -> Any:
     return NotImplemented
 
 
+def of_gather(tracer: Tracer, op: Any, args: Any, kwargs: Any) -> Any:
+    """Its index could have fewer rows than its source, but labels seldom have fewer than their logits."""
+    if tracer.symbols.has_integers and not tracer.for_fx:
+        source, index = type_of(args[0]).shape, type_of(args[2]).shape
+        for dim, pair in enumerate(zip(source, index, strict=False)):
+            if dim != args[1] % len(source):
+                _assume_equal(tracer, *pair)
+    return NotImplemented
+
+
 def _assume_equal(tracer: Tracer, first: Any, second: Any) -> None:
     """If they are in this call."""
     difference = first - second

@@ -44,6 +44,7 @@ def _handles(names: str) -> Callable[[Handler], Handler]:
 _handles("convolution")(fixed_sizes.of_convolution)
 _handles("_scaled_dot_product_flash_attention_for_cpu")(fixed_sizes.of_attention)
 _handles("bmm")(fixed_sizes.of_batched_matmul)
+_handles("gather")(fixed_sizes.of_gather)
 _handles("masked_scatter")(gradient_layouts.scatter_selected)
 
 

@@ -146,6 +146,18 @@ class Symbols(Scope):
             if is_exact and not (isinstance(solution, Formula) and name in solution.symbols):
                 self.replacements[name], self.has_learnt = solution, True
                 return
+        self._match_factors(difference)
+
+    def _match_factors(self, difference: Formula) -> None:
+        """Two flattened tensors with equal lengths, such as logits and labels, most likely keep equal shapes."""
+        products, order = [factors for factors, _ in difference.terms], [*self.readings]
+        if len(products) != 2 or not all(atom in self.readings for factors in products for atom in factors):
+            return
+        first, second = (sorted(factors, key=order.index) for factors in products)
+        if [*map(self.values.get, first)] == [*map(self.values.get, second)]:
+            for earlier, later in (sorted(pair, key=order.index) for pair in zip(first, second, strict=True)):
+                if earlier != later:
+                    self.replacements[later], self.has_learnt = self.atom(earlier), True
 
     def settled(self, type: TensorType) -> TensorType:
         """The type with every symbolic size assumed to be at least `SMALLEST`, or else fixed."""

@@ -72,6 +72,8 @@ def recomputed(plan: Plan, call: Call) -> Iterator[Choice]:
             continue
         if node.origin.recompute and node.op != prims.COPY:
             reason = "it is inside a checkpoint"
+        elif node.origin.is_transient:
+            reason = "it is as large as the logits, which exist only in tiles"
         elif _is_budgeted(plan):
             reason = "to keep within memory_budget, or because that is cheaper"
         else:

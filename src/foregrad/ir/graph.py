@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -50,6 +50,7 @@ class Origin(NamedTuple):
     recompute: bool = False  # inside the user's checkpoint region
     fuses_draws: bool = False  # random numbers need not be those that eager draws
     is_sensitive: bool = False  # in the derivative of a matrix factorisation, which can magnify rounding many times
+    is_transient: bool = False  # it exists only in tiles, so it is never saved
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -77,6 +78,11 @@ class Node:
     @property
     def results(self) -> list[Value]:
         return [value for value in self.outputs if value is not None]
+
+    @property
+    def body(self) -> Graph | None:
+        """The subgraph of a loop. It reads nothing but its own inputs."""
+        return self.args[0] if self.args and type(self.args[0]) is Graph else None
 
     def argument(self, key: int | str) -> Any:
         return self.args[key] if isinstance(key, int) else self.kwargs[key]
@@ -114,6 +120,13 @@ def map_values(change: Callable[[Value], Any], item: Any) -> Any:
     if type(item) is Value:
         return change(item)
     return tuple([map_values(change, part) for part in item]) if type(item) is tuple else item
+
+
+def renamed(node: Node, names: Mapping[Value, Value]) -> Node:
+    if names.keys().isdisjoint((*node.inputs, *node.outputs)):
+        return node
+    outputs = tuple(value and names.get(value, value) for value in node.outputs)
+    return replace(node.with_inputs(lambda value: names.get(value, value)), outputs=outputs)
 
 
 def producers(nodes: Iterable[Node]) -> dict[Value, Node]:

@@ -28,6 +28,11 @@ GATHER = "prim.gather"  # (x, index, dim): x, with index in place of the positio
 SCATTER = "prim.scatter"  # (x, index, addends, dim): x, with each addend added where GATHER would read it
 # (x, dims): a reduction to the sum of squared differences from the mean, in one pass. It is only for GPUs
 DEVIATIONS = "prim.deviations"
+# (body, live, matrices, shared, totals, symbol, height): runs the body on tiles of the matrices' live rows, with the
+# symbol as each tile's height. The body also takes `shared`, and then that many totals, which start as zeros. It gives
+# rows of the first results, whose other rows are zeros, and then the totals
+MAP_ROWS = "prim.map_rows"
+LOOPS = frozenset({MAP_ROWS})
 FENCES = frozenset({MEASURE, ASSUME})  # no work moves across them
 
 ERRORS: dict[str, tuple[type[Exception], str]] = {
@@ -61,7 +66,7 @@ POINTWISE = (
 REDUCTIONS = {"prim.sum": "add", "prim.prod": "mul", "prim.amax": "maximum", "prim.amin": "minimum"}
 REDUCTIONS[DEVIATIONS] = "moments"
 FUSABLE = POINTWISE | REDUCTIONS.keys()
-ALL = FUSABLE | FENCES | {BARRIER, CALL, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY, GATHER, SCATTER}
+ALL = FUSABLE | FENCES | LOOPS | {BARRIER, CALL, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY, GATHER, SCATTER}
 
 
 def identity(function: str, dtype: DType) -> float:

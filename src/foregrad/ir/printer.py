@@ -1,6 +1,7 @@
 """Prints a graph as a Python function."""
 
 import math
+import textwrap
 from pathlib import PurePath
 from typing import Any
 
@@ -17,14 +18,16 @@ class Names(dict[Value, str]):
         return self[value]
 
 
-def print_graph(graph: Graph, name: str = "graph") -> str:
-    names = Names()
+def print_graph(graph: Graph, name: str = "graph", names: Names | None = None) -> str:
+    names = Names() if names is None else names
     lines = [f"def {name}(", *(f'    {names[value]}: "{value.type}",' for value in graph.inputs), "):"]
     origin = Origin()
     for node in graph.nodes:
         if node.origin != origin:
             origin = node.origin
             lines.append(f"    # {_describe(origin)}")
+        if node.body:
+            lines += textwrap.indent(print_graph(node.body, "body", names), "    ").splitlines()
         lines.append(f"    {statement(node, names)}")
     return "\n".join([*lines, f"    return {_literal(graph.outputs, names)}"])
 
@@ -51,6 +54,8 @@ def _literal(item: Any, names: Names) -> str:
     match item:
         case Value():
             return names[item]
+        case Graph():
+            return "body"
         case Scalar():
             return _literal(item.value, names)
         case TensorType():

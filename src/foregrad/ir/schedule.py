@@ -37,6 +37,16 @@ class LibraryCall(Node):
         return replace(self, kwargs={name: map_values(change, item) for name, item in self.kwargs.items()})
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Loop(Node):
+    """A node with a body, and how that runs."""
+
+    schedule: Any = None
+
+    def with_inputs(self, change: Callable[[Value], Any]) -> Node:
+        return replace(self, args=map_values(change, self.args))
+
+
 Call = Kernel | Node
 
 
@@ -60,6 +70,17 @@ class Schedule:
         return [*map(self.root, call.inputs), *call.results]
 
 
+def with_bodies(schedule: Schedule, schedule_body: Callable[[Any], Schedule]) -> Schedule:
+    """`schedule_body` is given each loop's node."""
+
+    def scheduled(call: Call) -> Call:
+        if isinstance(call, Kernel) or not call.body:
+            return call
+        return Loop(call.op, call.args, call.outputs, call.origin, ordered=call.ordered, schedule=schedule_body(call))
+
+    return replace(schedule, calls=tuple(map(scheduled, schedule.calls)))
+
+
 def bytes_of(buffers: Iterable[Value]) -> int:
     """At the sizes that were traced."""
     return sum(evaluate(buffer.type.nbytes) for buffer in buffers)
@@ -76,6 +97,8 @@ def device_of(call: Call) -> str:
 
 def name_of(call: Call) -> str:
     """In profiles. For our own kernels it is an identifier."""
+    if isinstance(call, Loop):
+        return f"foregrad_{call.op.removeprefix('prim.')}"
     return "_".join(["foregrad", *_words(call)]) if is_native(call) else call.op  # type: ignore[union-attr]
 
 

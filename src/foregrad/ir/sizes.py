@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 from foregrad.ir.formula_text import reader
 
-SYMBOL = re.compile(r"\bs\d+\b")
+SYMBOL = re.compile(r"\b(?:s|rows)\d+\b")  # of a trace, or the height of a tile
 FUNCTIONS = {"math": math, "inf": math.inf, "nan": math.nan}  # what code that quotes a formula needs in its scope
 _COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 

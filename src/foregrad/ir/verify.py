@@ -44,6 +44,9 @@ def _problem(node: Node, defined: set[Value]) -> str | None:
         return "is no primitive"
     if node.op in (*prims.FENCES, prims.CALL, prims.BARRIER):
         return None if node.ordered else "is not ordered"
+    if node.body:
+        verify(node.body)
+        return None if len(node.body.outputs) == len(node.outputs) else "has other results than its body"
     output = node.output.type
     if node.op == prims.WRITE:
         root, source, region, _ = node.args

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from foregrad.ir import prims
+from foregrad.ir.graph import Node
 from foregrad.ir.sizes import Undecided, evaluate
 from foregrad.ir.types import BOOL, INT32, INT64, Shape, broadcast_shapes, dense_strides
 from foregrad.operators.bodies import fits
 from foregrad.operators.registry import Call, decomposes
-from foregrad.operators.terms import Number, Term
+from foregrad.operators.terms import Builder, Number, Term
 
 BAG_MEAN, BAG_MAX = 1, 2  # modes of an embedding bag
 
@@ -129,6 +130,17 @@ def _one_in_each_row(call: Call, x: Term, dim: int, index: Term, source: Term | 
         return None
     positions = x.index(dim)
     return positions == _checked(index, x.shape[dim], "bad_position").to(positions.dtype)
+
+
+def gather_as_sum(node: Node) -> list[Node] | None:
+    """For one index in each row. It reads the whole row, which is free where that is being computed."""
+    builder = Builder(node.origin, node.output.type.device)
+    x, dim, index = node.with_inputs(lambda value: Term(builder, value)).args[:3]
+    is_chosen = _one_in_each_row(Call(builder, node.output.type, node), x, dim, index, 0) if x.dtype.is_float else None
+    if is_chosen is None:
+        return None
+    builder.define(node.output, builder.where(is_chosen, x, 0).sum(dim), is_only_result=True)
+    return builder.nodes
 
 
 @decomposes("scatter.src", "scatter.value")

@@ -87,9 +87,11 @@ class Term:
         if [size for size in shape if size != 1] == [size for size in self.shape if size != 1]:
             strides = (stride for size, stride in zip(self.shape, self.type.strides, strict=True) if size != 1)
             return self.view(shape, tuple(1 if size == 1 else next(strides) for size in shape))
-        contiguous = self.type._replace(strides=dense_strides(self.shape))
-        source = self if contiguous.same_layout(self.type) else self.builder.emit(prims.COPY, (self.value,), contiguous)
-        return source.view(shape, dense_strides(shape))
+        return self.contiguous().view(shape, dense_strides(shape))
+
+    def contiguous(self) -> Term:
+        type = self.type._replace(strides=dense_strides(self.shape))
+        return self if type.same_layout(self.type) else self.builder.emit(prims.COPY, (self.value,), type)
 
     def split_dim(self, dim: int, parts: int) -> Term:
         """Dimension `dim` as two, of which the first has size `parts`."""

@@ -3,9 +3,10 @@
 from foregrad.backends.registry import backend_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.schedule import Call, Kernel, LibraryCall, device_of
-from foregrad.ir.sizes import Size, evaluate
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Loop, Schedule, device_of
+from foregrad.ir.sizes import Size, evaluate, is_symbolic
 from foregrad.ir.stages import cost_of
+from foregrad.passes.lifetimes import Lifetimes
 
 CALL_BYTES = 20_000  # time is counted in the bytes that could be read or written meanwhile
 FLOPS_PER_BYTE = 8
@@ -44,6 +45,8 @@ def scratch_of_call(call: Call, threads: int) -> int:
         return 0
     if isinstance(call, LibraryCall):
         return backend_of(device_of(call)).scratch_bytes(call, threads)
+    if isinstance(call, Loop):
+        return _peak_of_body(call.schedule)
     if call.op in prims.ALL:
         return 0
     if call.op in (_CONVOLUTION, _CONVOLUTION_BACKWARD):  # the libraries copy each into a layout of their own
@@ -51,6 +54,17 @@ def scratch_of_call(call: Call, threads: int) -> int:
     if call.op.startswith(("aten.sort", "aten.topk", "aten.linalg", "aten._linalg", "aten._fft")):
         return _bytes(call.results)
     return sum(evaluate(arg.type.nbytes) for arg in call.inputs if not arg.type.sparse and _is_copied(call, arg))
+
+
+def _peak_of_body(body: Schedule) -> int:
+    """Without what it shares with the loop's own operands and results."""
+    lifetimes, alive, peak = Lifetimes(body, {}), set[Value](), 0
+    given = {value for value in (*body.graph.inputs, *body.graph.outputs) if not is_symbolic(value.type.shape[:1])}
+    for position, call in enumerate(body.calls):
+        alive.update(buffer for buffer in body.buffers(call) if buffer not in given)
+        peak = max(peak, _bytes([*alive]))
+        alive.difference_update(lifetimes.freed_after[position])
+    return peak
 
 
 def _is_copied(node: Node, operand: Value) -> bool:

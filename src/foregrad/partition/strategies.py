@@ -60,7 +60,8 @@ def min_cut_partition(joint: Joint) -> list[Value]:
 
 
 def must_recompute(node: Node) -> bool:
-    return node.op in (prims.VIEW, prims.CONSTANT) or (node.origin.recompute and not node.ordered)
+    is_dropped = node.origin.recompute or node.origin.is_transient
+    return node.op in (prims.VIEW, prims.CONSTANT) or (is_dropped and not node.ordered)
 
 
 def _may_recompute(node: Node, in_memory: bool) -> bool:

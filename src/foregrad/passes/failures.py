@@ -48,6 +48,8 @@ def may_fail(call: Call) -> bool:
         return has_check and target_of(call.nest.device).reports_errors
     if isinstance(call, LibraryCall):
         return any(map(may_fail, call.parts))
+    if call.body:
+        return any(map(may_fail, call.body.nodes))
     if call.op in prims.ALL or is_read(call):
         return call.op in (prims.CALL, prims.CHECK)
     namespace, _, name = call.op.partition(".")

@@ -107,7 +107,7 @@ class BudgetedPlan(FusedPlan):
                     stacklevel=2,
                 )
         program = self._written(backward.graph, planned.schedule, {}, planned.private)
-        return self._finished(region, backward, executing(program), planned.saved)
+        return self._guarded(region, backward, executing(program), planned.saved, self._is_scaled(region, backward))
 
     def _written(
         self, traced: Graph, schedule: Schedule, updates: Mapping[int, Value], private: Sequence[Value]

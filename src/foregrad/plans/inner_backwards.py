@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Phase, Value, free_values, live_nodes, producers
+from foregrad.ir.graph import Graph, Node, Phase, Value, free_values, live_nodes, producers, renamed
 from foregrad.ir.verify import checked
 from foregrad.partition import Joint, backward_graph, min_cut_partition
 from foregrad.partition.joint import split
 from foregrad.passes.attention import FusedAttention
 from foregrad.passes.decompose import decompose, with_image_layouts
+from foregrad.passes.logits.gradients import without_saved_logits
 from foregrad.pipeline import lowered
 from foregrad.targets import target_of
 
@@ -50,14 +51,16 @@ def _partitioned(forward: Graph, backward: Graph, repeatable: bool) -> list[Node
     reads = free_values(backward.nodes, backward.outputs)
     whole = lowered(_closed(attention.forward.nodes, dict.fromkeys([*forward.outputs, *reads])), repeatable)
     inputs = tuple(free_values([*whole.nodes, *backward.nodes]))
-    forward = Graph(inputs, whole.nodes, forward.outputs)
+    forward, (backward,), _ = without_saved_logits(Graph(inputs, whole.nodes, forward.outputs), [backward], ())
     graph = Graph(inputs, (*forward.nodes, *backward.nodes), (*forward.outputs, *backward.outputs))
     joint = Joint(graph, forward, frozenset(), frozenset((*inputs, *forward.outputs)), frozenset())
     partition = split(joint, min_cut_partition(joint))
     backward = with_image_layouts(backward_graph(partition, backward, ()))
-    repeated = {value: Value(value.type) for value in producers(backward.nodes).keys() & producers(whole.nodes).keys()}
+    repeated = {
+        value: Value(value.type) for value in producers(backward.nodes).keys() & producers(forward.nodes).keys()
+    }
     barrier = Node(prims.BARRIER, (), (), ordered=True)
-    nodes = [_renamed(node, repeated) for node in backward.nodes]
+    nodes = [renamed(node, repeated) for node in backward.nodes]
     checks = _index_checks(nodes)
     return [*partition.forward.nodes, *checks, barrier, *(node for node in nodes if node not in checks)]
 
@@ -73,10 +76,3 @@ def _index_checks(backward: Sequence[Node]) -> dict[Node, None]:
             late.update(node.results)
     checks = [node for node in early if node.op == prims.CHECK and target_of(node.output.type.device).reports_errors]
     return dict.fromkeys(live_nodes(early, [node.output for node in checks]))
-
-
-def _renamed(node: Node, names: dict[Value, Value]) -> Node:
-    if names.keys().isdisjoint((*node.inputs, *node.outputs)):
-        return node
-    outputs = tuple(value and names.get(value, value) for value in node.outputs)
-    return replace(node.with_inputs(lambda value: names.get(value, value)), outputs=outputs)

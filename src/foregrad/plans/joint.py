@@ -11,6 +11,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, free_values
 from foregrad.ir.verify import checked
 from foregrad.partition import Joint, Needs, Partition, backward_graph
+from foregrad.passes.logits.gradients import without_saved_logits
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,19 @@ def join(
     return Joint(
         checked(graph), forward, frozenset(tangents), frozenset(held), frozenset(callers - held), volatile_inputs(trace)
     )
+
+
+def with_gradients_of_logits(
+    joint: Joint, backwards: dict[Region, Graph]
+) -> tuple[Joint, dict[Region, Graph], list[Region]]:
+    """Also gives the regions whose backward now scales gradients that the forward computes."""
+    graphs = [*backwards.values()]
+    forward, changed, scaled = without_saved_logits(joint.forward, graphs, joint.tangents)
+    if forward is joint.forward:
+        return joint, backwards, []
+    nodes = (node for graph in (forward, *changed) for node in graph.nodes)
+    joint = replace(joint, graph=checked(replace(joint.graph, nodes=tuple(nodes))), forward=forward)
+    return joint, dict(zip(backwards, changed, strict=True)), [[*backwards][position] for position in scaled]
 
 
 def volatile_inputs(trace: Trace) -> frozenset[Value]:

@@ -1,6 +1,7 @@
 """A plan: the programs that run a trace's graphs, and what its forward saves for each region."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ from foregrad.pipeline import aten_program, lowered, program_of, schedule_of
 from foregrad.plans.faults import LateFallback, reporting_faults
 from foregrad.plans.inner_backwards import lowered_with_backwards
 from foregrad.plans.interpreter import run_forward, run_nodes
-from foregrad.plans.joint import Parent, join, needs_of, volatile_inputs
+from foregrad.plans.joint import Parent, join, needs_of, volatile_inputs, with_gradients_of_logits
 from foregrad.plans.program_cache import Entry, ProgramCache
 from foregrad.serial import Decoder, Encoder
 
@@ -176,6 +177,7 @@ class _Lowering(NamedTuple):
     cut: Sequence[Value]
     whole: Partition
     shares: Mapping[Region, Partition]
+    scaled: Collection[Region]  # whose likeliest backward only scales gradients that the forward has computed
 
 
 class FusedPlan(Plan):
@@ -231,10 +233,10 @@ class FusedPlan(Plan):
             backwards = {region: self._decomposed(b) for region, b in self.trace.backwards.items()}
             lower = functools.partial(lowered if self.parent else lowered_with_backwards, repeatable=self.repeatable)
             joint = join(self.trace, self.attention.forward, backwards, self.parent, lower)
+            joint, backwards, scaled = with_gradients_of_logits(joint, backwards)
             cut = [*map(_candidates(joint).__getitem__, entry["cut"])] if entry else self.partitioner(joint)
-            return _Lowering(
-                backwards, joint, cut, *divide(joint, cut, needs_of(self.trace, joint, backwards, self.parent))
-            )
+            needs = needs_of(self.trace, joint, backwards, self.parent)
+            return _Lowering(backwards, joint, cut, *divide(joint, cut, needs), scaled)
 
     def _decomposed(self, backward: Backward) -> Graph:
         return decompose(self.attention.backward(backward.graph), self.repeatable)
@@ -243,7 +245,7 @@ class FusedPlan(Plan):
         return self._lowered.shares[region]
 
     def _lower_forward(self) -> None:
-        _, joint, cut, whole, _ = self._lowered
+        _, joint, cut, whole, *_ = self._lowered
         self.inputs, self.outputs = whole.forward.inputs, whole.forward.outputs
         self.saved = {region: [*self.partition(region).saved.values()] for region in self.trace.regions}
         positions = {value: position for position, value in enumerate(self._holders())}
@@ -265,7 +267,7 @@ class FusedPlan(Plan):
 
     def whole_step(self) -> FusedStep:
         """The forward and the likeliest backwards, fused, as the model of memory takes them."""
-        backwards, joint, _, whole, _ = self._lowered
+        backwards, joint, _, whole, *_ = self._lowered
         parts, made = list[BackwardPart](), dict[Any, list[tuple[int, int]]]()
         for region, backward in self.trace.backwards.items():
             pairs = (zip(seeds, made.get(edge, ()), strict=False) for edge, seeds in backward.seeds.items())
@@ -322,10 +324,31 @@ class FusedPlan(Plan):
         if (entry := self.cache.get(key)) and (
             program := self._linked(Program.decoded(entry["step"], self.trace.symbols))
         ):
-            return self._finished(region, backward, executing(program), entry["saved"])
+            return self._guarded(region, backward, executing(program), entry["saved"], entry["is_scaled"])
         graph, saved = self._with_replay(self.partition(region), self._lowered_backward(region, backward), seeds)
-        program = self._compiled(backward.graph, graph, {}, key, {"saved": saved})
-        return self._finished(region, backward, executing(program), saved)
+        is_scaled = self._is_scaled(region, backward)
+        program = self._compiled(backward.graph, graph, {}, key, {"saved": saved, "is_scaled": is_scaled})
+        return self._guarded(region, backward, executing(program), saved, is_scaled)
+
+    def _is_scaled(self, region: Region, backward: Backward) -> bool:
+        return region in self._lowered.scaled and backward is self.trace.backwards[region]
+
+    def _guarded(
+        self, region: Region, backward: Backward, run: Executable, saved: Sequence[int], is_scaled: bool
+    ) -> Final:
+        """Scaling by a tangent that is not finite would put NaN in other places than eager does."""
+        if not is_scaled:
+            return self._finished(region, backward, run, saved)
+
+        def run_if_finite(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
+            chosen, taken = run, saved
+            if not math.isfinite(inputs[-1]):
+                graph, taken = with_replay(self.partition(region), backward.graph, backward.all_seeds)
+                chosen = functools.partial(run_nodes, graph)
+            inputs[:-1] = [inputs[position] for position in taken]
+            return chosen(inputs, sizes)
+
+        return self._finished(region, backward, run_if_finite, range(len(self.saved[region])))
 
     def _lowered_backward(self, region: Region, backward: Backward) -> Graph:
         likeliest = self._lowered.backwards

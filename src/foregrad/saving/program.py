@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from foregrad import torch_compat
+from foregrad.backends.program import Program
 from foregrad.errors import CompilerMissing, ForegradError, Unsupported
 from foregrad.ir.sizes import Scope
 from foregrad.native import compiler
@@ -138,9 +139,9 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
 
 
 def _kernels(plan: FusedPlan) -> Iterator[str]:
-    cached = (json.loads(entry)["step"]["parts"] for entry in plan.cache.used.values())
-    for parts in (*cached, *(program.parts for program in plan.programs)):
-        yield from parts["cpu"]["kernels"].values()  # a GPU's are built where they run
+    cached = (Program.decoded(json.loads(entry)["step"], plan.trace.symbols) for entry in plan.cache.used.values())
+    for body in (body for program in (*cached, *plan.programs) for body in program.with_bodies):
+        yield from body.parts["cpu"]["kernels"].values()  # a GPU's are built where they run
     for nested in plan.nested:
         yield from _kernels(nested)
 

@@ -32,7 +32,7 @@ MAX_STORED_LAST = 4096  # elements, where a call may fail, as for batch norm's s
 
 class Cpu(Backend):
     name, call_writer = "cpu", CpuCalls
-    reports_errors, rounds_as_gpu, recycles_buffers = True, False, True
+    reports_errors, rounds_as_gpu, recycles_buffers, tiles_logits = True, False, True, True
 
     def choose_loops(self, nest: Nest) -> Loops | None:
         return loops.choose_loops(nest)
@@ -59,9 +59,6 @@ class Cpu(Backend):
         calls = matmul.pack_shared_operands([new for old in schedule.calls for new in library.replacement(old)])
         return fuse_epilogues(replace(schedule, calls=tuple(calls)), updates)
 
-    def prepare_for_budget(self, schedule: Schedule) -> Schedule:
-        return fuse_tiles(schedule, only_huge=True)
-
     def library_calls(self, call: Call) -> Sequence[Call]:
         return library.replacement(call)
 
@@ -78,7 +75,7 @@ class Cpu(Backend):
     def scratch_bytes(self, call: LibraryCall, threads: int) -> int:
         """A few blocks of the cache's size do not count."""
         if isinstance(fusion := call.details, TiledFusion):
-            return scratch_of(fusion).size * (1 if fusion.takes_turns else min(threads, fusion.count))
+            return scratch_of(fusion).size * min(threads, fusion.count)
         if key := call.kwargs.get("key"):  # in attention, each thread packs one head
             return 16 * threads * evaluate(math.prod(key.type.shape[2:]))
         return 0

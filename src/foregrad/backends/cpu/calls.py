@@ -141,12 +141,10 @@ class CpuCalls(CallWriter):
         for chunk in fusion.chunks:
             self._add(_call_of(chunk.call, chunk.views, {}), body, functools.partial(address, chunk))
         self.sequences[name := f"tiled_fusion{len(self.sequences)}"] = Calls("", body.calls)
-        sharers = 1 if fusion.takes_turns else f"min(threads, {fusion.count})"
-        self.writer.lines.append(
-            f"scratch = empty_large(({sharers} * {scratch.size},), (1,), {self.writer.bind(torch.uint8)})"
-        )
+        size = f"min(threads, {fusion.count}) * {scratch.size}"
+        self.writer.lines.append(f"scratch = empty_large(({size},), (1,), {self.writer.bind(torch.uint8)})")
         draft = self.draft
-        arguments = [draft.argument(f"{name}.table"), (0, fusion.count), (0, int(fusion.takes_turns))]
+        arguments = [draft.argument(f"{name}.table"), (0, fusion.count)]
         arguments += [draft.argument("scratch.data_ptr()"), (0, scratch.size), (0, len(slots))]
         given = dict(zip(fusion.buffers, (*node.inputs, *node.results), strict=True))
         for buffer, shift in slots:

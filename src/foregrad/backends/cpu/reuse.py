@@ -1,12 +1,14 @@
 """Lets a kernel store a large result over an operand that nothing reads later, which spares memory and its traffic."""
 
 from collections.abc import Container, Iterator, Sequence
+from typing import Any
 
 from foregrad.backends.cpu.arena import Arena, plan_arena
 from foregrad.backends.cpu.devices import is_ours
+from foregrad.backends.cpu.library.matmul import is_matmul
 from foregrad.ir import prims
-from foregrad.ir.graph import Value
-from foregrad.ir.schedule import Kernel
+from foregrad.ir.graph import Node, Value
+from foregrad.ir.schedule import Kernel, Schedule
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.stages import Stages
 from foregrad.passes.lifetimes import Lifetimes, reads_only_where_it_writes
@@ -20,9 +22,11 @@ def place_buffers(lifetimes: Lifetimes, private: Container[Value]) -> tuple[Aren
         return Arena({}, (), ()), lifetimes.schedule.reused
     arena, reused, written = plan_arena(lifetimes), dict[Value, Value](), {*lifetimes.in_place}
     for position, kernel in enumerate(lifetimes.schedule.calls):
-        if not isinstance(kernel, Kernel):
-            continue
         dying = [old for old in lifetimes.freed_after[position] if old in private or old not in lifetimes.borrowed]
+        if not isinstance(kernel, Kernel):
+            if (addend := _accumulated(kernel, lifetimes.schedule)) in dying and addend not in arena.buffers:
+                reused[kernel.output] = addend
+            continue
         dying = [value for value in dying if value not in kernel.stored and evaluate(value.type.nbytes) >= MIN_BYTES]
         for result, operand in overwritable(kernel, [*dying]):
             gains = operand not in arena.buffers or result not in arena.buffers
@@ -31,6 +35,13 @@ def place_buffers(lifetimes: Lifetimes, private: Container[Value]) -> tuple[Aren
                 dying.remove(operand)
         written.update(kernel.stored)
     return plan_arena(lifetimes, [*reused, *reused.values()]) if reused else arena, reused
+
+
+def _accumulated(call: Node, schedule: Schedule) -> Any:
+    """The addend of a matmul, if it lies as the result does and is no other operand."""
+    addend: Any = call.kwargs["addend"] if is_matmul(call) and not call.kwargs["has_epilogue"] else None
+    is_alike = addend and addend.type.holds_alike(call.output.type) and evaluate(addend.type.nbytes) >= MIN_BYTES
+    return addend if is_alike and schedule.buffers(call).count(addend) == 1 else None
 
 
 def overwritable(kernel: Kernel, operands: Sequence[Value]) -> Iterator[tuple[Value, Value]]:

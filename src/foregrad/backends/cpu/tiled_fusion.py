@@ -1,7 +1,6 @@
 """Runs a series of matmuls and kernels chunk by chunk, so that what passes between them is never stored whole.
 
-Where the weights are small, each thread takes chunks that stay in its cache from the first call to the last. Where a
-matmul's result is huge, as logits are, the chunks take turns and all threads work on each.
+Each thread takes chunks that stay in its cache from the first call to the last, which pays where the weights are small.
 See native/c/tiled_fusion.h.
 """
 
@@ -20,7 +19,6 @@ from foregrad.ir.sizes import evaluate
 
 CHUNK_BYTES, MIN_ROWS, MIN_CHUNKS = 1 << 16, 48, 16  # of a matmul's widest operand, in one thread's cache
 MAX_WEIGHT_BYTES = 1 << 18  # each chunk reads the weights again
-HUGE_CHUNK_BYTES, MIN_HUGE_ROWS = 1 << 25, 512
 MAX_POINTERS = 512
 KERNEL = LibraryKernel("tiled_fusion")  # its arguments are a table, which backends/cpu/calls.py writes
 
@@ -29,7 +27,6 @@ KERNEL = LibraryKernel("tiled_fusion")  # its arguments are a table, which backe
 class TiledFusion:
     chunks: Sequence[Chunk]
     count: int
-    takes_turns: bool
     locals: frozenset[Value]  # only one chunk of each exists at a time
     buffers: Sequence[Value]  # what the chunks call the operands and then the results of the fusion's node
 
@@ -53,7 +50,7 @@ def scratch_of(fusion: TiledFusion) -> Scratch:
 
     for chunk in fusion.chunks:
         for buffer in (touched for touched in chunk.shifts if touched in chunk.totals):
-            place(buffer, True, 1 if fusion.takes_turns else buffer.type.nbytes)
+            place(buffer, True, buffer.type.nbytes)
             if isinstance(chunk.call, Kernel):
                 place(buffer, False, buffer.type.nbytes)
     for chunk in fusion.chunks:
@@ -68,40 +65,34 @@ def scratch_of(fusion: TiledFusion) -> Scratch:
     return Scratch(parts, sums, size)
 
 
-def fuse_tiles(schedule: Schedule, only_huge: bool = False) -> Schedule:
-    for count, takes_turns in _cuts(schedule):
-        if takes_turns or not only_huge:
-            schedule = replace(schedule, calls=tuple(_fused(schedule, count, takes_turns)))
+def fuse_tiles(schedule: Schedule) -> Schedule:
+    for count in _cuts(schedule):
+        schedule = replace(schedule, calls=tuple(_fused(schedule, count)))
     return schedule
 
 
-def _cuts(schedule: Schedule) -> Iterator[tuple[int, bool]]:
-    widths: dict[tuple[int, bool], int] = {}  # for each number of rows
+def _cuts(schedule: Schedule) -> Iterator[int]:
+    widths: dict[int, int] = {}  # for each number of rows
     for node in schedule.calls:
         if isinstance(node, Node) and is_plain_matmul(node):
             rows, weight = node.output.type.shape[0], node.args[-1].type
-            is_huge = node.output.type.nbytes >= 2 * HUGE_CHUNK_BYTES and weight.nbytes > MAX_WEIGHT_BYTES
-            if is_huge or weight.nbytes <= MAX_WEIGHT_BYTES:
-                widths[rows, is_huge] = max(widths.get((rows, is_huge), 0), *weight.shape)
-    for (rows, is_huge), width in sorted(widths.items(), reverse=True):
-        if is_huge:
-            ideal = max(MIN_HUGE_ROWS, HUGE_CHUNK_BYTES // 4 // width)
-            heights = range(ideal, min(4 * ideal, rows // 2) + 1)
-        else:
-            ideal = max(2 * MIN_ROWS, CHUNK_BYTES // 4 // width)
-            heights = range(min(ideal, rows // MIN_CHUNKS), ideal // 2 - 1, -1)
+            if weight.nbytes <= MAX_WEIGHT_BYTES:
+                widths[rows] = max(widths.get(rows, 0), *weight.shape)
+    for rows, width in sorted(widths.items(), reverse=True):
+        ideal = max(2 * MIN_ROWS, CHUNK_BYTES // 4 // width)
+        heights = range(min(ideal, rows // MIN_CHUNKS), ideal // 2 - 1, -1)
         if height := next((height for height in heights if rows % height == 0), None):
-            yield rows // height, is_huge
+            yield rows // height
 
 
-def _fused(schedule: Schedule, count: int, takes_turns: bool) -> Iterator[Call]:
+def _fused(schedule: Schedule, count: int) -> Iterator[Call]:
     users = Counter(buffer for call in schedule.calls for buffer in {*schedule.buffers(call)})
     users.update(map(schedule.root, schedule.graph.outputs))
-    run = _Run(schedule, count, takes_turns)
+    run = _Run(schedule, count)
     for call in schedule.calls:
         if not run.admits(call):
             yield from run.calls(users)
-            if not (run := _Run(schedule, count, takes_turns)).admits(call):
+            if not (run := _Run(schedule, count)).admits(call):
                 yield call
     yield from run.calls(users)
 
@@ -113,8 +104,8 @@ def _bytes(buffer: Value) -> int:
 class _Run:
     """A tiled fusion in the making, with the calls that it puts before and after itself."""
 
-    def __init__(self, schedule: Schedule, count: int, takes_turns: bool) -> None:
-        self.schedule, self.count, self.takes_turns = schedule, count, takes_turns
+    def __init__(self, schedule: Schedule, count: int) -> None:
+        self.schedule, self.count = schedule, count
         self.original, self.before, self.after = (list[Call]() for _ in range(3))
         self.chunks: list[Chunk] = []
         self.in_parts: set[Value] = set()  # written so that a chunk may read its own part
@@ -141,23 +132,16 @@ class _Run:
         return True
 
     def _chunk(self, call: Call) -> Chunk | None:
-        is_first_turn = isinstance(call, Node) and any(_bytes(out) >= 2 * HUGE_CHUNK_BYTES for out in call.results)
-        if self.takes_turns and not (self._reads_huge(call) or (is_first_turn and not self.chunks)):
-            return None
         chunk = chunk_of(call, self.count, self.schedule)
         if not chunk or self.pointers + len(chunk.shifts) > MAX_POINTERS:
             return None
         if not all(chunk.stays_in_its_part(buffer, self.count) for buffer in self.in_parts.intersection(chunk.shifts)):
             return None
-        if isinstance(call, Node) and not self.takes_turns:
+        if isinstance(call, Node):
             rows, weight = (call.args[-1], call.output) if chunk.totals else (call.output, call.args[-1])
             if _bytes(weight) > MAX_WEIGHT_BYTES or rows.type.shape[0] < MIN_ROWS * self.count:
                 return None
         return chunk
-
-    def _reads_huge(self, call: Call) -> bool:
-        in_parts = self.in_parts.intersection(self.schedule.buffers(call))
-        return any(_bytes(buffer) >= HUGE_CHUNK_BYTES for buffer in in_parts)
 
     def _add(self, chunk: Chunk) -> None:
         self.chunks.append(chunk)
@@ -176,12 +160,12 @@ class _Run:
         later = {buffer for call in self.after for buffer in self.schedule.buffers(call)}
         locals = frozenset(buffer for buffer in self.in_parts - later if inner_users[buffer] == users[buffer])
         matmuls = [chunk.call for chunk in self.chunks if isinstance(chunk.call, Node)]
-        if not matmuls or len(self.chunks) < 2 or (self.takes_turns and not self.chunks[0].written <= locals):
+        if not matmuls or len(self.chunks) < 2:
             return self.original
         written = {buffer for chunk in self.chunks for buffer in chunk.written}
         operands = [buffer for buffer in inner_users if buffer not in written]
         outputs = [buffer for buffer in inner_users if buffer in written and buffer not in locals]
-        fusion = TiledFusion(self.chunks, self.count, self.takes_turns, locals, (*operands, *outputs))
+        fusion = TiledFusion(self.chunks, self.count, locals, (*operands, *outputs))
         parts, given = tuple(chunk.call for chunk in self.chunks), {"operands": tuple(operands)}
         node = LibraryCall(KERNEL.name, (), tuple(outputs), matmuls[0].origin, given, parts=parts, details=fusion)
         return [*self.before, node, *self.after]

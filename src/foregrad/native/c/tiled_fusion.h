@@ -12,7 +12,7 @@ typedef struct {
 
 typedef struct {
     const fg_word *table;
-    i64 count, takes_turns;
+    i64 count;
     char *scratch;
     i64 scratch_bytes, buffer_count;
     buffer buffers[];
@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     const fusion *fusion;
-    int inner_threads, threads, error;
+    int threads, error;
 } job;
 
 static void add_to(f32 *sum, const f32 *term, i64 floats) {
@@ -42,7 +42,7 @@ static void run_chunks(void *shared, int thread, int threads) {
     const buffer *const end = c->buffers + c->buffer_count;
     char *scratch = c->scratch + thread * c->scratch_bytes;
     i64 slots[3 + c->buffer_count];
-    slots[0] = 0, slots[1] = j->inner_threads, slots[2] = (i64)scratch;
+    slots[0] = 0, slots[1] = 1, slots[2] = (i64)scratch;
     if (!thread) j->threads = threads;
     for (const buffer *b = c->buffers; b < end; b++)
         if (b->floats) __builtin_memset(sum_of(c, b, thread), 0, b->floats * sizeof(f32));
@@ -61,8 +61,8 @@ static void run_chunks(void *shared, int thread, int threads) {
 // The arguments are the fields of `fusion`.
 int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
     const fusion *c = (const fusion *)given;
-    job j = {c, c->takes_turns ? threads : 1};
-    fg_parallel(runtime, c->takes_turns ? 1 : threads < c->count ? threads : c->count, run_chunks, &j);
+    job j = {c};
+    fg_parallel(runtime, threads < c->count ? threads : c->count, run_chunks, &j);
     for (const buffer *b = c->buffers; b < c->buffers + c->buffer_count; b++)
         for (int thread = 1; thread < j.threads; thread++) add_to(sum_of(c, b, 0), sum_of(c, b, thread), b->floats);
     return j.error;

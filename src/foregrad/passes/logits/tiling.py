@@ -1,0 +1,91 @@
+"""Puts a loop over tiles of rows in place of each region whose wide values nothing else reads."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes
+from foregrad.ir.sizes import Formula, Scope, Undecided, evaluate
+from foregrad.operators.terms import Builder, Term
+from foregrad.passes.logits.body import Body
+from foregrad.passes.logits.liveness import live_rows
+from foregrad.passes.logits.region import MATMULS, Region, by_rows, regions_of
+from foregrad.passes.simplify import simplify
+
+TILE_BYTES, MIN_ROWS = 48 << 20, 96  # each tile reads the whole weight, so a lower one would wait for memory
+
+
+def tile_logits(graph: Graph, hidden: int = 0) -> Graph:
+    """`graph` must be simplified, and so is the result."""
+    trial = replace(graph, nodes=tuple(by_rows(graph.nodes)))
+    if len(trial.nodes) > len(graph.nodes):
+        trial = simplify(trial, hidden)
+    for region in regions_of(trial.nodes):
+        with contextlib.suppress(Undecided):
+            return tile_logits(simplify(_with_loop(trial, region), hidden), hidden)
+    return graph
+
+
+def _with_loop(graph: Graph, region: Region) -> Graph:
+    height = _height(region)
+    tile_rows = _symbol(graph, f"rows{height}", height)
+    body = Body(graph, region, tile_rows)
+    results = sorted(body.results, key=lambda value: not body.tiles[value].rows)
+    tiles, inner = [body.tiles[value] for value in results], body.inner
+    inputs = (*body.cut, *body.shared)
+    terms = simplify(Graph(inputs, tuple(inner.nodes), tuple(tile.term.value for tile in tiles)), len(tiles))
+    live = live_rows(terms, body, [tile.rows for tile in tiles])
+    totals = [Value(tile.term.type._replace(dtype=tile.term.dtype.computed_in)) for tile in tiles if not tile.rows]
+    outputs = [tile.term for tile in tiles if tile.rows]
+    heights = [Value(term.type._replace(shape=(region.rows, term.shape[1]))) for term in outputs]
+    outputs += map(_added, totals, [tile.term for tile in tiles if not tile.rows])
+    values = tuple(term.value for term in outputs)
+    subgraph = Graph((*inputs, *totals), tuple(live_nodes(inner.nodes, values)), values)
+    given = (
+        None if live is None else live.value,
+        (*body.cut.values(),),
+        (*body.shared.values(),),
+        len(totals),
+        tile_rows.text,
+        height,
+    )
+    loop = Node(prims.MAP_ROWS, (subgraph, *given), (*heights, *(Value(v.type) for v in totals)), region.matmul.origin)
+    after = Builder(loop.origin, inner.device)
+    for value, tile, result in zip(results, tiles, loop.results, strict=True):
+        term = tile.rows.taken(Term(after, result)) if tile.rows else Term(after, result)
+        after.define(value, term.view(value.type.shape, value.type.strides), is_only_result=False)
+    nodes = [*body.before, *body.outer.nodes, loop, *after.nodes, *body.after]
+    return replace(graph, nodes=tuple(live_nodes(nodes, graph.outputs)))
+
+
+def _added(total: Value, term: Term) -> Term:
+    """A matmul adds to it in place."""
+    maker = next(node for node in term.builder.nodes if term.value in node.outputs)
+    if maker.op in MATMULS and term.dtype == total.type.dtype:
+        return term.builder.emit("aten.addmm.default", (total, *maker.args), total.type)
+    return Term(term.builder, total) + term
+
+
+def _height(region: Region) -> int:
+    """If the weight has a gradient, a tile may be as large as that."""
+    k, width = evaluate(region.matmul.args[-1].type.shape)
+    has_total = any(node.op in MATMULS and node.output.type.numel == k * region.width for node in region.nodes)
+    return max(MIN_ROWS, TILE_BYTES // (width * region.matmul.output.type.dtype.itemsize), k * has_total)
+
+
+def _symbol(graph: Graph, name: str, hint: int) -> Formula:
+    """Beside the graph's own symbols, if it has any."""
+    items = (item for node in graph.nodes for item in (*node.args, *node.results))
+    return next((formula.scope for formula in _formulas(tuple(items))), Scope()).symbol(name, hint)
+
+
+def _formulas(item: Any) -> Iterator[Formula]:
+    if isinstance(item, Formula):
+        yield item
+    elif isinstance(item, Value | Scalar):
+        yield from _formulas(item.type if isinstance(item, Value) else item.value)
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from _formulas(part)
