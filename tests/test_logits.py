@@ -10,6 +10,7 @@ from oracle import compare, compiled_graphs, leaf, strict
 
 import foregrad
 from foregrad.backends import program
+from foregrad.backends.cpu import reuse
 from foregrad.ir import prims
 from foregrad.ir.sizes import evaluate
 from foregrad.passes.logits import region, tiling
@@ -22,6 +23,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(region, "MIN_BYTES", 1 << 12)
     monkeypatch.setattr(tiling, "TILE_BYTES", 1 << 12)
     monkeypatch.setattr(tiling, "MIN_ROWS", 7)
+    monkeypatch.setattr(reuse, "MIN_BYTES", 1 << 12)
 
 
 @pytest.fixture
@@ -130,7 +132,8 @@ def test_distillation(is_given):
     with compiled_graphs() as graphs:
         check(function, inputs, strict(function))
     stored = (value for graph in graphs for call in graph.calls for value in getattr(call, "stored", ()))
-    assert sum(value.type.numel > CLASSES * WIDTH for value in stored) == is_given  # the caller may overwrite that
+    whole = [value for value in stored if isinstance(value.type.numel, int) and value.type.numel > CLASSES * WIDTH]
+    assert len(whole) == is_given  # a copy, since the caller may overwrite that
 
 
 @pytest.mark.parametrize("name", ["plain", "shifted", "masked", "z-loss", "dpo"])

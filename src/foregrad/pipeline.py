@@ -17,7 +17,8 @@ from foregrad import backends
 from foregrad.backends.program import Program, execute
 from foregrad.backends.watching import Watch
 from foregrad.backends.writer import write_program
-from foregrad.ir.graph import Graph, Value
+from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Value
 from foregrad.ir.schedule import Schedule, with_bodies
 from foregrad.ir.sizes import Values
 from foregrad.passes import rewrites  # noqa: F401  (it registers the rules)
@@ -37,7 +38,13 @@ def lowered(graph: Graph, repeatable: bool) -> Graph:
 def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:
     """`graph` must be decomposed. Its last `hidden` outputs are only for the backward."""
     schedule = repeat_cheap_work(fuse(tile_logits(rewrite(graph, hidden), hidden)))
-    return with_bodies(schedule, lambda loop: repeat_cheap_work(fuse(rewrite(loop.body))))
+    return with_bodies(schedule, lambda loop: repeat_cheap_work(fuse(rewrite(_with_new_outputs(loop.body)))))
+
+
+def _with_new_outputs(body: Graph) -> Graph:
+    """A native loop says where each one goes, so none may be an input or another output."""
+    copies = [Node(prims.COPY, (value,), (Value(value.type),)) for value in body.outputs]
+    return Graph(body.inputs, (*body.nodes, *copies), tuple(copy.output for copy in copies))
 
 
 def program_of(

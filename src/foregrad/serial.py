@@ -73,6 +73,8 @@ class Encoder:
             return {"complex": self.item((item.real, item.imag))}
         if kind is TensorType:
             return {"type": self.type(item)}
+        if kind is Graph:
+            return {"graph": self.graph(item)}
         if kind is Formula:
             return {"formula": [item.kind.__name__, item.terms]}
         if kind in _NAMED:
@@ -126,6 +128,8 @@ class Decoder:
         match next(iter(data.items())):
             case "value", number:
                 return self.value(number)
+            case "graph", fields:
+                return self.graph(fields)
             case "float", text:
                 return float(text)
             case "complex", parts:

@@ -17,7 +17,7 @@ class Target:
     has_atomics = False  # scatters then add in no fixed order
     has_deviations = False  # the primitive
     pads_matmuls = False  # its matrix instructions need aligned rows
-    tiles_logits = False  # a loop over tiles reads the number of live rows, which a GPU would have to wait for
+    has_loops = False  # otherwise scans unroll and logits are whole, so that a CUDA graph can replay the program
     reports_errors = False  # a kernel goes on after a bad index, and then raises. Otherwise nothing can go on
     rounds_as_gpu = True  # ATen's kernels for the CPU treat scalars in their own way
 

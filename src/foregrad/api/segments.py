@@ -11,8 +11,9 @@ from torch import fx
 
 from foregrad import torch_compat
 from foregrad.api import dynamo_streams
-from foregrad.capture.control_flow import CONTROL_FLOW
+from foregrad.capture.control_flow import CONTROL_FLOW, SCANS
 from foregrad.capture.dynamo import higher_order_name
+from foregrad.targets import target_of
 from foregrad.torch_compat.streams import forget_stream, stream_index
 
 Compiler = Callable[[fx.GraphModule], Callable[..., Any]]
@@ -21,7 +22,25 @@ Compiler = Callable[[fx.GraphModule], Callable[..., Any]]
 def needs_python(node: fx.Node) -> bool:
     examples = map(torch_compat.example_value, node.all_input_nodes)
     takes_object = node.op != "output" and any(map(torch_compat.is_torchbind_object, examples))
-    return takes_object or dynamo_streams.acts(node) or higher_order_name(node.target) in CONTROL_FLOW
+    return (
+        takes_object
+        or dynamo_streams.acts(node)
+        or (higher_order_name(node.target) in CONTROL_FLOW and not _is_scan(node))
+    )
+
+
+def _is_scan(node: fx.Node) -> bool:
+    """One that a trace can keep as a loop."""
+    if higher_order_name(node.target) not in SCANS:
+        return False
+    body = operator.attrgetter(str(node.all_input_nodes[0].target))(node.graph.owning_module)
+    examples = [
+        example
+        for example in map(torch_compat.example_value, node.all_input_nodes)
+        if isinstance(example, torch.Tensor)
+    ]
+    has_loops = all(target_of(str(example.device)).has_loops for example in examples)
+    return has_loops and not any(map(needs_python, body.graph.nodes))
 
 
 def compile_in_segments(module: fx.GraphModule, compile: Compiler) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """The backends, which turn schedules into programs. Nothing outside this package asks which device a kernel is for."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from foregrad.backends.interface import Placement
 from foregrad.backends.registry import BACKENDS, register, register_alternative
 from foregrad.backends.triton.backend import Triton
 from foregrad.ir.graph import Value
-from foregrad.ir.schedule import Call, Schedule, with_bodies
+from foregrad.ir.schedule import Call, Loop, Schedule
 from foregrad.passes.lifetimes import Lifetimes
 
 register(Cpu(), "cpu")
@@ -23,23 +24,22 @@ else:
 
 
 def finished(schedule: Schedule, updates: Mapping[int, Value], replays: bool = False) -> Schedule:
-    schedule = with_finished_bodies(schedule)
     for backend in BACKENDS.values():
         schedule = backend.finish(schedule, updates)
     for backend in BACKENDS.values() if replays else ():
         schedule = backend.prepare_for_replay(schedule, updates)
-    return schedule
+    return replace(schedule, calls=tuple(map(_with_finished_body, schedule.calls)))
 
 
-def with_finished_bodies(schedule: Schedule) -> Schedule:
-    return with_bodies(schedule, lambda loop: finished(loop.schedule, {}))
+def _with_finished_body(call: Call) -> Call:
+    return replace(call, schedule=finished(call.schedule, {})) if isinstance(call, Loop) else call
 
 
 def library_calls(call: Call) -> Sequence[Call]:
     calls = [call]
     for backend in BACKENDS.values():
         calls = [new for old in calls for new in backend.library_calls(old)]
-    return calls
+    return [*map(_with_finished_body, calls)]
 
 
 def library_rules(op: str) -> dict[str, Callable[..., Any]]:

@@ -1,6 +1,7 @@
 """Runs a loop's body, which is a program of its own. ir/prims.py says what each loop computes."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,3 +34,30 @@ def map_rows(
         for position in range(first_total):
             results[position].index_copy_(0, tile, results.pop(first_total))
     return results
+
+
+def scan(
+    body: Body,
+    sizes: Values,
+    types: Sequence[TensorType | None],
+    length: int,
+    is_reversed: bool,
+    carries: list[Tensor],
+    sequences: Sequence[Tensor],
+    shared: Sequence[Tensor],
+) -> list[Any]:
+    count = len(carries)
+    outputs: list[Any] = [type and allocate(type) for type in types]
+
+    def keep(targets: Sequence[Tensor | None], position: Any, tensors: Sequence[Tensor]) -> None:
+        for target, tensor in zip(targets, tensors, strict=True):
+            if target is not None:
+                target[position].copy_(tensor)
+
+    keep(outputs[count : 2 * count], -is_reversed, carries)
+    for time in range(length)[:: -1 if is_reversed else 1]:
+        results = body([*carries, *(sequence[time] for sequence in sequences), *shared], sizes)
+        keep(outputs[count : 2 * count], time + (not is_reversed), carries := results[:count])
+        keep(outputs[2 * count :], time, results[count:])
+    keep(outputs[:count], ..., carries)
+    return outputs

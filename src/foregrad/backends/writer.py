@@ -179,11 +179,11 @@ class _Writer(BufferWriter):
     def loop(self, node: Loop) -> None:
         """See backends/loops.py."""
         body, inputs = node.schedule, node.schedule.graph.inputs
-        private = inputs[sum(map(len, node.args[2:4])) :]  # the totals
+        private = inputs[len(inputs) - node.args[4] :] if node.op == prims.MAP_ROWS else ()  # the totals
         self.bodies[name := f"body{len(self.bodies)}"] = _Writer(body, {}, private, self.chosen).program(None)
         operands = ", ".join(map(self.expression, node.args[1:]))
-        types = self.bind(tuple(value.type for value in node.results))
-        results = ", ".join(self.names[value] for value in node.results)
+        types = self.bind(tuple(value and value.type for value in node.outputs))
+        results = ", ".join(self.names[value] if value else "_" for value in node.outputs)
         self.lines.append(f"[{results}] = {node.op.removeprefix('prim.')}({name}, sizes, {types}, {operands})")
 
     def call(self, node: Node, position: int) -> None:

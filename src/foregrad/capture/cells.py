@@ -29,13 +29,17 @@ def lstm_cell(x: Tensor, states: Sequence[Tensor], *parameters: Any) -> Any:
     if len(states) != 2 or not _fit(4, x, states, parameters):
         return torch.lstm_cell(x, [*states], *parameters)
     (hidden, memory), of_input, of_hidden = states, parameters[::2], parameters[1::2]
-    admit, keep, candidate, emit = (linear(hidden, *of_hidden) + linear(x, *of_input)).chunk(4, 1)
+    return lstm_gates(linear(hidden, *of_hidden) + linear(x, *of_input), memory)
+
+
+def lstm_gates(gates: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    admit, keep, candidate, emit = gates.chunk(4, 1)
     memory = keep.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
     return emit.sigmoid() * memory.tanh(), memory
 
 
 def lstm(x: Tensor, states: Any, parameters: Sequence[Tensor], *settings: Any) -> Any:
-    """Program by step, wherever ATen might call oneDNN: not for a packed sequence, nor with projections."""
+    """Step by step, wherever ATen might call oneDNN: not for a packed sequence, nor with projections."""
     if isinstance(states, Tensor) or not (x.is_cpu and x.numel() and states[0].shape == states[1].shape):
         return torch.lstm(x, states, parameters, *settings)  # type: ignore[call-overload]
     has_biases, layers, dropout, training, is_bidirectional, is_batch_first = settings
@@ -57,7 +61,11 @@ def lstm(x: Tensor, states: Any, parameters: Sequence[Tensor], *settings: Any) -
 def gru_cell(x: Tensor, hidden: Tensor, *parameters: Any) -> Any:
     if not _fit(3, x, [hidden], parameters):
         return torch.gru_cell(x, hidden, *parameters)
-    fresh, carried = linear(x, *parameters[::2]).chunk(3, 1), linear(hidden, *parameters[1::2]).chunk(3, 1)
+    return gru_gates(linear(x, *parameters[::2]), linear(hidden, *parameters[1::2]), hidden)
+
+
+def gru_gates(of_input: Tensor, of_hidden: Tensor, hidden: Tensor) -> Tensor:
+    fresh, carried = of_input.chunk(3, 1), of_hidden.chunk(3, 1)
     reset, keep = ((carried[gate] + fresh[gate]).sigmoid() for gate in (0, 1))
     candidate = (fresh[2] + carried[2] * reset).tanh()
     return (hidden - candidate) * keep + candidate

@@ -1,7 +1,8 @@
-"""torch's control flow operators as plain Python above autograd, since their own derivatives call AOTAutograd.
+"""torch's control flow operators, above autograd, since their own derivatives call AOTAutograd.
 
-Called between compiled pieces, these run each body as a compiled function. Called inside a trace, they unroll, and each
-decision becomes an assumption about the data.
+Those with a known number of trips become `prim.scan` where they can. Otherwise they are plain Python. Called between
+compiled pieces, that runs each body as a compiled function. Called inside a trace, it unrolls, and each decision
+becomes an assumption about the data.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
+from foregrad.capture.scan import scan
+from foregrad.capture.tracer import active_tracer
 
 Body = Callable[..., Any]
 
@@ -27,13 +30,38 @@ def _while_loop(goes_on: Body, body: Body, carried: Sequence[Any], fixed: Sequen
 
 
 def _scan(body: Body, carried: Sequence[Tensor], sequences: Sequence[Tensor], additional_inputs: Sequence[Any]) -> Any:
-    rows, count = [], len(carried)
-    for elements in zip(*(sequence.unbind() for sequence in sequences), strict=True):
-        results, structure = torch_compat.tree_flatten(body(*carried, *elements, *additional_inputs))
-        carried = results[:count]
-        rows.append(results[count:])
-    stacked = [None if column[0] is None else torch.stack(column) for column in zip(*rows, strict=True)]
-    return torch_compat.tree_unflatten([*carried, *stacked], structure)
+    count, latest = len(carried), list[Any]()
+
+    def step(carries: Sequence[Tensor], elements: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        results, structure = torch_compat.tree_flatten(body(*carries, *elements, *additional_inputs))
+        latest[:] = structure, [result is not None for result in results[count:]]
+        return results[:count], [result for result in results[count:] if result is not None]
+
+    if (tracer := active_tracer()) and (done := scan(tracer, step, carried, sequences)):
+        carried, stacked = done.carries, (result.contiguous() for result in done.results)
+    else:
+        rows = []
+        for elements in zip(*(sequence.unbind() for sequence in sequences), strict=True):
+            carried, row = step(carried, elements)
+            rows.append(row)
+        stacked = (torch.stack(column) for column in zip(*rows, strict=True))
+    structure, are_present = latest
+    return torch_compat.tree_unflatten([*carried, *(next(stacked) if has else None for has in are_present)], structure)
+
+
+def generic_associative_scan(
+    original: Body, operator: Body, leaves: Sequence[Tensor], dim: int = 0, additional_inputs: Sequence[Any] = ()
+) -> Any:
+    """In order, which takes the least work. `operator` takes and gives runs of elements."""
+
+    def step(carries: Sequence[Tensor], elements: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        runs = operator(*(item[None] for item in (*carries, *elements)), *additional_inputs)
+        return [run[0] for run in runs], []
+
+    tracer = None if dim else active_tracer()
+    if tracer and (done := scan(tracer, step, [item[0] for item in leaves], [item[1:] for item in leaves])):
+        return [history.clone() for history in done.histories]
+    return original(operator, leaves, dim, additional_inputs)
 
 
 def _is_true(predicate: Any) -> bool:
@@ -41,4 +69,10 @@ def _is_true(predicate: Any) -> bool:
     return bool(predicate.item() if isinstance(predicate, Tensor) else predicate)
 
 
-CONTROL_FLOW: dict[str, Body] = {"cond": _cond, "while_loop": _while_loop, "scan": _scan}
+CONTROL_FLOW: dict[str, Body] = {
+    "cond": _cond,
+    "while_loop": _while_loop,
+    "scan": _scan,
+    "map_impl": lambda body, sequences, additional_inputs: _scan(body, (), sequences, additional_inputs),
+}
+SCANS = frozenset({"scan", "map_impl"})

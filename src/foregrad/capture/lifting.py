@@ -26,6 +26,7 @@ from foregrad.capture.inputs import Edge, edge_of, is_traced
 from foregrad.capture.numbers import disguised, undisguised
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.probes import rests_on_a_guess
+from foregrad.capture.recurrent import RECURRENT
 from foregrad.capture.regions import walk
 from foregrad.capture.resizing import interpolate
 from foregrad.capture.saves import note_hook
@@ -91,6 +92,8 @@ class Lifting(TorchFunctionMode):
         if function is torch.lstm and tracer.for_fx and torch.is_grad_enabled() and not kwargs:
             # oneDNN's gives what the backward needs only in grad mode, which another compiler's graph does not run in.
             return lstm(*args)
+        if function in RECURRENT and not kwargs and (made := RECURRENT[function](tracer, *args)) is not NotImplemented:
+            return made
         if function in UNFUSED and not tracer.for_fx and all(type(item) is Placeholder for item in args[0]):
             return UNFUSED[function](*args, **kwargs)
         if function is ATTENTION:

@@ -89,6 +89,7 @@ class Tracer(torch_compat.DispatchMode):
         super().__init__()
         self.memory, self.draws, self.preview = Memory(for_fx), Draws(), Preview(self, interpret)
         self.questions = Questions(self.memory)
+        self.detours = {**as_compiler(self.questions.on_compiler)}
         self.derivatives, self.repeats = Derivatives(), Repeats(self)
         self.symbols, self.labels, self.decompositions = symbols, labels, decompositions or {}
         self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
@@ -141,8 +142,7 @@ class Tracer(torch_compat.DispatchMode):
             turns.taking_turn(self.memory),
             torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
             torch_compat.no_saved_tensor_hooks(),
-            detoured(
-                {**as_compiler(self.questions.on_compiler), **self.draws.start(self.refuse, self.repeats.end_replay)}
+            detoured({**self.detours, **self.draws.start(self.refuse, self.repeats.end_replay)}
             ),
             assuming,
             dispatcher(),

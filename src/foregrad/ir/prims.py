@@ -32,7 +32,8 @@ DEVIATIONS = "prim.deviations"
 # symbol as each tile's height. The body also takes `shared`, and then that many totals, which start as zeros. It gives
 # rows of the first results, whose other rows are zeros, and then the totals
 MAP_ROWS = "prim.map_rows"
-LOOPS = frozenset({MAP_ROWS})
+SCAN = "prim.scan"  # see ir/scan.py
+LOOPS = frozenset({MAP_ROWS, SCAN})
 FENCES = frozenset({MEASURE, ASSUME})  # no work moves across them
 
 ERRORS: dict[str, tuple[type[Exception], str]] = {

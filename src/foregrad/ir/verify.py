@@ -4,6 +4,7 @@ import os
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
+from foregrad.ir.scan import Scan, element_type
 from foregrad.ir.types import BOOL, TensorType, broadcasts_to
 
 
@@ -46,7 +47,7 @@ def _problem(node: Node, defined: set[Value]) -> str | None:
         return None if node.ordered else "is not ordered"
     if node.body:
         verify(node.body)
-        return None if len(node.body.outputs) == len(node.outputs) else "has other results than its body"
+        return _scan_problem(node) if node.op == prims.SCAN else None
     output = node.output.type
     if node.op == prims.WRITE:
         root, source, region, _ = node.args
@@ -65,6 +66,17 @@ def _problem(node: Node, defined: set[Value]) -> str | None:
         kept = tuple(1 if dim in dims else size for dim, size in enumerate(operand.type.shape))
         return None if (kept, operand.type.dtype) == (output.shape, output.dtype) else "has the wrong output type"
     return _pointwise_problem(node, output)
+
+
+def _scan_problem(node: Node) -> str | None:
+    scan = Scan(*node.args)
+    carries = [carry.type for carry in scan.carries]
+    given = [*carries, *(element_type(value.type) for value in scan.sequences), *(value.type for value in scan.shared)]
+    if given != [value.type for value in scan.body.inputs]:
+        return "gives its body inputs of other types"
+    made = [value.type for value in scan.body.outputs]
+    stacked = [element_type(value.type) for value in scan.split_outputs(node.outputs)[2]]
+    return None if made == [*carries, *stacked] else "takes results of other types from its body"
 
 
 def _pointwise_problem(node: Node, output: TensorType) -> str | None:

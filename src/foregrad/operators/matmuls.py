@@ -15,14 +15,10 @@ ALIGNMENT = 8  # elements
 MIN_SIZE, MIN_MULTIPLICATIONS = 256, 1 << 30  # below these, the copies cost more than they gain
 
 
-def _transposed(x: Term) -> Term:
-    return x.view(x.shape[::-1], x.type.strides[::-1])
-
-
 def _padded(call: Call, x: Term, extras: tuple[int, ...]) -> Term:
     """In memory order, so that a matrix and its transpose share one copy."""
     if x.type.dim_order == [1, 0] and any(extras):
-        return _transposed(_padded(call, _transposed(x), extras[::-1]))
+        return _padded(call, x.swapped(), extras[::-1]).swapped()
     for dim, extra in enumerate(extras):
         shape = (*x.shape[:dim], x.shape[dim] + extra, *x.shape[dim + 1 :])
         x = pad(call._replace(result=x.type._replace(shape=shape, strides=dense_strides(shape))), x, dim, 0, extra, 0)

@@ -77,6 +77,11 @@ class Term:
     def view(self, shape: Shape, strides: Shape, offset: int = 0) -> Term:
         return self.builder.emit(prims.VIEW, (self.value, offset), self.type._replace(shape=shape, strides=strides))
 
+    def swapped(self) -> Term:
+        """Its last two dimensions."""
+        shape, strides = ((*items[:-2], items[-1], items[-2]) for items in (self.shape, self.type.strides))
+        return self.view(shape, strides)
+
     def expand(self, shape: Shape) -> Term:
         return self if shape == self.shape else self.view(shape, broadcast_strides(self.type, shape))
 

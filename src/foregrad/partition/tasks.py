@@ -10,7 +10,7 @@ from foregrad import backends
 from foregrad.backends.registry import backend_of
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, producers
-from foregrad.ir.schedule import Call, Kernel, Schedule
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
 from foregrad.ir.sizes import evaluate
 from foregrad.partition.joint import Joint, Partition
 from foregrad.partition.prices import scratch_of_call, span_of, time_of
@@ -132,7 +132,7 @@ class Tasks:
         places: Places,
         uncounted: Collection[Value] = (),
     ) -> list[Task]:
-        schedule = backends.finished(schedule, {}) if self.is_usual else backends.with_finished_bodies(schedule)
+        schedule = backends.finished(schedule, {}) if self.is_usual else schedule
         replacements = ((whole, backends.library_calls(whole)) for whole in schedule.calls)
         calls = [(call, whole, len(replacement)) for whole, replacement in replacements for call in replacement]
         lifetimes = Lifetimes(replace(schedule, calls=tuple(call for call, _, _ in calls)), updates)
@@ -221,7 +221,9 @@ class Tasks:
 
 def _may_repeat(call: Call) -> bool:
     """As a whole. A loop may not: its price leaves out its body, so it would seem cheap."""
-    return isinstance(call, Node) and not (call.body or call.ordered or call.op in prims.FENCES)
+    is_native_loop = isinstance(call, LibraryCall) and call.parts
+    return isinstance(call, Node) and not (call.body or is_native_loop or call.ordered or call.op in prims.FENCES
+    )
 
 
 def touched(schedule: Schedule, call: Call) -> tuple[list[Value], list[Value]]:

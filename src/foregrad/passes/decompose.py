@@ -1,6 +1,7 @@
 """Rewrites the ATen operators that we fuse into primitives. Every value keeps its identity and its type."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from foregrad import torch_compat
@@ -40,6 +41,8 @@ def _rewritten(graph: Graph, parts_of: Callable[[Node], list[Node] | None]) -> G
 
 def _decompose(node: Node, repeatable: bool, rules: Rules = RULES) -> list[Node] | None:
     """None leaves the operator to ATen, as when its rule would have to know a number that comes at run time."""
+    if node.body:
+        return [replace(node, args=(decompose(node.body, repeatable), *node.args[1:]))]
     try:
         nodes = _primitives(node, rules)
     except Undecided:

@@ -11,12 +11,16 @@ from foregrad.ir.verify import checked
 _NEVER_MERGED = frozenset({prims.EMPTY, prims.CONSTANT})
 
 
-def simplify(graph: Graph, hidden: int = 0) -> Graph:
-    """The last `hidden` outputs are never written to, so they may share memory with each other."""
+def simplify(graph: Graph, hidden: int = 0, is_read_only: bool = False) -> Graph:
+    """The last `hidden` outputs are never written to, so they may share memory with each other. If `is_read_only`, any
+    output may share memory with anything."""
     simplifier = _Simplifier()
     for node in graph.nodes:
         simplifier.add(node)
-    outputs = simplifier.separate_outputs(graph, len(graph.outputs) - hidden)
+    if is_read_only:
+        outputs = tuple(map(simplifier.current, graph.outputs))
+    else:
+        outputs = simplifier.separate_outputs(graph, len(graph.outputs) - hidden)
     return checked(Graph(graph.inputs, tuple(live_nodes(simplifier.nodes, outputs)), outputs))
 
 

@@ -41,7 +41,10 @@ def run_nodes(graph: Graph, inputs: list[Tensor], sizes: Values) -> list[Tensor]
             is_transformed = any(map(torch_compat.is_transformed, tensors_in([*arguments.values()])))
             with contextlib.nullcontext() if is_transformed else torch_compat.outside_transforms():
                 is_call = node.op == prims.CALL or node.op not in prims.ALL
-                results = _call(node, arguments) if is_call else [_primitive(node, [*arguments.values()], sizes)]
+                if node.op == prims.SCAN:
+                    results = _scan(sizes, *arguments.values())
+                else:
+                    results = _call(node, arguments) if is_call else [_primitive(node, [*arguments.values()], sizes)]
             tensors |= {value: got for value, got in zip(node.outputs, results, strict=False) if value in last_reader}
             for value in {value for value in node.inputs if last_reader[value] is node}:
                 del tensors[value]
@@ -82,6 +85,18 @@ def _call(node: Node, arguments: dict[Any, Any]) -> list[Any]:
     if node.op.startswith(("_c10d_functional", "_dtensor")):
         support.finished(results)
     return [*support.flatten(results)[: len(node.outputs) - len(written)], *written]
+
+
+def _scan(sizes: Values, body: Graph, length: int, is_reversed: bool, carries: Any, sequences: Any, shared: Any) -> Any:
+    order, count, history, rows = -1 if is_reversed else 1, len(carries), [carries], []
+    for time in range(length)[::order]:
+        results = run_nodes(body, [*history[-1], *(sequence[time] for sequence in sequences), *shared], sizes)
+        history.append(results[:count])
+        rows.append(results[count:])
+    return [
+        *history[-1],
+        *(torch.stack(column) for kind in (history, rows) for column in zip(*kind[::order], strict=True)),
+    ]
 
 
 def _primitive(node: Node, args: list[Any], sizes: Values) -> Tensor:

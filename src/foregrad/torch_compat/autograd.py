@@ -86,6 +86,10 @@ def backward_needs(node: Any) -> bool:
 release_saved_tensors = _C._FunctionBase.maybe_clear_saved_tensors  # it does nothing if the graph is retained
 
 
+def has_saved_tensor_hooks() -> bool:
+    return bool(_C._autograd._top_saved_tensors_default_hooks(True))
+
+
 @contextlib.contextmanager
 def no_saved_tensor_hooks() -> Iterator[None]:
     stack = []

@@ -24,7 +24,9 @@ from foregrad.torch_compat.modes import DispatchMode
 Detours = Mapping[str, Callable[..., Any]]  # by name. Each is given the original, and then the arguments
 _REGION = "torch._higher_order_ops.invoke_subgraph.invoke_subgraph_placeholder"
 _MODE = "torch.utils._python_dispatch.TorchDispatchMode"
+ASSOCIATIVE_SCAN = "torch._higher_order_ops.associative_scan:generic_associative_scan"  # it reaches no mode
 _FUNCTIONS = (
+    ASSOCIATIVE_SCAN,
     "torch.compiler.is_compiling",
     "torch.random.get_rng_state",
     "torch.random.set_rng_state",

@@ -13,6 +13,7 @@ from foregrad.backends.cpu.devices import is_ours
 from foregrad.backends.cpu.epilogues import fuse_epilogues
 from foregrad.backends.cpu.library import attention, depthwise, matmul
 from foregrad.backends.cpu.render import OUT_OF_MEMORY
+from foregrad.backends.cpu.scan import native_scan
 from foregrad.backends.cpu.sequence import linked
 from foregrad.backends.cpu.tiled_fusion import TiledFusion, fuse_tiles, scratch_of
 from foregrad.backends.interface import Backend, Placement
@@ -20,7 +21,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.loop_nest import Nest
 from foregrad.ir.row_loops import Loops
-from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Loop, Schedule
 from foregrad.ir.sizes import evaluate
 from foregrad.native.compiler import build, host_target
 from foregrad.passes.failures import may_fail
@@ -32,7 +33,7 @@ MAX_STORED_LAST = 4096  # elements, where a call may fail, as for batch norm's s
 
 class Cpu(Backend):
     name, call_writer = "cpu", CpuCalls
-    reports_errors, rounds_as_gpu, recycles_buffers, tiles_logits = True, False, True, True
+    reports_errors, rounds_as_gpu, recycles_buffers, has_loops = True, False, True, True
 
     def choose_loops(self, nest: Nest) -> Loops | None:
         return loops.choose_loops(nest)
@@ -56,11 +57,11 @@ class Cpu(Backend):
         schedule = fuse_tiles(schedule)
         most = MAX_STORED_LAST if updates and any(map(may_fail, schedule.calls)) else 1
         schedule = store_last(schedule, updates, lambda type: is_ours(type.device) and evaluate(type.numel) <= most)
-        calls = matmul.pack_shared_operands([new for old in schedule.calls for new in library.replacement(old)])
+        calls = matmul.pack_shared_operands([new for old in schedule.calls for new in self.library_calls(old)])
         return fuse_epilogues(replace(schedule, calls=tuple(calls)), updates)
 
     def library_calls(self, call: Call) -> Sequence[Call]:
-        return library.replacement(call)
+        return native_scan(call) if isinstance(call, Loop) else library.replacement(call)
 
     def library_rule(self, op: str) -> Callable[..., Any] | None:
         return library.RULES.get(op)

@@ -1,6 +1,7 @@
 """The part of a program's writer that calls C kernels."""
 
 import functools
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from foregrad.backends.cpu.library.aten_equivalent import Rerunnable
 from foregrad.backends.cpu.library.registry import KERNELS
 from foregrad.backends.cpu.memory import LARGE_BYTES
 from foregrad.backends.cpu.reuse import place_buffers
+from foregrad.backends.cpu.scan import Moving, NativeScan
 from foregrad.backends.cpu.sequence import Argument, Calls, Draft
 from foregrad.backends.cpu.tiled_fusion import TiledFusion, scratch_of
 from foregrad.backends.interface import CallWriter
@@ -84,6 +86,8 @@ class CpuCalls(CallWriter):
             self._kernel(call)
         elif isinstance(call.details, TiledFusion):
             self._tiled_fusion(call, call.details)
+        elif isinstance(call.details, NativeScan):
+            self._scan(call, call.details)
         else:
             self._library_call(call)
 
@@ -96,8 +100,8 @@ class CpuCalls(CallWriter):
         self._add(call, self.draft, lambda buffer, offset: self._address(buffer, offset, kernel.stored))
 
     def _library_call(self, call: LibraryCall) -> None:
-        self._take_over(call.results)
-        written = _call_of(call, self.writer.schedule.views, {})
+        moved = {old: (new, 0) for new, old in self._take_over(call.results).items() if old in call.inputs}
+        written = _call_of(call, ChainMap(moved, self.writer.schedule.views), {})
         if isinstance(call.details, Rerunnable):
             self.draft.reruns.append((len(self.draft.calls), call.details.rerun))
             written = written._replace(numbers=[*written.numbers, *call.details.numbers])
@@ -156,6 +160,45 @@ class CpuCalls(CallWriter):
         draft.calls.append((self._name(name_of(node), KERNELS[node.op].source), arguments))
         self.flush()
         self.writer.lines.append("del scratch")
+
+    def _scan(self, node: Node, scan: NativeScan) -> None:
+        """The body's table has a slot for each buffer and formula, which the loop fills in for each time step."""
+        body, given, buffers = (
+            Draft(),
+            (*node.inputs, *node.results),
+            {f"buffer{n}": b for n, b in enumerate(scan.places)},
+        )
+        slots = {buffer: body.argument(name)[0] for name, buffer in buffers.items()}
+
+        def outer(position: int, offset: Any = 0) -> Argument:
+            root, start = self.writer.schedule.views.get(value := given[position], (value, 0))
+            return self._address(root, start * value.type.dtype.itemsize + offset, node.outputs)
+
+        def address(buffer: Value, offset: Any) -> Argument:
+            if isinstance(offset, int):
+                return slots[buffer], offset
+            buffers[name := f"buffer{len(buffers)}"], offsets[name] = buffer, offset
+            return body.argument(name)
+
+        offsets: dict[str, Any] = {}
+        for chunk in scan.chunks:
+            self._add(_call_of(chunk.call, chunk.views, {}), body, address)
+        self.sequences[name := f"scan{len(self.sequences)}"] = Calls("", body.calls)
+        draft, numbers = (
+            self.draft,
+            (scan.length, scan.is_reversed, scan.chunk_count, len(body.slots), len(scan.carries)),
+        )
+        arguments = [draft.argument(f"{name}.table"), *map(draft.number, numbers)]
+        for slot, code in zip(body.slots, body.codes, strict=True):
+            place = scan.places[buffers[slot]] if slot in buffers else Moving(0)
+            arguments.append(
+                outer(place.position, offsets.get(slot, 0)) if slot in buffers else draft.argument(slot, 0, code == "d")
+            )
+            arguments += map(draft.number, (*place[1:], *scan.shifts.get(buffers.get(slot), Shift())))
+        for start, carry, new, last in scan.carries:
+            arguments += [outer(start), (0, 0) if last is None else outer(last)]
+            arguments += map(draft.number, (carry.type.nbytes, slots[carry], slots[new]))
+        draft.calls.append((self._name(name_of(node), KERNELS[node.op].source), arguments))
 
     def free(self, buffers: list[Value]) -> list[Value]:
         """They may have to outlive a sequence that is yet to be written."""

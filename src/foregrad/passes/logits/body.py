@@ -78,7 +78,12 @@ class Body:
                 self._add(node)
                 self.members.append(node)
                 left -= 1
-            elif reads_tile and not (waits or has_late_effect) and node.op in prims.POINTWISE and self._add_if_narrow(node):
+            elif (
+                reads_tile
+                and not (waits or has_late_effect)
+                and node.op in prims.POINTWISE
+                and self._add_if_narrow(node)
+            ):
                 self.members.append(node)
             elif reads_tile and node.op == prims.VIEW and node.output.type.dtype == node.args[0].type.dtype:
                 self.after.append(node)
@@ -149,9 +154,9 @@ class Body:
         if tile := self._whole(first):
             operands, rows, type = (tile.term, self._share(right)), self.all_rows, self._matrix(type, type.shape[1])
         elif tile := self._whole(second):
-            operands = _transposed(self._cut(_transposed(Term(self.outer, left)).value)), tile.term
+            operands = self._cut(Term(self.outer, left).swapped().value).swapped(), tile.term
         elif tile := self._whole(first.transposed):
-            operands = _transposed(tile.term), self._cut(right)
+            operands = tile.term.swapped(), self._cut(right)
         else:
             raise Undecided("which rows the matmul reads")
         return Tile(self.inner.emit(node.op, tuple(operand.value for operand in operands), type), rows)
@@ -266,7 +271,3 @@ class Body:
         known = (inner for inner, outer in inputs.items() if self.places.place_of(outer) == place)
         inputs.setdefault(inner := next(known, Value(type)), value)
         return Term(self.inner, inner)
-
-
-def _transposed(matrix: Term) -> Term:
-    return matrix.view(matrix.shape[::-1], matrix.type.strides[::-1])

@@ -85,21 +85,26 @@ def matmul_and_sum(node: Node, addend: Value, left: Value, right: Value, beta: A
 
 def pack_shared_operands(calls: Sequence[Any]) -> list[Call]:
     """Packs a right operand once if several matmuls with few rows have it, as in a loop over time steps."""
-    rights = {id(call): call.kwargs["b"] for call in calls if _gains_from_packing(call)}
+    rights = {id(call): call.kwargs["b"] for call in calls if gains_from_packing(call)}
     counts, packed, changed = Counter(rights.values()), dict[Value, Value](), list[Call]()
     for call in calls:
         if (right := rights.get(id(call))) and counts[right] > 1:
-            if right not in packed:
-                k, columns = right.type.shape
-                size = (columns + WIDEST_TILE - 1) // WIDEST_TILE * WIDEST_TILE * k
-                packed[right] = Value(right.type._replace(shape=(size,), strides=(1,), dtype=FLOAT32))
-                changed.append(
-                    replace(call, kwargs={**call.kwargs, "a": None, "addend": None}, outputs=(packed[right],))
-                )
-            call = replace(call, kwargs={**call.kwargs, "b": packed[right], "is_packed": 1})
+            packing, call = with_packed_operand(call, packed.get(right))
+            changed += [packing] * (right not in packed)
+            packed[right] = packing.output
         changed.append(call)
     return changed
 
 
-def _gains_from_packing(call: Any) -> bool:
-    return is_matmul(call) and len(call.output.type.shape) == 2 and evaluate(call.output.type.shape[0]) <= FEW_ROWS
+def with_packed_operand(call: Any, packed: Value | None = None) -> tuple[LibraryCall, LibraryCall]:
+    """The call that packs its right operand, and the one that multiplies by that."""
+    k, columns = (right := call.kwargs["b"]).type.shape
+    size = (columns + WIDEST_TILE - 1) // WIDEST_TILE * WIDEST_TILE * k
+    packed = packed or Value(right.type._replace(shape=(size,), strides=(1,), dtype=FLOAT32))
+    packing = replace(call, kwargs={**call.kwargs, "a": None, "addend": None}, outputs=(packed,))
+    return packing, replace(call, kwargs={**call.kwargs, "b": packed, "is_packed": 1})
+
+
+def gains_from_packing(call: Any) -> bool:
+    is_plain = is_matmul(call) and call.kwargs["a"] and not (call.kwargs["is_packed"] or call.parts)
+    return bool(is_plain) and len(call.output.type.shape) == 2 and evaluate(call.output.type.shape[0]) <= FEW_ROWS
