@@ -1,15 +1,15 @@
 """The passes from a traced graph to a program, in their order.
 
-1. `FusedAttention` finds attention in a forward and its backwards together.
-2. `lowered` decomposes each of them into primitives.
+1. `Lowering` finds loops and attention in a forward and its backwards together, and decomposes them into primitives.
+2. `without_saved_logits` moves the gradients that pass through logits into the forward.
 3. A partitioner chooses what the forward saves (`partition/`). Under a budget, it rearranges schedules after step 4.
-4. `schedule_of` simplifies and rewrites each graph, and fuses it.
+4. `schedule_of` simplifies and rewrites each graph, tiles its logits, and fuses it and the bodies of its loops.
 5. `program_of` moves updates of parameters up, lets each backend put in its library kernels, and writes the program.
 
 `plans/` applies them to a trace, and caches what they give.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from torch import Tensor
 
@@ -22,17 +22,35 @@ from foregrad.ir.graph import Graph, Node, Value
 from foregrad.ir.schedule import Schedule, with_bodies
 from foregrad.ir.sizes import Values
 from foregrad.passes import rewrites  # noqa: F401  (it registers the rules)
+from foregrad.passes.attention import FusedAttention
 from foregrad.passes.decompose import decompose, with_image_layouts
 from foregrad.passes.early_updates import update_early
 from foregrad.passes.fuse import fuse, unfused
 from foregrad.passes.logits.tiling import tile_logits
+from foregrad.passes.loops.roll import RolledLoops
 from foregrad.passes.repeat import repeat_cheap_work
 from foregrad.passes.rewriter import rewrite
 from foregrad.passes.simplify import simplify
 
 
-def lowered(graph: Graph, repeatable: bool) -> Graph:
-    return with_image_layouts(decompose(graph, repeatable))
+class Lowering:
+    """Of a forward and its likeliest backwards, and later of any other backward.
+
+    `forward` is not decomposed yet, since what it must compute depends on what the decomposed backwards read.
+    """
+
+    def __init__(self, forward: Graph, backwards: Sequence[Graph], repeatable: bool, rolls_loops: bool) -> None:
+        self.repeatable, self.loops = repeatable, RolledLoops(forward, backwards, rolls_loops)
+        rolled = [*map(self.loops.backward, backwards)]
+        self.attention = FusedAttention(self.loops.forward, rolled)
+        self.forward = self.attention.forward
+        self.backwards = [decompose(self.attention.backward(graph), repeatable) for graph in rolled]
+
+    def lowered(self, forward: Graph) -> Graph:
+        return with_image_layouts(decompose(forward, self.repeatable))
+
+    def backward(self, graph: Graph) -> Graph:
+        return decompose(self.attention.backward(self.loops.backward(graph)), self.repeatable)
 
 
 def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:

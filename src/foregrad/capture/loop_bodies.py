@@ -69,13 +69,15 @@ def leaf(tracer: Tracer, type: TensorType, requires_grad: bool) -> Tensor:
 
 @contextlib.contextmanager
 def recording_apart(tracer: Tracer) -> Iterator[list[Node]]:
-    """Nothing can be previewed meanwhile, since a body's inputs have no data."""
-    before = tracer.memory.nodes, tracer.has_acted
-    tracer.memory.nodes, tracer.has_acted = [], True
+    """What is assumed meanwhile of numbers that depend on data is checked before the loop."""
+    outer, was_in_body, nodes = tracer.memory.nodes, tracer.preview.is_in_body, list[Node]()
+    tracer.memory.nodes, tracer.preview.is_in_body = nodes, True
     try:
-        yield tracer.memory.nodes
+        yield nodes
     finally:
-        tracer.memory.nodes, tracer.has_acted = before
+        outer += [node for node in nodes if node.op == prims.ASSUME]
+        nodes[:] = [node for node in nodes if node.op != prims.ASSUME]
+        tracer.memory.nodes, tracer.preview.is_in_body = outer, was_in_body
 
 
 class _Closure(TorchFunctionMode):

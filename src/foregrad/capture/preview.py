@@ -44,10 +44,11 @@ class Preview:
         self.found: dict[Hashable, list[Tensor]] = {}
         self.constants: dict[Hashable, Tensor | None] = {}
         self.counters = Counters(tracer)
+        self.is_in_body = False  # of a loop, whose inputs have no data
 
     @property
     def is_possible(self) -> bool:
-        return self.tracer.phase == Phase.FORWARD and not self.tracer.has_acted
+        return self.tracer.phase == Phase.FORWARD and not (self.tracer.has_acted or self.is_in_body)
 
     def given_item(self, tensor: Tensor) -> Any:
         """The element of a constant or of a one-element input, which needs nothing to run. Otherwise None."""

@@ -33,7 +33,7 @@ class Scanned(NamedTuple):
 
 def can_scan(tracer: Tracer, tensors: Iterable[Any]) -> bool:
     """A checkpoint would replay its function outside the mode that brought it here, and so take other steps."""
-    is_special = tracer.for_fx or tracer.is_recomputed or torch_compat.has_saved_tensor_hooks()
+    is_special = tracer.for_fx or tracer.unrolls or tracer.is_recomputed or torch_compat.has_saved_tensor_hooks()
     if is_special or torch_compat.in_func_transform() or torch_compat.in_forward_mode():
         return False
     with torch_compat.no_function_modes():

@@ -94,6 +94,7 @@ class Tracer(torch_compat.DispatchMode):
         self.symbols, self.labels, self.decompositions = symbols, labels, decompositions or {}
         self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
         self.may_measure, self.has_restrided = True, False
+        self.unrolls = False  # every scan, so that a memory plan can drop the values of any time step
         self.reads_strides = False  # the function's Python code has asked for a layout
         self.backward_reads_strides = False  # likewise, that of a custom Function or a hook
         self.has_custom_operators = False  # so a new definition of one may outdate the trace
@@ -142,8 +143,7 @@ class Tracer(torch_compat.DispatchMode):
             turns.taking_turn(self.memory),
             torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
             torch_compat.no_saved_tensor_hooks(),
-            detoured({**self.detours, **self.draws.start(self.refuse, self.repeats.end_replay)}
-            ),
+            detoured({**self.detours, **self.draws.start(self.refuse, self.repeats.end_replay)}),
             assuming,
             dispatcher(),
             VaryingSizes(self.for_fx) if self.symbols.has_integers else contextlib.nullcontext(),

@@ -222,8 +222,7 @@ class Tasks:
 def _may_repeat(call: Call) -> bool:
     """As a whole. A loop may not: its price leaves out its body, so it would seem cheap."""
     is_native_loop = isinstance(call, LibraryCall) and call.parts
-    return isinstance(call, Node) and not (call.body or is_native_loop or call.ordered or call.op in prims.FENCES
-    )
+    return isinstance(call, Node) and not (call.body or is_native_loop or call.ordered or call.op in prims.FENCES)
 
 
 def touched(schedule: Schedule, call: Call) -> tuple[list[Value], list[Value]]:

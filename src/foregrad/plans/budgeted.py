@@ -34,9 +34,9 @@ ROOM_TO_GROW = 1.25  # for sizes that vary, or else each new largest size would 
 
 
 class BudgetedPlan(FusedPlan):
-    """Its programs are not cached, though their kernels are."""
+    """Its programs are not cached, though their kernels are. Loops stay unrolled, so any trip's values can go."""
 
-    is_cached = False
+    is_cached = rolls_loops = False
 
     def __init__(self, trace: Trace, budget: Budget, **settings: Any) -> None:
         self.budget, self.memory = budget, None

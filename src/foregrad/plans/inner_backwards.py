@@ -13,20 +13,22 @@ from foregrad.ir.graph import Graph, Node, Phase, Value, free_values, live_nodes
 from foregrad.ir.verify import checked
 from foregrad.partition import Joint, backward_graph, min_cut_partition
 from foregrad.partition.joint import split
-from foregrad.passes.attention import FusedAttention
-from foregrad.passes.decompose import decompose, with_image_layouts
+from foregrad.passes.decompose import with_image_layouts
 from foregrad.passes.logits.gradients import without_saved_logits
-from foregrad.pipeline import lowered
+from foregrad.pipeline import Lowering
 from foregrad.targets import target_of
 
 
-def lowered_with_backwards(graph: Graph, repeatable: bool) -> Graph:
-    """For a graph that has none, it is `lowered`."""
-    if all(node.origin.phase is Phase.FORWARD for node in graph.nodes):
-        return lowered(graph, repeatable)
+def calls_backward(graph: Graph) -> bool:
+    return any(node.origin.phase is Phase.BACKWARD for node in graph.nodes)
+
+
+def lowered_with_backwards(graph: Graph, repeatable: bool, rolls_loops: bool) -> Graph:
+    if not calls_backward(graph):  # nothing reads its gradients
+        return Lowering(graph, [], repeatable, False).lowered(graph)
     parts, needed = list[Sequence[Node]](), dict.fromkeys(graph.outputs)
     for forward, backward in reversed([*_pairs(graph.nodes)]):
-        parts.append(_partitioned(_closed(forward, needed), _closed(backward, needed), repeatable))
+        parts.append(_partitioned(_closed(forward, needed), _closed(backward, needed), repeatable, rolls_loops))
         needed |= dict.fromkeys(free_values(parts[-1]))
     return checked(replace(graph, nodes=tuple(node for part in reversed(parts) for node in part)))
 
@@ -45,11 +47,11 @@ def _closed(nodes: Sequence[Node], needed: Sequence[Value] | dict[Value, None]) 
     return Graph(tuple(free_values(nodes)), tuple(nodes), tuple(value for value in needed if value in defined))
 
 
-def _partitioned(forward: Graph, backward: Graph, repeatable: bool) -> list[Node]:
-    attention = FusedAttention(forward, [backward])
-    backward = decompose(attention.backward(backward), repeatable)
+def _partitioned(forward: Graph, backward: Graph, repeatable: bool, rolls_loops: bool) -> list[Node]:
+    lowering = Lowering(forward, [backward], repeatable, rolls_loops)
+    (backward,) = lowering.backwards
     reads = free_values(backward.nodes, backward.outputs)
-    whole = lowered(_closed(attention.forward.nodes, dict.fromkeys([*forward.outputs, *reads])), repeatable)
+    whole = lowering.lowered(_closed(lowering.forward.nodes, dict.fromkeys([*forward.outputs, *reads])))
     inputs = tuple(free_values([*whole.nodes, *backward.nodes]))
     forward, (backward,), _ = without_saved_logits(Graph(inputs, whole.nodes, forward.outputs), [backward], ())
     graph = Graph(inputs, (*forward.nodes, *backward.nodes), (*forward.outputs, *backward.outputs))

@@ -27,12 +27,11 @@ from foregrad.partition import Joint, NotKept, Partition, backward_graph, defaul
 from foregrad.partition.budget import FusedStep
 from foregrad.partition.joint import path_to
 from foregrad.partition.tasks import BackwardPart
-from foregrad.passes.attention import FusedAttention
-from foregrad.passes.decompose import decompose, with_image_layouts
+from foregrad.passes.decompose import with_image_layouts
 from foregrad.passes.early_updates import update_early
-from foregrad.pipeline import aten_program, lowered, program_of, schedule_of
+from foregrad.pipeline import Lowering, aten_program, program_of, schedule_of
 from foregrad.plans.faults import LateFallback, reporting_faults
-from foregrad.plans.inner_backwards import lowered_with_backwards
+from foregrad.plans.inner_backwards import calls_backward, lowered_with_backwards
 from foregrad.plans.interpreter import run_forward, run_nodes
 from foregrad.plans.joint import Parent, join, needs_of, volatile_inputs, with_gradients_of_logits
 from foregrad.plans.program_cache import Entry, ProgramCache
@@ -171,7 +170,7 @@ class InterpretedPlan(Plan):
         return self.shares[region]
 
 
-class _Lowering(NamedTuple):
+class _Partitioned(NamedTuple):
     backwards: Mapping[Region, Graph]  # the likeliest ones, decomposed
     joint: Joint
     cut: Sequence[Value]
@@ -183,7 +182,7 @@ class _Lowering(NamedTuple):
 class FusedPlan(Plan):
     """Our own. A program that is in the cache needs no lowering, so that is put off until one is missing."""
 
-    is_cached = True
+    is_cached = rolls_loops = True
 
     def __init__(
         self,
@@ -216,30 +215,35 @@ class FusedPlan(Plan):
             with reporting_faults(self.first_line):
                 self._lower_forward()
 
-    _lowering: _Lowering | None = None
+    _partitioned: _Partitioned | None = None
 
     @property
-    def _lowered(self) -> _Lowering:
+    def _lowered(self) -> _Partitioned:
         """No `cached_property`: in Python 3.11 all instances share its lock, which would deadlock with ours."""
         with self.trace.symbols.lock:
-            self._lowering = self._lowering or self._lower()
-            return self._lowering
+            self._partitioned = self._partitioned or self._lower()
+            return self._partitioned
 
-    def _lower(self) -> _Lowering:
+    def _lower(self) -> _Partitioned:
         entry = self.entry
         hints = entry and dict(Decoder(self.trace.symbols).item(entry["hints"]))
         with self.trace.symbols.with_hints(hints), promoting_to(self.dtype):
-            self.attention = FusedAttention(self.trace.forward, [b.graph for b in self.trace.backwards.values()])
-            backwards = {region: self._decomposed(b) for region, b in self.trace.backwards.items()}
-            lower = functools.partial(lowered if self.parent else lowered_with_backwards, repeatable=self.repeatable)
-            joint = join(self.trace, self.attention.forward, backwards, self.parent, lower)
+            graphs, settings = [b.graph for b in self.trace.backwards.values()], (self.repeatable, self.rolls_loops)
+            has_inner_backward = not self.parent and calls_backward(self.trace.forward)
+            self.lowering = Lowering(
+                self.trace.forward, graphs, self.repeatable, self.rolls_loops and not has_inner_backward
+            )
+            backwards = dict(zip(self.trace.backwards, self.lowering.backwards, strict=True))
+            lower = (
+                (lambda graph: lowered_with_backwards(graph, *settings))
+                if has_inner_backward
+                else self.lowering.lowered
+            )
+            joint = join(self.trace, self.lowering.forward, backwards, self.parent, lower)
             joint, backwards, scaled = with_gradients_of_logits(joint, backwards)
             cut = [*map(_candidates(joint).__getitem__, entry["cut"])] if entry else self.partitioner(joint)
             needs = needs_of(self.trace, joint, backwards, self.parent)
-            return _Lowering(backwards, joint, cut, *divide(joint, cut, needs), scaled)
-
-    def _decomposed(self, backward: Backward) -> Graph:
-        return decompose(self.attention.backward(backward.graph), self.repeatable)
+            return _Partitioned(backwards, joint, cut, *divide(joint, cut, needs), scaled)
 
     def partition(self, region: Region) -> Partition:
         return self._lowered.shares[region]
@@ -353,7 +357,11 @@ class FusedPlan(Plan):
     def _lowered_backward(self, region: Region, backward: Backward) -> Graph:
         likeliest = self._lowered.backwards
         with promoting_to(self.dtype):
-            return likeliest[region] if backward is self.trace.backwards.get(region) else self._decomposed(backward)
+            return (
+                likeliest[region]
+                if backward is self.trace.backwards.get(region)
+                else self.lowering.backward(backward.graph)
+            )
 
     @staticmethod
     def _with_replay(partition: Partition, backward: Graph, seeds: Sequence[Value]) -> tuple[Graph, list[int]]:

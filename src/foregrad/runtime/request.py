@@ -149,6 +149,7 @@ def _trace(
     toolchain, result_trees = request.toolchain, []
     fuses_draws = request.options.random == "fused"
     tracer = Tracer(symbols, labels, interpret, fuses_draws, toolchain.decompositions, toolchain.for_fx)
+    tracer.unrolls = request.options.memory_budget is not None
     recording = request.python.record(tracer, request.tensors, labels) if request.python else None
 
     def flat(placeholders: list[Any]) -> list[Tensor]:

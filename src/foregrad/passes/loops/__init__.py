@@ -1,1 +1,1 @@
-"""Passes on scans. `motion.py` takes out of a loop all that need not wait for its carries."""
+"""Passes on loops. `roll.py` finds them in an unrolled trace, and `motion.py` takes out what need not be in them."""

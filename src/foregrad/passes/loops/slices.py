@@ -1,0 +1,168 @@
+"""Handles at once the slices that a Python loop takes in turn.
+
+`out[:, t] = h`, its gradient and that of `x[:, t]` each make a chain of whole tensors that differ in one slice.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from foregrad.ir import prims
+from foregrad.ir.graph import Node, Value, live_nodes, producers
+from foregrad.ir.sizes import compare, evaluate
+from foregrad.ir.types import TensorType, dense_strides
+from foregrad.passes.loops.periods import MIN_TRIPS
+from foregrad.passes.provenance import COPIES, Provenance
+
+_SELECTED, _ADD, _STACK, _CAT = (
+    f"aten.{name}" for name in ("select_backward.default", "add.Tensor", "stack.default", "cat.default")
+)
+
+
+class _Writes(NamedTuple):
+    """To `base`, of slices that do not overlap, each `step` after the one before."""
+
+    base: Value
+    region: TensorType
+    offset: Any  # of the latest
+    step: Any  # None after the first
+    source: Value
+    earlier: _Writes | None
+    length: int
+
+    def goes_on_at(self, region: TensorType, offset: Any) -> bool:
+        step = offset - self.offset
+        if region != self.region or not step or self.step not in (None, step):
+            return False
+        dims = [
+            (self.length + 1, step if evaluate(step) > 0 else -step),
+            *zip(region.shape, region.strides, strict=True),
+        ]
+        ordered = [(1, 1), *sorted((dim for dim in dims if dim[0] != 1), key=lambda dim: evaluate(dim[1]))]
+        return all(compare("<=", size * low, high) is True for (size, low), (_, high) in itertools.pairwise(ordered))
+
+
+def without_chains_of_slices(nodes: Sequence[Node], needed: Sequence[Value]) -> Sequence[Node]:
+    counts = Counter(node.op for node in nodes)
+    if counts[prims.WRITE] >= MIN_TRIPS:
+        nodes = live_nodes(_with_joined_writes(nodes), needed)
+    if counts[_SELECTED] >= MIN_TRIPS:
+        nodes = live_nodes(_with_stacked_gradients(nodes, needed), needed)
+    return nodes
+
+
+def _with_joined_writes(nodes: Sequence[Node]) -> list[Node]:
+    """A read of the slice that is written next goes past the chain."""
+    chains, continued, changed = dict[Value, _Writes](), set[int](), list[Node]()
+    for node in nodes:
+        chain = chains.get(node.args[0]) if node.inputs and node.args[0] is node.inputs[0] else None
+        if node.op == prims.WRITE:
+            root, source, region, offset = node.args
+            if chain and chain.goes_on_at(region, offset):
+                continued.add(id(chain))
+                chain = _Writes(chain.base, region, offset, offset - chain.offset, source, chain, chain.length + 1)
+            else:
+                chain = _Writes(root, region, offset, None, source, None, 1)
+            chains |= {node.output: chain} if region.dtype == root.type.dtype else {}
+        elif chain and node.op in COPIES and node.output.type == node.args[0].type:
+            chains[node.output] = chain
+        elif chain and node.op == prims.VIEW and chain.goes_on_at(node.output.type, node.args[1]):
+            node = replace(node, args=(chain.base, node.args[1]))
+        changed.append(node)
+    ends = {value: chain for value, chain in chains.items() if chain.length >= MIN_TRIPS and id(chain) not in continued}
+    return [
+        part
+        for node in changed
+        for part in (_one_write(node, ends[node.output]) if node.op == prims.WRITE and node.output in ends else [node])
+    ]
+
+
+def _one_write(node: Node, last: _Writes) -> list[Node]:
+    chain = [last]
+    while chain[-1].earlier:
+        chain.append(chain[-1].earlier)
+    chain.sort(key=lambda link: evaluate(link.offset))
+    shape, strides = (len(chain), *last.region.shape), (chain[1].offset - chain[0].offset, *last.region.strides)
+    region, stack = (last.region._replace(shape=shape, strides=steps) for steps in (strides, dense_strides(shape)))
+    stacking = Node(_STACK, (tuple(link.source for link in chain), 0), (Value(stack),), node.origin)
+    return [stacking, replace(node, args=(last.base, stacking.output, region, chain[0].offset))]
+
+
+def _with_stacked_gradients(nodes: Sequence[Node], needed: Sequence[Value]) -> list[Node]:
+    uses = Counter([*needed, *(value for node in nodes for value in node.inputs)])
+    sums: dict[Value, tuple[int, dict[int, Value]]] = {}  # the dimension, and the slice at each index
+    for node in nodes:
+        if node.op == _SELECTED:
+            piece, shape, dim, index = node.args
+            dim %= len(shape)
+            if type(index) is type(shape[dim]) is int and piece.type.shape == (*shape[:dim], *shape[dim + 1 :]):
+                sums[node.output] = dim, {index % shape[dim]: piece}
+        elif node.op == _ADD and not node.kwargs and all(item in sums and uses[item] == 1 for item in node.args):
+            (dim, many), (other_dim, few) = sorted(map(sums.__getitem__, node.args), key=lambda terms: -len(terms[1]))
+            is_alike = all(
+                item.type._replace(strides=()) == node.output.type._replace(strides=()) for item in node.args
+            )
+            if is_alike and dim == other_dim and many.keys().isdisjoint(few):
+                many |= few
+                sums[node.output] = dim, many
+                del sums[node.args[0]], sums[node.args[1]]
+    whole = {value: terms for value, terms in sums.items() if len(terms[1]) >= MIN_TRIPS}
+    return [
+        part
+        for node in nodes
+        for part in (_stacked(node, *whole[node.output]) if node.op == _ADD and node.output in whole else [node])
+    ]
+
+
+def _stacked(node: Node, dim: int, pieces: dict[int, Value]) -> list[Node]:
+    type, shape = node.output.type, next(iter(pieces.values())).type.shape
+    zeros = Node(
+        "aten.zeros.default", (shape,), (Value(type._replace(shape=shape, strides=dense_strides(shape))),), node.origin
+    )
+    listed = tuple(pieces.get(index, zeros.output) for index in range(type.shape[dim]))
+    stack = Node(_STACK, (listed, dim), (Value(type),), node.origin)
+    return [zeros, stack, replace(node, args=(stack.output, 0))]  # -0.0 becomes 0.0
+
+
+def with_joined_runs(nodes: Sequence[Node]) -> list[Node]:
+    """Among the pieces of a `stack` or `cat`, views at even steps in one buffer become one view."""
+    places, changed = Provenance(producers(nodes)), list[Node]()
+    for node in nodes:
+        if node.op in (_STACK, _CAT) and len(node.args[0]) >= MIN_TRIPS and not node.kwargs:
+            dim = (*node.args, 0)[1] % len(node.output.type.shape)
+            if all(
+                len(piece.type.shape) + (node.op == _STACK) == len(node.output.type.shape) for piece in node.args[0]
+            ):
+                views = [
+                    Node(prims.VIEW, (root, offset), (Value(type),), node.origin)
+                    for root, offset, type in _runs(node, dim, places)
+                ]
+                changed += views
+                node = replace(node, op=_CAT, args=(tuple(view.output for view in views), dim))
+        changed.append(node)
+    return changed
+
+
+def _runs(node: Node, dim: int, places: Provenance) -> list[tuple[Value, Any, TensorType]]:
+    def along(type: TensorType, size: Any, stride: Any, replaces: bool = True) -> TensorType:
+        shape, strides = (
+            (*old[:dim], new, *old[dim + replaces :]) for old, new in zip(type[:2], (size, stride), strict=True)
+        )
+        return type._replace(shape=shape, strides=strides)
+
+    runs: list[tuple[Value, Any, TensorType]] = []
+    for piece in node.args[0]:
+        root, offset, *_ = places.place_of(piece)
+        type = along(piece.type, 1, 0, replaces=False) if node.op == _STACK else piece.type
+        if runs and runs[-1][0] is root and type.shape[dim] == 1 and along(runs[-1][2], 1, 0) == along(type, 1, 0):
+            _, start, run = runs[-1]
+            step = offset - start if run.shape[dim] == 1 else run.strides[dim]
+            if evaluate(step) > 0 and start + run.shape[dim] * step == offset:
+                runs[-1] = root, start, along(run, run.shape[dim] + 1, step)
+                continue
+        runs.append((root, offset, type))
+    return runs
