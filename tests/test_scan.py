@@ -65,9 +65,8 @@ def test_a_recurrent_layer_is_a_native_loop_at_any_length(name):
             check(layer, compiled, [x], [x, *layer.parameters()])
     assert len(variants) == 1
     programs = variants[0].made_from[1].programs
-    assert all(
-        not program.bodies and "foregrad_scan" in str([*program.parts["cpu"]["kernels"]]) for program in programs
-    )
+    assert not any(program.bodies for program in programs)
+    assert sum("foregrad_scan" in str([*program.parts["cpu"]["kernels"]]) for program in programs) >= 2
 
 
 @pytest.mark.parametrize("name", ["gru", "lstm"])

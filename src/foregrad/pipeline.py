@@ -3,7 +3,7 @@
 1. `Lowering` finds loops and attention in a forward and its backwards together, and decomposes them into primitives.
 2. `without_saved_logits` moves the gradients that pass through logits into the forward.
 3. A partitioner chooses what the forward saves (`partition/`). Under a budget, it rearranges schedules after step 4.
-4. `schedule_of` simplifies and rewrites each graph, tiles its logits, and fuses it and the bodies of its loops.
+4. `schedule_of` simplifies and rewrites each graph, gives logits and masks their subgraphs, and fuses it all.
 5. `program_of` moves updates of parameters up, lets each backend put in its library kernels, and writes the program.
 
 `plans/` applies them to a trace, and caches what they give.
@@ -28,6 +28,7 @@ from foregrad.passes.early_updates import update_early
 from foregrad.passes.fuse import fuse, unfused
 from foregrad.passes.logits.tiling import tile_logits
 from foregrad.passes.loops.roll import RolledLoops
+from foregrad.passes.masks.subgraph import with_mask_subgraphs, with_transient_masks
 from foregrad.passes.repeat import repeat_cheap_work
 from foregrad.passes.rewriter import rewrite
 from foregrad.passes.simplify import simplify
@@ -47,7 +48,7 @@ class Lowering:
         self.backwards = [decompose(self.attention.backward(graph), repeatable) for graph in rolled]
 
     def lowered(self, forward: Graph) -> Graph:
-        return with_image_layouts(decompose(forward, self.repeatable))
+        return with_transient_masks(with_image_layouts(decompose(forward, self.repeatable)))
 
     def backward(self, graph: Graph) -> Graph:
         return decompose(self.attention.backward(self.loops.backward(graph)), self.repeatable)
@@ -55,7 +56,9 @@ class Lowering:
 
 def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:
     """`graph` must be decomposed. Its last `hidden` outputs are only for the backward."""
-    schedule = repeat_cheap_work(fuse(tile_logits(rewrite(graph, hidden), hidden)))
+    for change in (rewrite, tile_logits, with_mask_subgraphs):
+        graph = change(graph, hidden)
+    schedule = repeat_cheap_work(fuse(graph))
     return with_bodies(schedule, lambda loop: repeat_cheap_work(fuse(rewrite(_with_new_outputs(loop.body)))))
 
 

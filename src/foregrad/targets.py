@@ -40,6 +40,10 @@ class Target:
     def has_depthwise_kernel(self, convolution: Node) -> bool:
         return False
 
+    def computes_masks(self, attention: Node) -> bool:
+        """Whether a kernel takes this call's place that can be given its mask as a formula."""
+        return False
+
     def has_attention_kernel(self, queries: int, keys: int, size: int) -> bool:
         """One that is worth using for attention that is spelt out in float32."""
         return False

@@ -1,4 +1,7 @@
-"""`flex_attention` in plain operators. Its scores are stored, as they are in eager, and autograd gives its backward."""
+"""`flex_attention` in plain operators, so autograd gives its backward.
+
+They are those that passes/attention.py finds, unless the function changes the scores or takes their statistics.
+"""
 
 import functools
 import math
@@ -55,12 +58,11 @@ def flex_attention(
         key, value = (x.to(dtype).repeat_interleave(group, 1) if group > 1 else x.to(dtype) for x in (key, value))
         scores = query.to(dtype).to(wide) @ key.to(wide).mT * scale
         is_seen = _for_each_score(block_mask[-1], scores, False, mask_mod_other_buffers)
-        scores = torch.where(is_seen, _for_each_score(score_mod, scores, True, score_mod_other_buffers), -math.inf)
+        scores = _for_each_score(score_mod, scores, True, score_mod_other_buffers).masked_fill(~is_seen, -math.inf)
+        result = _laid_out_as(query, torch_compat.safe_softmax(scores, -1).to(dtype) @ value)
         highest = scores.detach().amax(-1, keepdim=True)
         is_blank = highest.isneginf()
-        weights = (scores - highest.masked_fill(is_blank, 0)).exp()
-        total = weights.sum(-1, keepdim=True).masked_fill(is_blank, 1)
-        result = _laid_out_as(query, (weights / total).to(dtype) @ value)
+        total = (scores - highest.masked_fill(is_blank, 0)).exp().sum(-1, keepdim=True).masked_fill(is_blank, 1)
         return result, (total.log() + highest).squeeze(-1) / math.log(2), highest.squeeze(-1) / math.log(2)
 
 

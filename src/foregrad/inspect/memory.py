@@ -73,7 +73,7 @@ def recomputed(plan: Plan, call: Call) -> Iterator[Choice]:
         if node.origin.recompute and node.op != prims.COPY:
             reason = "it is inside a checkpoint"
         elif node.origin.is_transient:
-            reason = "it is as large as the logits, which exist only in tiles"
+            reason = "it exists only in tiles, as logits and attention masks do"
         elif _is_budgeted(plan):
             reason = "to keep within memory_budget, or because that is cheaper"
         else:

@@ -115,7 +115,7 @@ class _Fuser:
         return group
 
     def _add_nest(self, node: Node, shape: Shape, offset: int, after: Sequence[_Group] = ()) -> _Group:
-        nest = coalesce(Nest(shape, (self._member(node, shape, offset),)))
+        nest = coalesce(Nest(shape, (self.member(node, shape, offset),)))
         buffers = [access.buffer for access in nest.members[0].accesses if access.buffer]
         buffers.sort(key=lambda buffer: -evaluate(buffer.type.numel))
         group = self._new_group([*self._producers(buffers), *after])
@@ -131,7 +131,7 @@ class _Fuser:
                 self.readers[buffer].append(group)
         return group
 
-    def _member(self, node: Node, shape: Shape, offset: int) -> Member:
+    def member(self, node: Node, shape: Shape, offset: int) -> Member:
         def access(value: Value) -> Access:
             root, start = self.views.get(value, (value, 0))
             is_counter = root in self.counters and root.type.dtype == value.type.dtype
@@ -198,6 +198,11 @@ class _Fuser:
                     nest, loops = group.nest, choose_loops(group.nest)
                 assert loops
                 yield Kernel(nest, loops, frozenset(stored))
+
+
+def member_of(node: Node, shape: Shape) -> Member:
+    """For a node that reads no views."""
+    return _Fuser().member(node, shape, 0)
 
 
 def choose_loops(nest: Nest) -> Loops | None:

@@ -23,6 +23,7 @@ from foregrad.torch_compat.modes import DispatchMode
 
 Detours = Mapping[str, Callable[..., Any]]  # by name. Each is given the original, and then the arguments
 _REGION = "torch._higher_order_ops.invoke_subgraph.invoke_subgraph_placeholder"
+_FLEX_DEVICE = "torch.nn.attention.flex_attention:_validate_device"
 _MODE = "torch.utils._python_dispatch.TorchDispatchMode"
 ASSOCIATIVE_SCAN = "torch._higher_order_ops.associative_scan:generic_associative_scan"  # it reaches no mode
 _FUNCTIONS = (
@@ -33,6 +34,7 @@ _FUNCTIONS = (
     "torch.cuda.random.get_rng_state",
     "torch.cuda.random.set_rng_state",
     _REGION,
+    _FLEX_DEVICE,
     f"{_MODE}.__enter__",
     f"{_MODE}.__exit__",
 )
@@ -64,6 +66,8 @@ def as_compiler(note_question: Callable[[], None]) -> Detours:
         "torch.compiler.is_compiling": functools.partial(_is_compiling, note_question),
         # In torch 2.11 a `nested_compile_region` that finds it true calls itself until Dynamo takes over.
         _REGION: lambda original, *args, **kwargs: operator.call(*args, **kwargs),
+        # It refuses gradients on the CPU, for want of a backward.
+        _FLEX_DEVICE: lambda original, query, *others: None if query.is_cpu else original(query, *others),
         "torch.ScriptMethod.__call__": _torchbind_method,
         f"{_MODE}.__enter__": _if_fake(DispatchMode.__enter__),
         f"{_MODE}.__exit__": _if_fake(DispatchMode.__exit__),

@@ -50,6 +50,9 @@ class Cpu(Backend):
     def has_depthwise_kernel(self, convolution: Node) -> bool:
         return depthwise.suits_depthwise(convolution)
 
+    def computes_masks(self, attention: Node) -> bool:
+        return isinstance(library.replacement(attention)[0], LibraryCall)
+
     def has_attention_kernel(self, queries: int, keys: int, size: int) -> bool:
         return attention.is_faster(queries, keys, size)
 

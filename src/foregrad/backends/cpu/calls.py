@@ -13,6 +13,7 @@ from foregrad.backends.cpu.chunks import Chunk, Shift
 from foregrad.backends.cpu.epilogues import Epilogue
 from foregrad.backends.cpu.kernels import generate
 from foregrad.backends.cpu.library.aten_equivalent import Rerunnable
+from foregrad.backends.cpu.library.computed_masks import ComputedMask
 from foregrad.backends.cpu.library.registry import KERNELS
 from foregrad.backends.cpu.memory import LARGE_BYTES
 from foregrad.backends.cpu.reuse import place_buffers
@@ -109,18 +110,41 @@ class CpuCalls(CallWriter):
         if isinstance(call.details, Epilogue):
             self.draft.calls[-1][1].extend(self._epilogue(call, call.details))
 
+        if "formula" in call.kwargs:
+            self.draft.calls[-1][1].extend(self._mask_formula(ComputedMask(*call.kwargs["formula"])))
+
+    def _tile_kernel(self, kernel: Kernel, in_place: Mapping[Value, Value]) -> tuple[list[Argument], Any, Any]:
+        """One that a library kernel calls: its table and the count of its arguments, and then those."""
+        source, pointers, numbers = generate(kernel, host_target().vector_bytes, in_place, is_tile=True)
+        self.writer.source, calls = source, [(self._name(name_of(kernel), source), list[Argument]())]
+        self.sequences[name := f"tile{len(self.sequences)}"] = Calls("", calls)
+        return (
+            [self.draft.argument(f"{name}.table"), self.draft.number(len(pointers) + len(numbers))],
+            pointers,
+            numbers,
+        )
+
+    def _mask_formula(self, mask: ComputedMask) -> list[Argument]:
+        """As native/c/attention_formula.h reads it."""
+        (words, pointers, numbers), number = self._tile_kernel(kernel := mask.kernel, {}), self.draft.number
+        for buffer, _ in pointers:
+            vector, terms = mask.source_of(buffer)
+            words += [self._address_of(vector, ()) if vector else number(0), *map(number, terms)]
+        for formula in numbers:
+            is_size = [int(formula == size) for size in kernel.nest.sizes]
+            words += map(number, (0 if any(is_size) else formula, 0, 0, 0, 0, *is_size, 0))
+        return words
+
     def _epilogue(self, call: LibraryCall, epilogue: Epilogue) -> list[Argument]:
         """The further arguments of its matmul, as native/c/matmul.h reads them."""
         (kernel,), number = call.parts, self.draft.number
         assert isinstance(kernel, Kernel)
-        source, pointers, numbers = generate(kernel, host_target().vector_bytes, epilogue.in_place, is_tile=True)
-        self.writer.source = source
-        self.sequences[name := f"epilogue{len(self.sequences)}"] = Calls(
-            "", [(self._name(name_of(kernel), source), [])]
-        )
-        words = [self.draft.argument(f"{name}.table"), number(len(pointers) + len(numbers))]
-        for pointer in pointers:
-            words += [self._address(*pointer, call.outputs), *map(number, (*epilogue.strides[pointer], 0, 0))]
+        words, pointers, numbers = self._tile_kernel(kernel, epilogue.in_place)
+        for buffer, offset in pointers:
+            words += [
+                self._address(buffer, offset, call.outputs),
+                *map(number, (*epilogue.strides[buffer, offset], 0, 0)),
+            ]
         for formula in numbers:
             is_size = [int(formula == size) for size in kernel.nest.sizes]
             words += map(number, (0 if any(is_size) else formula, 0, 0, *is_size))
@@ -152,10 +176,9 @@ class CpuCalls(CallWriter):
         arguments += [draft.argument("scratch.data_ptr()"), (0, scratch.size), (0, len(slots))]
         given = dict(zip(fusion.buffers, (*node.inputs, *node.results), strict=True))
         for buffer, shift in slots:
-            root, start = self.writer.schedule.views.get(given[buffer], (given[buffer], 0))
             floats = buffer.type.extent if buffer in scratch.sums else 0
             numbers = *shift, floats, scratch.sums.get(buffer, 0), scratch.parts.get(buffer, -1)
-            arguments.append(self._address(root, start * buffer.type.dtype.itemsize, node.outputs))
+            arguments.append(self._address_of(given[buffer], node.outputs))
             arguments += map(draft.number, numbers)
         draft.calls.append((self._name(name_of(node), KERNELS[node.op].source), arguments))
         self.flush()
@@ -171,8 +194,7 @@ class CpuCalls(CallWriter):
         slots = {buffer: body.argument(name)[0] for name, buffer in buffers.items()}
 
         def outer(position: int, offset: Any = 0) -> Argument:
-            root, start = self.writer.schedule.views.get(value := given[position], (value, 0))
-            return self._address(root, start * value.type.dtype.itemsize + offset, node.outputs)
+            return self._address_of(given[position], node.outputs, offset)
 
         def address(buffer: Value, offset: Any) -> Argument:
             if isinstance(offset, int):
@@ -229,6 +251,10 @@ class CpuCalls(CallWriter):
         self.writer.source = call.source
         addresses = [address(*pointer) if pointer else (0, 0) for pointer in call.pointers]
         draft.calls.append((self._name(call.label, call.source), [*addresses, *map(draft.number, call.numbers)]))
+
+    def _address_of(self, value: Value, written: Collection[Value | None], offset: Any = 0) -> Argument:
+        root, start = self.writer.schedule.views.get(value, (value, 0))
+        return self._address(root, start * value.type.dtype.itemsize + offset, written)
 
     def _address(self, buffer: Value, offset: Any, written: Collection[Value | None]) -> Argument:
         if (number := self.arena.buffers.get(buffer)) is not None:

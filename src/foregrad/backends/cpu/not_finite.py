@@ -9,6 +9,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.backends.cpu.library.aten_equivalent import Rerun
+from foregrad.backends.cpu.library.computed_masks import whole_mask
 from foregrad.ir.types import TensorType
 from foregrad.tensor_types import allocate, from_torch_dtype
 
@@ -23,6 +24,8 @@ def rerun_on_aten(rerun: Rerun, words: Sequence[int]) -> None:
             return item
         if "number" in item:
             return words[item["number"]]
+        if "mask" in item:
+            return whole_mask(words[rerun.end :], [words[at] for at in item["mask"]], getattr(torch, item["dtype"]))
         tensor = _tensor(item, words)
         tensor = tensor.to(getattr(torch, rerun.dtype)) if rerun.dtype else tensor
         return tensor.clone(memory_format=torch.contiguous_format) if rerun.is_contiguous else tensor

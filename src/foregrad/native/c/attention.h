@@ -4,16 +4,15 @@
 // each key and a lane for each query, so the softmax never adds across lanes.
 #pragma once
 
-#include "attention_mask.h"
+#include "attention_formula.h"
 #include "foregrad_math.h"
 
-#define BLOCK 64
 #define MINUS_INFINITY (-__builtin_inff())
 #define SQUARES_FOR_THREADS 64
 #define VANISHING 100  // a score this far below another has no weight
 #define WORK_FOR_A_THREAD (1 << 18)  // in multiplications of one matmul
 
-// The order of the pointers among the arguments. The forward's end before GRAD_OUT.
+// The order of the pointers among the arguments, after two. The forward's end before GRAD_OUT.
 enum { QUERY, KEY, VALUE, MASK, KEEP, OUT, STATISTICS, GRAD_OUT, GRAD_QUERY, GRAD_KEY, GRAD_VALUE, GRAD_SCORES };
 
 // What the kernel stands in for. Flash attention's statistic is each query's logsumexp, which a huge mask would absorb.
@@ -33,7 +32,7 @@ struct job {
     survey survey;
     f32 *scratch;
     i64 scratch_length, next_task;
-    int status;
+    int status, needs_every_tile;
 };
 
 FG_INLINE operand head_of(const job *j, int tensor, i64 batch, i64 head) {
@@ -57,7 +56,7 @@ FG_INLINE i64 owner(const job *j, i64 block) {
 FG_INLINE job new_job(const problem *p) {
     const i64 padded = round_up(p->size, 16);
     return (job){
-        .pointers = (void *const *)p,
+        .pointers = &p->query,
         .p = p,
         .scale = p->scale ? p->scale : 1 / __builtin_sqrt(p->size),
         .pitch = padded % 128 ? padded : padded + 16,  // or a panel would use only some of the cache's sets
@@ -129,13 +128,24 @@ typedef struct {
     matrix keys, across;  // copies: all the keys, and its queries transposed
     f32 score_bound;      // on the magnitude of a score, or NaN if nothing may be skipped
     kept_tile *kept;
+    formula *formula;  // if the mask is computed. Then `mask` and `squares` hold only for the latest tile
 } query_block;
 
-FG_INLINE query_block block_at(const job *j, i64 batch, i64 head, i64 start, kept_tile *kept) {
+FG_INLINE void start_formula(const job *j, query_block *block, i64 batch, i64 head, formula *f) {
+    const problem *p = j->p;
+    const i64 at = batch * p->bounds_strides[0] + head * p->bounds_strides[1] + block->start / BLOCK * p->bounds_strides[2];
+    f->program = p->more + p->formula_position, f->itemsize = p->formula_itemsize, f->fill = p->fill, f->key = -1;
+    f->lowest = (f32 *)p->lowest + at, f->highest = (f32 *)p->highest + at;
+    f->batch = batch, f->head = head, f->query = block->start, f->queries = block->count;
+    block->formula = f;
+}
+
+FG_INLINE query_block block_at(const job *j, i64 batch, i64 head, i64 start, kept_tile *kept, formula *f) {
     query_block block = {start, FG_MIN(j->p->queries - start, BLOCK), .kept = kept};
     if (j->pointers[MASK]) block.mask = part_of(head_of(j, MASK, batch, head), start, 0);
     if (j->pointers[KEEP]) block.keep = part_of(head_of(j, KEEP, batch, head), start, 0);
     block.squares = squares_from(&j->survey, batch, head, start), kept->key = -1;
+    if (j->p->formula_itemsize) start_formula(j, &block, batch, head, f);
     return block;
 }
 
@@ -149,9 +159,23 @@ FG_INLINE int is_staircase(const job *j, const query_block *block, i64 key) {
     return first_queries.largest + VANISHING < square_at(block->squares, block->count - 1, last).largest;
 }
 
+// Passes the blocks that hide all their keys, and computes the next. Returns 0 if there is none.
+FG_INLINE int reach_formula(const job *j, query_block *block, tile *t) {
+    formula *f = block->formula;
+    const int may_skip = block->score_bound == block->score_bound && !j->needs_every_tile;
+    while (may_skip && t->key < j->p->keys && constant_of(f, t->key) == MINUS_INFINITY) t->key += BLOCK;
+    const i64 key = t->key / BLOCK * BLOCK;
+    if (t->key < j->p->keys && f->key != key) {
+        block->mask = part_of(compute_block(f, key, FG_MIN(j->p->keys - key, BLOCK)), 0, -key);
+        block->squares = (squares){f->squares - key / SQUARE, SQUARES_ACROSS};
+    }
+    return t->key < j->p->keys;
+}
+
 // Steps to the next tile, from one of zeros. Returns 0 after the last.
-FG_INLINE int next_tile(const job *j, const query_block *block, tile *t) {
+FG_INLINE int next_tile(const job *j, query_block *block, tile *t) {
     t->key += t->count, t->first = 0;
+    if (block->formula && !reach_formula(j, block, t)) return 0;
     i64 end = j->p->keys, height = block->mask.first && is_staircase(j, block, t->key) ? SQUARE : BLOCK;
     if (j->p->is_causal && t->key >= block->start) {
         end = FG_MIN(end, round_up(block->start + block->count, SQUARE));

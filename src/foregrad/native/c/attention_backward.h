@@ -57,7 +57,7 @@ FG_INLINE void weigh(const job *j, const workspace *w, const query_block *block,
 }
 
 // Sums the offsets as a softmax's backward does. The shorter way gives infinity in places where this gives NaN.
-FG_OUTLINE void sum_offsets(const job *j, const workspace *w, const query_block *block) {
+FG_OUTLINE void sum_offsets(const job *j, const workspace *w, query_block *block) {
     for (i64 q = 0; q < BLOCK; q++) w->offsets[q] = 0;
     for (tile t = {0}; next_tile(j, block, &t) && compute_scores(j, block, &t, w->weights, w->shifts);) {
         weigh(j, w, block, t);
@@ -97,7 +97,7 @@ FG_OUTLINE void write_slopes(operand target, matrix slopes, const query_block *b
     unpack(part_of(target, 0, t.key), by_query, block->count, t.count);
 }
 
-static void add_gradients(const job *j, const workspace *w, const query_block *block, operand grad_scores,
+static void add_gradients(const job *j, const workspace *w, query_block *block, operand grad_scores,
                           int owns_queries, i64 part) {
     const i64 size = j->p->size;
     for (tile t = {0}; next_tile(j, block, &t);) {
@@ -148,10 +148,11 @@ static void backward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 par
     const f32 largest_value = pack(w.values, head_of(j, VALUE, batch, key_head), p->keys, p->size, 1);
     clear(w.grad_keys, padded_keys), clear(w.grad_values, padded_keys);
     kept_tile kept;
+    formula computed;
     i64 number = 0;
     for (i64 head = key_head * p->group; head < (key_head + 1) * p->group; head++) {
         for (i64 start = 0; start < p->queries; start += BLOCK) {
-            query_block block = block_at(j, batch, head, start, &kept);
+            query_block block = block_at(j, batch, head, start, &kept, &computed);
             const i64 count = block.count;
 #define HERE(tensor) part_of(head_of(j, tensor, batch, head), start, 0)
             const f32 largest = pack(w.queries, HERE(QUERY), count, p->size, p->query_factor);
@@ -177,7 +178,7 @@ static void backward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 par
 
 int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
     job j = new_job(given);
-    j.task = backward_task;
+    j.task = backward_task, j.needs_every_tile = given->grad_scores != 0;
     j.scratch_length = (4 * round_up(j.p->keys, 16) + 5 * BLOCK) * j.pitch + (2 * BLOCK + 3) * BLOCK;
     threads = useful_threads(&j, threads);
     // Of a tile's five matmuls, two are repeated when its queries and its keys have different owners.

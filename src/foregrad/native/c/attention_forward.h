@@ -57,7 +57,7 @@ FG_INLINE void drop(const job *j, const query_block *block, tile t, matrix weigh
             *vector_at(weights, row, q) *= noise_at(kept, t.key + row, q, factor);
 }
 
-static void attend(job *j, const query_block *block, matrix values, f32 *scratch, operand out, operand statistics) {
+static void attend(job *j, query_block *block, matrix values, f32 *scratch, operand out, operand statistics) {
     const matrix scores = take(&scratch, BLOCK, BLOCK), sums = take(&scratch, BLOCK, j->pitch);
     running_softmax softmax;
     for (int q = 0; q < BLOCK; q++) softmax.levels[q] = MINUS_INFINITY, softmax.totals[q] = 0;
@@ -100,11 +100,12 @@ static void forward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 part
     const f32 largest_key = pack(keys, head_of(j, KEY, batch, key_head), p->keys, p->size, p->key_factor);
     const f32 largest_value = pack(values, head_of(j, VALUE, batch, key_head), p->keys, p->size, 1);
     kept_tile kept;
+    formula computed;
     i64 number = 0;
     for (i64 head = key_head * p->group; head < (key_head + 1) * p->group; head++) {
         for (i64 start = 0; start < p->queries; start += BLOCK) {
             if (owner(j, number++) != part) continue;
-            query_block block = block_at(j, batch, head, start, &kept);
+            query_block block = block_at(j, batch, head, start, &kept, &computed);
             const operand given = part_of(head_of(j, QUERY, batch, head), start, 0);
             const f32 largest = pack(queries, given, block.count, p->size, p->query_factor);
             transpose(across, queries, block.count, p->size);

@@ -7,6 +7,7 @@ multiply the padding and some skip it, and its attention treats the last keys of
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from foregrad.backends.cpu.library.computed_masks import ComputedMask
 from foregrad.backends.cpu.library.registry import KERNELS
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import Formula
@@ -21,6 +22,7 @@ class Rerun(NamedTuple):
     outputs: list[Any]
     is_contiguous: bool = False  # eager's operands are, whatever the library kernel's layouts
     dtype: str | None = None  # of eager's operands, if the library kernel's are wider
+    end: int = 0  # of its numbers. A computed mask's follow
 
 
 class Rerunnable(NamedTuple):
@@ -46,6 +48,10 @@ def with_rerun(call: Any, original: Node, is_contiguous: bool = False) -> Node:
             pointer = pointers.index(item) if item in pointers else None  # then only its shape matters
             geometry = {"shape": [*map(position, shape)], "strides": [*map(position, strides)]}
             return {"pointer": pointer, "dtype": dtype.name, **geometry}
+        if item and item == call.kwargs.get("formula"):
+            heads = call.kwargs["key_heads"] * call.kwargs["group"]
+            shape = call.kwargs["batch"], heads, call.kwargs["queries"], call.kwargs["keys"]
+            return {"mask": [*map(position, shape)], "dtype": ComputedMask(*item).dtype.name}
         if isinstance(item, Formula):
             return {"number": position(item)}
         return [*map(described, item)] if isinstance(item, tuple) else item
@@ -53,7 +59,8 @@ def with_rerun(call: Any, original: Node, is_contiguous: bool = False) -> Node:
     args, kwargs = described(original.args), {name: described(item) for name, item in original.kwargs.items()}
     outputs = [described(output) if output in call.outputs else None for output in original.outputs]
     rerun = Rerun(original.op, args, kwargs, outputs, is_contiguous)
-    return replace(call, details=Rerunnable(rerun, tuple(numbers)))
+    given = call.kwargs | {"formula_position": len(numbers)} if "formula" in call.kwargs else call.kwargs
+    return replace(call, kwargs=given, details=Rerunnable(rerun._replace(end=first + len(numbers)), tuple(numbers)))
 
 
 def convolution_with_rerun(call: Node, original: Node) -> Node:

@@ -1,10 +1,12 @@
 """Attention and its backward, for ATen's flash attention and for our own. See native/c/attention.h."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 from foregrad import torch_compat
 from foregrad.backends.cpu.library.aten_equivalent import with_rerun
+from foregrad.backends.cpu.library.computed_masks import ComputedMask
 from foregrad.backends.cpu.library.instructions import matrix_instruction
 from foregrad.backends.cpu.library.registry import KERNELS, RULES, LibraryKernel, replaces
 from foregrad.ir.graph import Node, Value
@@ -18,8 +20,9 @@ FLASH, SOFTMAX, SAFE_SOFTMAX = range(3)
 
 # `group` heads of queries share one of keys. A layout has a tensor's four strides and then its item size.
 _INTEGERS = "batch key_heads group queries keys size is_causal form layouts[12][5]"
+_INTEGERS += " bounds_strides[3] formula_itemsize formula_position"  # of a computed mask, which follows in `more`
 _REALS = "query_factor key_factor scale keep_factor fill"  # as in `Numbers`. A scale of 0 is the default one
-_READS = "query key value mask keep"
+_READS = "lowest highest query key value mask keep"
 LibraryKernel("attention_forward", _READS, "out statistics", _INTEGERS, _REALS)
 LibraryKernel(
     "attention_backward",
@@ -79,7 +82,9 @@ def _flash(header: str, node: Node, operands: list[Any], dropout: Any, is_causal
     batch, heads, queries, size = query.type.shape
     keys = key.type.shape[2]
     scores = batch, heads, queries, keys
-    if mask and (is_causal or len(mask.type.shape) not in (2, 4) or not broadcasts_to(mask.type.shape, scores)):
+    if mask and is_causal:
+        return None
+    if type(mask) is Value and not (len(mask.type.shape) in (2, 4) and broadcasts_to(mask.type.shape, scores)):
         return None
     if not is_faster(evaluate(queries), evaluate(keys), evaluate(size), is_causal):
         return None
@@ -88,6 +93,8 @@ def _flash(header: str, node: Node, operands: list[Any], dropout: Any, is_causal
 
 
 def _call(header: str, node: Node, operands: list[Any], form: int, numbers: Numbers, is_causal: bool = False) -> Node:
+    formula = ComputedMask(*operands[3]) if type(operands[3]) is tuple else None
+    operands = [*operands[:3], None, *operands[4:]] if formula else operands
     query, key, _, mask = operands[:4]
     batch, heads, queries, size = query.type.shape
     _, key_heads, keys, _ = key.type.shape
@@ -97,15 +104,23 @@ def _call(header: str, node: Node, operands: list[Any], form: int, numbers: Numb
     if mask:
         layouts[3] = *broadcast_strides(mask.type, (batch, heads, queries, keys)), mask.type.dtype.itemsize
     kernel, flat = KERNELS[header], (*itertools.chain(*layouts), *[0] * 5 * (12 - len(layouts)))
-    values = *tensors, batch, key_heads, heads // key_heads, queries, keys, size, is_causal, form, flat, *numbers
-    return kernel(node, **dict(zip((*kernel.reads, *kernel.writes, *kernel.lengths), values, strict=True)))
+    bounds: Any = None, None
+    computed: Any = 0, 0, 0, 0
+    if formula:
+        bounds, type_of_bounds = formula[2:], formula.lowest.type
+        computed = *broadcast_strides(type_of_bounds, type_of_bounds.shape)[:3], formula.dtype.itemsize
+    sizes = batch, key_heads, heads // key_heads, queries, keys, size
+    values = *bounds, *tensors, *sizes, is_causal, form, flat, computed[:3], computed[3], 0, *numbers
+    call = kernel(node, **dict(zip((*kernel.reads, *kernel.writes, *kernel.lengths), values, strict=True)))
+    return replace(call, kwargs={**call.kwargs, "formula": tuple(formula)}) if formula else call
 
 
 def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:
     dtype = query.type.dtype
     if not (dtype == key.type.dtype == value.type.dtype and (dtype == FLOAT32 or _is_emulated(dtype))):
         return False
-    if any(v.type.dtype not in (dtype, FLOAT32) or v.type.numel == 0 for v in (*node.inputs, *node.results)):
+    tensors = [item for item in (*node.args, *node.kwargs.values(), *node.results) if type(item) is Value]
+    if any(tensor.type.dtype not in (dtype, FLOAT32) or tensor.type.numel == 0 for tensor in tensors):
         return False
     if any(len(operand.type.shape) != 4 for operand in (query, key)) or key.type.shape != value.type.shape:
         return False
