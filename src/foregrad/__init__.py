@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from foregrad.api import hugging_face as _hugging_face
+from foregrad.api.automatic import compile
 from foregrad.api.backend import aot_module_simplified
 from foregrad.api.diagnosis import check, explain
 from foregrad.api.direct import aot_function, aot_module, load, save
@@ -75,6 +76,7 @@ __all__ = [
     "aot_module",
     "aot_module_simplified",
     "check",
+    "compile",
     "default_partition",
     "explain",
     "kernel_times",

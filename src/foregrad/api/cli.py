@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from foregrad.api import demo, doctor
+from foregrad.api import demo, doctor, run
 from foregrad.errors import ForegradError
 from foregrad.native import disk, remote
 
@@ -15,6 +15,12 @@ def step_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 2:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 2, got {text!r}")
     return int(text)
+
+
+def existing_file(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {text!r}")
+    return Path(text)
 
 
 def show_cache() -> None:
@@ -76,6 +82,10 @@ def main(argv: list[str] | None = None) -> int:
     summary = "train a small transformer eagerly and compiled, and compare the two"
     demo_parser = commands.add_parser("demo", help=summary, description=summary)
     demo_parser.add_argument("--steps", type=step_count, default=100, help="training steps (default: %(default)s)")
+    summary = "run a script with foregrad.compile in place of torch.compile, and sum up what it compiled"
+    run_parser = commands.add_parser("run", help=summary, description=summary)
+    run_parser.add_argument("script", type=existing_file)
+    run_parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
     summary = "check that this machine has what foregrad needs"
     commands.add_parser("doctor", help=summary, description=summary)
     summary = "show or empty the cache of compiled code"
@@ -88,6 +98,10 @@ def main(argv: list[str] | None = None) -> int:
     summary = "build or look up operators"
     add_ops_actions(commands.add_parser("ops", help=summary, description=summary))
     arguments = parser.parse_args(argv)
+
+    if arguments.command == "run":
+        run.run(arguments.script, arguments.arguments)
+        return 0
 
     if arguments.command == "ops":
         try:

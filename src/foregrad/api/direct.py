@@ -69,6 +69,12 @@ def aot_function(
     )
     function = functools.partial(announcing, fn, ()) if toolchain.for_fx else fn
     compiled = Compiled(function, settings, definition(fn), True, bool(dynamic), toolchain, num_params_buffers)
+    others = fw_compiler, bw_compiler, partition_fn, decompositions, num_params_buffers, keeps, inference_compiler
+    return entry_for(fn, compiled, functools.partial(_compile, others, dynamic, options))
+
+
+def entry_for(fn: Callable[..., Any], compiled: Compiled, compile: Callable[[Any], Any]) -> Callable[..., Any]:
+    """What users call. `compile` compiles a copy of `fn` in the same way."""
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -77,8 +83,7 @@ def aot_function(
     entry: Any = torch_compat.hidden_from_dynamo(call)
     if inspect.ismethod(fn) or isinstance(fn, nn.Module):
         entry = functools.update_wrapper(_Bound(entry), fn, updated=())
-        others = fw_compiler, bw_compiler, partition_fn, decompositions, num_params_buffers, keeps, inference_compiler
-        entry.compile = functools.partial(_compile, others, dynamic, options)
+        entry.compile = compile
     _compiled[entry] = weakref.ref(compiled)
     return entry
 

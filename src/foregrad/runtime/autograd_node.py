@@ -7,6 +7,7 @@ depends on the region's token, a hidden output, which makes the engine run the t
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +29,7 @@ from foregrad.errors import Unsupported, at_line
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
 from foregrad.plans.joint import Parent
 from foregrad.plans.plan import Final, InterpretedPlan, Plan
-from foregrad.runtime import backward_streams
+from foregrad.runtime import backward_streams, usage
 from foregrad.runtime.compiling import compiling
 from foregrad.runtime.layouts import TangentLayouts, strides_guard
 from foregrad.runtime.saved_tensors import SavedTensors, Use
@@ -120,7 +121,7 @@ class RegionRunner:
         nests_in_transform = seeds and torch.is_grad_enabled() and torch_compat.in_func_transform()
         if all(map(is_plain, seeds.values())) and not nests_in_transform:
             gradients = self._run(seeds, wanted, functools.partial(self._unpack, ctx, True), ctx.sizes) if seeds else {}
-            if is_ordinary and wanted is None and not self.shortcut and len(seeds) == 1:
+            if is_ordinary and wanted is None and not (self.shortcut or usage.current) and len(seeds) == 1:
                 self.shortcut = self._shortcut_for(seeds)
         else:
             gradients = self._run_unusual(ctx, seeds, wanted)
@@ -335,9 +336,10 @@ class CompiledFunction(torch.autograd.Function):
                     inputs = runner.restored(inputs, None)
                 inputs = [*take((*inputs, tangents[0]))]
                 return route((*run(inputs, None), None))
-        if not runner.other_gpus:
+        if not (runner.other_gpus or usage.current):
             return tuple(runner.backward(ctx, tangents))
-        with backward_streams.also_on(ctx.streams):
+        streams = backward_streams.also_on(ctx.streams) if runner.other_gpus else contextlib.nullcontext()
+        with streams, usage.timing(usage.BACKWARDS):
             return tuple(runner.backward(ctx, tangents))
 
 

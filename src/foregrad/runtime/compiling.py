@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 
 from foregrad.capture.interrupts import interruptible
+from foregrad.runtime import usage
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: None)  # 
 def compiling(what: str) -> Iterator[None]:
     start, done = time.perf_counter(), threading.Event()
     progress = threading.Thread(target=_show_progress, args=(what, done), name="foregrad-progress", daemon=True)
-    with interruptible(), _no_full_collections():
+    with interruptible(), _no_full_collections(), usage.timing(usage.COMPILING):
         is_outermost = _first.setdefault(None, done) is done  # on whichever thread
         try:
             if is_outermost and os.isatty(2):

@@ -22,7 +22,7 @@ from foregrad.capture.tracer import active_tracer
 from foregrad.errors import DataDependentError, FallbackWarning, Unsupported, at_line
 from foregrad.ir.graph import Source
 from foregrad.options import Options
-from foregrad.runtime import trees, watching
+from foregrad.runtime import trees, usage, watching
 from foregrad.runtime.guards import Guard, global_state
 from foregrad.runtime.misses import Key, reason_to_compile
 from foregrad.runtime.recovery import effects_before, skipping_effects
@@ -59,6 +59,7 @@ class Compiled:
         self.definitions = torch_compat.redefinitions  # when the variants' keys were last brought up to date
         self.has_warned, self.numbers = False, History()
         self.takes_references = False  # lists, dicts and objects among the arguments are passed as they are
+        self.numbers_vary = dynamic is True
         self.unsettled: tuple[Key, Request, bool] | None = None
         self.history = deque[str](maxlen=MAX_VARIANTS)  # why it was compiled again, or is only part of a function
 
@@ -123,7 +124,7 @@ class Compiled:
         if self.takes_references:
             args, kwargs = trees.by_reference(args), {name: trees.by_reference(item) for name, item in kwargs.items()}
         call.objects, tensors = [], []
-        return trees.flatten((args, kwargs), tensors, self.dynamic is True, call.objects), tensors
+        return trees.flatten((args, kwargs), tensors, self.numbers_vary, call.objects), tensors
 
     def request(self, arguments: trees.Tree | None, tensors: list[Tensor], call: Call) -> Request:
         labels = _every_size(tensors, self.static_count) if self.dynamic is True else self.dynamic or ()
@@ -132,7 +133,7 @@ class Compiled:
 
     def _run(self, variant: Variant, tensors: list[Tensor], call: Call) -> Any:
         if variant.run is None:
-            return self._run_eagerly(call)
+            return self._run_refused(call)
         if torch_compat.in_forward_mode() and any(map(is_dual, tensors)):
             return self._fall_back(self._refusal("is given a dual tensor, and forward mode is not compiled."), call)
         if call.begin:
@@ -163,6 +164,10 @@ class Compiled:
             raise reason from error
         self._warn(reason)
         return result
+
+    def _run_refused(self, call: Call) -> Any:
+        """One like an earlier call that could not be compiled."""
+        return self._run_eagerly(call)
 
     def _run_eagerly(self, call: Call) -> Any:
         if call.journal:
@@ -196,7 +201,7 @@ class Compiled:
             failed = request.python and request.python.first
             eager = Variant(failed.state_until_failure() if failed else None, guard, None)
             result = self._fall_back(reason, call)
-            self.variants.setdefault(key, []).append(eager)
+            self._remember_refusal(key, eager)
             return result
         if observer := watching.observer():
             variant = observer.compiled(self, variant)
@@ -209,6 +214,9 @@ class Compiled:
             self.unsettled = (key, request, torch.is_grad_enabled()) if is_spent else None
             return result
         return self._fall_back(self._unstable(), call)
+
+    def _remember_refusal(self, key: Key, variant: Variant) -> None:
+        self.variants.setdefault(key, []).append(variant)
 
     def settle(self) -> None:
         """Compiles the latest call again if it changed what it had read, as a model does that sets itself up."""
@@ -272,6 +280,8 @@ class Compiled:
     def _warn(self, reason: Unsupported) -> None:
         if not self.has_warned:
             self.has_warned = True
+            if usage.current:
+                usage.current.fallbacks.append(reason)
             warnings.warn(f"foregrad runs this eagerly. {reason}", FallbackWarning, stacklevel=3)
 
 

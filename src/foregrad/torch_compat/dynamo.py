@@ -1,6 +1,7 @@
 """Dynamo and FX."""
 
 import copy
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType
@@ -95,6 +96,12 @@ def code_after_custom_forwards() -> list[list[CodeType]]:
         else:
             stretches[-1].append(code)
     return [*filter(None, stretches[1:])]
+
+
+def dynamo_seeing_more() -> Any:
+    """A context in which it neither skips recurrent layers nor stops at `torch.autograd.grad`."""
+    config = importlib.import_module("torch._dynamo.config")
+    return config.patch({name: True for name in ("allow_rnn", "trace_autograd_ops") if hasattr(config, name)})
 
 
 def asked_if_compiling() -> bool:

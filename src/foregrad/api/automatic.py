@@ -1,0 +1,133 @@
+"""`foregrad.compile`: a direct trace where that is possible, and Dynamo where it is not."""
+
+import functools
+import logging
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from foregrad import torch_compat
+from foregrad.api.backend import backend as our_backend
+from foregrad.api.direct import definition, entry_for
+from foregrad.api.stand_in import stand_in
+from foregrad.errors import CompilerMissing, Unsupported
+from foregrad.options import Options, options_for_mode, parse_options
+from foregrad.runtime import trees, usage
+from foregrad.runtime.function import Compiled
+from foregrad.runtime.guards import global_state
+from foregrad.runtime.misses import Key
+from foregrad.runtime.request import Request
+from foregrad.runtime.variant import Variant
+from foregrad.state.guard import Call
+from foregrad.state.recording import Recorder
+
+log = logging.getLogger(__name__)
+_torch_compile = torch.compile  # `foregrad run` replaces it
+
+
+def compile(
+    model: Any = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: Any = None,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    disable: bool = False,
+) -> Any:
+    """Compiles a module or a function, with `torch.compile`'s arguments. `backend` is ignored.
+
+    It is traced directly, as by `aot_module` and `aot_function`. What that cannot follow, such as a branch on data,
+    goes through Dynamo. Unless `dynamic` says otherwise, a size or a number may vary once it has changed.
+    """
+    if model is None:
+        settings = {"fullgraph": fullgraph, "dynamic": dynamic, "mode": mode, "options": options, "disable": disable}
+        return functools.partial(compile, **settings)  # type: ignore[arg-type]
+    if not callable(model):
+        raise TypeError(f"compile needs a module or a function, not {type(model).__name__}")
+    chosen = parse_options({**options_for_mode(mode or "default"), **(options or {})})
+    compiling = functools.partial(
+        _compile, replace(chosen, fallback=chosen.fallback and not fullgraph), dynamic, fullgraph
+    )
+    return model if disable else stand_in(model, compiling) if isinstance(model, nn.Module) else compiling(model)
+
+
+def _compile(
+    options: Options, dynamic: bool | None, fullgraph: bool, function: Callable[..., Any]
+) -> Callable[..., Any]:
+    again = functools.partial(_compile, options, dynamic, fullgraph)
+    return entry_for(function, Automatic(function, options, dynamic, fullgraph), again)
+
+
+class Automatic(Compiled):
+    def __init__(self, function: Callable[..., Any], options: Options, dynamic: bool | None, fullgraph: bool) -> None:
+        super().__init__(function, options, definition(function), True, bool(dynamic))
+        self.adapts = dynamic is None
+        self.shapes: dict[Hashable, list[list[int | None]]] = {}  # by the kind of call. None where a size has changed
+        self.by_numbers: dict[trees.Tree, trees.Tree] = {}  # the first arguments that differ from these only in numbers
+        self.refusals: dict[Hashable, Unsupported] = {}  # for the modes in which Dynamo takes new kinds of call
+        settings: Any = {"backend": our_backend, "fullgraph": fullgraph, "dynamic": dynamic, "options": asdict(options)}
+        self.through_dynamo = functools.cache(lambda: _torch_compile(function, **settings))
+
+    @torch_compat.hidden_from_dynamo
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not usage.current:
+            return self._serve(Call(args, kwargs))
+        usage.current.calls[self] += 1
+        with usage.current.timing(usage.CALLS):
+            return self._serve(Call(args, kwargs))
+
+    def _compile_and_run(self, key: Key, request: Request, call: Call, is_last_try: bool = False) -> Any:
+        if key[1] in self.refusals:
+            return self._run_refused(call)
+        if self.adapts and not is_last_try:
+            if self._have_numbers_changed(key[0], call):
+                self.numbers_vary = True
+                return self._serve(call)
+            has_objects = bool(call.objects) and key in self.variants
+            python = Recorder(call, self.numbers, has_objects)
+            request = replace(request, python=python, labels=self._labels(key[0], request.tensors))
+        return super()._compile_and_run(key, request, call, is_last_try)
+
+    def _have_numbers_changed(self, arguments: trees.Tree | None, call: Call) -> bool:
+        if self.numbers_vary or not arguments:
+            return False
+        leaves = tuple(type(leaf.value) if _is_number(leaf) else leaf for leaf in arguments.leaves)
+        return self.by_numbers.setdefault(arguments._replace(leaves=leaves), arguments) != arguments
+
+    def _labels(self, arguments: trees.Tree | None, tensors: list[Tensor]) -> list[list[Any]]:
+        if not all(type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested for tensor in tensors):
+            return []
+        known = self.shapes.setdefault((arguments, *map(Tensor.dim, tensors)), [[*tensor.shape] for tensor in tensors])
+        for sizes, tensor in zip(known, tensors, strict=True):
+            sizes[:] = (old if old == new else None for old, new in zip(sizes, tensor.shape, strict=True))
+        return [[None if size is not None else object() for size in sizes] for sizes in known]
+
+    def _fall_back(self, reason: Unsupported, call: Call) -> Any:
+        """What stands in the way of any compiler runs eagerly."""
+        if isinstance(reason, CompilerMissing) or self.obstacle(self.take_apart(call)[1]):
+            return super()._fall_back(reason, call)
+        if (state := global_state()) not in self.refusals:
+            self.refusals[state] = reason
+            self.history.append(f"It goes through Dynamo, because {reason}")
+            log.info("Dynamo takes over. %s", reason)
+        return self._run_refused(call)
+
+    def _remember_refusal(self, key: Key, variant: Variant) -> None:
+        """Its guard would take the function's random numbers before Dynamo could."""
+        if key[1] not in self.refusals:
+            super()._remember_refusal(key, variant)
+
+    def _run_refused(self, call: Call) -> Any:
+        """If the direct trace has taken this call's random numbers, only an eager run can be given them."""
+        if call.journal or global_state() not in self.refusals:
+            return self._run_eagerly(call)
+        with torch_compat.dynamo_seeing_more():
+            return self.through_dynamo()(*call.args, **call.kwargs)
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, trees.Literal) and type(leaf.value) in (int, float)

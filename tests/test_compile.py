@@ -1,0 +1,116 @@
+"""`foregrad.compile`, which chooses its own way, and `foregrad run`."""
+
+import copy
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from oracle import compare, compiled_variants, leaf
+from torch import nn
+
+import foregrad
+from foregrad.api import cli
+
+pytestmark = pytest.mark.filterwarnings("error::foregrad.FallbackWarning")
+
+
+def observe(function, *inputs):
+    return (result := function(*inputs)), torch.autograd.grad(result.sum(), inputs[0])
+
+
+def test_a_module_keeps_its_face_and_can_be_copied():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh())
+    compiled, x = foregrad.compile(model, mode="default"), leaf(2, 3)
+    assert isinstance(compiled, nn.Sequential) and [*compiled.state_dict()] == [*model.state_dict()]
+    with compiled_variants() as variants:
+        for each in compiled, copy.deepcopy(compiled):
+            compare(observe(model, x), observe(each, x))
+    assert len(variants) == 2
+    assert foregrad.compile(model, disable=True) is model
+
+
+@pytest.mark.parametrize(("dynamic", "count"), [(None, 3), (True, 1), (False, 5)])
+def test_a_size_varies_once_it_has_changed(dynamic, count):
+    function = foregrad.compile(dynamic=dynamic)(lambda x: x.sin().cumsum(1))
+    with compiled_variants() as variants:
+        for shape in (4, 5), (4, 6), (4, 9), (3, 7), (8, 2):
+            compare(observe(lambda x: x.sin().cumsum(1), x := leaf(*shape)), observe(function, x))
+    assert len(variants) == count
+
+
+def test_a_number_varies_once_it_has_changed():
+    def function(x, scale, shift):
+        return x * scale + shift
+
+    compiled = foregrad.compile(function)
+    with compiled_variants() as variants:
+        for step in range(5):
+            compare(observe(function, x := leaf(3), step / 7, step), observe(compiled, x, step / 7, step))
+    assert len(variants) == 2
+
+
+def test_a_branch_on_data_goes_through_dynamo_with_its_recurrent_layer():
+    layer = nn.GRU(3, 4)
+
+    def function(x):
+        y = layer(x)[0]
+        return y.sin() if x.sum() > 0 else y.cos()
+
+    compiled = foregrad.compile(function)
+    with compiled_variants() as variants:
+        for sign in 1, -1, 1:
+            x = (sign * torch.rand(5, 2, 3)).requires_grad_()
+            compare(observe(function, x), observe(compiled, x))
+    assert any(node.op == "prim.scan" for variant in variants for node in variant.made_from[1].trace.forward.nodes)
+    assert not torch._dynamo.config.allow_rnn
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException):
+        torch.compiler.reset()
+        foregrad.compile(function, fullgraph=True)(x)
+
+
+def test_a_refused_trace_leaves_no_effect_twice():
+    def scenario(wrap):
+        seen = []
+
+        def function(x):
+            seen.append(random.random())
+            return x * 2 if x.sum() > 0 else x
+
+        random.seed(0)
+        return [*map(wrap(function), torch.ones(3, 2))], seen
+
+    compare(scenario(lambda function: function), scenario(foregrad.compile))
+
+
+def test_what_no_compiler_can_take_runs_eagerly():
+    with pytest.warns(foregrad.FallbackWarning, match="sparse"):
+        assert foregrad.compile(lambda x: x * 2)(torch.eye(2).to_sparse()).is_sparse
+
+
+SCRIPT = """
+import sys, torch
+model = torch.compile(torch.nn.Linear(3, 2), options={"epilogue_fusion": True})
+branching = torch.compile(lambda x: x + 1 if x.sum() > 0 else x)
+for rows in 2, 4, 5:
+    branching(model(torch.ones(rows, 3))).sum().backward()
+print(sys.argv[1:])
+sys.exit(3)
+"""
+
+
+@pytest.mark.slow
+def test_running_a_script(tmp_path):
+    (script := tmp_path / "train it.py").write_text(SCRIPT)
+    command = [sys.executable, "-c", "from foregrad.api import cli; cli.main()", "run", script, "--epochs", "2"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, "['--epochs', '2']\n")
+    for part in "calls 3, direct traces 2", "compiled again because", f"Dynamo, because {script}:4", "compiling":
+        assert part in done.stderr
+
+
+def test_running_a_script_that_is_not_there(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["run", "missing.py"])
+    assert "there is no file 'missing.py'" in capsys.readouterr().err
