@@ -1,6 +1,7 @@
 """Loops that stay loops: torch's scans, and recurrent layers."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -108,6 +109,34 @@ def test_packed_sequences_of_any_lengths(name):
     assert len(variants) == 1
     with pytest.raises(RuntimeError, match="greater than 0"):
         compiled(x, torch.tensor([3, 0, 2, 2]))
+
+
+def through_packing(layer, x, lengths):
+    packed, state = layer(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+    return pad_packed_sequence(packed, batch_first=True), state
+
+
+@pytest.mark.parametrize(("settings", "lengths"), [({"memory_budget": "min"}, [2, 3, 1]), ({}, [1, 1, 1])])
+def test_packed_sequences_where_there_is_no_scan(settings, lengths):
+    layer, x = LAYERS["lstm"](), leaf(3, 4, 5)
+    function = functools.partial(through_packing, layer)
+    check(function, strict(function, **settings), [x, torch.tensor(lengths)], [x, *layer.parameters()])
+
+
+@pytest.mark.parametrize("name", ["gru", "tanh"])
+def test_packed_sequences_under_autocast(name):
+    layer, x = LAYERS[name](), leaf(3, 4, 5)
+    function = torch.autocast("cpu")(lambda x: through_packing(layer, x, [2, 3, 1]))
+    compare(*(observe(run, [x], [x]) for run in (function, strict(function))), rtol=2e-2, atol=2e-2)
+
+
+def test_a_packed_sequence_in_a_checkpoint_runs_eagerly():
+    def function(x):
+        return torch.utils.checkpoint.checkpoint(through_packing, layer, x, [2, 3, 1], use_reentrant=False)
+
+    layer, x = LAYERS["relu"](), leaf(3, 4, 5)
+    with pytest.warns(foregrad.FallbackWarning, match="packed sequence in a checkpoint"):
+        check(function, strict(function, fallback=True), [x], [x])
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

@@ -39,8 +39,8 @@ def lstm_gates(gates: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def lstm(x: Tensor, states: Any, parameters: Sequence[Tensor], *settings: Any) -> Any:
-    """Step by step, wherever ATen might call oneDNN: not for a packed sequence, nor with projections."""
-    if isinstance(states, Tensor) or not (x.is_cpu and x.numel() and states[0].shape == states[1].shape):
+    """Step by step, wherever ATen might call oneDNN: not with projections."""
+    if not (x.is_cpu and x.numel() and states[0].shape == states[1].shape):
         return torch.lstm(x, states, parameters, *settings)  # type: ignore[call-overload]
     has_biases, layers, dropout, training, is_bidirectional, is_batch_first = settings
     steps, count, finals = x.transpose(0, 1) if is_batch_first else x, 2 + 2 * has_biases, list[Any]()

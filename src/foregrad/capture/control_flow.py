@@ -8,11 +8,10 @@ becomes an assumption about the data.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.capture.scan import scan
+from foregrad.capture.scan import scan, unrolled
 from foregrad.capture.tracer import active_tracer
 
 Body = Callable[..., Any]
@@ -37,14 +36,9 @@ def _scan(body: Body, carried: Sequence[Tensor], sequences: Sequence[Tensor], ad
         latest[:] = structure, [result is not None for result in results[count:]]
         return results[:count], [result for result in results[count:] if result is not None]
 
-    if (tracer := active_tracer()) and (done := scan(tracer, step, carried, sequences)):
-        carried, stacked = done.carries, (result.contiguous() for result in done.results)
-    else:
-        rows = []
-        for elements in zip(*(sequence.unbind() for sequence in sequences), strict=True):
-            carried, row = step(carried, elements)
-            rows.append(row)
-        stacked = (torch.stack(column) for column in zip(*rows, strict=True))
+    tracer = active_tracer()
+    carried, _, results = (tracer and scan(tracer, step, carried, sequences)) or unrolled(step, carried, sequences)
+    stacked = (result.contiguous() for result in results)
     structure, are_present = latest
     return torch_compat.tree_unflatten([*carried, *(next(stacked) if has else None for has in are_present)], structure)
 

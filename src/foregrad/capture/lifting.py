@@ -89,11 +89,11 @@ class Lifting(TorchFunctionMode):
             return _listed(args[0])
         if function in (torch.tensor_split, Tensor.tensor_split) and len(args) > 1 and isinstance(args[1], Tensor):
             args = args[0], lift(_listed(args[1])), *args[2:]  # ATen would read its memory directly
+        if function in RECURRENT and not kwargs and (made := RECURRENT[function](tracer, *args)) is not NotImplemented:
+            return made
         if function is torch.lstm and tracer.for_fx and torch.is_grad_enabled() and not kwargs:
             # oneDNN's gives what the backward needs only in grad mode, which another compiler's graph does not run in.
             return lstm(*args)
-        if function in RECURRENT and not kwargs and (made := RECURRENT[function](tracer, *args)) is not NotImplemented:
-            return made
         if function in UNFUSED and not tracer.for_fx and all(type(item) is Placeholder for item in args[0]):
             return UNFUSED[function](*args, **kwargs)
         if function is ATTENTION:

@@ -1,4 +1,7 @@
-"""`nn.LSTM`, `nn.GRU` and `nn.RNN` as scans, and the packing of sequences without reading their lengths one by one."""
+"""`nn.LSTM`, `nn.GRU` and `nn.RNN` as scans, and the packing of sequences without reading their lengths one by one.
+
+ATen reads a packed sequence's `batch_sizes` straight from memory, so it must never be given a placeholder for them.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,7 +14,7 @@ from torch.nn.functional import linear
 from foregrad import torch_compat
 from foregrad.capture.cells import gru_gates, lstm_gates
 from foregrad.capture.numbers import undisguised
-from foregrad.capture.scan import can_scan, scan
+from foregrad.capture.scan import can_scan, scan, unrolled
 from foregrad.capture.tracer import Tracer
 from foregrad.symbolic import SYMBOLIC
 
@@ -24,11 +27,15 @@ def _layers(cell: Cell, tracer: Tracer, x: Tensor, *args: Any) -> Any:
     states, parameters, has_biases, layers, dropout, training, is_bidirectional, is_batch_first = args
     states = [states] if isinstance(states, Tensor) else [*states]
     tensors, steps = (x, *states, *parameters), x.transpose(0, 1) if is_batch_first else x
-    length = steps.shape[0] if batch_sizes is None else batch_sizes.shape[0]
     is_uniform = all(tensor.dtype == x.dtype for tensor in tensors) and not torch_compat.any_autocast()
-    if not (is_uniform and can_scan(tracer, tensors)) or length < MIN_LENGTH or isinstance(dropout, SYMBOLIC):
+    is_scanned, places = is_uniform and can_scan(tracer, tensors), None
+    if batch_sizes is not None:
+        _refuse_in_checkpoint(tracer)
+        if dropout and training and layers > 1 and not x.is_cpu:  # cuDNN draws its own masks
+            raise tracer.refuse("gives a packed sequence to a recurrent layer with dropout on a GPU.")
+        places = _places(batch_sizes, states[0].shape[1], x.shape[0]).to(x.device)
+    elif not is_scanned or steps.shape[0] < MIN_LENGTH or isinstance(dropout, SYMBOLIC):
         return NotImplemented
-    places = None if batch_sizes is None else _places(batch_sizes, states[0].shape[1], x.shape[0])
     count, finals = len(parameters) // (layers * (1 + is_bidirectional)), list[Any]()
     for layer in range(layers):
         outputs = []
@@ -38,8 +45,8 @@ def _layers(cell: Cell, tracer: Tracer, x: Tensor, *args: Any) -> Any:
             fresh = linear(steps, weights[0], biases[0])
             sequences = [fresh] if places is None else [_padded(fresh, places, 0), places[..., None] < x.shape[0]]
             step = functools.partial(_step, cell, weights[1], biases[1], projection)
-            if not (done := scan(tracer, step, [state[len(finals)] for state in states], sequences, is_reversed)):
-                raise tracer.refuse("calls a recurrent layer with arguments that do not fit it.")
+            loop = step, [state[len(finals)] for state in states], sequences, is_reversed
+            done = (is_scanned and scan(tracer, *loop)) or unrolled(*loop)
             finals.append(done.carries)
             outputs.append(done.results[0] if places is None else _packed(done.results[0], places, x.shape[0]))
         steps = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
@@ -53,8 +60,14 @@ def _step(
     hidden, *others = cell(elements[0], linear(states[0], weight, bias), states)
     new = [hidden if projection is None else linear(hidden, projection), *others]
     for goes_on in elements[1:]:
-        new = [torch.where(goes_on, *pair) for pair in zip(new, states, strict=True)]
+        new = [torch.where(goes_on, made, old.to(made.dtype)) for made, old in zip(new, states, strict=True)]
     return new, new[:1]
+
+
+def _refuse_in_checkpoint(tracer: Tracer) -> None:
+    """It would replay its function outside the mode that keeps `batch_sizes` from ATen."""
+    if torch_compat.has_saved_tensor_hooks() or torch_compat.in_custom_forward():
+        raise tracer.refuse("uses a packed sequence in a checkpoint, or in something that may be one.")
 
 
 def _places(batch_sizes: Tensor, batch: Any, rows: Any) -> Tensor:
@@ -75,27 +88,27 @@ def _packed(padded: Tensor, places: Tensor, rows: Any) -> Tensor:
 
 
 def _pack(tracer: Tracer, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
-    if not (can_scan(tracer, (x, lengths)) and lengths.dim() == 1 and lengths.dtype == torch.int64 and x.dim() > 1):
-        return NotImplemented
+    _refuse_in_checkpoint(tracer)
     x = x.transpose(0, 1) if batch_first else x
-    if lengths.shape[0] != x.shape[1]:
-        return NotImplemented
+    if x.numel() == 0 or lengths.shape != (x.shape[1],) or lengths.dtype != torch.int64 or not lengths.is_cpu:
+        raise tracer.refuse("packs a sequence with lengths that do not fit it.")
     longest, rows = (undisguised(number.item()) for number in (lengths[0], lengths.sum()))
     are_valid = (lengths > 0).all() & (lengths[:-1] >= lengths[1:]).all() & (lengths[0] <= x.shape[0])
     torch_compat.assert_later(
         are_valid, "The lengths must be positive, sorted in decreasing order, and within the input."
     )
-    batch_sizes = (torch.arange(longest, device=x.device)[:, None] < lengths).sum(1)
-    return _packed(x, _places(batch_sizes, x.shape[1], rows), rows), batch_sizes
+    batch_sizes = (torch.arange(longest, device=lengths.device)[:, None] < lengths).sum(1)
+    return _packed(x, _places(batch_sizes, x.shape[1], rows).to(x.device), rows), batch_sizes
 
 
 def _pad(tracer: Tracer, rows: Tensor, batch_sizes: Tensor, batch_first: bool, padding: Any, length: Any) -> Any:
-    if not can_scan(tracer, (rows, batch_sizes)) or 0 < length < batch_sizes.shape[0]:
-        return NotImplemented
+    _refuse_in_checkpoint(tracer)
+    if 0 < length < batch_sizes.shape[0]:
+        raise tracer.refuse("pads a packed sequence to less than its length.")
     if length > batch_sizes.shape[0]:
         batch_sizes = torch.cat([batch_sizes, batch_sizes.new_zeros(length - batch_sizes.shape[0])])
     places = _places(batch_sizes, undisguised(batch_sizes[0].item()), rows.shape[0])
-    padded = _padded(rows, places, padding)
+    padded = _padded(rows, places.to(rows.device), padding)
     return padded.transpose(0, 1) if batch_first else padded, (places < rows.shape[0]).sum(0)
 
 

@@ -63,6 +63,15 @@ def scan(
         return loop.apply()
 
 
+def unrolled(step: Step, carries: Sequence[Tensor], sequences: Sequence[Tensor], is_reversed: bool = False) -> Scanned:
+    """Without the histories."""
+    order, rows = -1 if is_reversed else 1, []
+    for elements in [*zip(*(sequence.unbind() for sequence in sequences), strict=True)][::order]:
+        carries, row = step([*carries], [*elements])
+        rows.append(row)
+    return Scanned(carries, (), [torch.stack(column) for column in zip(*rows[::order], strict=True)])
+
+
 class _Loop:
     def __init__(self, tracer: Tracer, body: Body, is_reversed: bool, inputs: Sequence[Tensor]) -> None:
         self.tracer, self.body, self.is_reversed, self.inputs = tracer, body, is_reversed, [*inputs]

@@ -86,6 +86,11 @@ def backward_needs(node: Any) -> bool:
 release_saved_tensors = _C._FunctionBase.maybe_clear_saved_tensors  # it does nothing if the graph is retained
 
 
+def in_custom_forward() -> bool:
+    """That of a `torch.autograd.Function`."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def has_saved_tensor_hooks() -> bool:
     return bool(_C._autograd._top_saved_tensors_default_hooks(True))
 
