@@ -3,7 +3,18 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import as_eager, check_scenario, compiled_graphs, everywhere, leaf, outcome, steps, strict, without_dynamo
+from oracle import (
+    as_eager,
+    check_scenario,
+    compiled_graphs,
+    directly,
+    everywhere,
+    leaf,
+    outcome,
+    steps,
+    strict,
+    without_dynamo,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -183,6 +194,17 @@ def test_grad_mode_turned_on_inside(wrap):
         results = wrap(function)(x)
         still_off = not torch.is_grad_enabled()
     return still_off, torch.autograd.grad(results[0].sum() + results[1].sum(), x)
+
+
+@directly
+def test_parameters_that_are_first_met_inside_a_transform(wrap):
+    def function(x):
+        slopes = torch.vmap(torch.func.jacrev(net))(x)
+        return slopes.square().sum() + torch.func.grad(lambda x: (x @ w).sin().sum())(x).sum()
+
+    net, w = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Tanh()), leaf(3)
+    result = wrap(function)(torch.randn(4, 3))
+    return result, torch.autograd.grad(result, [w, *net.parameters()])
 
 
 @everywhere

@@ -180,7 +180,9 @@ class Lifting(TorchFunctionMode):
 
 
 def _target_edge(target: Any) -> Edge | None:
-    return edge_of(target) if isinstance(target, Tensor) else Edge(target.node, target.output_nr)
+    if not isinstance(target, Tensor):
+        return Edge(target.node, target.output_nr)
+    return None if torch_compat.is_transformed(target) else edge_of(target)
 
 
 def _is_collective(function: Any) -> bool:

@@ -214,7 +214,8 @@ class Tracer(torch_compat.DispatchMode):
         return self.source if self.source or not frame else frame.f_locals["caller"]
 
     def add_input(self, type: TensorType, offset: int = 0, requires_grad: bool = False, is_leaf: bool = True) -> Input:
-        added = make_input(self.memory, type, offset, requires_grad, is_leaf)
+        with torch_compat.outside_transforms():  # a closure's tensor may first be met inside `torch.func.grad`
+            added = make_input(self.memory, type, offset, requires_grad, is_leaf)
         self.input_at[added.storage] = added
         return added
 
