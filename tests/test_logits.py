@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import compare, compiled_graphs, leaf, strict
+from oracle import compare, compiled_graphs, leaf, steps, strict
 
 import foregrad
 from foregrad.backends import program
@@ -131,6 +131,7 @@ def test_distillation(is_given):
     inputs = leaf(52, WIDTH), leaf(WIDTH, CLASSES), torch.randn(52, CLASSES if is_given else 9), torch.randn(9, CLASSES)
     with compiled_graphs() as graphs:
         check(function, inputs, strict(function))
+    assert prims.MAP_ROWS in steps(graphs[0])
     stored = (value for graph in graphs for call in graph.calls for value in getattr(call, "stored", ()))
     whole = [value for value in stored if isinstance(value.type.numel, int) and value.type.numel > CLASSES * WIDTH]
     assert len(whole) == is_given  # a copy, since the caller may overwrite that
@@ -150,6 +151,15 @@ def test_what_is_not_finite_spreads_as_in_eager(name):
         compare(*([result.isnan() for result in (loss, *gradients)] for loss, gradients in (want, got)))
     for scale in torch.inf, torch.nan, 0:
         check(function, inputs_for(), compiled, scale)
+
+
+def test_a_constant_nan_spreads_to_ignored_rows(tiles):
+    def loss(logits, labels):
+        return torch.where(logits < 9, logits, torch.nan).sum(-1) * (labels >= 0)
+
+    with torch.no_grad():
+        compare(head(loss)(*(inputs := inputs_for())), strict(head(loss))(*inputs), rtol=1e-4, atol=1e-4)
+    assert tiles
 
 
 def test_other_backwards_compute_the_logits_again():

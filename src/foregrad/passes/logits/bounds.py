@@ -38,7 +38,8 @@ def bounds_of(body: Graph) -> Callable[[Value | Scalar], Bound]:
     def bound(item: Value | Scalar) -> Bound:
         if isinstance(item, Value):
             return known[item]
-        return Bound() if is_symbolic(item.value) else Bound(float(item.value), float(item.value))
+        is_unknown = is_symbolic(item.value) or math.isnan(item.value)  # `min` and `max` could drop a NaN
+        return Bound() if is_unknown else Bound(float(item.value), float(item.value))
 
     for node in body.nodes:
         operands = [bound(item) for item in node.args if isinstance(item, Value | Scalar)]

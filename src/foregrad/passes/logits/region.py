@@ -74,9 +74,10 @@ def regions_of(nodes: Sequence[Node]) -> Iterator[Region]:
         while stack:
             if (buffer := stack.pop()) in region.wide:
                 continue
+            if not ((maker := made_by.get(buffer)) and (_is_by_element(maker) or makes_logits(maker))):
+                continue  # it is whole anyway, as soft labels are, so its other readers may stay outside
             region.wide.add(buffer)
-            maker = [node for node in [made_by.get(buffer)] if node and (_is_by_element(node) or makes_logits(node))]
-            region.nodes.update(touching := [*maker, *readers[buffer]])
+            region.nodes.update(touching := [maker, *readers[buffer]])
             for node in filter(_is_by_element, touching):
                 buffers = (roots.get(value, value) for value in (*node.inputs, node.output))
                 stack += [other for other in buffers if _is_wide(other, region.width, made_by.get(other))]
