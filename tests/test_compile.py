@@ -4,6 +4,8 @@ import copy
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from oracle import compare, compiled_variants, leaf
 from torch import nn
 
 import foregrad
+from foregrad import torch_compat
 from foregrad.api import cli
 
 pytestmark = pytest.mark.filterwarnings("error::foregrad.FallbackWarning")
@@ -49,6 +52,52 @@ def test_a_number_varies_once_it_has_changed():
         for step in range(5):
             compare(observe(function, x := leaf(3), step / 7, step), observe(compiled, x, step / 7, step))
     assert len(variants) == 2
+
+
+@pytest.mark.parametrize("kind", [dict, SimpleNamespace])
+def test_a_batch_whose_names_numbers_and_sizes_change(kind):
+    def function(batch):
+        fields = batch if kind is dict else vars(batch)
+        return fields["x"].sin() * fields["epoch"]
+
+    compiled = foregrad.compile(function)
+    with compiled_variants() as variants:
+        for count in range(2, 9):
+            batch = kind(x=torch.randn(count, 3), epoch=count, files=[f"{count}-{row}.png" for row in range(2)])
+            compare(function(batch), compiled(batch))
+    assert 0 < len(variants) <= 3
+
+
+def test_a_size_of_the_state_varies_once_it_has_changed():
+    def scenario(wrap):
+        state = SimpleNamespace(keys=torch.ones(2, 3))
+
+        def function(key):
+            state.keys = torch.cat([state.keys, key[None]])
+            return (state.keys @ key).softmax(0)
+
+        return [*map(wrap(function), torch.arange(21.0).view(7, 3).sin())], state.keys
+
+    with compiled_variants() as variants:
+        compare(scenario(lambda function: function), scenario(foregrad.compile))
+    assert len(variants) == 2
+
+
+def test_a_bad_call_does_not_hand_later_ones_to_dynamo():
+    compiled = foregrad.compile(lambda x, y: x @ y)
+    with pytest.raises(RuntimeError):
+        compiled(torch.ones(2, 3), torch.ones(2, 3))
+    with compiled_variants() as variants, mock.patch.object(torch_compat, "dynamo_seeing_more", None):
+        compare(torch.full((2, 2), 3.0), compiled(torch.ones(2, 3), torch.ones(3, 2)))
+    assert variants
+
+
+def test_what_scripts_expect_of_a_module_from_torch_compile():
+    model, other = (nn.Sequential(nn.Linear(3, 4)) for _ in range(2))
+    compiled = foregrad.compile(model)
+    assert compiled._orig_mod is model
+    compiled.load_state_dict(torch.compile(other).state_dict())
+    compare(other.state_dict(), model.state_dict())
 
 
 def test_a_branch_on_data_goes_through_dynamo_with_its_recurrent_layer():

@@ -67,7 +67,7 @@ class Automatic(Compiled):
         super().__init__(function, options, definition(function), True, bool(dynamic))
         self.adapts = dynamic is None
         self.shapes: dict[Hashable, list[list[int | None]]] = {}  # by the kind of call. None where a size has changed
-        self.by_numbers: dict[trees.Tree, trees.Tree] = {}  # the first arguments that differ from these only in numbers
+        self.first_arguments: dict[trees.Tree, trees.Tree] = {}  # by what is left without their numbers and strings
         self.refusals: dict[Hashable, Unsupported] = {}  # for the modes in which Dynamo takes new kinds of call
         settings: Any = {"backend": our_backend, "fullgraph": fullgraph, "dynamic": dynamic, "options": asdict(options)}
         self.through_dynamo = functools.cache(lambda: _torch_compile(function, **settings))
@@ -84,19 +84,23 @@ class Automatic(Compiled):
         if key[1] in self.refusals:
             return self._run_refused(call)
         if self.adapts and not is_last_try:
-            if self._have_numbers_changed(key[0], call):
-                self.numbers_vary = True
+            if key[0] and self._adapt_to_literals(key[0], call):
                 return self._serve(call)
-            has_objects = bool(call.objects) and key in self.variants
-            python = Recorder(call, self.numbers, has_objects)
+            python = Recorder(call, self.numbers, sizes_vary=False, adapts=True)
             request = replace(request, python=python, labels=self._labels(key[0], request.tensors))
         return super()._compile_and_run(key, request, call, is_last_try)
 
-    def _have_numbers_changed(self, arguments: trees.Tree | None, call: Call) -> bool:
-        if self.numbers_vary or not arguments:
-            return False
-        leaves = tuple(type(leaf.value) if _is_number(leaf) else leaf for leaf in arguments.leaves)
-        return self.by_numbers.setdefault(arguments._replace(leaves=leaves), arguments) != arguments
+    def _adapt_to_literals(self, arguments: trees.Tree, call: Call) -> bool:
+        """Whether calls are taken apart in another way from now on, so that what has changed can go on changing."""
+        first = self.first_arguments.setdefault(_without_values(arguments), arguments)
+        changed = [new for old, new in zip(first.literals(), arguments.literals(), strict=True) if old != new]
+        before, direct = (self.numbers_vary, self.takes_references), (*call.args, *call.kwargs.values())
+        for literal in changed:
+            if type(literal.value) is not str and any(leaf is literal for leaf in arguments.leaves):
+                self.numbers_vary = True
+            elif not any(item is literal.value for item in direct):
+                self.takes_references = True  # so that what the function does not read, like a file's name, is free
+        return before != (self.numbers_vary, self.takes_references)
 
     def _labels(self, arguments: trees.Tree | None, tensors: list[Tensor]) -> list[list[Any]]:
         if not all(type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested for tensor in tensors):
@@ -110,11 +114,17 @@ class Automatic(Compiled):
         """What stands in the way of any compiler runs eagerly."""
         if isinstance(reason, CompilerMissing) or self.obstacle(self.take_apart(call)[1]):
             return super()._fall_back(reason, call)
-        if (state := global_state()) not in self.refusals:
-            self.refusals[state] = reason
-            self.history.append(f"It goes through Dynamo, because {reason}")
-            log.info("Dynamo takes over. %s", reason)
-        return self._run_refused(call)
+        if (state := global_state()) in self.refusals:
+            return self._run_refused(call)
+        self.refusals[state] = reason
+        try:
+            result = self._run_refused(call)
+        except Exception:  # a call that is itself at fault says nothing of later ones
+            self.refusals.pop(state, None)
+            raise
+        self.history.append(f"It goes through Dynamo, because {reason}")
+        log.info("Dynamo takes over. %s", reason)
+        return result
 
     def _remember_refusal(self, key: Key, variant: Variant) -> None:
         """Its guard would take the function's random numbers before Dynamo could."""
@@ -129,5 +139,10 @@ class Automatic(Compiled):
             return self.through_dynamo()(*call.args, **call.kwargs)
 
 
-def _is_number(leaf: Any) -> bool:
-    return isinstance(leaf, trees.Literal) and type(leaf.value) in (int, float)
+def _without_values(tree: trees.Tree) -> trees.Tree:
+    def erased(leaf: Any) -> Any:
+        if isinstance(leaf, tuple):
+            return leaf[0], _without_values(leaf[1])
+        return type(leaf.value) if isinstance(leaf, trees.Literal) and type(leaf.value) in (int, float, str) else leaf
+
+    return tree._replace(leaves=tuple(map(erased, tree.leaves)))

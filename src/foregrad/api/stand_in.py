@@ -18,7 +18,7 @@ from torch import nn
 from foregrad import torch_compat
 
 Compile = Callable[[nn.Module], Callable[..., Any]]
-_PREFIX = "orig_module."  # of the keys in a wrapper's `state_dict`, as PyTorch's `aot_module` makes it
+_WRAPPED = "orig_module", "_orig_mod"  # what PyTorch's `aot_module` and `torch.compile` call the module in a wrapper
 _AROUND_CALL = ("_foregrad_forward", *torch_compat.CALL_STATE)
 _SLOTS = ("orig_module", "_foregrad_compile", "_foregrad_call", *_AROUND_CALL)
 _UNSHARED = frozenset({"forward", *_SLOTS})
@@ -53,7 +53,8 @@ class StandIn:
     __class__: Any = property(lambda self: self.orig_module.__class__)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "orig_module"), name)
+        module = object.__getattribute__(self, "orig_module")
+        return getattr(module, name, module) if name in _WRAPPED else getattr(module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _UNSHARED:
@@ -84,10 +85,9 @@ class StandIn:
         return _set_slots(stand_in(replica, lambda module: module), _around_call(self))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        for key in [
-            key for key in state if key.startswith(prefix + _PREFIX) and not hasattr(self.orig_module, "orig_module")
-        ]:
-            state[prefix + key.removeprefix(prefix + _PREFIX)] = state.pop(key)
+        for wrapped in (f"{prefix}{name}." for name in _WRAPPED if not hasattr(self.orig_module, name)):
+            for key in [key for key in state if key.startswith(wrapped)]:
+                state[prefix + key.removeprefix(wrapped)] = state.pop(key)
         self.orig_module._load_from_state_dict(state, prefix, *args)
 
 

@@ -1,5 +1,6 @@
 """The Python state of one trace: from the arguments that the function is given, to the guard for later calls."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,22 +28,33 @@ ARGUMENT = "<argument"  # how the path of whatever is found through one begins
 class Recorder:
     """For all the traces that one call makes."""
 
-    def __init__(self, call: Call, history: History, sizes_vary: bool) -> None:
-        """`sizes_vary` is for the tensors that are found through arguments."""
-        self.call, self.history, self.sizes_vary = call, history, sizes_vary
+    def __init__(self, call: Call, history: History, sizes_vary: bool, adapts: bool = False) -> None:
+        """`sizes_vary` is for the tensors that are found through arguments. If it `adapts`, a size of any other tensor
+        varies once it has changed."""
+        self.call, self.history, self.sizes_vary, self.adapts = call, history, sizes_vary, adapts
         self.first: Recording | None = None
 
     def record(self, tracer: Tracer, tensors: list[Tensor], labels: dict[int, Labels]) -> "Recording":
+        uses = Counter[str]()  # several tensors may have one path
+
         def label(tensor: Tensor, path: str) -> None:
-            if path.startswith(ARGUMENT) and not (isinstance(tensor, nn.Parameter) or is_wrapper(tensor)):
-                with torch_compat.no_function_modes():
-                    labels.setdefault(id(tensor), [object() for _ in range(tensor.dim())])
+            uses[path] += 1
+            with torch_compat.no_function_modes():
+                if not (isinstance(tensor, nn.Parameter) or is_wrapper(tensor) or tensor.is_nested):
+                    varying = [self._varies(f"{path}#{uses[path]}", *pair) for pair in enumerate(tensor.shape)]
+                    if any(varying):
+                        labels.setdefault(id(tensor), [object() if varies else None for varies in varying])
 
         recording = Recording(tracer, self.call, self.history, tensors)
-        if self.sizes_vary:
+        if self.sizes_vary or self.adapts:
             recording.reads.on_tensor = label
         self.first = self.first or recording
         return recording
+
+    def _varies(self, path: str, dim: int, size: int) -> bool:
+        if self.sizes_vary and path.startswith(ARGUMENT):
+            return True
+        return self.adapts and self.history.has_changed(f"{path}.shape[{dim}]", size)
 
 
 class Recording:
