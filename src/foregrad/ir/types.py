@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from foregrad.ir.sizes import Undecided, evaluate
+from foregrad.ir.sizes import Undecided, compare, evaluate
 
 Shape = tuple[Any, ...]  # of `sizes.Size`. A symbolic size is at least 2, so `== 0` and `== 1` are always decided.
 
@@ -40,7 +41,7 @@ class DType(NamedTuple):
 
 BOOL = DType("bool", 1)
 INT32, INT64 = DType("int32", 4), DType("int64", 8)
-FLOAT32, FLOAT64 = DType("float32", 4), DType("float64", 8)
+BFLOAT16, FLOAT32, FLOAT64 = DType("bfloat16", 2), DType("float32", 4), DType("float64", 8)
 
 
 class TensorType(NamedTuple):
@@ -107,6 +108,12 @@ def dense_strides(shape: Sequence[Any], dim_order: Iterable[int] | None = None) 
         strides[dim] = stride
         stride *= shape[dim] or 1
     return tuple(strides)
+
+
+def never_overlaps(dims: Iterable[tuple[Any, Any]]) -> bool:
+    """Whether dimensions with these sizes and strides are sure to reach no element twice, at any sizes."""
+    ordered = [(1, 1), *sorted((dim for dim in dims if dim[0] != 1), key=lambda dim: evaluate(dim[1]))]
+    return all(compare("<=", size * low, high) is True for (size, low), (_, high) in itertools.pairwise(ordered))
 
 
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from foregrad.ir import prims
-from foregrad.ir.sizes import Size, Undecided, compare, evaluate
-from foregrad.ir.types import Shape
+from foregrad.ir.sizes import Size, Undecided
+from foregrad.ir.types import Shape, never_overlaps
 from foregrad.operators.terms import Term
 
 
@@ -30,8 +29,7 @@ class Rows(NamedTuple):
             joined.append((joined.pop()[0] * size if follows else size, stride))
         if (joined, offset) == ([(self.length, 1)], 0):
             return self
-        ordered = [(1, 1), *sorted(joined, key=lambda dim: evaluate(dim[1]))]
-        if not all(compare("<=", size * low, high) is True for (size, low), (_, high) in itertools.pairwise(ordered)):
+        if not never_overlaps(joined):
             raise Undecided("whether rows repeat")
         shape, strides = tuple(size for size, _ in joined), tuple(stride for _, stride in joined)
         return Rows(math.prod(shape), self, shape, strides, offset)

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +12,8 @@ from typing import Any, NamedTuple
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, live_nodes, producers
-from foregrad.ir.sizes import compare, evaluate
-from foregrad.ir.types import TensorType, dense_strides
+from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import TensorType, dense_strides, never_overlaps
 from foregrad.passes.loops.periods import MIN_TRIPS
 from foregrad.passes.provenance import COPIES, Provenance
 
@@ -38,12 +37,8 @@ class _Writes(NamedTuple):
         step = offset - self.offset
         if region != self.region or not step or self.step not in (None, step):
             return False
-        dims = [
-            (self.length + 1, step if evaluate(step) > 0 else -step),
-            *zip(region.shape, region.strides, strict=True),
-        ]
-        ordered = [(1, 1), *sorted((dim for dim in dims if dim[0] != 1), key=lambda dim: evaluate(dim[1]))]
-        return all(compare("<=", size * low, high) is True for (size, low), (_, high) in itertools.pairwise(ordered))
+        slices = self.length + 1, step if evaluate(step) > 0 else -step
+        return never_overlaps([slices, *zip(region.shape, region.strides, strict=True)])
 
 
 def without_chains_of_slices(nodes: Sequence[Node], needed: Sequence[Value]) -> Sequence[Node]:

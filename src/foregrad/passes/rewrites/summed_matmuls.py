@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.types import FLOAT32, DType, TensorType, dense_strides
+from foregrad.ir.types import BFLOAT16, FLOAT32, TensorType, dense_strides
 from foregrad.passes.rewriter import Context, rewrites
 from foregrad.targets import has_kernels
 
-BFLOAT16 = DType("bfloat16", 2)
 MIN_TERMS = 3
 MAX_K = 1024  # more would gain little, and keep more operands alive
 
