@@ -72,6 +72,22 @@ def test_random_loops(seed):
     assert loops_in(graphs) or names & {"dropout", "cumsum"}
 
 
+@pytest.mark.parametrize(
+    ("carried", "added", "size"),
+    [(torch.int64, torch.float32, 0.4), (torch.bfloat16, torch.bfloat16, 0.1), (torch.float32, torch.float16, 4000)],
+)
+def test_a_total_is_rounded_in_each_trip(carried, added, size):
+    def function(total, xs):
+        for x in xs.unbind():
+            total = (total + x.sum(1)).to(carried)
+        return total
+
+    inputs = torch.full((4,), 256, dtype=carried), torch.full((16, 4, 3), size, dtype=added)
+    with compiled_graphs() as graphs:
+        compare(function(*inputs), strict(function)(*inputs), rtol=0, atol=0)
+    assert loops_in(graphs)
+
+
 def test_a_whole_step_and_inference():
     def scenario(wrap):
         torch.manual_seed(0)
