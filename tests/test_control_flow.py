@@ -6,8 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import ENTRIES, as_eager, check_scenario, compare, compiled_variants, leaf, steps, strict
-from torch._higher_order_ops import map as map_rows
-from torch._higher_order_ops import scan
+from torch._higher_order_ops import hints_wrapper, scan
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import foregrad
@@ -124,6 +123,7 @@ def test_a_selective_checkpoint_follows_its_policy(choice, products, entry):
 
 def test_an_unknown_operator_falls_back():
     torch.compiler.reset()
-    function, x = strict(lambda x: map_rows(torch.sin, x) + 1, "dynamo", fallback=True), torch.randn(3, 2)
-    with pytest.warns(foregrad.FallbackWarning, match="higher-order operator map_impl"):
+    x = torch.randn(3, 2)
+    function = strict(lambda x: hints_wrapper(lambda x: x.sin(), (x,), {}, hints={}) + 1, "dynamo", fallback=True)
+    with pytest.warns(foregrad.FallbackWarning, match="higher-order operator hints_wrapper"):
         compare(x.sin() + 1, function(x))
