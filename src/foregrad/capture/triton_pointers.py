@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
+from foregrad.ir import python_text
+
 _LOADS = frozenset({"load", "gather"})
 _PASS_POINTERS_ON = frozenset(
     {"advance", "broadcast_to", "cast", "expand_dims", "make_block_ptr", "make_tensor_descriptor", "max_contiguous"}
@@ -17,7 +19,7 @@ _PASS_POINTERS_ON = frozenset(
 @functools.cache
 def written_by(function: Callable[..., Any]) -> frozenset[str]:
     """The names of those parameters."""
-    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    tree = python_text.parse(textwrap.dedent(inspect.getsource(function)))
     flows = _Flows(function)
     while any([flows.assign(node) for node in ast.walk(tree)]):  # noqa: C419  (each round must see every node)
         pass

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from foregrad.ir import python_text
+
 Reader = Callable[[Mapping[str, Any]], Any]
 
 _FUNCTIONS: dict[str, Any] = {"abs": abs, "float": float, "max": max, "min": min, "repr": repr, "round": round}
@@ -23,7 +25,7 @@ _OPERATORS: dict[type[ast.AST], Any] = {
 @functools.lru_cache(maxsize=1 << 14)
 def reader(text: str) -> Reader:
     """The values may also have a replacement for a built-in function, under its name."""
-    return _reader(ast.parse(text, mode="eval").body)
+    return _reader(python_text.parse(text, mode="eval").body)
 
 
 def _reader(node: ast.expr) -> Reader:

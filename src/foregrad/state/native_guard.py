@@ -12,6 +12,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from foregrad.ir import python_text
 from foregrad.native.compiler import build
 from foregrad.state.reads import Line, are_distinct
 
@@ -33,7 +34,7 @@ class NoSteps(Exception):
 def native_guard(lines: Sequence[Line], result: str, scope: dict[str, Any]) -> Callable[[Any, Any], Any]:
     """A function of `tensors` and `call`. It gives the value of `result`, or None if a condition fails."""
     library, writer = build('#include "guard.h"\n'), _Writer(scope)
-    for line, statement in zip(lines, ast.parse("\n".join(_source(line) for line in lines)).body, strict=True):
+    for line, statement in zip(lines, python_text.parse("\n".join(_source(line) for line in lines)).body, strict=True):
         match statement:
             case ast.Expr(condition) if line.is_condition:
                 writer.require(condition)
@@ -41,7 +42,7 @@ def native_guard(lines: Sequence[Line], result: str, scope: dict[str, Any]) -> C
                 writer.variables[name] = writer.value(value)
             case _:
                 raise NoSteps(line.text)
-    writer.add(Step.RETURN, writer.value(ast.parse(result, mode="eval").body))
+    writer.add(Step.RETURN, writer.value(python_text.parse(result, mode="eval").body))
     header = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in _PYTHON]
     words = [*header, id(None), writer.registers, 1 << (2 * writer.most_operands).bit_length(), *writer.words]
     table, function = (ctypes.c_ssize_t * len(words))(*words), _SIGNATURE(("fg_guard", library.result()))

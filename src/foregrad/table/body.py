@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from foregrad.errors import suggestion
+from foregrad.ir import python_text
 from foregrad.table.document import Located
 
 CONSTANTS = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
@@ -58,7 +59,7 @@ class Body:
         if len(text) > MAX_LENGTH:
             raise self.error(None, f"the body has {len(text)} characters, and the limit is {MAX_LENGTH}. Split it")
         try:
-            module = ast.parse(text.strip())
+            module = python_text.parse(text.strip())
         except (SyntaxError, ValueError) as error:
             problem = f"the body is not an expression: {getattr(error, 'msg', error)}"
             raise self.error(error, f"{problem}. Write it as in Python, and several lines after 'body: |'") from None

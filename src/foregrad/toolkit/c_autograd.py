@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from foregrad import torch_compat
 from foregrad.errors import suggestion
+from foregrad.ir import python_text
 from foregrad.toolkit.boxed import Kernel
 from foregrad.torch_compat import dispatcher, registry
 
@@ -42,7 +43,9 @@ class Derivatives:
             if name not in tensors:
                 raise kernel.error(f"the derivative is for {name!r}, which is no tensor argument.")
             try:
-                self.formulas[name] = self._read(ast.parse(text, mode="eval").body, self.reads.setdefault(name, set()))
+                self.formulas[name] = self._read(
+                    python_text.parse(text, mode="eval").body, self.reads.setdefault(name, set())
+                )
             except (SyntaxError, RecursionError):
                 raise kernel.error(f"the derivative {text!r} is not an expression.") from None
 
