@@ -78,6 +78,11 @@ def uncached():
     return mock.patch.multiple(program_cache.ProgramCache, get=lambda *args: None, put=lambda *args: None)
 
 
+def unrolled():
+    """Python's loops stay unrolled, as those do that cannot be rolled."""
+    return mock.patch.multiple(FusedPlan, rolls_loops=False, is_cached=False)
+
+
 @contextlib.contextmanager
 def compiled_graphs():
     """Collects the schedule of every graph that is compiled."""

@@ -8,10 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import check_against_eager
-from oracle import compare, compiled_graphs, leaf, steps, strict
+from oracle import compare, compiled_graphs, leaf, steps, strict, unrolled
 
 import foregrad
 from foregrad import torch_compat
+from foregrad.backends.cpu.library.instructions import matrix_instruction
 
 LAYOUTS = {
     "rows": lambda rows, columns: torch.randn(rows, columns),
@@ -75,7 +76,7 @@ def test_few_rows_or_columns(thin):
             torch.testing.assert_close(results[0].double(), truth, rtol=0, atol=1e-5 * k**0.5 + 1e-6 * k)
 
 
-@pytest.mark.usefixtures("no_instructions_for_16_bits")
+@pytest.mark.usefixtures("our_narrow_matmul")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_batches_of_small_matrices(dtype):
     choose = random.Random(str(dtype)).choice
@@ -109,9 +110,15 @@ def test_a_layer_and_a_batch_of_matmuls(dynamic):
     assert is_all_ours(kernels_of(lambda a, b: a @ b.mT, leaf(2, 3, 40, 24), leaf(3, 33, 24), dynamic=dynamic))
 
 
-@pytest.fixture
-def no_instructions_for_16_bits(monkeypatch):
-    monkeypatch.setattr(torch_compat, "multiplies_bfloat16", lambda: False)
+@pytest.fixture(params=["widened", "paired"])
+def our_narrow_matmul(request, monkeypatch):
+    """Gives how many elements a step along K takes."""
+    monkeypatch.setattr(torch_compat, "has_amx", lambda: False)
+    if request.param == "widened":
+        monkeypatch.setattr(torch_compat, "has_avx512_bf16", lambda: False)
+    elif matrix_instruction("bfloat16").step_elements == 1:
+        pytest.skip("this processor multiplies no pairs of bfloat16")
+    return matrix_instruction("bfloat16").step_elements
 
 
 def small_integers(like, dtype):
@@ -121,13 +128,13 @@ def small_integers(like, dtype):
     )
 
 
-@pytest.mark.usefixtures("no_instructions_for_16_bits")
+@pytest.mark.usefixtures("our_narrow_matmul")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_types_are_rounded_once(dtype):
     choose = random.Random(str(dtype)).choice
     sizes = [[choose(SIZES) for _ in range(3)] for _ in range(16)]
     foregrad.kernel_times()
-    for rows, k, columns in (*sizes, (1100, 270, 520), (2, 4100, 70), (70, 300, 3)):
+    for rows, k, columns in (*sizes, (1100, 270, 520), (97, 1031, 130), (2, 4100, 70), (70, 300, 3)):
         layouts = [choose([*LAYOUTS.values()])(*shape) for shape in ((rows, k), (k, columns))]
         addend = torch.empty(choose([(columns,), (rows, columns)]))
         operands = [small_integers(t, dtype) for t in (addend, *layouts)]
@@ -137,18 +144,17 @@ def test_narrow_types_are_rounded_once(dtype):
     assert all("matmul" in row.kernel for row in foregrad.kernel_times())
 
 
-@pytest.mark.usefixtures("no_instructions_for_16_bits")
-def test_a_narrow_weight_is_packed_once():
+def test_a_narrow_weight_is_packed_once(our_narrow_matmul):
     xs, weight = (small_integers(torch.empty(shape), torch.bfloat16) for shape in ((2, 9, 300), (70, 300)))
     foregrad.kernel_times()
     got = strict(lambda xs, weight: [F.linear(x, weight) for x in xs], profile=True)(xs, weight)
     assert torch.equal(torch.stack(got), F.linear(xs.float(), weight.float()).bfloat16())
-    assert "foregrad_matmul_bf16[38400]" in [row.kernel for row in foregrad.kernel_times()]
+    assert f"foregrad_matmul_bf16[{38400 // our_narrow_matmul}]" in [row.kernel for row in foregrad.kernel_times()]
 
 
 @pytest.mark.parametrize(("rows", "is_ours"), [(32, True), (128, False)])
-def test_with_instructions_for_16_bits_only_small_matmuls_are_ours(rows, is_ours, monkeypatch):
-    monkeypatch.setattr(torch_compat, "multiplies_bfloat16", lambda: True)
+def test_with_amx_only_small_matmuls_are_ours(rows, is_ours, monkeypatch):
+    monkeypatch.setattr(torch_compat, "has_amx", lambda: True)
     left, right = (small_integers(torch.empty(shape), torch.bfloat16) for shape in ((rows, 128), (128, 512)))
     foregrad.kernel_times()
     got = strict(lambda left, right: left @ right, profile=True)(left, right)
@@ -207,7 +213,7 @@ def test_a_weight_that_a_loop_uses_is_packed_once_and_gets_its_gradient_from_one
 
 def test_a_long_loop_gets_it_from_a_few():
     weight = (torch.randn(100, 100) / 12).requires_grad_()
-    with compiled_graphs() as graphs:
+    with compiled_graphs() as graphs, unrolled():
         check_against_eager(recurrent, [leaf(61, 40, 100), weight], strict(recurrent))
     assert steps(graphs[1]).count("aten.mm.default") == 60 + 3
 
@@ -298,7 +304,7 @@ ZERO_ROWS = {
 }
 
 
-@pytest.mark.usefixtures("no_instructions_for_16_bits")
+@pytest.mark.usefixtures("our_narrow_matmul")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_zero_rows_of_a_gradient_are_skipped_and_keep_their_nans(dtype, is_transposed):

@@ -125,12 +125,13 @@ def test_native_gpus_are_resolved_in_keys(monkeypatch, flags):
     assert older[0] != newer[0] and older[1] == newer[1]
 
 
-def test_a_step_is_keyed_by_whether_bfloat16_is_multiplied(workspace, monkeypatch):
+@pytest.mark.parametrize("feature", ["has_avx512_bf16", "has_amx"])
+def test_a_step_is_keyed_by_whether_bfloat16_is_multiplied(feature, workspace, monkeypatch):
     x, keys, put = torch.ones(2, dtype=torch.bfloat16), [], program_cache.ProgramCache.put
     monkeypatch.setattr(
         program_cache.ProgramCache, "put", lambda self, key, entry: keys.append(key) or put(self, key, entry)
     )
     for multiplies in (False, True, False):
-        monkeypatch.setattr(torch_compat, "multiplies_bfloat16", lambda multiplies=multiplies: multiplies)
+        monkeypatch.setattr(torch_compat, feature, lambda multiplies=multiplies: multiplies)
         compare(-x, strict(torch.neg)(x))
     assert len(keys) == len(set(keys)) == 2

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
+from foregrad.capture.compiler_paths import CompilerPaths
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.placeholder import Placeholder
 from foregrad.ir.graph import Value
@@ -26,14 +27,15 @@ _ABOUT_GRAD_MODE = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torc
 
 class Questions:
     def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+        self.memory, self.compiler_paths = memory, CompilerPaths()
         self.grad_mode = self.history = self.identity = self.compiler = False
         self.classes: dict[int, type] = {}  # by identity, of the objects that were asked for more than their fields
         self.strides: set[Storage] = set()
         self.copies: list[tuple[Storage, Value, Storage, Value]] = []  # a source and a result, with their roots then
 
-    def on_compiler(self) -> None:
+    def on_compiler(self, frame: types.FrameType) -> bool:
         self.compiler = True
+        return self.compiler_paths.answer(frame)
 
     def on_attribute(self, owner: Any, name: str) -> None:
         if issubclass(cls := type(owner), Tensor):

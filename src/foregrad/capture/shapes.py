@@ -129,6 +129,8 @@ def _predict(call: _Call, symbols: Symbols | None) -> Any:
         if ordinary and len(devices) == 1 and target_of(device := devices.pop()).has_kernels:
             with contextlib.suppress(RuntimeError):
                 return _from_small_probe(call, types)._replace(device=device)
+    if facts.packet == "aten._grouped_mm" and types[0].device == "cpu":
+        return _grouped_matmul(call, *types)
     is_resizer = facts.packet.startswith(_RESIZERS) and facts.name.endswith(".default")
     results = _resized(call, symbols) if symbols and is_resizer else _from_rule(call, types, symbols)
     return _probed(call, types, results)
@@ -192,6 +194,17 @@ def _resized(call: _Call, symbols: Symbols) -> TensorType:
         call.args[2] if facts_of(call.op).packet.endswith("backward") else (*call.args[0].type.shape[:2], *call.args[1])
     )
     return symbols.settled(type._replace(shape=shape, strides=dense_strides(shape, type.dim_order)))
+
+
+def _grouped_matmul(call: _Call, left: TensorType, right: TensorType, *ends: TensorType) -> TensorType:
+    """torch's rule takes only bfloat16. On empty groups the kernel gives its errors and its padding of rows."""
+    found = type_of(call.run(probes.zeros, sizes.evaluate)[0])
+    groups, *others = *left.shape[:-2], *right.shape[:-2], *(type.shape[0] for type in ends)
+    for size, other in (*((groups, other) for other in others), (left.shape[-1], right.shape[-2])):
+        if not sizes.equal(size, other):
+            raise NotImplementedError("the sizes of its operands differ")
+    shape = (groups, left.shape[-2], sizes.pin(right.shape[-1]))[-len(found.shape) :]
+    return found._replace(shape=shape, strides=dense_strides((*shape[:-1], found.strides[-2])))
 
 
 def map_results(change: Callable[[Any], Any], results: Any) -> Any:

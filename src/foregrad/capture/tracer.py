@@ -59,6 +59,10 @@ def active_tracer() -> Tracer | None:
     return getattr(_thread, "tracer", None)
 
 
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
+
+
 class BackwardPython(Protocol):
     """Looks after the Python that a direct trace runs in its backward."""
 
@@ -164,7 +168,7 @@ class Tracer(torch_compat.DispatchMode):
                 lines = [
                     Source(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
                 ]
-                source = next((line for line in reversed(lines) if not line.file.startswith(_LIBRARIES)), None)
+                source = next((line for line in reversed(lines) if not is_library(line.file)), None)
                 unsupported = error if isinstance(error, Unsupported) else None
                 reason = (
                     self.failure
@@ -276,6 +280,7 @@ class Tracer(torch_compat.DispatchMode):
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(op), kwargs or {}
+        self.questions.compiler_paths.on_operator(facts)
         if facts.is_foreign:
             self._note_operator(op)
         if op.namespace == "profiler" or torch_compat.in_fake_mode():  # DTensor works out shapes in that mode

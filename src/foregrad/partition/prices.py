@@ -31,6 +31,9 @@ def time_of(call: Call) -> float:
 def _flops(node: Node) -> Size:
     if node.op in _MATMULS:
         return 2 * node.output.type.numel * node.inputs[-1].type.shape[-2]
+    if node.op == "aten._grouped_mm.default":  # each row of the result or step along K is in one group
+        left, right = (operand.type.shape for operand in node.inputs[:2])
+        return 2 * left[-2] * left[-1] * right[-1] * (left[0] if len(left) == len(right) == 3 else 1)
     if node.op in (_CONVOLUTION, _CONVOLUTION_BACKWARD):
         image, weight = (node.output, node.args[1]) if node.op == _CONVOLUTION else (node.args[0], node.args[2])
         return 2 * len(node.results) * image.type.numel * weight.type.numel // (weight.type.shape[0] or 1)

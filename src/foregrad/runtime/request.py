@@ -1,8 +1,9 @@
 """Traces one call of a function."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from foregrad import torch_compat
 from foregrad.backends.gpu.replay import link_replaying
 from foregrad.backends.watching import Watcher
+from foregrad.capture.compiler_paths import Site, is_plainer
 from foregrad.capture.lifting import Lifting
 from foregrad.capture.stream_use import gpu_count
 from foregrad.capture.subclasses import Shell, shell_of, with_parts
@@ -58,6 +60,7 @@ class Request:
     options: Options
     toolchain: Toolchain
     labels: Sequence[Labels]  # for each tensor and each part of one, if any size may vary
+    denied: Collection[Site] = ()  # where the function is not told that it is being compiled
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class Capture:
 
 
 def capture(request: Request, symbols: Symbols) -> Capture:
-    traced, results, recording = _settled_trace(request, symbols)
+    traced, results, recording = _plainest_trace(request, symbols)
     # Only now is it known which other tensors the function reaches, and which ones it writes.
     tracer: Any = traced.tracer
     reached = [real for real in tracer.reals or () if id(real) in tracer.reached]
@@ -125,6 +128,18 @@ def capture(request: Request, symbols: Symbols) -> Capture:
     return Capture(traced, results, state, guard, bases, shells * any(shells), request.options)
 
 
+def _plainest_trace(request: Request, symbols: Symbols) -> _Traced:
+    first = _settled_trace(request, symbols)
+    assert first[0].tracer
+    if not (request.python and (sites := first[0].tracer.questions.compiler_paths.hiding)):
+        return first
+    with contextlib.suppress(Unsupported):
+        second = _settled_trace(replace(request, denied=sites), symbols)
+        if is_plainer(second[0].forward, than=first[0].forward):
+            return second
+    return _settled_trace(request, symbols)  # the symbols are those of the latest trace
+
+
 def _settled_trace(request: Request, symbols: Symbols) -> _Traced:
     """Traces again while that shows symbols to be needless, or brings up GPUs that were not being watched."""
     attempt = functools.partial(_trace, request, symbols, request.tensors, [Deduplicate(request.tensors)])
@@ -149,6 +164,7 @@ def _trace(
     toolchain, result_trees = request.toolchain, []
     fuses_draws = request.options.random == "fused"
     tracer = Tracer(symbols, labels, interpret, fuses_draws, toolchain.decompositions, toolchain.for_fx)
+    tracer.questions.compiler_paths.denied = request.denied
     tracer.unrolls = request.options.memory_budget is not None
     recording = request.python.record(tracer, request.tensors, labels) if request.python else None
 

@@ -12,7 +12,7 @@ import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -50,20 +50,19 @@ def _torchbind_method(original: Any, *args: Any, **kwargs: Any) -> Any:
     return sys.modules["torch._higher_order_ops.torchbind"].torchbind_method_redispatch(*args, **kwargs)
 
 
-def _is_compiling(note_question: Callable[[], None], original: Any) -> bool:
+def _is_compiling(answer: Callable[[FrameType], bool], original: Any) -> bool:
     """Libraries then skip checks that read tensors' values. But torch's optimizers would round in another way."""
     frame: Any = sys._getframe(1)
     while frame.f_code.co_filename == __file__:
         frame = frame.f_back
-    if not (asker := frame.f_globals.get("__name__", "")).startswith("torch."):
-        note_question()
-    return not asker.startswith("torch.optim.")
+    asker = frame.f_globals.get("__name__", "")
+    return not asker.startswith("torch.optim.") if asker.startswith("torch.") else answer(frame)
 
 
-def as_compiler(note_question: Callable[[], None]) -> Detours:
-    """`note_question` is called when code outside torch asks `is_compiling`."""
+def as_compiler(answer: Callable[[FrameType], bool]) -> Detours:
+    """`answer` is given the frame outside torch that asks `is_compiling`."""
     return {
-        "torch.compiler.is_compiling": functools.partial(_is_compiling, note_question),
+        "torch.compiler.is_compiling": functools.partial(_is_compiling, answer),
         # In torch 2.11 a `nested_compile_region` that finds it true calls itself until Dynamo takes over.
         _REGION: lambda original, *args, **kwargs: operator.call(*args, **kwargs),
         # It refuses gradients on the CPU, for want of a backward.

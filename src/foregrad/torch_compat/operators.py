@@ -78,9 +78,17 @@ def call_composite(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def has_avx512_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
 def multiplies_bfloat16() -> bool:
     """Whether this x86 processor has instructions for products of bfloat16."""
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return has_avx512_bf16() or has_amx()
 
 
 def multiplies_float32_as_bfloat16() -> bool:

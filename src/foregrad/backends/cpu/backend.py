@@ -98,8 +98,8 @@ class Cpu(Backend):
         return masks.accelerated(function) if op == masks.OPERATOR else function
 
     def hardware(self) -> list[str]:
-        precisions = torch_compat.multiplies_bfloat16(), torch_compat.multiplies_float32_as_bfloat16()
-        return [host_target().name, *map(str, precisions)]
+        features = torch_compat.has_avx512_bf16(), torch_compat.has_amx(), torch_compat.multiplies_float32_as_bfloat16()
+        return [host_target().name, *map(str, features)]
 
 
 def _raise(code: int) -> None:

@@ -4,7 +4,7 @@
 // A task is some rows and columns of C. Its thread packs a block of B that fits the second-level cache, and passes the
 // rows of A over it. Threads take tasks as they come free, but each element is summed in one order whoever computes it.
 // A small C with a large K, as in the gradient of a narrow layer's weight, is summed in parts that its sizes fix.
-// Types narrower than float32 are widened as they are packed, summed over all of K, and rounded once.
+// Types narrower than float32 are widened or paired as they are packed, summed over all of K, and rounded once.
 #pragma once
 
 #include "matmul_block.h"
@@ -47,7 +47,7 @@ static block block_of(const plan *tasks, i64 task, i64 done) {
         .live_rows = p->live_rows ? p->live_rows + row : 0,
         .live_steps = p->live_steps ? p->live_steps + done : 0,
     };
-    if (p->is_packed) part.panels = from(panels_at((f32 *)p->b.first.first, p->k), done, column);
+    if (p->is_packed) part.panels = from(panels_at((f32 *)p->b.first.first, p->k), STEPS(done), column);
     if (p->addend.first.first) part.addend = from(member(p->addend, index), row, column);
     return part;
 }
@@ -72,9 +72,9 @@ static void run_tasks(void *shared, int thread, int threads) {
 
 static void plan_tasks(plan *tasks, int threads) {
     const gemm *p = &tasks->p;
-    tasks->block_k = share(p->k, MAX_K, LINE_FLOATS);
+    tasks->block_k = share(p->k, MAX_K, LINE_FLOATS * STEP_ELEMENTS);
     const i64 panels = FG_CEIL_DIVIDE(p->columns, TILE_COLUMNS);
-    i64 across = FG_CEIL_DIVIDE(panels, FG_MIN(BLOCK_FLOATS / tasks->block_k, MAX_COLUMNS) / TILE_COLUMNS), down = 1;
+    i64 across = FG_CEIL_DIVIDE(panels, FG_MIN(BLOCK_FLOATS / STEPS(tasks->block_k), MAX_COLUMNS) / TILE_COLUMNS), down = 1;
     if (IS_NARROW && p->k > MAX_K)
         down = FG_CEIL_DIVIDE(p->rows, SUM_FLOATS / (FG_CEIL_DIVIDE(panels, across) * TILE_COLUMNS) / 4 * 4);
     // Until the threads can share equally. Cutting the columns repeats the reading of A, and the rows the packing of B.
@@ -168,22 +168,28 @@ static void run_epilogue(const void *context, i64 row, i64 column, i64 rows, i64
 
 #define BATCH(x) {{given->x, given->x##_strides[1], given->x##_strides[2]}, given->x##_strides[0]}
 
-// Without an A, it only packs B into C, for later calls.
-int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
-    gemm p = {BATCH(a), BATCH(b), BATCH(addend), BATCH(c), given->count, given->rows, given->columns, given->k,
-              given->is_packed};
-    if (!given->a) return pack(p.b.first, 0, p.k, p.columns, given->c), 0;
-    const epilogue finish = {given->has_epilogue ? run_epilogue : 0, given};
+static int multiply_any(const fg_runtime *runtime, int threads, gemm p, int skips_zeros, epilogue finish) {
     const i64 parts = parts_of(p);
     if (!p.is_packed && multiply_if_small(runtime, threads, p)) {
     } else if (FG_MIN(p.rows, p.columns) <= THIN && !p.is_packed) {
         multiply_thin(runtime, threads, p);
     } else if (parts == 1) {
-        if (given->skips_zeros && !p.is_packed && multiply_if_sparse(runtime, threads, p, finish)) return 0;
+        if (skips_zeros && !p.is_packed && multiply_if_sparse(runtime, threads, p, finish)) return 0;
         return multiply_in_tasks(runtime, threads, p, 0, finish), 0;
     } else if (multiply_in_parts(runtime, threads, p, parts)) {
         return OUT_OF_MEMORY;
     }
-    if (finish.run) finish.run(given, 0, 0, p.rows, p.columns);
+    if (finish.run) finish.run(finish.context, 0, 0, p.rows, p.columns);
     return 0;
+}
+
+#include "matmul_groups.h"
+
+// Without an A, it only packs B into C, for later calls.
+int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
+    gemm p = {BATCH(a), BATCH(b), BATCH(addend), BATCH(c), given->count, given->rows, given->columns, given->k,
+              given->is_packed};
+    if (!given->a) return pack(p.b.first, 0, p.k, p.columns, given->c), 0;
+    if (given->ends) return multiply_groups(runtime, threads, p, given->ends, given->grouped_axis);
+    return multiply_any(runtime, threads, p, given->skips_zeros, (epilogue){given->has_epilogue ? run_epilogue : 0, given});
 }

@@ -3,7 +3,8 @@
 
 #include "matmul_packing.h"
 
-#define MAX_K 256
+#define MAX_STEPS 256
+#define MAX_K (MAX_STEPS * STEP_ELEMENTS)
 #define BLOCK_FLOATS (FG_LANES * 8192)
 #define STRIP_FLOATS (STRIP_ROWS / TILE_ROWS * SLOTS(MAX_K))
 #define STRIP_ROWS 96              // of a transposed A, packed together: whole lines and whole tiles
@@ -36,10 +37,11 @@ static matrix panels_of(block part, f32 *scratch) {
 }
 
 static void multiply_block(block part, block next, f32 *scratch) {
-    tile t = {.k = part.k, .next_b = lines_of(next.b, next.k, next.panels.first ? 0 : next.columns)};
+    tile t = {.k = STEPS(part.k), .next_b = lines_of(next.b, next.k, next.panels.first ? 0 : next.columns)};
     const matrix b = panels_of(part, scratch);
     const int has_slots = part.live_steps || (part.a.row == 1 && part.a.column > (IS_NARROW ? 1 : NEAR));
     const i64 strip = has_slots ? STRIP_ROWS : TILE_ROWS, width = FG_CEIL_DIVIDE(part.columns, FG_LANES) * FG_LANES;
+    const int has_pairs = STEP_ELEMENTS > 1 && part.a.column == 1 && part.a.row % 2 == 0 && part.k % 2 == 0;
     f32 *copy = scratch + BLOCK_FLOATS;
     const matrix sums = IS_NARROW ? (matrix){copy + STRIP_FLOATS, width, 1} : in_place(part.c);
     for (i64 row = 0, finished = 0, height; row < part.rows; row += height) {
@@ -53,8 +55,8 @@ static void multiply_block(block part, block next, f32 *scratch) {
         }
         height = tile_height(has_slots ? FG_MIN(left, TILE_ROWS) : left);
         if (has_slots) t.a = (matrix){copy + row % strip / TILE_ROWS * SLOTS(part.k) + row % TILE_ROWS, 1, SLOT};
-        else if (IS_NARROW || past_first(rows, height - 1) >= height)
-            pack_rows(a, rows, height, part.k, t.a = (matrix){copy, MAX_K, 1});
+        else if ((IS_NARROW && !has_pairs) || past_first(rows, height - 1) >= height)
+            pack_rows(a, rows, height, part.k, t.a = (matrix){copy, MAX_STEPS, 1});
         else t.a = in_place(a);
         const operand addend = part.addend.first ? from(part.addend, row, 0) : part.addend;
         const matrix c = from(sums, IS_NARROW && part.is_first && part.is_last ? 0 : row, 0);

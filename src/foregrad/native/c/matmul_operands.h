@@ -9,14 +9,15 @@ typedef f32 element;
 #define store_elements store_f32
 #endif
 #define IS_NARROW (sizeof(element) < sizeof(f32))
+#define STEPS(k) FG_CEIL_DIVIDE(k, STEP_ELEMENTS)
 
 typedef struct {
     element *first;
     i64 row, column;  // strides
 } operand;
 
-// Only for float32.
-FG_INLINE matrix in_place(operand x) { return (matrix){(f32 *)x.first, x.row, x.column}; }
+// Only for float32, or for contiguous rows of whole pairs.
+FG_INLINE matrix in_place(operand x) { return (matrix){(f32 *)x.first, x.row / STEP_ELEMENTS, x.column}; }
 
 typedef struct {
     operand first;
@@ -45,7 +46,7 @@ FG_INLINE gemm transposed_gemm(gemm p) {
 }
 
 // The vector multiplications for one matrix of C.
-FG_INLINE i64 steps_of(gemm p) { return p.rows * p.k * FG_CEIL_DIVIDE(p.columns, FG_LANES); }
+FG_INLINE i64 steps_of(gemm p) { return p.rows * STEPS(p.k) * FG_CEIL_DIVIDE(p.columns, FG_LANES); }
 
 // The size of each of the fewest equal parts that are no larger than `most`, in whole units.
 FG_INLINE i64 share(i64 total, i64 most, i64 unit) {

@@ -1,5 +1,6 @@
 // The register tile that matmuls, convolutions and attention share.
-// TILE_VECTORS and MULTIPLY_ADD come from the table in backends/cpu/library/instructions.py.
+// TILE_VECTORS, MULTIPLY_ADD and STEP_ELEMENTS come from the table in backends/cpu/library/instructions.py.
+// Where a step along K takes two elements, each f32 of an operand holds the bits of a pair of bfloat16.
 #pragma once
 
 typedef struct {

@@ -77,7 +77,10 @@ static void sum_thin(operand a, operand b, i64 rows, i64 k, i64 columns, matrix 
     for (; b.row == 1 && k > 1 && done < k; done += THIN_K) {
         f32 copy[THIN * THIN_K] __attribute__((aligned(64)));
         const i64 steps = FG_MIN(THIN_K, k - done);
-        pack_rows(from(a, 0, done), 0, rows, steps, (matrix){copy, THIN_K, 1});
+        for (i64 r = 0; r < rows; r++) for (i64 at = 0; at < steps; at += FG_LANES) {
+            const vf32 loaded = load_elements(from(a, r, done + at).first, a.column, FG_MIN(FG_LANES, steps - at));
+            store_f32(copy + r * THIN_K + at, 1, FG_LANES, loaded);
+        }
         FOR_ROWS(add_dots, copy, from(b, done, 0), steps, columns, sums);
     }
     for (; b.column == 1 && done + GROUP <= k; done += GROUP)

@@ -41,6 +41,7 @@
 #define FG_KNOWN(condition) (__builtin_constant_p(condition) && (condition))
 #define FG_UNROLLED _Pragma("GCC unroll 16")
 #define FG_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define FG_MAX(a, b) ((a) > (b) ? (a) : (b))
 
 typedef signed char i8;
 typedef unsigned char u8;

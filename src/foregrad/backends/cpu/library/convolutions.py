@@ -99,7 +99,7 @@ def convolution_backward(node: Node, gradient: Value, image: Value, weight: Valu
 
 
 def _is_emulated(image: Value, transposed: bool, groups: int) -> bool:
-    is_narrow = image.type.dtype.name == "bfloat16" and matmul.is_computed_in_float32(image.type.dtype)
+    is_narrow = image.type.dtype.name == "bfloat16" and matmul.beats_aten(image.type.dtype)
     return is_narrow and len(image.type.shape) == 4 and not transposed and groups == 1
 
 

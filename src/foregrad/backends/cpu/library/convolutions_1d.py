@@ -3,7 +3,7 @@
 from typing import Any
 
 from foregrad.backends.cpu.library.aten_equivalent import convolution_with_rerun
-from foregrad.backends.cpu.library.matmul import is_computed_in_float32
+from foregrad.backends.cpu.library.matmul import beats_aten
 from foregrad.backends.cpu.library.registry import LibraryKernel
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
@@ -43,7 +43,7 @@ def convolution_1d(node: Node) -> list[Node] | None:
 
 
 def _suits(x: Value, y: Value, weight: Value) -> bool:
-    if {x.type.dtype, y.type.dtype, weight.type.dtype} != {FLOAT32} or not is_computed_in_float32(FLOAT32):
+    if {x.type.dtype, y.type.dtype, weight.type.dtype} != {FLOAT32} or not beats_aten(FLOAT32):
         return False
     (_, outputs, windows), taps = evaluate(y.type.shape), weight.type.shape[2]
     return outputs >= MIN_OUTPUTS and windows >= MIN_WINDOWS and isinstance(taps, int) and taps <= MAX_TAPS

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from foregrad import torch_compat
 from foregrad.native.compiler import host_target
 
 
@@ -9,21 +10,28 @@ class MatrixInstruction(NamedTuple):
     multiply_add: str  # a C statement that adds `a * b` to `sum`, which are vectors of float32
     tile_vectors: int  # 2 or 4 in each of a tile's six rows, as the registers allow
     beats_aten: bool  # as timed. Otherwise matmuls and attention stay with ATen
+    step_elements: int = 1  # along K. With 2, each lane of `a` and `b` holds a pair of bfloat16
 
     @property
     def macros(self) -> list[str]:
-        return [f"#define MULTIPLY_ADD {self.multiply_add}", f"#define TILE_VECTORS {self.tile_vectors}"]
+        names = "multiply_add", "tile_vectors", "step_elements"
+        return [f"#define {name.upper()} {getattr(self, name)}" for name in names]
 
 
 # With the builtin, GCC moves the sums of an unrolled loop from register to register.
-_X86_FMA = '__asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))'
+_X86 = '__asm__("{} %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))'
 INSTRUCTIONS = {
-    "avx512": MatrixInstruction(_X86_FMA, tile_vectors=4, beats_aten=True),
-    "avx2": MatrixInstruction(_X86_FMA, tile_vectors=2, beats_aten=True),
+    "avx512": MatrixInstruction(_X86.format("vfmadd231ps"), tile_vectors=4, beats_aten=True),
+    "avx512_bf16": MatrixInstruction(_X86.format("vdpbf16ps"), tile_vectors=4, beats_aten=True, step_elements=2),
+    "avx2": MatrixInstruction(_X86.format("vfmadd231ps"), tile_vectors=2, beats_aten=True),
     "neon": MatrixInstruction("sum = fma_f32(a, b, sum)", tile_vectors=4, beats_aten=False),  # it has not been timed
     "generic": MatrixInstruction("sum += a * b", tile_vectors=2, beats_aten=False),  # `fma` may call libm
 }
 
 
-def matrix_instruction() -> MatrixInstruction:
-    return INSTRUCTIONS[host_target().name]
+def matrix_instruction(dtype: str = "float32") -> MatrixInstruction:
+    """Without one for `dtype`, that is widened to float32."""
+    name = host_target().name
+    if dtype == "bfloat16" and torch_compat.has_avx512_bf16():
+        return INSTRUCTIONS.get(f"{name}_bf16", INSTRUCTIONS[name])
+    return INSTRUCTIONS[name]

@@ -15,9 +15,9 @@ from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, DType, Shape, broadcast_strides
 
 _STRIDES = "a_strides[3] b_strides[3] addend_strides[3] c_strides[3]"
-_INTEGERS = f"{_STRIDES} count rows columns k is_packed has_epilogue skips_zeros"
+_INTEGERS = f"{_STRIDES} count rows columns k is_packed has_epilogue skips_zeros grouped_axis"
 MATMULS = {
-    dtype: LibraryKernel(name, "a b addend", "c", _INTEGERS)
+    dtype: LibraryKernel(name, "a b addend ends", "c", _INTEGERS, dtype=dtype)
     for dtype, name in {"float32": "matmul", "bfloat16": "matmul_bf16", "float16": "matmul_f16"}.items()
 }
 FEW_ROWS = 128
@@ -32,7 +32,7 @@ def call(like: Node, operands: Sequence[Value | None], strides: Sequence[Shape],
     given |= zip(("a_strides", "b_strides", "addend_strides", "c_strides"), strides, strict=True)
     given |= zip(("count", "rows", "columns", "k"), sizes, strict=True)
     given["skips_zeros"] = int(_may_have_zero_rows(like, sizes) and not given["addend"])
-    return MATMULS[c.type.dtype.name](like, c=c, is_packed=0, has_epilogue=0, **given)
+    return MATMULS[c.type.dtype.name](like, c=c, is_packed=0, has_epilogue=0, grouped_axis=0, **given)
 
 
 def _may_have_zero_rows(like: Node, sizes: Shape) -> bool:
@@ -42,16 +42,16 @@ def _may_have_zero_rows(like: Node, sizes: Shape) -> bool:
 
 
 def is_matmul(call: Call | None) -> bool:
-    return isinstance(call, LibraryCall) and "has_epilogue" in call.kwargs
+    return isinstance(call, LibraryCall) and "has_epilogue" in call.kwargs and not call.kwargs["ends"]
 
 
-def is_computed_in_float32(dtype: DType, is_small: bool = False) -> bool:
-    """Which cannot keep up with a processor's instructions for 16 bits. Any that has some has those for bfloat16."""
+def beats_aten(dtype: DType, is_small: bool = False) -> bool:
+    """Vector instructions cannot keep up with AMX's tiles."""
     if not matrix_instruction().beats_aten:
         return False
     if dtype == FLOAT32:
         return not torch_compat.multiplies_float32_as_bfloat16()
-    return dtype.name in MATMULS and (is_small or not torch_compat.multiplies_bfloat16())
+    return dtype.name in MATMULS and (is_small or not torch_compat.has_amx())
 
 
 def _strides(value: Value | None, shape: Shape) -> Shape:
@@ -66,7 +66,7 @@ def _matmul(node: Node, addend: Value | None, left: Value, right: Value) -> list
     k = left.type.shape[-1]
     shapes = (count, rows, k), (count, k, columns), shape, shape
     strides = [*map(_strides, (left, right, addend, node.output), shapes)]
-    if not is_computed_in_float32(node.output.type.dtype, evaluate(count * rows * columns * k) <= SMALL_WORK):
+    if not beats_aten(node.output.type.dtype, evaluate(count * rows * columns * k) <= SMALL_WORK):
         return None
     if node.origin.is_sensitive or strides[3][2] != 1 or (addend and strides[2][2] != 1):
         return None
@@ -81,6 +81,22 @@ def matmul(node: Node, left: Value, right: Value) -> list[Node] | None:
 @replaces("addmm", "baddbmm")
 def matmul_and_sum(node: Node, addend: Value, left: Value, right: Value, beta: Any, alpha: Any) -> list[Node] | None:
     return _matmul(node, addend, left, right) if (beta, alpha) == (1, 1) else None
+
+
+@replaces("_grouped_mm")
+def grouped_matmul(node: Node, left: Value, right: Value, ends: Value | None, *_: Any) -> list[Node] | None:
+    """The operand or result without a dimension for the groups is cut at `ends`. See native/c/matmul_groups.h."""
+    if not ends:
+        return matmul(node, left, right)
+    count, (rows, k), columns = ends.type.shape[0], left.type.shape[-2:], right.type.shape[-1]
+    is_plain = ends.type.strides == (1,) and left.type.dtype == right.type.dtype
+    if not (is_plain and beats_aten(left.type.dtype, is_small=True)):
+        return None
+    shapes = (count, rows, k), (count, k, columns), (), (count, rows, columns)
+    strides = [*map(_strides, (left, right, None, node.output), shapes)]
+    whole = call(node, (left, right, None), strides, (count, rows, columns, k), node.output)
+    axis = [len(value.type.shape) for value in (right, left, node.output)].index(3)  # rows, columns or K
+    return [replace(whole, kwargs={**whole.kwargs, "ends": ends, "grouped_axis": axis})]
 
 
 def pack_shared_operands(calls: Sequence[Any]) -> list[Call]:
@@ -99,7 +115,8 @@ def pack_shared_operands(calls: Sequence[Any]) -> list[Call]:
 def with_packed_operand(call: Any, packed: Value | None = None) -> tuple[LibraryCall, LibraryCall]:
     """The call that packs its right operand, and the one that multiplies by that."""
     k, columns = (right := call.kwargs["b"]).type.shape
-    size = (columns + WIDEST_TILE - 1) // WIDEST_TILE * WIDEST_TILE * k
+    step = matrix_instruction(right.type.dtype.name).step_elements
+    size = (columns + WIDEST_TILE - 1) // WIDEST_TILE * WIDEST_TILE * ((k + step - 1) // step)
     packed = packed or Value(right.type._replace(shape=(size,), strides=(1,), dtype=FLOAT32))
     packing = replace(call, kwargs={**call.kwargs, "a": None, "addend": None}, outputs=(packed,))
     return packing, replace(call, kwargs={**call.kwargs, "b": packed, "is_packed": 1})

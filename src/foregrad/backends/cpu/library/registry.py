@@ -27,13 +27,16 @@ class LibraryKernel:
     """The one that native/c/<name>.h defines. It finds these fields in the struct `arguments`.
 
     Each list has names as in C, such as "rows strides[3]". A tensor that a call leaves out is a null pointer.
+    `dtype` chooses its matrix instruction.
     """
 
-    def __init__(self, name: str, reads: str = "", writes: str = "", integers: str = "", reals: str = "") -> None:
+    def __init__(
+        self, name: str, reads: str = "", writes: str = "", integers: str = "", reals: str = "", dtype: str = "float32"
+    ) -> None:
         self.name, self.reads, self.writes = name, reads.split(), writes.split()
         self.fields = {"void *": self.reads + self.writes, "i64 ": integers.split(), "f64 ": reals.split()}
         self.lengths = dict(map(_name_and_length, (*integers.split(), *reals.split())))
-        self.reals = {*reals.split()}
+        self.reals, self.dtype = {*reals.split()}, dtype
         KERNELS[name] = self
 
     def __call__(self, like: Node, **given: Any) -> LibraryCall:
@@ -58,7 +61,7 @@ class LibraryKernel:
         struct = ["typedef struct {", *fields, "    i64 more[];", "} arguments;"] * bool(fields)
         includes = [f'#include "{name}.h"' for name in ("foregrad", "sequence", "not_finite", self.name)]
         lanes = f"#define FG_LANES {host_target().vector_bytes // 4}"
-        return "\n".join([lanes, *matrix_instruction().macros, *includes[:-1], *struct, includes[-1], ""])
+        return "\n".join([lanes, *matrix_instruction(self.dtype).macros, *includes[:-1], *struct, includes[-1], ""])
 
 
 def _name_and_length(field: str) -> tuple[str, int | None]:
