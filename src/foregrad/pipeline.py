@@ -10,11 +10,13 @@
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from foregrad import backends
 from foregrad.backends.program import Program, execute
+from foregrad.backends.reference import attention_as_call
 from foregrad.backends.watching import Watch
 from foregrad.backends.writer import write_program
 from foregrad.ir import prims
@@ -89,6 +91,7 @@ def aten_program(graph: Graph) -> Program:
 
 
 def _on_aten(graph: Graph) -> Schedule:
+    graph = replace(graph, nodes=tuple(map(attention_as_call, graph.nodes)))
     return with_bodies(unfused(simplify(graph)), lambda loop: _on_aten(loop.body))
 
 

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from foregrad.ir import prims
+from foregrad.ir.graph import Graph, Node, Scalar
 from foregrad.ir.types import TensorType
-from foregrad.tensor_types import allocate, reinterpret, type_of
+from foregrad.operators import attention
+from foregrad.tensor_types import allocate, reinterpret, to_torch_dtype, type_of
 
 _WORD = 2**32 - 1
 
@@ -44,6 +46,33 @@ def primitive(op: str, type: TensorType, *operands: Any) -> Tensor:
 
 def pointwise(op: str, *operands: Any) -> Tensor:
     return (_OWN.get(op) or getattr(torch, op.removeprefix("prim.")))(*operands)
+
+
+def attention_as_call(node: Node) -> Node:
+    """One that changes its scores, whose subgraphs no operator could be given."""
+    if not (changes := node.kwargs.get(attention.CHANGES)):
+        return node
+    function: Any = attention.forward if node.op == attention.FORWARD else attention.backward
+    bodies = [body for body, _, _ in changes]
+    scalars = [item for body in bodies for part in body.nodes for item in part.args if isinstance(item, Scalar)]
+
+    def call(numbers: Any, operands: Any, *args: Any) -> Any:
+        known = {x: scalar(number, to_torch_dtype(x.dtype)) for x, number in zip(scalars, numbers, strict=True)}
+        pairs = zip(bodies, operands, strict=True)
+        return function(*args, [functools.partial(_changed, known, *pair) for pair in pairs])
+
+    given = tuple(item.value for item in scalars), tuple(operands for _, operands, _ in changes)
+    return Node(prims.CALL, (call, *given, *node.args), node.outputs, node.origin, ordered=True)
+
+
+def _changed(scalars: dict[Any, Tensor], body: Graph, operands: Sequence[Tensor], *scores: Tensor) -> Tensor:
+    """The body is for one tile, but takes any sizes that broadcast."""
+    known = scalars | dict(zip(body.inputs, (*scores, *operands), strict=True))
+    for node in body.nodes:
+        args = [known[item] for item in node.args]
+        result = args[0] if node.op == prims.COPY else pointwise(node.op, *args)
+        known[node.output] = result.to(to_torch_dtype(node.output.type.dtype))
+    return known[body.outputs[0]].expand_as(scores[0])
 
 
 def reduction(op: str, x: Tensor, dims: Sequence[int]) -> Tensor:

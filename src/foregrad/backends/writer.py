@@ -206,7 +206,7 @@ class _Writer(BufferWriter):
         targets = ["_" if value is None else self.names[value] for value in outputs]
         if not any(outputs):
             self.lines.append(call)
-        elif torch_compat.returns_one_tensor(node.op):
+        elif node.op != prims.CALL and torch_compat.returns_one_tensor(node.op):
             self.lines.append(f"{targets[0]} = {call}")
         else:
             self.lines.append(f"[{', '.join(targets)}] = flatten({call})")

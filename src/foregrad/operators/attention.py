@@ -3,12 +3,17 @@
 A library kernel stands in for each. The ones here run only where there is no compiler.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 FORWARD, BACKWARD = "_foregrad.attention.default", "_foregrad.attention_backward.default"
+# A keyword with `(body, operands, bound)` for a change of the scores, and then for that of their gradient. Each is as
+# in passes/score_changes.py. The functions here take them as callables.
+CHANGES = "changes"
+Changes = Sequence[Callable[..., Tensor]]
 
 
 class Numbers(NamedTuple):
@@ -21,8 +26,12 @@ class Numbers(NamedTuple):
     fill: float  # in place of the scores where a mask of bools is true
 
 
-def _scores(query: Tensor, key: Tensor, mask: Tensor | None, numbers: Numbers) -> Tensor:
-    scores = (query * numbers.query) @ (key * numbers.key).mT * numbers.scores
+def _scores(query: Tensor, key: Tensor, numbers: Numbers) -> Tensor:
+    return (query * numbers.query) @ (key * numbers.key).mT * numbers.scores
+
+
+def _masked(scores: Tensor, mask: Tensor | None, numbers: Numbers, changes: Changes) -> Tensor:
+    scores = changes[0](scores) if changes else scores
     if mask is None:
         return scores
     return scores.masked_fill(mask, numbers.fill) if mask.dtype == torch.bool else scores + mask
@@ -32,12 +41,19 @@ def _dropped(weights: Tensor, keep: Tensor | None, numbers: Numbers) -> Tensor:
     return weights if keep is None else weights * keep * numbers.kept
 
 
-def _forward(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, keep: Tensor | None, by: list[float], is_safe: bool
+def forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    keep: Tensor | None,
+    by: list[float],
+    is_safe: bool,
+    changes: Changes = (),
 ) -> tuple[Tensor, Tensor]:
     """Also gives two statistics for each query, such that a weight is exp(score - first) * second."""
     numbers = Numbers(*by)
-    scores = _scores(query, key, mask, numbers)
+    scores = _masked(_scores(query, key, numbers), mask, numbers, changes)
     level = scores.amax(-1, keepdim=True)
     level = level.masked_fill(level.isneginf(), 0)
     weights = (scores - level).exp()
@@ -46,7 +62,7 @@ def _forward(
     return _dropped(weights * inverse, keep, numbers) @ value, torch.cat([level, inverse], -1)
 
 
-def _backward(
+def backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -57,15 +73,17 @@ def _backward(
     grad_out: Tensor,
     by: list[float],
     is_safe: bool,
+    changes: Changes = (),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The last gradient is that of the softmax's input."""
     numbers = Numbers(*by)
-    weights = (_scores(query, key, mask, numbers) - statistics[..., :1]).exp() * statistics[..., 1:]
+    scores = _scores(query, key, numbers)
+    weights = (_masked(scores, mask, numbers, changes) - statistics[..., :1]).exp() * statistics[..., 1:]
     slopes = _dropped(grad_out @ value.mT, keep, numbers)
     grad_scores = slopes = weights * (slopes - (slopes * weights).sum(-1, keepdim=True))
     if mask is not None and mask.dtype == torch.bool:
         slopes = slopes.masked_fill(mask, 0)
-    slopes = slopes * numbers.scores
+    slopes = (changes[1](scores, slopes) if changes[1:] else slopes) * numbers.scores
     grad_value = _dropped(weights, keep, numbers).mT @ grad_out
     return slopes @ (key * numbers.key), slopes.mT @ (query * numbers.query), grad_value, grad_scores
 
@@ -77,5 +95,5 @@ _library.define(
     f"attention_backward({_OPERANDS}, Tensor out, Tensor statistics, Tensor grad_out, {_OPTIONS})"
     " -> (Tensor, Tensor, Tensor, Tensor)"
 )
-_library.impl("attention", _forward, "CPU")
-_library.impl("attention_backward", _backward, "CPU")
+_library.impl("attention", forward, "CPU")
+_library.impl("attention_backward", backward, "CPU")

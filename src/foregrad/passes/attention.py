@@ -11,7 +11,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Value, free_values, live_nodes, producers
 from foregrad.ir.types import dense_strides
 from foregrad.ir.verify import checked
-from foregrad.operators.attention import BACKWARD, FORWARD, Numbers
+from foregrad.operators.attention import BACKWARD, CHANGES, FORWARD, Numbers
 from foregrad.passes.attention_sites import (
     BMM,
     KEY,
@@ -26,6 +26,9 @@ from foregrad.passes.attention_sites import (
 )
 from foregrad.passes.decompose import decompose
 from foregrad.passes.provenance import COPIES, Place, factor_of
+from foregrad.passes.score_changes import Change
+
+_MUL = "aten.mul.Scalar"
 
 
 class FusedAttention:
@@ -35,7 +38,7 @@ class FusedAttention:
         self.forward, self.sites = forward, list[Site]()
         if not any(node.op in (SOFTMAX, SAFE_SOFTMAX) and is_plain(node.output) for node in forward.nodes):
             return
-        nodes = [part for node in forward.nodes for part in _with_mask_as_bool(node)]
+        nodes = [part for node in forward.nodes for part in _parts_of(node)]
         graph, self.made_by = replace(forward, nodes=tuple(nodes)), producers(nodes)
         self.sites = Matcher(self.made_by).sites(nodes)
         # Scores that something else reads would be computed twice.
@@ -56,7 +59,14 @@ class FusedAttention:
         return checked(Graph(tuple(free_values(nodes, graph.outputs)), tuple(nodes), graph.outputs))
 
 
-def _with_mask_as_bool(node: Node) -> Sequence[Node]:
+def _parts_of(node: Node) -> Sequence[Node]:
+    """A dropout mask is made of bools, and a bias is added after the matmul."""
+    if node.op == "aten.baddbmm.default" and is_plain(node.output) and node.kwargs.get("beta", 1) != 0:
+        (bias, *operands), factors = node.args, [node.kwargs.get(name, 1) for name in ("alpha", "beta")]
+        product, scaled, term = Value(node.output.type), Value(node.output.type), Value(bias.type.densified())
+        calls = [(BMM, operands, product), (_MUL, (product, factors[0]), scaled), (_MUL, (bias, factors[1]), term)]
+        calls.append(("aten.add.Tensor", (scaled, term), node.output))
+        return [Node(op, tuple(args), (result,), node.origin) for op, args, result in calls]
     is_mask = node.op == "aten.bernoulli_.float" and node.results[0].type.device == "cpu"
     return decompose(Graph(node.inputs, (node,), (*node.results,))).nodes if is_mask else [node]
 
@@ -66,6 +76,7 @@ class _Rewriter(Matcher):
         super().__init__(made_by)
         self.nodes, self.results, self.calls = list[Node](), set[Value](), dict[tuple[Value, Place], Node]()
         self.exact_copies: dict[Value, Value] = {}
+        self.slopes: dict[Node, Value] = {}  # what the derivative in a backward's call gives
         for value, node in made_by.items():
             if node.op in COPIES and node.inputs and node.args[0].type.holds_alike(value.type):
                 place = self.place_of(node.args[0])
@@ -74,7 +85,7 @@ class _Rewriter(Matcher):
 
     def rewritten(self, graph: Graph, forwards: Iterable[Site], backwards: Iterable[Site]) -> list[Node]:
         """With operators for the outputs of the sites in `forwards`, and for the gradients of those in `backwards`."""
-        ends = {site.matmul: site for site in forwards}
+        self.graph, ends = graph, {site.matmul: site for site in forwards}
         readers: dict[Value, list[Site]] = {}
         for site in backwards:
             for value in (*site.first.args, site.matmul.args[0], site.weights.base):
@@ -104,7 +115,14 @@ class _Rewriter(Matcher):
                 position, grad_out = found
                 if (site.out, grad_out) not in self.calls:
                     self.calls[site.out, grad_out] = self._call_backward(site, grad_out, node.origin)
-                gradient = self.calls[site.out, grad_out].results[position]
+                call = self.calls[site.out, grad_out]
+                if (
+                    site.change
+                    and position in (QUERY, KEY)
+                    and self._slopes(node, position) is not self.slopes.get(call)
+                ):
+                    return None
+                gradient = call.results[position]
                 return self._view(self.place_of(gradient).transposed, node.origin) if position == KEY else gradient
         return None
 
@@ -113,9 +131,32 @@ class _Rewriter(Matcher):
         given = self._view(self.source(grad_out.split(*heads), False)[0], origin)
         gradients = [with_rows(place.shape, place) for place, _ in self.sources(site)]
         gradients.append(with_rows((*heads, *site.first.output.type.shape[1:])))
-        return self._call(BACKWARD, site, (self._saved(site, origin), site.statistics, given), gradients, origin)
+        slopes = site.change and self._first_slopes(site, grad_out)
+        derivative = self.derivative(slopes, site, producers(self.graph.nodes)) if slopes else None
+        rest = self._saved(site, origin), site.statistics, given
+        call = self._call(BACKWARD, site, rest, gradients, origin, derivative)
+        if slopes and derivative:
+            self.slopes[call] = self.place_of(slopes).root
+        return call
 
-    def _call(self, op: str, site: Site, rest: Sequence[Value], outputs: Sequence[Value], origin: Origin) -> Node:
+    def _first_slopes(self, site: Site, grad_out: Place) -> Value | None:
+        """The gradient of the unchanged scores, which a matmul further on reads."""
+        matmuls = (node for node in self.graph.nodes if node.op == BMM and is_plain(node.output))
+        found = ((node, self.gradient(node, site)) for node in matmuls)
+        return next((n.args[g[0] == KEY] for n, g in found if g in ((QUERY, grad_out), (KEY, grad_out))), None)
+
+    def _slopes(self, matmul: Node, position: int) -> Value:
+        return self.place_of(matmul.args[position == KEY]).root
+
+    def _call(
+        self,
+        op: str,
+        site: Site,
+        rest: Sequence[Value],
+        outputs: Sequence[Value],
+        origin: Origin,
+        derivative: Change | None = None,
+    ) -> Node:
         batch, heads, queries, _ = site.out.type.shape
         sources = self.sources(site)
         query, key, value = (self._view(place, origin) for place, _ in sources)
@@ -128,7 +169,12 @@ class _Rewriter(Matcher):
         keep = keep and self._view(Place(keep, 0, shape, dense_strides(shape)), origin)
         numbers = Numbers(sources[QUERY][1], sources[KEY][1], site.scale, site.weights.factor, site.fill)
         args = query, key, value, mask, keep, *rest, tuple(numbers), site.is_safe
-        return self._add(Node(op, args, tuple(outputs), origin))
+        changes = tuple(
+            (change.body, tuple(self._view(place.unexpanded, origin) for place in change.operands), change.bound)
+            for change in (site.change, derivative)
+            if change
+        )
+        return self._add(Node(op, args, tuple(outputs), origin, {CHANGES: changes} if changes else {}))
 
     def _define(self, node: Node, result: Value) -> None:
         """Its output must still own its memory, since the caller may get it and overwrite it."""
@@ -154,7 +200,7 @@ class _Rewriter(Matcher):
         view = self._view(place, origin)
         if factor == 1:
             return view
-        return self._add(Node("aten.mul.Scalar", (view, factor), (Value(view.type.densified()),), origin)).output
+        return self._add(Node(_MUL, (view, factor), (Value(view.type.densified()),), origin)).output
 
     def _saved(self, site: Site, origin: Origin) -> Value:
         """The output, from an exact copy if there is one, since the next layer's backward is likely to keep that."""

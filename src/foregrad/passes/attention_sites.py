@@ -1,12 +1,14 @@
 """Recognises attention among the operators of a traced forward, and its gradients among those of a backward."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import BOOL, FLOAT32, Shape, TensorType, dense_strides
 from foregrad.passes.provenance import Multiple, Place, Provenance, is_flat
+from foregrad.passes.score_changes import Change, Primitives, change_of
 from foregrad.targets import target_of
 
 BMM, SOFTMAX_BACKWARD = "aten.bmm.default", "aten._softmax_backward_data.default"
@@ -24,6 +26,7 @@ class Site:
     fill: float
     scale: float
     is_safe: bool
+    change: Change | None  # of the scores, before the mask. It includes their scale
     out: Value  # these two are new: the results of the operator
     statistics: Value
 
@@ -41,7 +44,11 @@ class Matcher(Provenance):
         if len(shape) not in (3, 4) or softmax.args[1] not in (-1, len(shape) - 1):
             return None
         scores, mask, fill = self._unmasked(softmax.args[0])
-        first = self._maker(scores.base, BMM)
+        first, change, heads = self._maker(scores.base, BMM), None, (*shape[:-2], 1)[:2]
+        if not first and not scores.keep:
+            changed = softmax.args[0] if mask is None else self.made_by[self.multiple(softmax.args[0]).base].args[0]
+            first, change = self._changed(changed, (*heads, *shape[-2:]))
+            scores = Multiple(changed)
         if not first or scores.keep or (weights.factor != 1 and not weights.keep):
             return None
         if not first.output.type.shape[1:] == matmul.args[0].type.shape[1:] == shape[-2:]:
@@ -49,14 +56,31 @@ class Matcher(Provenance):
         if len({node.origin.recompute for node in (first, softmax, matmul)}) > 1:
             return None
         query, key, value = self._operands(first, matmul)
-        _, queries, size = query.shape
+        queries, (_, keys, value_size) = query.shape[1], value.shape
         target = target_of(matmul.output.type.device)
-        if key.shape != value.shape or not target.has_attention_kernel(*evaluate((queries, key.shape[1], size))):
+        sizes = evaluate((queries, keys, max(evaluate((query.shape[2], value_size)))))
+        if key.shape[:2] != value.shape[:2] or not target.has_attention_kernel(*sizes):
             return None
-        heads = (*shape[:-2], 1)[:2]
-        out = with_rows((*heads, queries, size), self.source(query.split(*heads), True)[0])
+        out = with_rows((*heads, queries, value_size), self.source(query.split(*heads), True)[0])
         statistics, is_safe = with_rows((*heads, queries, 2)), softmax.op == SAFE_SOFTMAX
-        return Site(matmul, first, weights, mask, fill, scores.factor, is_safe, out, statistics)
+        return Site(matmul, first, weights, mask, fill, scores.factor, is_safe, change, out, statistics)
+
+    @functools.cached_property
+    def primitives(self) -> Primitives:
+        return Primitives(self.made_by)
+
+    def _changed(self, scores: Value, shape: Shape) -> tuple[Node | None, Change | None]:
+        """The matmul that the scores are a pointwise function of, and that function."""
+        for first in (self._maker(value, BMM) for value in self.primitives.behind(scores) if is_plain(scores)):
+            if first and (change := change_of(scores, [first.output], shape, self.primitives)):
+                return first, change
+        return None, None
+
+    def derivative(self, slopes: Value, site: Site, late: Collection[Value]) -> Change | None:
+        """How the gradient of a site's changed scores becomes `slopes`."""
+        given = next(value for value in self.primitives.behind(slopes) if self._behind_mask(value, site))
+        shape = (*site.out.type.shape[:2], *slopes.type.shape[1:])
+        return change_of(slopes, [site.first.output, given], shape, self.primitives, late)
 
     def _operands(self, first: Node, matmul: Node) -> list[Place]:
         query, key, value = map(self.place_of, (*first.args, matmul.args[1]))
@@ -83,7 +107,10 @@ class Matcher(Provenance):
             return (SCORES, grad_out) if (grad_out := self._behind_softmax(node, site)) else None
         left, right = map(self.place_of, node.args)
         query, key, _ = self._operands(site.first, site.matmul)
-        if left == self.place_of(site.matmul.args[0]).transposed and right.shape == query.shape:
+        if left == self.place_of(site.matmul.args[0]).transposed and right.shape == (
+            *query.shape[:2],
+            site.out.type.shape[3],
+        ):
             return VALUE, right
         if right == key and (grad_out := self._behind_slopes(node.args[0], site)):
             return QUERY, grad_out
@@ -93,9 +120,16 @@ class Matcher(Provenance):
 
     def _behind_slopes(self, slopes: Value, site: Site) -> Place | None:
         """The output's gradient, if `slopes` is the gradient of the first matmul that comes from it."""
-        base, *scaling = self.multiple(slopes)
-        if scaling != [site.scale, None] or slopes.type.shape != site.first.output.type.shape:
+        if slopes.type.shape != site.first.output.type.shape:
             return None
+        if site.change and is_plain(slopes):
+            return next(
+                filter(None, (self._behind_mask(value, site) for value in self.primitives.behind(slopes))), None
+            )
+        base, *scaling = self.multiple(slopes)
+        return self._behind_mask(base, site) if scaling == [site.scale, None] and not site.change else None
+
+    def _behind_mask(self, base: Value, site: Site) -> Place | None:
         if site.mask and site.mask.type.dtype == BOOL:
             filled = self._maker(base, _FILL)
             if not filled or filled.args[2] != 0 or base.type.shape != site.weights.base.type.shape:

@@ -23,6 +23,13 @@ class Place(NamedTuple):
     def transposed(self) -> "Place":
         return self._replace(shape=_last_swapped(self.shape), strides=_last_swapped(self.strides))
 
+    @property
+    def unexpanded(self) -> "Place":
+        """With size 1 where it only repeats."""
+        return self._replace(
+            shape=tuple(n if stride else 1 for n, stride in zip(self.shape, self.strides, strict=True))
+        )
+
     def split(self, batch: Any, heads: Any) -> "Place":
         """A batch of matrices, with four dimensions."""
         stride, *inner = self.strides

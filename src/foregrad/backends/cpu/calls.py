@@ -13,8 +13,8 @@ from foregrad.backends.cpu.chunks import Chunk, Shift
 from foregrad.backends.cpu.epilogues import Epilogue
 from foregrad.backends.cpu.kernels import generate
 from foregrad.backends.cpu.library.aten_equivalent import Rerunnable
-from foregrad.backends.cpu.library.computed_masks import ComputedMask
 from foregrad.backends.cpu.library.registry import KERNELS
+from foregrad.backends.cpu.library.tile_functions import TileKernel, tile_kernels
 from foregrad.backends.cpu.memory import LARGE_BYTES
 from foregrad.backends.cpu.reuse import place_buffers
 from foregrad.backends.cpu.scan import Moving, NativeScan
@@ -109,9 +109,8 @@ class CpuCalls(CallWriter):
         self._add(written, self.draft, lambda buffer, offset: self._address(buffer, offset, call.outputs))
         if isinstance(call.details, Epilogue):
             self.draft.calls[-1][1].extend(self._epilogue(call, call.details))
-
-        if "formula" in call.kwargs:
-            self.draft.calls[-1][1].extend(self._mask_formula(ComputedMask(*call.kwargs["formula"])))
+        for function in tile_kernels(call):
+            self.draft.calls[-1][1].extend(self._attention_kernel(function))
 
     def _tile_kernel(self, kernel: Kernel, in_place: Mapping[Value, Value]) -> tuple[list[Argument], Any, Any]:
         """One that a library kernel calls: its table and the count of its arguments, and then those."""
@@ -124,15 +123,15 @@ class CpuCalls(CallWriter):
             numbers,
         )
 
-    def _mask_formula(self, mask: ComputedMask) -> list[Argument]:
+    def _attention_kernel(self, function: TileKernel) -> list[Argument]:
         """As native/c/attention_formula.h reads it."""
-        (words, pointers, numbers), number = self._tile_kernel(kernel := mask.kernel, {}), self.draft.number
+        (words, pointers, numbers), number = self._tile_kernel(function.kernel, function.in_place), self.draft.number
         for buffer, _ in pointers:
-            vector, terms = mask.source_of(buffer)
-            words += [self._address_of(vector, ()) if vector else number(0), *map(number, terms)]
+            tensor, terms = function.sources[buffer]
+            words += [self._address_of(tensor, ()) if tensor else number(0), *map(number, terms)]
         for formula in numbers:
-            is_size = [int(formula == size) for size in kernel.nest.sizes]
-            words += map(number, (0 if any(is_size) else formula, 0, 0, 0, 0, *is_size, 0))
+            is_size = [int(formula == size) for size in function.sizes]
+            words += map(number, (0 if any(is_size) else formula, 0, 0, 0, 0, *is_size, 0, 0))
         return words
 
     def _epilogue(self, call: LibraryCall, epilogue: Epilogue) -> list[Argument]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.backends.cpu.library.aten_equivalent import Rerun
-from foregrad.backends.cpu.library.computed_masks import whole_mask
+from foregrad.backends.cpu.library.tile_functions import whole_mask
 from foregrad.ir.types import TensorType
 from foregrad.tensor_types import allocate, from_torch_dtype
 

@@ -54,7 +54,7 @@ FG_INLINE i64 owner(const job *j, i64 block) {
 }
 
 FG_INLINE job new_job(const problem *p) {
-    const i64 padded = round_up(p->size, 16);
+    const i64 padded = round_up(FG_MAX(p->size, p->value_size), 16);
     return (job){
         .pointers = &p->query,
         .p = p,
@@ -109,7 +109,9 @@ FG_INLINE int run_job(job *j, const fg_runtime *runtime, int threads) {
 
 // `others` is the sum of the largest magnitudes in the other operands.
 FG_INLINE f32 bound_on_scores(job *j, f32 largest_query, f32 largest_key, f32 others) {
-    if (largest_query + largest_key + others < 1e12f) return largest_query * largest_key * j->p->size * j->scale;
+    const problem *p = j->p;
+    if (largest_query + largest_key + others < 1e12f && p->bound_slope >= 0)
+        return largest_query * largest_key * p->size * j->scale * p->bound_slope + p->bound_offset;
     // A mask skips nothing where a product may not be finite, because 0 times that is NaN in eager.
     REPORT_NOT_FINITE(j);
     return __builtin_nanf("");
@@ -123,6 +125,8 @@ typedef struct {
 
 typedef struct {
     i64 start, count;     // of its queries
+    i64 batch, head;
+    f32 *unchanged;       // room for the latest tile's scores, if their change has a derivative
     operand mask, keep;   // from its first query on, if they are not null
     squares squares;      // of the mask
     matrix keys, across;  // copies: all the keys, and its queries transposed
@@ -141,7 +145,7 @@ FG_INLINE void start_formula(const job *j, query_block *block, i64 batch, i64 he
 }
 
 FG_INLINE query_block block_at(const job *j, i64 batch, i64 head, i64 start, kept_tile *kept, formula *f) {
-    query_block block = {start, FG_MIN(j->p->queries - start, BLOCK), .kept = kept};
+    query_block block = {start, FG_MIN(j->p->queries - start, BLOCK), batch, head, .kept = kept};
     if (j->pointers[MASK]) block.mask = part_of(head_of(j, MASK, batch, head), start, 0);
     if (j->pointers[KEEP]) block.keep = part_of(head_of(j, KEEP, batch, head), start, 0);
     block.squares = squares_from(&j->survey, batch, head, start), kept->key = -1;
@@ -208,7 +212,15 @@ FG_INLINE void apply_mask(const query_block *block, tile t, matrix scores, f32 f
     }
 }
 
-// Fills a tile with scaled scores plus the mask. It leaves out the first queries if all their weights would be 0, and
+// Runs the change of the scores, or else its derivative, over a tile.
+FG_INLINE void change_tile(const job *j, const query_block *block, tile t, matrix target, int is_derivative) {
+    const i64 *program = j->p->more + j->p->formula_position;
+    for (int before = is_derivative + (j->p->formula_itemsize != 0); before; before--) program = next_program(program);
+    run_program(program, &(tile_place){1, block->batch, block->head, block->start + t.first, t.key, block->count - t.first,
+                                       t.count, target.first + t.first, block->unchanged + t.first});
+}
+
+// Fills a tile with scaled and changed scores plus the mask. It leaves out the first queries if all their weights would be 0, and
 // returns 0 if that leaves none. No query's level is above its logsumexp.
 FG_INLINE int compute_scores(const job *j, const query_block *block, tile *t, matrix scores, const f32 *levels) {
     if (block->mask.first) t->first = first_unhidden(block, *t, levels);
@@ -216,6 +228,8 @@ FG_INLINE int compute_scores(const job *j, const query_block *block, tile *t, ma
     if (!queries) return 0;
     const matrix keys = from(block->keys, t->key, 0), across = from(block->across, 0, t->first);
     multiply(&(gemm){from(scores, 0, t->first), keys, across, t->count, j->p->size, j->scale}, queries);
+    if (block->unchanged) __builtin_memcpy(block->unchanged, scores.first, t->count * BLOCK * sizeof(f32));
+    if (j->p->change_count) change_tile(j, block, *t, scores, 0);
     if (block->mask.first) apply_mask(block, *t, scores, j->p->fill);
     return 1;
 }

@@ -16,7 +16,7 @@ typedef struct {
 // A query's offset is its output times that output's gradient. It is summed in the order of the slopes' matmul, so
 // that the two cancel exactly where one key has all the weight.
 FG_OUTLINE void find_offsets(const job *j, const workspace *w, operand out, i64 count) {
-    const i64 size = j->p->size;
+    const i64 size = j->p->value_size;
     for (i64 q = 0; q < count; q += FG_LANES) {
         vf32 sum = splat_f32(0);
         for (i64 column = 0; column < size; column += FG_LANES) {
@@ -52,7 +52,7 @@ FG_INLINE void weigh(const job *j, const workspace *w, const query_block *block,
     }
     hide_future(j, block, t, weights, 0);
     const matrix values = from(w->values, t.key, 0), across = from(w->grad_out_across, 0, t.first);
-    multiply(&(gemm){from(slopes, 0, t.first), values, across, t.count, j->p->size, 1}, block->count - t.first);
+    multiply(&(gemm){from(slopes, 0, t.first), values, across, t.count, j->p->value_size, 1}, block->count - t.first);
     if (block->keep.first) read_kept(j, block, t);
 }
 
@@ -108,11 +108,12 @@ static void add_gradients(const job *j, const workspace *w, query_block *block, 
         if (owns_keys && grad_scores.first) write_slopes(grad_scores, w->slopes, block, t);
         if (!is_seen) continue;
         if (block->mask.itemsize == 1) apply_mask(block, t, w->slopes, 0);
+        if (block->unchanged) change_tile(j, block, t, w->slopes, 1);
         const matrix weights = from(w->weights, 0, t.first), slopes = from(w->slopes, 0, t.first);
         const i64 queries = block->count - t.first;
         if (owns_keys && j->pointers[GRAD_VALUE]) {
             const matrix target = from(w->grad_values, t.key, 0), factor = from(w->grad_out, t.first, 0);
-            multiply(&(gemm){target, weights, factor, t.count, queries, 1, 1}, size);
+            multiply(&(gemm){target, weights, factor, t.count, queries, 1, 1}, j->p->value_size);
         }
         if (owns_keys && j->pointers[GRAD_KEY]) {
             const matrix target = from(w->grad_keys, t.key, 0), factor = from(w->queries, t.first, 0);
@@ -125,10 +126,10 @@ static void add_gradients(const job *j, const workspace *w, query_block *block, 
     }
 }
 
-static void write_key_gradients(const job *j, operand target, matrix sums, i64 part) {
+static void write_key_gradients(const job *j, operand target, matrix sums, i64 size, i64 part) {
     for (i64 key = 0; target.first && key < j->p->keys; key += BLOCK) {
         if (owner(j, key / BLOCK) == part)
-            unpack(part_of(target, key, 0), from(sums, key, 0), FG_MIN(j->p->keys - key, BLOCK), j->p->size);
+            unpack(part_of(target, key, 0), from(sums, key, 0), FG_MIN(j->p->keys - key, BLOCK), size);
     }
 }
 
@@ -145,7 +146,7 @@ static void backward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 par
     w.shifts = take(&scratch, 1, BLOCK).first, w.factors = take(&scratch, 1, BLOCK).first;
     w.offsets = take(&scratch, 1, BLOCK).first;
     const f32 largest_key = pack(w.keys, head_of(j, KEY, batch, key_head), p->keys, p->size, p->key_factor);
-    const f32 largest_value = pack(w.values, head_of(j, VALUE, batch, key_head), p->keys, p->size, 1);
+    const f32 largest_value = pack(w.values, head_of(j, VALUE, batch, key_head), p->keys, p->value_size, 1);
     clear(w.grad_keys, padded_keys), clear(w.grad_values, padded_keys);
     kept_tile kept;
     formula computed;
@@ -156,13 +157,14 @@ static void backward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 par
             const i64 count = block.count;
 #define HERE(tensor) part_of(head_of(j, tensor, batch, head), start, 0)
             const f32 largest = pack(w.queries, HERE(QUERY), count, p->size, p->query_factor);
-            const f32 largest_gradient = pack(w.grad_out, HERE(GRAD_OUT), count, p->size, 1);
+            const f32 largest_gradient = pack(w.grad_out, HERE(GRAD_OUT), count, p->value_size, 1);
             transpose(w.queries_across, w.queries, count, p->size);
-            transpose(w.grad_out_across, w.grad_out, count, p->size);
+            transpose(w.grad_out_across, w.grad_out, count, p->value_size);
             find_offsets(j, &w, HERE(OUT), count);
             const int are_finite = read_statistics(j, &w, HERE(STATISTICS), count);
             const f32 others = are_finite ? largest_value + largest_gradient : __builtin_inff();
             block.keys = w.keys, block.across = w.queries_across;
+            if (p->change_count > 1) block.unchanged = scratch;
             block.score_bound = bound_on_scores(j, largest, largest_key, others);
             if (!are_finite && p->form != FLASH) sum_offsets(j, &w, &block);
             const int owns_queries = owner(j, number++) == part && j->pointers[GRAD_QUERY];
@@ -172,14 +174,14 @@ static void backward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 par
             if (owns_queries) unpack(HERE(GRAD_QUERY), w.grad_queries, count, p->size);
         }
     }
-    write_key_gradients(j, head_of(j, GRAD_KEY, batch, key_head), w.grad_keys, part);
-    write_key_gradients(j, head_of(j, GRAD_VALUE, batch, key_head), w.grad_values, part);
+    write_key_gradients(j, head_of(j, GRAD_KEY, batch, key_head), w.grad_keys, p->size, part);
+    write_key_gradients(j, head_of(j, GRAD_VALUE, batch, key_head), w.grad_values, p->value_size, part);
 }
 
 int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
     job j = new_job(given);
     j.task = backward_task, j.needs_every_tile = given->grad_scores != 0;
-    j.scratch_length = (4 * round_up(j.p->keys, 16) + 5 * BLOCK) * j.pitch + (2 * BLOCK + 3) * BLOCK;
+    j.scratch_length = (4 * round_up(j.p->keys, 16) + 5 * BLOCK) * j.pitch + (3 * BLOCK + 3) * BLOCK;
     threads = useful_threads(&j, threads);
     // Of a tile's five matmuls, two are repeated when its queries and its keys have different owners.
     choose_parts(&j, threads, round_up(j.p->keys, BLOCK) / BLOCK, 0.4);

@@ -1,4 +1,5 @@
-// A mask that is never stored. A generated kernel computes each block of it that is not known to be constant.
+// Generated kernels that work on one tile. A mask that is never stored has one compute each block of it that is not
+// known to be constant. Others change the scores and their gradient.
 #pragma once
 
 #include "attention_mask.h"
@@ -6,9 +7,26 @@
 #define BLOCK 64
 #define SQUARES_ACROSS (BLOCK / SQUARE)
 
+// A program is a table with the kernel, the number of its arguments, and a term of each argument for each of these.
 typedef struct {
-    // A table with the kernel, the number of its arguments, and eight numbers for each: a constant, and factors for the
-    // batch, the head, the first query and key, the numbers of those, and the address to write to.
+    i64 one, batch, head, query, key, queries, keys;
+    void *target, *scores;
+} tile_place;
+#define TERMS (sizeof(tile_place) / sizeof(i64))
+
+FG_INLINE const i64 *next_program(const i64 *program) { return program + 2 + TERMS * program[1]; }
+
+FG_OUTLINE void run_program(const i64 *program, const tile_place *place) {
+    const i64 count = program[1], *factors = &place->one;
+    fg_word words[count];
+    for (i64 i = 0; i < count; i++) {
+        words[i].number = 0;
+        for (int term = 0; term < TERMS; term++) words[i].number += factors[term] * program[2 + TERMS * i + term];
+    }
+    ((fg_kernel)((const fg_word *)program[0])[1].pointer)(0, 1, words);
+}
+
+typedef struct {
     const i64 *program;
     const f32 *lowest, *highest;  // for each block of keys
     i64 itemsize, batch, head, query, queries;
@@ -35,13 +53,7 @@ FG_OUTLINE operand compute_block(formula *f, i64 key, i64 keys) {
         else f->values[0] = constant;
         return (operand){(u8 *)f->values, 0, 0, f->itemsize == 1 ? 1 : sizeof(f32)};
     }
-    const i64 count = f->program[1], factors[] = {1, f->batch, f->head, f->query, key, f->queries, keys, (i64)f->values};
-    fg_word words[count];
-    for (i64 i = 0; i < count; i++) {
-        words[i].number = 0;
-        for (int term = 0; term < 8; term++) words[i].number += factors[term] * f->program[2 + 8 * i + term];
-    }
-    ((fg_kernel)((const fg_word *)f->program[0])[1].pointer)(0, 1, words);
+    run_program(f->program, &(tile_place){1, f->batch, f->head, f->query, key, f->queries, keys, f->values});
     const operand block = {(u8 *)f->values, keys * f->itemsize, f->itemsize, f->itemsize};
     for (i64 row = 0; row < f->queries; row += SQUARE) for (i64 column = 0; column < keys; column += SQUARE) {
         const i64 rows = FG_MIN(f->queries - row, SQUARE), columns = FG_MIN(keys - column, SQUARE);

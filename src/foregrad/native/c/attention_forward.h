@@ -67,11 +67,11 @@ static void attend(job *j, query_block *block, matrix values, f32 *scratch, oper
         if (!has_sums) clear(sums, t.first);
         hide_future(j, block, t, scores, MINUS_INFINITY);
         for (i64 q = t.first; q < block->count; q += FG_LANES)
-            weigh(&softmax, scores, t.count, q, sums, has_sums ? j->p->size : 0);
+            weigh(&softmax, scores, t.count, q, sums, has_sums ? j->p->value_size : 0);
         if (block->keep.first) drop(j, block, t, scores);
         const matrix weights = transposed(from(scores, 0, t.first)), seen = from(values, t.key, 0);
         const i64 rows = round_up(block->count - t.first, FG_LANES);
-        multiply(&(gemm){from(sums, t.first, 0), weights, seen, rows, t.count, 1, has_sums}, j->p->size);
+        multiply(&(gemm){from(sums, t.first, 0), weights, seen, rows, t.count, 1, has_sums}, j->p->value_size);
         has_sums = 1;
     }
     if (!has_sums) clear(sums, BLOCK);
@@ -80,7 +80,7 @@ static void attend(job *j, query_block *block, matrix values, f32 *scratch, oper
         vf32 total = *(vf32 *)(softmax.totals + q);
         total = where_f32(eq_f32(total, splat_f32(0)), splat_f32(total_of_nothing), total);
         const vf32 level = *(vf32 *)(softmax.levels + q), inverse = 1 / total;
-        scale_rows(from(sums, q, 0), j->p->size, inverse);
+        scale_rows(from(sums, q, 0), j->p->value_size, inverse);
         const vf32 shift = j->p->form == FLASH ? finite_level(level) + log_f32(total) : finite_level(level);
         if (has_nonfinite(where_f32(first_lanes(FG_MIN(block->count - q, FG_LANES)), shift, splat_f32(0))))
             REPORT_NOT_FINITE(j);
@@ -89,7 +89,7 @@ static void attend(job *j, query_block *block, matrix values, f32 *scratch, oper
             if (j->p->form != FLASH) *(f32 *)address(statistics, block->start + q + lane, 1) = inverse[lane];
         }
     }
-    if (out.first) unpack(part_of(out, block->start, 0), sums, block->count, j->p->size);
+    if (out.first) unpack(part_of(out, block->start, 0), sums, block->count, j->p->value_size);
 }
 
 static void forward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 part) {
@@ -98,7 +98,7 @@ static void forward_task(job *j, f32 *scratch, i64 batch, i64 key_head, i64 part
     const matrix keys = take(&scratch, padded_keys, j->pitch), values = take(&scratch, padded_keys, j->pitch);
     const matrix queries = take(&scratch, BLOCK, j->pitch), across = take(&scratch, j->pitch, BLOCK);
     const f32 largest_key = pack(keys, head_of(j, KEY, batch, key_head), p->keys, p->size, p->key_factor);
-    const f32 largest_value = pack(values, head_of(j, VALUE, batch, key_head), p->keys, p->size, 1);
+    const f32 largest_value = pack(values, head_of(j, VALUE, batch, key_head), p->keys, p->value_size, 1);
     kept_tile kept;
     formula computed;
     i64 number = 0;

@@ -12,8 +12,8 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
 from foregrad.ir.types import BOOL, FLOAT32, INT64, Shape, dense_strides
 from foregrad.operators.terms import Builder, Term
+from foregrad.passes.tile_functions import BLOCK
 
-BLOCK = 64  # queries and keys, as in native/c/attention.h
 LARGEST_INTEGER = 1 << 24  # sums of a few cannot overflow
 Range = tuple[Term, Term]
 

@@ -7,8 +7,8 @@ multiply the padding and some skip it, and its attention treats the last keys of
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from foregrad.backends.cpu.library.computed_masks import ComputedMask
 from foregrad.backends.cpu.library.registry import KERNELS
+from foregrad.backends.cpu.library.tile_functions import ComputedMask
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import Formula
 

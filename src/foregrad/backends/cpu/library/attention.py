@@ -6,22 +6,24 @@ from typing import Any
 
 from foregrad import torch_compat
 from foregrad.backends.cpu.library.aten_equivalent import with_rerun
-from foregrad.backends.cpu.library.computed_masks import ComputedMask
 from foregrad.backends.cpu.library.instructions import matrix_instruction
 from foregrad.backends.cpu.library.registry import KERNELS, RULES, LibraryKernel, replaces
+from foregrad.backends.cpu.library.tile_functions import ComputedMask
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
-from foregrad.ir.types import FLOAT32, DType, broadcast_strides, broadcasts_to
+from foregrad.ir.types import BOOL, FLOAT32, DType, broadcast_strides, broadcasts_to
 from foregrad.native.compiler import AVX2, host_target
-from foregrad.operators.attention import BACKWARD, FORWARD, Numbers
+from foregrad.operators.attention import BACKWARD, CHANGES, FORWARD, Numbers
+from foregrad.passes.score_changes import ZERO
 
 MAX_HEAD_SIZE = 256
 FLASH, SOFTMAX, SAFE_SOFTMAX = range(3)
 
 # `group` heads of queries share one of keys. A layout has a tensor's four strides and then its item size.
-_INTEGERS = "batch key_heads group queries keys size is_causal form layouts[12][5]"
-_INTEGERS += " bounds_strides[3] formula_itemsize formula_position"  # of a computed mask, which follows in `more`
+_INTEGERS = "batch key_heads group queries keys size value_size is_causal form layouts[12][5]"
+_INTEGERS += " bounds_strides[3] formula_itemsize formula_position change_count"  # of the kernels that follow in `more`
 _REALS = "query_factor key_factor scale keep_factor fill"  # as in `Numbers`. A scale of 0 is the default one
+_REALS += " bound_slope bound_offset"  # on the changed scores. A slope below 0 allows no tile to be skipped
 _READS = "lowest highest query key value mask keep"
 LibraryKernel("attention_forward", _READS, "out statistics", _INTEGERS, _REALS)
 LibraryKernel(
@@ -95,7 +97,7 @@ def _flash(header: str, node: Node, operands: list[Any], dropout: Any, is_causal
 def _call(header: str, node: Node, operands: list[Any], form: int, numbers: Numbers, is_causal: bool = False) -> Node:
     formula = ComputedMask(*operands[3]) if type(operands[3]) is tuple else None
     operands = [*operands[:3], None, *operands[4:]] if formula else operands
-    query, key, _, mask = operands[:4]
+    query, key, value, mask = operands[:4]
     batch, heads, queries, size = query.type.shape
     _, key_heads, keys, _ = key.type.shape
     outputs = (*node.outputs, None) if len(node.outputs) == 3 else node.outputs  # ATen has no gradient of the scores
@@ -109,10 +111,21 @@ def _call(header: str, node: Node, operands: list[Any], form: int, numbers: Numb
     if formula:
         bounds, type_of_bounds = formula[2:], formula.lowest.type
         computed = *broadcast_strides(type_of_bounds, type_of_bounds.shape)[:3], formula.dtype.itemsize
-    sizes = batch, key_heads, heads // key_heads, queries, keys, size
-    values = *bounds, *tensors, *sizes, is_causal, form, flat, computed[:3], computed[3], 0, *numbers
+    sizes = batch, key_heads, heads // key_heads, queries, keys, size, value.type.shape[3]
+    changes = node.kwargs.get(CHANGES, ())
+    bound = _bound(changes, (formula.dtype if formula else mask and mask.type.dtype) == BOOL)
+    integers = *sizes, is_causal, form, flat, computed[:3], computed[3], 0, len(changes)
+    values = *bounds, *tensors, *integers, *numbers, *bound
     call = kernel(node, **dict(zip((*kernel.reads, *kernel.writes, *kernel.lengths), values, strict=True)))
-    return replace(call, kwargs={**call.kwargs, "formula": tuple(formula)}) if formula else call
+    subgraphs = {"formula": formula and tuple(formula), CHANGES: changes}
+    return replace(call, kwargs={**call.kwargs, **{name: item for name, item in subgraphs.items() if item}})
+
+
+def _bound(changes: Any, is_filled: bool) -> tuple[float, float]:
+    """A hidden tile is skipped only if its changed scores stay hidden, and its gradient of zeros stays zeros."""
+    forward, *derivative = [bound for _, _, bound in changes] or [(1.0, 0.0)]
+    bound = ZERO if is_filled else forward
+    return bound if bound and derivative in ([], [ZERO]) else (-1.0, 0.0)
 
 
 def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:
