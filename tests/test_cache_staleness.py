@@ -8,7 +8,6 @@ from cache_workspace import Child, Workspace, train
 from oracle import compare, leaf, strict
 
 import foregrad
-from foregrad.plans import plan
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +28,7 @@ def test_an_equal_trace_is_not_lowered_again():
         return (x @ w).softmax(1) * torch.tensor([1.0, float("inf"), -0.0]).clamp(max=2)
 
     check(function, leaf(2, 3), leaf(3, 3))
-    with mock.patch.object(plan, "decompose", side_effect=AssertionError):
+    with mock.patch("foregrad.pipeline.decompose", side_effect=AssertionError):
         check(function, leaf(2, 3), leaf(3, 3))
 
 

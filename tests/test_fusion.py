@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import as_eager, check_scenario, compare, compiled_graphs, leaf, steps, strict
+from oracle import as_eager, check_scenario, compare, compiled_graphs, leaf, steps, strict, unrolled
 
 from foregrad.backends.cpu.kernels import generate
 
@@ -83,9 +83,14 @@ def test_equal_layers_share_their_kernels():
 
 
 def test_a_long_sum_of_large_matmuls_does_not_keep_them_all():
-    with compiled_graphs() as graphs:
-        strict(lambda xs, w: sum(x @ w for x in xs))(torch.randn(30, 512, 2), torch.randn(2, 512))
+    inputs = torch.randn(30, 512, 2), torch.randn(2, 512)
+    with compiled_graphs() as graphs, unrolled():
+        strict(lambda xs, w: sum(x @ w for x in xs))(*inputs)
     assert steps(graphs[0]).count("kernel") >= 4
+    with compiled_graphs() as graphs:
+        strict(lambda xs, w: sum(x @ w for x in xs))(*inputs)
+    assert "prim.scan" in steps(graphs[0])
+    assert max(value.type.numel for node in graphs[0].graph.nodes for value in node.results) == 512 * 512
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])

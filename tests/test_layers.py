@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import channels_last, check_against_eager
-from oracle import check_scenario, compiled_graphs, compiled_variants, leaf, steps, strict
+from oracle import check_scenario, compiled_graphs, compiled_variants, leaf, steps, strict, unrolled
 
 from foregrad.ir.schedule import Kernel
 
@@ -155,7 +155,7 @@ def test_the_gradients_of_slices_are_put_together_and_not_added(name, dtype):
 
     x = leaf(3, 12, 20, dtype=dtype)
     gradient = torch.randn_like(function(x)).relu() * -1  # with negative zeros
-    with compiled_graphs() as graphs:
+    with compiled_graphs() as graphs, unrolled():
         got, want = (torch.autograd.grad(run(x), x, gradient)[0] for run in (strict(function), function))
     assert torch.equal(got.view(torch.int16), want.view(torch.int16))
     stored = {value for call in graphs[1].calls if isinstance(call, Kernel) for value in call.stored}

@@ -110,7 +110,8 @@ def check_model(build, dropout, entry, bound=1e-4):
 
     with compiled_graphs() as graphs:
         results = train(lambda own: strict(own, entry))
-    assert len(graphs) == 2 or (entry == "dynamo" and len(graphs) > 2)  # Dynamo splits GPT-2 where it logs
+    count = len(graphs) - sum(bool(node.body) for graph in graphs for node in graph.graph.nodes)
+    assert count == 2 or (entry == "dynamo" and count > 2)  # Dynamo splits GPT-2 where it logs
     for want, got in zip(train(lambda own: own), results, strict=True):
         assert relative_error(want, got) < bound
 

@@ -80,7 +80,7 @@ def test_nothing_is_lowered_or_built_again(bare_machine):
     exercise(compiled, 6)
     foregrad.save(compiled, file := io.BytesIO())
     bare_machine()
-    with mock.patch("foregrad.plans.plan.decompose", side_effect=AssertionError):
+    with mock.patch("foregrad.pipeline.decompose", side_effect=AssertionError):
         loaded = foregrad.load(io.BytesIO(file.getvalue()))
         assert [*loaded.state_dict()] == [*compiled.state_dict()] and not loaded.training
         assert loaded.orig_module.head.weight is loaded.orig_module.embed.weight

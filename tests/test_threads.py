@@ -19,10 +19,10 @@ from torch.utils import _python_dispatch
 from torch.utils.checkpoint import checkpoint
 
 import foregrad
+from foregrad import pipeline
 from foregrad.capture import turns
 from foregrad.capture.tracer import Tracer
 from foregrad.options import Options
-from foregrad.plans import plan
 from foregrad.runtime import variant
 from foregrad.runtime.compiling import compiling
 from foregrad.runtime.function import Compiled
@@ -43,7 +43,7 @@ def meanwhile(monkeypatch):
 
     def arrange(action):
         seen = []
-        for owner, name in ((Tracer, "record"), (plan, "decompose")):
+        for owner, name in ((Tracer, "record"), (pipeline, "decompose")):
             original = getattr(owner, name)
             monkeypatch.setattr(
                 owner, name, lambda *args, original=original: (seen.append(elsewhere(action)), original(*args))[1]

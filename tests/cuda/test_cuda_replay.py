@@ -257,7 +257,7 @@ def test_each_stream_has_its_own_recording_and_the_users_capture_has_none(fake):
 
 def test_attentions_backward_gets_its_seed_on_the_host():
     op = "aten._scaled_dot_product_efficient_attention_backward.default"
-    step = Program(["return op0(*inputs)"], {}, {"op0": (op, False)}, {}, [], False, False)
+    step = Program(["return op0(*inputs)"], {}, {"op0": (op, False)}, {}, [], False, False, {})
     seed, offset = mock.Mock(), mock.Mock()
     with mock.patch.object(replay.torch_compat, "callable_for", return_value=lambda *args: args[7:9]):
         backward = replay.link_beside_replays(step)

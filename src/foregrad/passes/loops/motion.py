@@ -11,10 +11,13 @@ from typing import NamedTuple
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, free_values, live_nodes, producers, renamed
 from foregrad.ir.scan import Scan, element_type, stacked_type
+from foregrad.ir.sizes import evaluate
 from foregrad.operators.terms import Term
 from foregrad.passes.loops.totals import Addend, Addends
 from foregrad.passes.loops.vectorize import MATMULS, Vectorizer, can_vectorize
 from foregrad.passes.simplify import simplify
+
+MANY_ROWS = 256
 
 
 class _Carry(NamedTuple):
@@ -110,7 +113,12 @@ def _independent_of_carries(loop: _Loop) -> tuple[list[Node], list[Node]]:
         elif known.issuperset(node.inputs) and can_vectorize(node):
             before.append(node)
             known.add(node.output)
-    return once, live_nodes(before, [node.output for node in before if node.op in MATMULS])
+    return once, live_nodes(before, [node.output for node in before if _gains_from_more_rows(node)])
+
+
+def _gains_from_more_rows(node: Node) -> bool:
+    """Otherwise holding its results for all time steps would only take memory."""
+    return node.op in MATMULS and evaluate(node.output.type.shape[-2]) < MANY_ROWS
 
 
 def _from_matmuls_on(loop: _Loop, placed: set[Node]) -> list[Node]:
