@@ -1,12 +1,14 @@
 """`foregrad.compile`, which chooses its own way, and `foregrad run`."""
 
 import copy
+import io
 import random
 import subprocess
 import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from oracle import compare, compiled_variants, leaf
@@ -157,6 +159,78 @@ def test_running_a_script(tmp_path):
     assert (done.returncode, done.stdout) == (3, "['--epochs', '2']\n")
     for part in "calls 3, direct traces 2", "compiled again because", f"Dynamo, because {script}:4", "compiling":
         assert part in done.stderr
+
+
+def test_numpys_random_numbers_are_eagers_through_dynamo():
+    def noisy(x):
+        x = torch.from_numpy(x.sin().numpy())
+        return x + torch.from_numpy(np.random.rand(4))
+
+    def run(function):
+        np.random.seed(0)
+        return torch.stack([function(torch.ones(4)) for _ in range(3)])
+
+    with compiled_variants() as variants:
+        compare(run(noisy), run(foregrad.compile(noisy)))
+    assert variants
+
+
+@pytest.mark.parametrize("what", ["checkpointed block", "recurrent layer"])
+def test_the_backend_warns_once_of_what_dynamo_skips(what):
+    seen, layer = [], torch.nn.GRU(4, 4)
+
+    def block(x):
+        seen.append(1)
+        return x.sin()
+
+    def model(x):
+        x = layer(x)[0] if "layer" in what else torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+        return head(x)
+
+    def head(x):
+        return x.cos()
+
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    with mock.patch("foregrad.api.backend._reported", set()), pytest.warns(match=what) as caught:
+        for rows in (2, 3):
+            torch.compile(model, backend="foregrad")(torch.ones(rows, 4, requires_grad=True))
+    torch._dynamo.utils.counters.clear()
+    assert sum("foregrad.compile" in str(each.message) for each in caught) == 1
+
+
+def reloaded(compiled):
+    foregrad.save(compiled, file := io.BytesIO())
+    file.seek(0)
+    return foregrad.load(file, trust=True)
+
+
+def test_a_saved_function_keeps_its_varying_numbers():
+    compiled, x = foregrad.compile(lambda x, scale: x * scale), torch.randn(4)
+    compiled(x, 0.2), compiled(x, 0.3)
+    assert torch.equal(reloaded(compiled)(x, 0.5), x * 0.5)
+
+
+def test_a_saved_function_names_the_argument_that_it_refuses():
+    compiled, x = foregrad.compile(lambda x, weights, mode: x * weights["w"]), torch.randn(4)
+    compiled(x, weights={"w": x + 1}, mode="a")
+    with pytest.raises(foregrad.ForegradError, match="It is in the argument 'weights'"):
+        reloaded(compiled)(x, weights={"w": x.double()}, mode="a")
+    with pytest.raises(foregrad.ForegradError, match="see the argument 'mode'"):
+        reloaded(compiled)(x, weights={"w": x + 1}, mode="b")
+
+
+def test_calls_through_dynamo_are_not_left_out_of_a_file_silently():
+    compiled = foregrad.compile(lambda x: torch.from_numpy(x.sin().numpy()))
+    compiled(torch.randn(4))
+    with pytest.raises(foregrad.ForegradError, match="go through Dynamo"):
+        reloaded(compiled)
+
+
+def test_a_stock_module_is_named_by_the_line_that_compiles_it(caplog):
+    with caplog.at_level("INFO", "foregrad"):
+        foregrad.compile(torch.nn.Linear(2, 2))(torch.ones(2))
+    assert f"Compiled {__file__}" in caplog.text
 
 
 def test_running_a_script_that_is_not_there(capsys):

@@ -68,17 +68,13 @@ class Automatic(Compiled):
         self.adapts = dynamic is None
         self.shapes: dict[Hashable, list[list[int | None]]] = {}  # by the kind of call. None where a size has changed
         self.first_arguments: dict[trees.Tree, trees.Tree] = {}  # by what is left without their numbers and strings
-        self.refusals: dict[Hashable, Unsupported] = {}  # for the modes in which Dynamo takes new kinds of call
         settings: Any = {"backend": our_backend, "fullgraph": fullgraph, "dynamic": dynamic, "options": asdict(options)}
         self.through_dynamo = functools.cache(lambda: _torch_compile(function, **settings))
 
     @torch_compat.hidden_from_dynamo
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not usage.current:
-            return self._serve(Call(args, kwargs))
-        usage.current.calls[self] += 1
-        with usage.current.timing(usage.CALLS):
-            return self._serve(Call(args, kwargs))
+        call = Call(args, kwargs)
+        return usage.current.call(self, self._serve, call) if usage.current else self._serve(call)
 
     def _compile_and_run(self, key: Key, request: Request, call: Call, is_last_try: bool = False) -> Any:
         if key[1] in self.refusals:
@@ -135,7 +131,7 @@ class Automatic(Compiled):
         """If the direct trace has taken this call's random numbers, only an eager run can be given them."""
         if call.journal or global_state() not in self.refusals:
             return self._run_eagerly(call)
-        with torch_compat.dynamo_seeing_more():
+        with torch_compat.dynamo_seeing_more(), usage.timing(usage.IN_DYNAMO):
             return self.through_dynamo()(*call.args, **call.kwargs)
 
 

@@ -23,6 +23,7 @@ from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import announcing
 from foregrad.ir.graph import Source
 from foregrad.options import Options, options_for_mode, parse_options
+from foregrad.runtime import usage
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.request import Toolchain
 from foregrad.state.numbers import as_tensor
@@ -32,6 +33,12 @@ _BUDGET_IS_PER_GRAPH = (
     "the earlier ones hold.",
     "Remove the break, which fullgraph=True explains, or use foregrad.aot_module, or lower the budget.",
 )
+# What Dynamo skips whole and in silence, by how its reason begins.
+_SKIPPED = {
+    "HOP: Unsafe side effect": ("a checkpointed block", "skip_fwd_side_effects_in_bwd_under_checkpoint"),
+    "Attempted to wrap RNN": ("a recurrent layer", "allow_rnn"),
+}
+_reported: set[str] = set()
 
 
 def backend(
@@ -44,7 +51,16 @@ def backend(
 ) -> Callable[..., Any]:
     """The graph is traced when it is first called, with real tensors. `settings` has Dynamo's `name`."""
     chosen = parse_options({**options_for_mode(mode or "default"), **(options or {})})
+    _warn_of_skipped_code()
     return _compile_whole(graph, chosen, Toolchain(), example_inputs)
+
+
+def _warn_of_skipped_code() -> None:
+    for start, (what, setting) in _SKIPPED.items():
+        if start not in _reported and any(reason.startswith(start) for reason in torch_compat.dynamo_gave_up_on()):
+            _reported.add(start)
+            remedy = f"Use foregrad.compile, or set torch._dynamo.config.{setting} = True."
+            warnings.warn(f"Dynamo has left {what} eager. {remedy}", stacklevel=1)
 
 
 def aot_module_simplified(
@@ -107,13 +123,20 @@ def _compile(
         return compile_in_segments(
             graph, functools.partial(_compile, options=options, toolchain=toolchain, notes=notes)
         )
-    source = next(filter(None, map(source_of, graph.graph.nodes)), None)
+    source = next(filter(None, (source_of(node, is_outermost=True) for node in graph.graph.nodes)), None)
     inputs = _Inputs(graph, examples)
     function = functools.partial(inputs.call, functools.partial(announcing, functools.partial(run_graph, graph), ()))
     compiled = Compiled(function, options, source, watches_state=False, dynamic=inputs.labels, toolchain=toolchain)
     compiled.history.extend(notes)
     call = compiled.positional()
+    if usage.current:
+        call = functools.partial(_counted, compiled, call)
     return (lambda *args: call(*inputs.without_numbers(args))) if inputs.sizes or inputs.numbers else call
+
+
+@torch_compat.hidden_from_dynamo
+def _counted(compiled: Compiled, call: Callable[..., Any], *args: Any) -> Any:
+    return usage.current.call(compiled, call, *args) if usage.current else call(*args)
 
 
 class _Inputs:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
@@ -11,6 +12,7 @@ from torch import nn
 from foregrad import torch_compat
 from foregrad.api.stand_in import StandIn, stand_in
 from foregrad.api.toolchains import Partitioner, toolchain_for
+from foregrad.capture.tracer import is_library
 from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import announcing
@@ -125,7 +127,7 @@ def original_of(compiled: Any) -> Callable[..., Any] | None:
 
 
 def save(compiled: Callable[..., Any], path: File) -> None:
-    """Writes what `aot_function`, `aot_module` or `load` gave to one file, with all that it has compiled so far.
+    """Writes what `compile`, `aot_function`, `aot_module` or `load` gave to one file, with all its direct traces.
 
     `path` may be a binary file too.
     """
@@ -136,7 +138,9 @@ def save(compiled: Callable[..., Any], path: File) -> None:
     elif compiled in _compiled:
         program.write(_compiled[compiled](), None, path)
     else:
-        raise TypeError(f"save needs the result of aot_function or aot_module, not a {type(compiled).__name__}.")
+        raise TypeError(
+            f"save needs the result of foregrad.compile, aot_function or aot_module, not a {type(compiled).__name__}."
+        )
 
 
 def load(path: File, *, trust: bool = False) -> nn.Module:
@@ -149,5 +153,13 @@ def load(path: File, *, trust: bool = False) -> nn.Module:
 
 
 def definition(function: Any) -> Source | None:
+    """For one of torch's own modules, the user's line that asks to compile it."""
+    if isinstance(owner := getattr(function, "__self__", None), nn.Module) and is_library(
+        function.__code__.co_filename
+    ):
+        function = owner  # as in `module.compile()`
     code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
-    return code and Source(code.co_filename, code.co_firstlineno)
+    if not (code and is_library(code.co_filename)):
+        return code and Source(code.co_filename, code.co_firstlineno)
+    callers = (Source(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return next((source for source in callers if not is_library(source.file)), None)

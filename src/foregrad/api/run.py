@@ -50,8 +50,11 @@ def _summary(used: usage.Usage, whole: float) -> str:
     for function, count in used.calls.items():
         variants = sum(variant.run is not None for known in function.variants.values() for variant in known)
         place = f"{function.source.file}:{function.source.line}" if function.source else "a function"
-        lines.append(f"  {place}: calls {count}, direct traces {variants}")
+        kind = "direct traces" if function.watches_state else "traces of Dynamo's graph"
+        lines.append(f"  {place}: calls {count}, {kind} {variants}")
         lines += [f"    {reason.splitlines()[0]}" for reason in [*function.history][:MAX_REASONS]]
     lines += [f"  It ran eagerly: {str(reason).splitlines()[0]}" for reason in used.fallbacks]
     parts = {**used.seconds, "the rest": whole - sum(used.seconds.values())}
-    return "\n".join([*lines, f"  Of {whole:.1f} s: " + ", ".join(f"{name} {parts[name]:.1f} s" for name in parts)])
+    return "\n".join(
+        [*lines, f"  Of {whole:.1f} s: " + ", ".join(f"{name} {parts[name]:.1f} s" for name in parts if parts[name])]
+    )

@@ -66,10 +66,11 @@ def _frames(node: fx.Node) -> list[tuple[str, int]]:
     return [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
 
 
-def source_of(node: fx.Node) -> Source | None:
+def source_of(node: fx.Node, is_outermost: bool = False) -> Source | None:
+    """The outermost line names a graph, since several may begin in one helper."""
     frames = _frames(node)
     users = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
-    return Source(*users[-1]) if users else None
+    return Source(*users[0 if is_outermost else -1]) if users else None
 
 
 class _Interpreter(fx.Interpreter):

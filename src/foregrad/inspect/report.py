@@ -17,7 +17,7 @@ from foregrad.inspect import memory
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Source, Value
 from foregrad.ir.printer import Names, statement
-from foregrad.ir.schedule import Call, name_of, origin_of
+from foregrad.ir.schedule import Call, LibraryCall, name_of, origin_of
 from foregrad.plans.plan import FusedPlan, Plan
 from foregrad.runtime.function import Compiled
 from foregrad.runtime.profile import Stopwatch, site_of
@@ -111,7 +111,7 @@ class Report:
         return self._grouped(
             (name_of(call), source, _why_aten(call), row.seconds, row.id)
             for row, _, source, call, _ in self.calls
-            if isinstance(call, Node) and call.op not in prims.ALL
+            if isinstance(call, Node) and not isinstance(call, LibraryCall) and call.op not in prims.ALL
         )
 
     @functools.cached_property

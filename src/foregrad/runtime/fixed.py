@@ -63,7 +63,9 @@ def prepared_from(captured: Capture, function: Any, key: Key, described: Any, pl
 
 
 class _Mismatch(Exception):
-    pass
+    def __init__(self, problem: Any, tensor: Tensor | None = None) -> None:
+        super().__init__(problem)
+        self.tensor = tensor
 
 
 class Fixed(Compiled):
@@ -107,7 +109,7 @@ class Fixed(Compiled):
         ):
             try:
                 if prepared.arguments != arguments:
-                    raise _Mismatch("the arguments are nested or ordered otherwise, or one has another value")
+                    raise _Mismatch(_other_arguments(prepared.arguments, arguments))
                 if prepared.modes != key[1].numeric_modes:
                     raise _Mismatch("autocast, the default dtype or the default device is set otherwise")
                 if (fetched := prepared.state.fetch(request.tensors, call) if prepared.state else []) is None:
@@ -117,7 +119,7 @@ class Fixed(Compiled):
                     warnings.warn(f"{self.name} {_UNKNOWN_ANSWERS}", stacklevel=2)
                 result = self._run(variant, tensors, call)
             except (_Mismatch, Miss) as error:
-                reasons.append(str(error) or "a number that depends on the data is not as it was")
+                reasons.append(f"{error}{_holder(error, call)}" or "a number that depends on the data is not as it was")
             else:
                 self.variants.setdefault(key, []).append(variant)
                 if (reason := prepared.plan().why_no_kernels) and not self.has_warned:
@@ -126,6 +128,26 @@ class Fixed(Compiled):
                 return result
         listed = "".join(f"\n- {reason}" for reason in dict.fromkeys(reasons))
         raise Unsupported(f"{self.name} was not made for this call:{listed}\n{self.remedy}")
+
+
+def _other_arguments(traced: Any, given: Any) -> str:
+    """Both are as `describe` gives them."""
+    problem = "the arguments are nested or ordered otherwise, or one has another value"
+    if not (isinstance(traced, dict) and isinstance(given, dict)):
+        return problem
+    old, new = (
+        {**dict(enumerate(args["tuple"])), **{name["literal"]: item for name, item in keywords["dict"]}}
+        for args, keywords in (traced["tuple"], given["tuple"])
+    )
+    names = [repr(name) for name in old | new if old.get(name) != new.get(name)]
+    return f"{problem}: see the argument {', '.join(names)}" if names else problem
+
+
+def _holder(error: Exception, call: Call) -> str:
+    tensor = getattr(error, "tensor", None)
+    arguments = (*enumerate(call.args), *call.kwargs.items())
+    names = (name for name, item in arguments if any(leaf is tensor for leaf in torch_compat.tree_flatten(item)[0]))
+    return next((f". It is in the argument {name!r}" for name in names if tensor is not None), "")
 
 
 def _differs(prepared: Prepared, tensors: list[Tensor]) -> bool:
@@ -177,9 +199,9 @@ def _checked_types(trace: Trace, answers: Answers | None, tensors: dict[int, Ten
     for (position, tensor), info in zip(tensors.items(), infos, strict=True):
         expected, actual = info.input.value.type, type_of(tensor)
         if (len(expected.shape), *expected[2:]) != (len(actual.shape), *actual[2:]):
-            raise _Mismatch(f"tensor {position} is {actual}, and not {expected}")
+            raise _Mismatch(f"tensor {position} is {actual}, and not {expected}", tensor)
         if tensor.requires_grad and torch.is_grad_enabled() and not (info.input.edge and trace.grad_enabled[0]):
-            raise _Mismatch(f"tensor {position} needs a gradient, and none was traced for it")
+            raise _Mismatch(f"tensor {position} needs a gradient, and none was traced for it", tensor)
     values = _symbol_values(trace, given)
     has_aliases = any(info.kind in (OutputKind.INPUT, OutputKind.VIEW_OF_INPUT) for info in trace.metadata.tensors)
     types = {}
@@ -187,10 +209,10 @@ def _checked_types(trace: Trace, answers: Answers | None, tensors: dict[int, Ten
         type, actual = evaluate(info.input.value.type, values), type_of(tensor)
         is_pinned = has_aliases or info.is_mutated or info.is_written or overlaps_itself(type)
         if type.shape != actual.shape or (is_pinned and type != actual):
-            raise _Mismatch(f"tensor {position} is {actual}, and not {type}")
+            raise _Mismatch(f"tensor {position} is {actual}, and not {type}", tensor)
         if answers and not type.same_layout(actual) and not answers.allows_copy(index, type, actual):
             problem = f"tensor {position} has the strides {list(actual.strides)}, and not {list(type.strides)}"
-            raise _Mismatch(f"{problem}, which can change its result")
+            raise _Mismatch(f"{problem}, which can change its result", tensor)
         types[position] = type
     if not checker(trace.conditions)(values):
         raise _Mismatch(f"its sizes or numbers break an assumption: {' and '.join(map(str, trace.conditions))}")

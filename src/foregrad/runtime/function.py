@@ -5,7 +5,7 @@ import logging
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -60,6 +60,7 @@ class Compiled:
         self.has_warned, self.numbers = False, History()
         self.takes_references = False  # lists, dicts and objects among the arguments are passed as they are
         self.numbers_vary = dynamic is True
+        self.refusals: dict[Hashable, Unsupported] = {}  # for the modes in which Dynamo takes new kinds of call
         self.unsettled: tuple[Key, Request, bool] | None = None
         self.history = deque[str](maxlen=MAX_VARIANTS)  # why it was compiled again, or is only part of a function
 

@@ -63,6 +63,8 @@ class SavedProgram(Skeleton):
 def write(compiled: Compiled, root: nn.Module | None, file: archive.File, signs: bool = True) -> None:
     try:
         prepared = [*(compiled.prepared if isinstance(compiled, Fixed) else _prepared(compiled))]
+        if refusal := next(iter(compiled.refusals.values()), None):
+            raise ForegradError(f"Calls that go through Dynamo cannot be saved. They do because {refusal}")
         if not prepared and compiled.has_warned:
             raise ForegradError("There is nothing to save: it ran eagerly, for the reason in its FallbackWarning.")
         if not prepared and compiled.variants:
@@ -79,7 +81,7 @@ def write(compiled: Compiled, root: nn.Module | None, file: archive.File, signs:
     manifest = {
         "written_by": {"foregrad": version("foregrad"), "torch": torch.__version__},
         "environment": environment(),
-        "dynamic": compiled.dynamic is True,
+        "dynamic": compiled.numbers_vary,
         "modules": modules.modules,
         "tensors": modules.tensors,
         "variants": variants,

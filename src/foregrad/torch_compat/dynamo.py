@@ -99,9 +99,16 @@ def code_after_custom_forwards() -> list[list[CodeType]]:
 
 
 def dynamo_seeing_more() -> Any:
-    """A context in which it neither skips recurrent layers nor stops at `torch.autograd.grad`."""
+    """A context in which it takes recurrent layers and `torch.autograd.grad`, and leaves NumPy's generator to NumPy."""
     config = importlib.import_module("torch._dynamo.config")
-    return config.patch({name: True for name in ("allow_rnn", "trace_autograd_ops") if hasattr(config, name)})
+    names = "allow_rnn", "trace_autograd_ops", "use_numpy_random_stream"
+    return config.patch({name: True for name in names if hasattr(config, name)})
+
+
+def dynamo_gave_up_on() -> list[str]:
+    """The first line of each reason that it has had in this process."""
+    counters = importlib.import_module("torch._dynamo.utils").counters
+    return [reason.partition("\n")[0] for kind in ("graph_break", "unimplemented") for reason in [*counters[kind]]]
 
 
 def asked_if_compiling() -> bool:
