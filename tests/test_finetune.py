@@ -21,9 +21,9 @@ def tiny_gpt2(tmp_path_factory):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=alphabet[0]).save_pretrained(folder)
     torch.manual_seed(0)
-    sizes = {"vocab_size": len(alphabet), "n_positions": 64, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    sizes = {"vocab_size": len(alphabet), "n_positions": 640, "n_embd": 32, "n_layer": 1, "n_head": 2}
     config = GPT2Config(**sizes, resid_pdrop=0.3, embd_pdrop=0.3, attn_pdrop=0.3, bos_token_id=0, eos_token_id=0)
     GPT2LMHeadModel(config).save_pretrained(folder)
     return str(folder)
