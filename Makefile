@@ -13,6 +13,7 @@ VENV ?= .venv
 TORCH ?=
 ARGS ?=
 MATRIX ?= torch==2.11.0:gcc torch==2.13.0:clang torch:gcc
+ZOO_TORCH ?= torch==2.14.1
 NEON_CC ?= aarch64-linux-gnu-gcc
 
 BIN := $(VENV)/bin
@@ -24,7 +25,7 @@ CPU_INDEX := https://download.pytorch.org/whl/cpu
 SLICE := tests/native/test_native_sample.py tests/test_draws.py::test_positions_in_a_block
 PRELUDE_TESTS := tests/native/test_native_basics.py tests/native/test_native_math.py
 
-.PHONY: demo programs test slow-test matrix install-check asan-check opinfo fuzz bench memory-bench avx2-check neon-check cuda-check dry-run gpu-check lint
+.PHONY: demo programs test slow-test matrix install-check asan-check opinfo fuzz bench zoo memory-bench avx2-check neon-check cuda-check dry-run gpu-check lint
 
 demo: $(VENV)/.package
 	$(BIN)/foregrad demo $(ARGS)
@@ -75,6 +76,12 @@ fuzz: $(VENV)/.dev
 bench: $(VENV)/.dev
 	@$(BIN)/python -c 'import jax' 2>/dev/null || $(PIP) install --editable '.[bench]'
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+# torchvision's operators load only beside the torch that they were built for, so it has an environment of its own.
+zoo:
+	@$(MAKE) --no-print-directory .venv-zoo/.package VENV=.venv-zoo TORCH='$(ZOO_TORCH)'
+	@.venv-zoo/bin/python -c 'import timm' 2>/dev/null || .venv-zoo/bin/pip install --editable '.[zoo]' '$(ZOO_TORCH)'
+	OMP_WAIT_POLICY=passive .venv-zoo/bin/python benchmarks/run_zoo.py $(ARGS)
 
 memory-bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/memory.py $(ARGS)

@@ -1,7 +1,8 @@
 """Compare step time, compile time and peak memory of eager PyTorch, Inductor and foregrad.
 
 Every backend runs through ``torch.compile(dynamic=False)``, eager included, so all pay for Dynamo's guards;
-the backend "uncompiled" is the bare module, and "foregrad-dynamic" has ``dynamic=True``. A step sets the gradients to
+the backend "uncompiled" is the bare module, and "foregrad-dynamic" has ``dynamic=True``.
+"foregrad.compile" traces directly, so its compile time includes all of its tracing. A step sets the gradients to
 None, then runs forward and backward. With --task it is that under bfloat16 autocast, or the forward alone in eval mode,
 or a compiled AdamW step on the workload's parameters.
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-COMPILERS = ["inductor", "inductor-max-autotune", "foregrad", "foregrad-dynamic"]
+COMPILERS = ["inductor", "inductor-max-autotune", "foregrad", "foregrad-dynamic", "foregrad.compile"]
 BACKENDS = ["uncompiled", "eager", *COMPILERS]
 GRAPHED = "-reduce-overhead"  # after a backend's name, it selects that mode
 MEASUREMENTS = ["step", "cold", "warm", "memory", "whole"]

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import gc
+import importlib
 import itertools
 import json
 import logging
@@ -76,6 +77,8 @@ def compile_with(backend: str, function: Callable[..., Any]) -> Callable[..., An
         shared = {id(parameter): parameter for parameter in function.parameters()}
         (copied := copy.deepcopy(function, shared)).model.gradient_checkpointing_enable({"use_reentrant": False})
         return copied
+    if backend == "foregrad.compile":
+        return importlib.import_module("foregrad").compile(function, fullgraph=True, dynamic=False)
     if "@" in backend:
         return compile_within(function, *backend.split("@"))
     name, mode = backend.removesuffix("-dynamic").partition("-")[::2]
@@ -145,7 +148,8 @@ def compile_step(built: Built, backend: str, autocast: torch.dtype | None = None
         step = optimizer_step(module, backend)
     graphs_before = len(dynamo_durations(BACKEND_TIMER))
     step()
-    if backend not in ("uncompiled", "checkpointing") and len(dynamo_durations(BACKEND_TIMER)) == graphs_before:
+    is_dynamos = backend not in ("uncompiled", "checkpointing", "foregrad.compile")
+    if is_dynamos and len(dynamo_durations(BACKEND_TIMER)) == graphs_before:
         raise RuntimeError("Dynamo gave the backend no graph")
     return step
 
