@@ -201,7 +201,7 @@ def test_bfloat16(mask_dtype):
     mask = mask_dtype and (future(70, 90, -INF) + torch.randn(70, 90).bfloat16()).to(mask_dtype)
     exact = with_gradients(attend, [tensor.float() for tensor in tensors], mask_dtype and mask.float())
     eager = with_gradients(attend, tensors, mask)
-    with library_kernels(), mock.patch.object(attention.torch_compat, "multiplies_bfloat16", return_value=False):
+    with library_kernels(), mock.patch.object(attention.torch_compat, "has_amx", return_value=False):
         ours = with_gradients(strict(attend), tensors, mask)
     for want, theirs, got in zip(*((out, *gradients) for out, gradients in (exact, eager, ours)), strict=True):
         assert got.dtype == torch.bfloat16 and (got - want).norm() <= (theirs - want).norm()

@@ -108,6 +108,7 @@ def test_emulated_bfloat16_is_computed_in_float32(size, stride, monkeypatch):
         return [value.bfloat16() for value in (result, *torch.autograd.grad(result, leaves, result.detach().sign()))]
 
     monkeypatch.setattr(torch_compat, "multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr(torch_compat, "has_amx", lambda: False)
     image, *rest = (torch.randint(-5, 6, shape) for shape in ((3, 32, 9, 11), (20, 32, size, size), (20,)))
     operands, function = [channels_last(image), *rest], padded(size // 2, stride=stride)
     foregrad.kernel_times()

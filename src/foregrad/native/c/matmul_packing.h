@@ -103,12 +103,21 @@ FG_INLINE void pack_rows(operand x, const i64 *list, i64 rows, i64 k, matrix tar
     }
 }
 
+FG_INLINE void store_sum(const f32 *sum, const element *term, i64 term_stride, element *target, i64 stride, int lanes) {
+    const vf32 loaded = load_f32(sum, 1, FG_LANES);
+    store_elements(target, stride, lanes, term ? loaded + load_elements(term, term_stride, lanes) : loaded);
+}
+
 // The rows of `sums` have room for whole vectors. The addend may be absent.
 FG_OUTLINE void store_sums(matrix sums, operand addend, operand c, i64 rows, i64 columns) {
-    for (i64 row = 0; row < rows; row++) for (i64 at = 0; at < columns; at += FG_LANES) {
-        const int lanes = FG_MIN(FG_LANES, columns - at);
-        vf32 sum = load_f32(from(sums, row, at).first, 1, FG_LANES);
-        if (addend.first) sum += load_elements(from(addend, row, at).first, addend.column, lanes);
-        store_elements(from(c, row, at).first, c.column, lanes, sum);
+    const i64 whole = c.column == 1 && (!addend.first || addend.column == 1) ? columns / FG_LANES * FG_LANES : 0;
+    for (i64 row = 0; row < rows; row++) {
+        const f32 *sum = from(sums, row, 0).first;
+        const element *term = addend.first ? from(addend, row, 0).first : 0;
+        element *target = from(c, row, 0).first;
+        for (i64 at = 0; at < whole; at += FG_LANES) store_sum(sum + at, term ? term + at : 0, 1, target + at, 1, FG_LANES);
+        for (i64 at = whole; at < columns; at += FG_LANES)
+            store_sum(sum + at, term ? term + at * addend.column : 0, addend.column, target + at * c.column, c.column,
+                      FG_MIN(FG_LANES, columns - at));
     }
 }

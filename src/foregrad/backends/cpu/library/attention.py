@@ -130,7 +130,7 @@ def _bound(changes: Any, is_filled: bool) -> tuple[float, float]:
 
 def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:
     dtype = query.type.dtype
-    if not (dtype == key.type.dtype == value.type.dtype and (dtype == FLOAT32 or _is_emulated(dtype))):
+    if not (dtype == key.type.dtype == value.type.dtype and (dtype == FLOAT32 or _is_widened(dtype))):
         return False
     tensors = [item for item in (*node.args, *node.kwargs.values(), *node.results) if type(item) is Value]
     if any(tensor.type.dtype not in (dtype, FLOAT32) or tensor.type.numel == 0 for tensor in tensors):
@@ -145,9 +145,9 @@ def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:
     return (batch, size) == (key_batch, key_size) and evaluate(heads % key_heads) == 0
 
 
-def _is_emulated(dtype: DType) -> bool:
-    """The kernel computes in float32, which cannot keep up with instructions for bfloat16."""
-    return dtype.name == "bfloat16" and not torch_compat.multiplies_bfloat16()
+def _is_widened(dtype: DType) -> bool:
+    """The kernel computes in float32, which outruns ATen's on AVX512-BF16 but cannot keep up with AMX."""
+    return dtype.name == "bfloat16" and not torch_compat.has_amx()
 
 
 def is_faster(queries: int, keys: int, size: int, is_causal: bool = False) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from foregrad import torch_compat
 from foregrad.backends.cpu.library import matmul
 from foregrad.backends.cpu.library.aten_equivalent import convolution_with_rerun
 from foregrad.backends.cpu.library.convolutions_1d import convolution_1d
@@ -99,8 +100,8 @@ def convolution_backward(node: Node, gradient: Value, image: Value, weight: Valu
 
 
 def _is_emulated(image: Value, transposed: bool, groups: int) -> bool:
-    is_narrow = image.type.dtype.name == "bfloat16" and matmul.beats_aten(image.type.dtype)
-    return is_narrow and len(image.type.shape) == 4 and not transposed and groups == 1
+    is_narrow = image.type.dtype.name == "bfloat16" and not torch_compat.multiplies_bfloat16()
+    return is_narrow and matmul.beats_aten(image.type.dtype) and len(image.type.shape) == 4 and not transposed and groups == 1
 
 
 def _in_float32(rule: Callable[..., list[Node] | None], node: Node, *args: Any) -> list[Node]:
