@@ -108,3 +108,13 @@ def test_only_one_gradient_in_one_dimension(wanted):
         torch.randn(shape, requires_grad=i == wanted) for i, shape in enumerate([(2, 16, 9), (16, 1, 3), (16,)])
     ]
     check_against_eager(function, operands, strict(function))
+
+
+@pytest.mark.parametrize("shape", [(3, 24, 9, 11), (3, 24, 40)])
+def test_bfloat16_is_widened(shape):
+    def layer(x, weight):
+        return (F.conv2d if x.dim() == 4 else F.conv1d)(x, weight, None, 2, 1, 1, 24)
+
+    operands = (torch.randint(-3, 4, size) for size in (shape, (24, 1, *[3] * (len(shape) - 2))))
+    kernels = kernels_of(layer, *(operand.bfloat16().requires_grad_() for operand in operands))
+    assert convolutions_in(kernels) == ALL_OURS

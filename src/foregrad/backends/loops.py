@@ -22,12 +22,12 @@ def map_rows(
     shared: Sequence[Tensor],
     total_count: int,
     symbol: str,
-    height: int,
+    height: int | None,
 ) -> list[Tensor]:
-    results = [allocate(type).zero_() for type in types]
-    first_total = len(results) - total_count
+    first_total = len(types) - total_count
     rows = torch.arange(len(matrices[0]), device=types[0].device) if live is None else live.nonzero()[:, 0]
-    for tile in rows.tensor_split(-(-len(rows) // height)) if len(rows) else ():
+    results = [allocate(type).zero_() for type in (types if height or not len(rows) else types[:first_total])]
+    for tile in rows.tensor_split(-(-len(rows) // (height or len(rows)))) if len(rows) else ():
         inputs = [*(matrix.index_select(0, tile) for matrix in matrices), *shared, *results[first_total:]]
         del results[first_total:]  # so that the body may add to them in place
         results += body(inputs, {**(sizes or {}), symbol: len(tile)})

@@ -179,7 +179,7 @@ class _Writer(BufferWriter):
     def loop(self, node: Loop) -> None:
         """See backends/loops.py."""
         body, inputs = node.schedule, node.schedule.graph.inputs
-        private = inputs[len(inputs) - node.args[4] :] if node.op == prims.MAP_ROWS else ()  # the totals
+        private = inputs[len(node.args[2] + node.args[3]) :] if node.op == prims.MAP_ROWS else ()  # the totals
         self.bodies[name := f"body{len(self.bodies)}"] = _Writer(body, {}, private, self.chosen).program(None)
         operands = ", ".join(map(self.expression, node.args[1:]))
         types = self.bind(tuple(value and value.type for value in node.outputs))

@@ -30,7 +30,8 @@ SCATTER = "prim.scatter"  # (x, index, addends, dim): x, with each addend added 
 DEVIATIONS = "prim.deviations"
 # (body, live, matrices, shared, totals, symbol, height): runs the body on tiles of the matrices' live rows, with the
 # symbol as each tile's height. The body also takes `shared`, and then that many totals, which start as zeros. It gives
-# rows of the first results, whose other rows are zeros, and then the totals
+# rows of the first results, whose other rows are zeros, and then the totals. With no height there is one tile, and the
+# body takes no totals
 MAP_ROWS = "prim.map_rows"
 SCAN = "prim.scan"  # see ir/scan.py
 LOOPS = frozenset({MAP_ROWS, SCAN})

@@ -37,21 +37,22 @@ def _with_loop(graph: Graph, region: Region) -> Graph:
     inputs = (*body.cut, *body.shared)
     terms = simplify(Graph(inputs, tuple(inner.nodes), tuple(tile.term.value for tile in tiles)), len(tiles))
     live = live_rows(terms, body, [tile.rows for tile in tiles])
-    totals = [Value(tile.term.type._replace(dtype=tile.term.dtype.computed_in)) for tile in tiles if not tile.rows]
+    sums, is_cut = [tile.term for tile in tiles if not tile.rows], not isinstance(region.rows, int) or region.rows > height
+    totals = [Value(term.type._replace(dtype=term.dtype.computed_in)) for term in sums if is_cut]
     outputs = [tile.term for tile in tiles if tile.rows]
     heights = [Value(term.type._replace(shape=(region.rows, term.shape[1]))) for term in outputs]
-    outputs += map(_added, totals, [tile.term for tile in tiles if not tile.rows])
+    outputs += map(_added, totals, sums) if is_cut else sums
     values = tuple(term.value for term in outputs)
     subgraph = Graph((*inputs, *totals), tuple(live_nodes(inner.nodes, values)), values)
     given = (
         None if live is None else live.value,
         (*body.cut.values(),),
         (*body.shared.values(),),
-        len(totals),
+        len(sums),
         tile_rows.text,
-        height,
+        height if is_cut else None,
     )
-    loop = Node(prims.MAP_ROWS, (subgraph, *given), (*heights, *(Value(v.type) for v in totals)), region.matmul.origin)
+    loop = Node(prims.MAP_ROWS, (subgraph, *given), (*heights, *(Value(v.type) for v in totals or sums)), region.matmul.origin)
     after = Builder(loop.origin, inner.device)
     for value, tile, result in zip(results, tiles, loop.results, strict=True):
         term = tile.rows.taken(Term(after, result)) if tile.rows else Term(after, result)

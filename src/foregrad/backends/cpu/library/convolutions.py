@@ -1,7 +1,8 @@
 """Two-dimensional convolutions of channels-last float32 images, in the cases where we beat oneDNN.
 
 With a stride of 1, 3x3 filters use native/c/winograd.h and 1x1 filters are matmuls. With a larger stride only
-the gradient of the weight is ours. Where oneDNN would emulate bfloat16, operands are widened and results rounded.
+the gradient of the weight is ours. For depthwise ones in bfloat16, and where oneDNN would emulate that, operands are
+widened and results rounded.
 """
 
 import math
@@ -13,7 +14,7 @@ from foregrad import torch_compat
 from foregrad.backends.cpu.library import matmul
 from foregrad.backends.cpu.library.aten_equivalent import convolution_with_rerun
 from foregrad.backends.cpu.library.convolutions_1d import convolution_1d
-from foregrad.backends.cpu.library.depthwise import depthwise
+from foregrad.backends.cpu.library.depthwise import depthwise, suits_depthwise
 from foregrad.backends.cpu.library.registry import LibraryKernel, replaces
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import LibraryCall
@@ -62,7 +63,7 @@ def convolution(
     _, transposed, _, groups = rest
     if len(image.type.shape) == 3:
         return convolution_1d(node)
-    if _is_emulated(image, transposed, groups):
+    if _is_widened(node, image, transposed, groups):
         return _in_float32(convolution, node, image, weight, bias, stride, padding, *rest)
     if not _is_plain(image, weight, transposed, groups) or (bias and bias.type.strides != (1,)):
         return depthwise(node)
@@ -86,7 +87,7 @@ def convolution_backward(node: Node, gradient: Value, image: Value, weight: Valu
         return convolution_1d(node)
     # In float32 that can overrun memory: see passes/channels_last.py.
     may_trip_onednn = evaluate(weight.type.shape[2:]) == (1, 1) and weight.type.shape[1] % 16 != 0
-    if _is_emulated(image, transposed, groups) and not may_trip_onednn:
+    if _is_widened(node, image, transposed, groups) and (groups != 1 or not may_trip_onednn):
         return _in_float32(convolution_backward, node, gradient, image, weight, *rest)
     if not _is_plain(image, weight, transposed, groups):
         return depthwise(node)
@@ -99,9 +100,12 @@ def convolution_backward(node: Node, gradient: Value, image: Value, weight: Valu
     return [part for part in (first, second, remainder) if part]
 
 
-def _is_emulated(image: Value, transposed: bool, groups: int) -> bool:
-    is_narrow = image.type.dtype.name == "bfloat16" and not torch_compat.multiplies_bfloat16()
-    return is_narrow and matmul.beats_aten(image.type.dtype) and len(image.type.shape) == 4 and not transposed and groups == 1
+def _is_widened(node: Node, image: Value, transposed: bool, groups: int) -> bool:
+    if image.type.dtype.name != "bfloat16" or len(image.type.shape) != 4 or transposed:
+        return False
+    if groups != 1:  # it has too little arithmetic to gain from instructions for bfloat16
+        return suits_depthwise(node)
+    return matmul.beats_aten(image.type.dtype) and not torch_compat.multiplies_bfloat16()
 
 
 def _in_float32(rule: Callable[..., list[Node] | None], node: Node, *args: Any) -> list[Node]:

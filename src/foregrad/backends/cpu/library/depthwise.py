@@ -18,10 +18,11 @@ DEPTHWISE = LibraryKernel("depthwise", "x y w bias", "result scratch", _INTEGERS
 
 
 def suits_depthwise(node: Node) -> bool:
-    """For a convolution or its backward, whatever the layouts."""
+    """For a convolution or its backward, whatever the layouts. convolutions.py widens bfloat16 first."""
     start = node.op == "aten.convolution_backward.default"
     image, weight, _, stride, _, dilation, transposed, _, groups = node.args[start : start + 9]
-    if transposed or len(image.type.shape) != 4 or not image.type.dtype == weight.type.dtype == FLOAT32:
+    dtypes = {image.type.dtype.name, weight.type.dtype.name}
+    if transposed or len(image.type.shape) != 4 or dtypes not in ({"float32"}, {"bfloat16"}):
         return False
     is_simple = {*stride} <= {1, 2} and {*dilation} == {1}
     return is_simple and weight.type.shape[:2] == (groups, 1) and isinstance(groups, int) and groups >= WIDEST_VECTOR
