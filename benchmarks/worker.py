@@ -147,7 +147,8 @@ def compile_step(built: Built, backend: str, autocast: torch.dtype | None = None
     elif task == "optimizer":
         step = optimizer_step(module, backend)
     graphs_before = len(dynamo_durations(BACKEND_TIMER))
-    step()
+    with torch._dynamo.config.patch(allow_rnn=backend.startswith("foregrad")):  # Inductor would unroll every time step
+        step()
     is_dynamos = backend not in ("uncompiled", "checkpointing", "foregrad.compile")
     if is_dynamos and len(dynamo_durations(BACKEND_TIMER)) == graphs_before:
         raise RuntimeError("Dynamo gave the backend no graph")

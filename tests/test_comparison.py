@@ -14,7 +14,7 @@ from oracle import ENTRIES, leaf, strict, uncached
 from torch import nn
 
 import foregrad
-from foregrad.backends.cpu import calls
+from foregrad.backends.cpu import kernels
 from foregrad.backends.cpu.library.registry import RULES
 from foregrad.inspect.float64_run import Expected, Float64Run, judge
 
@@ -30,14 +30,14 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.fixture
 def miscompile(monkeypatch):
     """Replaces one word in the C of every kernel."""
-    render = calls.generate
+    render = kernels.generate
 
     def plant(right, wrong):
         def faulty(*args, **options):
-            source, *rest = render(*args, **options)
-            return re.sub(rf"\b{right}", wrong, source), *rest
+            rendered = render(*args, **options)
+            return rendered._replace(source=re.sub(rf"\b{right}", wrong, rendered.source))
 
-        monkeypatch.setattr(calls, "generate", faulty)
+        monkeypatch.setattr(kernels, "generate", faulty)
 
     with uncached():
         yield plant

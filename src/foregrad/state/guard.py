@@ -153,7 +153,10 @@ class Guarded:
         """Whether the call that has just run changed what this assumes."""
         if self.effects.is_journaled or not self.effects.lines:
             return False
-        return next(self.failures({"tensors": tensors, "call": call}), None) is not None
+        try:
+            return self._check(tensors, call) is None
+        except Exception:
+            return True
 
     def objection(self, tensors: list[Tensor], call: Call) -> str:
         line = next(self.failures({"tensors": tensors, "call": call}), None)

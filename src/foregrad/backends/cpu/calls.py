@@ -11,7 +11,7 @@ from foregrad.backends.buffers import BufferWriter
 from foregrad.backends.cpu.arena import lay_out
 from foregrad.backends.cpu.chunks import Chunk, Shift
 from foregrad.backends.cpu.epilogues import Epilogue
-from foregrad.backends.cpu.kernels import generate
+from foregrad.backends.cpu.kernels import Generator
 from foregrad.backends.cpu.library.aten_equivalent import Rerunnable
 from foregrad.backends.cpu.library.registry import KERNELS
 from foregrad.backends.cpu.library.tile_functions import TileKernel, tile_kernels
@@ -40,19 +40,6 @@ class _Call(NamedTuple):
     numbers: Sequence[Any]
 
 
-def _call_of(call: Call, views: Mapping[Value, tuple[Value, int]], in_place: Mapping[Value, Value]) -> _Call:
-    if isinstance(call, Kernel):
-        return _Call(name_of(call), *generate(call, host_target().vector_bytes, in_place))
-
-    def pointer(value: Value) -> tuple[Value, Any]:
-        root, offset = views.get(value, (value, 0))
-        return root, offset * value.type.dtype.itemsize
-
-    kernel = KERNELS[call.op]
-    pointers = [pointer(value) if value else None for value in kernel.pointers(call)]
-    return _Call(name_of(call), kernel.source, pointers, [*kernel.numbers(call)])
-
-
 class CpuCalls(CallWriter):
     def __init__(self, writer: BufferWriter, private: Collection[Value]) -> None:
         super().__init__(writer, private)
@@ -60,6 +47,7 @@ class CpuCalls(CallWriter):
         self.most_held = MAX_HELD_BYTES if writer.schedule.reused is None else 0
         self.offsets: list[int] = []  # in the arena, unless they depend on the call
         self.kernels: dict[str, str] = {}  # the name for each source
+        self.generate = Generator(host_target().vector_bytes)
         self.sequences: dict[str, Calls] = {}
         self.draft, self.freed, self.held = Draft(), list[Value](), 0
 
@@ -92,17 +80,29 @@ class CpuCalls(CallWriter):
         else:
             self._library_call(call)
 
+    def _call_of(self, call: Call, views: Mapping[Value, tuple[Value, int]], in_place: Mapping[Value, Value]) -> _Call:
+        if isinstance(call, Kernel):
+            return _Call(name_of(call), *self.generate(call, in_place))
+
+        def pointer(value: Value) -> tuple[Value, Any]:
+            root, offset = views.get(value, (value, 0))
+            return root, offset * value.type.dtype.itemsize
+
+        kernel = KERNELS[call.op]
+        pointers = [pointer(value) if value else None for value in kernel.pointers(call)]
+        return _Call(name_of(call), kernel.source, pointers, [*kernel.numbers(call)])
+
     def _kernel(self, kernel: Kernel) -> None:
         (first, *others), reads = kernel.nest.members, kernel.nest.reads
         overwritten = {new: old for new, old in self._take_over(kernel.stored).items() if old in reads}
         if overwritten and not others and first.node.op == prims.COPY:
             return
-        call = _call_of(kernel, {}, self.writer.lifetimes.in_place | overwritten)
+        call = self._call_of(kernel, {}, self.writer.lifetimes.in_place | overwritten)
         self._add(call, self.draft, lambda buffer, offset: self._address(buffer, offset, kernel.stored))
 
     def _library_call(self, call: LibraryCall) -> None:
         moved = {old: (new, 0) for new, old in self._take_over(call.results).items() if old in call.inputs}
-        written = _call_of(call, ChainMap(moved, self.writer.schedule.views), {})
+        written = self._call_of(call, ChainMap(moved, self.writer.schedule.views), {})
         if isinstance(call.details, Rerunnable):
             self.draft.reruns.append((len(self.draft.calls), call.details.rerun))
             written = written._replace(numbers=[*written.numbers, *call.details.numbers])
@@ -114,7 +114,7 @@ class CpuCalls(CallWriter):
 
     def _tile_kernel(self, kernel: Kernel, in_place: Mapping[Value, Value]) -> tuple[list[Argument], Any, Any]:
         """One that a library kernel calls: its table and the count of its arguments, and then those."""
-        source, pointers, numbers = generate(kernel, host_target().vector_bytes, in_place, is_tile=True)
+        source, pointers, numbers = self.generate(kernel, in_place, is_tile=True)
         self.writer.source, calls = source, [(self._name(name_of(kernel), source), list[Argument]())]
         self.sequences[name := f"tile{len(self.sequences)}"] = Calls("", calls)
         return (
@@ -166,7 +166,7 @@ class CpuCalls(CallWriter):
             return (_SCRATCH_SLOT, scratch.parts[buffer] + offset) if buffer in scratch.parts else (slot, offset)
 
         for chunk in fusion.chunks:
-            self._add(_call_of(chunk.call, chunk.views, {}), body, functools.partial(address, chunk))
+            self._add(self._call_of(chunk.call, chunk.views, {}), body, functools.partial(address, chunk))
         self.sequences[name := f"tiled_fusion{len(self.sequences)}"] = Calls("", body.calls)
         size = f"min(threads, {fusion.count}) * {scratch.size}"
         self.writer.lines.append(f"scratch = empty_large(({size},), (1,), {self.writer.bind(torch.uint8)})")
@@ -203,7 +203,7 @@ class CpuCalls(CallWriter):
 
         offsets: dict[str, Any] = {}
         for chunk in scan.chunks:
-            self._add(_call_of(chunk.call, chunk.views, {}), body, address)
+            self._add(self._call_of(chunk.call, chunk.views, {}), body, address)
         self.sequences[name := f"scan{len(self.sequences)}"] = Calls("", body.calls)
         draft, numbers = (
             self.draft,

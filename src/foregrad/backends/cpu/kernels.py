@@ -1,9 +1,11 @@
 """The passes that take a fused loop nest to C, and the choices that steer them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
 
 from foregrad.backends.cpu import transposes
 from foregrad.backends.cpu.render import Rendered, render
+from foregrad.ir import prims
 from foregrad.ir.graph import Value
 from foregrad.ir.loop_nest import Access, Member
 from foregrad.ir.row_loops import traffic_of
@@ -31,6 +33,36 @@ MIN_UNROLLED = 1 << 16  # elements in a kernel. Fewer do not repay the longer bu
 def generate(kernel: Kernel, vector_bytes: int, in_place: Mapping[Value, Value], is_tile: bool = False) -> Rendered:
     *_, function = passes(kernel, vector_bytes, in_place, is_tile)
     return render(function)
+
+
+class Generator:
+    """Generates each form of kernel once, however many layers have it. It must not outlive the sizes' hints."""
+
+    def __init__(self, vector_bytes: int) -> None:
+        self.vector_bytes, self.known = vector_bytes, dict[Hashable, tuple[Rendered, dict[Any, int]]]()
+
+    def __call__(self, kernel: Kernel, in_place: Mapping[Value, Value], is_tile: bool = False) -> Rendered:
+        numbers: dict[Any, int] = {None: 0}
+        key = _form_of(kernel, in_place, lambda buffer: numbers.setdefault(buffer, len(numbers))), is_tile
+        if not (first := self.known.get(key)):
+            first = self.known[key] = generate(kernel, self.vector_bytes, in_place, is_tile), numbers
+        rendered, buffers = first[0], [*numbers]
+        return rendered._replace(pointers=tuple((buffers[first[1][old]], at) for old, at in rendered.pointers))
+
+
+def _form_of(kernel: Kernel, in_place: Mapping[Value, Value], number: Callable[[Any], int]) -> Hashable:
+    """All that its source depends on, with a number for each buffer."""
+
+    def operand(item: Any) -> Any:
+        return (number(item.buffer), item.buffer and item.buffer.type, *item[1:]) if type(item) is Access else item
+
+    def form(member: Member) -> Hashable:
+        node, result = member.node, member.result.buffer
+        place = number(in_place.get(node.output)) if result in kernel.stored else None
+        error = node.args[2] if node.op == prims.CHECK else None
+        return node.op, error, *map(operand, (*member.operands, member.result)), member.span, member.reduced, place
+
+    return kernel.nest.sizes, kernel.loops, *map(form, kernel.nest.members)
 
 
 def passes(
