@@ -3,7 +3,7 @@
 Configurations are shrunk, and weights are random. A model is right if its losses, gradients and buffers are eager's.
 One that does not train eagerly once it is shrunk counts as not built. Each runs in its own process.
 
-The report lists fallbacks, further compiles, the share of a step's time outside compiled calls, the operators left to
+The report lists fallbacks, further compiles, the share of the forward's time outside compiled calls, the operators left to
 ATen, compile time and step time. Times mean something only with --jobs 1.
 """
 
@@ -30,7 +30,7 @@ from rich.console import Console
 from rich.table import Table
 from zoo.trial import AS_DYNAMO, ENTRIES, NOT_BUILT, RAISES, RIGHT, WRONG, Outcome, trial
 
-MOSTLY_COMPILED = 0.1  # of a step's time outside
+MOSTLY_COMPILED = 0.1  # of the time outside
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:

@@ -34,7 +34,7 @@ class Outcome:
     detail: str = ""
     fallbacks: list[str] = field(default_factory=list)
     recompiles: list[str] = field(default_factory=list)
-    outside: float = 0.0  # the share of a step's time that is not in compiled calls
+    outside: float = 0.0  # the share of the forward's time that is not in compiled calls. The backward is divided alike
     left_to_aten: dict[str, float] = field(default_factory=dict)  # with its share of the kernels' time, if profiled
     compile_s: float = 0.0
     step_ms: dict[str, float] = field(default_factory=dict)
@@ -138,9 +138,9 @@ def trial(build: Builder, entry: str, is_realistic: bool, profile: bool, with_in
     outcome.step_ms = _milliseconds(specimen, models, batches[-1])
     foregrad.kernel_times()
     usage.current, start = (used := usage.Usage()), time.perf_counter()
-    _step(specimen, compiled, batches[-1])
-    seconds = time.perf_counter() - start - used.seconds[usage.COMPILING]
-    outcome.outside = 1 - (used.seconds[usage.CALLS] + used.seconds[usage.BACKWARDS]) / seconds
+    loss = specimen.loss(compiled, *batches[-1])
+    outcome.outside = 1 - used.seconds[usage.CALLS] / (time.perf_counter() - start - used.seconds[usage.COMPILING])
+    loss.backward()
     if rows := foregrad.kernel_times():
         shares, total = Counter[str](), sum(row.seconds for row in rows)
         for row in (row for row in rows if row.kernel.startswith("aten")):

@@ -131,7 +131,7 @@ class Automatic(Compiled):
         """If the direct trace has taken this call's random numbers, only an eager run can be given them."""
         if call.journal or global_state() not in self.refusals:
             return self._run_eagerly(call)
-        with torch_compat.dynamo_seeing_more(), usage.timing(usage.IN_DYNAMO):
+        with torch_compat.dynamo_seeing_more(), usage.timing(usage.OUTSIDE):
             return self.through_dynamo()(*call.args, **call.kwargs)
 
 

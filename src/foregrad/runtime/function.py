@@ -171,9 +171,10 @@ class Compiled:
         return self._run_eagerly(call)
 
     def _run_eagerly(self, call: Call) -> Any:
-        if call.journal:
-            return replaying(call.journal, lambda: self.function(*call.args, **call.kwargs))
-        return self.function(*call.args, **call.kwargs)
+        with usage.timing(usage.OUTSIDE):
+            if call.journal:
+                return replaying(call.journal, lambda: self.function(*call.args, **call.kwargs))
+            return self.function(*call.args, **call.kwargs)
 
     def _compile_and_run(self, key: Key, request: Request, call: Call, is_last_try: bool = False) -> Any:
         reason = self.obstacle(request.tensors)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 COMPILING, CALLS, BACKWARDS = "compiling", "compiled calls", "their backwards"
-IN_DYNAMO = "Dynamo and what it left eager"
+OUTSIDE = "Dynamo and eager fallbacks"
 
 
 class Usage:
     def __init__(self) -> None:
         self.calls, self.fallbacks = Counter[Any](), list[Exception]()
-        self.seconds = dict.fromkeys((COMPILING, CALLS, BACKWARDS, IN_DYNAMO), 0.0)
+        self.seconds = dict.fromkeys((COMPILING, CALLS, BACKWARDS, OUTSIDE), 0.0)
         self._open: dict[int, list[str]] = {}  # for each thread, from the outermost in
 
     def call(self, compiled: Any, function: Callable[..., Any], *args: Any) -> Any:
