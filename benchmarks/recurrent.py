@@ -70,12 +70,19 @@ def sample(step: Callable[[], float]) -> float:
 def main() -> None:
     for build in (lstm, gru):
         model, inputs = build()
-        steps = {"eager": in_torch(model, *inputs), "foregrad": in_torch(foregrad.compile(model, fullgraph=True), *inputs)}
+        steps = {
+            "eager": in_torch(model, *inputs),
+            "foregrad": in_torch(foregrad.compile(model, fullgraph=True), *inputs),
+        }
         steps |= {"JAX": in_jax(model, *inputs)} if build is gru else {}
         losses = [step() for step in steps.values()]
         assert max(losses) - min(losses) < 1e-4, losses
         samples = zip(*([sample(step) for step in steps.values()] for _ in range(ROUNDS)), strict=True)
-        print(build.__name__, *(f"{name} {statistics.median(times):.1f} ms" for name, times in zip(steps, samples, strict=True)), sep="; ")
+        print(
+            build.__name__,
+            *(f"{name} {statistics.median(times):.1f} ms" for name, times in zip(steps, samples, strict=True)),
+            sep="; ",
+        )
 
 
 if __name__ == "__main__":

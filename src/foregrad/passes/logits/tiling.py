@@ -37,7 +37,10 @@ def _with_loop(graph: Graph, region: Region) -> Graph:
     inputs = (*body.cut, *body.shared)
     terms = simplify(Graph(inputs, tuple(inner.nodes), tuple(tile.term.value for tile in tiles)), len(tiles))
     live = live_rows(terms, body, [tile.rows for tile in tiles])
-    sums, is_cut = [tile.term for tile in tiles if not tile.rows], not isinstance(region.rows, int) or region.rows > height
+    sums, is_cut = (
+        [tile.term for tile in tiles if not tile.rows],
+        not isinstance(region.rows, int) or region.rows > height,
+    )
     totals = [Value(term.type._replace(dtype=term.dtype.computed_in)) for term in sums if is_cut]
     outputs = [tile.term for tile in tiles if tile.rows]
     heights = [Value(term.type._replace(shape=(region.rows, term.shape[1]))) for term in outputs]
@@ -52,7 +55,9 @@ def _with_loop(graph: Graph, region: Region) -> Graph:
         tile_rows.text,
         height if is_cut else None,
     )
-    loop = Node(prims.MAP_ROWS, (subgraph, *given), (*heights, *(Value(v.type) for v in totals or sums)), region.matmul.origin)
+    loop = Node(
+        prims.MAP_ROWS, (subgraph, *given), (*heights, *(Value(v.type) for v in totals or sums)), region.matmul.origin
+    )
     after = Builder(loop.origin, inner.device)
     for value, tile, result in zip(results, tiles, loop.results, strict=True):
         term = tile.rows.taken(Term(after, result)) if tile.rows else Term(after, result)

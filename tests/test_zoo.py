@@ -1,0 +1,37 @@
+"""A seeded sample of benchmarks/zoo, and that its comparison can fail."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import zoo
+from zoo import trial
+
+SCRIPT = Path(__file__).parents[1] / "benchmarks" / "run_zoo.py"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("entry", "seed", "count"), [("compile", 0, 3), ("backend", 1, 1)])
+def test_a_sample(entry, seed, count, tmp_path):
+    options = "--entry", entry, "--seed", seed, "--sample", count, "--jobs", 1, "--json", tmp_path / "zoo.json"
+    subprocess.run([sys.executable, SCRIPT, "transformers/(causal|masked)/", *map(str, options)], check=True)
+    built = [each for each in json.loads((tmp_path / "zoo.json").read_text()).values() if each["step_ms"]]
+    assert [(each["status"], each["fallbacks"]) for each in built] == [(trial.RIGHT, [])] * count
+    assert all(each["compile_s"] > 0 for each in built)
+
+
+def test_a_wrong_gradient_is_found():
+    def build(is_realistic):
+        return zoo.Specimen(torch.nn.Linear(3, 2), lambda model, x: model(x).sum(), lambda n: (torch.randn(2 + n, 3),))
+
+    def miscompile(model, options):
+        model.bias.register_hook(lambda gradient: gradient * 1.01)
+        return model
+
+    with mock.patch.dict(trial.ENTRIES, compile=miscompile), mock.patch.object(trial.usage, "current"):
+        outcome = trial.trial(build, "compile", False, False, False)
+    assert (outcome.status, outcome.detail.split()[0]) == (trial.WRONG, "bias.grad")
