@@ -3,8 +3,8 @@
 Configurations are shrunk, and weights are random. A model is right if its losses, gradients and buffers are eager's.
 One that does not train eagerly once it is shrunk counts as not built. Each runs in its own process.
 
-The report lists fallbacks, further compiles, the share of the forward's time outside compiled calls, the operators left to
-ATen, compile time and step time. Times mean something only with --jobs 1.
+The report lists fallbacks, further compiles, the share of the forward's time outside compiled calls, the operators
+left to ATen, compile time and step time. Times mean something only with --jobs 1.
 """
 
 import argparse

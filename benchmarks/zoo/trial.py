@@ -5,7 +5,7 @@ import statistics
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -24,7 +24,7 @@ ENTRIES: dict[str, Callable[..., Any]] = {
     "backend": lambda model, options: torch.compile(model, backend="foregrad", options=options),
 }
 NOT_BUILT, RIGHT, WRONG, RAISES, AS_DYNAMO = "not built", "right", "wrong", "raises", "fails with Dynamo alone"
-TOLERANCE = 2e-3  # of a tensor's norm, beyond four times eager's own distance from a run in float64
+TOLERANCE, NUDGES = 2e-3, 6  # of a tensor's norm, beyond twice the most that so many nudges move eager's
 ROUNDS = 5
 
 
@@ -62,16 +62,20 @@ def _observe(specimen: Specimen, model: nn.Module, batches: list[Any]) -> dict[s
     return seen
 
 
-def _in_float64(specimen: Specimen, batches: list[Any]) -> dict[str, Tensor | None]:
-    """Nothing, for a model that cannot run so."""
-    wide = torch.utils._pytree.tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, batches)
-    try:
-        return _observe(specimen, copy.deepcopy(specimen.model).double(), wide)
-    except Exception:
-        return {}
+def _nudged(specimen: Specimen, batches: list[Any], seed: int) -> dict[str, Tensor | None]:
+    """Eager's results once each weight has moved by about its last bit, which can flip a ReLU as rounding does."""
+    model, generator = copy.deepcopy(specimen.model), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.mul_(1 + 2**-24 * torch.randn(weight.shape, generator=generator))
+    return _observe(specimen, model, batches)
 
 
-def _difference(want: dict[str, Any], got: dict[str, Any], truth: dict[str, Any]) -> str:
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_dense().double().nan_to_num(7, 8, 9)
+
+
+def _difference(want: dict[str, Any], got: dict[str, Any], nudged: Sequence[dict[str, Any]] = ()) -> str:
     """A gradient that should be zero holds only rounding, so each is also allowed a millionth of the largest."""
     largest = max(float(x.nan_to_num().norm()) for name, x in want.items() if ".grad" in name and x is not None)
     for name, expected in want.items():
@@ -79,10 +83,9 @@ def _difference(want: dict[str, Any], got: dict[str, Any], truth: dict[str, Any]
             if expected is not got[name]:
                 return f"only one has {name}"
             continue
-        expected, actual = (x.detach().to_dense().double().nan_to_num(7, 8, 9) for x in (expected, got[name]))
+        expected, actual = _plain(expected), _plain(got[name])
         allowed = TOLERANCE * expected.norm() + 1e-6 * largest * (".grad" in name)
-        if truth.get(name) is not None:
-            allowed += 4 * (expected - truth[name].to_dense().nan_to_num(7, 8, 9)).norm()
+        allowed += 2 * max(((expected - _plain(other[name])).norm() for other in nudged), default=0)
         if (error := (expected - actual).norm()) > allowed:
             return f"{name} is off by {error:.2g} of {expected.norm():.2g}"
     return ""
@@ -126,8 +129,9 @@ def trial(build: Builder, entry: str, is_realistic: bool, profile: bool, with_in
             got = _observe(specimen, compiled, batches)
         except Exception as error:
             return Outcome(RAISES if _behind_dynamo_alone(specimen, batches) else AS_DYNAMO, describe(error))
-    difference = _difference(want, got, {}) and _difference(want, got, _in_float64(specimen, batches))
-    if difference and entry == "backend" and not _difference(_behind_dynamo_alone(specimen, batches) or want, got, {}):
+    nudged = (_nudged(specimen, batches, seed) for seed in range(NUDGES))
+    difference = _difference(want, got) and _difference(want, got, [*nudged])
+    if difference and entry == "backend" and not _difference(_behind_dynamo_alone(specimen, batches) or want, got):
         return Outcome(AS_DYNAMO, difference)
     outcome = Outcome(WRONG if difference else RIGHT, difference, compile_s=used.seconds[usage.COMPILING])
     outcome.fallbacks = [describe(each.message) for each in caught if each.category is foregrad.FallbackWarning]
