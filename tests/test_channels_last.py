@@ -47,3 +47,13 @@ def test_group_norm_far_from_zero_and_with_an_infinity(layout):
     compare(F.group_norm(x.double(), 3).float(), compiled(x), rtol=0, atol=3e-5)
     x[1, 5, 2, 2] = torch.inf
     assert torch.equal(compiled(x).isnan(), F.group_norm(x, 3).isnan())
+
+
+def test_a_weight_that_dwarfs_its_images_is_not_copied():
+    def function(x, weight):
+        return F.conv2d(x.sin(), weight, padding=1).square().sum()
+
+    with compiled_graphs() as graphs:
+        check_against_eager(function, [leaf(2, 64, 2, 2), leaf(64, 64, 3, 3)], strict(function))
+    stored = [value for graph in graphs for step in graph.calls if isinstance(step, Kernel) for value in step.stored]
+    assert stored and all(value.type.numel < 64 * 64 for value in stored)

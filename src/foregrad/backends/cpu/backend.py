@@ -42,7 +42,7 @@ class Cpu(Backend):
         return layouts.takes_channels_last(convolution)
 
     def refuses_channels_last(self, convolution: Node) -> bool:
-        return layouts.trips_onednn(convolution)
+        return layouts.refuses_channels_last(convolution)
 
     def takes_as_they_are(self, convolution: Node) -> Collection[Value]:
         return layouts.takes_as_they_are(convolution)

@@ -7,9 +7,23 @@ from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import dense_strides
 from foregrad.passes.channels_last import is_grouped, is_single_or_half
 
+MAX_WEIGHT_RATIO = 8
+
 
 def takes_channels_last(node: Node) -> bool:
-    return suits_depthwise(node) if is_grouped(node) else is_single_or_half(node) and not trips_onednn(node)
+    return suits_depthwise(node) if is_grouped(node) else is_single_or_half(node) and not refuses_channels_last(node)
+
+
+def refuses_channels_last(node: Node) -> bool:
+    return trips_onednn(node) or _has_dominant_weight(node)
+
+
+def _has_dominant_weight(node: Node) -> bool:
+    """Then copying the weight and its gradient to another layout takes longer than the convolution gains."""
+    is_forward = node.op == "aten.convolution.default"
+    result, image, weight = (value.type for value in ((node.output, *node.args[:2]) if is_forward else node.args[:3]))
+    is_copied = weight.shape[2:] != (1, 1) and not (is_grouped(node) or suits_winograd(node))
+    return is_copied and evaluate(weight.numel) > MAX_WEIGHT_RATIO * evaluate(image.numel + result.numel)
 
 
 def trips_onednn(node: Node) -> bool:
