@@ -25,7 +25,7 @@ CPU_INDEX := https://download.pytorch.org/whl/cpu
 SLICE := tests/native/test_native_sample.py tests/test_draws.py::test_positions_in_a_block
 PRELUDE_TESTS := tests/native/test_native_basics.py tests/native/test_native_math.py
 
-.PHONY: demo programs test slow-test matrix install-check asan-check opinfo fuzz bench zoo memory-bench avx2-check neon-check cuda-check dry-run gpu-check lint
+.PHONY: demo programs test slow-test long-test matrix install-check asan-check opinfo fuzz bench zoo memory-bench avx2-check neon-check cuda-check dry-run gpu-check lint
 
 demo: $(VENV)/.package
 	$(BIN)/foregrad demo $(ARGS)
@@ -36,10 +36,13 @@ programs: $(VENV)/.dev
 
 test: programs
 	@$(BIN)/python -m compileall -q src  # for the many processes that tests start
-	$(PYTEST) --dist loadfile -m 'not slow' $(ARGS)
+	$(PYTEST) --dist loadfile -m 'not slow and not long' $(ARGS)
 
 slow-test: programs
-	$(PYTEST) --dist loadfile -m slow $(ARGS)
+	$(PYTEST) --dist loadfile -m 'slow and not long' $(ARGS)
+
+long-test: programs
+	$(PYTEST) -m long $(ARGS)
 
 # Each torch and each compiler is in it. Every entry runs, even after one has failed.
 matrix:

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: it is about the CPU, and is deselected under --device=cuda")
     config.addinivalue_line("markers", "slow: it is for `make slow-test`, and `make test` leaves it out")
+    config.addinivalue_line("markers", "long: it is one more case of a kind that CI tests, for `make long-test`")
     if device := config.getoption("--device"):
         config.pluginmanager.register(OnDevice(device))
     if (path := config.getoption("--outcomes")) and not hasattr(config, "workerinput"):

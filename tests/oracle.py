@@ -24,6 +24,11 @@ ENTRIES = ("direct", "dynamo")
 _handed_over = []  # for each `compiled_graphs` that is open, its list
 
 
+def sampled(cases, count):
+    """CI runs the first of these, and `make long-test` the rest."""
+    return [case if at < count else pytest.param(case, marks=pytest.mark.long) for at, case in enumerate(cases)]
+
+
 def strict(target, entry="direct", fallback=False, dynamic=None, **options):
     """Beside ENTRIES, "fx" goes through FX graphs, and "stored" through a saved program's format."""
     options["fallback"] = fallback

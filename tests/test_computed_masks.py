@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import compare, compiled_graphs, leaf, strict
+from oracle import compare, compiled_graphs, leaf, sampled, strict
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from foregrad.backends.cpu.library.instructions import matrix_instruction
@@ -73,7 +73,7 @@ def attention(form, *parts):
     return function
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", sampled(range(8), 3))
 def test_random_masks(seed):
     choose, form = random.Random(seed).choice, [flash, with_slopes, filled, with_dropout][seed % 4]
     function, is_dynamic = attention(form, choose(PARTS), choose(PARTS)), seed >= 4

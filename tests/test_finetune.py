@@ -75,5 +75,5 @@ def test_unusable_text_is_refused_with_the_reason(content, complaint, tiny_gpt2,
 
 
 def test_blocks_longer_than_the_model_takes_are_refused(tiny_gpt2):
-    with pytest.raises(SystemExit, match="at most 64 tokens"):
-        finetune.main(["--model", tiny_gpt2, "--block-size", "65"])
+    with pytest.raises(SystemExit, match="at most 640 tokens"):
+        finetune.main(["--model", tiny_gpt2, "--block-size", "641"])

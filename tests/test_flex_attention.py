@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from oracle import ENTRIES, compare, compiled_graphs, leaf, steps, strict
 from torch.nn.attention import flex_attention as flex
 
+from foregrad.backends.cpu.library.instructions import matrix_instruction
+
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
 
@@ -32,7 +34,8 @@ def test_it_gives_eagers_results(entry):
     torch.compiler.reset()
     with torch.no_grad(), compiled_graphs() as graphs:
         compare(attend(*inputs), strict(attend, entry)(*inputs))
-    assert len(graphs) == 1 and steps(graphs[0]).count("aten.bmm.default") == 2
+    is_fused = inputs[0].is_cpu and matrix_instruction().beats_aten
+    assert len(graphs) == 1 and steps(graphs[0]).count("aten.bmm.default") == (0 if is_fused else 2)
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

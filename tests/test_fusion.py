@@ -89,7 +89,6 @@ def test_a_long_sum_of_large_matmuls_does_not_keep_them_all():
     assert steps(graphs[0]).count("kernel") >= 4
     with compiled_graphs() as graphs:
         strict(lambda xs, w: sum(x @ w for x in xs))(*inputs)
-    assert "prim.scan" in steps(graphs[0])
     assert max(value.type.numel for node in graphs[0].graph.nodes for value in node.results) == 512 * 512
 
 

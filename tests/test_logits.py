@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import compare, compiled_graphs, leaf, steps, strict
+from oracle import compare, compiled_graphs, leaf, sampled, steps, strict
 
 import foregrad
 from foregrad.backends import program
@@ -14,6 +14,8 @@ from foregrad.backends.cpu import reuse
 from foregrad.ir import prims
 from foregrad.ir.sizes import evaluate
 from foregrad.passes.logits import region, tiling
+
+pytestmark = pytest.mark.slow
 
 BATCH, LENGTH, WIDTH, CLASSES = 4, 13, 16, 203
 
@@ -102,9 +104,24 @@ def assert_never_whole(graphs):
     assert outer and max(sizes) <= CLASSES * WIDTH
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", LOSSES)
-def test_logits_are_never_whole_and_ignored_rows_never_computed(name, dynamic, tiles):
+def test_logits_are_never_whole_and_ignored_rows_never_computed(name, tiles):
+    check_tiles(name, False, tiles)
+
+
+@pytest.mark.parametrize("name", sampled(LOSSES, 3))
+def test_with_sizes_that_vary(name, tiles):
+    check_tiles(name, True, tiles)
+
+
+@pytest.mark.parametrize("ignored", [0.5, 1])
+def test_one_tile_takes_no_totals(ignored, tiles, monkeypatch):
+    monkeypatch.setattr(tiling, "MIN_ROWS", 1000)
+    check(head(plain), inputs_for(ignored), strict(head(plain)))
+    assert len(tiles) == (ignored < 1)
+
+
+def check_tiles(name, dynamic, tiles):
     function = head(LOSSES[name])
     with compiled_graphs() as graphs:
         check(function, inputs := inputs_for(), compiled := strict(function, dynamic=dynamic))

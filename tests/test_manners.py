@@ -121,7 +121,8 @@ def calls_until(limit, action):
 def process_state():
     hooks = len(nn.modules.module._global_forward_pre_hooks), torch._C._len_torch_function_stack()
     keys = str(torch._C._dispatch_tls_local_include_set()), str(torch._C._dispatch_tls_local_exclude_set())
-    return global_state(), gc.get_threshold(), gc.isenabled(), torch.compiler.is_compiling(), hooks, keys
+    modes = global_state()._replace(operator_definitions=0)  # collecting another test's operators counts there
+    return modes, gc.get_threshold(), gc.isenabled(), torch.compiler.is_compiling(), hooks, keys
 
 
 @pytest.mark.parametrize("entry", ENTRIES)

@@ -5,8 +5,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import ENTRIES, compare, compiled_graphs, leaf, strict
+from oracle import ENTRIES, compare, compiled_graphs, leaf, sampled, strict
 from test_scan import BODIES, check, loops_in
+
+pytestmark = pytest.mark.slow
 
 
 def by_appending(xs, weight):
@@ -35,7 +37,7 @@ def by_runge_kutta(xs, weight):
     return y
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("entry", sampled(ENTRIES, 1))
 @pytest.mark.parametrize("function", [by_appending, by_writing, by_runge_kutta])
 def test_a_longer_loop_has_no_more_kernels(function, entry):
     counts = []
@@ -49,7 +51,7 @@ def test_a_longer_loop_has_no_more_kernels(function, entry):
     assert counts[0] == counts[1]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", sampled(range(8), 3))
 def test_random_loops(seed):
     choose = random.Random(seed).choice
     first, second, third = (choose(BODIES) for _ in range(3))

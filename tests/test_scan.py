@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import ENTRIES, compare, compiled_graphs, compiled_variants, leaf, steps, strict
+from oracle import ENTRIES, compare, compiled_graphs, compiled_variants, leaf, sampled, steps, strict
 from torch import nn
 from torch._higher_order_ops import associative_scan, scan
 from torch._higher_order_ops.map import map as torch_map
@@ -15,6 +15,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import foregrad
 from foregrad.ir import prims
+
+pytestmark = pytest.mark.slow
 
 
 def loops_in(graphs):
@@ -87,13 +89,13 @@ def test_behind_dynamo_and_from_a_file():
         assert loops_in(graphs)
 
 
-@pytest.mark.parametrize("name", ["gru", "projected"])
+@pytest.mark.parametrize("name", sampled(["projected", "gru"], 1))
 def test_derivatives_of_higher_order(name):
     layer, x = LAYERS[name]().double(), leaf(3, 3, 5, dtype=torch.float64)
     check(layer, strict(layer), [x], [x, *layer.parameters()], order=3 if name == "gru" else 2)
 
 
-@pytest.mark.parametrize("name", ["gru", "lstm"])
+@pytest.mark.parametrize("name", sampled(["lstm", "gru"], 1))
 def test_packed_sequences_of_any_lengths(name):
     layer = LAYERS[name]()
 
@@ -123,7 +125,7 @@ def test_packed_sequences_where_there_is_no_scan(settings, lengths):
     check(function, strict(function, **settings), [x, torch.tensor(lengths)], [x, *layer.parameters()])
 
 
-@pytest.mark.parametrize("name", ["gru", "tanh"])
+@pytest.mark.parametrize("name", sampled(["tanh", "gru"], 1))
 def test_packed_sequences_under_autocast(name):
     layer, x = LAYERS[name](), leaf(3, 4, 5)
     function = torch.autocast("cpu")(lambda x: through_packing(layer, x, [2, 3, 1]))
@@ -173,7 +175,7 @@ BODIES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", sampled(range(8), 3))
 def test_random_scans(seed):
     choose = random.Random(seed).choice
     first, second, third = (choose(BODIES) for _ in range(3))

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import ENTRIES, check_scenario, compare, compiled_graphs, strict, uncached
+from oracle import ENTRIES, check_scenario, compare, compiled_graphs, sampled, strict, uncached
 from test_attention import check_found, library_kernels, matmuls_in, operands, with_gradients
 from torch.nn.attention import flex_attention as flex
 
@@ -61,12 +61,12 @@ def with_value_size(tensors, size):
     return [*tensors[:2], *(torch.randn(*tensor.shape[:3], size) for tensor in tensors[2:])]
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("name", sampled(CHANGES, 3))
 def test_each_change(name):
     check_found(attention_with(CHANGES[name], MASKS["added"]), operands(150, 150))
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", sampled(range(5), 2))
 def test_random_changes_masks_and_sizes(seed):
     chance = random.Random(seed)
     changes = [*chance.sample([*CHANGES.values()], 2), chance.choice([*MASKS.values()])]
@@ -76,7 +76,7 @@ def test_random_changes_masks_and_sizes(seed):
     check_found(attend, tensors, entry=chance.choice(ENTRIES), dynamic=chance.choice([None, True]))
 
 
-@pytest.mark.parametrize("size", [8, 24, 130])
+@pytest.mark.parametrize("size", sampled([24, 8, 130], 1))
 def test_values_of_another_size(size):
     def attend(query, key, value):
         return F.scaled_dot_product_attention(query, key, value, is_causal=True)

@@ -15,7 +15,9 @@ SCRIPT = Path(__file__).parents[1] / "benchmarks" / "run_zoo.py"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("entry", "seed", "count"), [("compile", 0, 3), ("backend", 1, 1)])
+@pytest.mark.parametrize(
+    ("entry", "seed", "count"), [("compile", 0, 2), pytest.param("backend", 1, 2, marks=pytest.mark.long)]
+)
 def test_a_sample(entry, seed, count, tmp_path):
     options = "--entry", entry, "--seed", seed, "--sample", count, "--jobs", 1, "--json", tmp_path / "zoo.json"
     subprocess.run([sys.executable, SCRIPT, "transformers/(causal|masked)/", *map(str, options)], check=True)

@@ -7,7 +7,7 @@ from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import dense_strides
 from foregrad.passes.channels_last import is_grouped, is_single_or_half
 
-MAX_WEIGHT_RATIO = 8
+SMALL_WEIGHT, MAX_WEIGHT_RATIO = 1 << 15, 8  # in elements, and against those of the images
 
 
 def takes_channels_last(node: Node) -> bool:
@@ -23,7 +23,9 @@ def _has_dominant_weight(node: Node) -> bool:
     is_forward = node.op == "aten.convolution.default"
     result, image, weight = (value.type for value in ((node.output, *node.args[:2]) if is_forward else node.args[:3]))
     is_copied = weight.shape[2:] != (1, 1) and not (is_grouped(node) or suits_winograd(node))
-    return is_copied and evaluate(weight.numel) > MAX_WEIGHT_RATIO * evaluate(image.numel + result.numel)
+    return is_copied and evaluate(weight.numel) > max(
+        SMALL_WEIGHT, MAX_WEIGHT_RATIO * evaluate(image.numel + result.numel)
+    )
 
 
 def trips_onednn(node: Node) -> bool:

@@ -109,7 +109,7 @@ def _is_widened(node: Node, image: Value, transposed: bool, groups: int) -> bool
 
 
 def _in_float32(rule: Callable[..., list[Node] | None], node: Node, *args: Any) -> list[Node]:
-    wide = {value: Value(value.type._replace(dtype=FLOAT32)) for value in (*node.inputs, *node.results)}
+    wide = {value: replace(value, type=value.type._replace(dtype=FLOAT32)) for value in (*node.inputs, *node.results)}
     args = tuple(wide[arg] if isinstance(arg, Value) else arg for arg in args)
     inner = Node(node.op, args, tuple(output and wide[output] for output in node.outputs), node.origin)
     return [
