@@ -117,7 +117,8 @@ def test_with_sizes_that_vary(name, tiles):
 @pytest.mark.parametrize("ignored", [0.5, 1])
 def test_one_tile_takes_no_totals(ignored, tiles, monkeypatch):
     monkeypatch.setattr(tiling, "MIN_ROWS", 1000)
-    check(head(plain), inputs_for(ignored), strict(head(plain)))
+    function = head(lambda logits, labels: plain(logits, labels, reduction="sum"))
+    check(function, inputs_for(ignored), strict(function))
     assert len(tiles) == (ignored < 1)
 
 
