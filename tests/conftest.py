@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 from unittest import mock
 
@@ -50,3 +51,11 @@ def guards_in_both_forms():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_graph_breaks():
+    """Or the backend would warn one test of what Dynamo skipped in another."""
+    if utils := sys.modules.get("torch._dynamo.utils"):
+        utils.counters["graph_break"].clear()
+        utils.counters["unimplemented"].clear()

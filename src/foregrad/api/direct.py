@@ -154,10 +154,8 @@ def load(path: File, *, trust: bool = False) -> nn.Module:
 
 def definition(function: Any) -> Source | None:
     """For one of torch's own modules, the user's line that asks to compile it."""
-    if isinstance(owner := getattr(function, "__self__", None), nn.Module) and is_library(
-        function.__code__.co_filename
-    ):
-        function = owner  # as in `module.compile()`
+    if getattr(function, "__name__", None) == "_call_impl":  # as `module.compile()` gives it
+        function = function.__self__
     code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
     if not (code and is_library(code.co_filename)):
         return code and Source(code.co_filename, code.co_firstlineno)
