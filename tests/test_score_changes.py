@@ -111,10 +111,19 @@ def bounds_in(function):
 
 def test_hidden_tiles_are_skipped_only_where_that_is_exact():
     assert bounds_in(attention_with(CHANGES["capped"], MASKS["added"])) == {(0, 5)}
-    assert bounds_in(attention_with(CHANGES["alibi"], MASKS["filled"])) == {(0, 0)}
+    assert bounds_in(attention_with(CHANGES["alibi"], MASKS["filled"])) == {attention.UNBOUNDED}
     # It is NaN where the mask hides it, which a sum keeps and a derivative spreads.
     assert bounds_in(attention_with(lambda s: s * (distances(s) + 70.0).sqrt() / 64, MASKS["added"])) == {(-1, 0)}
     assert (-1, 0) in bounds_in(attention_with(lambda s: s * (distances(s) + 70.0).sqrt() / 64, MASKS["filled"]))
+
+
+@pytest.mark.parametrize("change", [lambda s: s, lambda s: s + 300 * per_head(s) * 8])
+def test_large_scores_hide_no_tile_that_is_not_filled(change):
+    tensors = operands(150, 150)
+    tensors[0][..., 0], tensors[1][..., 0] = 16, 16  # which adds 256 to every score
+    attend = attention_with(change, MASKS["filled"])
+    with library_kernels():
+        compare(with_gradients(attend, tensors), with_gradients(strict(attend), tensors), rtol=1e-3, atol=3e-3)
 
 
 def test_a_change_that_is_not_pointwise_is_left_alone():

@@ -61,7 +61,7 @@ class FusedAttention:
 
 def _parts_of(node: Node) -> Sequence[Node]:
     """A dropout mask is made of bools, and a bias is added after the matmul."""
-    if node.op == "aten.baddbmm.default" and is_plain(node.output) and node.kwargs.get("beta", 1) != 0:
+    if node.op == "aten.baddbmm.default" and is_plain(node.output) and 0 not in node.kwargs.values():
         (bias, *operands), factors = node.args, [node.kwargs.get(name, 1) for name in ("alpha", "beta")]
         product, scaled, term = Value(node.output.type), Value(node.output.type), Value(bias.type.densified())
         calls = [(BMM, operands, product), (_MUL, (product, factors[0]), scaled), (_MUL, (bias, factors[1]), term)]

@@ -17,6 +17,7 @@ from foregrad.operators.attention import BACKWARD, CHANGES, FORWARD, Numbers
 from foregrad.passes.score_changes import ZERO
 
 MAX_HEAD_SIZE = 256
+UNBOUNDED = 0.0, 1.7e38  # half of the largest float32, so only a fill with the lowest one or with -inf hides a score
 FLASH, SOFTMAX, SAFE_SOFTMAX = range(3)
 
 # `group` heads of queries share one of keys. A layout has a tensor's four strides and then its item size.
@@ -124,7 +125,7 @@ def _call(header: str, node: Node, operands: list[Any], form: int, numbers: Numb
 def _bound(changes: Any, is_filled: bool) -> tuple[float, float]:
     """A hidden tile is skipped only if its changed scores stay hidden, and its gradient of zeros stays zeros."""
     forward, *derivative = [bound for _, _, bound in changes] or [(1.0, 0.0)]
-    bound = ZERO if is_filled else forward
+    bound = forward or (is_filled and UNBOUNDED)
     return bound if bound and derivative in ([], [ZERO]) else (-1.0, 0.0)
 
 
