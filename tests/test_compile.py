@@ -18,7 +18,7 @@ import foregrad
 from foregrad import torch_compat
 from foregrad.api import cli
 
-pytestmark = pytest.mark.filterwarnings("error::foregrad.FallbackWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::foregrad.FallbackWarning")]
 
 
 def observe(function, *inputs):
@@ -151,7 +151,6 @@ sys.exit(3)
 """
 
 
-@pytest.mark.slow
 def test_running_a_script(tmp_path):
     (script := tmp_path / "train it.py").write_text(SCRIPT)
     command = [sys.executable, "-c", "from foregrad.api import cli; cli.main()", "run", script, "--epochs", "2"]

@@ -12,7 +12,10 @@ from foregrad.backends.cpu.library.instructions import matrix_instruction
 from foregrad.ir.sizes import evaluate
 from foregrad.passes.masks import subgraph
 
-pytestmark = pytest.mark.skipif(not matrix_instruction().beats_aten, reason="attention stays with ATen")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not matrix_instruction().beats_aten, reason="attention stays with ATen"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from test_matmuls import threads
 import foregrad
 from foregrad.backends.cpu.library.instructions import matrix_instruction
 
+pytestmark = pytest.mark.slow
 GROUPED = "aten._grouped_mm.default"
 SHAPES = {  # by the dimension that is cut
     "rows": lambda groups, cut, a, b: ((cut, a), (groups, a, b)),
@@ -106,7 +107,6 @@ def test_code_that_hides_in_a_custom_operator_when_compiled(in_eager):
     assert [*steps(graphs[-1])] == ["kernel"] + ["test_grouped.doubled.default"] * (in_eager is not plain)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["direct", "dynamo"])
 def test_experts_are_compiled_once_for_any_routing(entry):
     from transformers import MixtralConfig, MixtralForCausalLM

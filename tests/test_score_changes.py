@@ -18,6 +18,7 @@ from foregrad.ir.schedule import Kernel
 from foregrad.plans import plan, program_cache
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not matrix_instruction().beats_aten, reason="attention stays with ATen"),
     pytest.mark.filterwarnings("ignore:flex_attention called without"),
 ]
