@@ -212,7 +212,7 @@ class Tracer(torch_compat.DispatchMode):
             return node and self.sources.get(torch_compat.sequence_number(node))
         frame: Any = sys._getframe(1)
         while frame and not self.source and frame.f_code is not run_traced.__code__:
-            if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            if not is_library(frame.f_code.co_filename):
                 return Source(frame.f_code.co_filename, frame.f_lineno)
             frame = frame.f_back
         return self.source if self.source or not frame else frame.f_locals["caller"]
