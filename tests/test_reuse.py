@@ -79,3 +79,18 @@ def test_random_programs(taken):
     for seed in range(20, 26):
         check_random_program(seed)
     assert taken
+
+
+def test_an_early_result_waits_for_the_last_walk_that_reads_its_operand(taken):
+    def function(x, w):
+        h = x @ w
+        return h * 2, h / h.square().sum(1, keepdim=True).sqrt().clamp_min(1) * h.amax(1, keepdim=True)
+
+    def only_early(x, w):
+        h = x @ w
+        return h * 2, (h - h.amax(1, keepdim=True)).exp().sum(1)
+
+    for each in (function, only_early):
+        taken.clear()
+        check_against_eager(each, [torch.randn(30, 8), torch.randn(8, 50)], strict(each))
+        assert 30 * 50 in taken

@@ -50,6 +50,12 @@ class Stages:
         self.late.append(self.loops.across_rows(member) or any(self.late[source] for source in sources))
         self.cost.append(min(cost, 1000))
 
+    @property
+    def last_walk(self) -> int:
+        """The stage of the last pass over the row."""
+        walking = (at for at, member in enumerate(self.members) if member.span & self.loops.inner)
+        return max((self.stage[at] - self.loops.along_row(self.members[at]) for at in walking), default=0)
+
     def varies_along(self, operand: Access | Scalar) -> Axes:
         if isinstance(operand, Scalar):
             return 0

@@ -76,9 +76,13 @@ class _Lowering:
         for member in self.members:
             if member.node.op == prims.SCATTER and member.indices and not self.choices.has_atomics:
                 self.row.append(ir.Exclusive(Op("index", (self._value(member.indices),))))
+        turns = {position: stages.stage[position] for position in stores}
+        for position in stores:  # an operand that is stored over may be read in every walk
+            if self.members[position].result.buffer in self.in_place:
+                turns[position] = max(turns[position], stages.last_walk)
         for stage in range(max(stages.stage) + 1):
             self.walk, along = _Walk(), dict[int, Var | Place]()
-            due = [position for position in stores if stages.stage[position] == stage]
+            due = [position for position in stores if turns[position] == stage]
             for position in due if self.in_place else ():  # a store may go over an operand, so loads come first
                 if self.members[position].node.op != prims.SCATTER:
                     self._value(self.members[position].result)

@@ -10,7 +10,6 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import Kernel, Schedule
 from foregrad.ir.sizes import evaluate
-from foregrad.ir.stages import Stages
 from foregrad.passes.lifetimes import Lifetimes, reads_only_where_it_writes
 
 MIN_BYTES = 1 << 20
@@ -58,10 +57,6 @@ def _is_alike(operand: Value, result: Value) -> bool:
 
 
 def _may_overwrite(kernel: Kernel, index: int, operand: Value) -> bool:
-    """The store must come in the last walk along the row."""
-    nest, stages = kernel.nest, Stages(kernel)
-    writer, members = nest.members[index], enumerate(nest.members)
-    walks = (stages.stage[i] - kernel.loops.along_row(m) for i, m in members if m.span & kernel.loops.inner)
-    last_walk = max(walks, default=0)
-    is_plain = not writer.reduced and writer.node.op != prims.SCATTER and stages.stage[index] == last_walk
-    return is_plain and reads_only_where_it_writes(nest, operand, writer.node.output)
+    writer = kernel.nest.members[index]
+    is_plain = not writer.reduced and writer.node.op != prims.SCATTER
+    return is_plain and reads_only_where_it_writes(kernel.nest, operand, writer.node.output)
