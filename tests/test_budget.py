@@ -14,7 +14,7 @@ import test_models
 import torch
 import torch.nn.functional as F
 from kernel_cases import check_against_eager
-from oracle import ENTRIES, as_it_is, compare, compiled_variants, leaf, strict
+from oracle import ENTRIES, as_it_is, compare, compiled_graphs, compiled_variants, leaf, strict
 from programs import pointwise_and_reductions, views_and_writes
 from test_properties import EXAMPLES, check_memory, check_numbers, for_all
 from test_tiled_fusion import check_random_program, random_program
@@ -372,3 +372,21 @@ def test_generated_programs(planned):
     for_all(pointwise_and_reductions(), 1, lambda drawn: check_numbers(drawn, with_the_least_memory), EXAMPLES // 3)
     for_all(views_and_writes(), 1, lambda drawn: check_memory(drawn, with_the_least_memory), EXAMPLES // 2)
     assert planned()
+
+
+@pytest.mark.parametrize(("length", "is_bidirectional"), [(400, False), (150, True)])
+def test_a_scan_is_checkpointed_along_time(length, is_bidirectional, planned, monkeypatch):
+    def loss(x):
+        return layer(x)[1][0].square().sum()
+
+    def gradients(function):
+        return torch.autograd.grad(function(x), [*layer.parameters()])
+
+    monkeypatch.setattr(budgeted, "RESERVE_BYTES", 0)
+    layer, x = nn.LSTM(8, 32, bidirectional=is_bidirectional), torch.randn(length, 16, 8)
+    gradients(usual := strict(loss))
+    compiled = strict(loss, memory_budget=(budget := peak_of(gradients, usual) // 3))
+    with compiled_graphs() as graphs:
+        compare(gradients(loss), gradients(compiled), rtol=1e-3, atol=1e-4)
+    assert max(len(graph.calls) for graph in graphs) < 100
+    assert peak_of(gradients, compiled) <= planned()[-1] <= budget

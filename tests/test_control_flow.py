@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import ENTRIES, as_eager, check_scenario, compare, compiled_variants, leaf, steps, strict
+from test_scan import scan_plainly
 from torch._higher_order_ops import hints_wrapper, scan
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -47,14 +48,55 @@ def looped_plainly(x, count):
     return functools.reduce(lambda h, _: (h * x).tanh(), range(count), x + 1)
 
 
-def test_while_loop_compiles_its_body_and_not_each_trip_count():
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_while_loop_compiles_its_body_and_not_each_trip_count(entry):
     calls = [(leaf(5), torch.tensor(count)) for count in (3, 0, 1, *range(10, 30))]
-    assert check_against(looped_plainly, looped, calls, "dynamo") <= 4
+    assert check_against(looped_plainly, looped, calls, entry) <= 4
 
 
-def test_while_loop_is_unrolled_in_a_direct_trace():
-    calls = [(leaf(5), torch.tensor(count)) for count in (3, 0, 3, 2)]
-    assert check_against(looped_plainly, looped, calls, "direct") == 3
+def test_while_loop_without_gradients_is_one_variant():
+    compiled, x = strict(looped), torch.randn(5)
+    with compiled_variants() as variants:
+        for count in map(torch.tensor, (3, 0, 1, 40)):
+            compare(looped_plainly(x, count), compiled(x, count))
+    assert len(variants) == 1
+
+
+def choose(predicate, if_true, if_false, operands):
+    return (if_true if predicate else if_false)(*operands)
+
+
+def chained(cond, x, w, signs):
+    """The branch that is not taken would give NaN."""
+    for sign in signs:
+        x = cond(sign > 0, lambda h, s: (h @ w).sin() * s.sqrt(), lambda h, s: h.cos() * (-s).sqrt(), (x, sign))
+    return x
+
+
+@pytest.mark.parametrize("entry", ["direct", "stored"])
+def test_one_variant_serves_every_path(entry):
+    calls = [(leaf(4, 3), leaf(3, 3), leaf(4)) for _ in range(12)]
+    assert check_against(*(functools.partial(chained, way) for way in (choose, torch.cond)), calls, entry) == 1
+
+
+def test_second_derivatives_of_branches_inside_a_scan():
+    def function(cond, scan, x, w):
+        def step(h, sign):
+            new = chained(cond, h, w, sign[None])
+            return new, new.sum()
+
+        return scan(step, x, signs)[0]
+
+    def second(run):
+        first = torch.autograd.grad(run(x, w).sum(), (x, w), create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), (x, w))
+
+    x, w = leaf(4, 3), leaf(3, 3)
+    compiled = strict(functools.partial(function, torch.cond, scan))
+    with compiled_variants() as variants:
+        for signs in torch.randn(3, 5):  # noqa: B007
+            compare(second(functools.partial(function, choose, scan_plainly)), second(compiled))
+    assert len(variants) == 1
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
@@ -77,9 +119,6 @@ def test_modes_reach_across_control_flow():
         with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16):
             inside = choose(x.sum() > 0, lambda h: h @ h, lambda h: -(h @ h), (x + 1,)) @ x
         return inside * (x @ x)
-
-    def choose(predicate, if_true, if_false, operands):
-        return (if_true if predicate else if_false)(*operands)
 
     check_against(lambda x: function(x, choose), lambda x: function(x, torch.cond), [(leaf(3, 3),)], "dynamo")
 

@@ -324,3 +324,19 @@ def test_zero_rows_of_a_gradient_are_skipped_and_keep_their_nans(dtype, is_trans
         with threads(count):
             got = torch.autograd.grad(compiled(*(x.requires_grad_() for x in operands)), operands, tangent)
         compare([gradient.to(dtype) for gradient in wanted], got, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not matrix_instruction().beats_aten, reason="matmuls stay with ATen")
+@pytest.mark.parametrize("sizes", [(200, 300, 531), (2, 37, 70), (130, 1100, 16)])
+def test_a_frozen_bfloat16_weight_is_not_widened_into_a_copy(sizes):
+    def adapted(x, weight, down, up):
+        return F.linear(x, weight[1:].to(x.dtype)) + x @ down @ up
+
+    (rows, k, columns), saved = sizes, []
+    inputs = leaf(rows, k), (torch.randn(columns + 1, k) / 30).bfloat16(), leaf(k, 4), leaf(4, columns)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        strict(adapted)(*inputs)
+    assert torch.bfloat16 in {tensor.dtype for tensor in saved}
+    assert not any(
+        f"copy[{k * columns}]" in name for phase, name in kernels_of(adapted, *inputs) if phase == "backward"
+    )

@@ -37,6 +37,20 @@ def by_runge_kutta(xs, weight):
     return y
 
 
+def with_noise(xs, weight):
+    h = xs[:, 0]
+    for t in range(xs.shape[1]):
+        h = F.dropout((h @ weight + xs[:, t]).tanh(), 0.2) + 0.1 * torch.randn(h.shape)
+    return h
+
+
+def test_random_numbers_are_drawn_before_the_loop():
+    inputs = leaf(8, 20, 6), leaf(6, 6)
+    with compiled_graphs() as graphs:
+        check(with_noise, strict(with_noise), inputs, inputs)
+    assert [loop.ordered for loop in loops_in(graphs)] == [True, False, False]
+
+
 @pytest.mark.parametrize("entry", sampled(ENTRIES, 1))
 @pytest.mark.parametrize("function", [by_appending, by_writing, by_runge_kutta])
 def test_a_longer_loop_has_no_more_kernels(function, entry):
@@ -71,7 +85,7 @@ def test_random_loops(seed):
     with compiled_graphs() as graphs:
         check(function, strict(function), inputs, [*inputs, weight], order=1 + (seed == 1))
     names = {name for body in (first, second, third) for name in body.__code__.co_names}
-    assert loops_in(graphs) or names & {"dropout", "cumsum"}
+    assert loops_in(graphs) or "cumsum" in names
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import ENTRIES, check_scenario, compare, compiled_graphs, sampled, strict, uncached
+from oracle import ENTRIES, check_scenario, compare, compiled_graphs, leaf, sampled, steps, strict, uncached
 from test_attention import check_found, library_kernels, matmuls_in, operands, with_gradients
 from torch.nn.attention import flex_attention as flex
 
@@ -168,3 +168,37 @@ def test_flex_attention_stores_no_scores():
         for v in (call.stored if isinstance(call, Kernel) else call.results)
     ]
     assert max(value.type.numel for value in stored) < length * length
+
+
+def with_sinks(query, key, value, sinks, mask, is_shifted, dropout):
+    scores = MASKS[mask](query @ key.mT * 0.3)
+    wide = torch.cat([scores, sinks.reshape(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    wide = wide - wide.max(-1, keepdim=True).values if is_shifted else wide
+    return F.dropout(wide.softmax(-1)[..., :-1], dropout) @ value
+
+
+@pytest.mark.parametrize(
+    ("mask", "is_shifted", "dropout", "entry", "dynamic"),
+    [("added", True, 0.1, "direct", None), ("filled", False, 0, "dynamo", None), ("none", True, 0, "direct", True)],
+)
+def test_sinks(mask, is_shifted, dropout, entry, dynamic):
+    def scenario(compile):
+        *inputs, gradient = operands(150, 70, heads=3)  # the last queries see no key under a fill
+        inputs = [tensor.requires_grad_() for tensor in (*inputs, torch.tensor([-3.0, 0.5, 9]))]
+        out = compile(lambda *given: with_sinks(*given, mask, is_shifted, dropout))(*inputs)
+        return out, torch.autograd.grad(out, inputs, gradient)
+
+    with library_kernels():
+        graphs = check_scenario(scenario, entry, dynamic=dynamic)
+    assert not [op for graph in graphs for op in steps(graph) if "bmm" in op or "sink" in op or "max" in op]
+
+
+def test_sinks_that_are_not_finite_and_second_derivatives():
+    def scenario(compile):
+        inputs = [tensor.requires_grad_() for tensor in operands(150, 70, heads=4)[:3]]
+        attend = compile(lambda *given: with_sinks(*given, "filled", True, 0))
+        extreme = attend(*inputs, torch.tensor([-math.inf, math.inf, math.nan, 1]).requires_grad_())
+        first = torch.autograd.grad(attend(*inputs, sinks := leaf(4)).sin().sum(), sinks, create_graph=True)
+        return extreme, first, torch.autograd.grad(first[0].square().sum(), [*inputs, sinks])
+
+    check_scenario(scenario, "direct", rtol=1e-3, atol=1e-3)

@@ -11,6 +11,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -34,6 +35,7 @@ from foregrad.passes.masks.subgraph import with_mask_subgraphs, with_transient_m
 from foregrad.passes.repeat import repeat_cheap_work
 from foregrad.passes.rewriter import rewrite
 from foregrad.passes.simplify import simplify
+from foregrad.passes.widening import with_transient_widenings
 
 
 class Lowering:
@@ -50,7 +52,7 @@ class Lowering:
         self.backwards = [decompose(self.attention.backward(graph), repeatable) for graph in rolled]
 
     def lowered(self, forward: Graph) -> Graph:
-        return with_transient_masks(with_image_layouts(decompose(forward, self.repeatable)))
+        return with_transient_widenings(with_transient_masks(with_image_layouts(decompose(forward, self.repeatable))))
 
     def backward(self, graph: Graph) -> Graph:
         return decompose(self.attention.backward(self.loops.backward(graph)), self.repeatable)
@@ -61,7 +63,11 @@ def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:
     for change in (rewrite, tile_logits, with_mask_subgraphs):
         graph = change(graph, hidden)
     schedule = repeat_cheap_work(fuse(graph))
-    return with_bodies(schedule, lambda loop: repeat_cheap_work(fuse(rewrite(_with_new_outputs(loop.body)))))
+    return with_bodies(schedule, _schedule_of_body)
+
+
+def _schedule_of_body(loop: Any) -> Schedule:
+    return with_bodies(repeat_cheap_work(fuse(rewrite(_with_new_outputs(loop.body)))), _schedule_of_body)
 
 
 def _with_new_outputs(body: Graph) -> Graph:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foregrad.backends.support import duplicate
 from foregrad.ir.sizes import Values
 from foregrad.ir.types import TensorType
 from foregrad.tensor_types import allocate
@@ -34,6 +35,15 @@ def map_rows(
         for position in range(first_total):
             results[position].index_copy_(0, tile, results.pop(first_total))
     return results
+
+
+def while_loop(
+    body: Body, sizes: Values, types: Any, goes_on: Tensor, carries: list[Tensor], shared: Sequence[Tensor]
+) -> list[Tensor]:
+    trips = 0
+    while goes_on:
+        (*carries, goes_on), trips = body([*carries, *shared], sizes), trips + 1
+    return [*(carries if trips else map(duplicate, carries)), torch.tensor(trips, device=goes_on.device)]
 
 
 def scan(

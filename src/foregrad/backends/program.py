@@ -41,6 +41,7 @@ _SCOPE = {
     "scan": loops.scan,
     "scalar": reference.scalar,
     "view": torch_compat.reinterpret,
+    "while_loop": loops.while_loop,
 }
 
 

@@ -1,16 +1,19 @@
 """torch's control flow operators, above autograd, since their own derivatives call AOTAutograd.
 
-Those with a known number of trips become `prim.scan` where they can. Otherwise they are plain Python. Called between
+They become `prim.scan` or `prim.while_loop` where they can. Otherwise they are plain Python. Called between
 compiled pieces, that runs each body as a compiled function. Called inside a trace, it unrolls, and each decision
 becomes an assumption about the data.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from foregrad import torch_compat
+from foregrad.capture import branches
 from foregrad.capture.scan import scan, unrolled
 from foregrad.capture.tracer import active_tracer
 
@@ -18,10 +21,28 @@ Body = Callable[..., Any]
 
 
 def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
+    structures = []
+
+    def flat(branch: Body) -> list[Tensor]:
+        results, structure = torch_compat.tree_flatten(branch(*operands))
+        structures.append(structure)
+        return results
+
+    tracer, sides = active_tracer(), [functools.partial(flat, branch) for branch in (if_true, if_false)]
+    if tracer and (results := branches.cond(tracer, predicate, sides)) and structures[0] == structures[1]:
+        return torch_compat.tree_unflatten(results, structures[0])
     return (if_true if _is_true(predicate) else if_false)(*operands)
 
 
 def _while_loop(goes_on: Body, body: Body, carried: Sequence[Any], fixed: Sequence[Any], **options: Any) -> Any:
+    def holds(carries: Sequence[Tensor]) -> Any:
+        return torch_compat.tree_flatten(goes_on(*carries, *fixed))[0][0]
+
+    def advance(carries: Sequence[Tensor]) -> list[Tensor]:
+        return torch_compat.tree_flatten(body(*carries, *fixed))[0]
+
+    if (tracer := active_tracer()) and (results := branches.while_loop(tracer, holds, advance, carried)):
+        return tuple(results)
     results = None
     while _is_true(goes_on(*carried, *fixed)):
         carried, _ = torch_compat.tree_flatten(results := body(*carried, *fixed))
@@ -50,10 +71,12 @@ def generic_associative_scan(
 
     def step(carries: Sequence[Tensor], elements: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         runs = operator(*(item[None] for item in (*carries, *elements)), *additional_inputs)
-        return [run[0] for run in runs], []
+        return (new := [run[0] for run in runs]), new if tracer and tracer.checkpoints_time else []
 
     tracer = None if dim else active_tracer()
     if tracer and (done := scan(tracer, step, [item[0] for item in leaves], [item[1:] for item in leaves])):
+        if done.results:
+            return [torch.cat([item[:1], rest]) for item, rest in zip(leaves, done.results, strict=True)]
         return [history.clone() for history in done.histories]
     return original(operator, leaves, dim, additional_inputs)
 

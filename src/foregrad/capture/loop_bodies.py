@@ -106,10 +106,39 @@ class _Closure(TorchFunctionMode):
         return self.leaves[id(tensor)][1]
 
 
-def trace_body(
+def conformed(tracer: Tracer, tensors: Iterable[Tensor], types: Iterable[TensorType]) -> tuple[Value, ...]:
+    """Their values, copied where they have another layout."""
+    memory, values = tracer.memory, list[Value]()
+    for tensor, type in zip(tensors, types, strict=True):
+        if (value := memory.read(tensor)).type != type:
+            memory.write(copy := memory.new_tensor(memory.emit(prims.EMPTY, (), type)), value)
+            value = memory.read(copy)
+        values.append(value)
+    return tuple(values)
+
+
+def traced_body(
+    tracer: Tracer, step: Step, carries: Sequence[Tensor], sequences: Sequence[Tensor]
+) -> tuple[Body, list[Tensor]] | None:
+    """Also gives the tensors that it takes from outside. None if the caller must unroll it, which also gives any error
+    of the body's in the usual way."""
+    failure = tracer.failure
+    try:
+        body, shared = _trace_body(tracer, step, carries, sequences)
+    except Exception:
+        tracer.failure = failure
+        return None
+    return body, taken_in(tracer, shared)
+
+
+def taken_in(tracer: Tracer, tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Lets a body that is being traced see the operands of a loop inside it."""
+    return [torch.ops.aten.alias(tensor) if tracer.preview.is_in_body else tensor for tensor in tensors]
+
+
+def _trace_body(
     tracer: Tracer, step: Step, carries: Sequence[Tensor], sequences: Sequence[Tensor]
 ) -> tuple[Body, list[Tensor]]:
-    """Also gives the tensors that it takes from outside."""
     closure, first_node = _Closure(tracer), torch_compat.next_sequence_number()
     with torch_compat.no_function_modes():
         states = [leaf(tracer, type_of(carry).densified(), True) for carry in carries]

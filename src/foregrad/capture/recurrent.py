@@ -42,9 +42,11 @@ def _layers(cell: Cell, tracer: Tracer, x: Tensor, *args: Any) -> Any:
         for is_reversed in (False, True)[: 1 + is_bidirectional]:
             weights = parameters[len(finals) * count :][:count]
             biases, projection = weights[2:4] if has_biases else (None, None), weights[-1] if count % 2 else None
-            fresh = linear(steps, weights[0], biases[0])
+            project: Any = functools.partial(linear, weight=weights[0], bias=biases[0])
+            # A chunk of time steps then projects only its own inputs.
+            fresh, project = (steps, project) if tracer.checkpoints_time else (project(steps), None)
             sequences = [fresh] if places is None else [_padded(fresh, places, 0), places[..., None] < x.shape[0]]
-            step = functools.partial(_step, cell, weights[1], biases[1], projection)
+            step = functools.partial(_step, cell, project, weights[1], biases[1], projection)
             loop = step, [state[len(finals)] for state in states], sequences, is_reversed
             done = (is_scanned and scan(tracer, *loop)) or unrolled(*loop)
             finals.append(done.carries)
@@ -55,9 +57,9 @@ def _layers(cell: Cell, tracer: Tracer, x: Tensor, *args: Any) -> Any:
 
 
 def _step(
-    cell: Cell, weight: Tensor, bias: Any, projection: Any, states: list[Tensor], elements: list[Tensor]
+    cell: Cell, project: Any, weight: Tensor, bias: Any, projection: Any, states: list[Tensor], elements: list[Tensor]
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    hidden, *others = cell(elements[0], linear(states[0], weight, bias), states)
+    hidden, *others = cell(project(elements[0]) if project else elements[0], linear(states[0], weight, bias), states)
     new = [hidden if projection is None else linear(hidden, projection), *others]
     for goes_on in elements[1:]:
         new = [torch.where(goes_on, made, old.to(made.dtype)) for made, old in zip(new, states, strict=True)]

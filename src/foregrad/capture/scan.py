@@ -7,6 +7,7 @@ from the carries' histories, which are differentiable, so it can be differentiat
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,15 +15,27 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.capture.loop_bodies import Body, Step, gradients_of, leaf, recording_apart, trace_body
+from foregrad.capture.loop_bodies import (
+    Body,
+    Step,
+    conformed,
+    gradients_of,
+    leaf,
+    recording_apart,
+    taken_in,
+    traced_body,
+)
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.tracer import Tracer
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Value, free_values, live_nodes, producers
 from foregrad.ir.scan import Scan, element_type, stacked_type
-from foregrad.ir.types import TensorType
+from foregrad.ir.sizes import pin
+from foregrad.symbolic import from_torch
 from foregrad.targets import target_of
 from foregrad.tensor_types import type_of
+
+MIN_CHECKPOINTED = 16  # time steps. A memory plan can do more with fewer if they are unrolled
 
 
 class Scanned(NamedTuple):
@@ -33,7 +46,7 @@ class Scanned(NamedTuple):
 
 def can_scan(tracer: Tracer, tensors: Iterable[Any]) -> bool:
     """A checkpoint would replay its function outside the mode that brought it here, and so take other steps."""
-    is_special = tracer.for_fx or tracer.unrolls or tracer.is_recomputed or torch_compat.has_saved_tensor_hooks()
+    is_special = tracer.for_fx or tracer.is_recomputed or torch_compat.has_saved_tensor_hooks()
     if is_special or torch_compat.in_func_transform() or torch_compat.in_forward_mode():
         return False
     with torch_compat.no_function_modes():
@@ -46,16 +59,57 @@ def can_scan(tracer: Tracer, tensors: Iterable[Any]) -> bool:
 def scan(
     tracer: Tracer, step: Step, carries: Sequence[Tensor], sequences: Sequence[Tensor], is_reversed: bool = False
 ) -> Scanned | None:
-    """None if the caller must unroll it, which also gives any error of the body's in the usual way."""
+    """None if the caller must unroll it. Where time is checkpointed, it has no histories."""
+    tracer.has_scans = True
+    if tracer.checkpoints_time and torch.is_grad_enabled() and not tracer.preview.is_in_body:
+        return _checkpointed(tracer, step, carries, sequences, is_reversed)
+    return _scan(tracer, step, carries, sequences, is_reversed)
+
+
+def _checkpointed(
+    tracer: Tracer, step: Step, carries: Sequence[Tensor], sequences: Sequence[Tensor], is_reversed: bool
+) -> Scanned | None:
+    """A scan of scans, each about as long as there are of them. Only the carries between those are saved."""
+    if (length := pin(from_torch(sequences[0].shape[0]))) < MIN_CHECKPOINTED:
+        return None
+    size, rest = math.isqrt(length), length % math.isqrt(length)
+
+    def run(carries: Sequence[Tensor], sequences: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        loop = step, carries, sequences, is_reversed
+        return (_scan(tracer, *loop) or unrolled(*loop))[::2]
+
+    whole, last = (
+        (slice(rest, None), slice(rest)) if is_reversed else (slice(length - rest), slice(length - rest, None))
+    )
+    chunks = [sequence[whole].unflatten(0, (-1, size)) for sequence in sequences]
+    if not (done := _scan(tracer, run, carries, chunks, is_reversed, saves_residuals=False)):
+        return None
+    carries, results = done.carries, [result.flatten(0, 1) for result in done.results]
+    if rest:
+        carries, more = run(carries, [sequence[last] for sequence in sequences])
+        results = [torch.cat(pair[:: -1 if is_reversed else 1]) for pair in zip(results, more, strict=True)]
+    return Scanned(carries, (), results)
+
+
+def _scan(
+    tracer: Tracer,
+    step: Step,
+    carries: Sequence[Tensor],
+    sequences: Sequence[Tensor],
+    is_reversed: bool,
+    saves_residuals: bool = True,
+) -> Scanned | None:
+    carries, sequences = taken_in(tracer, carries), taken_in(tracer, sequences)
     with torch_compat.no_function_modes():
         carries, sequences = tracer.placeholders((carries, sequences))
     if not can_scan(tracer, (*carries, *sequences)) or type_of(sequences[0]).shape[0] == 1:
         return None
-    failure = tracer.failure
+    if not (traced := traced_body(tracer, step, carries, sequences)):
+        return None
+    failure, (body, shared) = tracer.failure, traced
     try:
-        body, shared = trace_body(tracer, step, carries, sequences)
         with torch_compat.no_function_modes():
-            loop = _Loop(tracer, body, is_reversed, (*carries, *sequences, *shared))
+            loop = _Loop(tracer, body, is_reversed, (*carries, *sequences, *shared), saves_residuals)
     except Exception:
         tracer.failure = failure
         return None
@@ -73,7 +127,9 @@ def unrolled(step: Step, carries: Sequence[Tensor], sequences: Sequence[Tensor],
 
 
 class _Loop:
-    def __init__(self, tracer: Tracer, body: Body, is_reversed: bool, inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, tracer: Tracer, body: Body, is_reversed: bool, inputs: Sequence[Tensor], saves_residuals: bool = True
+    ) -> None:
         self.tracer, self.body, self.is_reversed, self.inputs = tracer, body, is_reversed, [*inputs]
         self.count, self.sequence_count = len(body.carries), len(body.elements)
         first, *others = (sequence.shape[0] for sequence in self._split(inputs)[1])
@@ -82,7 +138,7 @@ class _Loop:
         self.length = type_of(inputs[self.count]).shape[0]
         self.drawn = [value for node in body.nodes if node.ordered for value in node.results]
         self.needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        self.residuals = self._residuals() if self.needs_grad else []
+        self.residuals = (self._residuals() if saves_residuals else self.drawn) if self.needs_grad else []
 
     def _split(self, items: Sequence[Any]) -> tuple[Any, Any, Any]:
         middle = self.count + self.sequence_count
@@ -130,25 +186,18 @@ class _Loop:
         self.inputs = []
         return Scanned(outputs[:count], outputs[count : 2 * count], outputs[2 * count :])
 
-    def _conformed(self, tensor: Tensor, type: TensorType) -> Value:
-        memory = self.tracer.memory
-        if (value := memory.read(tensor)).type == type:
-            return value
-        memory.write(copy := memory.new_tensor(memory.emit(prims.EMPTY, (), type)), value)
-        return memory.read(copy)
-
     def record(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The node's outputs, and apart from them the stacked residuals."""
         tracer, body, memory = self.tracer, self.body, self.tracer.memory
         types = [*map(type_of, body.carries), *(type_of(result).densified() for result in body.results)]
         with recording_apart(tracer) as last:
-            values = (*map(self._conformed, (*body.new_carries, *body.results), types), *self.residuals)
+            values = (*conformed(tracer, (*body.new_carries, *body.results), types), *self.residuals)
         nodes = live_nodes([*body.nodes, *last], values)
         read = {*free_values(nodes, values)}
         carries, sequences, shared = self._split([*zip(map(self._root, body.inputs), inputs, strict=True)])
         sequences, shared = ([pair for pair in pairs if pair[0] in read] for pairs in (sequences, shared))
         graph = Graph(tuple(inner for inner, _ in (*carries, *sequences, *shared)), tuple(nodes), values)
-        starts = tuple(self._conformed(tensor, inner.type) for inner, tensor in carries)
+        starts = conformed(tracer, inputs[: self.count], types[: self.count])
 
         def given(inner: Value, tensor: Tensor) -> Value:
             """Its type may say the same in another form."""

@@ -98,7 +98,7 @@ class Tracer(torch_compat.DispatchMode):
         self.symbols, self.labels, self.decompositions = symbols, labels, decompositions or {}
         self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
         self.may_measure, self.has_restrided = True, False
-        self.unrolls = False  # every scan, so that a memory plan can drop the values of any time step
+        self.has_scans = self.checkpoints_time = False  # in those
         self.reads_strides = False  # the function's Python code has asked for a layout
         self.backward_reads_strides = False  # likewise, that of a custom Function or a hook
         self.has_custom_operators = False  # so a new definition of one may outdate the trace

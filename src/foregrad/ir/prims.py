@@ -34,7 +34,10 @@ DEVIATIONS = "prim.deviations"
 # body takes no totals
 MAP_ROWS = "prim.map_rows"
 SCAN = "prim.scan"  # see ir/scan.py
-LOOPS = frozenset({MAP_ROWS, SCAN})
+# (body, goes_on, carries, shared): while the condition holds, the body maps the carries and `shared` to new carries and
+# a new condition. It gives the last carries, and the number of trips
+WHILE = "prim.while_loop"
+LOOPS = frozenset({MAP_ROWS, SCAN, WHILE})
 FENCES = frozenset({MEASURE, ASSUME})  # no work moves across them
 
 ERRORS: dict[str, tuple[type[Exception], str]] = {

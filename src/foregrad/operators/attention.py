@@ -1,6 +1,6 @@
-"""The two operators that `attention.py` puts in a graph.
+"""The operators that passes/attention.py puts in a graph.
 
-A library kernel stands in for each. The ones here run only where there is no compiler.
+A library kernel stands in for attention and its backward. The ones here run only where there is no compiler.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 FORWARD, BACKWARD = "_foregrad.attention.default", "_foregrad.attention_backward.default"
+# See passes/sinks.py. They run only in a backward that is not recognised. The second has the arguments of a softmax's.
+SOFTMAX_WITH_SINKS, SINK_GRADIENT = "_foregrad.softmax_with_sinks.default", "_foregrad.sink_gradient.default"
 # A keyword with `(body, operands, bound)` for a change of the scores, and then for that of their gradient. Each is as
 # in passes/score_changes.py. The functions here take them as callables.
 CHANGES = "changes"
@@ -51,14 +53,17 @@ def forward(
     is_safe: bool,
     changes: Changes = (),
 ) -> tuple[Tensor, Tensor]:
-    """Also gives two statistics for each query, such that a weight is exp(score - first) * second."""
+    """Also gives two statistics for each query, such that a weight is exp(score - first) * second.
+
+    In the safe form, the second is 0 for a query that sees no key.
+    """
     numbers = Numbers(*by)
     scores = _masked(_scores(query, key, numbers), mask, numbers, changes)
     level = scores.amax(-1, keepdim=True)
     level = level.masked_fill(level.isneginf(), 0)
     weights = (scores - level).exp()
     total = weights.sum(-1, keepdim=True)
-    inverse = 1 / total.masked_fill(total == 0, 1 if is_safe else torch.nan)
+    inverse = 1 / total.masked_fill(total == 0, torch.inf if is_safe else torch.nan)
     return _dropped(weights * inverse, keep, numbers) @ value, torch.cat([level, inverse], -1)
 
 
@@ -88,6 +93,14 @@ def backward(
     return slopes @ (key * numbers.key), slopes.mT @ (query * numbers.query), grad_value, grad_scores
 
 
+def softmax_with_sinks(scores: Tensor, dim: int, sinks: Tensor) -> Tensor:
+    return torch.cat([scores, sinks], dim).softmax(dim)[..., :-1].contiguous()
+
+
+def sink_gradient(grad_weights: Tensor, weights: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    return (weights.sum(dim, keepdim=True) - 1) * (grad_weights * weights).sum(dim, keepdim=True)
+
+
 _OPERANDS, _OPTIONS = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? keep", "float[] by, bool is_safe"
 _library = torch.library.Library("_foregrad", "FRAGMENT")
 _library.define(f"attention({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)")
@@ -95,5 +108,9 @@ _library.define(
     f"attention_backward({_OPERANDS}, Tensor out, Tensor statistics, Tensor grad_out, {_OPTIONS})"
     " -> (Tensor, Tensor, Tensor, Tensor)"
 )
+_library.define("softmax_with_sinks(Tensor scores, int dim, Tensor sinks) -> Tensor")
+_library.define("sink_gradient(Tensor grad_weights, Tensor weights, int dim, ScalarType dtype) -> Tensor")
+_library.impl("softmax_with_sinks", softmax_with_sinks, "CPU")
+_library.impl("sink_gradient", sink_gradient, "CPU")
 _library.impl("attention", forward, "CPU")
 _library.impl("attention_backward", backward, "CPU")

@@ -4,6 +4,7 @@ That is how ATen spells attention with dropout on the CPU, and how users write i
 are replaced. The nodes before them stay, unread, for a backward that does not match to compute again.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Value, free_values, live_nodes, producers
 from foregrad.ir.types import dense_strides
 from foregrad.ir.verify import checked
-from foregrad.operators.attention import BACKWARD, CHANGES, FORWARD, Numbers
+from foregrad.operators.attention import BACKWARD, CHANGES, FORWARD, SINK_GRADIENT, Numbers
 from foregrad.passes.attention_sites import (
     BMM,
     KEY,
@@ -27,6 +28,7 @@ from foregrad.passes.attention_sites import (
 from foregrad.passes.decompose import decompose
 from foregrad.passes.provenance import COPIES, Place, factor_of
 from foregrad.passes.score_changes import Change
+from foregrad.passes.sinks import Sinks, gradient_of_sinks, with_sinks
 
 _MUL = "aten.mul.Scalar"
 
@@ -38,7 +40,8 @@ class FusedAttention:
         self.forward, self.sites = forward, list[Site]()
         if not any(node.op in (SOFTMAX, SAFE_SOFTMAX) and is_plain(node.output) for node in forward.nodes):
             return
-        nodes = [part for node in forward.nodes for part in _parts_of(node)]
+        self.sinks = Sinks([part for node in forward.nodes for part in _parts_of(node)])
+        nodes = self.sinks.forward
         graph, self.made_by = replace(forward, nodes=tuple(nodes)), producers(nodes)
         self.sites = Matcher(self.made_by).sites(nodes)
         # Scores that something else reads would be computed twice.
@@ -54,6 +57,7 @@ class FusedAttention:
     def backward(self, graph: Graph) -> Graph:
         if not self.sites:
             return graph
+        graph = replace(graph, nodes=tuple(self.sinks.backward(graph.nodes, self.sites)))
         rewriter = _Rewriter(self.made_by | producers(graph.nodes))
         nodes = live_nodes(rewriter.rewritten(graph, (), self.sites), graph.outputs)
         return checked(Graph(tuple(free_values(nodes, graph.outputs)), tuple(nodes), graph.outputs))
@@ -90,10 +94,16 @@ class _Rewriter(Matcher):
         for site in backwards:
             for value in (*site.first.args, site.matmul.args[0], site.weights.base):
                 readers.setdefault(self.place_of(value).root, []).append(site)
+        self.matmuls = defaultdict[Node, list[Node]](list)  # that may belong to each site, by its first
+        for node in (node for node in graph.nodes if node.op == BMM):
+            for site in (site for value in node.inputs for site in readers.get(self.place_of(value).root, ())):
+                self.matmuls[site.first].append(node)
         for node in graph.nodes:
             if node in ends:
-                self._call(FORWARD, ends[node], (), (ends[node].out, ends[node].statistics), node.origin)
+                self._call_forward(ends[node], node.origin)
                 self._define(node, ends[node].out)
+            elif node.op == SINK_GRADIENT:
+                self._add_sink_gradient(node, readers[node.args[1]][0])
             elif node.op in (BMM, SOFTMAX_BACKWARD) and (gradient := self._differentiated(node, readers)):
                 self._define(node, gradient)
             else:
@@ -108,6 +118,23 @@ class _Rewriter(Matcher):
             else node
             for node in self.nodes
         ]
+
+    def _call_forward(self, site: Site, origin: Origin) -> None:
+        out, statistics = (Value(value.type) if site.sinks else value for value in (site.out, site.statistics))
+        self._call(FORWARD, site, (), (out, statistics), origin)
+        for node in with_sinks(site, out, statistics, origin) if site.sinks else ():
+            self._add(node)
+
+    def _add_sink_gradient(self, node: Node, site: Site) -> None:
+        parts = [node]
+        if found := self.gradient(node, site):
+            grad_out = self._given(site, found[1], node.origin)
+            parts = gradient_of_sinks(site, self._saved(site, node.origin), grad_out, node)
+        for part in parts:
+            self._add(part)
+
+    def _given(self, site: Site, grad_out: Place, origin: Origin) -> Value:
+        return self._view(self.source(grad_out.split(*site.out.type.shape[:2]), False)[0], origin)
 
     def _differentiated(self, node: Node, readers: Mapping[Value, list[Site]]) -> Value | None:
         for site in (site for operand in node.inputs for site in readers.get(self.place_of(operand).root, ())):
@@ -127,8 +154,7 @@ class _Rewriter(Matcher):
         return None
 
     def _call_backward(self, site: Site, grad_out: Place, origin: Origin) -> Node:
-        heads = site.out.type.shape[:2]
-        given = self._view(self.source(grad_out.split(*heads), False)[0], origin)
+        heads, given = site.out.type.shape[:2], self._given(site, grad_out, origin)
         gradients = [with_rows(place.shape, place) for place, _ in self.sources(site)]
         gradients.append(with_rows((*heads, *site.first.output.type.shape[1:])))
         slopes = site.change and self._first_slopes(site, grad_out)
@@ -141,7 +167,7 @@ class _Rewriter(Matcher):
 
     def _first_slopes(self, site: Site, grad_out: Place) -> Value | None:
         """The gradient of the unchanged scores, which a matmul further on reads."""
-        matmuls = (node for node in self.graph.nodes if node.op == BMM and is_plain(node.output))
+        matmuls = (node for node in self.matmuls[site.first] if is_plain(node.output))
         found = ((node, self.gradient(node, site)) for node in matmuls)
         return next((n.args[g[0] == KEY] for n, g in found if g in ((QUERY, grad_out), (KEY, grad_out))), None)
 

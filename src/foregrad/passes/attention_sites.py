@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import BOOL, FLOAT32, Shape, TensorType, dense_strides
+from foregrad.operators.attention import SINK_GRADIENT, SOFTMAX_WITH_SINKS
 from foregrad.passes.provenance import Multiple, Place, Provenance, is_flat
 from foregrad.passes.score_changes import Change, Primitives, change_of
 from foregrad.targets import target_of
@@ -29,6 +30,7 @@ class Site:
     change: Change | None  # of the scores, before the mask. It includes their scale
     out: Value  # these two are new: the results of the operator
     statistics: Value
+    sinks: tuple[Value, Value] | None  # and their weights, which are new too
 
 
 class Matcher(Provenance):
@@ -37,7 +39,7 @@ class Matcher(Provenance):
 
     def _site(self, matmul: Node) -> Site | None:
         weights = self.multiple(matmul.args[0])
-        softmax = self._maker(weights.base, SOFTMAX, SAFE_SOFTMAX)
+        softmax = self._maker(weights.base, SOFTMAX, SAFE_SOFTMAX, SOFTMAX_WITH_SINKS)
         if not (softmax and is_plain(matmul.output) and is_plain(softmax.args[0])):
             return None
         shape = softmax.output.type.shape
@@ -62,8 +64,9 @@ class Matcher(Provenance):
         if key.shape[:2] != value.shape[:2] or not target.has_attention_kernel(*sizes):
             return None
         out = with_rows((*heads, queries, value_size), self.source(query.split(*heads), True)[0])
-        statistics, is_safe = with_rows((*heads, queries, 2)), softmax.op == SAFE_SOFTMAX
-        return Site(matmul, first, weights, mask, fill, scores.factor, is_safe, change, out, statistics)
+        statistics, is_safe = with_rows((*heads, queries, 2)), softmax.op != SOFTMAX
+        sinks = (softmax.args[2], with_rows((*heads, queries, 1))) if softmax.op == SOFTMAX_WITH_SINKS else None
+        return Site(matmul, first, weights, mask, fill, scores.factor, is_safe, change, out, statistics, sinks)
 
     @functools.cached_property
     def primitives(self) -> Primitives:
@@ -103,7 +106,7 @@ class Matcher(Provenance):
 
     def gradient(self, node: Node, site: Site) -> tuple[int, Place] | None:
         """Whose gradient the node computes, and the gradient of the output that it comes from."""
-        if node.op == SOFTMAX_BACKWARD:
+        if node.op in (SOFTMAX_BACKWARD, SINK_GRADIENT):
             return (SCORES, grad_out) if (grad_out := self._behind_softmax(node, site)) else None
         left, right = map(self.place_of, node.args)
         query, key, _ = self._operands(site.first, site.matmul)

@@ -34,7 +34,7 @@ ROOM_TO_GROW = 1.25  # for sizes that vary, or else each new largest size would 
 
 
 class BudgetedPlan(FusedPlan):
-    """Its programs are not cached, though their kernels are. Loops stay unrolled, so any trip's values can go."""
+    """Its programs are not cached, though their kernels are. Python loops stay unrolled, for the planner's sake."""
 
     is_cached = rolls_loops = False
 

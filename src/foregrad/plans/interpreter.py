@@ -43,6 +43,8 @@ def run_nodes(graph: Graph, inputs: list[Tensor], sizes: Values) -> list[Tensor]
                 is_call = node.op == prims.CALL or node.op not in prims.ALL
                 if node.op == prims.SCAN:
                     results = _scan(sizes, *arguments.values())
+                elif node.op == prims.WHILE:
+                    results = _while_loop(sizes, *arguments.values())
                 else:
                     results = _call(node, arguments) if is_call else [_primitive(node, [*arguments.values()], sizes)]
             tensors |= {value: got for value, got in zip(node.outputs, results, strict=False) if value in last_reader}
@@ -85,6 +87,13 @@ def _call(node: Node, arguments: dict[Any, Any]) -> list[Any]:
     if node.op.startswith(("_c10d_functional", "_dtensor")):
         support.finished(results)
     return [*support.flatten(results)[: len(node.outputs) - len(written)], *written]
+
+
+def _while_loop(sizes: Values, body: Graph, goes_on: Tensor, carries: Any, shared: Any) -> Any:
+    trips = 0
+    while goes_on:
+        (*carries, goes_on), trips = run_nodes(body, [*carries, *shared], sizes), trips + 1
+    return [*(carry.clone() for carry in carries), torch.tensor(trips, device=goes_on.device)]
 
 
 def _scan(sizes: Values, body: Graph, length: int, is_reversed: bool, carries: Any, sequences: Any, shared: Any) -> Any:

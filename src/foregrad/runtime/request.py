@@ -61,6 +61,7 @@ class Request:
     toolchain: Toolchain
     labels: Sequence[Labels]  # for each tensor and each part of one, if any size may vary
     denied: Collection[Site] = ()  # where the function is not told that it is being compiled
+    checkpoints_time: bool = False  # in scans, since the memory budget could not be kept otherwise
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,7 @@ def _trace(
     fuses_draws = request.options.random == "fused"
     tracer = Tracer(symbols, labels, interpret, fuses_draws, toolchain.decompositions, toolchain.for_fx)
     tracer.questions.compiler_paths.denied = request.denied
-    tracer.unrolls = request.options.memory_budget is not None
+    tracer.checkpoints_time = request.checkpoints_time or request.options.memory_budget == "min"
     recording = request.python.record(tracer, request.tensors, labels) if request.python else None
 
     def flat(placeholders: list[Any]) -> list[Tensor]:

@@ -1,8 +1,9 @@
 """A variant: the compiled form of a function for one kind of call."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from foregrad import torch_compat
 from foregrad.capture.subclasses import Shell, shell_of, with_parts
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.trace import Trace
-from foregrad.errors import CompilerMissing, Unsupported
+from foregrad.errors import CompilerMissing, MemoryBudgetError, Unsupported
 from foregrad.ir.sizes import Undecided
 from foregrad.native.compiler import find_compiler
 from foregrad.plans.plan import Plan
@@ -68,7 +69,17 @@ def compile_variant(request: Request) -> Variant:
     if not request.toolchain.for_fx:
         find_compiler()  # a backward is built when it is first needed, which is too late to fall back
     with compiling(f"{request.caller.file}:{request.caller.line}" if request.caller else "a function"):
-        return with_capture(request, lambda captured: assemble(captured, request.toolchain.plan(captured)))
+        return with_capture(request, functools.partial(_planned, request))
+
+
+def _planned(request: Request, captured: Capture) -> Variant:
+    try:
+        return assemble(captured, request.toolchain.plan(captured))
+    except MemoryBudgetError:
+        if not (tracer := captured.trace.tracer) or tracer.checkpoints_time or not tracer.has_scans:
+            raise
+    request = replace(request, checkpoints_time=True)
+    return with_capture(request, functools.partial(_planned, request))
 
 
 def with_capture(request: Request, finish: Callable[[Capture], Result]) -> Result:

@@ -16,6 +16,7 @@ from foregrad.backends.cpu.render import OUT_OF_MEMORY
 from foregrad.backends.cpu.scan import native_scan
 from foregrad.backends.cpu.sequence import linked
 from foregrad.backends.cpu.tiled_fusion import TiledFusion, fuse_tiles, scratch_of
+from foregrad.backends.cpu.widening import without_widened_copies
 from foregrad.backends.interface import Backend, Placement
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
@@ -60,8 +61,9 @@ class Cpu(Backend):
         schedule = fuse_tiles(schedule)
         most = MAX_STORED_LAST if updates and any(map(may_fail, schedule.calls)) else 1
         schedule = store_last(schedule, updates, lambda type: is_ours(type.device) and evaluate(type.numel) <= most)
-        calls = matmul.pack_shared_operands([new for old in schedule.calls for new in self.library_calls(old)])
-        return fuse_epilogues(replace(schedule, calls=tuple(calls)), updates)
+        schedule = replace(schedule, calls=tuple(new for old in schedule.calls for new in self.library_calls(old)))
+        schedule = without_widened_copies(schedule)
+        return fuse_epilogues(replace(schedule, calls=tuple(matmul.pack_shared_operands(schedule.calls))), updates)
 
     def library_calls(self, call: Call) -> Sequence[Call]:
         return native_scan(call) if isinstance(call, Loop) else library.replacement(call)

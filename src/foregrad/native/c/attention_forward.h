@@ -75,7 +75,7 @@ static void attend(job *j, query_block *block, matrix values, f32 *scratch, oper
         has_sums = 1;
     }
     if (!has_sums) clear(sums, BLOCK);
-    const f32 total_of_nothing = j->p->form == SOFTMAX ? __builtin_nanf("") : 1;
+    const f32 total_of_nothing = j->p->form == SOFTMAX ? __builtin_nanf("") : j->p->form == FLASH ? 1 : __builtin_inff();
     for (i64 q = 0; q < block->count; q += FG_LANES) {
         vf32 total = *(vf32 *)(softmax.totals + q);
         total = where_f32(eq_f32(total, splat_f32(0)), splat_f32(total_of_nothing), total);

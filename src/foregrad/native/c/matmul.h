@@ -46,7 +46,9 @@ static block block_of(const plan *tasks, i64 task, i64 done) {
         .finish = {tasks->finish.run, tasks->finish.context, row, column},
         .live_rows = p->live_rows ? p->live_rows + row : 0,
         .live_steps = p->live_steps ? p->live_steps + done : 0,
+        .widens = p->widens,
     };
+    if (p->widens) part.b.first = (element *)((u16 *)p->b.first.first + (part.b.first - p->b.first.first));
     if (p->is_packed) part.panels = from(panels_at((f32 *)p->b.first.first, p->k), STEPS(done), column);
     if (p->addend.first.first) part.addend = from(member(p->addend, index), row, column);
     return part;
@@ -103,7 +105,7 @@ FG_INLINE i64 padded_columns(gemm p) { return FG_CEIL_DIVIDE(p.columns, LINE_FLO
 
 // Threads that shared the rows or columns of so small a C would each read most of both operands.
 static i64 parts_of(gemm p) {
-    if (IS_NARROW || p.is_packed || p.count > 1) return 1;
+    if (IS_NARROW || p.is_packed || p.widens || p.count > 1) return 1;
     const i64 most = FG_MIN(p.k / MIN_PART_K, p.k / (2 * (p.rows + p.columns)));
     i64 parts = 1;
     while (2 * parts <= FG_MIN(most, MAX_PARTS) && 2 * parts * p.rows * padded_columns(p) <= PART_FLOATS) parts *= 2;
@@ -169,9 +171,9 @@ static void run_epilogue(const void *context, i64 row, i64 column, i64 rows, i64
 #define BATCH(x) {{given->x, given->x##_strides[1], given->x##_strides[2]}, given->x##_strides[0]}
 
 static int multiply_any(const fg_runtime *runtime, int threads, gemm p, int skips_zeros, epilogue finish) {
-    const i64 parts = parts_of(p);
-    if (!p.is_packed && multiply_if_small(runtime, threads, p)) {
-    } else if (FG_MIN(p.rows, p.columns) <= THIN && !p.is_packed) {
+    const i64 parts = parts_of(p), is_plain = !p.is_packed && !p.widens;
+    if (is_plain && multiply_if_small(runtime, threads, p)) {
+    } else if (is_plain && FG_MIN(p.rows, p.columns) <= THIN) {
         multiply_thin(runtime, threads, p);
     } else if (parts == 1) {
         if (skips_zeros && !p.is_packed && multiply_if_sparse(runtime, threads, p, finish)) return 0;
@@ -188,7 +190,7 @@ static int multiply_any(const fg_runtime *runtime, int threads, gemm p, int skip
 // Without an A, it only packs B into C, for later calls.
 int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
     gemm p = {BATCH(a), BATCH(b), BATCH(addend), BATCH(c), given->count, given->rows, given->columns, given->k,
-              given->is_packed};
+              given->is_packed, .widens = given->widens};
     if (!given->a) return pack(p.b.first, 0, p.k, p.columns, given->c), 0;
     if (given->ends) return multiply_groups(runtime, threads, p, given->ends, given->grouped_axis);
     return multiply_any(runtime, threads, p, given->skips_zeros, (epilogue){given->has_epilogue ? run_epilogue : 0, given});

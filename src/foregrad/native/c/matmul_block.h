@@ -26,10 +26,12 @@ typedef struct {
     int is_first, is_last;  // of those that make up K
     epilogue finish;
     const i64 *live_rows, *live_steps;  // from its own first on, which is where `a` and `b` begin
+    int widens;
 } block;
 
 static matrix panels_of(block part, f32 *scratch) {
     if (part.panels.first) return part.panels;
+    if (part.widens) return pack_widened(part.b, part.k, part.columns, scratch), panels_at(scratch, part.k);
     const int is_whole = !IS_NARROW && part.b.column == 1 && part.columns % FG_LANES == 0 && !part.live_steps;
     if (is_whole && (part.b.row <= NEAR || part.rows <= 2 * TILE_ROWS)) return in_place(part.b);
     pack(part.b, part.live_steps, part.k, part.columns, scratch);
@@ -37,7 +39,7 @@ static matrix panels_of(block part, f32 *scratch) {
 }
 
 static void multiply_block(block part, block next, f32 *scratch) {
-    tile t = {.k = STEPS(part.k), .next_b = lines_of(next.b, next.k, next.panels.first ? 0 : next.columns)};
+    tile t = {.k = STEPS(part.k), .next_b = lines_of(next.b, next.k, next.panels.first || next.widens ? 0 : next.columns)};
     const matrix b = panels_of(part, scratch);
     const int has_slots = part.live_steps || (part.a.row == 1 && part.a.column > (IS_NARROW ? 1 : NEAR));
     const i64 strip = has_slots ? STRIP_ROWS : TILE_ROWS, width = FG_CEIL_DIVIDE(part.columns, FG_LANES) * FG_LANES;

@@ -28,6 +28,7 @@ typedef struct {
     batch a, b, addend, c;
     i64 count, rows, columns, k, is_packed;
     const i64 *live_rows, *live_steps;  // if only these rows of A are multiplied, or only these steps along K
+    int widens;                         // B holds bfloat16, though an element is a float32
 } gemm;
 
 // The index at a position of a list, which is null if it has them all.

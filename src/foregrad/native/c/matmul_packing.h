@@ -78,6 +78,23 @@ FG_OUTLINE void pack(operand x, const i64 *list, i64 rows, i64 columns, f32 *pan
     }
 }
 
+// The same for an x that holds bfloat16.
+FG_OUTLINE void pack_widened(operand x, i64 rows, i64 columns, f32 *panels) {
+    for (i64 column = 0; !IS_NARROW && column < columns; column += FG_LANES) {
+        const u16 *source = (const u16 *)x.first + column * x.column;
+        f32 *target = panels + column / TILE_COLUMNS * TILE_COLUMNS * rows + column % TILE_COLUMNS;
+        const int lanes = FG_MIN(FG_LANES, columns - column);
+        i64 row = 0;
+        for (vf32 square[FG_LANES]; x.row == 1 && lanes == FG_LANES && row + FG_LANES <= rows; row += FG_LANES) {
+            FG_UNROLLED for (int i = 0; i < FG_LANES; i++) square[i] = load_bf16(source + i * x.column + row, 1, FG_LANES);
+            transpose_vectors(square);
+            FG_UNROLLED for (int i = 0; i < FG_LANES; i++) store_f32(target + (row + i) * TILE_COLUMNS, 1, FG_LANES, square[i]);
+        }
+        for (; row < rows; row++)
+            store_f32(target + row * TILE_COLUMNS, 1, FG_LANES, load_bf16(source + row * x.row, x.column, lanes));
+    }
+}
+
 #define SLOTS(k) ((STEPS(k) + 2) * SLOT)  // for a whole tile, with a line more to spread tiles over the cache
 
 // Copies rows of a transposed matrix, so that each tile's steps along K follow each other.

@@ -21,7 +21,7 @@ from foregrad.table.loader import builtin_table
 from foregrad.targets import has_kernels, target_of
 
 MAX_BYTES = 1 << 21  # of a value in a loop. Larger work gains nothing from one, and loses the partitioner's choices
-_OTHERS = frozenset({prims.COPY, "aten.bmm.default"})
+_OTHERS = frozenset({prims.COPY, prims.EMPTY, "aten.bmm.default"})
 
 
 class RolledLoops:
@@ -62,8 +62,11 @@ def _is_plain_view(node: Node) -> bool:
 
 def _may_roll(node: Node) -> bool:
     """If it is likely to run in a native loop."""
+    is_rng_op = node.ordered and node.op.startswith("aten.") and len(node.results) == 1
     is_known = node.op in RULES or node.op in _OTHERS or node.op in builtin_table().operators
-    if not is_known or "convolution" in node.op or node.ordered or node.writes or node.origin.recompute:
+    if not (is_rng_op or (is_known and not (node.ordered or node.writes))):
+        return False
+    if "convolution" in node.op or node.origin.recompute:
         return False
     types = [value.type for value in node.results]
     is_small = all(type.is_dense and evaluate(type.nbytes) <= MAX_BYTES for type in types) or "mm" in node.op

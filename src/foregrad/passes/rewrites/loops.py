@@ -3,7 +3,13 @@
 from foregrad.ir import prims
 from foregrad.ir.graph import Node
 from foregrad.passes.loops.motion import moved_out
+from foregrad.passes.loops.rng import with_rng_ops_first
 from foregrad.passes.rewriter import Context, rewrites
+
+
+@rewrites(prims.SCAN)
+def draw_before_loop(node: Node, context: Context) -> list[Node] | None:
+    return with_rng_ops_first(node) if node.ordered else None
 
 
 @rewrites(prims.SCAN)

@@ -15,7 +15,7 @@ from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, DType, Shape, broadcast_strides
 
 _STRIDES = "a_strides[3] b_strides[3] addend_strides[3] c_strides[3]"
-_INTEGERS = f"{_STRIDES} count rows columns k is_packed has_epilogue skips_zeros grouped_axis"
+_INTEGERS = f"{_STRIDES} count rows columns k is_packed has_epilogue skips_zeros grouped_axis widens"
 MATMULS = {
     dtype: LibraryKernel(name, "a b addend ends", "c", _INTEGERS, dtype=dtype)
     for dtype, name in {"float32": "matmul", "bfloat16": "matmul_bf16", "float16": "matmul_f16"}.items()
@@ -32,7 +32,7 @@ def call(like: Node, operands: Sequence[Value | None], strides: Sequence[Shape],
     given |= zip(("a_strides", "b_strides", "addend_strides", "c_strides"), strides, strict=True)
     given |= zip(("count", "rows", "columns", "k"), sizes, strict=True)
     given["skips_zeros"] = int(_may_have_zero_rows(like, sizes) and not given["addend"])
-    return MATMULS[c.type.dtype.name](like, c=c, is_packed=0, has_epilogue=0, grouped_axis=0, **given)
+    return MATMULS[c.type.dtype.name](like, c=c, is_packed=0, has_epilogue=0, grouped_axis=0, widens=0, **given)
 
 
 def _may_have_zero_rows(like: Node, sizes: Shape) -> bool:
@@ -123,5 +123,7 @@ def with_packed_operand(call: Any, packed: Value | None = None) -> tuple[Library
 
 
 def gains_from_packing(call: Any) -> bool:
-    is_plain = is_matmul(call) and call.kwargs["a"] and not (call.kwargs["is_packed"] or call.parts)
+    is_plain = (
+        is_matmul(call) and call.kwargs["a"] and not (call.kwargs["is_packed"] or call.kwargs["widens"] or call.parts)
+    )
     return bool(is_plain) and len(call.output.type.shape) == 2 and evaluate(call.output.type.shape[0]) <= FEW_ROWS
