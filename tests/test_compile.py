@@ -107,7 +107,7 @@ def test_a_branch_on_data_goes_through_dynamo_with_its_recurrent_layer():
 
     def function(x):
         y = layer(x)[0]
-        return y.sin() if x.sum() > 0 else y.cos()
+        return y.sin() if x.sum().numpy(force=True) > 0 else y.cos()
 
     compiled = foregrad.compile(function)
     with compiled_variants() as variants:
@@ -119,6 +119,25 @@ def test_a_branch_on_data_goes_through_dynamo_with_its_recurrent_layer():
     with pytest.raises(torch._dynamo.exc.TorchDynamoException):
         torch.compiler.reset()
         foregrad.compile(function, fullgraph=True)(x)
+
+
+def test_two_paths_through_branches_are_traced_directly_and_more_go_through_dynamo(caplog):
+    def function(x):
+        x = torch.dropout(x, 0.2, True) if torch.rand(()) < 1 else x
+        x = x.sin() if (x[0] >= 0).all() else x.cos()
+        return x * 2 if x.isnan().any() else x
+
+    def run(function, fills):
+        torch.manual_seed(0)
+        return [observe(function, torch.full((2, 30), fill, requires_grad=True)) for fill in fills]
+
+    caplog.set_level("INFO", "foregrad.api.automatic")
+    compiled = foregrad.compile(function)
+    with compiled_variants() as variants:
+        compare(run(function, [1.0, -1.0, 2.0, -3.0]), run(compiled, [1.0, -1.0, 2.0, -3.0]))
+    assert len(variants) == 2 and not caplog.records
+    compare(run(function, [torch.nan, 1.0, -1.0]), run(compiled, [torch.nan, 1.0, -1.0]))
+    assert "Dynamo takes over" in caplog.text
 
 
 def test_a_refused_trace_leaves_no_effect_twice():
@@ -143,7 +162,7 @@ def test_what_no_compiler_can_take_runs_eagerly():
 SCRIPT = """
 import sys, torch
 model = torch.compile(torch.nn.Linear(3, 2), options={"epilogue_fusion": True})
-branching = torch.compile(lambda x: x + 1 if x.sum() > 0 else x)
+branching = torch.compile(lambda x: x + 1 if torch.rand(()) < 0.5 else x)
 for rows in 2, 4, 5:
     branching(model(torch.ones(rows, 3))).sum().backward()
 print(sys.argv[1:])
@@ -236,3 +255,10 @@ def test_running_a_script_that_is_not_there(capsys):
     with pytest.raises(SystemExit):
         cli.main(["run", "missing.py"])
     assert "there is no file 'missing.py'" in capsys.readouterr().err
+
+
+def test_the_stance_force_eager_is_followed():
+    compiled, x = foregrad.compile(lambda x: x + torch.compiler.is_compiling()), torch.zeros(2)
+    assert compiled(x).sum() == 2
+    with torch.compiler.set_stance("force_eager"):
+        assert compiled(x).sum() == 0

@@ -26,7 +26,7 @@ def catches_errors(x):
 
 
 def seeds(x):
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     return x + torch.rand(3)
 
 
@@ -92,13 +92,6 @@ def test_a_gradient_through_the_history_of_an_input_falls_back():
 
     with pytest.warns(foregrad.FallbackWarning, match="history"):
         check_scenario(scenario, "direct", fallback=True)
-
-
-def test_an_outer_transform_falls_back():
-    with pytest.warns(foregrad.FallbackWarning, match="torch.func"):
-        check_scenario(
-            lambda wrap: torch.vmap(torch.func.grad(wrap(torch.sin)))(torch.ones(3)), "direct", fallback=True
-        )
 
 
 def test_a_placeholder_that_escapes_explains_itself():

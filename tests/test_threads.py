@@ -219,30 +219,15 @@ def test_a_trace_runs_while_dynamo_compiles_on_another_thread():
     compare(x.cos(), torch.compile(lambda x: x.cos(), backend=backend)(x))
 
 
-def replayed(x):
-    state = torch.get_rng_state()
-    first = torch.rand(3)
-    torch.set_rng_state(state)
-    return x + first * torch.rand(3)
-
-
-def forked(x):
-    with torch.random.fork_rng():
-        return x + torch.rand(3)
-
-
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: (torch.manual_seed(0), x + torch.rand(3))[1],
         lambda x: x + torch.default_generator.manual_seed(0).initial_seed() + torch.rand(3),
         lambda x: x + torch.initial_seed(),
         lambda x: (x + torch.rand(3), torch.get_rng_state()),
-        replayed,
-        forked,
     ],
 )
-def test_seeding_and_states_fall_back(function):
+def test_reading_the_default_generator_falls_back(function):
     def scenario(wrap):
         step = wrap(function)
         return [(step(torch.ones(3)), torch.rand(2), torch.manual_seed(seed).initial_seed()) for seed in (4, 0, 5)]

@@ -73,6 +73,8 @@ def _shrunk(config: Any, is_realistic: bool) -> Any:
             given[name] = 1 if "pad" in name else 2
         elif isinstance(item, transformers.PretrainedConfig):
             given[name] = _shrunk(item, is_realistic).to_dict()
+    if config.is_encoder_decoder and getattr(config, "pad_token_id", None) is None:
+        given["pad_token_id"] = 1
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         given["decoder_start_token_id"] = 2
     return type(config)(**given)

@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 import foregrad
 from foregrad.backends.program import Program
@@ -24,7 +25,7 @@ ENTRIES: dict[str, Callable[..., Any]] = {
     "backend": lambda model, options: torch.compile(model, backend="foregrad", options=options),
 }
 NOT_BUILT, RIGHT, WRONG, RAISES, AS_DYNAMO = "not built", "right", "wrong", "raises", "fails with Dynamo alone"
-TOLERANCE, NUDGES = 2e-3, 6  # of a tensor's norm, beyond twice the most that so many nudges move eager's
+TOLERANCE, NUDGES = 2e-3, 6  # of a tensor's norm, beyond twice the most that so many nudges, or float64, move eager's
 ROUNDS = 5
 
 
@@ -71,12 +72,25 @@ def _nudged(specimen: Specimen, batches: list[Any], seed: int) -> dict[str, Tens
     return _observe(specimen, model, batches)
 
 
+def _in_float64(specimen: Specimen, batches: list[Any]) -> dict[str, Tensor | None]:
+    def widened(tensor: Tensor) -> Tensor:
+        return tensor.double() if tensor.is_floating_point() else tensor
+
+    try:
+        return _observe(specimen, copy.deepcopy(specimen.model).double(), tree_map_only(Tensor, widened, batches))
+    except Exception:
+        return {}
+
+
 def _plain(tensor: Tensor) -> Tensor:
     return tensor.detach().to_dense().double().nan_to_num(7, 8, 9)
 
 
-def _difference(want: dict[str, Any], got: dict[str, Any], nudged: Sequence[dict[str, Any]] = ()) -> str:
-    """A gradient that should be zero holds only rounding, so each is also allowed a millionth of the largest."""
+def _difference(want: dict[str, Any], got: dict[str, Any], others: Sequence[dict[str, Any]] = ()) -> str:
+    """A gradient that should be zero holds only rounding, so each is also allowed a millionth of the largest.
+
+    `others` are runs of eager that differ from `want` only by rounding.
+    """
     largest = max(float(x.nan_to_num().norm()) for name, x in want.items() if ".grad" in name and x is not None)
     for name, expected in want.items():
         if expected is None or got[name] is None:
@@ -85,7 +99,7 @@ def _difference(want: dict[str, Any], got: dict[str, Any], nudged: Sequence[dict
             continue
         expected, actual = _plain(expected), _plain(got[name])
         allowed = TOLERANCE * expected.norm() + 1e-6 * largest * (".grad" in name)
-        allowed += 2 * max(((expected - _plain(other[name])).norm() for other in nudged), default=0)
+        allowed += 2 * max(((expected - _plain(other[name])).norm() for other in others if other), default=0)
         if (error := (expected - actual).norm()) > allowed:
             return f"{name} is off by {error:.2g} of {expected.norm():.2g}"
     return ""
@@ -130,7 +144,7 @@ def trial(build: Builder, entry: str, is_realistic: bool, profile: bool, with_in
         except Exception as error:
             return Outcome(RAISES if _behind_dynamo_alone(specimen, batches) else AS_DYNAMO, describe(error))
     nudged = (_nudged(specimen, batches, seed) for seed in range(NUDGES))
-    difference = _difference(want, got) and _difference(want, got, [*nudged])
+    difference = _difference(want, got) and _difference(want, got, [*nudged, _in_float64(specimen, batches)])
     if difference and entry == "backend" and not _difference(_behind_dynamo_alone(specimen, batches) or want, got):
         return Outcome(AS_DYNAMO, difference)
     outcome = Outcome(WRONG if difference else RIGHT, difference, compile_s=used.seconds[usage.COMPILING])

@@ -26,6 +26,7 @@ from foregrad.state.recording import Recorder
 
 log = logging.getLogger(__name__)
 _torch_compile = torch.compile  # `foregrad run` replaces it
+MAX_PATHS = 2  # through branches on data that get a direct trace each
 
 
 def compile(
@@ -40,8 +41,9 @@ def compile(
 ) -> Any:
     """Compiles a module or a function, with `torch.compile`'s arguments. `backend` is ignored.
 
-    It is traced directly, as by `aot_module` and `aot_function`. What that cannot follow, such as a branch on data,
-    goes through Dynamo. Unless `dynamic` says otherwise, a size or a number may vary once it has changed.
+    It is traced directly, as by `aot_module` and `aot_function`. What that cannot follow, such as branches on data
+    that keep changing, goes through Dynamo. Unless `dynamic` says otherwise, a size or a number may vary once it has
+    changed.
     """
     if model is None:
         settings = {"fullgraph": fullgraph, "dynamic": dynamic, "mode": mode, "options": options, "disable": disable}
@@ -65,7 +67,7 @@ def _compile(
 class Automatic(Compiled):
     def __init__(self, function: Callable[..., Any], options: Options, dynamic: bool | None, fullgraph: bool) -> None:
         super().__init__(function, options, definition(function), True, bool(dynamic))
-        self.adapts = dynamic is None
+        self.adapts, self.assumes_branches = dynamic is None, not fullgraph
         self.shapes: dict[Hashable, list[list[int | None]]] = {}  # by the kind of call. None where a size has changed
         self.first_arguments: dict[trees.Tree, trees.Tree] = {}  # by what is left without their numbers and strings
         settings: Any = {"backend": our_backend, "fullgraph": fullgraph, "dynamic": dynamic, "options": asdict(options)}
@@ -74,6 +76,8 @@ class Automatic(Compiled):
     @torch_compat.hidden_from_dynamo
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Call(args, kwargs)
+        if torch_compat.is_forced_eager():
+            return self._run_eagerly(call)
         return usage.current.call(self, self._serve, call) if usage.current else self._serve(call)
 
     def _compile_and_run(self, key: Key, request: Request, call: Call, is_last_try: bool = False) -> Any:
@@ -84,6 +88,11 @@ class Automatic(Compiled):
                 return self._serve(call)
             python = Recorder(call, self.numbers, sizes_vary=False, adapts=True)
             request = replace(request, python=python, labels=self._labels(key[0], request.tensors))
+        variants = self.variants.get(key, [])
+        assuming = [variant for variant in variants if _assumes_branch(variant) and _admits(variant, request, call)]
+        if len(assuming) >= MAX_PATHS:  # which have all just given this call up
+            self.variants[key], self.assumes_branches = [v for v in variants if not _assumes_branch(v)], False
+        request = replace(request, assumes_branches=self.assumes_branches)
         return super()._compile_and_run(key, request, call, is_last_try)
 
     def _adapt_to_literals(self, arguments: trees.Tree, call: Call) -> bool:
@@ -108,7 +117,7 @@ class Automatic(Compiled):
 
     def _fall_back(self, reason: Unsupported, call: Call) -> Any:
         """What stands in the way of any compiler runs eagerly."""
-        if isinstance(reason, CompilerMissing) or self.obstacle(self.take_apart(call)[1]):
+        if isinstance(reason, CompilerMissing) or global_state().transforms or self.obstacle(self.take_apart(call)[1]):
             return super()._fall_back(reason, call)
         if (state := global_state()) in self.refusals:
             return self._run_refused(call)
@@ -133,6 +142,15 @@ class Automatic(Compiled):
             return self._run_eagerly(call)
         with torch_compat.dynamo_seeing_more(), usage.timing(usage.OUTSIDE):
             return self.through_dynamo()(*call.args, **call.kwargs)
+
+
+def _assumes_branch(variant: Variant) -> bool:
+    tracer = variant.made_from and variant.made_from[1].trace.tracer
+    return bool(tracer and tracer.has_assumed_branch)
+
+
+def _admits(variant: Variant, request: Request, call: Call) -> bool:
+    return (tensors := variant.inputs(request.tensors, call)) is not None and variant.guard.admits(tensors)
 
 
 def _without_values(tree: trees.Tree) -> trees.Tree:

@@ -42,6 +42,7 @@ _SCOPE = {
     "scalar": reference.scalar,
     "view": torch_compat.reinterpret,
     "while_loop": loops.while_loop,
+    "with_generator": support.with_generator,
 }
 
 

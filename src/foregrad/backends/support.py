@@ -1,5 +1,6 @@
 """The few functions that generated programs call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,17 @@ def duplicate(tensor: Tensor) -> Tensor:
     copy = allocate(type)
     copy.as_strided((type.extent,), (1,)).copy_(tensor.as_strided((type.extent,), (1,)))
     return copy
+
+
+def with_generator(op: Callable[..., Any]) -> Callable[..., Any]:
+    """It takes a generator's state in place of the generator, and overwrites it."""
+
+    def call(*args: Any, generator: Tensor, **kwargs: Any) -> Any:
+        results = op(*args, **kwargs, generator=(made := torch.Generator().set_state(generator)))
+        generator.copy_(made.get_state())
+        return results
+
+    return call
 
 
 def flatten(results: Any) -> list[Any]:

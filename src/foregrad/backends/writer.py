@@ -220,7 +220,7 @@ class _Writer(BufferWriter):
         name = self.operators.setdefault(key, f"op{len(self.operators)}")
         if node.op == "aten.mkldnn_rnn_layer.default" and node.outputs[-1] in self.read:
             return f"enable_grad()({name})"  # only then does it make the workspace for its backward
-        return name
+        return f"with_generator({name})" if "generator" in node.writes else name
 
     def check_layout(self, value: Value) -> None:
         name, type = self.names[value], value.type

@@ -1,7 +1,7 @@
-"""`if not tensor: raise ...` and `assert tensor`, as in the argument checks of `torch.distributions`.
+"""Branches on a tensor.
 
-The trace takes the side that does not raise, and the program checks that. A call that fails is made again eagerly,
-which raises the user's own error.
+For `if not tensor: raise ...` and `assert tensor`, as in `torch.distributions`, the trace takes the side that does not
+raise, and the program checks that. A call that fails is made again eagerly, which raises the user's own error.
 """
 
 import dis
@@ -15,10 +15,11 @@ from foregrad import torch_compat
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.tracer import Tracer
 from foregrad.ir import prims
-from foregrad.ir.graph import Phase
+from foregrad.ir.graph import Phase, producers
 
 _HANDING_ON = "__torch_function__", "handle_torch_function"
 _PASSED_OVER = "COMPARE_OP", "TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN"  # since 3.13 the first two ask for the truth
+_RECENT = 4  # nodes
 _LEAVING = "RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE"
 
 
@@ -29,12 +30,29 @@ def truth(tracer: Tracer, tensor: Tensor, caller: FrameType) -> bool:
     if expected is not None and _is_checkable(tracer, tensor):
         _check(tracer, tensor, expected)
         return expected
-    # Any other branch on computed data would go either way from call to call, so it is not worth assuming.
-    tracer.may_measure = False
+    chance = _chance(tracer, tensor)
+    if chance is not None and not 0 < chance < 1:
+        return chance >= 1
+    # Any other may go either way from call to call, so it is assumed only where Dynamo can take over.
+    tracer.may_measure, measured = tracer.assumes_branches and chance is None, len(tracer.symbols.measured)
     try:
         return bool(tensor)
     finally:
         tracer.may_measure = True
+        tracer.has_assumed_branch |= len(tracer.symbols.measured) > measured
+
+
+def _chance(tracer: Tracer, tensor: Tensor) -> float | None:
+    """If it is `torch.rand(()) < chance`, as for LayerDrop."""
+    if type(tensor) is not Placeholder:
+        return None
+    with torch_compat.no_function_modes():
+        made_by = producers(tracer.memory.nodes[-_RECENT:])
+        comparison = made_by.get(tracer.memory.storage(tensor).root)
+    if not (comparison and comparison.op == "aten.lt.Scalar" and type(comparison.args[1]) in (int, float)):
+        return None
+    drawing = made_by.get(comparison.args[0])
+    return comparison.args[1] if drawing and drawing.op == "aten.rand.default" and tensor.numel() == 1 else None
 
 
 def _is_checkable(tracer: Tracer, tensor: Tensor) -> bool:

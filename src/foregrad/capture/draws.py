@@ -23,8 +23,11 @@ from foregrad.ir.types import TensorType
 from foregrad.tensor_types import tensors_in, type_of
 from foregrad.torch_compat.detours import Detours
 
-PROBLEM = "seeds a random number generator, or uses its state."
+PROBLEM = "uses the state of a random number generator in a way that cannot be repeated."
 REMEDY = "Do that outside."
+SEED, TAKE_STATE, SET_STATE = (
+    f"_foregrad.{name}.default" for name in ("manual_seed", "generator_state", "set_generator_state")
+)
 
 
 def default_generators() -> dict[str, torch.Generator]:
@@ -68,7 +71,7 @@ class Draws:
         self.states: dict[int, _State] = {}  # by the identity of the tensor
         self.positions: dict[str, int] = {}
 
-    def start(self, refuse: Callable[[str, str], Exception], on_restore: Callable[[], None]) -> Detours:
+    def start(self, refuse: Callable[[str, str], Exception], on_restore: Callable[[str], None]) -> Detours:
         """Begins a recording, and gives what stands in for torch's functions in it."""
         self.positions = dict.fromkeys(default_generators(), len(self.nodes))
 
@@ -84,7 +87,7 @@ class Draws:
             if not state or state.tensor() is not tensor or state.device != device:
                 raise refuse(PROBLEM, REMEDY)
             self.positions[device], state.is_for_replay = state.position, True
-            on_restore()
+            on_restore(device)
 
         return {
             "torch.random.get_rng_state": lambda original: take("cpu"),
@@ -145,6 +148,12 @@ class DrawingAhead(torch_compat.DispatchMode):
 
     def __torch_dispatch__(self, op: torch_compat.Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(op), kwargs or {}
+        if facts.name == SEED:
+            self.states |= {name: torch.Generator(name).manual_seed(args[0]).get_state() for name in self.states}
+        elif facts.name == SET_STATE:
+            self.states[args[0]] = args[1].clone()
+        if facts.name in (SEED, SET_STATE, TAKE_STATE):
+            return self.states[args[0]].clone() if facts.name == TAKE_STATE else None
         if not facts.draws(args, kwargs):
             return torch_compat.callable_for(facts.name, args)(*args, **kwargs)
         device = torch.device(kwargs.get("device") or next((tensor.device for tensor in tensors_in(args)), "cpu"))

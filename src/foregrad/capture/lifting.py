@@ -69,6 +69,9 @@ class Lifting(TorchFunctionMode):
         def lift(item: Any) -> Any:
             if isinstance(item, Tensor):
                 check_history(tracer, item)
+                if tracer.transforms and tracer.transforms.is_real(item):
+                    swapped[id(lifted := tracer.transforms.lift(item))] = item
+                    return lifted
                 if is_traced(item) or torch_compat.is_transformed(item) or (is_wrapper(item) and item.is_meta):
                     return item
                 swapped[id(placeholder := tracer.lift(item))] = item

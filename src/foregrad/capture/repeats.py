@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.capture.draws import default_generators, state_type
-from foregrad.ir.graph import Node, Origin, Value
+from foregrad.capture.draws import PROBLEM, REMEDY, SET_STATE, TAKE_STATE, default_generators, state_type
+from foregrad.ir.graph import Node, Origin, Phase, Value
 from foregrad.passes.failures import is_collective
 
 if TYPE_CHECKING:
     from foregrad.capture.tracer import Tracer
 
-TAKE_STATE = "_foregrad.generator_state.default"
 _library = torch.library.Library("_foregrad", "FRAGMENT")
 _library.define("generator_state(str device) -> Tensor")
 _library.define("set_generator_state(str device, Tensor state) -> ()")
@@ -71,9 +70,19 @@ class Repeats:
             raise NotImplementedError("a checkpoint calls it again, on a device whose generator cannot be put back")
         return bool(self.interrupted)
 
-    def end_replay(self) -> None:
+    def on_restore(self, device: str) -> None:
+        """In a backward that ends a replay. In a forward the generator is really put back, as for `fork_rng`."""
+        tracer, draws = self.tracer, self.tracer.draws
         while self.interrupted:
             self._set(*self.interrupted.popitem())
+        is_forward = tracer.phase is Phase.FORWARD and torch_compat.current_node() is None
+        if is_forward and draws.positions[device] < len(draws.nodes):
+            first, nodes = draws.nodes[draws.positions[device]], tracer.memory.nodes
+            if tracer.for_fx or tracer.preview.is_in_body or first not in nodes[tracer.preview.done :]:
+                raise tracer.refuse(PROBLEM, REMEDY)
+            self._set(device, self._state_before(first, device))
+            draws.nodes.append(nodes[-1])
+            draws.positions.update(dict.fromkeys(draws.positions, len(draws.nodes)))
 
     def _state_before(self, node: Node, device: str) -> Value:
         if (node, device) not in self.before:
@@ -92,5 +101,5 @@ class Repeats:
 
     def _set(self, device: str, state: Value) -> None:
         memory = self.tracer.memory
-        node = Node("_foregrad.set_generator_state.default", (device, state), (), memory.origin, ordered=True)
+        node = Node(SET_STATE, (device, state), (), memory.origin, ordered=True)
         memory.nodes.append(node)

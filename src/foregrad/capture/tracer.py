@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from foregrad.capture import calls, special, stream_use, turns, views
 from foregrad.capture.decompositions import decomposed
 from foregrad.capture.derivatives import Derivatives, replaced_check
 from foregrad.capture.draws import Draws, default_generators
+from foregrad.capture.generators import Generators
 from foregrad.capture.inputs import Edge, Input, make_input, make_wrapper_input, unsupported_kind
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.operators import PRECISION_KINDS, Facts, differentiates_linear_algebra, facts_of
@@ -44,6 +45,9 @@ from foregrad.torch_compat import Operator
 from foregrad.torch_compat.detours import as_compiler, detoured
 from foregrad.torch_compat.profile_hook import hooked
 from foregrad.torch_compat.redefining import watch_operator
+
+if TYPE_CHECKING:
+    from foregrad.capture.transforms import Transforms
 
 _LIBRARIES = (
     str(Path(torch.__file__).parent / "_")[:-1],
@@ -93,11 +97,13 @@ class Tracer(torch_compat.DispatchMode):
         super().__init__()
         self.memory, self.draws, self.preview = Memory(for_fx), Draws(), Preview(self, interpret)
         self.questions = Questions(self.memory)
+        self.generators, self.transforms = Generators(self), cast("Transforms | None", None)
         self.detours = {**as_compiler(self.questions.on_compiler)}
         self.derivatives, self.repeats = Derivatives(), Repeats(self)
         self.symbols, self.labels, self.decompositions = symbols, labels, decompositions or {}
         self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
         self.may_measure, self.has_restrided = True, False
+        self.assumes_branches = self.has_assumed_branch = False  # on computed data
         self.has_scans = self.checkpoints_time = False  # in those
         self.reads_strides = False  # the function's Python code has asked for a layout
         self.backward_reads_strides = False  # likewise, that of a custom Function or a hook
@@ -147,7 +153,7 @@ class Tracer(torch_compat.DispatchMode):
             turns.taking_turn(self.memory),
             torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
             torch_compat.no_saved_tensor_hooks(),
-            detoured({**self.detours, **self.draws.start(self.refuse, self.repeats.end_replay)}),
+            detoured({**self.detours, **self.draws.start(self.refuse, self.repeats.on_restore)}),
             assuming,
             dispatcher(),
             VaryingSizes(self.for_fx) if self.symbols.has_integers else contextlib.nullcontext(),
@@ -414,10 +420,16 @@ class Tracer(torch_compat.DispatchMode):
 
     def call(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Records one node. Arguments that the operator overwrites are copied first, and written back after."""
-        facts = facts_of(op)
+        facts, state = facts_of(op), None
+        if args and isinstance(args[-1], torch.Generator):
+            args, kwargs = args[:-1], {**kwargs, "generator": args[-1]}
+        if not facts.is_foreign and (generator := kwargs.get("generator")):
+            state, kwargs = self.generators.state_of(generator), {**kwargs, "generator": None}
         arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         writes = tuple(facts.written_keys(args, kwargs))
         targets = list(tensors_in([arguments[key] for key in writes]))
+        if state is not None:
+            writes, targets = (*writes, "generator"), [*targets, state]
         others = [item for key, item in arguments.items() if key not in writes]
         for position, target in enumerate(targets):
             self.check_writable(target, others + targets[:position], may_be_same=False)
@@ -449,7 +461,8 @@ class Tracer(torch_compat.DispatchMode):
         if facts.is_foreign and any(item is not None and not isinstance(item, TensorType) for item in fresh):
             raise NotImplementedError("it returns something other than tensors")
         types = [item if isinstance(item, TensorType) else None for item in fresh] + [*map(type_of, targets)]
-        draws = facts.draws(args, kwargs)
+        draws = state is None and facts.draws(args, kwargs)
+        options |= {} if state is None else {"generator": self.values(state)}
         # A checkpoint's replay serves every region, whichever one sets it off.
         is_replay = draws and not self.draws.undisturbed
         if draws and self.fuses_draws and not all(type is None or type.numel < MAX_ELEMENTS for type in types):

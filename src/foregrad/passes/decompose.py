@@ -41,6 +41,8 @@ def _rewritten(graph: Graph, parts_of: Callable[[Node], list[Node] | None]) -> G
 
 def _decompose(node: Node, repeatable: bool, rules: Rules = RULES) -> list[Node] | None:
     """None leaves the operator to ATen, as when its rule would have to know a number that comes at run time."""
+    if "generator" in node.writes:
+        return None
     if node.body:
         return [replace(node, args=(decompose(node.body, repeatable), *node.args[1:]))]
     try:

@@ -37,7 +37,7 @@ def is_read(call: Call) -> bool:
 
 def is_effect(node: Node) -> bool:
     """Whether `skipping_effects` counts it: a print, or another library's operator that neither returns nor writes."""
-    is_foreign = not node.op.startswith(("aten.", "prim."))
+    is_foreign = not node.op.startswith(("aten.", "prim.", "_foregrad."))
     return not node.outputs and (is_foreign or node.op in (prims.CALL, "aten._print.default"))
 
 

@@ -80,6 +80,7 @@ def _call(node: Node, arguments: dict[Any, Any]) -> list[Any]:
     arguments |= {key: torch_compat.map_tensors(torch.clone, arguments[key]) for key in node.writes}
     written = support.flatten([arguments[key] for key in node.writes])
     function = arguments.pop(0) if node.op == prims.CALL else torch_compat.callable_for(node.op, node.args)
+    function = support.with_generator(function) if "generator" in node.writes else function
     args = [item for key, item in arguments.items() if isinstance(key, int)]
     # oneDNN's LSTM makes the workspace for its backward only in grad mode.
     with torch.set_grad_enabled(node.op == "aten.mkldnn_rnn_layer.default"):

@@ -80,6 +80,7 @@ class Fixed(Compiled):
     ) -> None:
         """`keywords` are those of each traced call, in their order."""
         super().__init__(self._refuse_tracing, Options(fallback=False), None, watches_state=False, dynamic=dynamic)
+        self.takes_transforms = False
         self.prepared, self.describe, self.name, self.remedy = prepared, describe, name, remedy
         self.keywords, self.orders = {(), *keywords}, {frozenset(order): order for order in keywords}
         self.loose = {name for variant in prepared if variant.answers for name in variant.answers.keywords}

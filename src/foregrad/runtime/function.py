@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from foregrad.capture.stream_use import is_capturing
 from foregrad.capture.subclasses import with_parts
 from foregrad.capture.symbols import Labels
 from foregrad.capture.tracer import active_tracer
+from foregrad.capture.transforms import Stack, why_not_compiled
 from foregrad.errors import DataDependentError, FallbackWarning, Unsupported, at_line
 from foregrad.ir.graph import Source
 from foregrad.options import Options
@@ -33,6 +35,7 @@ from foregrad.state.inputs import NeedsReferences
 from foregrad.state.journal import replaying
 from foregrad.state.observer import active_observer
 from foregrad.state.recording import Recorder
+from foregrad.torch_compat.levels import current_levels, innermost
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,7 @@ class Compiled:
         """`dynamic` labels the sizes that may vary, for each tensor. If True all may, and so may numbers, except in
         parameters and in the first `static_count` tensors."""
         self.dynamic, self.static_count, self.toolchain = dynamic, static_count, toolchain or Toolchain()
+        self.takes_transforms = not self.toolchain.for_fx
         self.function, self.options, self.source, self.watches_state = function, options, source, watches_state
         self.variants: dict[Key, list[Variant]] = {}
         self.definitions = torch_compat.redefinitions  # when the variants' keys were last brought up to date
@@ -75,7 +79,7 @@ class Compiled:
         def call(*args: Any) -> Any:
             nonlocal shortcut
             state, (expected, held, variant) = global_state(), shortcut
-            if state == expected and torch_compat.forward_mode_level() < 0 and variant.guard.admits(args + held):
+            if state == expected and variant.guard.admits(args + held):
                 try:
                     return tuple(variant.run(args + held))
                 except Exception as error:
@@ -130,12 +134,13 @@ class Compiled:
     def request(self, arguments: trees.Tree | None, tensors: list[Tensor], call: Call) -> Request:
         labels = _every_size(tensors, self.static_count) if self.dynamic is True else self.dynamic or ()
         python = Recorder(call, self.numbers, self.dynamic is True) if self.watches_state else None
-        return Request(self.function, arguments, tensors, python, self.source, self.options, self.toolchain, labels)
+        request = Request(self.function, arguments, tensors, python, self.source, self.options, self.toolchain, labels)
+        return replace(request, stack=Stack()) if self.takes_transforms and global_state().transforms else request
 
     def _run(self, variant: Variant, tensors: list[Tensor], call: Call) -> Any:
         if variant.run is None:
             return self._run_refused(call)
-        if torch_compat.in_forward_mode() and any(map(is_dual, tensors)):
+        if not self.takes_transforms and torch_compat.in_forward_mode() and any(map(is_dual, tensors)):
             return self._fall_back(self._refusal("is given a dual tensor, and forward mode is not compiled."), call)
         if call.begin:
             call.begin()
@@ -235,9 +240,10 @@ class Compiled:
 
     def obstacle(self, tensors: list[Tensor]) -> Unsupported | None:
         if torch_compat.in_func_transform():
-            return self._refusal(
-                "is called inside a torch.func transform.", "Compile the transformed function instead."
-            )
+            problem = why_not_compiled(current_levels()) if self.takes_transforms else "is called inside torch.func."
+            if problem:
+                return self._refusal(problem, "Compile the transformed function instead.")
+            tensors = [*map(innermost, tensors)]
         if torch_compat.dispatch_mode_count():
             return self._refusal("is called under a TorchDispatchMode, which must see every operator.")
         if torch_compat.in_jit_trace():

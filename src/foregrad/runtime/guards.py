@@ -16,6 +16,7 @@ from foregrad.ir.sizes import Formula
 from foregrad.runtime.aliasing import Overlap, OverlapFinder
 from foregrad.runtime.watching import Observer, observing
 from foregrad.runtime.wrappers import Deduplicate, first_positions
+from foregrad.torch_compat.levels import current_levels
 
 _is_leaf = operator.attrgetter("is_leaf")
 
@@ -29,7 +30,7 @@ class GlobalState(NamedTuple):
     grad_mode: bool
     inference_mode: bool
     dispatch_modes: int
-    func_transform: bool
+    transforms: Any  # the levels of torch.func and of forward mode, if there are any
     jit_trace: bool
     deterministic_algorithms: bool
     backend_flags: tuple[Any, ...]
@@ -50,7 +51,7 @@ _DESCRIPTIONS = {
     "default_dtype": "the default dtype",
     "default_device": "the default device",
     "dispatch_modes": "the stack of dispatch modes",
-    "func_transform": "the stack of torch.func transforms",
+    "transforms": "the stack of transforms",
     "jit_trace": "whether torch.jit.trace is running",
     "deterministic_algorithms": "the setting for deterministic algorithms",
     "backend_flags": "the attention backend, the matmul precision or another flag of torch.backends",
@@ -67,7 +68,7 @@ def global_state() -> GlobalState:
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch_compat.dispatch_mode_count(),
-        torch_compat.in_func_transform(),
+        (torch_compat.in_func_transform() or torch_compat.forward_mode_level() >= 0) and current_levels(),
         torch_compat.in_jit_trace(),
         torch_compat.is_deterministic(),
         torch_compat.backend_flags(),

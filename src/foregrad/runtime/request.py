@@ -19,6 +19,7 @@ from foregrad.capture.subclasses import Shell, shell_of, with_parts
 from foregrad.capture.symbols import Labels, Symbols
 from foregrad.capture.trace import Division, Trace, trace
 from foregrad.capture.tracer import Tracer
+from foregrad.capture.transforms import Form, Stack, Transforms
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Source
 from foregrad.ir.sizes import Undecided
@@ -31,6 +32,7 @@ from foregrad.plans.plan import FusedPlan, Partitioner, Plan
 from foregrad.runtime import trees, watching
 from foregrad.runtime.guards import Guard
 from foregrad.runtime.profile import Stopwatch
+from foregrad.runtime.transforms import parts_of_all
 from foregrad.runtime.wrappers import Deduplicate, Flat, SyntheticBases
 from foregrad.state.guard import Constants, State
 from foregrad.state.kinds import Kind, items_of, kind_of, same
@@ -62,6 +64,8 @@ class Request:
     labels: Sequence[Labels]  # for each tensor and each part of one, if any size may vary
     denied: Collection[Site] = ()  # where the function is not told that it is being compiled
     checkpoints_time: bool = False  # in scans, since the memory budget could not be kept otherwise
+    assumes_branches: bool = False  # on computed data
+    stack: Stack | None = None  # if it is called inside transforms
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ class Capture:
     bases: SyntheticBases
     shells: Sequence[Shell | None]  # for each tensor, if any is a wrapper
     options: Options = field(default_factory=Options)
+    forms: tuple[Sequence[Form], Sequence[Form]] | None = None  # inside transforms, of its tensors and its results
 
     def fused_plan(self, partitioner: Partitioner = min_cut_partition) -> FusedPlan:
         watcher: Watcher | None = Stopwatch(is_reported=True) if self.options.profile else None
@@ -90,7 +95,7 @@ class Capture:
 
     @property
     def is_plain(self) -> bool:
-        return not (self.shells or self.guard.overlaps)
+        return not (self.shells or self.guard.overlaps or self.forms)
 
 
 def capture(request: Request, symbols: Symbols) -> Capture:
@@ -98,6 +103,8 @@ def capture(request: Request, symbols: Symbols) -> Capture:
     # Only now is it known which other tensors the function reaches, and which ones it writes.
     tracer: Any = traced.tracer
     reached = [real for real in tracer.reals or () if id(real) in tracer.reached]
+    if request.stack:
+        return _capture_inside_transforms(request, traced, results, recording, reached)
     given = [*request.tensors, *reached]
     tensors, shells = with_parts(given), [*map(shell_of, given)]
     if [*map(id, Deduplicate(tensors).inputs(tensors))] != [*map(id, tracer.reals or ())]:
@@ -127,6 +134,24 @@ def capture(request: Request, symbols: Symbols) -> Capture:
         raise Unsupported(at_line(request.caller, "turns grad mode on inside inference mode."))
     state: State | None = recording.state(reached) if recording else Constants(reached) if reached else None
     return Capture(traced, results, state, guard, bases, shells * any(shells), request.options)
+
+
+def _capture_inside_transforms(
+    request: Request, traced: Trace, results: trees.Tree, recording: Recording | None, parts: list[Tensor]
+) -> Capture:
+    tracer: Any = traced.tracer
+    reached = [real for real in tracer.transforms.wholes(parts) if not any(real is given for given in request.tensors)]
+    forms, tensors = parts_of_all(tracer.transforms.outer, [*request.tensors, *reached])
+    is_in_order = [*map(id, Deduplicate(tensors).inputs(tensors))] == [*map(id, tracer.reals)]
+    is_guarded = not recording or all(map(recording.inputs.is_guarded, reached))
+    if not (is_in_order and is_guarded) or any(map(shell_of, tensors)) or (recording and recording.gradients.are_used):
+        raise Unsupported(at_line(request.caller, "uses a subclass, .grad or a hidden tensor inside a transform."))
+    guard, is_written = Guard(tensors, traced), any(info.is_mutated for info in traced.metadata.inputs)
+    if guard.overlaps or (is_written and tracer.transforms.outer.grad):
+        raise Unsupported(at_line(request.caller, "writes to one of its inputs inside a transform."))
+    state: State | None = recording.state(reached) if recording else Constants(reached) if reached else None
+    bases, both = SyntheticBases((), ()), (forms, tracer.transforms.results)
+    return Capture(traced, results, state, guard, bases, (), request.options, both)
 
 
 def _plainest_trace(request: Request, symbols: Symbols) -> _Traced:
@@ -167,10 +192,13 @@ def _trace(
     tracer = Tracer(symbols, labels, interpret, fuses_draws, toolchain.decompositions, toolchain.for_fx)
     tracer.questions.compiler_paths.denied = request.denied
     tracer.checkpoints_time = request.checkpoints_time or request.options.memory_budget == "min"
+    tracer.assumes_branches = request.assumes_branches
+    tracer.transforms = transforms = Transforms(tracer, request.stack) if request.stack else None
     recording = request.python.record(tracer, request.tensors, labels) if request.python else None
 
     def flat(placeholders: list[Any]) -> list[Tensor]:
-        tracer.lifted |= {id(real): placeholder for real, placeholder in zip(known, placeholders, strict=True)}
+        if not request.stack:
+            tracer.lifted |= {id(real): placeholder for real, placeholder in zip(known, placeholders, strict=True)}
         tracer.reached.clear()
         result = _call(request, recording, tracer, placeholders[: len(request.tensors)])
         tree = trees.flatten(result, results := list[Tensor]())
@@ -184,8 +212,12 @@ def _trace(
     inputs = known
     for wrapper in wrappers:
         function, inputs = wrapper.before(function), wrapper.inputs(inputs)
+
+    def whole() -> list[Tensor]:
+        return transforms.run(flat, known) if transforms else function([*map(tracer.lift, inputs)])
+
     try:
-        traced = trace(tracer, lambda: function([*map(tracer.lift, inputs)]), request.caller, toolchain.division)
+        traced = trace(tracer, whole, request.caller, toolchain.division)
     finally:
         if recording:
             recording.writes.undo()

@@ -1,5 +1,6 @@
 """A variant: the compiled form of a function for one kind of call."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from foregrad.runtime.epilogue import write_call
 from foregrad.runtime.guards import Guard
 from foregrad.runtime.request import Capture, Request, capture
 from foregrad.runtime.rewinding import with_rewinding
+from foregrad.runtime.transforms import guard_inside_transforms, run_inside_transforms
 from foregrad.runtime.wrappers import Flat
 from foregrad.state.guard import Call, State
 
@@ -68,7 +70,8 @@ class Variant:
 def compile_variant(request: Request) -> Variant:
     if not request.toolchain.for_fx:
         find_compiler()  # a backward is built when it is first needed, which is too late to fall back
-    with compiling(f"{request.caller.file}:{request.caller.line}" if request.caller else "a function"):
+    name = f"{request.caller.file}:{request.caller.line}" if request.caller else "a function"
+    with compiling(name), request.stack.at(0) if request.stack else contextlib.nullcontext():
         return with_capture(request, functools.partial(_planned, request))
 
 
@@ -106,6 +109,8 @@ def assemble(captured: Capture, plan: Plan) -> Variant:
     guard.assume(traced, plan.conditions)
     run = _setting_grad_mode(_marking_spent(with_rewinding(write_call(plan), traced), traced), traced)
     run = guard.unique.after(captured.bases.after(run))
+    if captured.forms:
+        guard, run = guard_inside_transforms(guard, captured.forms[0]), run_inside_transforms(run, captured.forms[1])
     return Variant(
         state, guard, run, None if results.is_tuple_of_tensors else results, captured.shells, (captured, plan)
     )

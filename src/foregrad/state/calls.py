@@ -77,11 +77,14 @@ class Calls:
             raise Refusal("calls a TorchScript module, whose state cannot be guarded")
         if type(callee) is types.FunctionType and triton_kernels.is_launch(callee):
             return self._triton_launch(args, kwargs), False
+        if callee is torch.manual_seed or callee is torch.random.manual_seed:
+            return self.observer.tracer.generators.seed_defaults, False
         if callee is data_parallel.FORWARD and args and args[0] in self.reads:
             return self._data_parallel(args, kwargs), False
         if self.heap.is_strict and (substitute := self.repeated.substitute(callee, args, kwargs)):
             return substitute, False
         if function := self._python_function(callee):
+            torch_compat.finish_hiding(function)
             if not self.observer.follows(function):
                 return self._consuming(callee, args, kwargs, Depth.NESTED, may_copy=True), False
             return None, False
@@ -157,6 +160,8 @@ class Calls:
             self._abstract_classes(args[0] if callee is issubclass else type(args[0]), args[1])
         if callee is torch.is_inference_mode_enabled and heap.is_strict:  # a trace runs outside that mode
             return giving(observer.call_is_inference or callee())
+        if callee is torch.Generator:
+            return observer.tracer.generators.new
         if callee is globals:
             observer.know_globals()
             return None
@@ -189,8 +194,8 @@ class Calls:
             return giving(self.attributes.get(owner, rest[0], is_native_call=True))
         if name in ("__setattr__", "__delattr__") and rest:
             return self.attributes.set(owner, rest[0], rest[1] if rest[1:] else ABSENT, is_native_call=True)
-        if type(owner) is torch.Generator and owner in self.reads and owner not in default_generators().values():
-            raise Refusal(f"uses the state of the generator {self.reads.path_of(owner)}")
+        if type(owner) is torch.Generator and owner not in default_generators().values() and name[0] != "_":
+            return calling(self.observer.tracer.generators.call_method, [name, *args], kwargs)
         if type(owner) is contextvars.ContextVar:
             return self._context_variable(owner, name)
         if kind_of(owner) is not Kind.CONTAINER or method.__objclass__ is object:

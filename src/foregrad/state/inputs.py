@@ -84,10 +84,19 @@ class Inputs:
             return f"{self.reads.bind(as_tensor)}({number.name})"
         return self.reads.names.get(id(real)) or self.reads.bind(real)
 
+    def is_guarded(self, real: Tensor) -> bool:
+        """Whether the guard finds it anew in each call."""
+        return real in self.reads or any(varied.tensor is real for varied in self.reads.numbers)
+
     def check_so_far(self, path: str) -> None:
         """Has the guard check here what the tracer has assumed of tensors and numbers up to now."""
         tracer, reads = self.tracer, self.reads
-        if tracer.symbols.measured or any(added.parts for added in tracer.inputs) or tracer.phase.value != "forward":
+        if (
+            tracer.symbols.measured
+            or tracer.transforms
+            or any(added.parts for added in tracer.inputs)
+            or tracer.phase.value != "forward"
+        ):
             raise Refusal(f"calls {path} at a point that a call cannot know beforehand that it will reach")
         if self.first_journaled is None:
             self.first_journaled = len(reads.lines)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from foregrad import torch_compat
@@ -21,6 +22,7 @@ from foregrad.state.observer import REMEDY, Observer
 from foregrad.state.places import attributes_of
 from foregrad.state.reads import Line
 from foregrad.state.rebuild import NotRebuildable, Rebuilder
+from foregrad.torch_compat import generator_id
 
 ARGUMENT = "<argument"  # how the path of whatever is found through one begins
 
@@ -66,6 +68,23 @@ class Recording:
         self.modes = torch_compat.function_modes()  # the caller's
         self.backward = tracer.python = BackwardState(self.observer)
         self._made: dict[int, tuple[str, Any]] = {}
+        self.generators: list[Line] = []  # they store the new states
+        tracer.generators.fetch = self._generator_state
+        if tracer.transforms:
+            tracer.transforms.is_callers = self.reads.__contains__
+
+    def _generator_state(self, generator: torch.Generator) -> Tensor | None:
+        given = torch_compat.tree_flatten((self.call.args, self.call.kwargs))[0]  # each is part of the variant's key
+        known = (item for item in (*self.reads.objects.values(), *given) if type(item) is torch.Generator)
+        found = next((item for item in known if generator_id(item) == generator_id(generator)), None)
+        if found is None:
+            return None
+        self.reads.constant(found, "a generator")
+        path, name = self.reads.path_of(found), self.reads.names[id(found)]
+        state = self.reads.found(f"{name}.get_state()", path, found.get_state())
+        self.generators.append(Line(f"{name}.set_state({self.reads.names[id(state)]})", path, False))
+        self.effects.obstacle = "a generator"
+        return state
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], copies: list[Any]) -> Any:
         """`copies` are the lists, dicts and objects among the arguments that were made anew around placeholders."""
@@ -128,7 +147,7 @@ class Recording:
             effects.result = rebuilder.expression(result)
             effects.obstacle = "an object that is not plain, or that is part of its Python state"
         self.observer.arrays.check_end(value for _, value in rebuilder.made.values())
-        effects.lines = [*(Line(text, "", False) for text in rebuilder.lines), *lines]
+        effects.lines = [*(Line(text, "", False) for text in rebuilder.lines), *lines, *self.generators]
 
     def _stands_alone(self, result: Any, stores: Rebuilder) -> bool:
         """Whether a copy of the result would serve as well."""

@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import inspect
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType
@@ -38,6 +40,15 @@ def only_hides_from_dynamo(function: Any) -> bool:
     """Whether it is the wrapper of `torch.compiler.disable`, which hands its arguments on untouched."""
     name = function.__globals__.get("__name__"), function.__code__.co_qualname.partition(".")[0]
     return name in (("torch._dynamo.eval_frame", "DisableContext"), ("torch._compile", "_disable_dynamo"))
+
+
+def finish_hiding(function: Any) -> None:
+    """torch's own such wrapper sets itself up in its first call, which a trace would take for a change of state."""
+    if function.__globals__.get("__name__") == "torch._compile" and only_hides_from_dynamo(function):
+        inner = function.__wrapped__
+        if not hasattr(inner, "__dynamo_disable"):
+            recursive = inspect.getclosurevars(function).nonlocals["recursive"]
+            inner.__dynamo_disable = importlib.import_module("torch._dynamo").disable(inner, recursive, wrapping=False)
 
 
 def take_two_lists(graph: Any, primals: int, tangents: int, outputs: Any) -> None:
@@ -102,7 +113,15 @@ def dynamo_seeing_more() -> Any:
     """A context in which it takes recurrent layers and `torch.autograd.grad`, and leaves NumPy's generator to NumPy."""
     config = importlib.import_module("torch._dynamo.config")
     names = "allow_rnn", "trace_autograd_ops", "use_numpy_random_stream"
-    return config.patch({name: True for name in names if hasattr(config, name)})
+    # A library's decorator is one frame for all the functions that have it.
+    limit = {"recompile_limit": max(config.recompile_limit, 64)}
+    return config.patch({name: True for name in names if hasattr(config, name)} | limit)
+
+
+def is_forced_eager() -> bool:
+    """By `torch.compiler.set_stance`."""
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return stance is not None and getattr(stance, "shared", stance).stance == "force_eager"
 
 
 def dynamo_gave_up_on() -> list[str]:

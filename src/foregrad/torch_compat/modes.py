@@ -73,6 +73,11 @@ def reduced_precisions() -> set[tuple[str, str]]:
     return {(device, kind) for device, name, low in backends for kind in kinds if _precision(name, kind) == low}
 
 
+def generator_id(generator: torch.Generator) -> int:
+    """The dispatcher may wrap one generator in several Python objects."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
 def function_modes() -> tuple[Any, ...]:
     return tuple(map(_C._get_function_stack_at, range(function_mode_count())))
 

@@ -70,6 +70,10 @@ def _matmul(node: Node, addend: Value | None, left: Value, right: Value) -> list
         return None
     if node.origin.is_sensitive or strides[3][2] != 1 or (addend and strides[2][2] != 1):
         return None
+    # A batch that shares its right operand is one matmul, as with a weight under vmap.
+    stacked = [(0, batch if rows == 1 else row, column) for batch, row, column in strides]
+    if count != 1 and not strides[1][0] and all(strides[at][0] == rows * stacked[at][1] for at in (0, 2, 3)):
+        strides, shape = [stacked[0], strides[1], *stacked[2:]], (1, count * rows, columns)
     return [call(node, (left, right, addend), strides, (*shape, k), node.output)]
 
 
