@@ -1,19 +1,28 @@
 """Runs on each of two ranks: the examples, with a count of what they compile, and scenarios against eager."""
 
 import copy
+import re
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
+import torch.nn.functional as F
 from oracle import ENTRIES, check_scenario, compare, compiled_variants, leaf, strict
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+
+import foregrad
+from foregrad import pipeline
+from foregrad.capture import data_parallel
+from foregrad.ir.schedule import name_of
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "distributed"
 
@@ -73,6 +82,24 @@ def collectives_in_place(wrap):
     return wrap(function)(x), x
 
 
+def collectives_overlap_with_other_work():
+    def function(x, w):
+        work = dist.all_reduce(total := x * (dist.get_rank() + 1), async_op=True)
+        busy = F.dropout(x @ w, 0.5) @ w
+        late = collectives.all_reduce(x.sin() * dist.get_rank(), "max", dist.group.WORLD)
+        work.wait()
+        return busy + total + late
+
+    with mock.patch.object(pipeline, "write_program", wraps=pipeline.write_program) as spy:
+        check_scenario(
+            lambda wrap: wrap(function)(torch.randn(3000, 40) + dist.get_rank(), torch.randn(40, 40) / 9), "direct"
+        )
+    names = [name for name in map(name_of, spy.call_args.args[0].calls) if re.search("call|c10d|wait|matmul|mm", name)]
+    assert [name == "prim.wait" for name in names[-2:]] == [True] * 2 and "all_reduce" in names[1], names
+    with pytest.raises(foregrad.ForegradError, match="does not wait"):
+        strict(lambda x: dist.all_reduce(x, async_op=True) and x)(torch.ones(2))
+
+
 def a_result_that_is_still_on_its_way(wrap):
     return wrap(torch.cos)(collectives.all_reduce(torch.rand(100_000), "sum", dist.group.WORLD)) + 0
 
@@ -117,6 +144,8 @@ else:
     ):
         for entry in ENTRIES:
             check_scenario(scenario, entry)
+    collectives_overlap_with_other_work()
+    data_parallel.MIN_ANNOUNCED_BYTES = 40
     for settings in ({}, {"has_hook": True}, {"has_inner_backward": False}):
         want = whole_steps_under_ddp(lambda function: function, **settings)
         with compiled_variants() as variants:

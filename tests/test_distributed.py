@@ -1,4 +1,4 @@
-"""Two processes on gloo over loopback."""
+"""Several processes on gloo over loopback."""
 
 import os
 import re
@@ -17,11 +17,21 @@ pytestmark = pytest.mark.slow
 
 
 def run_on_two_ranks(job, **environment):
+    return run_on_ranks(2, "distributed_worker.py", job, **environment)
+
+
+def run_on_ranks(count, script, job, **environment):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={count}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
     result = subprocess.run(
-        [sys.executable, *launcher, Path(__file__).with_name("distributed_worker.py"), job],
+        [sys.executable, *launcher, Path(__file__).with_name(script), job],
         env=os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)} | environment,
         capture_output=True,
         text=True,
@@ -59,3 +69,9 @@ def test_tensor_parallelism():
 
 def test_dtensors_and_collectives():
     run_on_two_ranks("scenarios")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("count", [2, 4])
+def test_each_kind_of_parallelism_follows_one_process(count, tmp_path):
+    run_on_ranks(count, "distributed_training.py", tmp_path)

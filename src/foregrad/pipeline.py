@@ -4,7 +4,8 @@
 2. `without_saved_logits` moves the gradients that pass through logits into the forward.
 3. A partitioner chooses what the forward saves (`partition/`). Under a budget, it rearranges schedules after step 4.
 4. `schedule_of` simplifies and rewrites each graph, gives logits and masks their subgraphs, and fuses it all.
-5. `program_of` moves updates of parameters up, lets each backend put in its library kernels, and writes the program.
+5. `program_of` moves updates of parameters up, lets each backend put in its library kernels, overlaps collectives with
+   other work, and writes the program.
 
 `plans/` applies them to a trace, and caches what they give.
 """
@@ -32,6 +33,7 @@ from foregrad.passes.fuse import fuse, unfused
 from foregrad.passes.logits.tiling import tile_logits
 from foregrad.passes.loops.roll import RolledLoops
 from foregrad.passes.masks.subgraph import with_mask_subgraphs, with_transient_masks
+from foregrad.passes.overlap import overlap_collectives
 from foregrad.passes.repeat import repeat_cheap_work
 from foregrad.passes.rewriter import rewrite
 from foregrad.passes.simplify import simplify
@@ -88,7 +90,7 @@ def program_of(
     """An output whose position is in `updates` may be stored straight into that input. As a rule, nobody else holds the
     `private` inputs."""
     schedule = backends.finished(update_early(schedule_of(graph, hidden), updates), updates, replays and not watch)
-    return write_program(schedule, updates, private, watch, backend)
+    return write_program(overlap_collectives(schedule), updates, private, watch, backend)
 
 
 def aten_program(graph: Graph) -> Program:

@@ -43,8 +43,11 @@ def flatten(results: Any) -> list[Any]:
 
 def finished(results: Any) -> Any:
     """A collective returns before its results are there."""
-    for tensor in flatten(results):
-        torch_compat.operator_named("_c10d_functional.wait_tensor.default")(tensor)
+    for item in flatten(results):
+        if isinstance(item, Tensor):
+            torch_compat.operator_named("_c10d_functional.wait_tensor.default")(item)
+        elif item is not None:  # which a rank outside the group gets
+            item.wait()
     return results
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from foregrad.backends.registry import backend_of, with_alternative
 from foregrad.backends.watching import Watch, WatchedProgram
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.schedule import Call, Kernel, LibraryCall, Loop, Schedule, device_of, is_native
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Loop, Schedule, Wait, device_of, is_native
 from foregrad.ir.types import TensorType
 from foregrad.passes.failures import EFFECTS_DONE, is_collective, is_effect, is_read
 from foregrad.targets import target_of
@@ -48,6 +49,9 @@ class _Writer(BufferWriter):
         self.backends = {name: backend.call_writer(self, private) for name, backend in chosen.items()}
         self.operators: dict[tuple[str, bool], str] = {}  # the name of each, by what `Program` says of it
         self.unchecked: list[Value] = []  # ATen results whose types may name symbols that are yet to be measured
+        # For each collective that is waited for later, the name of what it returns, and its unchecked results.
+        waits = (call for call in schedule.calls if isinstance(call, Wait))
+        self.running = {wait.start: (f"work{number}", list[Value]()) for number, wait in enumerate(waits)}
         self.sources: dict[int, str] = {}
         self.bodies: dict[str, Program] = {}
         self.effects: int | None = 0  # so far, as EFFECTS_DONE will have it
@@ -56,6 +60,8 @@ class _Writer(BufferWriter):
         # Values whose memory we address ourselves, trusting their type.
         self.addressed = {value for node in graph.nodes if node.op in prims.ALL for value in node.inputs}
         self.addressed.update(*(call.nest.reads for call in schedule.calls if isinstance(call, Kernel)))
+        uses = Counter(map(schedule.root, (value for node in graph.nodes for value in node.inputs)))
+        self.blank = {node.output for node in graph.nodes if node.op == prims.EMPTY and uses[node.output] == 1}
         self.read = {*graph.outputs, *self.addressed, *(value for node in graph.nodes for value in node.inputs)}
 
     def program(self, watch: Watch | None) -> Program:
@@ -139,13 +145,19 @@ class _Writer(BufferWriter):
 
     def writable(self, value: Value, node: Node, position: int) -> str:
         """The value itself if nothing else will see it change, or else a copy."""
-        if self.lifetimes.may_overwrite(value, node, position):
+        is_blank = value in self.blank and self.lifetimes.last_use[value] == position
+        if is_blank or self.lifetimes.may_overwrite(value, node, position):
             return self.expression(value)
         return f"duplicate({self.expression(value)})"
 
     def operator(self, node: Node, position: int) -> None:
         if node.op == prims.CALL or node.op not in prims.ALL:
             self.call(node, position)
+            return
+        if isinstance(node, Wait):
+            work, results = self.running.pop(node.start)
+            self.lines += [f"finished({work})", f"del {work}"]
+            self.unchecked += results
             return
         if isinstance(node, Loop):
             self.loop(node)
@@ -198,10 +210,14 @@ class _Writer(BufferWriter):
                 copies.insert(0, self.names[written])
                 self.lines.append(f"{copies[0]} = {self.writable(value, node, position)}")
             texts[key] = f"[{', '.join(copies)}]" if is_list else copies[0]
+        work, unchecked = self.running.get(node, ("", self.unchecked))
+        texts |= {"async_op": "True"} if work and node.op == prims.CALL else {}
         function = texts.pop(0) if node.op == prims.CALL else self.callee(node)
         listed = [text if isinstance(key, int) else f"**{{{self.bind(key)}: {text}}}" for key, text in texts.items()]
         call = f"{function}({', '.join(listed)})"
-        if node.op.startswith(("_c10d_functional", "_dtensor")):
+        if work:
+            call = f"({work} := {call})"
+        elif node.op.startswith(("_c10d_functional", "_dtensor")):
             call = f"finished({call})"
         targets = ["_" if value is None else self.names[value] for value in outputs]
         if not any(outputs):
@@ -213,7 +229,7 @@ class _Writer(BufferWriter):
             self.lines += ["del _"] * ("_" in targets)
         for value in outputs:
             if value in self.read and value and node.op not in DIRECT and not value.type.sparse:
-                self.unchecked.append(value)
+                unchecked.append(value)
 
     def callee(self, node: Node) -> str:
         key = node.op, torch_compat.wraps_numbers(node.op, node.args)

@@ -4,7 +4,6 @@ The engine runs over the traced graph, so its operators join the function's own.
 caller's tensor. It notes what belongs there, and each call assigns that.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -78,19 +77,26 @@ class Accumulation:
                 for leaf, gradient in zip(leaves.values(), gradients, strict=True):
                     if gradient is not None:
                         self._accumulate(leaf, gradient)
-                self._reduce([leaf for leaf, new in zip(leaves.values(), gradients, strict=True) if new is not None])
+                self._reduce([pair for pair in zip(leaves.values(), gradients, strict=True) if pair[1] is not None])
         finally:
             tracer.is_in_backward = outer
         tracer.spent.update(spent)
 
-    def _reduce(self, leaves: list[Tensor]) -> None:
-        tracer, reached = self.tracer, {id(self._real(leaf)): leaf for leaf in leaves if self.tracer.reducers}
-        for module, parameters in [*tracer.reducers.items()]:
-            if parameters := [parameter for parameter in parameters if id(parameter) in reached]:
+    def _reduce(self, pairs: list[tuple[Tensor, Any]]) -> None:
+        """Of leaves and their new gradients."""
+        if not (tracer := self.tracer).reducers:
+            return
+        turns = {value: turn for turn, node in enumerate(tracer.memory.nodes) for value in node.results}
+        with torch_compat.no_function_modes():
+            pairs = sorted(pairs, key=lambda pair: turns.get(tracer.memory.storage(pair[1]).root, 0))
+        reached, order = {id(self._real(leaf)): leaf for leaf, _ in pairs}, [self._real(leaf) for leaf, _ in pairs]
+        for module, owned in [*tracer.reducers.items()]:
+            identities = {*map(id, owned)}
+            if parameters := [real for real in order if real is not None and id(real) in identities]:
                 if any(owner and owner.hooks for owner in (tracer.input_of(reached[id(own)]) for own in parameters)):
                     raise tracer.refuse("calls backward for a parameter of DDP's that has a hook.", _OUTSIDE)
                 gradients = [self._traced(self.get(reached[id(parameter)])) for parameter in parameters]
-                tracer.call_later(functools.partial(data_parallel.reduce, parameters), [gradients], {}, writes=True)
+                data_parallel.record_reduction(tracer, module, parameters, gradients)
                 del tracer.reducers[module]
 
     def _in_order(self, nodes: dict[Any, Any], ends: Any, roots: list[Tensor], inputs: Any) -> list[Edge]:

@@ -18,6 +18,7 @@ from foregrad.capture.accumulation import Accumulation, CallersGradients
 from foregrad.capture.attention_masks import ATTENTION, attention
 from foregrad.capture.cells import CELLS, lstm
 from foregrad.capture.checks import truth
+from foregrad.capture.collectives import record_collective
 from foregrad.capture.dropout import dropout
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
 from foregrad.capture.fused_optimizers import UNFUSED
@@ -46,7 +47,6 @@ _RESTRIDES = frozenset(
     {Tensor.as_strided, Tensor.as_strided_, torch.as_strided, torch.as_strided_, torch.as_strided_copy}
 )
 _READS_STRIDES = frozenset({Tensor.stride, Tensor.is_contiguous, Tensor.dim_order})
-_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "broadcast", "reduce")  # each fills its first argument
 _ACCUMULATES = frozenset({Tensor.backward, torch.autograd.backward})
 _GRAD: Any = Tensor.grad
 _TOUCHES_GRAD = frozenset({_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__})
@@ -86,8 +86,8 @@ class Lifting(TorchFunctionMode):
         if higher_order_name(function) not in ("", *PLAIN_PYTHON):
             with self:
                 return trace_higher_order(tracer, function, args, kwargs)
-        if _is_collective(function) and not kwargs.get("async_op"):
-            return tracer.call_later(function, args, kwargs, writes=True)
+        if torch_compat.is_collective_function(function):
+            return record_collective(tracer, function, args, kwargs)
         if function is Tensor.tolist and args[0].numel() <= MAX_LISTED:
             return _listed(args[0])
         if function in (torch.tensor_split, Tensor.tensor_split) and len(args) > 1 and isinstance(args[1], Tensor):
@@ -186,11 +186,6 @@ def _target_edge(target: Any) -> Edge | None:
     if not isinstance(target, Tensor):
         return Edge(target.node, target.output_nr)
     return None if torch_compat.is_transformed(target) else edge_of(target)
-
-
-def _is_collective(function: Any) -> bool:
-    name = getattr(function, "__name__", "")
-    return name.startswith(_COLLECTIVES) and getattr(torch.distributed, name, None) is function
 
 
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:

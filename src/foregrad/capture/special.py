@@ -249,7 +249,7 @@ def _for_each(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, A
 
 @_handles("_c10d_functional.wait_tensor _c10d_functional._wrap_tensor_autograd")
 def _wait(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """A compiled step waits for each collective that it starts, so only an input can still be on its way."""
+    """A program waits for each collective that it starts, so only an input can still be on its way."""
     owner = tracer.input_at.get(tracer.memory.storage(args[0]))
     if owner and owner.storage.root is owner.value and "wait" in str(op):
         return NotImplemented

@@ -104,6 +104,7 @@ class Tracer(torch_compat.DispatchMode):
         self.conditions: dict[Formula, None] = {}  # what the latest recording assumed
         self.may_measure, self.has_restrided = True, False
         self.assumes_branches = self.has_assumed_branch = False  # on computed data
+        self.unwaited: dict[Any, Source | None] = {}  # what collectives with `async_op=True` gave, and their lines
         self.has_scans = self.checkpoints_time = False  # in those
         self.reads_strides = False  # the function's Python code has asked for a layout
         self.backward_reads_strides = False  # likewise, that of a custom Function or a hook
@@ -135,7 +136,7 @@ class Tracer(torch_compat.DispatchMode):
         self.first_node = torch_compat.next_sequence_number()  # autograd's nodes before it are the caller's
         self.is_in_backward = False  # one that the function itself has called
         self.spent: set[Any] = set()  # the autograd nodes whose saved tensors such a backward has freed
-        self.reducers: dict[int, list[Tensor]] = {}  # the parameters of each DDP module that awaits a backward
+        self.reducers: dict[Any, list[Tensor]] = {}  # the parameters of each DDP module that awaits a backward
         # Only for FX: the caller's flat arguments, and the values of each result's parts.
         self.for_fx, self.arguments, self.results = for_fx, list[Any](), list[list[Value]]()
 
@@ -186,6 +187,8 @@ class Tracer(torch_compat.DispatchMode):
                 _thread.tracer = outer
             if self.failure:  # the function caught it
                 raise self.failure
+            for source in self.unwaited.values():
+                raise Unsupported(at_line(source, "starts a collective that it does not wait for.", "Call wait()."))
             if not self.draws.undisturbed:
                 raise self.refuse("was followed by restoring a random number generator.")
 

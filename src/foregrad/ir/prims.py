@@ -22,6 +22,7 @@ MEASURE = "prim.measure"  # (x, dim, symbol): from here on the symbol is that si
 ASSUME = "prim.assume"  # (condition): gives the call up, for another variant, unless the condition holds
 BARRIER = "prim.barrier"  # (): work before it is neither shared nor fused with work after it. It never runs
 CALL = "prim.call"  # (function, ...): a Python call, for its effect
+WAIT = "prim.wait"  # (values): until here a collective may still use them. Only schedules have it
 PHILOX = "prim.philox"  # (counter, stream, key): 32 random bits
 # In these two, operands have the output's rank, and broadcast along every dimension but `dim`.
 GATHER = "prim.gather"  # (x, index, dim): x, with index in place of the position along dim
@@ -71,7 +72,9 @@ POINTWISE = (
 REDUCTIONS = {"prim.sum": "add", "prim.prod": "mul", "prim.amax": "maximum", "prim.amin": "minimum"}
 REDUCTIONS[DEVIATIONS] = "moments"
 FUSABLE = POINTWISE | REDUCTIONS.keys()
-ALL = FUSABLE | FENCES | LOOPS | {BARRIER, CALL, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY, GATHER, SCATTER}
+ALL = (
+    FUSABLE | FENCES | LOOPS | {BARRIER, CALL, WAIT, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY, GATHER, SCATTER}
+)
 
 
 def identity(function: str, dtype: DType) -> float:

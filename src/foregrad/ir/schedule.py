@@ -47,6 +47,13 @@ class Loop(Node):
         return replace(self, args=map_values(change, self.args))
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Wait(Node):
+    """For a collective, whose results are asynchronous values until then."""
+
+    start: Any = None
+
+
 Call = Kernel | Node
 
 

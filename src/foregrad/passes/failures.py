@@ -4,6 +4,7 @@ It runs even if its results are unused. No input is overwritten until all of it 
 be made again eagerly (runtime/recovery.py).
 """
 
+import enum
 from collections.abc import Iterable, Sequence
 
 from foregrad import torch_compat
@@ -28,6 +29,29 @@ _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor")
 def is_collective(node: Node) -> bool:
     is_call = node.op == prims.CALL and not isinstance(node.args[0], torch_compat.HigherOrderOperator)
     return is_call or node.op.startswith(_COLLECTIVES)
+
+
+class Effect(enum.Enum):
+    """Those of one kind keep their order."""
+
+    RNG = enum.auto()
+    COLLECTIVE = enum.auto()
+    ANY = enum.auto()  # so it keeps its place among all others
+
+
+def effect_of(call: Call) -> Effect | None:
+    if isinstance(call, Kernel) or not call.ordered or is_read(call):
+        return None
+    if is_collective(call):
+        return Effect.COLLECTIVE
+    return Effect.RNG if call.body or (call.op.startswith("aten.") and call.results) else Effect.ANY
+
+
+def is_asynchronous(node: Node) -> bool:
+    """Whether it can return before its results are there."""
+    if node.op == prims.CALL:
+        return torch_compat.is_collective_function(node.args[0])
+    return node.op.startswith(("_c10d_functional", "_dtensor")) and "wait_tensor" not in node.op
 
 
 def is_read(call: Call) -> bool:

@@ -262,6 +262,15 @@ def unusual_ddp_setting(ddp: Any) -> str | None:
     return next((name for name, is_set in settings.items() if is_set), None)
 
 
+_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "broadcast", "reduce")
+
+
+def is_collective_function(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    is_torchs = name.startswith(_COLLECTIVES) and getattr(torch.distributed, name, None) is function
+    return is_torchs and "object" not in name
+
+
 def prepare_reducer(ddp: Any) -> None:
     """All that its forward does around its module's."""
     ddp._pre_forward(None)

@@ -1,0 +1,77 @@
+"""Starts each collective as soon as its operands can be ready, and waits for it only where its results are needed.
+
+Collectives keep their order and are never merged, so ranks agree whatever variant each one runs, or if it runs eagerly.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from foregrad.ir import prims
+from foregrad.ir.graph import Node, Value, values_in
+from foregrad.ir.schedule import Call, Kernel, Schedule, Wait
+from foregrad.passes.failures import Effect, effect_of, is_asynchronous, may_give_up
+
+MAX_AHEAD = 2  # collectives whose results wait for their first reader. More would only take memory
+
+
+def overlap_collectives(schedule: Schedule) -> Schedule:
+    if all(effect_of(call) is not Effect.COLLECTIVE for call in schedule.calls):
+        return schedule
+    return replace(schedule, calls=tuple(_with_waits(schedule, _started_early(schedule))))
+
+
+def _reads(schedule: Schedule, call: Call) -> list[Value]:
+    return [*call.nest.reads] if isinstance(call, Kernel) else [*map(schedule.root, call.inputs)]
+
+
+def _writes(call: Call) -> list[Value]:
+    return [*call.stored] if isinstance(call, Kernel) else call.results
+
+
+def _started_early(schedule: Schedule) -> list[Call]:
+    """A collective takes along the kernels that finish its operands. A call runs after the one at its turn."""
+    calls, writers, first_readers = schedule.calls, defaultdict[Value, list[int]](list), dict[Value, int]()
+    sources = list[list[int]]()
+    for position, call in enumerate(calls):
+        sources.append([at for buffer in (*_reads(schedule, call), *_writes(call)) for at in writers[buffer]])
+        for buffer in _reads(schedule, call):
+            first_readers.setdefault(buffer, position)
+        for buffer in _writes(call):
+            writers[buffer].append(position)
+    turns, soonest, uses = [*range(len(calls))], list[int](), list[int]()
+    wall, has_started = 0, False
+    for position, call in enumerate(calls):
+        ready, effect = max([wall, *(soonest[at] for at in sources[position])]), effect_of(call)
+        if effect is Effect.COLLECTIVE:
+            turns[position] = wall = min(position, max([ready, *uses[-MAX_AHEAD : -MAX_AHEAD + 1]]))
+            pending, has_started = [*sources[position]], True
+            while pending:
+                if turns[at := pending.pop()] > wall:
+                    turns[at] = wall
+                    pending += sources[at]
+            uses += [min(first_readers.get(value, 0) for value in _writes(call))] if _writes(call) else []
+        elif effect is Effect.ANY or (may_give_up(call) and not has_started):  # so that the call can be made again
+            wall = position
+        soonest.append(ready if isinstance(call, Kernel) and wall != position else turns[position])
+    return [calls[position] for position in sorted(range(len(calls)), key=turns.__getitem__)]
+
+
+def _with_waits(schedule: Schedule, calls: Sequence[Call]) -> Iterator[Call]:
+    running: dict[Node, None] = {}
+    for call in calls:
+        read = {*_reads(schedule, call)}
+        for start in [start for start in running if not read.isdisjoint(start.results)]:
+            del running[start]
+            yield _wait_for(start)
+        yield call
+        if isinstance(call, Node) and is_asynchronous(call):
+            running[call] = None
+    yield from map(_wait_for, running)
+
+
+def _wait_for(start: Node) -> Wait:
+    """It keeps all the memory that the collective uses."""
+    overwritten = {*values_in(map(start.argument, start.writes))}
+    used = *(value for value in start.inputs if value not in overwritten), *start.results
+    return Wait(prims.WAIT, used, (), start.origin, ordered=True, start=start)
