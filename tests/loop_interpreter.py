@@ -24,7 +24,7 @@ def interpret(function, memory, threads=1):
     threads = min(threads, function.threads)
     run = Run(function, memory, torch.zeros(threads, function.scratch, dtype=torch.uint8).view(-1))
     for thread in range(threads):
-        run.values = {ir.THREAD: thread, ir.THREADS: threads}
+        run.values = {ir.THREAD: thread, ir.THREADS: threads, ir.FINISHER: 0, ir.FINISHERS: 1}
         run.body(function.body)
     run.body(function.epilogue)
 

@@ -290,3 +290,10 @@ def test_a_discarded_function_takes_its_trace_along(name, entry):
     before = placeholders()
     use()
     assert placeholders() <= before
+
+
+def test_a_torch_that_lacks_a_private_name_gets_a_clear_message():
+    code = "import torch; del torch._C._DisableAutocast; import foregrad"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "ForegradError: foregrad cannot work with torch" in printed and "_DisableAutocast" in printed
+    assert "AttributeError" not in printed

@@ -340,3 +340,18 @@ def test_a_frozen_bfloat16_weight_is_not_widened_into_a_copy(sizes):
     assert not any(
         f"copy[{k * columns}]" in name for phase, name in kernels_of(adapted, *inputs) if phase == "backward"
     )
+
+
+@pytest.mark.parametrize("count", [1, 3, 16, 64])
+def test_any_number_of_threads_gives_repeatable_results(count):
+    def function(x, first, second, scale):
+        hidden = ((x @ first).tanh() @ first).tanh()
+        return F.layer_norm(hidden @ second, (1100,), scale, scale).sin().mean()
+
+    inputs = leaf(12288, 16), leaf(16, 16), leaf(16, 1100), leaf(1100)
+    want = torch.autograd.grad(function(*(tensor.double() for tensor in inputs)), inputs[1:])
+    with threads(count):
+        compiled = strict(function)
+        first, second = (torch.autograd.grad(compiled(*inputs), inputs[1:]) for _ in range(2))
+    compare(want, first, rtol=1e-3, atol=1e-6)
+    assert all(map(torch.equal, first, second))

@@ -38,6 +38,7 @@ class Op(NamedTuple):
 Expression = Var | Op | Scalar | Size
 INDEX_OPS = frozenset({"+", "-", "*", "/", "%", "min", "<", "==", "&&", "select", "index"})
 THREAD, THREADS = Var("thread"), Var("threads")  # given to the body of a kernel that is shared out
+FINISHER, FINISHERS = Var("finisher"), Var("finishers")  # likewise to its epilogue
 PART = Var("part")  # numbers the partial totals that another kernel adds up
 
 

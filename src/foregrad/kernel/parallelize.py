@@ -1,6 +1,7 @@
 """Shares a vectorised function's rows among threads, each of which takes one run of them.
 
-A total across rows becomes one for each thread, in scratch memory. The epilogue combines them in a fixed order.
+A total across rows becomes one for each thread, in scratch memory. The epilogue combines them in a fixed order,
+and threads may share its columns.
 """
 
 import math
@@ -8,11 +9,13 @@ from typing import Any
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Scalar
-from foregrad.ir.sizes import Size, apply
+from foregrad.ir.sizes import Size, apply, evaluate
 from foregrad.kernel import ir
 from foregrad.kernel.ir import THREAD, THREADS, Array, Body, Function, Loop, Op, Place, Statement, Var
 
 TASK, OTHER, ELEMENT = Var("task"), Var("other"), Var("element")
+CACHE_LINE = 128  # bytes, on the processors that have the longest
+RUN = 256  # columns of the epilogue that one thread finishes together
 
 
 def parallelize(function: Function, useful_threads: Size) -> Function:
@@ -22,7 +25,15 @@ def parallelize(function: Function, useful_threads: Size) -> Function:
     partials = _Partials([item for item in opening if type(item) is ir.Accumulator], function.lanes)
     body = *ir.rewritten(opening, partials.declared), _over_tasks(rows, counts), *partials.stores()
     threads = apply("max(1, min({}, {}))", int, math.prod(counts), useful_threads)
-    return Function(body, ir.rewritten(function.epilogue, partials.combined), function.lanes, threads, partials.size)
+    epilogue = ir.rewritten(map(_among_finishers, function.epilogue), partials.combined)
+    return Function(body, epilogue, function.lanes, threads, partials.size)
+
+
+def _among_finishers(statement: Any) -> Statement:
+    if type(statement) is not Loop or not statement.ranges or evaluate(statement.ranges[-1].end) <= RUN:
+        return statement
+    owner = Op("%", (ir.divide(statement.ranges[-1].counter, RUN), ir.FINISHERS))
+    return statement._replace(body=(ir.If(Op("==", (owner, ir.FINISHER), ir.CONDITION), statement.body),))
 
 
 def _over_tasks(rows: Loop, counts: list[Size]) -> Loop:
@@ -48,6 +59,7 @@ class _Partials:
             array = total if isinstance(total, Array) else Array(f"{total.name}_partial", total.dtype, (lanes,))
             self.homes[total] = array, self.size
             self.size += array.length * max(array.dtype.itemsize, 8 // lanes)  # whole words, so the next is aligned
+        self.size += CACHE_LINE * bool(self.homes)  # which no two threads then share
 
     def _declare(self, total: Var | Array, thread: Var) -> ir.Declare:
         array, offset = self.homes[total]

@@ -6,7 +6,7 @@ from foregrad.ir import prims
 from foregrad.ir.verify import InvalidGraph, is_verifying
 from foregrad.kernel import ir
 
-_GIVEN = (ir.THREAD, ir.THREADS, ir.PART)
+_GIVEN = (ir.THREAD, ir.THREADS, ir.FINISHER, ir.FINISHERS, ir.PART)
 _ARITHMETIC = frozenset(op.removeprefix("prim.") for op in prims.POINTWISE - {prims.WHERE, prims.PHILOX})
 
 

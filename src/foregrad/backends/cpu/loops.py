@@ -1,12 +1,14 @@
 """Chooses how a loop nest runs as a row kernel on the CPU, or finds that it cannot."""
 
+import torch
+
 from foregrad.ir import prims
 from foregrad.ir.graph import Value
 from foregrad.ir.loop_nest import Member, Nest
 from foregrad.ir.row_loops import Loops, vector_axis
 
 SERIAL_ELEMENTS = 1 << 15  # a row this long is not worth sharing among threads
-MIN_ROWS = 4  # fewer long rows than this leave threads idle
+MIN_ROWS = 4  # fewer long rows than this, or than there are threads, leave threads idle
 MIN_ACCUMULATED_ROWS = 16  # fewer rows than this do not pay for setting up accumulators
 MAX_COLUMNS = 1 << 16  # of per-thread accumulators
 MAX_STRIDED_ROW = 2048  # a longer row that is walked with a stride has left the cache by its second stage
@@ -76,7 +78,7 @@ def _works(nest: Nest, loops: Loops) -> bool:
             return False
         if not reduced_along.isdisjoint(sources):
             reduced_along.add(member.result.buffer)
-            starved = rows < MIN_ROWS and row_length > SERIAL_ELEMENTS
+            starved = row_length > SERIAL_ELEMENTS and rows < max(MIN_ROWS, torch.get_num_threads())
             if member.span & loops.inner and (starved or (lanes_are_rows and row_length > MAX_STRIDED_ROW)):
                 return False
     return True

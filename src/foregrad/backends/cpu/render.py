@@ -110,18 +110,26 @@ def render(function: ir.Function) -> Rendered:
 
     fields = [*declarations, *["char *scratch"] * has_scratch, "int threads, error"]
     lines += [*block("typedef struct", [f"{field};" for field in fields], "} arguments;"), ""]
-    opening = ["arguments *a = shared;", "const i64 thread = number, threads = count;"]
+    opening = ["arguments *a = shared;"]
     opening += [f"{type} *restrict {name} = a->{name};" for name, type in pointers]
     opening += [f"const {type} {name} = a->{name};" for name, type in numbers]
-    opening += ["if (thread == 0) a->threads = count;"] * has_scratch
-    lines += [*block("static void rows(void *shared, int number, int count)", [*opening, *body]), ""]
+    body = [*["if (thread == 0) a->threads = count;"] * has_scratch, *body]
+    shares = "const i64 thread = number, threads = count;"
+    lines += [*block("static void rows(void *shared, int number, int count)", [*opening, shares, *body]), ""]
+    if epilogue:
+        shares = "const i64 finisher = number, finishers = count, threads = a->threads;"
+        lines += [*block("static void finish(void *shared, int number, int count)", [*opening, shares, *epilogue]), ""]
 
     members = [*["pointer"] * len(pointers), *("real" if type == "f64" else "number" for _, type in numbers)]
     main = [f"{item} = given[{at}].{members[at]};" for at, item in enumerate(declarations)]
     main += [f"if (threads > {most_threads}) threads = {most_threads};"]
     main += [f"arguments all = {{{', '.join(name for name, _ in (*pointers, *numbers))}}}, *a = &all;"]
     main += [f"if (!(a->scratch = calloc(threads, {scratch}))) return {OUT_OF_MEMORY};"] * has_scratch
-    main += ["fg_parallel(runtime, threads, rows, a);", *["threads = a->threads;"] * has_scratch, *epilogue]
+    finishers = "fg_finishers(a->threads)" if ir.FINISHER in ir.variables_in(function.epilogue) else "1"
+    main += [
+        "fg_parallel(runtime, threads, rows, a);",
+        *[f"fg_parallel(runtime, {finishers}, finish, a);"] * bool(epilogue),
+    ]
     main += [*["free(a->scratch);"] * has_scratch, "return a->error;"]
     lines += block("int kernel(const fg_runtime *runtime, int threads, const fg_word *given)", main)
     return Rendered("\n".join(lines) + "\n", tuple((buffer, offset) for buffer, offset, _ in c.pointers), (*c.numbers,))

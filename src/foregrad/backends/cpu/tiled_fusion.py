@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
+
 from foregrad.backends.cpu.arena import lay_out
 from foregrad.backends.cpu.chunks import Chunk, chunk_of, is_plain_matmul
 from foregrad.backends.cpu.library.registry import LibraryKernel
@@ -80,7 +82,7 @@ def _cuts(schedule: Schedule) -> Iterator[int]:
                 widths[rows] = max(widths.get(rows, 0), *weight.shape)
     for rows, width in sorted(widths.items(), reverse=True):
         ideal = max(2 * MIN_ROWS, CHUNK_BYTES // 4 // width)
-        heights = range(min(ideal, rows // MIN_CHUNKS), ideal // 2 - 1, -1)
+        heights = range(min(ideal, rows // max(MIN_CHUNKS, 2 * torch.get_num_threads())), ideal // 2 - 1, -1)
         if height := next((height for height in heights if rows % height == 0), None):
             yield rows // height
 

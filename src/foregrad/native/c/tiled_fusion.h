@@ -1,6 +1,8 @@
 // Runs a table of kernels once for each chunk of their rows. backends/cpu/tiled_fusion.py says when.
 #pragma once
 
+#define RUN 512  // floats of a sum that one thread adds up together
+
 // A buffer that outlives the fusion. Offsets are into a thread's scratch memory.
 typedef struct {
     char *first;
@@ -58,12 +60,20 @@ static void run_chunks(void *shared, int thread, int threads) {
     }
 }
 
+static void add_up(void *shared, int finisher, int finishers) {
+    const job *j = shared;
+    const fusion *c = j->fusion;
+    for (const buffer *b = c->buffers; b < c->buffers + c->buffer_count; b++)
+        for (i64 first = finisher * RUN; first < b->floats; first += finishers * RUN)
+            for (int thread = 1; thread < j->threads; thread++)
+                add_to(sum_of(c, b, 0) + first, sum_of(c, b, thread) + first, FG_MIN(RUN, b->floats - first));
+}
+
 // The arguments are the fields of `fusion`.
 int kernel(const fg_runtime *runtime, int threads, const fg_word *given) {
     const fusion *c = (const fusion *)given;
     job j = {c};
     fg_parallel(runtime, threads < c->count ? threads : c->count, run_chunks, &j);
-    for (const buffer *b = c->buffers; b < c->buffers + c->buffer_count; b++)
-        for (int thread = 1; thread < j.threads; thread++) add_to(sum_of(c, b, 0), sum_of(c, b, thread), b->floats);
+    fg_parallel(runtime, fg_finishers(j.threads), add_up, &j);
     return j.error;
 }
