@@ -124,6 +124,14 @@ def _milliseconds(specimen: Specimen, models: dict[str, Any], batch: Any) -> dic
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
+def _share_outside(specimen: Specimen, compiled: nn.Module, batch: Any) -> float:
+    usage.current, start = (used := usage.Usage()), time.perf_counter()
+    loss = specimen.loss(compiled, *batch)
+    share = 1 - used.seconds[usage.CALLS] / (time.perf_counter() - start - used.seconds[usage.COMPILING])
+    loss.backward()
+    return share
+
+
 def trial(build: Builder, entry: str, is_realistic: bool, profile: bool, with_inductor: bool) -> Outcome:
     torch.manual_seed(0)
     try:
@@ -155,10 +163,7 @@ def trial(build: Builder, entry: str, is_realistic: bool, profile: bool, with_in
     models |= {"inductor": torch.compile(copy.deepcopy(specimen.model))} if with_inductor else {}
     outcome.step_ms = _milliseconds(specimen, models, batches[-1])
     foregrad.kernel_times()
-    usage.current, start = (used := usage.Usage()), time.perf_counter()
-    loss = specimen.loss(compiled, *batches[-1])
-    outcome.outside = 1 - used.seconds[usage.CALLS] / (time.perf_counter() - start - used.seconds[usage.COMPILING])
-    loss.backward()
+    outcome.outside = statistics.median(_share_outside(specimen, compiled, batches[-1]) for _ in range(3))
     if rows := foregrad.kernel_times():
         shares, total = Counter[str](), sum(row.seconds for row in rows)
         for row in (row for row in rows if row.kernel.startswith("aten")):

@@ -119,11 +119,11 @@ def as_probed(predicted: TensorType, real: Any) -> TensorType:
     hinted, found = sizes.evaluate(predicted), type_of(real)
     if found.shape != hinted.shape:  # a workspace, or a result that was not asked for
         return predicted
-    strides = predicted.strides if found.strides == hinted.strides else _strides_for(predicted, found)
+    strides = predicted.strides if found.strides == hinted.strides else strides_for(predicted, found)
     return predicted._replace(strides=strides, dtype=found.dtype)
 
 
-def _strides_for(predicted: TensorType, found: TensorType) -> Shape:
+def strides_for(predicted: TensorType, found: TensorType) -> Shape:
     """The strides that were found, in terms of sizes that may be formulas."""
     shape, strides = predicted[:2]
     if not sizes.is_symbolic((shape, strides)):

@@ -25,6 +25,7 @@ from foregrad.tensor_types import allocate, from_torch_dtype, to_torch_dtype, ty
 MAX_MINIATURE_RANK = 12
 _SIZED_BY_SCALARS = frozenset({"aten.arange", "aten.range"})
 _RESIZERS = ("aten.upsample_", "aten._upsample_")
+_NORMALIZING = frozenset(f"aten.native_{kind}_norm{end}" for kind in ("batch", "layer") for end in ("", "_backward"))
 _NORMS = ("aten.native_layer_norm", "aten.native_group_norm", "aten.native_batch_norm", "aten._native_batch_norm")
 
 
@@ -131,6 +132,8 @@ def _predict(call: _Call, symbols: Symbols | None) -> Any:
                 return _from_small_probe(call, types)._replace(device=device)
     if facts.packet == "aten._grouped_mm" and types[0].device == "cpu":
         return _grouped_matmul(call, *types)
+    if symbols and facts.packet in _NORMALIZING and (results := _normalized(call)):
+        return results
     is_resizer = facts.packet.startswith(_RESIZERS) and facts.name.endswith(".default")
     results = _resized(call, symbols) if symbols and is_resizer else _from_rule(call, types, symbols)
     return _probed(call, types, results)
@@ -194,6 +197,30 @@ def _resized(call: _Call, symbols: Symbols) -> TensorType:
         call.args[2] if facts_of(call.op).packet.endswith("backward") else (*call.args[0].type.shape[:2], *call.args[1])
     )
     return symbols.settled(type._replace(shape=shape, strides=dense_strides(shape, type.dim_order)))
+
+
+def _normalized(call: _Call) -> tuple[Any, ...] | None:
+    """With symbols, torch's rules for the norms take most of a trace's time."""
+    given = torch_compat.bind(str(call.op), call.args, call.kwargs)
+    shape, is_by_rows = given["input"].type.shape, "normalized_shape" in given
+    kept = len(shape) - len(given["normalized_shape"]) if is_by_rows else 0
+    statistics = (*shape[:kept], *[1] * (len(shape) - kept))
+    operands = [value.type.shape for value in values_in(call.args)]
+    is_regular = all(other in (shape, statistics) or (len(other) == 1 and type(other[0]) is int) for other in operands)
+    if not is_regular or sizes.is_symbolic((shape[kept:], given["normalized_shape"]) if is_by_rows else shape[1:2]):
+        return None
+    hinted = sizes.evaluate(map_values(lambda value: Value(sizes.evaluate(value.type)), call.args))
+    found = predict(call.op, hinted, call.kwargs, Symbols(enabled=False))
+    has_statistics = is_by_rows and "mean" not in given
+
+    def with_formulas(type: TensorType, shape: Shape) -> TensorType:
+        dense = type._replace(shape=shape, strides=dense_strides(shape))
+        return dense._replace(strides=probes.strides_for(dense, type))
+
+    first, *others = found
+    return first and with_formulas(first, shape), *(
+        with_formulas(t, statistics) if has_statistics else t for t in others
+    )
 
 
 def _grouped_matmul(call: _Call, left: TensorType, right: TensorType, *ends: TensorType) -> TensorType:

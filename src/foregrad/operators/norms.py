@@ -184,7 +184,11 @@ def batch_norm(
     rstd = _inverse_deviation(variance, eps)
     pairs = ((old_mean, mean), (old_variance, variance * (count / (count - 1))))
     updated = [momentum * new + (1 - momentum) * old for old, new in pairs if old is not None]
-    return _affine(centered * rstd, weight, bias), mean, rstd, *updated
+    if call.builder.target.rounds_as_gpu:
+        return _affine(centered * rstd, weight, bias), mean, rstd, *updated
+    # As ATen does on the CPU. `centered` rounds all elements the same way, which would show in the next layer's mean.
+    scale = _affine(rstd, weight, None)
+    return x.widened().apply("fma", scale, _affine(-mean, scale, bias)), mean, rstd, *updated
 
 
 @decomposes("native_batch_norm_backward")
