@@ -100,13 +100,13 @@ def test_distributions_check_their_arguments_before_any_update(make):
             optimizer.step()
             optimizer.zero_grad()
 
-        for shift in (0, 0, torch.nan, 0):
+        for shift in (0, 0, torch.nan, *[0] * 47):
             try:
                 step(torch.full((3,), float(shift)))
             except ValueError as error:
                 seen.append(str(error)[:30])
             seen.append(weight.detach().clone())
-        assert len(seen) == 5
+        assert len(seen) == 51
         return seen
 
     torch.manual_seed(0)

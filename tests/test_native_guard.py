@@ -1,6 +1,7 @@
 """A guard's lines mean the same in C as in Python. conftest.py has every other test use both forms."""
 
 import sys
+import types
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ CONDITIONS = [
     *("tensors is call", "tensors is not call", "type(tensors) is list", "not tensors", "tensors", "call in tensors"),
     *("call not in tensors", "tensors[0] is call", "len(tensors) == 2", "call.real is call", "(*tensors,) == (1, 2)"),
     *("(it := tensors[0]) is call or equal(it, call)", "distinct(tensors, call, tensors[0])", "tensors[:1]"),
+    *("keys.isdisjoint(names)", "table[call] is call"),
 ]
 GIVEN = [([], 1), ([1, 2], 1), ([1.0], 1), (None, None), ({0: "a"}, "b"), (torch.ones(2), 3)]
 
@@ -26,7 +28,8 @@ def outcome(function, *args):
 
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_each_form_of_condition(condition):
-    scope = {"equal": lambda a, b: a == b, "distinct": are_distinct}
+    scope = {"equal": lambda a, b: a == b, "distinct": are_distinct, "names": (0, 1)}
+    scope |= {"table": types.MappingProxyType({1: 1, 3: 4}), "keys": {1: 2}.keys()}
     native = native_guard([Line(condition, ""), Line("v1 = str(call)", "", False)], "(v1, 2)", scope)
     python = eval(f"lambda tensors, call: (str(call), 2) if ({condition}) else None", scope)
     assert [outcome(native, *given) for given in GIVEN] == [outcome(python, *given) for given in GIVEN]

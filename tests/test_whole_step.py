@@ -381,9 +381,9 @@ def test_an_error_leaves_the_state_as_eager_does(zeroes_first):
             loss.backward()
             optimizer.step()
 
-        for number in range(5):
+        for number in range(50):
             x, y = batch()
-            seen += [outcome(lambda: step(x, y + 9 * (number == 3))), state_of(model, optimizer)]  # noqa: B023
+            seen += [outcome(lambda: step(x, y + 9 * (number % 20 == 3))), state_of(model, optimizer)]  # noqa: B023
         return seen
 
     follows_eager(scenario, 3)

@@ -38,11 +38,14 @@ class OverlapFinder:
         self.extents = [type.extent * type.dtype.itemsize for type in types]
         self.varying = [position for position, type in enumerate(types) if is_symbolic(type)]
         self.others = [position for position in range(len(types)) if position not in written]
+        self.take_written = (
+            operator.itemgetter(*written) if len(written) > 1 else lambda all: [all[at] for at in written]
+        )
         self.apart: tuple[list[int], list[int], list[int]] | None = None  # see `_are_still_apart`
 
     def _are_still_apart(self, tensors: Sequence[Tensor]) -> bool:
         """Written inputs, such as parameters, mostly stay where they were. Then only the others need looking up."""
-        starts = [*map(Tensor.data_ptr, map(tensors.__getitem__, self.written))]
+        starts = [*map(Tensor.data_ptr, self.take_written(tensors))]
         if not (known := self.apart) or known[0] != starts:
             lows = sorted(starts)
             highs = sorted(map(operator.add, starts, map(self.extents.__getitem__, self.written)))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foregrad import torch_compat
 from foregrad.backends import support
 from foregrad.backends.source import SourceWriter
 from foregrad.capture.inputs import Edge, Input
@@ -63,7 +64,7 @@ class _Writer(SourceWriter):
         for info in changed:
             self._write_back(info)
         if bumped := [self.values[info.input.value] for info in changed if info.bumps_version and not info.history]:
-            self.lines.append(f"{self.bind(torch.autograd.graph.increment_version)}([{', '.join(bumped)}])")
+            self.lines.append(f"{self.bind(torch_compat.increment_versions)}([{', '.join(bumped)}])")
         for region in self.trace.regions:
             self._attach(region)
         for info in changed:

@@ -1,6 +1,5 @@
 """Checks, on each call, what a variant assumed about its tensors."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +16,6 @@ from foregrad.runtime.aliasing import Overlap, OverlapFinder
 from foregrad.runtime.watching import Observer, observing
 from foregrad.runtime.wrappers import Deduplicate, first_positions
 from foregrad.torch_compat.levels import current_levels
-
-_is_leaf = operator.attrgetter("is_leaf")
 
 
 class GlobalState(NamedTuple):
@@ -85,7 +82,8 @@ def _autocast(device: str) -> torch.dtype | None:
 class Guard:
     def __init__(self, tensors: Sequence[Tensor], trace: Trace | None = None) -> None:
         """The trace is one of these tensors, without duplicates, that took them all to be apart in memory."""
-        self.leaves = [*map(_is_leaf, tensors)]
+        self.count, self.tracked = len(tensors), [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
+        self.leaves = [tensors[position].is_leaf for position in self.tracked]  # all others are
         self.unique, self.facts = Deduplicate(tensors), [*map(_facts, tensors)]
         self.places: dict[int, Any] = {}  # by position, for the tensors whose place in their storage was assumed
         self.hooks: dict[int, tuple[Any, ...]] = {}  # likewise
@@ -119,12 +117,10 @@ class Guard:
             self.sizes_fit = writer.define("guard")
 
     def admits(self, tensors: Sequence[Tensor]) -> bool:
-        if len(tensors) != len(self.leaves) or (
-            self.unique.is_needed and first_positions(tensors) != self.unique.first
-        ):
+        if len(tensors) != self.count or (self.unique.is_needed and first_positions(tensors) != self.unique.first):
             return False
         unique = self.unique.inputs(tensors) if self.unique.is_needed else tensors
-        if not self.types_match(*unique) or [*map(_is_leaf, tensors)] != self.leaves:
+        if not self.types_match(*unique) or [tensors[at].is_leaf for at in self.tracked] != self.leaves:
             return False
         if self.places and any(_place(tensors[position]) != place for position, place in self.places.items()):
             return False

@@ -9,7 +9,10 @@ import builtins
 import ctypes
 import enum
 import functools
+import gc
+import operator
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from foregrad.ir import python_text
@@ -21,7 +24,7 @@ Step = enum.IntEnum(
 )
 _COMPARISONS = {ast.Is: Step.IS, ast.IsNot: Step.IS_NOT, ast.In: Step.IN, ast.NotIn: Step.NOT_IN}
 _PYTHON = (
-    *("PyObject_GetItem", "PyObject_GetAttr", "PyObject_Vectorcall", "PyObject_Type", "PySequence_Contains"),
+    *("PyObject_GetItem", "PyObject_GetAttr", "PyObject_Vectorcall", "PySequence_Contains"),
     *("PyObject_IsTrue", "Py_IncRef", "Py_DecRef", "PyErr_NoMemory"),
 )
 _SIGNATURE = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
@@ -81,6 +84,11 @@ class _Writer:
             ):
                 self.add(Step.SKIP_IF_IS, self.value(left), self.value(right))
                 self.add(Step.HOLDS, self.add(Step.CALL, *map(self.value, (call.func, *args))))
+            case ast.Compare(left, [ast.Eq()], [right]):
+                self.add(Step.HOLDS, self.add(Step.CALL, self.constant(operator.eq), *map(self.value, (left, right))))
+            case ast.Call(ast.Attribute(ast.Name(keys), "isdisjoint"), [ast.Name(names)]) if names in self.scope:
+                for name in self.scope[names]:
+                    self.add(Step.NOT_IN, self.constant(name), self.value(ast.Name(keys)))
             case ast.UnaryOp(ast.Not(), operand):
                 self.add(Step.FAILS, self.value(operand))
             case ast.Call(ast.Name(name), objects, []) if self.scope.get(name) is are_distinct:
@@ -101,10 +109,14 @@ class _Writer:
                 return self.variables[name]
             case ast.Attribute(owner, name):
                 return self.add(Step.ATTRIBUTE, self.value(owner), self.constant(name))
+            case ast.Subscript(ast.Name(name), key) if type(proxy := self.scope.get(name)) is MappingProxyType:
+                return self.add(Step.ITEM, self.constant(gc.get_referents(proxy)[0]), self.value(key))
             case ast.Subscript(holder, key) if not isinstance(key, ast.Slice):
                 return self.add(Step.ITEM, self.value(holder), self.value(key))
             case ast.Call(function, args, []) if _are_plain(args):
                 return self.add(Step.CALL, *map(self.value, (function, *args)))
+            case ast.Tuple([ast.Starred(items)]):
+                return self.add(Step.CALL, self.constant(tuple), self.value(items))
             case ast.Tuple(items) if _are_plain(items):
                 return self.add(Step.CALL, self.constant(_tuple), *map(self.value, items))
         return self._in_python(expression)

@@ -22,6 +22,7 @@ tree_flatten_with_path, key_text = pytree.tree_flatten_with_path, pytree.keystr
 map_leaves, map_tensors = pytree.tree_map, functools.partial(pytree.tree_map_only, Tensor)
 register_container = pytree.register_pytree_node
 is_container = pytree.SUPPORTED_NODES.__contains__
+increment_versions = _C._increment_version
 share_storage = torch._functionalize_unsafe_set
 
 

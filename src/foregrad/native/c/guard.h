@@ -12,7 +12,6 @@ typedef struct {
     object (*item)(object, object);
     object (*attribute)(object, object);
     object (*call)(object, const object *, word, object);
-    object (*type)(object);
     int (*contains)(object, object);
     int (*is_true)(object);
     void (*hold)(object);
@@ -58,12 +57,7 @@ object fg_guard(const python *py, object first, object second) {
             break;
         case IS: holds = a == OPERAND(1); break;
         case IS_NOT: holds = a != OPERAND(1); break;
-        case HAS_TYPE: {
-            const object type = py->type(a);
-            holds = type == OPERAND(1);
-            py->release(type);
-            break;
-        }
+        case HAS_TYPE: holds = ((object *)a)[1] == OPERAND(1); break;  // it follows the reference count
         case HOLDS: holds = py->is_true(a); break;
         case FAILS: holds = (holds = py->is_true(a)) < 0 ? -1 : !holds; break;
         case IN: holds = py->contains(OPERAND(1), a); break;
