@@ -12,7 +12,7 @@ from torch import nn
 from foregrad import torch_compat
 from foregrad.api.stand_in import StandIn, stand_in
 from foregrad.api.toolchains import Partitioner, toolchain_for
-from foregrad.capture.tracer import is_library
+from foregrad.capture.lines import is_library
 from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import announcing

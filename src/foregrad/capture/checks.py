@@ -19,6 +19,7 @@ from foregrad.ir.graph import Phase, producers
 
 _HANDING_ON = "__torch_function__", "handle_torch_function"
 _PASSED_OVER = "COMPARE_OP", "TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN"  # since 3.13 the first two ask for the truth
+MAX_MEASURED = 256  # numbers, before a branch that is assumed. More suggest a loop that runs until it converges
 _RECENT = 4  # nodes
 _LEAVING = "RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE"
 
@@ -34,7 +35,8 @@ def truth(tracer: Tracer, tensor: Tensor, caller: FrameType) -> bool:
     if chance is not None and not 0 < chance < 1:
         return chance >= 1
     # Any other may go either way from call to call, so it is assumed only where Dynamo can take over.
-    tracer.may_measure, measured = tracer.assumes_branches and chance is None, len(tracer.symbols.measured)
+    measured = len(tracer.symbols.measured)
+    tracer.may_measure = tracer.assumes_branches and chance is None and measured < MAX_MEASURED
     try:
         return bool(tensor)
     finally:

@@ -25,12 +25,13 @@ from foregrad.capture.control_flow import generic_associative_scan
 from foregrad.capture.describe import describe
 from foregrad.capture.inputs import Edge, Input, edge_of, is_traced
 from foregrad.capture.interrupts import interruptible
+from foregrad.capture.lines import run_traced
 from foregrad.capture.metadata import InputInfo, Metadata
 from foregrad.capture.regions import Region, find_regions, is_leaf, walk
 from foregrad.capture.saves import checkpoints_of
 from foregrad.capture.subclasses import parts_of
 from foregrad.capture.symbols import Symbols
-from foregrad.capture.tracer import Tracer, run_traced
+from foregrad.capture.tracer import Tracer
 from foregrad.capture.views import check_history
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values

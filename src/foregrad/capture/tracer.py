@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.capture import calls, special, stream_use, turns, views
+from foregrad.capture import calls, nodes, special, stream_use, turns, views
 from foregrad.capture.decompositions import decomposed
 from foregrad.capture.derivatives import Derivatives, replaced_check
 from foregrad.capture.draws import Draws, default_generators
 from foregrad.capture.generators import Generators
 from foregrad.capture.inputs import Edge, Input, make_input, make_wrapper_input, unsupported_kind
+from foregrad.capture.lines import raising_line, running_line
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.operators import PRECISION_KINDS, Facts, differentiates_linear_algebra, facts_of
-from foregrad.capture.overlap import may_overlap, overlaps_itself
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.preview import Interpreter, Preview
 from foregrad.capture.questions import Questions
 from foregrad.capture.regions import Region
 from foregrad.capture.repeats import Repeats, may_have_state
-from foregrad.capture.shapes import predict
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
 from foregrad.capture.symbols import Labels, Symbols
 from foregrad.capture.varying import VaryingSizes
@@ -37,8 +33,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Phase, Source, Value, producers
 from foregrad.ir.sizes import Formula
 from foregrad.ir.types import TensorType
-from foregrad.operators.random import MAX_ELEMENTS
-from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
+from foregrad.symbolic import SYMBOLIC, from_torch
 from foregrad.table.loader import builtin_table
 from foregrad.tensor_types import offset_of, tensors_in, type_of
 from foregrad.torch_compat import Operator
@@ -49,22 +44,12 @@ from foregrad.torch_compat.redefining import watch_operator
 if TYPE_CHECKING:
     from foregrad.capture.transforms import Transforms
 
-_LIBRARIES = (
-    str(Path(torch.__file__).parent / "_")[:-1],
-    str(Path(__file__).parents[1] / "_")[:-1],
-    contextlib.__file__,
-    "<",
-)
 _DATA_REMEDY = 'Use torch.where, or torch.compile(backend="foregrad"), which splits the function there.'
 _thread = threading.local()
 
 
 def active_tracer() -> Tracer | None:
     return getattr(_thread, "tracer", None)
-
-
-def is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES)
 
 
 class BackwardPython(Protocol):
@@ -172,15 +157,11 @@ class Tracer(torch_compat.DispatchMode):
                 yield memory.nodes
             except Exception as error:
                 problem = f"raised {type(error).__name__} in the traced {phase.value}: {error}"
-                lines = [
-                    Source(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
-                ]
-                source = next((line for line in reversed(lines) if not is_library(line.file)), None)
                 unsupported = error if isinstance(error, Unsupported) else None
                 reason = (
                     self.failure
                     or unsupported
-                    or Unsupported(at_line(source or self.source or self.memory.origin.source, problem))
+                    or Unsupported(at_line(raising_line(error) or self.source or self.memory.origin.source, problem))
                 )
                 raise reason from (reason.__cause__ if reason is error else error)
             finally:
@@ -219,12 +200,7 @@ class Tracer(torch_compat.DispatchMode):
         node = torch_compat.current_node()
         if self.phase == Phase.BACKWARD or (self.is_in_backward and node):
             return node and self.sources.get(torch_compat.sequence_number(node))
-        frame: Any = sys._getframe(1)
-        while frame and not self.source and frame.f_code is not run_traced.__code__:
-            if not is_library(frame.f_code.co_filename):
-                return Source(frame.f_code.co_filename, frame.f_lineno)
-            frame = frame.f_back
-        return self.source if self.source or not frame else frame.f_locals["caller"]
+        return self.source or running_line()
 
     def add_input(self, type: TensorType, offset: int = 0, requires_grad: bool = False, is_leaf: bool = True) -> Input:
         with torch_compat.outside_transforms():  # a closure's tensor may first be met inside `torch.func.grad`
@@ -353,7 +329,7 @@ class Tracer(torch_compat.DispatchMode):
         if facts.changes_metadata:
             return views.restride(self, op, args, kwargs)
         if facts.pure:
-            return self._through_pure(facts, args, kwargs)
+            return nodes.through_pure(self, facts, args, kwargs)
         return self.call(op, args, kwargs)
 
     def input_of(self, tensor: Tensor) -> Input | None:
@@ -385,118 +361,11 @@ class Tracer(torch_compat.DispatchMode):
                 owner.written_with_grad |= torch.is_grad_enabled()
                 owner.written_at = owner.written_at or self.memory.origin.source
 
-    def check_writable(self, target: Tensor, operands: Sequence[Any], may_be_same: bool) -> None:
-        """Where memory overlaps, eager raises or gives a result that depends on the order of its loop."""
-        type, storage = type_of(target), self.memory.storage(target)
-        if overlaps_itself(type):
-            raise NotImplementedError("it writes to a tensor whose elements share memory")
-        start = offset_of(target) * target.itemsize
-        for operand in tensors_in(operands):
-            if self.memory.storage(operand) is storage:
-                other, other_start = type_of(operand), offset_of(operand) * operand.itemsize
-                same = start == other_start and type.same_layout(other) and type.dtype == other.dtype
-                if not (same and may_be_same) and may_overlap(type, start, other, other_start):
-                    raise NotImplementedError("it writes to memory that it also reads")
-
-    def _through_pure(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        assert facts.pure
-        has_out = facts.written[0] in kwargs
-        targets = [kwargs.pop(name) for name in facts.written] if has_out else [args[0]]
-        results = decomposed(self, facts.pure, args, kwargs) if facts.pure in self.decompositions else NotImplemented
-        results = self.call(facts.pure, args, kwargs) if results is NotImplemented else results
-        is_pointwise = facts_of(facts.pure).is_pointwise
-        for target, result in zip(targets, tensors_in(results), strict=True):
-            if not (
-                torch.can_cast(result.dtype, target.dtype)
-                if is_pointwise and not has_out
-                else result.dtype == target.dtype
-            ):
-                raise NotImplementedError(f"its result is {result.dtype}, and is to be stored as {target.dtype}")
-            if has_out and target.numel() == 0 and target.shape != result.shape:
-                special.resize(self, target, type_of(result))
-            if target.shape != result.shape:
-                raise NotImplementedError(f"its result has shape {list(result.shape)}, not {list(target.shape)}")
-            is_accumulated = facts.packet == "aten.addmm" and args[0] is target
-            self.check_writable(target, (*args[is_accumulated:], *kwargs.values()), may_be_same=is_pointwise)
-            self.write(target, self.memory.read(result))
-        return targets[0] if len(targets) == 1 else tuple(targets)
-
     def call(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Records one node. Arguments that the operator overwrites are copied first, and written back after."""
-        facts, state = facts_of(op), None
-        if args and isinstance(args[-1], torch.Generator):
-            args, kwargs = args[:-1], {**kwargs, "generator": args[-1]}
-        if not facts.is_foreign and (generator := kwargs.get("generator")):
-            state, kwargs = self.generators.state_of(generator), {**kwargs, "generator": None}
-        arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
-        writes = tuple(facts.written_keys(args, kwargs))
-        targets = list(tensors_in([arguments[key] for key in writes]))
-        if state is not None:
-            writes, targets = (*writes, "generator"), [*targets, state]
-        others = [item for key, item in arguments.items() if key not in writes]
-        for position, target in enumerate(targets):
-            self.check_writable(target, others + targets[:position], may_be_same=False)
-        has_state = any(isinstance(item, torch.Generator | torch.ScriptObject) for item in others)
-        if has_state and facts.returned:
-            raise NotImplementedError("it takes a generator or another object with state of its own")
-        inputs, options = self.values(args), {name: self.values(item) for name, item in kwargs.items()}
-        if any(self.memory.storage(tensor).root.type.sparse for tensor in tensors_in(others)):
-            raise NotImplementedError("it reads a sparse tensor")
-        try:
-            predicted: Any = (
-                predict(op, inputs, options, self.symbols) if facts.returned or not facts.has_effects else None
-            )
-        except Exception as error:
-            if (
-                writes
-                or not self.preview.is_possible
-                or (facts.is_foreign and not torch_compat.is_data_dependent(error))
-            ):
-                raise
-            return self.preview.call(op, inputs, options)
-        self.has_acted |= facts.has_effects
-        results = list(predicted) if len(facts.returned) > 1 else [predicted][: len(facts.returned)]
-        fresh = [
-            item if name is None else None
-            for name, result in zip(facts.returned, results, strict=True)
-            for item in _leaves(result)
-        ]
-        if facts.is_foreign and any(item is not None and not isinstance(item, TensorType) for item in fresh):
-            raise NotImplementedError("it returns something other than tensors")
-        types = [item if isinstance(item, TensorType) else None for item in fresh] + [*map(type_of, targets)]
-        draws = state is None and facts.draws(args, kwargs)
-        options |= {} if state is None else {"generator": self.values(state)}
-        # A checkpoint's replay serves every region, whichever one sets it off.
-        is_replay = draws and not self.draws.undisturbed
-        if draws and self.fuses_draws and not all(type is None or type.numel < MAX_ELEMENTS for type in types):
-            self.memory.origin = self.memory.origin._replace(fuses_draws=False)
-        ordered = is_replay or ((draws or not (types or writes)) and self.is_wanted())
-        node = Node(
-            facts.name,
-            inputs,
-            tuple(type and Value(type) for type in types),
-            self.memory.origin,
-            options,
-            writes,
-            ordered,
-        )
-        outputs = iter(self.record(node, draws and ordered).outputs)
+        return nodes.record_call(self, op, args, kwargs)
 
-        def tensors(result: Any) -> Any:
-            if type(result) is list:
-                return [*map(tensors, result)]
-            value = next(outputs)
-            return self.memory.new_tensor(value) if value else to_torch(result)
-
-        results = [*map(tensors, results)]
-        for target, value in zip(targets, outputs, strict=True):
-            assert value
-            self.write(target, value)
-        results = [
-            arguments[facts.key(name, args)] if name else result
-            for name, result in zip(facts.returned, results, strict=True)
-        ]
-        return tuple(results) if len(results) > 1 else next(iter(results), None)
+    def check_writable(self, target: Tensor, operands: Sequence[Any], may_be_same: bool) -> None:
+        nodes.check_writable(self, target, operands, may_be_same)
 
     def call_later(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], writes: bool = False) -> None:
         """Records a Python call that is made for its effect. It may overwrite its first argument."""
@@ -519,19 +388,10 @@ class Tracer(torch_compat.DispatchMode):
 
     def record(self, node: Node, draws: bool) -> Node:
         if draws and not self.draws.undisturbed:
-            self.made_by = producers(earlier for nodes in self.recordings for earlier in nodes)
+            self.made_by = producers(earlier for recording in self.recordings for earlier in recording)
         recorded = self.draws.record(node, self.made_by) if draws else node
         if recorded is not node and not self.repeats.calls_again(recorded):
             return recorded
         self.stateful_calls += node.origin.recompute and node.ordered and may_have_state(node)
         self.memory.nodes.append(node)
         return node
-
-
-def run_traced(function: Callable[[], Any], caller: Source | None) -> Any:
-    """Marks where the traced part of the stack begins. `caller` is blamed for what no line of the user's explains."""
-    return function()
-
-
-def _leaves(result: Any) -> list[Any]:
-    return result if type(result) is list else [result]
