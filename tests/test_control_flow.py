@@ -166,3 +166,19 @@ def test_an_unknown_operator_falls_back():
     function = strict(lambda x: hints_wrapper(lambda x: x.sin(), (x,), {}, hints={}) + 1, "dynamo", fallback=True)
     with pytest.warns(foregrad.FallbackWarning, match="higher-order operator hints_wrapper"):
         compare(x.sin() + 1, function(x))
+
+
+def test_a_while_loop_with_a_random_condition():
+    def function(loop, x):
+        return loop(lambda h: torch.rand(()) < 0.7, lambda h: (h * 2,), (x + 0,))[0]
+
+    def plainly(goes_on, body, carried):
+        while goes_on(*carried):
+            carried = body(*carried)
+        return carried
+
+    def run(function):
+        torch.manual_seed(0)
+        return [function(leaf(2)) for _ in range(4)]
+
+    compare(run(functools.partial(function, plainly)), run(strict(functools.partial(function, torch.while_loop))))

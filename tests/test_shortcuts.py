@@ -2,10 +2,13 @@
 
 import gc
 
+import pytest
 import torch
 from oracle import as_eager, compiled_variants, leaf, outcome, strict
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+
+from foregrad import FallbackWarning
 
 
 def loss(x, w):
@@ -69,7 +72,7 @@ def test_modes_change_after_usual_calls():
     with compiled_variants() as variants:
         function = warmed(lambda *args: call(*args)[0], x, w)
         assert len(variants) == 1
-        with forward_ad.dual_level():
+        with forward_ad.dual_level(), pytest.warns(FallbackWarning, match="dual tensor"):
             dual = forward_ad.make_dual(x.detach(), torch.ones(3, 4)).requires_grad_()
             got, want = (forward_ad.unpack_dual(own(dual, w)).tangent for own in (function, loss))
         torch.testing.assert_close(got, want)
@@ -77,7 +80,7 @@ def test_modes_change_after_usual_calls():
             assert not function(x, w).requires_grad
         with torch.autocast("cpu", torch.bfloat16):
             assert function(x, w).dtype == loss(x, w).dtype
-        assert len(variants) == 4
+        assert len(variants) == 3
 
 
 def test_compiling_leaves_the_collector_as_it_was():

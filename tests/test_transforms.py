@@ -24,6 +24,13 @@ def duals(function, x, w):
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x[0], x[1]), w))[:]
 
 
+def forward_over_reverse(function, x, w):
+    w = w.clone().requires_grad_()
+    with forward_ad.dual_level():
+        loss = total(function)(x[0], forward_ad.make_dual(w, w.detach().cos()))
+        return forward_ad.unpack_dual(torch.autograd.grad(loss, w)[0])[:]
+
+
 def inner_second_derivative(function, x, w):
     def slopes(w):
         return torch.autograd.grad(total(function)(x[0], w), w, create_graph=True)[0].square().sum()
@@ -55,7 +62,7 @@ USES = {
     "second derivative inside grad": inner_second_derivative,
     "backward after vmap": backward_after(lambda f, x, w: vmap(f, (0, None))(x, w)),
     "backward after per sample": backward_after(lambda f, x, w: vmap(grad(total(f), 1), (0, None))(x, w)),
-    "backward after duals": backward_after(lambda f, x, w: duals(f, x, w)[1]),
+    "backward after jvp": backward_after(lambda f, x, w: jvp(lambda x: f(x, w), (x[0],), (x[1],))[1]),
 }
 
 
@@ -91,13 +98,60 @@ def test_dual_tensors_in_a_closure():
     def scenario(wrap):
         held, seen = {}, []
         function = wrap(lambda x: layer(x, held["w"]))
-        with forward_ad.dual_level():
+        with forward_ad.dual_level(), torch.no_grad():
             for is_dual in True, False, True:
                 held["w"] = forward_ad.make_dual(leaf(4, 3), torch.randn(4, 3)) if is_dual else leaf(4, 3)
                 seen.append(forward_ad.unpack_dual(function(torch.randn(4)))[:])
         return seen
 
     check_scenario(scenario, "direct", rtol=1e-3, atol=1e-3)
+
+
+def padded(ids, w):
+    return F.embedding(ids, w, padding_idx=0).sin().sum()
+
+
+def asking(ids, w):
+    return (w if w.requires_grad and not ids.float().requires_grad else w.detach())[ids].sin().sum()
+
+
+def enabling(ids, w):
+    with torch.enable_grad():
+        return w[ids].sin().sum()
+
+
+@pytest.mark.parametrize("function", [padded, asking, enabling])
+def test_what_could_tell_that_weights_have_a_row_for_each_example(function):
+    def scenario(wrap):
+        compiled = torch.no_grad()(wrap(function)) if function is enabling else wrap(function)
+        return vmap(grad(compiled, 1), (0, None))(torch.randint(3, (4, 5)), torch.randn(3, 2))
+
+    check_scenario(scenario, "direct")
+
+
+def test_a_tensor_that_was_stored_in_an_earlier_transform():
+    def scenario(wrap):
+        held = {"last": torch.ones(3)}
+        function = wrap(lambda x: held.update(last=(y := x.sin() * held["last"]).detach() + 1) or y.sum())
+        return [grad(function)(torch.randn(3)) for _ in range(3)]
+
+    check_scenario(scenario, "direct")
+
+
+@pytest.mark.parametrize("function", [lambda x, w: (y := x * w, y[:2]), lambda x, w: (x * w, w.sin())])
+def test_results_that_could_not_stand_alone_run_eagerly(function):
+    def loss(function, x, w):
+        first, second = function(x, w)
+        return (second.mul_(3).sum() if second.shape == (2,) else float(second.sum() > 0)) + first.sum()
+
+    with pytest.warns(foregrad.FallbackWarning):
+        run = vmap(grad(loss, 2), (None, 0, None))
+        check_scenario(lambda wrap: run(wrap(function), torch.randn(4, 3), torch.randn(3)), "direct", fallback=True)
+
+
+def test_forward_mode_over_a_backward_runs_eagerly():
+    with pytest.warns(foregrad.FallbackWarning, match="dual tensor"):
+        check_scenario(lambda wrap: forward_over_reverse(wrap(layer), leaf(2, 4), leaf(4, 3)), "direct", fallback=True)
 
 
 def test_nested_derivatives_run_eagerly():

@@ -26,7 +26,7 @@ def while_loop(
     tracer: Tracer, goes_on: Callable[[Tensors], Any], advance: Callable[[Tensors], Tensors], carries: Tensors
 ) -> Tensors | None:
     """None if the caller must unroll it."""
-    if not _are_traced(tracer, carries) or not _are_traced(tracer, [first := goes_on(carries)]):
+    if not _are_traced(tracer, carries):
         return None
     if not (traced := traced_body(tracer, lambda old, _: (new := advance(old), [goes_on(new)]), carries, ())):
         return None
@@ -34,6 +34,7 @@ def while_loop(
     is_differentiable = _needs_grad((*carries, *shared))
     if is_differentiable and (_has_rng_ops(body) or not tracer.preview.is_possible):
         return None
+    first = goes_on(carries)
     with torch_compat.no_function_modes(), torch.no_grad():
         *lasts, trips = _record(tracer, body, first, carries, shared)
     if not is_differentiable:

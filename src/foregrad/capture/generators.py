@@ -87,8 +87,7 @@ class Generators:
 
     def _number(self, seed: Any) -> Any:
         seed = undisguised(seed.item() if isinstance(seed, Tensor) else seed)
-        if isinstance(seed, torch.SymInt):
-            return from_torch(seed)
-        if not -(2**63) <= (seed := int(seed)) < 2**64:
+        seed = from_torch(seed) if isinstance(seed, torch.SymInt) else int(seed)
+        if not -(2**63) <= seed < 2**64:
             raise self.tracer.refuse(draws.PROBLEM, draws.REMEDY)
         return (seed + 2**63) % 2**64 - 2**63  # as torch takes a negative one

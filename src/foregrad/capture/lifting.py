@@ -83,6 +83,8 @@ class Lifting(TorchFunctionMode):
             return undisguised(item)
 
         args, kwargs = lift(args), {name: lift(item) for name, item in kwargs.items()} if kwargs else {}
+        if tracer.transforms and (made := tracer.transforms.intercept(function, args, kwargs)) is not NotImplemented:
+            return made
         if higher_order_name(function) not in ("", *PLAIN_PYTHON):
             with self:
                 return trace_higher_order(tracer, function, args, kwargs)

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from foregrad import torch_compat
-from foregrad.capture.inputs import is_traced
+from foregrad.capture.inputs import edge_of, is_traced
+from foregrad.capture.regions import is_leaf, walk
 from foregrad.torch_compat import levels
 from foregrad.torch_compat.levels import DUAL, GRAD, JVP, VMAP, Level
 
@@ -24,8 +25,10 @@ if TYPE_CHECKING:
     from foregrad.capture.tracer import Tracer
 
 # What the innermost level has done to a tensor, and then the forms of what is inside: its batch's dimension, whether
-# it has a tangent, or whether it is tracked. A plain tensor's is empty.
+# it has a tangent, or if it is tracked, a tuple of the form that it had. A plain tensor's is empty.
 Form = tuple[Any, ...]
+_TENSOR: Any = Tensor
+_REMEDY = "Compile the transformed function instead."
 
 
 def why_not_compiled(stack: Sequence[Level]) -> str | None:
@@ -43,7 +46,6 @@ class Stack:
         self.levels, self.layers = levels.current_levels(), levels.current_layers()
         self.first = len(self.layers) - len(self.levels) + 1  # the number of the outermost level
         self.grad = next((at + self.first for at, level in enumerate(self.levels) if level.kind == GRAD), 0)
-        self.tracks = torch.is_grad_enabled()
         self.tracked: list[tuple[Tensor, Tensor]] = []  # each with its leaf
         self.parts: dict[int, tuple[Tensor, Form, list[Tensor]]] = {}  # by the identity of the whole
 
@@ -64,6 +66,7 @@ class Stack:
         return self.parts[id(tensor)][1:]
 
     def _split(self, tensor: Tensor, number: int, parts: list[Tensor]) -> Form:
+        tensor = levels.without_dead_wrapper(tensor)
         if number < self.first:
             parts.append(tensor if self.has_gradients_below or not tensor.requires_grad else self._detached(tensor))
             return ()
@@ -73,10 +76,10 @@ class Stack:
             inside[0], mark = levels.unbatched(tensor, number)
         elif kind == GRAD:
             inside = [levels.unwrapped(tensor, number)]
-            if is_wrapped and tensor.requires_grad and self.tracks:
+            if is_wrapped and tensor.requires_grad:
                 parts.append(leaf := self.leaf_for(inside[0]))
                 self.tracked.append((tensor, leaf))
-                return True, self.all_batched
+                return (self._split(inside[0], number - 1, []),), self.all_batched
         elif kind == DUAL or is_wrapped:
             with self.at(number):
                 primal, tangent = forward_ad.unpack_dual(tensor)
@@ -149,7 +152,61 @@ class Transforms:
             for real, lifted in self.lifted.values():
                 if self.inner.split(lifted)[0] != self._inner_form(real):
                     raise self.tracer.refuse("gives one of its inputs a tangent.")
-            return [part for result in results for part in self._parts_of_result(result)]
+            parts = [part for result in results for part in self._parts_of_result(result)]
+        has_duals = not self.outer.first and any(len(self.outer.split(real)[1]) > 1 for real, _ in self.lifted.values())
+        if has_duals and any(part.requires_grad for part in parts):  # whose backward would have to give tangents too
+            problem = "is given a dual tensor, and has results that require grad."
+            raise self.tracer.refuse(problem, "Call it under no_grad, or use torch.func.jvp.")
+        if self.outer.grad:
+            self._check_results([part for part in parts if part.requires_grad])
+        return parts
+
+    def _check_results(self, parts: Sequence[Tensor]) -> None:
+        """Each will get a history of its own, and a row for each example."""
+        tracer = self.tracer
+        storages = {*map(tracer.memory.storage, parts)}
+        if len(storages) < len(parts) or not storages.isdisjoint(tracer.input_at):
+            raise tracer.refuse("returns an input or two views of one tensor, inside a derivative.", _REMEDY)
+        for number in range(1, self.outer.grad):
+            reals = (real for real, _ in self.lifted.values() if self._is_batched(self.outer.split(real)[0], number))
+            given = (tracer.lift(part) for real in reals for part in self.outer.split(real)[1])
+            varying = {tracer.input_of(part).value for part in given}  # type: ignore[union-attr]
+            for node in tracer.memory.nodes:
+                varying.update(node.results if not varying.isdisjoint(node.inputs) else ())
+            if not varying.issuperset(storage.root for storage in storages):
+                raise tracer.refuse(
+                    "returns a tensor that is the same for all examples, inside vmap and grad.", _REMEDY
+                )
+
+    def _is_batched(self, form: Form, number: int) -> bool:
+        """In eager, by a vmap below the `grad`."""
+        for at in range(len(self.outer.layers), number, -1):
+            form = form[0][0] if at == self.outer.grad and form[0] else form[1]
+        return form[0] is not None
+
+    def intercept(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """What would show that the `grad` is left out. NotImplemented for all else."""
+        if not self.outer.grad:
+            return NotImplemented
+        if function in (_TENSOR.grad_fn.__get__, _TENSOR.is_leaf.__get__):
+            raise self.tracer.refuse("asks for a tensor's history inside torch.func.grad.", _REMEDY)
+        if function == _TENSOR.requires_grad.__get__:
+            return not self.depth and self._is_tracked(levels.innermost(args[0]))
+        if function is torch.nn.functional.embedding and (padding := kwargs.get("padding_idx")) is not None:
+            # With a row for each example, torch's rule would leave out only the first one's padding.
+            options: Any = kwargs | {"padding_idx": None}
+            rows = function(*args, **options)
+            return torch.where((args[0] == padding % len(args[1]))[..., None], rows.detach(), rows)
+        return NotImplemented
+
+    def _is_tracked(self, tensor: Tensor) -> bool:
+        with torch_compat.no_function_modes(), self.inner.at(0):
+            leaves = {
+                edge_of(self.tracer.lift(leaf)) for _, leaf in self.outer.tracked if id(leaf) in self.tracer.lifted
+            }
+            start = edge_of(tensor)
+            ends = walk([start], lambda edge: edge in leaves or is_leaf(edge))[1] if start else ()
+            return not leaves.isdisjoint(ends)
 
     def is_real(self, tensor: Tensor) -> bool:
         if is_traced(levels.innermost(tensor)):

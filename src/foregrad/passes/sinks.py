@@ -154,10 +154,11 @@ def with_sinks(site: Site, out: Value, statistics: Value, origin: Origin) -> lis
     strides = given.type.strides
     sinks = emit.view(given, 0, strides if len(strides) == 4 else (strides[0], 0, *strides[1:]))
     level, inverse = (emit.view(statistics, offset, statistics.type.strides) for offset in (0, 1))
-    logsumexp = emit("sub.Tensor", level, emit("log.default", inverse))
-    logsumexp = emit("masked_fill.Scalar", logsumexp, emit("eq.Scalar", inverse, 0, dtype=BOOL), -math.inf)
+    sees_none = emit("eq.Scalar", inverse, 0, dtype=BOOL)
+    largest = emit("masked_fill.Scalar", level, sees_none, -math.inf)
+    rest = emit("log.default", emit("masked_fill.Scalar", inverse, sees_none, 1))
     spoilt = emit("add.Tensor", sinks, emit("mul.Scalar", emit("relu.default", sinks), 0))  # +inf gives NaN
-    lead = emit("sub.Tensor", logsumexp, spoilt)
+    lead = emit("sub.Tensor", emit("sub.Tensor", largest, spoilt), rest)  # a huge level would absorb the rest
     kept = emit("sigmoid.default", lead)
     emit("sigmoid.default", emit("neg.default", lead), into=share)
     emit("cat.default", (level, emit("mul.Tensor", inverse, kept)), 3, into=site.statistics)

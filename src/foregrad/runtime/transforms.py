@@ -86,7 +86,7 @@ def _linked(
             roots = [(root, item) for at, item in given if (root := differentiable()[at]).requires_grad]
             return tuple(_gradients(stack, tracked, roots, is_nested) if roots else [None] * len(leaves))
 
-    with stack.at(stack.grad), levels.allowing_one_level_functions():
+    with stack.at(stack.grad), torch.enable_grad(), levels.allowing_one_level_functions():
         return Compiled.apply(*(tensor for tensor, _ in tracked))
 
 
