@@ -4,16 +4,13 @@ import reported_cases
 import torch
 from oracle import ENTRIES, check_scenario
 
-import foregrad
-
 CASES = reported_cases.CASES | pitfall_cases.CASES
 BROKEN_BY_DYNAMO = reported_cases.BROKEN_BY_DYNAMO | pitfall_cases.BROKEN_BY_DYNAMO
-FALL_BACK = {"dual_input_keeps_tangent"}
 # Dynamo hands a backend no graph for these, so only their results can be checked behind it.
 SKIPPED_BY_DYNAMO = {"retained_grad_of_returned_intermediate", "layers_dropped_by_python_random"}
 DIRECT_ONLY = set(BROKEN_BY_DYNAMO)
 if torch.__version__ >= "2.16":
-    DIRECT_ONLY |= FALL_BACK  # Dynamo hands over no graph for a dual input
+    DIRECT_ONLY |= {"dual_input_keeps_tangent"}  # Dynamo hands over no graph for a dual input
 # On a GPU, eager stops the process at a bad index, and its own variance overflows.
 CPU_ONLY = {"bad_indices_are_rejected", "deviation_at_extreme_scales"}
 RUNS = [
@@ -26,8 +23,4 @@ RUNS = [
 
 @pytest.mark.parametrize(("name", "entry"), RUNS)
 def test_case(name, entry):
-    if name not in FALL_BACK:
-        check_scenario(CASES[name], entry, fallback=entry == "dynamo" and name in SKIPPED_BY_DYNAMO)
-        return
-    with pytest.warns(foregrad.FallbackWarning):
-        check_scenario(CASES[name], entry, fallback=True)
+    check_scenario(CASES[name], entry, fallback=entry == "dynamo" and name in SKIPPED_BY_DYNAMO)

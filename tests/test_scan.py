@@ -125,11 +125,18 @@ def test_packed_sequences_where_there_is_no_scan(settings, lengths):
     check(function, strict(function, **settings), [x, torch.tensor(lengths)], [x, *layer.parameters()])
 
 
-@pytest.mark.parametrize("name", sampled(["tanh", "gru"], 1))
+@pytest.mark.parametrize("name", sampled(["lstm", "tanh", "gru"], 1))
 def test_packed_sequences_under_autocast(name):
     layer, x = LAYERS[name](), leaf(3, 4, 5)
-    function = torch.autocast("cpu")(lambda x: through_packing(layer, x, [2, 3, 1]))
-    compare(*(observe(run, [x], [x]) for run in (function, strict(function))), rtol=2e-2, atol=2e-2)
+    compiled = strict(function := torch.autocast("cpu")(functools.partial(through_packing, layer)))
+    for lengths in map(torch.tensor, ([2, 3, 1], [3, 3, 3])):
+        compare(*(observe(run, [x, lengths], [x]) for run in (function, compiled)), rtol=2e-2, atol=2e-2)
+
+
+def test_an_lstm_of_any_length_has_eagers_dtypes_under_autocast():
+    compiled = strict(function := torch.autocast("cpu")(nn.LSTM(5, 6).forward), dynamic=True)
+    for x in leaf(3, 4, 5), leaf(2, 4, 5):
+        compare(*(observe(run, [x], [x]) for run in (function, compiled)), rtol=2e-2, atol=2e-2)
 
 
 def test_a_packed_sequence_in_a_checkpoint_runs_eagerly():

@@ -1,5 +1,8 @@
 """Compiled functions that are called inside torch.func's transforms, and in forward mode."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -159,3 +162,21 @@ def test_nested_derivatives_run_eagerly():
         check_scenario(
             lambda wrap: torch.func.hessian(total(wrap(layer)))(leaf(4), leaf(4, 3)), "direct", fallback=True
         )
+
+
+def test_a_tensor_that_only_autograd_tracks_requires_grad_unless_it_is_an_argument():
+    def scenario(wrap):
+        w, x = leaf(3), torch.randn(3)
+        function = wrap(lambda x, w: (x * w * (2 if w.requires_grad else 1)).sum())
+        return grad(lambda x: function(x, w))(x), grad(function)(x, w), grad(lambda x: function(x, w.detach()))(x)
+
+    check_scenario(scenario, "direct")
+
+
+def test_the_first_call_is_not_kept_alive():
+    function, x = foregrad.aot_function(torch.sin, options={"fallback": False}), torch.randn(2, 3)
+    vmap(function)(x)
+    watched = weakref.ref(x)
+    del x
+    gc.collect()
+    assert watched() is None

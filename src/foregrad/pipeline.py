@@ -60,10 +60,9 @@ class Lowering:
         return decompose(self.attention.backward(self.loops.backward(graph)), self.repeatable)
 
 
-def schedule_of(graph: Graph, hidden: int = 0) -> Schedule:
+def schedule_of(graph: Graph, hidden: int = 0, replays: bool = False) -> Schedule:
     """`graph` must be decomposed. Its last `hidden` outputs are only for the backward."""
-    for change in (rewrite, tile_logits, with_mask_subgraphs):
-        graph = change(graph, hidden)
+    graph = with_mask_subgraphs(tile_logits(rewrite(graph, hidden), hidden, replays), hidden)
     schedule = repeat_cheap_work(fuse(graph))
     return with_bodies(schedule, _schedule_of_body)
 
@@ -89,7 +88,8 @@ def program_of(
 ) -> Program:
     """An output whose position is in `updates` may be stored straight into that input. As a rule, nobody else holds the
     `private` inputs."""
-    schedule = backends.finished(update_early(schedule_of(graph, hidden), updates), updates, replays and not watch)
+    schedule = update_early(schedule_of(graph, hidden, replays), updates)
+    schedule = backends.finished(schedule, updates, replays and not watch)
     return write_program(overlap_collectives(schedule), updates, private, watch, backend)
 
 

@@ -17,7 +17,8 @@ class Target:
     has_atomics = False  # scatters then add in no fixed order
     has_deviations = False  # the primitive
     pads_matmuls = False  # its matrix instructions need aligned rows
-    has_loops = False  # otherwise scans unroll and logits are whole, so that a CUDA graph can replay the program
+    has_graphs = False  # it can replay a program whose launches do not depend on data
+    tile_scale = 1  # logits and their tiles must be this many times as large as on a CPU, to keep it busy
     reports_errors = False  # a kernel goes on after a bad index, and then raises. Otherwise nothing can go on
     rounds_as_gpu = True  # ATen's kernels for the CPU treat scalars in their own way
 

@@ -230,7 +230,7 @@ def draw(device, phase=Phase.FORWARD):
 
 @pytest.mark.parametrize("restores_gpu", [True, False])
 def test_a_draw_is_repeated_only_if_its_own_generator_was_restored(gpus, restores_gpu):
-    with detoured((watcher := draws.Draws()).start(AssertionError, lambda: None)):
+    with detoured((watcher := draws.Draws()).start(AssertionError, lambda device: None)):
         states = torch.get_rng_state(), torch.cuda.get_rng_state(0)
         firsts = [watcher.record(draw(device), {}) for device in ("cuda:0", "cpu", "cuda:0")]
         torch.set_rng_state(states[0])

@@ -39,8 +39,8 @@ def _is_scan(node: fx.Node) -> bool:
         for example in map(torch_compat.example_value, node.all_input_nodes)
         if isinstance(example, torch.Tensor)
     ]
-    has_loops = all(target_of(str(example.device)).has_loops for example in examples)
-    return has_loops and not any(map(needs_python, body.graph.nodes))
+    has_kernels = all(target_of(str(example.device)).has_kernels for example in examples)
+    return has_kernels and not any(map(needs_python, body.graph.nodes))
 
 
 def compile_in_segments(module: fx.GraphModule, compile: Compiler) -> Callable[..., Any]:

@@ -26,9 +26,10 @@ else:
 def finished(schedule: Schedule, updates: Mapping[int, Value], replays: bool = False) -> Schedule:
     for backend in BACKENDS.values():
         schedule = backend.finish(schedule, updates)
+    schedule = replace(schedule, calls=tuple(map(_with_finished_body, schedule.calls)))
     for backend in BACKENDS.values() if replays else ():
         schedule = backend.prepare_for_replay(schedule, updates)
-    return replace(schedule, calls=tuple(map(_with_finished_body, schedule.calls)))
+    return schedule
 
 
 def _with_finished_body(call: Call) -> Call:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foregrad import torch_compat
 from foregrad.backends.support import duplicate
+from foregrad.capture.stream_use import is_capturing
 from foregrad.ir.sizes import Values
 from foregrad.ir.types import TensorType
 from foregrad.tensor_types import allocate
@@ -26,7 +28,8 @@ def map_rows(
     height: int | None,
 ) -> list[Tensor]:
     first_total = len(types) - total_count
-    rows = torch.arange(len(matrices[0]), device=types[0].device) if live is None else live.nonzero()[:, 0]
+    takes_all = live is None or is_capturing()  # which forbids waiting for the count
+    rows = torch.arange(len(matrices[0]), device=types[0].device) if takes_all else live.nonzero()[:, 0]  # type: ignore[union-attr]
     results = [allocate(type).zero_() for type in (types if height or not len(rows) else types[:first_total])]
     for tile in rows.tensor_split(-(-len(rows) // (height or len(rows)))) if len(rows) else ():
         inputs = [*(matrix.index_select(0, tile) for matrix in matrices), *shared, *results[first_total:]]
@@ -59,15 +62,14 @@ def scan(
     count = len(carries)
     outputs: list[Any] = [type and allocate(type) for type in types]
 
-    def keep(targets: Sequence[Tensor | None], position: Any, tensors: Sequence[Tensor]) -> None:
-        for target, tensor in zip(targets, tensors, strict=True):
-            if target is not None:
-                target[position].copy_(tensor)
+    def keep(targets: Sequence[Any], positions: Sequence[Any], tensors: Sequence[Tensor]) -> None:
+        if pairs := [pair for pair in zip(targets, positions, tensors, strict=True) if pair[0] is not None]:
+            torch_compat.copy_all([target[at] for target, at, _ in pairs], [tensor for _, _, tensor in pairs])
 
-    keep(outputs[count : 2 * count], -is_reversed, carries)
+    keep(outputs[count : 2 * count], [-is_reversed] * count, carries)
     for time in range(length)[:: -1 if is_reversed else 1]:
         results = body([*carries, *(sequence[time] for sequence in sequences), *shared], sizes)
-        keep(outputs[count : 2 * count], time + (not is_reversed), carries := results[:count])
-        keep(outputs[2 * count :], time, results[count:])
-    keep(outputs[:count], ..., carries)
+        keep(outputs[count:], [time + (not is_reversed)] * count + [time] * (len(results) - count), results)
+        carries = results[:count]
+    keep(outputs[:count], [...] * count, carries)
     return outputs

@@ -28,11 +28,16 @@ def _layers(cell: Cell, tracer: Tracer, x: Tensor, *args: Any) -> Any:
     states = [states] if isinstance(states, Tensor) else [*states]
     tensors, steps = (x, *states, *parameters), x.transpose(0, 1) if is_batch_first else x
     is_uniform = all(tensor.dtype == x.dtype for tensor in tensors) and not torch_compat.any_autocast()
-    is_scanned, places = is_uniform and can_scan(tracer, tensors), None
+    is_cudnns = batch_sizes is None and x.is_cuda and torch.backends.cudnn.enabled  # one call, which beats a loop
+    is_scanned, places = is_uniform and not is_cudnns and can_scan(tracer, tensors), None
     if batch_sizes is not None:
         _refuse_in_checkpoint(tracer)
-        if dropout and training and layers > 1 and not x.is_cpu:  # cuDNN draws its own masks
-            raise tracer.refuse("gives a packed sequence to a recurrent layer with dropout on a GPU.")
+        is_cast, whole = torch.is_autocast_enabled(x.device.type), (batch_sizes.shape[0], states[0].shape[1])
+        if (is_cast or (dropout and training and layers > 1)) and not x.is_cpu:  # cuDNN has its own masks and dtypes
+            raise tracer.refuse("gives a packed sequence to a recurrent layer with dropout or autocast on a GPU.")
+        if is_cast and len(states) == 2 and x.shape[0] == whole[0] * whole[1]:  # eager then uses oneDNN, and its dtypes
+            steps, *last = torch.lstm(x.unflatten(0, whole), *args)
+            return steps.flatten(0, 1), *last
         places = _places(batch_sizes, states[0].shape[1], x.shape[0]).to(x.device)
     elif not is_scanned or steps.shape[0] < MIN_LENGTH or isinstance(dropout, SYMBOLIC):
         return NotImplemented

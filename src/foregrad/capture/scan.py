@@ -51,7 +51,7 @@ def can_scan(tracer: Tracer, tensors: Iterable[Any]) -> bool:
         return False
     with torch_compat.no_function_modes():
         return all(
-            type(tensor) is Placeholder and target_of(type_of(tensor).device).has_loops and type_of(tensor).numel != 0
+            type(tensor) is Placeholder and target_of(type_of(tensor).device).has_kernels and type_of(tensor).numel != 0
             for tensor in tensors
         )
 

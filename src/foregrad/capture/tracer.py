@@ -256,6 +256,7 @@ class Tracer(torch_compat.DispatchMode):
     def forget_reals(self) -> None:
         """Keeps only the real tensors that a backward uses directly, since a later variant will meet them again."""
         self.reals, self.reached = None, self.reached_in_backward
+        self.generators, self.transforms = Generators(self), None
         self.preview.known.clear()
         self.preview.constants.clear()
         self.lifted = {identity: self.lifted[identity] for identity in self.reached}

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from foregrad.capture.tracer import Tracer
 
 # What the innermost level has done to a tensor, and then the forms of what is inside: its batch's dimension, whether
-# it has a tangent, or if it is tracked, a tuple of the form that it had. A plain tensor's is empty.
+# it has a tangent, or if it is tracked, a tuple of the form that it had (False if only autograd tracks it). A plain
+# tensor's is empty.
 Form = tuple[Any, ...]
 _TENSOR: Any = Tensor
 _REMEDY = "Compile the transformed function instead."
@@ -76,6 +77,7 @@ class Stack:
             inside[0], mark = levels.unbatched(tensor, number)
         elif kind == GRAD:
             inside = [levels.unwrapped(tensor, number)]
+            mark = False if tensor.requires_grad else None
             if is_wrapped and tensor.requires_grad:
                 parts.append(leaf := self.leaf_for(inside[0]))
                 self.tracked.append((tensor, leaf))
@@ -191,7 +193,12 @@ class Transforms:
         if function in (_TENSOR.grad_fn.__get__, _TENSOR.is_leaf.__get__):
             raise self.tracer.refuse("asks for a tensor's history inside torch.func.grad.", _REMEDY)
         if function == _TENSOR.requires_grad.__get__:
-            return not self.depth and self._is_tracked(levels.innermost(args[0]))
+            for real, lifted in self.lifted.values():
+                if args[0] is real or args[0] is lifted:
+                    with torch_compat.no_function_modes():
+                        return real.requires_grad
+            is_wrapped_later = levels.number_of(args[0]) >= self.outer.grad
+            return not is_wrapped_later and self._is_tracked(levels.innermost(args[0]))
         if function is torch.nn.functional.embedding and (padding := kwargs.get("padding_idx")) is not None:
             # With a row for each example, torch's rule would leave out only the first one's padding.
             options: Any = kwargs | {"padding_idx": None}

@@ -39,14 +39,15 @@ class VaryingSizes(TorchFunctionMode):
 
 
 def _recurrent(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """torch's versions for symbolic sizes leave out the dropout between layers."""
-    if not kwargs:
+    """torch's versions for symbolic sizes leave out the dropout between layers, and autocast's dtypes for oneDNN."""
+    is_plain = not (kwargs or torch_compat.any_autocast())
+    if is_plain:
         is_packed = not isinstance(args[3], bool)
         x, *lengths = args[: 1 + is_packed]
         states, parameters, has_biases, layers, dropout, training, is_bidirectional, *layout = args[1 + is_packed :]
         if not (training and layers > 1 and dropout):
             return function(*args)
-    if kwargs or not x.is_cpu:  # cuDNN draws its own masks
+    if not is_plain or not x.is_cpu:  # cuDNN draws its own masks
         with torch_compat.no_python_dispatcher():
             return function(*args, **kwargs or {})
     x, finals = x.transpose(0, 1) if any(layout) else x, []

@@ -148,3 +148,16 @@ def free_values(nodes: Sequence[Node], outputs: Iterable[Value] = ()) -> list[Va
     defined = producers(nodes)
     read = [*(value for node in nodes for value in node.inputs), *outputs]
     return [value for value in dict.fromkeys(read) if value not in defined]
+
+
+def formulas_in(item: Any) -> Iterator[Formula]:
+    """Those in the arguments and types of nodes, but not in their subgraphs."""
+    if isinstance(item, Formula):
+        yield item
+    elif isinstance(item, Node):
+        yield from formulas_in((*item.args, *item.kwargs.values(), *item.results))
+    elif isinstance(item, Value | Scalar):
+        yield from formulas_in(item.type if isinstance(item, Value) else item.value)
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from formulas_in(part)

@@ -40,7 +40,7 @@ def nll_loss(call: Call, x: Term, target: Term, weight: Term | None, reduction: 
     losses = where(chosen, -x.widened(), 0).sum(class_dim)
     weights = counted.to(losses.dtype)
     if weight is not None:
-        if call.builder.target.has_loops and evaluate(weight.type.numel) >= MANY_CLASSES:
+        if evaluate(weight.type.numel) >= MANY_CLASSES:
             weights = where(counted, _looked_up(weight, wanted), 0)  # the mean's divisor then needs no tile
         else:
             weights = where(chosen, _per_class(weight, x), 0).sum(class_dim)

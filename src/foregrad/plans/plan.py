@@ -17,6 +17,7 @@ from foregrad.capture.backward import Backward, Types, record_backward
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.saves import saves_of
+from foregrad.capture.stream_use import is_capturing
 from foregrad.capture.trace import Trace
 from foregrad.capture.variants import Differentiable, Variants, variants_of
 from foregrad.errors import Unsupported
@@ -346,7 +347,7 @@ class FusedPlan(Plan):
 
         def run_if_finite(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
             chosen, taken = run, saved
-            if not math.isfinite(inputs[-1]):
+            if is_capturing() or not math.isfinite(inputs[-1]):  # a capture forbids reading it
                 graph, taken = with_replay(self.partition(region), backward.graph, backward.all_seeds)
                 chosen = functools.partial(run_nodes, graph)
             inputs[:-1] = [inputs[position] for position in taken]

@@ -14,6 +14,7 @@ HigherOrderOperator = torch._ops.HigherOrderOperator
 pack_padded_sequence, pad_packed_sequence = torch._pack_padded_sequence, torch._pad_packed_sequence
 safe_softmax = torch._safe_softmax  # zeros for a row that is masked out
 assert_later = torch._assert_async  # an operator, so a trace keeps it
+copy_all = torch._foreach_copy_  # one launch on a GPU
 attention_choice = torch._fused_sdp_choice
 FUSED_OPTIMIZERS = {name: getattr(torch, f"_fused_{name}_") for name in ("sgd", "adagrad", "adam", "adamw")}
 

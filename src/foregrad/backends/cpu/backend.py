@@ -34,7 +34,7 @@ MAX_STORED_LAST = 4096  # elements, where a call may fail, as for batch norm's s
 
 class Cpu(Backend):
     name, call_writer = "cpu", CpuCalls
-    reports_errors, rounds_as_gpu, recycles_buffers, has_loops = True, False, True, True
+    reports_errors, rounds_as_gpu, recycles_buffers = True, False, True
 
     def choose_loops(self, nest: Nest) -> Loops | None:
         return loops.choose_loops(nest)

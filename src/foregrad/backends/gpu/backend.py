@@ -20,7 +20,8 @@ from foregrad.passes.last_stores import store_last
 
 
 class Gpu(Backend):
-    has_independent_lanes = has_atomics = has_deviations = pads_matmuls = True
+    has_independent_lanes = has_atomics = has_deviations = has_graphs = pads_matmuls = True
+    tile_scale = 16
     launcher: Any  # a module with `Launcher` and `queue`
 
     def choose_loops(self, nest: Nest) -> Loops | None:

@@ -9,7 +9,7 @@ from foregrad.backends.gpu.devices import index_of, is_ours
 from foregrad.backends.gpu.gathering import MAX_EXTRA_BYTES
 from foregrad.backends.gpu.launch import Launch
 from foregrad.backends.gpu.nest_reference import Description, describe
-from foregrad.backends.gpu.static_part import StaticPart
+from foregrad.backends.gpu.static_part import StaticPart, launches_alike
 from foregrad.backends.interface import CallWriter
 from foregrad.backends.writer import write_program
 from foregrad.ir import prims, sizes
@@ -179,7 +179,7 @@ class GpuCalls(CallWriter):
     def is_replayable(self) -> bool:
         if len(self.devices) != 1 or not self.indices or self.static:
             return False
-        ops, writer = {node.op for node in self.nodes}, self.writer
-        is_plain = all(op.startswith(("aten.", "prim.")) for op in ops) and ops.isdisjoint({prims.CALL, *prims.FENCES})
+        writer, (device,) = self.writer, self.devices
+        is_plain = all(launches_alike(node, device) for node in self.nodes)
         is_symbolic = sizes.SYMBOL.search(" ".join(writer.lines)) or sizes.is_symbolic(tuple(writer.constants.values()))
         return is_plain and not is_symbolic

@@ -37,9 +37,11 @@ _lock = threading.RLock()  # a capture changes the generator, and a replay is se
 
 def link_replaying(program: Program) -> Executable:
     run = link_beside_replays(program)
-    if not (program.is_replayable and (program.operators or any(part["kernels"] for part in program.parts.values()))):
+    names = [name for each in program.with_bodies for name, _ in each.operators.values()]
+    has_kernels = any(part["kernels"] for each in program.with_bodies for part in each.parts.values())
+    if not (program.is_replayable and (names or has_kernels)):
         return run
-    facts = [facts_of(torch_compat.operator_named(name)) for name, _ in program.operators.values()]
+    facts = [facts_of(torch_compat.operator_named(name)) for name in names]
     # A replay would not print, and a copy of an input lacks the memory around it.
     if any(fact.has_effects or fact.packet.startswith("aten.as_strided") for fact in facts):
         return run

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from foregrad.backends.gpu.devices import is_ours
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Scalar, Value
+from foregrad.ir.graph import Graph, Node, Scalar, Value, formulas_in
 from foregrad.ir.loop_nest import Access, Member, Nest
 from foregrad.ir.row_loops import Loops
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
@@ -83,7 +83,24 @@ def _is_static(call: Call, schedule: Schedule, device: str) -> bool:
         return is_given and not is_symbolic((call.nest.sizes, accesses))
     views = tuple((value.type, schedule.views.get(value)) for value in call.inputs)
     is_on_device = all(buffer.type.device == device for buffer in buffers)
-    return is_on_device and not is_symbolic((call.args, tuple(call.kwargs.values()), views))
+    is_fixed = not is_symbolic((call.args, tuple(call.kwargs.values()), views))
+    return is_on_device and is_fixed and (not call.body or launches_alike(call, device))
+
+
+def launches_alike(node: Node, device: str, heights: frozenset[str] = frozenset()) -> bool:
+    """Whether it makes the same launches whatever its data, at fixed sizes. `heights` are the symbols of tiles."""
+    if not node.op.startswith(("aten.", "prim.")) or node.op in (prims.CALL, prims.WHILE, *prims.FENCES):
+        return False
+    if not node.body:
+        return True
+    if node.op == prims.MAP_ROWS:
+        if node.args[1]:  # the rows that are live
+            return False
+        heights |= {node.args[5]}
+    parts = node.body.nodes
+    is_on_device = all(value.type.device == device for part in parts for value in (*part.inputs, *part.results))
+    is_fixed = all(formula.symbols <= heights for formula in formulas_in(parts))
+    return is_on_device and is_fixed and all(launches_alike(part, device, heights) for part in parts)
 
 
 def _reading(kernel: Kernel, places: Mapping[Operand, Access], device: str) -> Kernel:

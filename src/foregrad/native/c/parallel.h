@@ -29,7 +29,7 @@ FG_OUTLINE void fg_run_share(void *shared) {
 }
 
 // Those that add up the sums of so many threads. For a few, waking them would take longer than the adding.
-FG_INLINE int fg_finishers(int threads) { return threads >= 8 ? threads : 1; }
+static inline int fg_finishers(int threads) { return threads >= 8 ? threads : 1; }
 
 // Runs `task` on at most `threads` threads, and tells it how many there really are.
 FG_OUTLINE void fg_parallel(const fg_runtime *rt, int threads, fg_task task, void *data) {

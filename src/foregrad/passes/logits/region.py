@@ -34,9 +34,10 @@ def makes_logits(node: Node) -> bool:
     if node.op not in MATMULS or node.kwargs or not all(has_kernels(value.type) for value in node.inputs):
         return False
     type, k = node.output.type, node.args[-1].type.shape[0]
-    if not (type.dtype.is_float and target_of(type.device).has_loops) or type.strides[1] != 1:
+    if not type.dtype.is_float or type.strides[1] != 1:
         return False
-    return type.shape[0] != 1 and evaluate(type.nbytes) >= MIN_BYTES and evaluate(type.shape[1]) > evaluate(k)
+    is_large = evaluate(type.nbytes) >= MIN_BYTES * target_of(type.device).tile_scale
+    return type.shape[0] != 1 and is_large and evaluate(type.shape[1]) > evaluate(k)
 
 
 def by_rows(nodes: Sequence[Node]) -> list[Node]:

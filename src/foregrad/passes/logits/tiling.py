@@ -1,34 +1,33 @@
 """Puts a loop over tiles of rows in place of each region whose wide values nothing else reads."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes
+from foregrad.ir.graph import Graph, Node, Value, formulas_in, live_nodes
 from foregrad.ir.sizes import Formula, Scope, Undecided, evaluate
 from foregrad.operators.terms import Builder, Term
 from foregrad.passes.logits.body import Body
 from foregrad.passes.logits.liveness import live_rows
 from foregrad.passes.logits.region import MATMULS, Region, by_rows, regions_of
 from foregrad.passes.simplify import simplify
+from foregrad.targets import target_of
 
 TILE_BYTES, MIN_ROWS = 48 << 20, 96  # each tile reads the whole weight, so a lower one would wait for memory
 
 
-def tile_logits(graph: Graph, hidden: int = 0) -> Graph:
-    """`graph` must be simplified, and so is the result."""
+def tile_logits(graph: Graph, hidden: int = 0, replays: bool = False) -> Graph:
+    """`graph` must be simplified, and so is the result. A program that may be replayed skips no row."""
     trial = replace(graph, nodes=tuple(by_rows(graph.nodes)))
     if len(trial.nodes) > len(graph.nodes):
         trial = simplify(trial, hidden)
     for region in regions_of(trial.nodes):
         with contextlib.suppress(Undecided):
-            return tile_logits(simplify(_with_loop(trial, region), hidden), hidden)
+            return tile_logits(simplify(_with_loop(trial, region, replays), hidden), hidden, replays)
     return graph
 
 
-def _with_loop(graph: Graph, region: Region) -> Graph:
+def _with_loop(graph: Graph, region: Region, replays: bool) -> Graph:
     height = _height(region)
     tile_rows = _symbol(graph, f"rows{height}", height)
     body = Body(graph, region, tile_rows)
@@ -36,7 +35,8 @@ def _with_loop(graph: Graph, region: Region) -> Graph:
     tiles, inner = [body.tiles[value] for value in results], body.inner
     inputs = (*body.cut, *body.shared)
     terms = simplify(Graph(inputs, tuple(inner.nodes), tuple(tile.term.value for tile in tiles)), len(tiles))
-    live = live_rows(terms, body, [tile.rows for tile in tiles])
+    is_replayed = replays and target_of(inner.device).has_graphs and isinstance(region.rows, int)
+    live = None if is_replayed else live_rows(terms, body, [tile.rows for tile in tiles])
     sums, is_cut = (
         [tile.term for tile in tiles if not tile.rows],
         not isinstance(region.rows, int) or region.rows > height,
@@ -78,20 +78,11 @@ def _height(region: Region) -> int:
     """If the weight has a gradient, a tile may be as large as that."""
     k, width = evaluate(region.matmul.args[-1].type.shape)
     has_total = any(node.op in MATMULS and node.output.type.numel == k * region.width for node in region.nodes)
-    return max(MIN_ROWS, TILE_BYTES // (width * region.matmul.output.type.dtype.itemsize), k * has_total)
+    type = region.matmul.output.type
+    rows = max(MIN_ROWS, TILE_BYTES // (width * type.dtype.itemsize))
+    return max(rows * target_of(type.device).tile_scale, k * has_total)
 
 
 def _symbol(graph: Graph, name: str, hint: int) -> Formula:
     """Beside the graph's own symbols, if it has any."""
-    items = (item for node in graph.nodes for item in (*node.args, *node.results))
-    return next((formula.scope for formula in _formulas(tuple(items))), Scope()).symbol(name, hint)
-
-
-def _formulas(item: Any) -> Iterator[Formula]:
-    if isinstance(item, Formula):
-        yield item
-    elif isinstance(item, Value | Scalar):
-        yield from _formulas(item.type if isinstance(item, Value) else item.value)
-    elif isinstance(item, tuple):
-        for part in item:
-            yield from _formulas(part)
+    return next((formula.scope for formula in formulas_in(graph.nodes)), Scope()).symbol(name, hint)

@@ -18,7 +18,7 @@ from foregrad.passes.loops.periods import MIN_TRIPS, Inside, Repeat, kind_of, re
 from foregrad.passes.loops.slices import with_joined_runs, without_chains_of_slices
 from foregrad.passes.provenance import Provenance
 from foregrad.table.loader import builtin_table
-from foregrad.targets import has_kernels, target_of
+from foregrad.targets import has_kernels
 
 MAX_BYTES = 1 << 21  # of a value in a loop. Larger work gains nothing from one, and loses the partitioner's choices
 _OTHERS = frozenset({prims.COPY, prims.EMPTY, "aten.bmm.default"})
@@ -71,11 +71,7 @@ def _may_roll(node: Node) -> bool:
     types = [value.type for value in node.results]
     is_small = all(type.is_dense and evaluate(type.nbytes) <= MAX_BYTES for type in types) or "mm" in node.op
     is_small |= node.op == "aten.add.Tensor" and node.origin.phase.value == "backward"  # a weight's gradient
-    return (
-        is_small
-        and not node.origin.is_sensitive
-        and all(has_kernels(t) and target_of(t.device).has_loops for t in types)
-    )
+    return is_small and not node.origin.is_sensitive and all(map(has_kernels, types))
 
 
 def _with_views(nodes: Sequence[Node], views: Mapping[Value, Node], needed: Sequence[Value]) -> list[Node]:
