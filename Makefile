@@ -25,7 +25,7 @@ CPU_INDEX := https://download.pytorch.org/whl/cpu
 SLICE := tests/native/test_native_sample.py tests/test_draws.py::test_positions_in_a_block
 PRELUDE_TESTS := tests/native/test_native_basics.py tests/native/test_native_math.py
 
-.PHONY: demo programs test slow-test long-test matrix install-check asan-check opinfo fuzz bench zoo memory-bench avx2-check neon-check cuda-check dry-run gpu-check lint
+.PHONY: demo programs test slow-test long-test matrix install-check asan-check opinfo fuzz bench zoo many-cores memory-bench avx2-check neon-check cuda-check dry-run gpu-check lint
 
 demo: $(VENV)/.package
 	$(BIN)/foregrad demo $(ARGS)
@@ -85,6 +85,9 @@ zoo:
 	@$(MAKE) --no-print-directory .venv-zoo/.package VENV=.venv-zoo TORCH='$(ZOO_TORCH)'
 	@.venv-zoo/bin/python -c 'import timm' 2>/dev/null || .venv-zoo/bin/pip install --editable '.[zoo]' '$(ZOO_TORCH)'
 	OMP_WAIT_POLICY=passive .venv-zoo/bin/python benchmarks/run_zoo.py $(ARGS)
+
+many-cores: $(VENV)/.dev
+	$(BIN)/python benchmarks/many_cores.py $(ARGS)
 
 memory-bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/memory.py $(ARGS)

@@ -15,7 +15,6 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from foregrad.backends.cpu.library.instructions import INSTRUCTIONS
 from foregrad.native import compiler, threads
 
 PAGE = 4096
@@ -93,8 +92,6 @@ def pytest_configure(config):
         (threads, "_runtime", threads._Runtime()),
     ]:
         mock.patch.object(module, name, replacement).start()
-    # Matmuls and attention are not chosen on NEON, for want of timings, but they are written for it.
-    INSTRUCTIONS["neon"] = INSTRUCTIONS["neon"]._replace(beats_aten=True)
     assert compiler.host_target() == compiler.NEON
 
 

@@ -4,6 +4,9 @@
 """
 
 import os
+import re
+import shutil
+import subprocess
 from unittest import mock
 
 import pytest
@@ -14,9 +17,9 @@ from oracle import compiled_graphs, leaf, strict, uncached
 from test_attention import check, operands
 from test_matmuls import kernels_of
 
-from foregrad.backends.cpu.library.instructions import INSTRUCTIONS, MatrixInstruction
+from foregrad.backends.cpu.library.instructions import INSTRUCTIONS, MatrixInstruction, matrix_instruction
 from foregrad.backends.cpu.library.matmul import MATMULS
-from foregrad.native.compiler import host_target
+from foregrad.native.compiler import COMPILE_FLAGS, PRELUDE_FOLDER, find_compiler, host_target
 
 pytestmark = pytest.mark.cpu_only
 
@@ -74,3 +77,17 @@ def test_a_new_matrix_instruction():
     with mock.patch.dict(INSTRUCTIONS, {host_target().name: row}), uncached():
         assert row.multiply_add in MATMULS["float32"].source
         assert ("forward", "foregrad_matmul[50, 97]") in kernels_of(torch.mm, leaf(50, 33), leaf(33, 97))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_clang", [False, True])
+def test_the_register_tile_is_unrolled_and_stays_in_registers(is_clang):
+    target = host_target()
+    if target.name == "generic" or (is_clang and not shutil.which("clang")):
+        pytest.skip("it needs a vector instruction set, and Clang")
+    command = ["clang", *["--target=aarch64-linux-gnu"] * (target.name == "neon")] if is_clang else find_compiler()
+    flags = *COMPILE_FLAGS, *target.flags, "-I", PRELUDE_FOLDER, "-S", "-x", "c", "-", "-o", "-"
+    text = subprocess.check_output([*command, *flags], input=MATMULS["float32"].source, text=True)
+    blocks = re.split(r"(?m)^\.L\w+:", re.search(r"(?ms)^multiply_rows\b.*?\.size", text)[0])
+    loop = max((re.findall(r"fmla|vfmadd|[qyz]m*\d+, .*\bsp\b|mm\d+, .*%r[sb]p", block) for block in blocks), key=len)
+    assert {*loop} <= {"fmla", "vfmadd"} and len(loop) == 4 * 6 * matrix_instruction().tile_vectors

@@ -2,7 +2,6 @@
 // backends/cpu/library/depthwise.py calls it, with at least one whole vector of channels.
 #pragma once
 
-#define UNROLLED _Pragma("GCC unroll 32")
 #define MAX_RUN 7                         // taps of a row that are computed together
 #define BLOCK 8                           // pixels of a row that are computed together
 #define WORK_PER_THREAD (FG_LANES << 13)  // multiplications
@@ -59,10 +58,10 @@ FG_INLINE reach reach_of(const axis *a, i64 position, int is_gradient) {
 FG_INLINE void slide(const image *x, const f32 *row, i64 at, const vf32 *weights, vf32 *sums, const int windows,
                      const int size, const int hop, const int by_tap) {
     const f32 *next = row + at * x->column;
-    UNROLLED for (int i = 0; i < (windows - 1) * hop + size; i++, next += x->column) {
+    FG_UNROLLED for (int i = 0; i < (windows - 1) * hop + size; i++, next += x->column) {
         if (FG_UNLIKELY((u64)(at + i) >= x->width)) continue;
         const vf32 input = whole(next);
-        UNROLLED for (int tap = 0; tap < size; tap++) {
+        FG_UNROLLED for (int tap = 0; tap < size; tap++) {
             const int window = (i - tap) / hop, sum = by_tap ? tap : window;
             if (tap <= i && (i - tap) % hop == 0 && window < windows)
                 sums[sum] = fma_f32(weights[by_tap ? window : tap], input, sums[sum]);
@@ -83,7 +82,7 @@ FG_INLINE void slide(const image *x, const f32 *row, i64 at, const vf32 *weights
 FG_INLINE void add_windows(const image *x, const f32 *row, i64 at, const vf32 *taps, i64 step, vf32 *sums,
                            const int size, const int hop) {
     vf32 weights[MAX_RUN];
-    UNROLLED for (int tap = 0; tap < size; tap++) weights[tap] = taps[tap * step];
+    FG_UNROLLED for (int tap = 0; tap < size; tap++) weights[tap] = taps[tap * step];
     slide(x, row, at, weights, sums, BLOCK, size, hop, 0);
 }
 
@@ -94,7 +93,7 @@ FG_INLINE void filter_block(const depthwise *p, const image *source, const f32 *
         const vf32 *filter = taps_of(p, 0, vector);
         const i64 channel = channel_of(p, vector), step = columns.tap_step;
         vf32 sums[BLOCK];
-        UNROLLED for (int j = 0; j < BLOCK; j++) sums[j] = filter[p->taps];
+        FG_UNROLLED for (int j = 0; j < BLOCK; j++) sums[j] = filter[p->taps];
         for (i64 down = 0; down < rows.count; down++) {
             if ((u64)(rows.at + down) >= source->height) continue;
             const f32 *row = sample + (rows.at + down) * source->row + channel;
@@ -102,7 +101,7 @@ FG_INLINE void filter_block(const depthwise *p, const image *source, const f32 *
 #define ADD_WINDOWS(size, hop) add_windows(source, row, columns.at + done, taps + done * step, step, sums, size, hop)
             IN_RUNS(ADD_WINDOWS, columns.count, hop)
         }
-        UNROLLED for (int j = 0; j < BLOCK; j++)
+        FG_UNROLLED for (int j = 0; j < BLOCK; j++)
             if (j < count) store_f32(target + j * pitch + channel, 1, FG_LANES, sums[j]);
     }
 }
@@ -132,17 +131,17 @@ static void filter_rows(void *shared, int thread, int threads) {
 FG_INLINE void add_taps(const depthwise *p, const f32 *x, const f32 *y, i64 at, vf32 *totals, const int size,
                         const int hop) {
     vf32 sums[MAX_RUN], gradients[BLOCK / 2];
-    UNROLLED for (int tap = 0; tap < size; tap++) sums[tap] = splat_f32(0);
+    FG_UNROLLED for (int tap = 0; tap < size; tap++) sums[tap] = splat_f32(0);
     i64 left = p->y.width;
     for (; left >= BLOCK / 2; left -= BLOCK / 2, at += BLOCK / 2 * hop) {
-        UNROLLED for (int j = 0; j < BLOCK / 2; j++, y += p->y.column) gradients[j] = whole(y);
+        FG_UNROLLED for (int j = 0; j < BLOCK / 2; j++, y += p->y.column) gradients[j] = whole(y);
         slide(&p->x, x, at, gradients, sums, BLOCK / 2, size, hop, 1);
     }
     for (; left; left--, at += hop, y += p->y.column) {
         gradients[0] = whole(y);
         slide(&p->x, x, at, gradients, sums, 1, size, hop, 1);
     }
-    UNROLLED for (int tap = 0; tap < size; tap++) totals[tap] += sums[tap];
+    FG_UNROLLED for (int tap = 0; tap < size; tap++) totals[tap] += sums[tap];
 }
 
 FG_INLINE void add_line(const depthwise *p, i64 sample, i64 row, i64 channel, vf32 *totals) {

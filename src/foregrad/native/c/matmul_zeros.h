@@ -8,6 +8,7 @@
 
 #define MIN_SKIPPED_SHARE 8   // one row in this many must be zero, to repay moving the results
 #define MIN_SKIPPING_SIZE 32  // of each dimension
+#define GLANCES 96            // at rows, before a survey of all. Other threads wait for their cache misses
 #define SLAB_COLUMNS 256      // of C, which are spread out and finished together
 
 // Whether each element times `factor` is zero. For a factor of 0, that is whether they are finite.
@@ -54,8 +55,9 @@ static live_indices find_live(const fg_runtime *runtime, int threads, gemm p) {
     if (!is_contiguous || FG_MIN(FG_MIN(p.rows, p.columns), p.k) < MIN_SKIPPING_SIZE) return (live_indices){0};
     s.count = s.is_along_k ? p.k : p.rows;
     i64 likely = 0;
-    for (i64 index = 0; index < s.count; index++) likely += is_skipped(&s, index, FG_LANES);
-    if (likely * MIN_SKIPPED_SHARE < s.count || !(s.kept = malloc(s.count * sizeof(i64)))) return (live_indices){0};
+    for (u32 glance = 0; glance < GLANCES; glance++)  // by the golden ratio, which no period of the rows follows
+        likely += is_skipped(&s, (u64)(glance * 0x9e3779b9u) * s.count >> 32, FG_LANES);
+    if (likely * MIN_SKIPPED_SHARE < GLANCES * 3 / 4 || !(s.kept = malloc(s.count * sizeof(i64)))) return (live_indices){0};
     fg_parallel(runtime, threads, survey_zeros, &s);
     live_indices live = {s.kept, 0, -1, s.is_along_k};
     for (i64 index = 0; index < s.count; index++) {

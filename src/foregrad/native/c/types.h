@@ -39,7 +39,12 @@
 #define FG_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define FG_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define FG_KNOWN(condition) (__builtin_constant_p(condition) && (condition))
-#define FG_UNROLLED _Pragma("GCC unroll 16")
+#ifdef __clang__  // it would unroll by a count before inlining has made the bounds constants, and then never in full
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define FG_UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define FG_UNROLLED _Pragma("GCC unroll 32")
+#endif
 #define FG_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define FG_MAX(a, b) ((a) > (b) ? (a) : (b))
 

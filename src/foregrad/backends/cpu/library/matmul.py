@@ -13,6 +13,7 @@ from foregrad.ir.graph import Node, Phase, Value
 from foregrad.ir.schedule import Call, LibraryCall
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, DType, Shape, broadcast_strides
+from foregrad.native.compiler import NEON, host_target
 
 _STRIDES = "a_strides[3] b_strides[3] addend_strides[3] c_strides[3]"
 _INTEGERS = f"{_STRIDES} count rows columns k is_packed has_epilogue skips_zeros grouped_axis widens"
@@ -46,12 +47,12 @@ def is_matmul(call: Call | None) -> bool:
 
 
 def beats_aten(dtype: DType, is_small: bool = False) -> bool:
-    """Vector instructions cannot keep up with AMX's tiles."""
+    """Vector instructions cannot keep up with AMX's tiles, or with ARM's own instructions for 16 bits."""
     if not matrix_instruction().beats_aten:
         return False
     if dtype == FLOAT32:
         return not torch_compat.multiplies_float32_as_bfloat16()
-    return dtype.name in MATMULS and (is_small or not torch_compat.has_amx())
+    return dtype.name in MATMULS and (is_small or not (torch_compat.has_amx() or host_target() == NEON))
 
 
 def _strides(value: Value | None, shape: Shape) -> Shape:
