@@ -24,7 +24,7 @@ FG_OUTLINE void find_offsets(const job *j, const workspace *w, operand out, i64 
             FG_UNROLLED for (int i = 0; i < FG_LANES; i++) __builtin_prefetch(address(out, q + i + FG_LANES, column));
             load_transposed(vectors, out, q, column, count, size);
             FG_UNROLLED for (int i = 0; i < FG_LANES; i++)
-                sum = multiply_add(vectors[i], *vector_at(w->grad_out_across, column + i, q), sum);
+                sum = fma_f32(vectors[i], *vector_at(w->grad_out_across, column + i, q), sum);
         }
         *(vf32 *)(w->offsets + q) = sum;
     }

@@ -30,7 +30,7 @@ FG_INLINE void multiply_tiles(const gemm *p, i64 row, i64 end, i64 column, const
         vf32 *target = vector_at(c, row, 0);
         if (p->accumulates) {
             FG_UNROLLED for (int r = 0; r < height; r++, target += c.row / FG_LANES)
-                FG_UNROLLED for (int v = 0; v < vectors; v++) target[v] = multiply_add(sums[r][v], factor, target[v]);
+                FG_UNROLLED for (int v = 0; v < vectors; v++) target[v] = multiply_add(p->factor, sums[r][v], target[v]);
         } else {
             FG_UNROLLED for (int r = 0; r < height; r++, target += c.row / FG_LANES)
                 FG_UNROLLED for (int v = 0; v < vectors; v++) target[v] = sums[r][v] * factor;

@@ -21,7 +21,8 @@ FG_INLINE void clear_sums(tile_sums sums, const int rows, const int vectors) {
     FG_UNROLLED for (int r = 0; r < rows; r++) FG_UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat_f32(0);
 }
 
-FG_INLINE vf32 multiply_add(vf32 a, vf32 b, vf32 sum) {
+FG_INLINE vf32 multiply_add(f32 element, vf32 b, vf32 sum) {
+    const vf32 a = splat_f32(element);
     MULTIPLY_ADD;
     return sum;
 }
@@ -31,7 +32,7 @@ FG_INLINE void add_step(tile_sums sums, const f32 *a, i64 a_row, const f32 *b, c
     vf32 across[MAX_TILE_VECTORS];
     FG_UNROLLED for (int v = 0; v < vectors; v++) across[v] = load_f32(b + v * FG_LANES, 1, FG_LANES);
     FG_UNROLLED for (int r = 0; r < rows; r++) {
-        const vf32 down = splat_f32(a[r * a_row]);
+        const f32 down = a[r * a_row];
         FG_UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = multiply_add(down, across[v], sums[r][v]);
     }
 }

@@ -8,7 +8,7 @@ from foregrad.native.compiler import host_target
 
 
 class MatrixInstruction(NamedTuple):
-    multiply_add: str  # a C statement that adds `a * b` to `sum`, which are vectors of float32
+    multiply_add: str  # a C statement that adds `a * b` to `sum`: vectors of float32, with all lanes of `a` equal
     tile_vectors: int  # 2 or 4 in each of a tile's six rows, as the registers allow
     beats_aten: bool  # otherwise matmuls and attention stay with ATen
     step_elements: int = 1  # along K. With 2, each lane of `a` and `b` holds a pair of bfloat16
