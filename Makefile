@@ -71,7 +71,7 @@ asan-check: $(VENV)/.dev
 	$(PYTEST) --capture=sys $(or $(ARGS),tests/test_properties.py tests/test_budget.py tests/test_tiled_fusion.py -k 'properties or programs')
 
 opinfo: $(VENV)/.dev
-	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_opinfo.py tests/test_layouts.py $(ARGS)
+	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_opinfo.py tests/test_layouts.py tests/test_modules.py $(ARGS)
 
 fuzz: $(VENV)/.dev
 	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_properties.py tests/test_state_properties.py $(ARGS)

@@ -14,9 +14,9 @@ from foregrad.errors import Unsupported
 SLACK = 2  # how many times further from float64 than eager we may be, where we are not close to eager itself
 
 
-def check(case, by_type_alone=False):
+def check(case, by_type_alone=False, dynamic=False):
     """Raises `Unsupported` if the case falls back. Gives False if eager rejects it, as we then must."""
-    compiled = foregrad.aot_function(case.function, options={"fallback": False})
+    compiled = foregrad.aot_function(case.function, dynamic=dynamic, options={"fallback": False})
     try:
         expected = observe(case.function, case.tensors)
     except Exception as error:

@@ -17,8 +17,9 @@ from opinfo_judge import check
 
 from foregrad.errors import Unsupported
 
-SAMPLES = {"float32": 6, "other dtypes": 1}
-SLICE = {"float32": 24, "other dtypes": 24, "extreme values": 16}  # how many tests of each kind a plain run takes
+IS_FULL = bool(os.environ.get("FOREGRAD_TEST_FULL"))
+SAMPLES = {"float32": 6, "other dtypes": 1, "varying sizes": 2}
+SLICE = {"float32": 20, "other dtypes": 20, "extreme values": 16, "varying sizes": 4}  # the tests of a plain run
 
 # An operator is listed if any of its cases falls back. Each key is part of the message that it must give.
 FALLS_BACK = {
@@ -27,11 +28,12 @@ FALLS_BACK = {
     "calls aten.as_strided_scatter": {"as_strided_scatter"},
     "the result of aten._unique": {"index_fill"},
 }
+COMPILED = [name for name in OPERATORS if all(name not in names for names in FALLS_BACK.values())]
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
 
 def chosen(kind, pairs):
-    if not os.environ.get("FOREGRAD_TEST_FULL"):
+    if not IS_FULL:
         pairs = random.Random(0).sample(pairs, SLICE[kind])
     return [pytest.param(name, dtype, id=f"{name}-{str(dtype).removeprefix('torch.')}") for name, dtype in pairs]
 
@@ -66,7 +68,12 @@ def test_extreme_values(name, dtype, tally):
     check_all(name, extreme_cases(FUSED[name], dtype), tally)
 
 
-def check_all(name, cases, tally):
+@pytest.mark.parametrize(("name", "dtype"), chosen("varying sizes", [(name, torch.float32) for name in COMPILED]))
+def test_with_sizes_that_vary(name, dtype, tally):
+    check_all(name, sample_cases(OPERATORS[name], dtype, limit("varying sizes")), tally, dynamic=True)
+
+
+def check_all(name, cases, tally, dynamic=False):
     reasons = []
     for case in cases:
         if any(tensor.is_conj() for tensor in case.tensors):  # such an input falls back whatever the operator
@@ -74,7 +81,7 @@ def check_all(name, cases, tally):
                 check(case)
             case = laid_out(case, torch.resolve_conj)
         try:
-            tally["cases compared" if check(case, name in UNINITIALISED) else "cases that both reject"] += 1
+            tally["cases compared" if check(case, name in UNINITIALISED, dynamic) else "cases that both reject"] += 1
         except Unsupported as error:
             reasons.append((case.label, str(error)))
     listed = [reason for reason, names in FALLS_BACK.items() if name in names]

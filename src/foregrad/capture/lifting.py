@@ -113,6 +113,10 @@ class Lifting(TorchFunctionMode):
         is_resized = function is torch.nn.functional.interpolate and tracer.symbols.has_integers
         if is_resized and (resized := interpolate(tracer, *args, **kwargs)) is not NotImplemented:
             return resized
+        if function is torch.nn.functional.ctc_loss and all(type(item) in (tuple, list) for item in args[2:4]):
+            with self:  # ATen would write the lengths into a tensor's memory
+                lengths = [torch.tensor(item, dtype=torch.int64, device="cpu") for item in args[2:4]]
+                return function(*args[:2], *lengths, *args[4:], **kwargs)
         if function is torch.nn.functional.one_hot:
             return _one_hot(*args, **kwargs)
         if function in KEEP_SYMBOLS and (made := KEEP_SYMBOLS[function](*args, **kwargs)) is not NotImplemented:

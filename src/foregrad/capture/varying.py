@@ -35,6 +35,8 @@ class VaryingSizes(TorchFunctionMode):
         if function in _CONTIGUOUS:
             args = args[0].contiguous(), *args[1:]
         result = function(*args, **kwargs or {})
+        if function is F.multilabel_margin_loss and args[0].dim() < 2:  # its decomposition leaves a dimension
+            return result.reshape(())
         return disguised(result) if function in _GIVE_NUMBERS else shown_to(sys._getframe(), result)
 
 
