@@ -1,9 +1,10 @@
 """Every causal, masked and sequence-to-sequence language model, image classifier and speech model."""
 
 import contextlib
+import copy
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from zoo import Builder, Specimen
 
-MAX_PARAMETERS = 30e6, 300e6  # shrunk, and realistic
+MAX_PARAMETERS = 60e6, 300e6  # shrunk, and realistic
 TASKS = {
     "causal": "CAUSAL_LM",
     "masked": "MASKED_LM",
@@ -47,6 +48,10 @@ SIZES = {
     "chunk_size mamba_chunk_size sliding_window": (8, 64),
     "image_size": (64, 224),
 }
+UNSET = "unset"  # stands for the sizes that are None
+DEPTHS = {name for names in SIZES for name in names.split() if name.endswith(("layer", "layers"))}
+WIDTHS = {name for names in SIZES for name in names.split() if "vocab" not in name and "experts" not in name} - DEPTHS
+ATTEMPTS = {UNSET}, set[str](), DEPTHS, {UNSET, *WIDTHS}  # what is kept, until a model trains
 
 
 def _is_size(item: Any) -> bool:
@@ -54,13 +59,16 @@ def _is_size(item: Any) -> bool:
     return type(item) is int and item > 1
 
 
-def _shrunk(config: Any, is_realistic: bool) -> Any:
-    """Made anew, so that what it derives from its sizes follows."""
+def _shrunk(config: Any, is_realistic: bool, kept: Collection[str]) -> Any:
+    """Made anew, so that what it derives from its sizes follows. `kept` are the sizes that stay as they are."""
     given: dict[str, Any] = {"use_cache": False} if hasattr(config, "use_cache") else {}
     for names, sizes in SIZES.items():
-        given |= {name: sizes[is_realistic] for name in names.split() if _is_size(vars(config).get(name))}
-    if type(heads := vars(config).get("num_key_value_heads")) is int:
-        given["num_key_value_heads"] = (4, 8)[is_realistic] // (1 if heads == config.num_attention_heads else 2)
+        for name in {*names.split()}.intersection(vars(config)).difference(kept):
+            if _is_size(size := vars(config)[name]) or (size is None and UNSET not in kept):
+                given[name] = sizes[is_realistic]
+    if "num_key_value_heads" in vars(config) and "num_attention_heads" in given:
+        is_grouped = config.num_key_value_heads not in (None, config.num_attention_heads)
+        given["num_key_value_heads"] = given["num_attention_heads"] // (1 + is_grouped)
     if "patch_size" in vars(config) and "image_size" in given and config.patch_size == 14:
         given["image_size"] = (56, 224)[is_realistic]
     for name in ("depths", "block_repeats"):
@@ -72,7 +80,7 @@ def _shrunk(config: Any, is_realistic: bool) -> Any:
         if name.endswith(("_token_id", "_token_index")) and type(item) is int and item > 3:
             given[name] = 1 if "pad" in name else 2
         elif isinstance(item, transformers.PretrainedConfig):
-            given[name] = _shrunk(item, is_realistic).to_dict()
+            given[name] = _shrunk(item, is_realistic, kept).to_dict()
     if config.is_encoder_decoder and getattr(config, "pad_token_id", None) is None:
         given["pad_token_id"] = 1
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
@@ -114,8 +122,20 @@ def _loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
 
 def _build(task: str, family: str, name: str, is_realistic: bool) -> Specimen:
     transformers.logging.set_verbosity_error()
-    cls = getattr(transformers, name)
-    config = _shrunk((cls.config_class or transformers.CONFIG_MAPPING[family])(), is_realistic)
+    errors = list[Exception]()
+    for kept in ATTEMPTS:
+        try:
+            specimen = _specimen(task, family, getattr(transformers, name), is_realistic, kept)
+            with torch.no_grad():
+                specimen.loss(copy.deepcopy(specimen.model), *specimen.batch(0)).item()
+            return specimen
+        except Exception as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _specimen(task: str, family: str, cls: Any, is_realistic: bool, kept: Collection[str]) -> Specimen:
+    config = _shrunk((cls.config_class or transformers.CONFIG_MAPPING[family])(), is_realistic, kept)
     with contextlib.suppress(AttributeError):
         config.is_decoder |= task == "causal"
     if family == "whisper" and not is_realistic:

@@ -117,6 +117,8 @@ class Lifting(TorchFunctionMode):
             with self:  # ATen would write the lengths into a tensor's memory
                 lengths = [torch.tensor(item, dtype=torch.int64, device="cpu") for item in args[2:4]]
                 return function(*args[:2], *lengths, *args[4:], **kwargs)
+        if function is torch.linalg.pinv and torch_compat.any_autocast():  # which reaches the matmul inside its kernel
+            raise tracer.refuse("takes a pseudoinverse under autocast.", "Turn autocast off around it.")
         if function is torch.nn.functional.one_hot:
             return _one_hot(*args, **kwargs)
         if function in KEEP_SYMBOLS and (made := KEEP_SYMBOLS[function](*args, **kwargs)) is not NotImplemented:

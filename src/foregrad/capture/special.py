@@ -56,14 +56,6 @@ def constant(tracer: Tracer, data: Tensor) -> Placeholder:
     return tracer.memory.new_tensor(value)
 
 
-@_handles("linalg_pinv")
-def _pseudoinverse(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """Autocast reaches the matmul inside its kernel, and so decides the result's dtype."""
-    if args[0].dtype == torch.float32 and torch.is_autocast_enabled(args[0].device.type):
-        raise tracer.refuse("takes a pseudoinverse under autocast.", "Turn autocast off around it.")
-    return NotImplemented
-
-
 @_handles("_conj")
 def _conjugate_number(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     """A derivative conjugates an operand that C++ had wrapped as a tensor, and that arrives here as a number."""
