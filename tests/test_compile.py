@@ -17,6 +17,7 @@ from torch import nn
 import foregrad
 from foregrad import torch_compat
 from foregrad.api import cli
+from foregrad.runtime.function import Compiled
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::foregrad.FallbackWarning")]
 
@@ -262,3 +263,16 @@ def test_the_stance_force_eager_is_followed():
     assert compiled(x).sum() == 2
     with torch.compiler.set_stance("force_eager"):
         assert compiled(x).sum() == 0
+
+
+def test_the_first_sizes_keep_their_own_variant_after_a_short_batch():
+    compiled, used, run = foregrad.compile(torch.sin, options={"fallback": False}), [], Compiled._run
+
+    def spy(self, variant, *args):
+        used.append(variant.run)
+        return run(self, variant, *args)
+
+    with mock.patch.object(Compiled, "_run", spy):
+        for x in map(torch.randn, (8, 5, 8, 6)):
+            torch.testing.assert_close(compiled(x), x.sin())
+    assert used[0] is used[2] is not used[1] is used[3]

@@ -23,6 +23,7 @@ from foregrad.capture.tracer import active_tracer
 from foregrad.capture.transforms import Stack, why_not_compiled
 from foregrad.errors import DataDependentError, FallbackWarning, Unsupported, at_line
 from foregrad.ir.graph import Source
+from foregrad.ir.sizes import is_symbolic
 from foregrad.options import Options
 from foregrad.runtime import trees, usage, watching
 from foregrad.runtime.guards import Guard, global_state
@@ -99,6 +100,8 @@ class Compiled:
         arguments, tensors = self.take_apart(call)
         key, misses = (arguments, global_state()), 0
         for variant in self.variants.get(key, ()):
+            if variant.shapes and variant.shapes != [tensor.shape for tensor in tensors]:
+                continue
             everything = variant.inputs(tensors, call)
             if everything is not None and variant.guard.admits(everything):
                 try:
@@ -214,7 +217,7 @@ class Compiled:
             variant = observer.compiled(self, variant)
         # On some GPUs torch's first choice of an attention kernel reorders its preferences.
         key = key[0], key[1]._replace(backend_flags=torch_compat.backend_flags())
-        self.variants.setdefault(key, []).insert(0, variant)
+        _insert(self.variants.setdefault(key, []), variant, len(request.tensors))
         with contextlib.suppress(Miss):  # our kernels may round otherwise than the preview did
             result = self._run(variant, tensors or [], call)
             is_spent = isinstance(variant.state, Guarded) and variant.state.has_spoilt_itself(request.tensors, call)
@@ -291,6 +294,21 @@ class Compiled:
             if usage.current:
                 usage.current.fallbacks.append(reason)
             warnings.warn(f"foregrad runs this eagerly. {reason}", FallbackWarning, stacklevel=3)
+
+
+def _insert(variants: list[Variant], new: Variant, count: int) -> None:
+    """The newest is tried first. But one for fixed sizes is faster, and after a short last batch they come back."""
+    first = variants[0] if variants and _varies(new, count) else None
+    if first and first.made_from and first.made_from[0].is_plain and not _varies(first, count):
+        variants[:1] = replace(first, shapes=[facts[5] for facts in first.guard.facts[:count]]), new
+    else:
+        variants.insert(0, new)
+
+
+def _varies(variant: Variant, count: int) -> bool:
+    """In the sizes of its first inputs."""
+    inputs = variant.made_from[1].trace.metadata.inputs[:count] if variant.made_from else ()
+    return any(is_symbolic(info.input.value.type.shape) for info in inputs)
 
 
 def _every_size(tensors: list[Tensor], static_count: int) -> list[Labels]:

@@ -15,7 +15,7 @@ Key = tuple[trees.Tree | None, GlobalState]  # the first is of the arguments
 
 def reason_to_compile(variants: Mapping[Key, Sequence[Variant]], key: Key, tensors: list[Tensor], call: Call) -> str:
     """It compares with the latest of the variants that come closest. There must be one."""
-    for variant in variants.get(key, ())[:1]:
+    for variant in [variant for variant in variants.get(key, ()) if not variant.shapes][:1]:
         if (everything := variant.inputs(tensors, call)) is not None:
             return variant.guard.objection(everything)
         if variant.state and variant.state.fetch(tensors, call) is None:

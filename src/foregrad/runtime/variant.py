@@ -43,6 +43,7 @@ class Variant:
     results: trees.Tree | None = None  # None if they are a tuple of tensors
     shells: Sequence[Shell | None] = ()  # for each tensor, if any is a wrapper
     made_from: tuple[Capture, Plan] | None = None
+    shapes: Sequence[tuple[int, ...]] = ()  # of the arguments, if it is tried before a variant that takes them too
 
     @property
     def is_bare(self) -> bool:
