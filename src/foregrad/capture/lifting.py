@@ -15,29 +15,21 @@ from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_compat
 from foregrad.capture.accumulation import Accumulation, CallersGradients
-from foregrad.capture.attention_masks import ATTENTION, attention
-from foregrad.capture.cells import CELLS, lstm
 from foregrad.capture.checks import truth
 from foregrad.capture.collectives import record_collective
-from foregrad.capture.dropout import dropout
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
-from foregrad.capture.fused_optimizers import UNFUSED
-from foregrad.capture.gradient_layouts import REFLECTS, reflect
 from foregrad.capture.inputs import Edge, edge_of, is_traced
-from foregrad.capture.numbers import disguised, undisguised
+from foregrad.capture.numbers import undisguised
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.probes import rests_on_a_guess
-from foregrad.capture.recurrent import RECURRENT
 from foregrad.capture.regions import walk
-from foregrad.capture.resizing import interpolate
+from foregrad.capture.replacements import REPLACEMENTS
 from foregrad.capture.saves import note_hook
 from foregrad.capture.subclasses import is_wrapper, parts_of
-from foregrad.capture.symbolic_arguments import KEEP_SYMBOLS
 from foregrad.capture.tracer import Tracer
 from foregrad.capture.views import check_history
 from foregrad.tensor_types import tensors_in
 
-MAX_LISTED = 256  # elements that `tolist` turns into a symbol each
 _READS_DATA = frozenset(
     {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage}
     | {Tensor.storage, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
@@ -90,41 +82,9 @@ class Lifting(TorchFunctionMode):
                 return trace_higher_order(tracer, function, args, kwargs)
         if torch_compat.is_collective_function(function):
             return record_collective(tracer, function, args, kwargs)
-        if function is Tensor.tolist and args[0].numel() <= MAX_LISTED:
-            return _listed(args[0])
-        if function in (torch.tensor_split, Tensor.tensor_split) and len(args) > 1 and isinstance(args[1], Tensor):
-            args = args[0], lift(_listed(args[1])), *args[2:]  # ATen would read its memory directly
-        if function in RECURRENT and not kwargs and (made := RECURRENT[function](tracer, *args)) is not NotImplemented:
-            return made
-        if function is torch.lstm and tracer.for_fx and torch.is_grad_enabled() and not kwargs:
-            # oneDNN's gives what the backward needs only in grad mode, which another compiler's graph does not run in.
-            return lstm(*args)
-        if function in UNFUSED and not tracer.for_fx and all(type(item) is Placeholder for item in args[0]):
-            return UNFUSED[function](*args, **kwargs)
-        if function is ATTENTION:
-            return attention(tracer, *args, **kwargs)
-        if function in CELLS and not kwargs:
-            return CELLS[function](*args)
-        if function in REFLECTS and "out" not in kwargs:
-            return reflect(function, args, kwargs)
-        is_dropout = function is torch.nn.functional.dropout
-        if is_dropout and (dropped := dropout(tracer, *args, **kwargs)) is not NotImplemented:
-            return swapped.get(id(dropped), dropped)
-        is_resized = function is torch.nn.functional.interpolate and tracer.symbols.has_integers
-        if is_resized and (resized := interpolate(tracer, *args, **kwargs)) is not NotImplemented:
-            return resized
-        if function is torch.nn.functional.ctc_loss and all(type(item) in (tuple, list) for item in args[2:4]):
-            with self:  # ATen would write the lengths into a tensor's memory
-                lengths = [torch.tensor(item, dtype=torch.int64, device="cpu") for item in args[2:4]]
-                return function(*args[:2], *lengths, *args[4:], **kwargs)
-        if function is torch.linalg.pinv and torch_compat.any_autocast():  # which reaches the matmul inside its kernel
-            raise tracer.refuse("takes a pseudoinverse under autocast.", "Turn autocast off around it.")
-        if function is torch.nn.functional.one_hot:
-            return _one_hot(*args, **kwargs)
-        if function in KEEP_SYMBOLS and (made := KEEP_SYMBOLS[function](*args, **kwargs)) is not NotImplemented:
-            return made
-        if function is Tensor.item:
-            return disguised(args[0].item())
+        replacement = REPLACEMENTS.get(function)
+        if replacement and (made := replacement(tracer, function, *args, **kwargs)) is not NotImplemented:
+            return swapped.get(id(made), made)
         if function is Tensor.__bool__:
             return truth(tracer, args[0], sys._getframe())
         if function in _READS_DATA:
@@ -194,19 +154,6 @@ def _target_edge(target: Any) -> Edge | None:
     if not isinstance(target, Tensor):
         return Edge(target.node, target.output_nr)
     return None if torch_compat.is_transformed(target) else edge_of(target)
-
-
-def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
-    """For a placeholder torch leaves out its check, and a bad class would give a row of zeros."""
-    result = torch.nn.functional.one_hot(input, num_classes)
-    if input.is_cpu and not (is_wrapper(input) or torch_compat.is_transformed(input)):
-        is_known = (input >= 0) & (input < result.shape[-1])
-        torch_compat.assert_later(is_known.all(), "Class values must be from 0 to num_classes - 1.")
-    return result
-
-
-def _listed(tensor: Tensor) -> Any:
-    return [*map(_listed, tensor.detach().unbind())] if tensor.dim() else disguised(tensor.item())
 
 
 def _check_inner_grad(tracer: Tracer, outputs: Sequence[Tensor], targets: Sequence[Any]) -> None:

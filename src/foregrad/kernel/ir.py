@@ -28,7 +28,8 @@ class Var:
 
 
 class Op(NamedTuple):
-    """A primitive without its prefix, "cast", one of `INDEX_OPS`, or an intrinsic that a pass has brought in."""
+    """A primitive without its prefix, "cast", an intrinsic that a pass has brought in, or an operation on indices:
+    + - * / % min < == && select index."""
 
     name: str
     args: tuple[Expression, ...]
@@ -36,7 +37,6 @@ class Op(NamedTuple):
 
 
 Expression = Var | Op | Scalar | Size
-INDEX_OPS = frozenset({"+", "-", "*", "/", "%", "min", "<", "==", "&&", "select", "index"})
 THREAD, THREADS = Var("thread"), Var("threads")  # given to the body of a kernel that is shared out
 FINISHER, FINISHERS = Var("finisher"), Var("finishers")  # likewise to its epilogue
 PART = Var("part")  # numbers the partial totals that another kernel adds up

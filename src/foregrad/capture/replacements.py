@@ -1,0 +1,114 @@
+"""The functions of torch that a trace runs in its own way. Their arguments are placeholders already.
+
+A replacement takes the tracer, the function and its arguments. It may give NotImplemented, to leave a call to torch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foregrad import torch_compat
+from foregrad.capture.attention_masks import ATTENTION, attention
+from foregrad.capture.cells import CELLS, lstm
+from foregrad.capture.dropout import dropout
+from foregrad.capture.fused_optimizers import UNFUSED
+from foregrad.capture.gradient_layouts import REFLECTS, reflect
+from foregrad.capture.numbers import disguised, undisguised
+from foregrad.capture.placeholder import Placeholder
+from foregrad.capture.recurrent import RECURRENT
+from foregrad.capture.resizing import interpolate
+from foregrad.capture.subclasses import is_wrapper
+from foregrad.capture.symbolic_arguments import KEEP_SYMBOLS
+from foregrad.capture.tracer import Tracer
+
+MAX_LISTED = 256  # elements that `tolist` turns into a symbol each
+Replacement = Callable[..., Any]
+REPLACEMENTS: dict[Any, Replacement] = {}
+
+
+def _replaces(*functions: Any) -> Callable[[Replacement], Replacement]:
+    def register(replacement: Replacement) -> Replacement:
+        REPLACEMENTS.update(dict.fromkeys(functions, replacement))
+        return replacement
+
+    return register
+
+
+_replaces(ATTENTION)(lambda tracer, _, /, *args, **kwargs: attention(tracer, *args, **kwargs))
+_replaces(F.dropout)(lambda tracer, _, /, *args, **kwargs: dropout(tracer, *args, **kwargs))
+_replaces(*KEEP_SYMBOLS)(lambda _, function, /, *args, **kwargs: KEEP_SYMBOLS[function](*args, **kwargs))
+_replaces(*CELLS)(lambda _, function, /, *args, **kwargs: NotImplemented if kwargs else CELLS[function](*args))
+_replaces(Tensor.item)(lambda _, function, tensor: disguised(function(tensor)))
+
+
+@_replaces(*RECURRENT)
+def _recurrent(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """oneDNN's LSTM gives what the backward needs only in grad mode, which another compiler's graph does not run in."""
+    if kwargs:
+        return NotImplemented
+    made = RECURRENT[function](tracer, *args)
+    is_spelt_out = made is NotImplemented and function is torch.lstm and tracer.for_fx and torch.is_grad_enabled()
+    return lstm(*args) if is_spelt_out else made
+
+
+@_replaces(*UNFUSED)
+def _optimizer(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_plain = not tracer.for_fx and all(type(item) is Placeholder for item in args[0])
+    return UNFUSED[function](*args, **kwargs) if is_plain else NotImplemented
+
+
+@_replaces(*REFLECTS)
+def _reflection(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if "out" in kwargs else reflect(function, args, kwargs)
+
+
+@_replaces(F.interpolate)
+def _interpolation(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return interpolate(tracer, *args, **kwargs) if tracer.symbols.has_integers else NotImplemented
+
+
+@_replaces(F.ctc_loss)
+def _ctc_loss(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """ATen would write lengths that are numbers into a tensor's memory."""
+    if not all(type(item) in (tuple, list) for item in args[2:4]):
+        return NotImplemented
+    lengths = [torch.stack([torch.full((), n, dtype=torch.int64, device="cpu") for n in item]) for item in args[2:4]]
+    return function(*args[:2], *lengths, *args[4:], **kwargs)
+
+
+@_replaces(torch.linalg.pinv)
+def _pseudoinverse(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Autocast reaches the matmul inside its kernel, and so decides the result's dtype."""
+    if torch_compat.any_autocast():
+        raise tracer.refuse("takes a pseudoinverse under autocast.", "Turn autocast off around it.")
+    return NotImplemented
+
+
+@_replaces(F.one_hot)
+def _one_hot(tracer: Tracer, function: Any, /, input: Tensor, num_classes: int = -1) -> Tensor:
+    """For a placeholder torch leaves out its check, and a bad class would give a row of zeros."""
+    result = function(input, num_classes)
+    if input.is_cpu and not (is_wrapper(input) or torch_compat.is_transformed(input)):
+        is_known = (input >= 0) & (input < result.shape[-1])
+        torch_compat.assert_later(is_known.all(), "Class values must be from 0 to num_classes - 1.")
+    return result
+
+
+@_replaces(Tensor.tolist)
+def _to_list(tracer: Tracer, function: Any, tensor: Tensor) -> Any:
+    return _listed(tensor, disguised) if tensor.numel() <= MAX_LISTED else NotImplemented
+
+
+@_replaces(torch.tensor_split, Tensor.tensor_split)
+def _split(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """ATen would read the memory of the indices directly."""
+    if len(args) < 2 or not isinstance(args[1], Tensor):
+        return NotImplemented
+    return function(args[0], _listed(args[1], undisguised), *args[2:], **kwargs)
+
+
+def _listed(tensor: Tensor, shown: Callable[[Any], Any]) -> Any:
+    return [_listed(part, shown) for part in tensor.detach().unbind()] if tensor.dim() else shown(tensor.item())
