@@ -27,11 +27,13 @@ def parallel(kind, mesh):
     for block in model.blocks if kind != "fsdp2" else ():
         parallelize_module(block, mesh["tensor"], plan | {"mix": RowwiseParallel(), "down": RowwiseParallel()})
     if kind == "tensor":
-        return torch.compile(model, backend="foregrad", options=STRICT)
+        return foregrad.compile(model, options=STRICT)
     for block in model.blocks:
-        block.compile(backend="foregrad", options=STRICT)
+        if kind == "mixed":
+            block.compile(backend="foregrad", options=STRICT)
         fully_shard(block, mesh=mesh["data"])
-    return fully_shard(model, mesh=mesh["data"])
+    fully_shard(model, mesh=mesh["data"])
+    return model if kind == "mixed" else foregrad.compile(model, options=STRICT)
 
 
 def train(kind, folder):
@@ -60,4 +62,4 @@ with process_group():
         torch.compiler.reset()
         with compiled_variants() as variants:
             train(kind, Path(sys.argv[1], kind))
-        assert 0 < len(variants) <= 4, (kind, len(variants))
+        assert 0 < len(variants) <= (12 if kind == "fsdp2" else 4), (kind, len(variants))  # it has three graphs

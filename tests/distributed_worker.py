@@ -1,6 +1,7 @@
 """Runs on each of two ranks: the examples, with a count of what they compile, and scenarios against eager."""
 
 import copy
+import os
 import re
 import runpy
 import sys
@@ -130,7 +131,20 @@ def whole_steps_under_ddp(wrap, has_hook=False, has_inner_backward=True):
     return seen
 
 
-if sys.argv[1] != "scenarios":
+def a_rank_that_dies_gives_the_other_an_error():
+    dist.init_process_group("gloo")
+    function = strict(lambda x: collectives.all_reduce(x.sin(), "sum", dist.group.WORLD).cos())
+    function(torch.ones(3))
+    dist.barrier()
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="onnection"):
+            function(torch.ones(3))
+    os._exit(0)
+
+
+if sys.argv[1] == "death":
+    a_rank_that_dies_gives_the_other_an_error()
+elif sys.argv[1] != "scenarios":
     run_example(sys.argv[1])
 else:
     dist.init_process_group("gloo")

@@ -276,3 +276,27 @@ def test_the_first_sizes_keep_their_own_variant_after_a_short_batch():
         for x in map(torch.randn, (8, 5, 8, 6)):
             torch.testing.assert_close(compiled(x), x.sin())
     assert used[0] is used[2] is not used[1] is used[3]
+
+
+def test_a_step_that_dynamo_splits_before_its_backward_still_trains(tmp_path):
+    log = torch.compiler.disable(lambda: (tmp_path / "log").touch())
+
+    def scenario(wrap):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(x):
+            loss = model(x).square().sum()
+            log()
+            (loss / 2).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        step = wrap(step)
+        return [step(torch.randn(4, 3)) for _ in range(3)]
+
+    with compiled_variants() as variants:
+        torch.testing.assert_close(scenario(foregrad.compile), scenario(lambda step: step))
+    assert variants

@@ -72,6 +72,11 @@ def test_dtensors_and_collectives():
 
 
 @pytest.mark.long
+def test_a_rank_that_dies_gives_the_other_an_error():
+    run_on_two_ranks("death")
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("count", [2, 4])
 def test_each_kind_of_parallelism_follows_one_process(count, tmp_path):
     run_on_ranks(count, "distributed_training.py", tmp_path)

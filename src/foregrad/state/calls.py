@@ -40,6 +40,7 @@ from foregrad.state.places import IN_CONTEXT, Place
 from foregrad.state.reads import plain
 from foregrad.state.rebuild import NotRebuildable
 from foregrad.state.repeated import RepeatedCalls
+from foregrad.state.roles import UNTRACEABLE
 from foregrad.state.substitutes import Substitute, calling, giving
 from foregrad.symbolic import from_torch, to_torch
 
@@ -84,6 +85,8 @@ class Calls:
         if self.heap.is_strict and (substitute := self.repeated.substitute(callee, args, kwargs)):
             return substitute, False
         if function := self._python_function(callee):
+            if (module := f"{function.__globals__.get('__name__')}.").startswith(UNTRACEABLE):
+                raise Refusal(f"calls {'.'.join(module.split('.')[:3])}, which manages parameters as it runs")
             torch_compat.finish_hiding(function)
             if not self.observer.follows(function):
                 return self._consuming(callee, args, kwargs, Depth.NESTED, may_copy=True), False

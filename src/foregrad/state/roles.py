@@ -31,8 +31,8 @@ _ROLES = (
     (("importlib.", "_frozen_importlib", "warnings.", "_py_warnings."), Role.UNSEEN),
     (("namedtuple_", *(f"{name}." for name in sys.stdlib_module_names)), Role.AS_CALLER),
 )
-
-
+# These find their state through their own globals, where a write could not be taken back.
+UNTRACEABLE = tuple(f"torch.distributed.{name}." for name in ("fsdp", "_composable", "_composable_state", "pipelining"))
 _BOOKKEEPING = frozenset(
     {"torch.fx._lazy_graph_module.real_recompile"}  # like an import, it is done once and stays
     | {"torch.utils._device.__enter__", "torch.utils._device.__exit__"}  # a checkpoint enters the caller's mode again
