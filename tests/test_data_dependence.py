@@ -105,7 +105,7 @@ def test_an_item_is_logged_in_every_call():
     check_scenario(scenario, "direct")
 
 
-@pytest.mark.parametrize("use", [float, lambda total: f"{total.item()}"])
+@pytest.mark.parametrize("use", [lambda total: str(float(total)), lambda total: f"{total.item()}"])
 def test_a_float_that_python_needs_is_refused(use):
     with pytest.raises(foregrad.DataDependentError):
         strict(lambda x: (x, use(x.sum())))(torch.ones(3))

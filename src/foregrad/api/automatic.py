@@ -13,7 +13,7 @@ from foregrad import torch_compat
 from foregrad.api.backend import backend as our_backend
 from foregrad.api.direct import definition, entry_for
 from foregrad.api.stand_in import stand_in
-from foregrad.errors import CompilerMissing, Unsupported
+from foregrad.errors import CompilerMissing, DataDependentError, Unsupported
 from foregrad.options import Options, options_for_mode, parse_options
 from foregrad.runtime import trees, usage
 from foregrad.runtime.function import Compiled
@@ -27,6 +27,7 @@ from foregrad.state.recording import Recorder
 log = logging.getLogger(__name__)
 _torch_compile = torch.compile  # `foregrad run` replaces it
 MAX_PATHS = 2  # through branches on data that get a direct trace each
+MAX_IN_A_ROW = 12  # of like calls that are each compiled anew
 
 
 def compile(
@@ -68,6 +69,8 @@ class Automatic(Compiled):
     def __init__(self, function: Callable[..., Any], options: Options, dynamic: bool | None, fullgraph: bool) -> None:
         super().__init__(function, options, definition(function), True, bool(dynamic))
         self.adapts, self.assumes_branches = dynamic is None, not fullgraph
+        self.calls, self.misses = 0, 0
+        self.latest_miss: tuple[int, Any] = 0, None  # the number of that call, and its key and shapes
         self.shapes: dict[Hashable, list[list[int | None]]] = {}  # by the kind of call. None where a size has changed
         self.first_arguments: dict[trees.Tree, trees.Tree] = {}  # by what is left without their numbers and strings
         settings: Any = {"backend": our_backend, "fullgraph": fullgraph, "dynamic": dynamic, "options": asdict(options)}
@@ -75,7 +78,7 @@ class Automatic(Compiled):
 
     @torch_compat.hidden_from_dynamo
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = Call(args, kwargs)
+        call, self.calls = Call(args, kwargs), self.calls + 1
         if torch_compat.is_forced_eager():
             return self._run_eagerly(call)
         return usage.current.call(self, self._serve, call) if usage.current else self._serve(call)
@@ -83,6 +86,10 @@ class Automatic(Compiled):
     def _compile_and_run(self, key: Key, request: Request, call: Call, is_last_try: bool = False) -> Any:
         if key[1] in self.refusals:
             return self._run_refused(call)
+        if self.latest_miss[0] != self.calls:
+            kind = key, [tensor.shape for tensor in request.tensors]
+            goes_on = self.latest_miss == (self.calls - 1, kind) or (bool(call.journal) and self.misses > MAX_IN_A_ROW)
+            self.latest_miss, self.misses = (self.calls, kind), 1 + self.misses * goes_on
         if self.adapts and not is_last_try:
             if key[0] and self._adapt_to_literals(key[0], call):
                 return self._serve(call)
@@ -117,19 +124,28 @@ class Automatic(Compiled):
 
     def _fall_back(self, reason: Unsupported, call: Call) -> Any:
         """What stands in the way of any compiler runs eagerly."""
-        if isinstance(reason, CompilerMissing) or global_state().transforms or self.obstacle(self.take_apart(call)[1]):
+        is_hopeless = isinstance(reason, CompilerMissing) or self._exhaustion(None)
+        if is_hopeless or global_state().transforms or self.obstacle(self.take_apart(call)[1]):
             return super()._fall_back(reason, call)
         if (state := global_state()) in self.refusals:
             return self._run_refused(call)
         self.refusals[state] = reason
-        try:
-            result = self._run_refused(call)
+        try:  # Dynamo would put an error of the function's into its own words
+            result = self._run_eagerly(call) if _may_be_at_fault(reason) else self._run_refused(call)
         except Exception:  # a call that is itself at fault says nothing of later ones
             self.refusals.pop(state, None)
             raise
         self.history.append(f"It goes through Dynamo, because {reason}")
         log.info("Dynamo takes over. %s", reason)
         return result
+
+    def _exhaustion(self, why: str | None) -> Unsupported | None:
+        if self.misses <= MAX_IN_A_ROW:
+            return super()._exhaustion(why)
+        problem = (
+            f"has been compiled in {MAX_IN_A_ROW} calls in a row, and would be again{f' because {why}' if why else ''}."
+        )
+        return self._refusal(problem, "Keep what changes in a tensor, and branch with torch.where.")
 
     def _remember_refusal(self, key: Key, variant: Variant) -> None:
         """Its guard would take the function's random numbers before Dynamo could."""
@@ -142,6 +158,10 @@ class Automatic(Compiled):
             return self._run_eagerly(call)
         with torch_compat.dynamo_seeing_more(), usage.timing(usage.OUTSIDE):
             return self.through_dynamo()(*call.args, **call.kwargs)
+
+
+def _may_be_at_fault(reason: Unsupported) -> bool:
+    return reason.__cause__ is not None and not isinstance(reason, DataDependentError)
 
 
 def _assumes_branch(variant: Variant) -> bool:

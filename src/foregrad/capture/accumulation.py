@@ -124,7 +124,7 @@ class Accumulation:
             raise tracer.refuse("calls backward for a tensor of a subclass.", _OUTSIDE)
         real, owner = self._real(leaf), tracer.input_of(leaf)
         if real is None or owner is None:
-            is_plain = torch_compat.accumulates_plainly(leaf)
+            is_plain = torch_compat.accumulates_plainly(leaf, edge.node)
         else:
             is_plain, owner.hooks = self.callers.accumulates_plainly(real), torch_compat.hooks_of(real)
             is_plain = is_plain and not (owner.hooks and edge.node.variable is real)

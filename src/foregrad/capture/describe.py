@@ -164,7 +164,7 @@ class _Describer:
             info = replace(info, data=self._contents(added))
         if self._is_rebound(added):
             stays_leaf = all(edge and is_leaf(edge) for edge in (info.edge, added.edge))  # set_ renews its accumulator
-            if added.restrides or info.data or not (info.edge == added.edge or stays_leaf):
+            if added.restrides or not (info.edge == added.edge or stays_leaf):
                 raise self.refuse("points an input at other memory, and changes it in another way too.")
             return replace(info, rebound=OutputInfo(OutputKind.FRESH, type_of(tensor), None, place=self._place(tensor)))
         return info if info.edge == added.edge else self._with_new_edge(info)

@@ -61,6 +61,14 @@ def through_pure(tracer: Tracer, facts: Facts, args: tuple[Any, ...], kwargs: di
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
+def _without_generator(op: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[Operator, Any, dict[str, Any]]:
+    """Overloads such as `randn.generator` have no shape rule that takes symbols."""
+    if "generator" not in kwargs or not (name := facts_of(op).name).startswith("aten.rand") or "generator" not in name:
+        return op, args, kwargs
+    plain = torch_compat.operator_named(name.replace(".generator", ".default").replace("_generator", ""))
+    return plain, args, {key: item for key, item in kwargs.items() if key != "generator"}
+
+
 def record_call(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Records one node. Arguments that the operator overwrites are copied first, and written back after."""
     facts, state = facts_of(op), None
@@ -83,9 +91,8 @@ def record_call(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dic
     if any(tracer.memory.storage(tensor).root.type.sparse for tensor in tensors_in(others)):
         raise NotImplementedError("it reads a sparse tensor")
     try:
-        predicted: Any = (
-            predict(op, inputs, options, tracer.symbols) if facts.returned or not facts.has_effects else None
-        )
+        has_types = facts.returned or not facts.has_effects
+        predicted: Any = predict(*_without_generator(op, inputs, options), tracer.symbols) if has_types else None
     except Exception as error:
         if writes or not tracer.preview.is_possible or (facts.is_foreign and not torch_compat.is_data_dependent(error)):
             raise

@@ -174,7 +174,8 @@ def _leaves(results: Any) -> list[Any]:
 def _from_rule(call: _Call, types: list[TensorType], symbols: Symbols | None) -> Any:
     facts = facts_of(call.op)
     fakes = _SymbolicFakes(symbols) if symbols else _Fakes()
-    results, operands = fakes.run(call)
+    with torch_compat.without_logged_errors():
+        results, operands = fakes.run(call)
     if facts.written and [fakes.type_of(operand).shape for operand in operands] != [type.shape for type in types]:
         raise NotImplementedError("it resizes an argument")
 

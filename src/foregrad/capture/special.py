@@ -204,7 +204,9 @@ def _copy(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any])
     if not isinstance(source, Tensor):
         return _fill(tracer, op, (target, source), {})
     value = tracer.memory.read(source)
-    if torch.broadcast_shapes(source.shape, target.shape) != target.shape or value.type.sparse:
+    if value.type.sparse:
+        raise NotImplementedError("it reads a sparse tensor")
+    if torch.broadcast_shapes(source.shape, target.shape) != target.shape:
         raise RuntimeError("its source does not fit its target")
     tracer.check_writable(target, (source,), may_be_same=True)
     if _place(target) != _place(source):  # `x[i] += y` ends by copying x[i] onto itself

@@ -97,6 +97,7 @@ class Tracer(torch_compat.DispatchMode):
         self.has_acted = False  # it has recorded an effect that could be neither previewed nor undone
         self.inputs: list[Input] = []
         self.input_at: dict[Storage, Input] = {}
+        self.input_named: dict[int, Input] = {}  # by the identity of its placeholder
         self.reals: list[Tensor] | None = []  # one for each input; None once no input may be added
         self.lifted: dict[int, Placeholder] = {}  # by the identity of the real tensor
         self.reached: dict[int, Tensor] = {}  # the real tensors that were asked for
@@ -205,7 +206,7 @@ class Tracer(torch_compat.DispatchMode):
     def add_input(self, type: TensorType, offset: int = 0, requires_grad: bool = False, is_leaf: bool = True) -> Input:
         with torch_compat.outside_transforms():  # a closure's tensor may first be met inside `torch.func.grad`
             added = make_input(self.memory, type, offset, requires_grad, is_leaf)
-        self.input_at[added.storage] = added
+        self.input_at[added.storage] = self.input_named[id(added.tensor)] = added
         return added
 
     def add_tangent(self, edge: Edge, type: TensorType | WrapperType, requires_grad: bool = False) -> Input:
@@ -334,11 +335,10 @@ class Tracer(torch_compat.DispatchMode):
         return self.call(op, args, kwargs)
 
     def input_of(self, tensor: Tensor) -> Input | None:
-        """The input that this very tensor stands for."""
+        """The input that this very tensor stands for, even if it has been pointed at other memory."""
         if is_wrapper(tensor):
             return next((added for added in self.inputs if added.tensor is tensor), None)
-        owner = self.input_at.get(self.memory.storage(tensor))
-        return owner if owner and owner.tensor is tensor else None
+        return self.input_named.get(id(tensor))
 
     def keep(self, tensors: Sequence[Tensor]) -> None:
         """Lets the results of a checkpoint region be saved, so that a later region need not replay this one."""

@@ -58,15 +58,21 @@ def restride(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[s
         with torch_compat.no_dispatch_modes():
             op(*args, **kwargs)
     tensor.restrided = True
-    if owner := tracer.input_of(tensor):
+    if owner := _restrided_input(tracer, tensor):
         owner.restrides.append(ViewCall(op, args[1:], kwargs, torch.is_grad_enabled()))
     return tensor
+
+
+def _restrided_input(tracer: Tracer, tensor: Any) -> Any:
+    """One that has been pointed at other memory is simply pointed at its last layout."""
+    owner = tracer.input_of(tensor)
+    return owner if owner and (owner.parts or owner.storage is tracer.memory.storage(tensor)) else None
 
 
 def note_restride(tracer: Tracer, tensor: Any) -> None:
     check_history(tracer, tensor, is_written=True)
     tracer.has_restrided, tensor.restrided_at = True, torch_compat.version_of(tensor)
-    if owner := tracer.input_of(tensor):
+    if owner := _restrided_input(tracer, tensor):
         owner.restrided_at = owner.restrided_at or tracer.memory.origin.source
 
 

@@ -23,7 +23,7 @@ def reason_to_compile(variants: Mapping[Key, Sequence[Variant]], key: Key, tenso
         return "a tensor subclass has another structure"
     arguments, state = max(reversed([*variants]), key=lambda other: other[0] == key[0])
     if arguments == key[0]:
-        return f"{' and '.join(state.changes_in(key[1]))} changed"
+        return f"{' and '.join(state.changes_in(key[1])) or 'a branch on data'} changed"
     if arguments and key[0] and arguments.spec == key[0].spec:
         for before, now in zip(arguments.flat_leaves(), key[0].flat_leaves(), strict=False):
             if before and now and before != now:

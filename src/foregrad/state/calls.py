@@ -19,9 +19,8 @@ import torch
 from foregrad import torch_compat
 from foregrad.capture import data_parallel, triton_kernels
 from foregrad.capture.draws import default_generators
-from foregrad.capture.numbers import disguised, undisguised
-from foregrad.ir import sizes
 from foregrad.state import natives
+from foregrad.state.arithmetic import keeping_symbols
 from foregrad.state.flags import Flags
 from foregrad.state.heap import UNSEEN, Depth, Refusal
 from foregrad.state.journal import unbound
@@ -42,13 +41,11 @@ from foregrad.state.rebuild import NotRebuildable
 from foregrad.state.repeated import RepeatedCalls
 from foregrad.state.roles import UNTRACEABLE
 from foregrad.state.substitutes import Substitute, calling, giving
-from foregrad.symbolic import from_torch, to_torch
 
 if TYPE_CHECKING:
     from foregrad.state.observer import Observer
 
 
-_SYMBOLIC_FORMS: dict[Any, Any] = {float: torch.sym_float, int: torch.sym_int}
 _TAKE_SYMBOLIC = frozenset(
     {abs, bool, divmod, max, min, pow, round, sum, sorted, isinstance, slice, math.floor, math.ceil, math.trunc}
     | {bisect.bisect_left, bisect.bisect_right}
@@ -144,6 +141,9 @@ class Calls:
             return None if owner is args[0] else calling(callee, [owner, *args[1:]], kwargs)
         if callee is builtins.__build_class__ or (callee is type and len(args) == 3):
             return functools.partial(self._new_class, callee)
+        is_internal = not heap.is_strict and Kind.TENSOR in map(kind_of, args)  # torch's own code expects plain numbers
+        if not (kwargs or is_internal) and (substitute := keeping_symbols(callee, args)):
+            return substitute
         if len(args) == 1 and not kwargs:
             (only,) = args
             if callee is vars:
@@ -155,10 +155,6 @@ class Calls:
             if callee is id and (only := observer.inputs.original(only)) in self.reads:
                 self.reads.require(f"{self.reads.names[id(only)]} is {self.reads.bind(only)}", self.reads.path_of(only))
                 return giving(id(only))
-            if is_among(callee, _SYMBOLIC_FORMS) and kind_of(only) is Kind.SYMBOLIC:
-                return lambda number: disguised(_SYMBOLIC_FORMS[callee](undisguised(number)))
-        if (callee is max or callee is min) and len(args) == 2 and not kwargs and _are_varying_floats(args):
-            return functools.partial(_extreme, callee.__name__)
         if (callee is isinstance or callee is issubclass) and len(args) == 2 and heap.is_strict:
             self._abstract_classes(args[0] if callee is issubclass else type(args[0]), args[1])
         if callee is torch.is_inference_mode_enabled and heap.is_strict:  # a trace runs outside that mode
@@ -296,16 +292,6 @@ class Calls:
         if all(old is new for old, new in zip(given, passed, strict=True)):
             return None
         return calling(callee, passed[: len(args)], dict(zip(kwargs, passed[len(args) :], strict=True)))
-
-
-def _are_varying_floats(numbers: list[Any]) -> bool:
-    kinds = [item.node.pytype if kind_of(item) is Kind.SYMBOLIC else type(item) for item in numbers]
-    return {*kinds} == {float} and Kind.SYMBOLIC in map(kind_of, numbers)
-
-
-def _extreme(name: str, *numbers: Any) -> Any:
-    """As a formula. Comparing them would make a variant for each order."""
-    return disguised(to_torch(sizes.apply(f"{name}({{}}, {{}})", float, *from_torch(numbers))))
 
 
 def _reads_attributes(value: Any) -> bool:

@@ -160,4 +160,4 @@ class Guarded:
 
     def objection(self, tensors: list[Tensor], call: Call) -> str:
         line = next(self.failures({"tensors": tensors, "call": call}), None)
-        return f"{line.path.rstrip('.') if line and line.path else 'some Python state'} changed"
+        return f"{(line and line.path.strip('. ')) or 'some Python state'} changed"

@@ -102,7 +102,8 @@ class Heap:
     def expressions(self, *values: Any) -> list[str]:
         """For the guard, as they are when the call begins. It may raise NotRebuildable."""
         rebuilder = Rebuilder(self.reads)
-        found = [*map(rebuilder.expression, values)]
+        formulas = (kind_of(value) is Kind.SYMBOLIC and self.reads.formula(value, in_guard=True) for value in values)
+        found = [formula or rebuilder.expression(value) for formula, value in zip(formulas, values, strict=True)]
         if changed := [part for part in rebuilder.needed if self.writes.has_changed(part)]:
             raise NotRebuildable(changed[0])
         self.reads.lines += [Line(text, "", False) for text in rebuilder.lines]

@@ -33,6 +33,7 @@ class Inputs:
         self.tracer, self.history, self.tensors, self.reads = tracer, history, tensors, Reads(self._vary)
         self.copies: dict[int, Any] = {}  # the containers and objects among the arguments that were made anew
         self.first_journaled: int | None = None  # the number of the guard's lines before its first journaled call
+        self.reads.arguments = self._argument_numbers
 
     # Arguments
 
@@ -61,6 +62,11 @@ class Inputs:
         )
 
     # Numbers
+
+    def _argument_numbers(self) -> dict[str, str]:
+        reals, readings = self.tracer.reals or (), self.tracer.symbols.readings.items()
+        found = {name: self._argument(reals[at]) for name, (at, method, _) in readings if method == "item" and reals}
+        return {name: f"{argument}.item()" for name, argument in found.items() if argument}
 
     def _vary(self, path: str, value: Any, changes: bool) -> tuple[Tensor, Any] | None:
         tracer = self.tracer

@@ -68,6 +68,7 @@ class Reads:
         self.codes: set[int] = set()  # of the known functions
         self.fresh: dict[int, Any] = {}  # cells and classes that the function made. All others count as known
         self.on_tensor: Callable[[Tensor, str], None] = lambda tensor, path: None
+        self.arguments: Callable[[], dict[str, str]] = dict  # the guard's expression for each one's symbol
         self._bound: dict[int, str] = {}
         self._count, self._uses = 0, Counter[str]()
 
@@ -249,12 +250,14 @@ class Reads:
         self.constant(cls, cls.__qualname__)
         return True
 
-    def formula(self, number: Any) -> str | None:
-        """An expression for a symbolic number, if it follows from the numbers that were read."""
+    def formula(self, number: Any, in_guard: bool = False) -> str | None:
+        """An expression for a symbolic number, if it follows from the numbers that were read, or in the guard from
+        those among the arguments."""
         formula = number.node.number
         if not isinstance(formula, sizes.Formula):
             return self.bind(formula)
         names = {str(from_torch(varied.symbolic)): varied.name for varied in self.numbers}
+        names |= self.arguments() if in_guard else {}
         if not formula.symbols <= names.keys():
             return None
         return f"({sizes.SYMBOL.sub(lambda match: names[match[0]], formula.text)})"

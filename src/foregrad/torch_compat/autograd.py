@@ -47,19 +47,19 @@ def hooks_ever_registered() -> int:
     return RemovableHandle.next_id
 
 
-def _has_accumulation_hooks(leaf: Tensor) -> bool:
+def _has_accumulation_hooks(leaf: Tensor, node: Any = None) -> bool:
     """Python's, on the node that accumulates its gradient or after that. Only adding one shows a node's table."""
     if leaf._post_accumulate_grad_hooks or not leaf.requires_grad:
         return bool(leaf._post_accumulate_grad_hooks)
     with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), torch.inference_mode(False), torch.enable_grad():
-        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        node = node or torch.autograd.graph.get_gradient_edge(leaf).node
     with node.register_hook(print) as after, node.register_prehook(print) as before:
         return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
 
 
-def accumulates_plainly(leaf: Tensor) -> bool:
+def accumulates_plainly(leaf: Tensor, node: Any = None) -> bool:
     """Whether its gradient has its own dtype, and no hook of Python's sees that accumulate."""
-    return not (_has_accumulation_hooks(leaf) or (leaf.is_leaf and leaf.grad_dtype is not leaf.dtype))
+    return not (_has_accumulation_hooks(leaf, node) or (leaf.is_leaf and leaf.grad_dtype is not leaf.dtype))
 
 
 def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

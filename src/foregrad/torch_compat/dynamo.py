@@ -110,15 +110,15 @@ def code_after_custom_forwards() -> list[list[CodeType]]:
 
 
 def dynamo_seeing_more() -> Any:
-    """A context in which it takes recurrent layers, and leaves NumPy's generator to NumPy.
+    """A context in which it takes recurrent layers, notices new hooks, and leaves NumPy's generator to NumPy.
 
     Not `trace_autograd_ops`, with which a `backward()` after a graph break can do nothing at all.
     """
     config = importlib.import_module("torch._dynamo.config")
     names = "allow_rnn", "use_numpy_random_stream"
     # A library's decorator is one frame for all the functions that have it.
-    limit = {"recompile_limit": max(config.recompile_limit, 64)}
-    return config.patch({name: True for name in names if hasattr(config, name)} | limit)
+    others = {"recompile_limit": max(config.recompile_limit, 64), "skip_nnmodule_hook_guards": False}
+    return config.patch({name: True for name in names if hasattr(config, name)} | others)
 
 
 def is_forced_eager() -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import operator
 import threading
@@ -28,6 +29,17 @@ def taking_symbolic_sizes() -> Iterator[None]:
 
 
 _thread = threading.local()
+logging.getLogger(FakeTensorMode.__module__).addFilter(lambda record: not getattr(_thread, "is_quiet", False))
+
+
+@contextlib.contextmanager
+def without_logged_errors() -> Iterator[None]:
+    """FakeTensor logs the traceback of a shape rule that raises. Eager is about to raise in better words."""
+    _thread.is_quiet = True
+    try:
+        yield
+    finally:
+        _thread.is_quiet = False
 
 
 def fake_mode() -> Any:

@@ -1,0 +1,110 @@
+"""What training scripts commonly do stays one direct trace through `foregrad.compile`, with eager's results."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from oracle import compare, compiled_variants
+from torch import nn
+
+import foregrad
+from foregrad import torch_compat
+from foregrad.api import automatic
+
+SCHEDULE = np.linspace(1, 2, 9)
+
+
+def with_penalty(model, x, number, state):
+    mixed = (x * torch.rand(x.shape[0], 1)).requires_grad_()
+    return torch.autograd.grad(model(mixed).tanh().sum(), mixed, create_graph=True)[0].norm()
+
+
+def with_queue(model, x, number, state):
+    start = int(state["pointer"])
+    state["queue"][start : start + 1] = x[:1]
+    state["pointer"] += 1
+    return model(x).mean()
+
+
+def with_perplexity(model, x, number, state):
+    if not math.isfinite(float((loss := model(x).square().mean()).detach())):
+        raise ValueError("diverged")
+    state["perplexity"] = math.exp(loss.item())
+    return loss
+
+
+LOSSES = {
+    "len": lambda model, x, number, state: model(x).sum() / len(x),
+    "generator": lambda model, x, number, state: model(x + torch.randn(x.shape, generator=state["generator"])).sum(),
+    "schedules": lambda model, x, number, state: model(x).sum() * math.cos(number / 9) * SCHEDULE[number],
+    "penalty": with_penalty,
+    "queue": with_queue,
+    "perplexity": with_perplexity,
+}
+
+
+def train(wrap, loss_of, before_update=None, after_update=None):
+    torch.manual_seed(0)
+    model, state = nn.Linear(3, 2), {"queue": torch.zeros(9, 3), "pointer": torch.zeros(1, dtype=torch.int64)}
+    optimizer, state["generator"] = torch.optim.SGD(model.parameters(), 0.1), torch.Generator().manual_seed(1)
+
+    def step(x, number):
+        (loss := loss_of(model, x, number, state)).backward()
+        before_update and before_update(model)
+        optimizer.step()
+        after_update and after_update(model)
+        optimizer.zero_grad()
+        return loss.detach()
+
+    step = wrap(step)
+    losses = [step(torch.randn(4 + number, 3), number) for number in range(7)]
+    return losses, model.state_dict(), model.weight.grad, state["queue"], torch.tensor(state.get("perplexity", 0))
+
+
+def check(*parts):
+    with compiled_variants() as variants, pytest.MonkeyPatch.context() as patch:
+        patch.delattr(torch_compat, "dynamo_seeing_more")  # so that it cannot take over
+        got = train(foregrad.compile(options={"fallback": False}), *parts)
+    compare(train(lambda step: step, *parts), got, rtol=1e-4, atol=1e-5)
+    assert 0 < len(variants) <= 3
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_it_compiles_for_all_batch_sizes_and_step_numbers(name):
+    check(LOSSES[name])
+
+
+@pytest.mark.parametrize("is_before", [False, True])
+def test_a_parameter_keeps_its_gradient_when_its_data_is_replaced(is_before):
+    def clip(model):
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clamp(-0.3, 0.3)
+
+    check(LOSSES["len"], *[None] * (not is_before), clip)
+
+
+def test_an_error_in_a_trace_is_eagers_and_logs_nothing(caplog):
+    compiled = foregrad.compile(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)))
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        compiled(torch.randn(1, 3))
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        compiled(torch.randn(2, 4))
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_a_function_that_is_compiled_in_every_call_runs_eagerly(monkeypatch):
+    def function(x):
+        for _ in range(20):
+            x = x * 2 if random.random() < 0.5 else x + 1
+        return x
+
+    def scenario(run):
+        random.seed(0)
+        return [run(torch.ones(2)) for _ in range(6)]
+
+    monkeypatch.setattr(automatic, "MAX_IN_A_ROW", 2)
+    with compiled_variants() as variants, pytest.warns(foregrad.FallbackWarning, match="in 2 calls in a row"):
+        compare(scenario(function), scenario(foregrad.compile(function)))
+    assert len(variants) == 2
