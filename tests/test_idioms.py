@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from oracle import compare, compiled_variants
+from oracle import compare, compiled_variants, strict
 from torch import nn
 
 import foregrad
@@ -108,3 +108,58 @@ def test_a_function_that_is_compiled_in_every_call_runs_eagerly(monkeypatch):
     with compiled_variants() as variants, pytest.warns(foregrad.FallbackWarning, match="in 2 calls in a row"):
         compare(scenario(function), scenario(foregrad.compile(function)))
     assert len(variants) == 2
+
+
+NUMBERS = {
+    "a NumPy comparison": lambda x, n: x * ~(SCHEDULE[n] > 1.3) + isinstance(np.cos(n), np.floating),
+    "a NumPy result": lambda x, n: torch.tensor(type(SCHEDULE[n] / 2) is np.float64) * x,
+    "a negative base": lambda x, n: x * (n / 2 - 1) ** 2 + (-x.sum().item()) ** 3,
+    "rounding": lambda x, n: x * round(n * 7, -1),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_a_number_that_varies_behaves_as_its_own_kind(name):
+    compiled, x = strict(function := NUMBERS[name], dynamic=True), torch.ones(2)
+    compare(*([run(x, number) for number in range(4)] for run in (function, compiled)))
+
+
+def test_a_numpy_number_is_given_back_as_one():
+    compiled = strict(lambda x, rate: (x * rate, rate / 2), dynamic=True)
+    with compiled_variants() as variants:
+        found = [compiled(torch.ones(2), rate)[1] for rate in SCHEDULE]
+    assert [*map(repr, found)] == [*map(repr, SCHEDULE / 2)] and len(variants) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_observers_and_lazy_modules_set_themselves_up_eagerly_and_are_then_compiled():
+    def scenario(wrap):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LazyLinear(4), torch.ao.quantization.get_default_qat_qconfig("x86").weight())
+        runs = wrap(model[0]), wrap(model[1])
+        return [runs[1](runs[0](torch.randn(3, 5))) for _ in range(3)], model.state_dict()
+
+    with compiled_variants() as variants:
+        compare(scenario(lambda module: module), scenario(foregrad.compile))
+    assert len(variants) == 2
+
+
+def test_an_operator_that_resizes_what_it_writes_runs_eagerly():
+    @torch.library.custom_op("idioms::remember", mutates_args=["memory"])
+    def remember(x: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+        return memory.resize_(x.shape).copy_(x) + 1
+
+    remember.register_fake(lambda x, memory: torch.empty_like(x))
+    memory = torch.zeros(1)
+    with pytest.warns(foregrad.FallbackWarning, match="has resized an argument"):
+        result = foregrad.compile(lambda x: remember(x, memory) * 2)(torch.ones(3))
+    compare((torch.full((3,), 4.0), torch.ones(3)), (result, memory))
+
+
+def test_file_names_in_a_batch_compile_nothing():
+    compiled = foregrad.compile(lambda batch: [item.sin() for item in batch.values() if torch.is_tensor(item)])
+    with compiled_variants() as variants:
+        for size in range(2, 9):
+            batch = {"x": torch.randn(size), "names": [f"{size}-{number}.png" for number in range(size)]}
+            compare([batch["x"].sin()], compiled(batch))
+    assert len(variants) <= 3

@@ -19,6 +19,10 @@ class DataDependentError(Unsupported):
     """The program needs the value of a tensor, which is unknown while tracing."""
 
 
+class NotSetUp(Unsupported):
+    """What stands in the way is likely to be gone after one eager call."""
+
+
 class CompilerMissing(Unsupported):
     """There is no C compiler, or for a GPU no NVRTC, to build kernels with."""
 

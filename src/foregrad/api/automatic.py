@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +14,7 @@ from foregrad import torch_compat
 from foregrad.api.backend import backend as our_backend
 from foregrad.api.direct import definition, entry_for
 from foregrad.api.stand_in import stand_in
-from foregrad.errors import CompilerMissing, DataDependentError, Unsupported
+from foregrad.errors import CompilerMissing, DataDependentError, NotSetUp, Unsupported
 from foregrad.options import Options, options_for_mode, parse_options
 from foregrad.runtime import trees, usage
 from foregrad.runtime.function import Compiled
@@ -69,6 +70,7 @@ class Automatic(Compiled):
     def __init__(self, function: Callable[..., Any], options: Options, dynamic: bool | None, fullgraph: bool) -> None:
         super().__init__(function, options, definition(function), True, bool(dynamic))
         self.adapts, self.assumes_branches = dynamic is None, not fullgraph
+        self.text_counts: dict[int, int] = {}  # of the strings among the arguments, by the number of other leaves
         self.calls, self.misses = 0, 0
         self.latest_miss: tuple[int, Any] = 0, None  # the number of that call, and its key and shapes
         self.shapes: dict[Hashable, list[list[int | None]]] = {}  # by the kind of call. None where a size has changed
@@ -107,6 +109,9 @@ class Automatic(Compiled):
         first = self.first_arguments.setdefault(_without_values(arguments), arguments)
         changed = [new for old, new in zip(first.literals(), arguments.literals(), strict=True) if old != new]
         before, direct = (self.numbers_vary, self.takes_references), (*call.args, *call.kwargs.values())
+        texts = sum(type(literal.value) is str for literal in arguments.literals())
+        is_longer = self.text_counts.setdefault(len([*arguments.flat_leaves()]) - texts, texts) != texts
+        self.takes_references |= is_longer  # as a list of file names is, in a batch of another size
         for literal in changed:
             if type(literal.value) is not str and any(leaf is literal for leaf in arguments.leaves):
                 self.numbers_vary = True
@@ -129,6 +134,8 @@ class Automatic(Compiled):
             return super()._fall_back(reason, call)
         if (state := global_state()) in self.refusals:
             return self._run_refused(call)
+        if isinstance(reason, NotSetUp) and not self.has_waited:
+            return self._run_eagerly(call)
         self.refusals[state] = reason
         try:  # Dynamo would put an error of the function's into its own words
             result = self._run_eagerly(call) if _may_be_at_fault(reason) else self._run_refused(call)
@@ -177,6 +184,10 @@ def _without_values(tree: trees.Tree) -> trees.Tree:
     def erased(leaf: Any) -> Any:
         if isinstance(leaf, tuple):
             return leaf[0], _without_values(leaf[1])
-        return type(leaf.value) if isinstance(leaf, trees.Literal) and type(leaf.value) in (int, float, str) else leaf
+        return (
+            type(leaf.value)
+            if isinstance(leaf, trees.Literal) and type(leaf.value) in (int, float, np.float64, str)
+            else leaf
+        )
 
     return tree._replace(leaves=tuple(map(erased, tree.leaves)))

@@ -38,6 +38,7 @@ _SCOPE = {
     "map_rows": loops.map_rows,
     "primitive": reference.primitive,
     "reinterpret": reinterpret,
+    "resized": support.resized,
     "scan": loops.scan,
     "scalar": reference.scalar,
     "view": torch_compat.reinterpret,

@@ -64,6 +64,10 @@ def conform(result: Tensor | None, type: TensorType, addressed: bool) -> Tensor 
     raise Unsupported(f"An operator returned {actual} where its shape rule promised {type}.")
 
 
+def resized(op: str) -> None:
+    raise Unsupported(f"{op} has resized an argument that it writes to, which its shape rule does not.")
+
+
 def restore_layout(saved: Tensor | None, type: TensorType) -> Any:
     if saved is None or type_of(saved) == type:
         return saved

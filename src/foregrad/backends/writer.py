@@ -230,6 +230,9 @@ class _Writer(BufferWriter):
         for value in outputs:
             if value in self.read and value and node.op not in DIRECT and not value.type.sparse:
                 unchecked.append(value)
+        for value in node.outputs[len(outputs) :] if node.op != prims.CALL else ():
+            assert value
+            self.lines.append(f"if {self.names[value]}.shape != {value.type.shape}: resized({self.bind(node.op)})")
 
     def callee(self, node: Node) -> str:
         key = node.op, torch_compat.wraps_numbers(node.op, node.args)

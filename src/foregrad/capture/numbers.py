@@ -17,8 +17,10 @@ _LIKE_USERS = ("torch.distributions", "torch.nn.modules", "torch.nn.utils", "tor
 _WRAPPED = frozenset(SYMBOLIC)
 
 
-def disguised(number: Any) -> Any:
-    """It passes for the plain kind, and so do the results of arithmetic on it."""
+def disguised(number: Any, is_numpys: bool = False) -> Any:
+    """It passes for the plain kind, or for NumPy's, and so do the results of arithmetic on it."""
+    if is_numpys and type(number) in _AS_NUMPYS:
+        return _AS_NUMPYS[type(number)](number)
     if type(number) is torch.SymBool:
         return bool(number)  # nothing else could pass `is True`
     if type(number) not in _DISGUISES or number.node.is_nested_int():
@@ -44,18 +46,23 @@ def undisguised(number: Any) -> Any:
     return _WRAPPERS[type(number)](number.node) if type(number) in _WRAPPERS else number
 
 
-def _plain(item: Any) -> Any:
-    """Today's value, which is assumed from now on."""
-    return sizes.pin(from_torch(item)) if isinstance(item, SYMBOLIC) else item
+def is_numpy_float(number: Any) -> bool:
+    return type(number) in (np.float64, _NUMPY_FLOAT)
+
+
+def plain(item: Any) -> Any:
+    """The hint of a symbolic number, which is assumed from now on. Anything else stays as it is."""
+    return disguised(sizes.pin(from_torch(item)), is_numpy_float(item)) if issubclass(type(item), SYMBOLIC) else item
 
 
 def _on_plain(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(*map(_plain, args), **kwargs)
+    return lambda *args, **kwargs: function(*map(plain, args), **kwargs)
 
 
 def _delegate(method: Callable[..., Any]) -> Callable[..., Any]:
     """torch's own arithmetic would take the disguise for a constant."""
-    return lambda *numbers: disguised(method(*map(undisguised, numbers)))
+    stays_numpys = method.__name__ in ("__neg__", "__pos__", "__abs__")
+    return lambda *numbers: disguised(method(*map(undisguised, numbers)), stays_numpys and is_numpy_float(numbers[0]))
 
 
 def _binary(function: Callable[[Any, Any], Any], symbolic: Callable[..., Any] | None) -> Callable[..., Any]:
@@ -64,8 +71,10 @@ def _binary(function: Callable[[Any, Any], Any], symbolic: Callable[..., Any] | 
     def method(number: Any, other: Any) -> Any:
         if isinstance(other, torch.Tensor):
             return NotImplemented
-        is_real = type(other) in (int, float, bool) or isinstance(other, SYMBOLIC)
-        result = _delegate(symbolic)(number, other) if symbolic and is_real else NotImplemented
+        is_real, result = type(other) in (int, float, bool, np.float64) or isinstance(other, SYMBOLIC), NotImplemented
+        if symbolic and is_real:
+            result = symbolic(undisguised(number), float(other) if type(other) is np.float64 else undisguised(other))
+            result = disguised(result, is_numpy_float(number) or is_numpy_float(other))
         is_number = is_real or isinstance(other, Number | np.generic | np.ndarray)
         return _on_plain(function)(number, other) if result is NotImplemented and is_number else result
 
@@ -80,6 +89,23 @@ def _on_formulas(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], An
     return lambda *numbers: to_torch(function(*map(from_torch, numbers)))
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    """torch's takes no base below zero. With a fractional exponent that gives a complex number, or NumPy's NaN."""
+    kinds = [sizes.kind_of(from_torch(number)) for number in (base, exponent)]
+    if float not in kinds:
+        return base**exponent
+    if kinds[1] is float and not (type(exponent) is float and exponent.is_integer()) and not base >= 0:
+        return NotImplemented
+    return to_torch(sizes.apply("(({}) ** ({}))", float, *from_torch((base, exponent))))
+
+
+def _round(number: Any, digits: Any = None) -> Any:
+    """torch ignores the digits of an integer, and NumPy has its own way."""
+    if digits is not None and (type(digits) is not int or number.__class__ is not float):
+        return round(plain(number), plain(digits))
+    return disguised(round(undisguised(number), digits))
+
+
 def _disguise(wrapper: type, kind: type) -> type:
     """What torch cannot do with a symbol, or would do in another way than Python, is done with the plain number."""
     methods: dict[str, Any] = {
@@ -90,6 +116,8 @@ def _disguise(wrapper: type, kind: type) -> type:
         for key, form in ((f"__{name}__", function), (f"__r{name}__", _reflected(function))):
             # For floats torch rounds the true quotient down, which makes 10.0 of `1 // 0.1`.
             symbolic = _on_formulas(form) if name in ("floordiv", "mod") else vars(wrapper).get(key)
+            if name == "pow":
+                symbolic = _power if form is function else _reflected(_power)
             if hasattr(kind, key):
                 methods[key] = _binary(form, symbolic)
     for name in ("repr", "str", "format", "hash", "invert"):
@@ -100,7 +128,8 @@ def _disguise(wrapper: type, kind: type) -> type:
             methods[name] = property(_on_plain(operator.attrgetter(name)))
     methods |= {
         "__class__": property(lambda number: kind),
-        "__reduce_ex__": lambda number, protocol: (kind, (_plain(number),)),
+        "__round__": _round,
+        "__reduce_ex__": lambda number, protocol: (kind, (plain(number),)),
         "__copy__": lambda number: number,
         "__deepcopy__": lambda number, memo: number,
         "__array__": _on_plain(np.array),
@@ -110,4 +139,10 @@ def _disguise(wrapper: type, kind: type) -> type:
 
 
 _DISGUISES = {wrapper: _disguise(wrapper, kind) for wrapper, kind in ((torch.SymInt, int), (torch.SymFloat, float))}
-_WRAPPERS = {disguise: wrapper for wrapper, disguise in _DISGUISES.items()}
+_NUMPY_FLOAT = _disguise(torch.SymFloat, np.float64)
+_WRAPPERS = {disguise: wrapper for wrapper, disguise in _DISGUISES.items()} | {_NUMPY_FLOAT: torch.SymFloat}
+_AS_NUMPYS: dict[type, Callable[[Any], Any]] = {
+    **dict.fromkeys((bool, torch.SymBool), lambda truth: np.bool_(bool(truth))),
+    float: np.float64,
+    torch.SymFloat: lambda number: _NUMPY_FLOAT(number.node),
+}

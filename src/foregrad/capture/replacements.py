@@ -23,6 +23,7 @@ from foregrad.capture.resizing import interpolate
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.capture.symbolic_arguments import KEEP_SYMBOLS
 from foregrad.capture.tracer import Tracer
+from foregrad.errors import NotSetUp
 
 MAX_LISTED = 256  # elements that `tolist` turns into a symbol each
 Replacement = Callable[..., Any]
@@ -84,6 +85,14 @@ def _pseudoinverse(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) 
     """Autocast reaches the matmul inside its kernel, and so decides the result's dtype."""
     if torch_compat.any_autocast():
         raise tracer.refuse("takes a pseudoinverse under autocast.", "Turn autocast off around it.")
+    return NotImplemented
+
+
+@_replaces(torch.fused_moving_avg_obs_fake_quant)
+def _observe(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Its kernel resizes the observer's buffers when it first sees how many channels there are."""
+    if kwargs or args[3].numel() == 0:
+        raise tracer.refuse("sets up an observer for quantization.", "Call it once eagerly.", NotSetUp)
     return NotImplemented
 
 

@@ -28,7 +28,7 @@ from foregrad.capture.repeats import Repeats, may_have_state
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
 from foregrad.capture.symbols import Labels, Symbols
 from foregrad.capture.varying import VaryingSizes
-from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
+from foregrad.errors import DataDependentError, ForegradError, NotSetUp, Unsupported, at_line
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Phase, Source, Value, producers
 from foregrad.ir.sizes import Formula
@@ -231,7 +231,8 @@ class Tracer(torch_compat.DispatchMode):
     def _lift(self, real: Tensor, may_vary: bool) -> Any:
         if id(real) not in self.lifted:
             if kind := unsupported_kind(real):
-                raise self.refuse(f"uses {kind}, which cannot be compiled.")
+                error = NotSetUp if torch.nn.parameter.is_lazy(real) else Unsupported
+                raise self.refuse(f"uses {kind}, which cannot be compiled.", kind=error)
             if self.reals is None:
                 raise self.refuse("uses a tensor in this backward that no earlier backward used.")
             if shell := shell_of(real):

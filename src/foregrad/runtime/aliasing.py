@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.capture.overlap import may_overlap
-from foregrad.errors import Unsupported
+from foregrad.errors import NotSetUp, Unsupported, at_line
 from foregrad.ir.sizes import is_symbolic
 from foregrad.ir.types import TensorType
 from foregrad.tensor_types import type_of
@@ -112,7 +112,8 @@ def _overlap(tensors: Sequence[Tensor], members: list[int]) -> Overlap:
     is_linked = type_of(base).is_dense and all(_is_ordinary_view(tensor, base) for tensor in group)
     if not is_linked:
         if any(tensor.requires_grad for tensor in group):
-            raise Unsupported("The function writes to an input that overlaps another, and autograd does not link them.")
+            problem = "writes to an input that overlaps another, and autograd does not link them."
+            raise NotSetUp(at_line(None, problem, "Clone the one that is meant as a copy."))
         base = _span(group)
     shifts = tuple(int(tensor.storage_offset() - base.storage_offset()) for tensor in group)
     base_member = next((position for position in members if tensors[position] is base), None)

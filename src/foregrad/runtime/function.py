@@ -21,7 +21,7 @@ from foregrad.capture.subclasses import with_parts
 from foregrad.capture.symbols import Labels
 from foregrad.capture.tracer import active_tracer
 from foregrad.capture.transforms import Stack, why_not_compiled
-from foregrad.errors import DataDependentError, FallbackWarning, Unsupported, at_line
+from foregrad.errors import DataDependentError, FallbackWarning, NotSetUp, Unsupported, at_line
 from foregrad.ir.graph import Source
 from foregrad.ir.sizes import is_symbolic
 from foregrad.options import Options
@@ -62,6 +62,7 @@ class Compiled:
         self.function, self.options, self.source, self.watches_state = function, options, source, watches_state
         self.variants: dict[Key, list[Variant]] = {}
         self.definitions = torch_compat.redefinitions  # when the variants' keys were last brought up to date
+        self.has_waited = False  # for the function to set itself up in an eager call
         self.has_warned, self.numbers = False, History()
         self.takes_references = False  # lists, dicts and objects among the arguments are passed as they are
         self.numbers_vary = dynamic is True
@@ -211,7 +212,9 @@ class Compiled:
             failed = request.python and request.python.first
             eager = Variant(failed.state_until_failure() if failed else None, guard, None)
             result = self._fall_back(reason, call)
-            self._remember_refusal(key, eager)
+            if self.has_waited or not isinstance(reason, NotSetUp):
+                self._remember_refusal(key, eager)
+            self.has_waited |= isinstance(reason, NotSetUp)
             return result
         if observer := watching.observer():
             variant = observer.compiled(self, variant)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.capture.numbers import disguised
+from foregrad.capture.numbers import disguised, is_numpy_float
 from foregrad.state.kinds import Kind, kind_of
 from foregrad.state.numbers import as_tensor
 from foregrad.symbolic import SYMBOLIC
@@ -24,6 +24,7 @@ class Hole(enum.Enum):
 
     TENSOR = enum.auto()
     NUMBER = enum.auto()  # one that may change from call to call. It travels as a tensor.
+    NUMPY = enum.auto()  # likewise, an `np.float64`
     OBJECT = enum.auto()  # an argument that the function is given as it is. Its state is guarded like any other.
 
 
@@ -109,7 +110,7 @@ def flatten(
             leaves.append(Literal(bool(leaf)))
         elif isinstance(leaf, SYMBOLIC) or (numbers_vary and _fits_tensor(leaf)):
             tensors.append(as_tensor(leaf))
-            leaves.append(Hole.NUMBER)
+            leaves.append(Hole.NUMPY if is_numpy_float(leaf) else Hole.NUMBER)
         elif isinstance(leaf, torch.Size):
             leaves.append((torch.Size, flatten(tuple(leaf), tensors, numbers_vary)))
         elif type(leaf) is slice and Kind.SYMBOLIC in map(kind_of, bounds := (leaf.start, leaf.stop, leaf.step)):
@@ -135,7 +136,7 @@ def unflatten(tree: Tree, tensors: Iterator[Tensor] | None, objects: Iterator[An
         elif leaf is Hole.OBJECT and objects:
             leaves.append(next(objects))
         elif type(leaf) is Hole and tensors:
-            leaves.append(next(tensors) if leaf is Hole.TENSOR else disguised(next(tensors).item()))
+            leaves.append(next(tensors) if leaf is Hole.TENSOR else disguised(next(tensors).item(), leaf is Hole.NUMPY))
         elif isinstance(leaf, Literal):
             leaves.append(leaf.value)
         elif leaf[0] is torch.Size:
@@ -171,7 +172,7 @@ def mutable_parts(item: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def _fits_tensor(item: Any) -> bool:
-    return type(item) is float or (type(item) is int and abs(item) < 2**63)
+    return type(item) in (float, np.float64) or (type(item) is int and abs(item) < 2**63)
 
 
 def is_plain_object(item: Any) -> bool:

@@ -15,6 +15,7 @@ import torch
 
 from foregrad import torch_compat
 from foregrad.capture.inputs import is_traced
+from foregrad.capture.numbers import is_numpy_float
 from foregrad.state.heap import UNSEEN, Heap, Refusal, size_hint
 from foregrad.state.inputs import Inputs
 from foregrad.state.kinds import Kind, kind_of
@@ -64,9 +65,9 @@ class Arrays:
             self._check_dtypes(operands)
 
     def _check_dtypes(self, operands: list[Any]) -> None:
-        """For where an `np.float64` decides a dtype. A symbol passes for a `float`, so the trace must do without."""
+        """For where an `np.float64` decides a dtype. torch takes a symbol for a `float`, so it must not vary."""
         items = (item for operand in operands for item in (operand if type(operand) in (list, tuple) else [operand]))
-        if any(map(self.reads.may_be_numpys, items)):
+        if any(kind_of(item) is Kind.SYMBOLIC and is_numpy_float(item) for item in items):
             raise Refusal("takes a dtype from a NumPy number that varies")
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -19,6 +19,7 @@ import torch
 from foregrad import torch_compat
 from foregrad.capture import data_parallel, triton_kernels
 from foregrad.capture.draws import default_generators
+from foregrad.capture.numbers import is_numpy_float, plain
 from foregrad.state import natives
 from foregrad.state.arithmetic import keeping_symbols
 from foregrad.state.flags import Flags
@@ -36,7 +37,6 @@ from foregrad.state.kinds import (
 )
 from foregrad.state.natives import is_among
 from foregrad.state.places import IN_CONTEXT, Place
-from foregrad.state.reads import plain
 from foregrad.state.rebuild import NotRebuildable
 from foregrad.state.repeated import RepeatedCalls
 from foregrad.state.roles import UNTRACEABLE
@@ -79,6 +79,8 @@ class Calls:
             return self.observer.tracer.generators.seed_defaults, False
         if callee is data_parallel.FORWARD and args and args[0] in self.reads:
             return self._data_parallel(args, kwargs), False
+        if callee is torch.is_tensor:  # which looks only at the class
+            return None, False
         if self.heap.is_strict and (substitute := self.repeated.substitute(callee, args, kwargs)):
             return substitute, False
         if function := self._python_function(callee):
@@ -141,8 +143,8 @@ class Calls:
             return None if owner is args[0] else calling(callee, [owner, *args[1:]], kwargs)
         if callee is builtins.__build_class__ or (callee is type and len(args) == 3):
             return functools.partial(self._new_class, callee)
-        is_internal = not heap.is_strict and Kind.TENSOR in map(kind_of, args)  # torch's own code expects plain numbers
-        if not (kwargs or is_internal) and (substitute := keeping_symbols(callee, args)):
+        needs_plain = not heap.is_strict or observer.function_name in ("__float__", "__int__", "__index__")
+        if not kwargs and (substitute := keeping_symbols(callee, args, takes_tensors=not needs_plain)):
             return substitute
         if len(args) == 1 and not kwargs:
             (only,) = args
@@ -151,7 +153,7 @@ class Calls:
             if callee is len or callee is bool:
                 return giving(heap.length(only, only_truth=callee is bool))
             if callee is type and kind_of(only) is Kind.SYMBOLIC:
-                return giving(only.node.pytype)
+                return giving(only.__class__ if is_numpy_float(only) else only.node.pytype)
             if callee is id and (only := observer.inputs.original(only)) in self.reads:
                 self.reads.require(f"{self.reads.names[id(only)]} is {self.reads.bind(only)}", self.reads.path_of(only))
                 return giving(id(only))

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
+from foregrad.capture.numbers import disguised, is_numpy_float
 from foregrad.ir.sizes import evaluate
 from foregrad.state.kinds import (
     ABSENT,
@@ -358,4 +359,4 @@ def _either(seen: Any, value: Any) -> Any:
 
 
 def size_hint(value: Any) -> Any:
-    return evaluate(value.node.number) if kind_of(value) is Kind.SYMBOLIC else value
+    return disguised(evaluate(value.node.number), is_numpy_float(value)) if kind_of(value) is Kind.SYMBOLIC else value

@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from foregrad.capture.numbers import plain
 from foregrad.state import frames
 from foregrad.state.arrays import OPERATORS
 from foregrad.state.frames import Instruction, Slots
 from foregrad.state.heap import UNSEEN, Depth, size_hint
 from foregrad.state.kinds import ABSENT, Kind, is_mapping, is_native, kind_of
 from foregrad.state.places import ITEM, Place
-from foregrad.state.reads import cell_place, plain
+from foregrad.state.reads import cell_place
 from foregrad.state.texts import is_output
 
 if TYPE_CHECKING:

@@ -12,5 +12,5 @@ _CPU = torch.device("cpu")
 
 
 def as_tensor(number: Any) -> Tensor:
-    is_int = type(number) is not float and kind_of(from_torch(number)) is int
+    is_int = not isinstance(number, float) and kind_of(from_torch(number)) is int
     return torch.scalar_tensor(number, dtype=torch.int64 if is_int else torch.float64, device=_CPU)

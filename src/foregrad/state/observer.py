@@ -208,6 +208,10 @@ class Observer:
         else:
             self.tracer.refuse(f"does something that cannot be followed: {error!r}.", REMEDY).__cause__ = error
 
+    @property
+    def function_name(self) -> str:
+        return self._frame.f_code.co_name
+
     def frame_outside(self, package: str) -> types.FrameType:
         frame = self._frame
         while frame.f_globals.get("__name__") == package:

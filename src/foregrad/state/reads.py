@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from foregrad.capture.inputs import is_traced
+from foregrad.capture.numbers import disguised, plain, undisguised
 from foregrad.ir import sizes
 from foregrad.state.kinds import ABSENT, Kind, container_base, is_immutable, is_mapping, kind_of, same
 from foregrad.state.places import ITEM, MEMBER, ON_CLASS, Access, Place, attributes_of, native_getattr
@@ -148,7 +149,7 @@ class Reads:
             self._uses[path] += 1
             if stand_in := self.vary(f"{path}#{self._uses[path]}", value, changes):
                 self.numbers.append(Number(self._assign(expression, path, cls, origin), cls, *stand_in))
-                return stand_in[1]
+                return disguised(undisguised(stand_in[1]), cls is np.float64)
         if id(value) in self.names:
             self.require(f"{expression} is {self.names[id(value)]}", path, origin, cls)
         elif kind is Kind.VALUE and value is not None and cls is not bool:
@@ -260,13 +261,8 @@ class Reads:
         names |= self.arguments() if in_guard else {}
         if not formula.symbols <= names.keys():
             return None
-        return f"({sizes.SYMBOL.sub(lambda match: names[match[0]], formula.text)})"
-
-    def may_be_numpys(self, value: Any) -> bool:
-        """Whether it is a symbolic number that eager may have as an `np.float64`."""
-        formula = value.node.number if kind_of(value) is Kind.SYMBOLIC else None
-        symbols = formula.symbols if isinstance(formula, sizes.Formula) else ()
-        return any(varied.cls is np.float64 and str(from_torch(varied.symbolic)) in symbols for varied in self.numbers)
+        text = sizes.SYMBOL.sub(lambda match: names[match[0]], formula.text)
+        return f"{self.bind(number.__class__)}({text})" if formula.kind is float else f"({text})"
 
     def distinct(self, with_containers: bool) -> Line | None:
         """Objects that were two must not be one. That matters for containers only if some are written."""
@@ -288,11 +284,6 @@ def _is_libraries(function: Any) -> bool:
     """Whether it is guarded by its identity. These are not edited in place, and what ours read is not followed."""
     module = function.__globals__.get("__name__", "")
     return module.startswith("foregrad.") or (module.startswith("torch.") and not function.__closure__)
-
-
-def plain(number: Any) -> Any:
-    """Today's value of a symbolic number, which is assumed from now on. Anything else stays as it is."""
-    return sizes.pin(number.node.number) if kind_of(number) is Kind.SYMBOLIC else number
 
 
 def pin(values: Iterable[Any]) -> None:

@@ -35,7 +35,7 @@ class Rebuilder:
             self.needed.append(value)
             return self.made[id(value)][0] if id(value) in self.made else reads.names[id(value)]
         if kind is Kind.SYMBOLIC:
-            return reads.formula(value) or f"{self._result(value)}.item()"
+            return reads.formula(value) or f"{reads.bind(value.__class__)}({self._result(value)}.item())"
         if kind is Kind.TENSOR and is_traced(innermost(value)):
             return self._tensor(value)
         if type(value) is torch.Generator and value is not torch.default_generator:

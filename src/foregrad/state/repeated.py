@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from foregrad import torch_compat
+from foregrad.capture.numbers import plain
 from foregrad.state import natives
 from foregrad.state.heap import Refusal, size_hint
 from foregrad.state.journal import once
 from foregrad.state.kinds import Kind, kind_of
 from foregrad.state.natives import is_among
 from foregrad.state.places import ITEM, Place
-from foregrad.state.reads import plain
 from foregrad.state.rebuild import NotRebuildable
 from foregrad.state.substitutes import Substitute, calling, giving
 from foregrad.state.texts import Field, Texts, filled
