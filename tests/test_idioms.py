@@ -13,6 +13,8 @@ import foregrad
 from foregrad import torch_compat
 from foregrad.api import automatic
 
+pytestmark = pytest.mark.slow
+
 SCHEDULE = np.linspace(1, 2, 9)
 
 
@@ -110,18 +112,29 @@ def test_a_function_that_is_compiled_in_every_call_runs_eagerly(monkeypatch):
     assert len(variants) == 2
 
 
+def quotient(dividend, divisor):
+    try:
+        return dividend // divisor + (dividend / divisor > 1)
+    except ZeroDivisionError:
+        return -1
+
+
 NUMBERS = {
     "a NumPy comparison": lambda x, n: x * ~(SCHEDULE[n] > 1.3) + isinstance(np.cos(n), np.floating),
     "a NumPy result": lambda x, n: torch.tensor(type(SCHEDULE[n] / 2) is np.float64) * x,
     "a negative base": lambda x, n: x * (n / 2 - 1) ** 2 + (-x.sum().item()) ** 3,
+    "a NumPy sign": lambda x, n: x * ~(abs(n * SCHEDULE[n]) > 2),
+    "a NumPy infinity": lambda x, n: x * min(9.0, SCHEDULE[n] / (3 - n)),
+    "a caught division": lambda x, n: x * quotient(n * (n - 3), n - 3),
     "rounding": lambda x, n: x * round(n * 7, -1),
 }
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero")
 @pytest.mark.parametrize("name", NUMBERS)
 def test_a_number_that_varies_behaves_as_its_own_kind(name):
     compiled, x = strict(function := NUMBERS[name], dynamic=True), torch.ones(2)
-    compare(*([run(x, number) for number in range(4)] for run in (function, compiled)))
+    compare(*([run(x, number) for number in range(6)] for run in (function, compiled)))
 
 
 def test_a_numpy_number_is_given_back_as_one():
@@ -163,3 +176,13 @@ def test_file_names_in_a_batch_compile_nothing():
             batch = {"x": torch.randn(size), "names": [f"{size}-{number}.png" for number in range(size)]}
             compare([batch["x"].sin()], compiled(batch))
     assert len(variants) <= 3
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_fast_path_of_attention_is_guarded(monkeypatch):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    x, padding, compiled = torch.randn(2, 3, 8), torch.arange(3) > torch.tensor([[1], [2]]), strict(encoder)
+    for is_enabled in True, False:
+        monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", is_enabled)
+        with torch.no_grad():
+            compare(*(run(x, src_key_padding_mask=padding) for run in (encoder, compiled)))

@@ -8,7 +8,7 @@ from oracle import check_scenario, compiled_graphs, compiled_variants, leaf, ste
 
 from foregrad.ir.schedule import Kernel
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.slow]
 
 RESAMPLERS = {
     "nearest": lambda x: F.interpolate(x, scale_factor=2),

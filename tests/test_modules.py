@@ -18,6 +18,8 @@ import foregrad
 with torch.backends.__allow_nonbracketed_mutation():  # the import would lock torch.backends for every other test
     from torch.testing._internal.common_modules import module_db
 
+pytestmark = pytest.mark.slow
+
 MODULES = {info.formatted_name: info for info in module_db if not info.is_lazy}
 IS_FULL = bool(os.environ.get("FOREGRAD_TEST_FULL"))
 SAMPLES, SLICE = 2, ["nn_CTCLoss", "nn_MultiLabelMarginLoss"]

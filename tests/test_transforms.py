@@ -13,6 +13,8 @@ from torch.func import functional_call, grad, jacfwd, jacrev, jvp, vjp, vmap
 
 import foregrad
 
+pytestmark = pytest.mark.slow
+
 
 def layer(x, w):
     return (F.layer_norm(x @ w, (3,)).tanh() * x.detach().sum()).cumsum(0)

@@ -6,6 +6,8 @@ import pytest
 from kernel_cases import CASES, EVERY_PRIMITIVE, check_case
 from oracle import compare, strict
 
+pytestmark = pytest.mark.slow
+
 IS_FULL = bool(os.environ.get("FOREGRAD_TEST_FULL"))
 
 

@@ -20,7 +20,7 @@ from foregrad.backends.gpu import replay
 from foregrad.backends.gpu.backend import Gpu
 from foregrad.plans import plan
 
-pytestmark = pytest.mark.slow if not IS_FULL else []
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)

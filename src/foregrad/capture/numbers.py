@@ -59,9 +59,8 @@ def _on_plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(*map(plain, args), **kwargs)
 
 
-def _delegate(method: Callable[..., Any]) -> Callable[..., Any]:
+def _delegate(method: Callable[..., Any], stays_numpys: bool) -> Callable[..., Any]:
     """torch's own arithmetic would take the disguise for a constant."""
-    stays_numpys = method.__name__ in ("__neg__", "__pos__", "__abs__")
     return lambda *numbers: disguised(method(*map(undisguised, numbers)), stays_numpys and is_numpy_float(numbers[0]))
 
 
@@ -73,7 +72,7 @@ def _binary(function: Callable[[Any, Any], Any], symbolic: Callable[..., Any] | 
             return NotImplemented
         is_real, result = type(other) in (int, float, bool, np.float64) or isinstance(other, SYMBOLIC), NotImplemented
         if symbolic and is_real:
-            result = symbolic(undisguised(number), float(other) if type(other) is np.float64 else undisguised(other))
+            result = _unless_it_raises(symbolic, number, float(other) if type(other) is np.float64 else other)
             result = disguised(result, is_numpy_float(number) or is_numpy_float(other))
         is_number = is_real or isinstance(other, Number | np.generic | np.ndarray)
         return _on_plain(function)(number, other) if result is NotImplemented and is_number else result
@@ -81,12 +80,28 @@ def _binary(function: Callable[[Any, Any], Any], symbolic: Callable[..., Any] | 
     return method
 
 
+def _unless_it_raises(symbolic: Callable[..., Any], *numbers: Any) -> Any:
+    """Otherwise the plain numbers must give Python's error here, where the function may catch it, or NumPy's inf."""
+    try:
+        result = undisguised(symbolic(*map(undisguised, numbers)))
+        sizes.evaluate(from_torch(result))
+    except ArithmeticError:
+        return NotImplemented
+    return result
+
+
 def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return lambda right, left: function(left, right)
 
 
-def _on_formulas(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda *numbers: to_torch(function(*map(from_torch, numbers)))
+def _dividing(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Formulas of integers cancel, which holds only for a divisor other than zero."""
+
+    def divide(dividend: Any, divisor: Any) -> Any:
+        is_zero = type(divisor) is not torch.SymFloat and divisor == 0
+        return NotImplemented if is_zero else to_torch(function(*from_torch((dividend, divisor))))
+
+    return divide
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -109,15 +124,17 @@ def _round(number: Any, digits: Any = None) -> Any:
 def _disguise(wrapper: type, kind: type) -> type:
     """What torch cannot do with a symbol, or would do in another way than Python, is done with the plain number."""
     methods: dict[str, Any] = {
-        name: _delegate(item) for name, item in vars(wrapper).items() if inspect.isfunction(item) and name != "__init__"
+        name: _delegate(item, stays_numpys=name in ("__neg__", "__pos__", "__abs__"))
+        for name, item in vars(wrapper).items()
+        if inspect.isfunction(item) and name != "__init__"
     }
+    # For floats torch rounds the true quotient down, which makes 10.0 of `1 // 0.1`.
+    ours = {"floordiv": _dividing(operator.floordiv), "mod": _dividing(operator.mod), "pow": _power}
     for name in _OPERATORS.split():
         function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
         for key, form in ((f"__{name}__", function), (f"__r{name}__", _reflected(function))):
-            # For floats torch rounds the true quotient down, which makes 10.0 of `1 // 0.1`.
-            symbolic = _on_formulas(form) if name in ("floordiv", "mod") else vars(wrapper).get(key)
-            if name == "pow":
-                symbolic = _power if form is function else _reflected(_power)
+            symbolic = ours.get(name)
+            symbolic = (symbolic if form is function else _reflected(symbolic)) if symbolic else vars(wrapper).get(key)
             if hasattr(kind, key):
                 methods[key] = _binary(form, symbolic)
     for name in ("repr", "str", "format", "hash", "invert"):

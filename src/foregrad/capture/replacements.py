@@ -96,6 +96,20 @@ def _observe(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any
     return NotImplemented
 
 
+@_replaces(Tensor.dequantize, torch.dequantize)
+def _dequantize(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Its schema promises a new tensor, but its kernel gives float32 back as it is."""
+    is_plain = args and type(args[0]) is Placeholder and not args[0].requires_grad
+    return args[0].float() if is_plain else NotImplemented
+
+
+@_replaces(F.smooth_l1_loss)
+def _smooth_l1_loss(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs.get("beta", 1) >= 0:  # which only the kernel checks
+        raise RuntimeError("smooth_l1_loss does not support negative values for beta.")
+    return NotImplemented
+
+
 @_replaces(F.one_hot)
 def _one_hot(tracer: Tracer, function: Any, /, input: Tensor, num_classes: int = -1) -> Tensor:
     """For a placeholder torch leaves out its check, and a bad class would give a row of zeros."""

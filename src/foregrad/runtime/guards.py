@@ -113,7 +113,8 @@ class Guard:
         if conditions := (*trace.conditions, *others):
             writer = SourceWriter()
             writer.read_symbols(trace.symbols.readings, [f"inputs[{position}]" for position in self.unique.kept])
-            writer.lines.append(f"return {' and '.join(map(str, conditions))}")
+            writer.lines.append(f"try: return {' and '.join(map(str, conditions))}")
+            writer.lines.append("except (ArithmeticError, ValueError): return False")  # as for a divisor of zero
             self.sizes_fit = writer.define("guard")
 
     def admits(self, tensors: Sequence[Tensor]) -> bool:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch
+from torch.backends import mha
+from torch.utils import _python_dispatch, checkpoint
 
 _C: Any = torch._C
 
@@ -53,6 +54,8 @@ def backend_flags() -> tuple[Any, ...]:
         _C._get_nnpack_enabled(),
         _precision("mkldnn", "matmul") == "bf16",
         _HAS_GPU and _gpu_flags(),
+        mha._is_fastpath_enabled,
+        checkpoint._enable_checkpoint_early_stop,
     )
 
 
