@@ -17,6 +17,7 @@ from rich.console import Console
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_mlp_is_measured_in_every_way(tmp_path, capsys):
     output, stale = tmp_path / "bench.json", tmp_path / "mlp" / "foregrad" / "stale"
     stale.parent.mkdir(parents=True)

@@ -103,8 +103,14 @@ def whole_step(model, wrap, lr=1e-3):
 def peak_of(step, *args):
     with profile(profile_memory=True) as profiler:
         step(*args)
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    events, live, peak = [*profiler.profiler.kineto_results.experimental_event_tree()], {}, 0
+    for event in events:
+        events += event.children
+    for event in sorted((event for event in events if event.name == "[memory]"), key=lambda e: e.start_time_ns):
+        # By address, since the profiler also reports the release of what an earlier profile saw allocated.
+        live[event.extra_fields.ptr] = max(event.extra_fields.alloc_size, 0)
+        peak = max(peak, sum(live.values()))
+    return peak
 
 
 def test_a_budget_covers_a_whole_step(planned, monkeypatch):

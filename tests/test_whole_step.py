@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import foregrad
 
+pytestmark = pytest.mark.slow
+
 STEPS = 50
 OPTIMIZERS = {
     "sgd": lambda p, **how: optim.SGD(p, 0.1, **how),
@@ -426,7 +428,6 @@ def test_behind_dynamo_the_step_is_compiled_in_pieces(fused):
     assert 0 < len(made) < 10
 
 
-@pytest.mark.slow
 def test_the_example_solves_cartpole():
     script = Path(__file__).parents[1] / "examples" / "ppo.py"
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)

@@ -15,6 +15,8 @@ from torch import nn
 from foregrad.backends.cuda import batches
 from foregrad.backends.gpu import replay
 
+pytestmark = pytest.mark.slow
+
 
 def launches_of(action, launched):
     before = len(launched)
