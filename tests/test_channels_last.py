@@ -29,6 +29,18 @@ def test_group_norm_and_a_skip_connection(dynamic):
     assert len(graphs) == 2 and (dynamic or not large_contiguous_images(graphs))
 
 
+@pytest.mark.parametrize(("affine", "dynamic"), [(False, False), (True, False), (True, True)])
+def test_instance_norm(affine, dynamic):
+    def function(x, first, second, *rest):
+        normalized = F.instance_norm(F.conv2d(x, first), None, None, *rest, eps=1e-3)
+        return F.conv2d(normalized.tanh(), second).square().mean()
+
+    inputs = [channels_last(torch.randn(3, 4, 9, 7)), leaf(8, 4, 1, 1), leaf(6, 8, 1, 1), *[leaf(8), leaf(8)] * affine]
+    with compiled_graphs() as graphs:
+        check_against_eager(function, inputs, strict(function, dynamic=dynamic))
+    assert len(graphs) == 2 and (dynamic or not large_contiguous_images(graphs))
+
+
 @pytest.mark.parametrize("batch", [1, 3])
 def test_other_slices_and_joins_of_a_convolution(batch):
     def function(x, weight):

@@ -12,6 +12,7 @@ from test_matmuls import kernels_of, threads
 
 import foregrad
 from foregrad import torch_compat
+from foregrad.backends.cpu.library import direct_convolution
 
 CHANNELS = [12, 17, 40, 64, 70, 133]
 SIDES = [6, 7, 10, 13]
@@ -45,8 +46,10 @@ def test_one_large_image_with_gaps():
     assert convolutions_in(kernels) == ALL_OURS
 
 
-@pytest.mark.parametrize(("side", "stride", "ours"), [(3, 1, 3), (3, 2, 1), (1, 1, 3)])
-def test_symbolic_sizes(side, stride, ours):
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (1, 1)])
+def test_symbolic_sizes(side, stride, monkeypatch):
+    monkeypatch.setattr(direct_convolution, "MIN_SHARE_INSIDE", 0)
+
     def layer(image, weight, bias):
         return F.conv2d(image, weight.view(24, 32, side, side), bias, stride, side // 2)
 
@@ -55,7 +58,7 @@ def test_symbolic_sizes(side, stride, ours):
         foregrad.kernel_times()
         check_against_eager(layer, [leaf(batch, 32, height, width), weight, bias], compiled)
         names = convolutions_in((row.phase, row.kernel) for row in foregrad.kernel_times())
-        assert sum("foregrad" in name for name in names) == ours
+        assert sum("foregrad" in name for name in names) == 3
 
 
 @pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)])
@@ -63,17 +66,6 @@ def test_only_some_gradients(wanted):
     operands = [torch.randn(4, 32, 9, 9), torch.randn(32, 32, 3, 3), torch.randn(32)]
     names = convolutions_in(kernels_of(padded(), *(t.requires_grad_(i in wanted) for i, t in enumerate(operands))))
     assert names == ALL_OURS[0 not in wanted : 2 + (1 in wanted)]
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_the_filter_gradient_with_a_stride(seed):
-    choose = random.Random(seed).choice
-    inputs, *size = [(3, 7, 7), (64, 1, 1), (17, 3, 3), (133, 3, 3), (1, 8, 9), (40, 2, 5), (64, 3, 3), (5, 4, 4)][seed]
-    outputs, stride = choose([1, 5, *CHANNELS]), choose([2, 3, (1, 2), (4, 1)])
-    function = padded(choose([0, 1, (3, 2)]), stride=stride, dilation=choose([1, (1, 2)]))
-    operands = [leaf(choose([1, 9]), inputs, 23, 30), leaf(outputs, inputs, *size), leaf(outputs)][: choose([2, 3])]
-    with threads(choose([1, 2, 3])):
-        assert "foregrad_strided_filter_gradient" in convolutions_in(kernels_of(function, *operands))
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -116,10 +108,10 @@ def test_emulated_bfloat16_is_computed_in_float32(size, stride, monkeypatch):
     assert any("recast" in row.kernel for row in foregrad.kernel_times())
 
 
-@pytest.mark.parametrize("options", [{"dilation": 2}, {"groups": 2}, {"padding": 3}])
-def test_other_convolutions_stay_with_aten(options):
+@pytest.mark.parametrize("options", [{"dilation": 12, "padding": 12}, {"groups": 2}])
+def test_what_aten_does_faster_stays_with_it(options):
     weight = leaf(32, 32 // options.get("groups", 1), 3, 3)
-    assert all("aten" in name for name in convolutions_in(kernels_of(padded(**options), leaf(4, 32, 12, 12), weight)))
+    assert "aten.convolution.default" in convolutions_in(kernels_of(padded(**options), leaf(4, 32, 12, 12), weight))
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -127,7 +119,7 @@ def test_the_result_does_not_depend_on_the_threads(stride):
     operands, compiled, runs = [leaf(16, 70, 30, 30), leaf(80, 70, 3, 3), leaf(80)], strict(padded(stride=stride)), []
     for count in (1, 2, 7):
         with threads(count):
-            runs.append(results_and_gradients(compiled, operands)[0 if stride == 1 else 2 :])
+            runs.append(results_and_gradients(compiled, operands))
     assert all(torch.equal(first, later) for run in runs for first, later in zip(runs[0], run, strict=True))
 
 

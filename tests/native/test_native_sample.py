@@ -26,7 +26,7 @@ pytestmark = pytest.mark.cpu_only
 FEW = ["bfloat16", "float64", "transposed", "integers", "argmax", "channels-last batch norm", "cross entropy"]
 CONVOLUTIONS = {  # the image's channels, the weight's shape, the stride, and the library kernels
     "3x3": (40, (17, 40, 3, 3), 1, {"convolution", "filter_gradient"}),
-    "strided": (17, (40, 17, 3, 3), 2, {"strided_filter_gradient"}),
+    "strided": (17, (40, 17, 3, 3), 2, {"direct_convolution"}),
     "1x1": (40, (70, 40, 1, 1), 1, {"matmul"}),
     "depthwise": (41, (41, 1, 5, 5), 2, {"depthwise"}),
 }

@@ -71,6 +71,20 @@ def _interpolation(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) 
     return interpolate(tracer, *args, **kwargs) if tracer.symbols.has_integers else NotImplemented
 
 
+@_replaces(F.instance_norm)
+def _instance_norm(tracer: Tracer, function: Any, /, input: Tensor, **options: Any) -> Any:
+    """ATen folds the batch into the channels, which an image that is kept channels-last would need two copies for."""
+    given = [options[name] for name in ("weight", "bias") if options[name] is not None]
+    is_plain = all(type(item) is Placeholder and item.is_cpu and item.dtype == input.dtype for item in (input, *given))
+    keeps_statistics = options["running_mean"] is not None or options["running_var"] is not None
+    if tracer.for_fx or not is_plain or keeps_statistics or not options["use_input_stats"] or len(given) == 1:
+        return NotImplemented
+    if input.dim() != 4 or input.numel() == 0 or input.shape[2] * input.shape[3] == 1:
+        return NotImplemented
+    weight, bias = [item.clone() for item in given] or (None, None)  # ATen saves copies too
+    return torch.group_norm(input.contiguous(), input.shape[1], weight, bias, options["eps"])
+
+
 @_replaces(F.ctc_loss)
 def _ctc_loss(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """ATen would write lengths that are numbers into a tensor's memory."""

@@ -2,6 +2,7 @@
 
 from foregrad.backends.cpu.library.convolutions import suits_winograd
 from foregrad.backends.cpu.library.depthwise import suits_depthwise
+from foregrad.backends.cpu.library.direct_convolution import suits_direct
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import dense_strides
@@ -11,7 +12,9 @@ SMALL_WEIGHT, MAX_WEIGHT_RATIO = 1 << 15, 8  # in elements, and against those of
 
 
 def takes_channels_last(node: Node) -> bool:
-    return suits_depthwise(node) if is_grouped(node) else is_single_or_half(node) and not refuses_channels_last(node)
+    if is_grouped(node):
+        return suits_depthwise(node) or suits_direct(node)
+    return is_single_or_half(node) and not refuses_channels_last(node)
 
 
 def refuses_channels_last(node: Node) -> bool:
@@ -22,10 +25,14 @@ def _has_dominant_weight(node: Node) -> bool:
     """Then copying the weight and its gradient to another layout takes longer than the convolution gains."""
     is_forward = node.op == "aten.convolution.default"
     result, image, weight = (value.type for value in ((node.output, *node.args[:2]) if is_forward else node.args[:3]))
-    is_copied = weight.shape[2:] != (1, 1) and not (is_grouped(node) or suits_winograd(node))
+    is_copied = weight.shape[2:] != (1, 1) and not (is_grouped(node) or _reads_any_weight(node))
     return is_copied and evaluate(weight.numel) > max(
         SMALL_WEIGHT, MAX_WEIGHT_RATIO * evaluate(image.numel + result.numel)
     )
+
+
+def _reads_any_weight(node: Node) -> bool:
+    return suits_winograd(node) or suits_direct(node)
 
 
 def trips_onednn(node: Node) -> bool:
@@ -38,8 +45,8 @@ def trips_onednn(node: Node) -> bool:
 
 
 def takes_as_they_are(node: Node) -> set[Value]:
-    """Winograd's transforms read a contiguous weight and write its gradient, so copies of those would be wasted."""
-    if not suits_winograd(node):
+    """Our kernels read a contiguous weight and write its gradient, so copies of those would be wasted."""
+    if not _reads_any_weight(node):
         return set()
     is_forward = node.op == "aten.convolution.default"
     filters = [node.args[1]] if is_forward else [node.args[2], node.outputs[1]]

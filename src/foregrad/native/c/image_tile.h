@@ -1,9 +1,10 @@
-// What all convolutions share: channels-last images, and the product of a strip and a panel that both lie in cache.
+// What Winograd's convolutions share: channels-last images, and the product of a strip and a panel that both lie in cache.
 //
 // The includer defines the strides of the strip, A_ROW and A_STEP.
 #pragma once
 
 #include "matmul_tile.h"
+#include "transpose_part.h"
 
 #define PANEL 64                // columns of a matmul
 #define BLOCK_K (FG_LANES * 8)  // the most terms that it adds up at once
@@ -38,15 +39,6 @@ FG_INLINE i64 cuts_for(i64 tasks, int threads, i64 most) {
     i64 cuts = 1;
     while (cuts < most && tasks * cuts % threads && tasks * cuts < 6 * threads) cuts++;
     return cuts;
-}
-
-// Both sizes are at most FG_LANES, and are those of the source.
-FG_OUTLINE void transpose(const f32 *source, i64 stride, int rows, int columns, f32 *target, i64 target_stride) {
-    vf32 v[FG_LANES];
-    FG_UNROLLED for (int i = 0; i < FG_LANES; i++) v[i] = load_f32(source + (i < rows ? i : 0) * stride, 1, columns);
-    transpose_vectors(v);
-    FG_UNROLLED for (int i = 0; i < FG_LANES; i++)
-        if (i < columns) store_f32(target + i * target_stride, 1, rows, v[i]);
 }
 
 // Lines to fetch during the next matmuls.

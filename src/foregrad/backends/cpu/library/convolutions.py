@@ -1,8 +1,8 @@
-"""Two-dimensional convolutions of channels-last float32 images, in the cases where we beat oneDNN.
+"""Chooses the library kernel for a convolution in float32.
 
-With a stride of 1, 3x3 filters use native/c/winograd.h and 1x1 filters are matmuls. With a larger stride only
-the gradient of the weight is ours. For depthwise ones in bfloat16, and where oneDNN would emulate that, operands are
-widened and results rounded.
+For channels-last images and a stride of 1, 3x3 filters use native/c/winograd.h and 1x1 filters are matmuls. Depthwise
+ones have their own kernel, and all others are direct. For depthwise ones in bfloat16, and where oneDNN would emulate
+that, operands are widened and results rounded.
 """
 
 import math
@@ -13,17 +13,16 @@ from typing import Any
 from foregrad import torch_compat
 from foregrad.backends.cpu.library import matmul
 from foregrad.backends.cpu.library.aten_equivalent import convolution_with_rerun
-from foregrad.backends.cpu.library.convolutions_1d import convolution_1d
 from foregrad.backends.cpu.library.depthwise import depthwise, suits_depthwise
+from foregrad.backends.cpu.library.direct_convolution import direct_convolution
 from foregrad.backends.cpu.library.registry import LibraryKernel, replaces
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import LibraryCall
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import CHANNELS_LAST, FLOAT32, TensorType, dense_strides
 
-MIN_CHANNELS, MIN_WINOGRAD_CHANNELS = 16, 12
+MIN_WINOGRAD_CHANNELS = 12
 MIN_PIXELS = 64  # of the output, in the whole batch
-MIN_TERMS = 64  # of one filter, for a strided gradient
 MAX_PARTS = 64
 LINE_FLOATS = 16
 
@@ -34,10 +33,6 @@ _IMAGES = "x_geometry[6] y_geometry[6] batch"
 WINOGRAD = LibraryKernel("convolution", "x w bias", "y", f"{_IMAGES} w_strides[3] padding[2] flips")
 FILTER_GRADIENT = LibraryKernel(
     "filter_gradient", "x y w", "w_gradient partial", f"{_IMAGES} gradient_strides[3] w_strides[3] padding[2] parts"
-)
-# Each direction has the filter's size, the stride, the padding and the dilation.
-STRIDED_GRADIENT = LibraryKernel(
-    "strided_filter_gradient", "x y", "w_gradient partial", f"{_IMAGES} down[4] across[4] parts"
 )
 RECAST = LibraryKernel("recast", "source", "target", "count widens")
 
@@ -61,38 +56,37 @@ def convolution(
     node: Node, image: Value, weight: Value, bias: Value | None, stride: Any, padding: Any, *rest: Any
 ) -> list[Node] | None:
     _, transposed, _, groups = rest
-    if len(image.type.shape) == 3:
-        return convolution_1d(node)
     if _is_widened(node, image, transposed, groups):
         return _in_float32(convolution, node, image, weight, bias, stride, padding, *rest)
-    if not _is_plain(image, weight, transposed, groups) or (bias and bias.type.strides != (1,)):
-        return depthwise(node)
-    if suits_winograd(node) and _lie_well(image, node.output, weight):
+    is_plain = _is_plain(image, weight, transposed, groups) and not (bias and bias.type.strides != (1,))
+    if is_plain and suits_winograd(node) and _lie_well(image, node.output, weight):
         filters = {"w": weight, "w_strides": _filter_strides(weight), "padding": (padding[0], padding[-1])}
         return [
             convolution_with_rerun(WINOGRAD(node, **_images(image, node.output), **filters, bias=bias, flips=0), node)
         ]
-    if _is_matmul(image, node.output, weight, stride, padding):
+    if is_plain and _is_matmul(image, node.output, weight, stride, padding):
         return [_as_matmul(node, image, weight, weight.type.strides[1::-1], bias, node.output)]
-    return None
+    return depthwise(node) or [*filter(None, [direct_convolution(node, node.output)])]
 
 
 @replaces("convolution_backward")
 def convolution_backward(node: Node, gradient: Value, image: Value, weight: Value, *rest: Any) -> list[Node] | None:
-    _, stride, padding, dilation, transposed, _, groups, mask = rest
+    _, stride, padding, _, transposed, _, groups, mask = rest
     of_image, of_weight, of_bias = node.outputs
     if of_bias or [*map(bool, node.outputs)] != [*mask]:  # decompositions/convolutions.py takes the bias
         return None
-    if len(image.type.shape) == 3:
-        return convolution_1d(node)
     # In float32 that can overrun memory: see passes/channels_last.py.
     may_trip_onednn = evaluate(weight.type.shape[2:]) == (1, 1) and weight.type.shape[1] % 16 != 0
     if _is_widened(node, image, transposed, groups) and (groups != 1 or not may_trip_onednn):
         return _in_float32(convolution_backward, node, gradient, image, weight, *rest)
-    if not _is_plain(image, weight, transposed, groups):
-        return depthwise(node)
-    first = of_weight and _weight_gradient(node, gradient, image, weight, of_weight, stride, padding, dilation)
-    second = of_image and _image_gradient(node, gradient, weight, of_image, stride, padding)
+    if calls := depthwise(node):
+        return calls
+    first = second = None
+    if _is_plain(image, weight, transposed, groups):
+        first = of_weight and _weight_gradient(node, gradient, image, weight, of_weight, stride, padding)
+        second = of_image and _image_gradient(node, gradient, weight, of_image, stride, padding)
+    first = first or (of_weight and direct_convolution(node, of_weight))
+    second = second or (of_image and direct_convolution(node, of_image))
     if not first and not second:
         return None
     left = None if second else of_image, None if first else of_weight, None
@@ -141,7 +135,7 @@ def _image_gradient(
 
 
 def _weight_gradient(
-    node: Node, gradient: Value, image: Value, weight: Value, result: Value, stride: Any, padding: Any, dilation: Any
+    node: Node, gradient: Value, image: Value, weight: Value, result: Value, stride: Any, padding: Any
 ) -> Node | None:
     outputs, inputs, *size = result.type.shape
     terms, pixels = inputs * math.prod(size), gradient.type.shape[0] * math.prod(gradient.type.shape[2:])
@@ -149,20 +143,14 @@ def _weight_gradient(
     if are_channels_last and _is_pointwise(result, stride, padding):
         strides = (0, 1, outputs), (0, inputs, 1), (0, 0, 1), (0, inputs, 1)
         return matmul.call(node, (gradient, image, None), strides, (1, outputs, inputs, pixels), result)
-    if suits_winograd(node) and all(_lie_well(image, gradient, value) for value in (weight, result)):
-        kernel, given = FILTER_GRADIENT, {"w": weight, "padding": (padding[0], padding[-1])}
-        given |= {"gradient_strides": _filter_strides(result), "w_strides": _filter_strides(weight)}
-    elif are_channels_last and {*stride} != {1} and evaluate(terms) >= MIN_TERMS:
-        down, across = (tuple(pair[axis] for pair in (size, stride, padding, dilation)) for axis in (0, -1))
-        kernel, given = STRIDED_GRADIENT, {"down": down, "across": across}
-    else:
+    if not (suits_winograd(node) and all(_lie_well(image, gradient, value) for value in (weight, result))):
         return None
+    given = _images(image, gradient) | {"w": weight, "padding": (padding[0], padding[-1])}
+    given |= {"gradient_strides": _filter_strides(result), "w_strides": _filter_strides(weight)}
     # Threads sum parts of the batch, few enough that their sums take much less memory than the images.
     parts = min(max(evaluate(pixels) // (16 * max(evaluate((outputs, inputs)))), 1), MAX_PARTS)
     partial = Value(TensorType((parts * outputs * (terms + LINE_FLOATS),), (1,), FLOAT32))
-    return convolution_with_rerun(
-        kernel(node, **_images(image, gradient), **given, w_gradient=result, partial=partial, parts=parts), node
-    )
+    return convolution_with_rerun(FILTER_GRADIENT(node, **given, w_gradient=result, partial=partial, parts=parts), node)
 
 
 def _is_plain(image: Value, weight: Value, transposed: bool, groups: int) -> bool:
@@ -179,8 +167,7 @@ def _is_pointwise(weight: Value, stride: Any, padding: Any) -> bool:
 
 
 def _is_matmul(source: Value, target: Value, weight: Value, stride: Any, padding: Any) -> bool:
-    is_wide = min(evaluate(weight.type.shape[:2])) >= MIN_CHANNELS
-    return is_wide and _is_pointwise(weight, stride, padding) and all(map(_is_channels_last, (source, target)))
+    return _is_pointwise(weight, stride, padding) and all(map(_is_channels_last, (source, target)))
 
 
 def _as_matmul(node: Node, source: Value, weight: Value, strides: Any, bias: Value | None, target: Value) -> Node:
