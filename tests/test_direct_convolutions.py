@@ -31,7 +31,7 @@ LAYOUTS = [
 @pytest.fixture
 def even_where_aten_is_faster(monkeypatch):
     monkeypatch.setattr(direct_convolution, "MIN_SHARE_INSIDE", 0)
-    monkeypatch.setattr(direct_convolution, "MIN_GROUP", (0, 0))
+    monkeypatch.setattr(direct_convolution, "NARROW_GROUP", 0)
 
 
 def convolution(*options):
@@ -109,6 +109,12 @@ def test_aten_keeps_what_is_mostly_padding_and_windows_that_fit_no_cache():
     )
     names = convolutions_in(kernels_of(convolution(1, 0, 3000), leaf(1, 9, 6100), filters(16, 9, 3)))
     assert all(name.startswith("aten.") for name in names)
+
+
+@pytest.mark.parametrize(("channels", "layout"), [(1, LAYOUTS[0]), (2, LAYOUTS[0]), (2, LAYOUTS[1])])
+def test_filters_as_wide_as_the_image(channels, layout):
+    operands = layout(torch.randn(3, channels, 20, 50)).requires_grad_(), filters(7, channels, 3, 50), leaf(7)
+    assert within_rounding(lambda *operands: F.conv2d(*operands, (2, 1), (1, 0)), operands) == ALL_OURS
 
 
 @pytest.mark.parametrize("after", [lambda y: y.mT.contiguous().sin(), torch.sum])

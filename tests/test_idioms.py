@@ -87,6 +87,19 @@ def test_a_parameter_keeps_its_gradient_when_its_data_is_replaced(is_before):
     check(LOSSES["len"], *[None] * (not is_before), clip)
 
 
+def test_a_cumulative_average_in_batch_norm_compiles_once():
+    def scenario(wrap):
+        torch.manual_seed(0)
+        compiled = wrap(model := nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3, momentum=None)))
+        for _ in range(3):
+            (compiled(torch.randn(5, 3)) * compiled(torch.randn(5, 3))).sum().backward()
+        return model.state_dict(), model[0].weight.grad
+
+    with compiled_variants() as variants:
+        compare(scenario(lambda model: model), scenario(strict), rtol=1e-4, atol=1e-4)
+    assert len(variants) == 1
+
+
 def test_an_error_in_a_trace_is_eagers_and_logs_nothing(caplog):
     compiled = foregrad.compile(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)))
     with pytest.raises(ValueError, match="more than 1 value per channel"):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import check_scenario, directly, everywhere, leaf, outcome, strict, without_dynamo
+from oracle import ENTRIES, check_scenario, directly, everywhere, leaf, outcome, strict, without_dynamo
 from torch import nn
 
 import foregrad
@@ -312,3 +312,37 @@ def test_a_backward_that_needs_an_unlinked_input_runs_eagerly():
 
     with pytest.warns(foregrad.FallbackWarning, match="does not link"):
         check_scenario(scenario, "direct", fallback=True)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("layer", [torch.nn.functional.linear, torch.mul, lambda x, w: x @ w[:, :2].sin()])
+def test_data_that_is_replaced_before_the_backward(layer, create_graph, entry):
+    """Eager sees that where it saved the tensor itself, and not where it saved a view."""
+
+    def scenario(wrap):
+        function, seen = wrap(lambda x, weight: layer(x, weight).sum()), []
+        for _ in range(3):
+            loss = function(x := leaf(3, 3), weight := leaf(3, 3))
+            weight.data = weight.data + 1
+            seen += (
+                torch.autograd.grad(loss, x, create_graph=create_graph) if create_graph else [loss.backward(), x.grad]
+            )
+            seen += torch.autograd.grad(seen[-1].square().sum(), weight) if create_graph else [weight.grad]
+        return seen
+
+    check_scenario(scenario, entry)
+
+
+@pytest.mark.parametrize("use", [torch.mul, lambda w, u: w * u[None], lambda w, u: w / torch.mv(w.outer(w), u)])
+def test_data_that_is_replaced_in_each_of_two_calls_before_one_backward(use):
+    def scenario(wrap):
+        def function(w, u):
+            u.data = u.data * 2 + w.detach()
+            return use(w, u).sum()
+
+        function, w, u = wrap(function), leaf(3), torch.randn(3)
+        (function(w, u) + function(w, u)).backward()
+        return w.grad, u
+
+    check_scenario(scenario, "direct")

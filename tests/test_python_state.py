@@ -30,6 +30,7 @@ import torch
 from oracle import as_eager, check_scenario, compiled_variants, directly, leaf, strict
 from pitfall_cases import WarmingUp
 from torch import nn
+from torch.utils import _pytree
 
 import foregrad
 
@@ -1023,3 +1024,16 @@ def test_a_cached_property(wrap):
     lazy = Lazy()
     function = wrap(lambda x: x * lazy.table)
     return function(X), function(X), lazy.table
+
+
+def test_a_class_that_becomes_a_pytree_later():
+    def scenario(wrap):
+        class Box(Holder):
+            pass
+
+        function = wrap(lambda x: _pytree.tree_map_only(torch.Tensor, torch.neg, [Box(item=x)])[0].item + 1)
+        before = function(X)
+        _pytree.register_pytree_node(Box, lambda box: ([box.item], None), lambda items, _: Box(item=items[0]))
+        return before, function(X)
+
+    check_scenario(scenario, "direct")

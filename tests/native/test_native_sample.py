@@ -66,6 +66,12 @@ def test_matmuls(rows, k, columns):
     assert "matmul" in library_kernels_in(F.linear, leaf(rows, k), leaf(columns, k), leaf(columns))
 
 
+@pytest.mark.parametrize(("shape", "dim"), [((70, 17), 0), ((3, 90, 5, 417), 1), ((2, 3, 1, 64), -2)])
+def test_cumulative_sums(shape, dim):
+    assert "cumulative_sum" in library_kernels_in(lambda x: x.cumsum(dim), x := leaf(*shape))
+    assert torch.equal(strict(lambda x: x.cumsum(dim))(x), x.cumsum(dim))
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_attention(is_causal):
     check(operands(70, 81, 24), None if is_causal else torch.randn(70, 81), is_causal=is_causal)

@@ -40,6 +40,7 @@ class Backward:
     wanted: frozenset[Edge]  # the exits that it was recorded for
     shapes_only: tuple[Value, ...] = ()  # as in `Saves`
     unchecked: tuple[Value, ...] = ()
+    as_objects: tuple[Value, ...] = ()
     quiet: tuple[Value, ...] = ()  # the inputs that it writes without advancing their versions
 
     @property

@@ -4,7 +4,7 @@ A replacement takes the tracer, the function and its arguments. It may give NotI
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +69,20 @@ def _reflection(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> 
 @_replaces(F.interpolate)
 def _interpolation(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return interpolate(tracer, *args, **kwargs) if tracer.symbols.has_integers else NotImplemented
+
+
+@_replaces(F.batch_norm)
+def _batch_norm(tracer: Tracer, function: Any, /, input: Tensor, *running: Any, momentum: Any, **options: Any) -> Any:
+    """ATen takes a constant momentum, and that of a cumulative average changes in each call."""
+    if type(momentum) is not torch.SymFloat or not options["training"] or input.numel() == 0:
+        return NotImplemented
+    if not all(type(item) is Placeholder and item.dtype.itemsize >= 4 and not item.requires_grad for item in running):
+        return NotImplemented
+    latest, share = [*map(torch.zeros_like, running)], cast(float, momentum)
+    result = function(input, *latest, momentum=1.0, **options)
+    for old, new in zip(running, latest, strict=True):
+        old.data.copy_(share * new + (1 - share) * old)  # ATen advances no version either
+    return result
 
 
 @_replaces(F.instance_norm)

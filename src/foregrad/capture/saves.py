@@ -24,6 +24,7 @@ class Saves(NamedTuple):
     values: tuple[Value, ...]
     shapes_only: tuple[Value, ...]  # no derivative of any order depends on their contents
     unchecked: tuple[Value, ...]  # held outside autograd, which lets them be overwritten and reads what is there
+    as_objects: tuple[Value, ...]  # an input is saved itself, and not as a view, so assigning to its `.data` shows
 
 
 _HOOKS = "foregrad_hooks"  # in a node's metadata
@@ -80,7 +81,10 @@ def saves_of(
         shapes_only.pop(value, None)
     needed = dict.fromkeys([*values(checked), *values(loose), *free_values(recorded), *written])
     unchecked = {*values([*held, *loose]), *written}.difference(values([*checked, *shaped]))
-    return Saves((*(needed | shapes_only),), (*shapes_only,), tuple(value for value in needed if value in unchecked))
+    inputs = {id(added.tensor) for added in tracer.inputs}
+    objects = {*values(item for item in (*checked, *shaped) if id(item) in inputs or not is_traced(item))}
+    chosen = (tuple(value for value in needed if value in kind) for kind in (unchecked, objects))
+    return Saves((*(needed | shapes_only),), (*shapes_only,), *chosen)
 
 
 def note_hook(tracer: Tracer, tensor: Tensor, hook: Callable[..., Any]) -> None:

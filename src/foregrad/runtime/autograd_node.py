@@ -125,6 +125,7 @@ class RegionRunner:
                 self.shortcut = self._shortcut_for(seeds)
         else:
             gradients = self._run_unusual(ctx, seeds, wanted)
+        ctx.memories = ctx.memories if torch_compat.backward_keeps_graph() else ()
         results: list[Tensor | None] = [None] * (1 + self.carriers)
         for edge, gradient in gradients.items():
             if edge not in self.routes:
@@ -314,6 +315,10 @@ class CompiledFunction(torch.autograd.Function):
             ctx.streams = [*map(torch.cuda.current_stream, runner.other_gpus)]
         if runner.saved_tensors.unchecked:
             runner.saved_tensors.set_aside(ctx, saved, torch_compat.empty_cpu((0,), (1,), torch.float32))
+        viewed = runner.saved_tensors.viewed  # with hooks, what is kept is theirs to say
+        ctx.memories = (
+            [saved[at].detach() for at in viewed] if viewed and not torch_compat.has_saved_tensor_hooks() else ()
+        )
         try:
             ctx.versions = [*map(torch_compat.version_now, visible)]
         except RuntimeError:  # an inference tensor, which autograd is about to refuse in better words
@@ -332,6 +337,9 @@ class CompiledFunction(torch.autograd.Function):
             if fits(tangents[0]) and torch_compat.backward_needs_everything():
                 inputs = ctx.saved_tensors[: runner.saved_count]
                 torch_compat.release_saved_tensors(ctx)
+                if ctx.memories:
+                    inputs = runner.saved_tensors.with_memories([*inputs], ctx.memories)
+                    ctx.memories = ctx.memories if torch_compat.backward_keeps_graph() else ()
                 if not runner.saved_match(*inputs):
                     inputs = runner.restored(inputs, None)
                 inputs = [*take((*inputs, tangents[0]))]

@@ -19,6 +19,7 @@ from foregrad.capture.placeholder import ViewCall
 from foregrad.capture.regions import Region, is_leaf
 from foregrad.capture.subclasses import put_together
 from foregrad.errors import Unsupported
+from foregrad.ir.graph import Value
 from foregrad.ir.printer import Names
 from foregrad.plans.joint import Parent
 from foregrad.plans.plan import Plan
@@ -175,13 +176,11 @@ class _Writer(SourceWriter):
             carriers.append(self.bind(torch.empty(0, device="cpu", requires_grad=True)))
         runner.carriers = len(carriers)
         outputs = ", ".join(self._memory(info) for info in runner.outputs)
-        saved = ", ".join(self.values[value] for value in runner.saved)
+        names = [self._saved(value, runner) for value in runner.saved]
         # A write to a wrapper advances its own version counter, and not those of its parts.
         wrappers = (added for added in self.inputs if any(part.live in runner.saved for part in added.parts))
         watched = [self.values[added.value] for added in wrappers]
-        visible = ", ".join(
-            [*(self.values[runner.saved[position]] for position in runner.saved_tensors.visible), *watched]
-        )
+        saved, visible = ", ".join(names), ", ".join([*(names[at] for at in runner.saved_tensors.visible), *watched])
         state = f"{self.bind(runner)}, [{outputs}], [{saved}], [{', '.join(watched)}], [{visible}], sizes"
         call = f"{self.bind(attach)}(({state}), {', '.join(carriers)})"
         names = [self.done.setdefault(key, f"t{len(self.done)}") for key in (*runner.outputs, region)]
@@ -191,6 +190,13 @@ class _Writer(SourceWriter):
                 self.lines.append(f"{self.done[info]} = {self._with_grad(True, f'{self.done[info]}[...]')}")
             self._retain_grad(info)
         return self.done[region]
+
+    def _saved(self, value: Value, runner: RegionRunner) -> str:
+        """If eager saves an input that was pointed at this memory, the backward sees where it points by then."""
+        for added, info in self.inputs.items() if value in runner.saved_tensors.as_objects else ():
+            if info.rebound and info.rebound.place == (value, 0) and info.rebound.type == value.type:
+                return self.values[added.value]
+        return self.values[value]
 
     def _token_for(self, edge: Edge) -> str | None:
         """Of the region whose side channel takes this edge's gradient. None if nobody can see that gradient."""

@@ -1,15 +1,18 @@
 """The tensors that a region's autograd node has saved.
 
 Autograd checks and frees them all at once, and eager does so node by node. That shows only in a backward that runs part
-of the region, and for tensors that eager holds outside autograd. Both are put right here.
+of the region, and for tensors that eager holds outside autograd. And where eager saves a view of an input, it keeps the
+memory that the input had, whatever is then assigned to its `.data`. All three are put right here.
 """
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from foregrad import torch_compat
+from foregrad.backends.support import KeepHistory
 from foregrad.capture.backward import nodes_to_run
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
@@ -49,6 +52,10 @@ class SavedTensors:
         self.plan, self.region, self.outputs, self.count = plan, region, outputs, count
         self.unchecked = plan.unchecked(region)
         self.visible = [position for position in plan.visible(region) if position not in self.unchecked]
+        inputs = {value for info in plan.trace.metadata.inputs for value in (info.input.value, info.input.live)}
+        self.as_objects = {*plan.trace.backwards[region].as_objects} if region in plan.trace.backwards else ()
+        viewed = inputs.difference(self.as_objects)
+        self.viewed = [position for position in self.visible if plan.saved[region][position] in viewed]
 
     def use_by(self, final: Final, seeds: Collection[Edge], wanted: Collection[Edge]) -> Use:
         region = self.region
@@ -64,6 +71,17 @@ class SavedTensors:
         for position in self.unchecked:
             saved[position] = blank
 
+    def with_memories(self, saved: list[Tensor], memories: Sequence[Tensor]) -> list[Tensor]:
+        """`memories` are the `viewed` inputs as the forward saw them."""
+        keeps_history = torch.is_grad_enabled()
+        for position, memory in zip(self.viewed, memories, strict=False):
+            if not (keeps_history and saved[position].requires_grad):
+                saved[position] = memory
+            elif not saved[position].is_set_to(memory):
+                saved[position] = KeepHistory.apply(saved[position])
+                saved[position].data = memory
+        return saved
+
     def unpack(self, ctx: Any, use: Use | None) -> list[Tensor]:
         """Without a `use`, all of them must be there and unchanged."""
         spared = ctx.side_channel.get(SPARED)
@@ -75,6 +93,7 @@ class SavedTensors:
             except RuntimeError:
                 if spared or not (use and (saved := self._despite_writes(ctx, use))):
                     raise
+            saved = self.with_memories(saved, ctx.memories)
         for position, tensor in zip(self.unchecked, ctx.unchecked if self.unchecked else (), strict=True):
             saved[position] = tensor
         if use and (spared or use.spares) and not torch_compat.backward_keeps_graph():

@@ -27,6 +27,7 @@ _ROLES = (
     (("foregrad.", "torch.nn.functional.", "torch.overrides.", "torch._tensor.", "torch._ops."), Role.OURS),
     (("torch.nn.modules.", "torch.nn.utils.", "torch.distributions.", "torch.utils.data."), Role.STRICT),
     (("torch.optim.", "torch.amp.grad_scaler."), Role.STRICT),
+    (("torch.utils._pytree.",), Role.AS_CALLER),
     (("torch.", "re.", "abc.", "typing.", "inspect.", "enum.", "linecache."), Role.LENIENT),
     (("importlib.", "_frozen_importlib", "warnings.", "_py_warnings."), Role.UNSEEN),
     (("namedtuple_", *(f"{name}." for name in sys.stdlib_module_names)), Role.AS_CALLER),

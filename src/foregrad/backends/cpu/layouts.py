@@ -13,7 +13,8 @@ SMALL_WEIGHT, MAX_WEIGHT_RATIO = 1 << 15, 8  # in elements, and against those of
 
 def takes_channels_last(node: Node) -> bool:
     if is_grouped(node):
-        return suits_depthwise(node) or suits_direct(node)
+        weight = node.args[1 if node.op == "aten.convolution.default" else 2]
+        return suits_depthwise(node) or (weight.type.shape[1] != 1 and suits_direct(node))
     return is_single_or_half(node) and not refuses_channels_last(node)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from foregrad import torch_compat
 from foregrad.backends.cpu.devices import is_ours
-from foregrad.backends.cpu.library import attention, convolutions, matmul  # noqa: F401  (they register their rules)
+from foregrad.backends.cpu.library import attention, convolutions, cumulative_sum, matmul  # noqa: F401  (for RULES)
 from foregrad.backends.cpu.library.registry import RULES
 from foregrad.ir.schedule import Call, Kernel
 from foregrad.targets import has_kernels

@@ -28,7 +28,7 @@ USUAL_TERMS = 768  # of a phase, so that its filters stay in the second-level ca
 MAX_BLOCK, MIN_BLOCK = 256, 8
 MAX_PARTS, PART_PIXELS = 64, 512
 MIN_SHARE_INSIDE = 0.6  # oneDNN skips the padding, and we multiply it
-MIN_GROUP = 2, 17  # input channels. The second is for 2-D images, where oneDNN takes narrow groups without copying them
+NARROW_GROUP = 16  # channels. In a 2-D image of at least as many, oneDNN takes such groups without copying them
 
 _IMAGES = "x_sizes[4] x_strides[5] y_sizes[4] y_strides[5]"
 _INTEGERS = f"{_IMAGES} w_strides[4] axes[32] taps job groups inputs outputs bundle block width parts"
@@ -146,7 +146,7 @@ def _job(node: Node, result: Value) -> _Job | None:
         return None
     axes = [_Axis()] * (4 - rank) + [*map(_Axis, *options, [kind == TRANSPOSED] * rank)]
     inputs, outputs = evaluate(x.type.shape[1] // groups), y.type.shape[1] // groups
-    if groups != 1 and inputs < MIN_GROUP[rank == 2]:
+    if groups != 1 and rank == 2 and inputs <= NARROW_GROUP <= evaluate(x.type.shape[1]):
         return None
     sides = zip(axes[-rank:], evaluate(x.type.shape[2:]), evaluate(y.type.shape[2:]), strict=True)
     if kind != FILTER_GRADIENT and math.prod(axis.share_inside(*sizes) for axis, *sizes in sides) < MIN_SHARE_INSIDE:
