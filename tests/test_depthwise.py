@@ -72,13 +72,16 @@ def test_only_some_gradients(wanted):
     assert convolutions_in(kernels) == ALL_OURS[: 1 + len({*wanted} - {2})]
 
 
-@pytest.mark.parametrize(
-    ("channels", "outputs", "options"), [(8, 8, ()), (16, 32, ()), (16, 16, (1, 1, 2)), (16, 16, (3,))]
-)
+@pytest.mark.parametrize(("channels", "outputs", "options"), [(16, 32, ()), (16, 16, (1, 1, 2)), (16, 16, (3,))])
 def test_the_rest_stays_with_aten(channels, outputs, options):
     operands = image(2, channels, 9, 9), leaf(outputs, 1, 3, 3)
     kernels = kernels_of(lambda x, w: F.conv2d(x, w, None, *options, groups=channels), *operands)
     assert sorted(convolutions_in(kernels)) == ["aten.convolution.default", "aten.convolution_backward.default"]
+
+
+def test_few_channels_go_to_the_direct_kernel():
+    kernels = kernels_of(lambda x, w: F.conv2d(x, w, groups=8), image(2, 8, 9, 9), leaf(8, 1, 3, 3))
+    assert convolutions_in(kernels) == ["foregrad_direct_convolution"] * 3
 
 
 def test_the_result_does_not_depend_on_the_threads():

@@ -15,6 +15,7 @@ from foregrad import pipeline
 from foregrad.backends.cpu.library import attention
 from foregrad.backends.cpu.library.instructions import matrix_instruction
 from foregrad.ir.schedule import Kernel
+from foregrad.passes.score_changes import UNBOUNDED, bound_of_changes
 from foregrad.plans import plan, program_cache
 
 pytestmark = [
@@ -105,17 +106,17 @@ def test_a_learned_bias_under_a_mask():
 
 
 def bounds_in(function):
-    with uncached(), mock.patch.object(attention, "_bound", wraps=attention._bound) as spy:
+    with uncached(), mock.patch.object(attention, "bound_of_changes", wraps=bound_of_changes) as spy:
         check_found(function, operands(200, 200))
-    return {attention._bound(*call.args) for call in spy.call_args_list}
+    return {bound_of_changes(*call.args) for call in spy.call_args_list}
 
 
 def test_hidden_tiles_are_skipped_only_where_that_is_exact():
     assert bounds_in(attention_with(CHANGES["capped"], MASKS["added"])) == {(0, 5)}
-    assert bounds_in(attention_with(CHANGES["alibi"], MASKS["filled"])) == {attention.UNBOUNDED}
+    assert bounds_in(attention_with(CHANGES["alibi"], MASKS["filled"])) == {UNBOUNDED}
     # It is NaN where the mask hides it, which a sum keeps and a derivative spreads.
-    assert bounds_in(attention_with(lambda s: s * (distances(s) + 70.0).sqrt() / 64, MASKS["added"])) == {(-1, 0)}
-    assert (-1, 0) in bounds_in(attention_with(lambda s: s * (distances(s) + 70.0).sqrt() / 64, MASKS["filled"]))
+    assert bounds_in(attention_with(lambda s: s * (distances(s) + 70.0).sqrt() / 64, MASKS["added"])) == {None}
+    assert None in bounds_in(attention_with(lambda s: s * (distances(s) + 70.0).sqrt() / 64, MASKS["filled"]))
 
 
 @pytest.mark.parametrize("change", [lambda s: s, lambda s: s + 300 * per_head(s) * 8])

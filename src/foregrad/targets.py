@@ -5,7 +5,7 @@ from collections.abc import Collection
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.loop_nest import Nest
 from foregrad.ir.row_loops import Loops
-from foregrad.ir.types import BOOL, TensorType
+from foregrad.ir.types import BOOL, Shape, TensorType
 
 
 class Target:
@@ -16,10 +16,12 @@ class Target:
     has_independent_lanes = False
     has_atomics = False  # scatters then add in no fixed order
     has_deviations = False  # the primitive
+    narrows_attention = False  # its kernel multiplies in 16 bits, if the operands were widened from those
     pads_matmuls = False  # its matrix instructions need aligned rows
     has_graphs = False  # it can replay a program whose launches do not depend on data
     tile_scale = 1  # logits and their tiles must be this many times as large as on a CPU, to keep it busy
     reports_errors = False  # a kernel goes on after a bad index, and then raises. Otherwise nothing can go on
+    takes_masks_in_flash_attention = True  # in the kernel that stands in for ATen's, if it has one
     rounds_as_gpu = True  # ATen's kernels for the CPU treat scalars in their own way
 
     def choose_loops(self, nest: Nest) -> Loops | None:
@@ -45,7 +47,7 @@ class Target:
         """Whether a kernel takes this call's place that can be given its mask as a formula."""
         return False
 
-    def has_attention_kernel(self, queries: int, keys: int, size: int) -> bool:
+    def has_attention_kernel(self, queries: int, keys: int, head_sizes: Shape) -> bool:
         """One that is worth using for attention that is spelt out in float32."""
         return False
 

@@ -30,7 +30,11 @@ _DTYPES = {"fp16": torch.half, "bf16": torch.bfloat16, "fp32": torch.float, "fp6
 _DTYPES |= {f"i{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
 _IN_TORCH = {"nearbyint": torch.round, "fma": lambda a, b, c: (a.double() * b + c).to(a.dtype)}
 _OPTIONS = {"debug": True, "sanitize_overflow": False}  # the first turns assertions on
-_compiled, _convert = compiler.compiled, interpreter._convert_float
+_compiled, _convert, _create_dot = (
+    compiler.compiled,
+    interpreter._convert_float,
+    interpreter.InterpreterBuilder.create_dot,
+)
 
 
 def _wrapped(array, dtype):
@@ -58,6 +62,13 @@ def _reduce_by_halves(reduction, parts):
     return [*parts]
 
 
+def _dot(builder, a, b, *rest):
+    """The interpreter would multiply the bits of bfloat16."""
+    if a.dtype == tl.bfloat16:
+        a, b = (interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32) for x in (a, b))
+    return _create_dot(builder, a, b, *rest)
+
+
 def _require(builder, condition, message):
     assert condition.data.all(), message
 
@@ -79,10 +90,12 @@ def interpreting():
         mock.patch.multiple(libdevice, **math),
         mock.patch.object(interpreter, "_convert_float", _rounding),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
-        mock.patch.object(interpreter.InterpreterBuilder, "create_assert", _require),
+        mock.patch.multiple(interpreter.InterpreterBuilder, create_assert=_require, create_dot=_dot),
         mock.patch.object(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(**_OPTIONS)),
         warnings.catch_warnings(action="ignore"),
+        contextlib.ExitStack() as stack,
     ):
+        stack.callback(interpreter._patch_lang(tl.zeros.fn).restore)  # for Triton's own functions, as `_call` does not
         yield
 
 
@@ -115,7 +128,9 @@ def interpreted(compiles=IS_FULL):
     with (
         mock.patch.dict(targets.TARGETS, cpu=targets.TARGETS["cuda"]),
         mock.patch.object(program_cache, "environment", return_value=[*program_cache.environment(), "interpreted"]),
-        mock.patch.multiple(compiler, compiled=compiled, target_of=lambda index: ("interpreter", compiles)),
+        mock.patch.multiple(
+            compiler, compiled=compiled, target_of=lambda index: GPUTarget("interpreter", compiles, 32)
+        ),
         mock.patch.multiple(gpu, raw_stream=lambda _: 0, current_gpu=lambda: 0, empty_on_current_gpu=poisoned),
         mock.patch.object(launcher.Queue, "launch", launch),
     ):

@@ -1,17 +1,17 @@
 """The fusable primitives on ATen, for a saved program that needs a kernel where there is no C compiler."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Scalar
+from foregrad.ir.graph import Graph, Node, Value
 from foregrad.ir.types import TensorType
-from foregrad.operators import attention
+from foregrad.operators.attention import CHANGES, backward, forward
 from foregrad.tensor_types import allocate, reinterpret, to_torch_dtype, type_of
 
 _WORD = 2**32 - 1
@@ -50,36 +50,46 @@ def pointwise(op: str, *operands: Any) -> Tensor:
 
 def attention_as_call(node: Node) -> Node:
     """One that changes its scores, whose subgraphs no operator could be given."""
-    if not (changes := node.kwargs.get(attention.CHANGES)):
+    if not (changes := node.kwargs.get(CHANGES)):
         return node
-    function: Any = attention.forward if node.op == attention.FORWARD else attention.backward
-    bodies = [body for body, _, _ in changes]
-    scalars = [item for body in bodies for part in body.nodes for item in part.args if isinstance(item, Scalar)]
-
-    def call(numbers: Any, operands: Any, *args: Any) -> Any:
-        known = {x: scalar(number, to_torch_dtype(x.dtype)) for x, number in zip(scalars, numbers, strict=True)}
-        pairs = zip(bodies, operands, strict=True)
-        return function(*args, [functools.partial(_changed, known, *pair) for pair in pairs])
-
-    given = tuple(item.value for item in scalars), tuple(operands for _, operands, _ in changes)
-    return Node(prims.CALL, (call, *given, *node.args), node.outputs, node.origin, ordered=True)
+    return Node(prims.CALL, (attention, *plain_attention(node.args, changes)), node.outputs, node.origin, ordered=True)
 
 
-def _changed(scalars: dict[Any, Tensor], body: Graph, operands: Sequence[Tensor], *scores: Tensor) -> Tensor:
-    """The body is for one tile, but takes any sizes that broadcast."""
-    known = scalars | dict(zip(body.inputs, (*scores, *operands), strict=True))
-    for node in body.nodes:
-        args = [known[item] for item in node.args]
-        result = args[0] if node.op == prims.COPY else pointwise(node.op, *args)
-        known[node.output] = result.to(to_torch_dtype(node.output.type.dtype))
-    return known[body.outputs[0]].expand_as(scores[0])
+def plain_attention(args: Sequence[Any], changes: Sequence[Any]) -> tuple[Any, Any]:
+    """With tuples for the subgraphs. As a program evaluates them, they are the arguments of `attention`."""
+    mask = _plain(*args[3][:2]) if type(args[3]) is tuple else args[3]
+    return (*args[:3], mask, *args[4:]), tuple(_plain(body, operands) for body, operands, _ in changes)
+
+
+def _plain(body: Graph, operands: Sequence[Value]) -> tuple[Any, ...]:
+    numbers = {value: at for at, value in enumerate((*body.inputs, *(node.output for node in body.nodes)))}
+    nodes = ((n.op, tuple(numbers.get(x, x) for x in n.args), to_torch_dtype(n.output.type.dtype)) for n in body.nodes)
+    return tuple(nodes), operands, numbers[body.outputs[0]]
+
+
+def attention(args: Sequence[Any], changes: Sequence[Any]) -> Sequence[Tensor]:
+    query, key, value, mask, keep, *rest = args
+    mask = _applied(query.device, *mask) if type(mask) is list else mask
+    function: Any = forward if len(rest) == 2 else backward
+    return function(query, key, value, mask, keep, *rest, [partial(_applied, query.device, *body) for body in changes])
+
+
+def _applied(
+    device: torch.device, nodes: Sequence[Any], operands: Sequence[Tensor], result: int, *tiles: Tensor
+) -> Tensor:
+    """A body is for one tile, but takes any sizes that broadcast. Tiles of float64 stay so."""
+    known, wider = [*tiles, *operands], {torch.float32: tiles[0].dtype} if tiles else {}
+    for op, args, dtype in nodes:
+        given = [(known[item] if type(item) is int else item).to(device) for item in args]
+        known.append((given[0] if op == prims.COPY else pointwise(op, *given)).to(wider.get(dtype, dtype)))
+    return known[result].expand_as(tiles[0]) if tiles else known[result]
 
 
 def reduction(op: str, x: Tensor, dims: Sequence[int]) -> Tensor:
     if op == prims.DEVIATIONS:
         op, x = "prim.sum", (x - reduction("prim.sum", x, dims) / math.prod(x.shape[dim] for dim in dims)).square()
-    reduce = getattr(torch, op.removeprefix("prim."))
-    return functools.reduce(lambda x, dim: reduce(x, dim, keepdim=True), dims, x)
+    function = getattr(torch, op.removeprefix("prim."))
+    return reduce(lambda x, dim: function(x, dim, keepdim=True), dims, x)
 
 
 def _check(x: Tensor, ok: Tensor, error: str) -> Tensor:
@@ -102,5 +112,5 @@ _OWN: dict[str, Callable[..., Tensor]] = {
     prims.CHECK: _check,
     prims.PHILOX: _philox,
     "prim.fma": lambda a, b, c: torch.addcmul(c, a, b),
-    "prim.truncdiv": functools.partial(torch.div, rounding_mode="trunc"),
+    "prim.truncdiv": partial(torch.div, rounding_mode="trunc"),
 }

@@ -1,7 +1,4 @@
-"""`flex_attention` in plain operators, so autograd gives its backward.
-
-They are those that passes/attention.py finds, unless the function changes the scores or takes their statistics.
-"""
+"""`flex_attention` in plain operators. They are fused again, unless the function takes the scores' statistics."""
 
 import functools
 import math
@@ -13,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_compat
+from foregrad.capture.spelt_attention import attended, scores_of
 
 
 class _IndexingByTensors(TorchFunctionMode):
@@ -53,19 +51,12 @@ def flex_attention(
     """Also gives each query's logarithm of the sum of exponentials, and its highest score, both in base 2."""
     is_cast = torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64
     dtype = torch.get_autocast_dtype(query.device.type) if is_cast else query.dtype
-    wide, group = torch.promote_types(dtype, torch.float32), query.shape[1] // key.shape[1]
     with torch_compat.no_autocast():
-        key, value = (x.to(dtype).repeat_interleave(group, 1) if group > 1 else x.to(dtype) for x in (key, value))
-        scores = query.to(dtype).to(wide) @ key.to(wide).mT * scale
+        scores = scores_of(query, key, scale, dtype)
         is_seen = _for_each_score(block_mask[-1], scores, False, mask_mod_other_buffers)
         scores = _for_each_score(score_mod, scores, True, score_mod_other_buffers).masked_fill(~is_seen, -math.inf)
-        result = _laid_out_as(query, torch_compat.safe_softmax(scores, -1).to(dtype) @ value)
+        result = attended(scores, value, dtype, query)
         highest = scores.detach().amax(-1, keepdim=True)
         is_blank = highest.isneginf()
         total = (scores - highest.masked_fill(is_blank, 0)).exp().sum(-1, keepdim=True).masked_fill(is_blank, 1)
         return result, (total.log() + highest).squeeze(-1) / math.log(2), highest.squeeze(-1) / math.log(2)
-
-
-def _laid_out_as(query: Tensor, result: Tensor) -> Tensor:
-    order = sorted(range(3), key=lambda dim: -query.stride()[dim])
-    return result.permute(*order, 3).contiguous().permute(*map(order.index, range(3)), 3)

@@ -1,6 +1,7 @@
 """The operators that passes/attention.py puts in a graph.
 
-A library kernel stands in for attention and its backward. The ones here run only where there is no compiler.
+A library kernel stands in for attention and its backward. The ones here run where there is no compiler, and check
+a GPU's. The query, key and value may have 16 bits, to which the other operands of their matmuls are then rounded.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,8 +29,12 @@ class Numbers(NamedTuple):
     fill: float  # in place of the scores where a mask of bools is true
 
 
+def _rounded(x: Tensor, like: Tensor) -> Tensor:
+    return x.to(like.dtype).to(torch.promote_types(like.dtype, torch.float32))
+
+
 def _scores(query: Tensor, key: Tensor, numbers: Numbers) -> Tensor:
-    return (query * numbers.query) @ (key * numbers.key).mT * numbers.scores
+    return (_rounded(query, key) * numbers.query) @ (_rounded(key, key) * numbers.key).mT * numbers.scores
 
 
 def _masked(scores: Tensor, mask: Tensor | None, numbers: Numbers, changes: Changes) -> Tensor:
@@ -55,7 +60,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """Also gives two statistics for each query, such that a weight is exp(score - first) * second.
 
-    In the safe form, the second is 0 for a query that sees no key.
+    In the safe form, the second is 0 for a query that sees no key. Both are NaN if a weight is.
     """
     numbers = Numbers(*by)
     scores = _masked(_scores(query, key, numbers), mask, numbers, changes)
@@ -64,7 +69,8 @@ def forward(
     weights = (scores - level).exp()
     total = weights.sum(-1, keepdim=True)
     inverse = 1 / total.masked_fill(total == 0, torch.inf if is_safe else torch.nan)
-    return _dropped(weights * inverse, keep, numbers) @ value, torch.cat([level, inverse], -1)
+    weights = _rounded(_dropped(weights * inverse, keep, numbers), key)
+    return weights @ _rounded(value, key), torch.cat([level + 0 * total, inverse], -1)
 
 
 def backward(
@@ -84,13 +90,15 @@ def backward(
     numbers = Numbers(*by)
     scores = _scores(query, key, numbers)
     weights = (_masked(scores, mask, numbers, changes) - statistics[..., :1]).exp() * statistics[..., 1:]
-    slopes = _dropped(grad_out @ value.mT, keep, numbers)
+    grad_out = _rounded(grad_out, key)
+    slopes = _dropped(grad_out @ _rounded(value, key).mT, keep, numbers)
     grad_scores = slopes = weights * (slopes - (slopes * weights).sum(-1, keepdim=True))
     if mask is not None and mask.dtype == torch.bool:
         slopes = slopes.masked_fill(mask, 0)
-    slopes = (changes[1](scores, slopes) if changes[1:] else slopes) * numbers.scores
-    grad_value = _dropped(weights, keep, numbers).mT @ grad_out
-    return slopes @ (key * numbers.key), slopes.mT @ (query * numbers.query), grad_value, grad_scores
+    slopes = _rounded(changes[1](scores, slopes) if changes[1:] else slopes, key) * numbers.scores
+    grad_value = _rounded(_dropped(weights, keep, numbers), key).mT @ grad_out
+    query, key = _rounded(query, key) * numbers.query, _rounded(key, key) * numbers.key
+    return slopes @ key, slopes.mT @ query, grad_value, grad_scores
 
 
 def softmax_with_sinks(scores: Tensor, dim: int, sinks: Tensor) -> Tensor:
@@ -110,7 +118,7 @@ _library.define(
 )
 _library.define("softmax_with_sinks(Tensor scores, int dim, Tensor sinks) -> Tensor")
 _library.define("sink_gradient(Tensor grad_weights, Tensor weights, int dim, ScalarType dtype) -> Tensor")
-_library.impl("softmax_with_sinks", softmax_with_sinks, "CPU")
-_library.impl("sink_gradient", sink_gradient, "CPU")
-_library.impl("attention", forward, "CPU")
-_library.impl("attention_backward", backward, "CPU")
+_library.impl("softmax_with_sinks", softmax_with_sinks, "CompositeExplicitAutograd")
+_library.impl("sink_gradient", sink_gradient, "CompositeExplicitAutograd")
+_library.impl("attention", forward, "CompositeExplicitAutograd")
+_library.impl("attention_backward", backward, "CompositeExplicitAutograd")

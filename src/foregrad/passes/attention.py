@@ -154,9 +154,9 @@ class _Rewriter(Matcher):
         return None
 
     def _call_backward(self, site: Site, grad_out: Place, origin: Origin) -> Node:
-        heads, given = site.out.type.shape[:2], self._given(site, grad_out, origin)
-        gradients = [with_rows(place.shape, place) for place, _ in self.sources(site)]
-        gradients.append(with_rows((*heads, *site.first.output.type.shape[1:])))
+        heads, device, given = site.out.type.shape[:2], site.out.type.device, self._given(site, grad_out, origin)
+        gradients = [with_rows(place.shape, device, place) for place, _ in self.sources(site)]
+        gradients.append(with_rows((*heads, *site.first.output.type.shape[1:]), device))
         slopes = site.change and self._first_slopes(site, grad_out)
         derivative = self.derivative(slopes, site, producers(self.graph.nodes)) if slopes else None
         rest = self._saved(site, origin), site.statistics, given
@@ -204,7 +204,7 @@ class _Rewriter(Matcher):
 
     def _define(self, node: Node, result: Value) -> None:
         """Its output must still own its memory, since the caller may get it and overwrite it."""
-        self.results.add(copy := with_rows(result.type.shape))
+        self.results.add(copy := with_rows(result.type.shape, result.type.device))
         self._add(Node(prims.COPY, (result,), (copy,), node.origin))
         view = self._add(Node(prims.VIEW, (copy, 0), (Value(node.output.type),), node.origin))
         self.nodes.append(Node(prims.COPY, (view.output,), node.outputs, node.origin))

@@ -10,7 +10,7 @@ from foregrad.ir.types import BOOL, FLOAT32, Shape, TensorType, dense_strides
 from foregrad.operators.attention import SINK_GRADIENT, SOFTMAX_WITH_SINKS
 from foregrad.passes.provenance import Multiple, Place, Provenance, is_flat
 from foregrad.passes.score_changes import Change, Primitives, change_of
-from foregrad.targets import target_of
+from foregrad.targets import has_kernels, target_of
 
 BMM, SOFTMAX_BACKWARD = "aten.bmm.default", "aten._softmax_backward_data.default"
 SOFTMAX, SAFE_SOFTMAX = "aten._softmax.default", "aten._safe_softmax.default"
@@ -59,13 +59,14 @@ class Matcher(Provenance):
             return None
         query, key, value = self._operands(first, matmul)
         queries, (_, keys, value_size) = query.shape[1], value.shape
-        target = target_of(matmul.output.type.device)
-        sizes = evaluate((queries, keys, max(evaluate((query.shape[2], value_size)))))
+        target = target_of(device := matmul.output.type.device)
+        sizes = evaluate(queries), evaluate(keys), (query.shape[2], value_size)
         if key.shape[:2] != value.shape[:2] or not target.has_attention_kernel(*sizes):
             return None
-        out = with_rows((*heads, queries, value_size), self.source(query.split(*heads), True)[0])
-        statistics, is_safe = with_rows((*heads, queries, 2)), softmax.op != SOFTMAX
-        sinks = (softmax.args[2], with_rows((*heads, queries, 1))) if softmax.op == SOFTMAX_WITH_SINKS else None
+        out = with_rows((*heads, queries, value_size), device, self.source(query.split(*heads), True)[0])
+        statistics, is_safe = with_rows((*heads, queries, 2), device), softmax.op != SOFTMAX
+        has_sinks = softmax.op == SOFTMAX_WITH_SINKS
+        sinks = (softmax.args[2], with_rows((*heads, queries, 1), device)) if has_sinks else None
         return Site(matmul, first, weights, mask, fill, scores.factor, is_safe, change, out, statistics, sinks)
 
     @functools.cached_property
@@ -90,8 +91,13 @@ class Matcher(Provenance):
         return [query, key.transposed, value]
 
     def sources(self, site: Site) -> list[tuple[Place, float]]:
-        operands = enumerate(self._operands(site.first, site.matmul))
-        return [self.source(place.split(*site.out.type.shape[:2]), position != VALUE) for position, place in operands]
+        """The safe softmax is that of `scaled_dot_product_attention`, which may multiply in its operands' dtype."""
+        places = [place.split(*site.out.type.shape[:2]) for place in self._operands(site.first, site.matmul)]
+        if site.is_safe and not site.sinks and target_of(site.out.type.device).narrows_attention:
+            narrow = [self.source(place, position != VALUE, True) for position, place in enumerate(places)]
+            if len({place.root.type.dtype for place, _ in narrow}) == 1:
+                return narrow
+        return [self.source(place, position != VALUE) for position, place in enumerate(places)]
 
     def _unmasked(self, masked: Value) -> tuple[Multiple, Value | None, float]:
         """The scores, and the mask that is added to them or that says where they are filled with the number."""
@@ -159,11 +165,11 @@ class Matcher(Provenance):
         return node if node and node.op in ops and is_plain(value) else None
 
 
-def with_rows(shape: Shape, like: Place | None = None) -> Value:
+def with_rows(shape: Shape, device: str, like: Place | None = None) -> Value:
     """Its rows are contiguous, and lie in the order of those of `like`."""
     order = TensorType(like.shape[:3], like.strides[:3], FLOAT32).dim_order if like else range(3)
-    return Value(TensorType(shape, dense_strides(shape, [*order, 3]), FLOAT32))
+    return Value(TensorType(shape, dense_strides(shape, [*order, 3]), FLOAT32, device))
 
 
 def is_plain(value: Value) -> bool:
-    return value.type[2:] == (FLOAT32, "cpu", False) and value.type.numel != 0 and is_flat(value)
+    return value.type.dtype == FLOAT32 and has_kernels(value.type) and is_flat(value)

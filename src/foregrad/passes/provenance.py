@@ -54,18 +54,21 @@ class Provenance:
             root, offset = node.args[0], offset + node.args[1]
         return _place(root, offset, value.type.shape, value.type.strides)
 
-    def source(self, place: Place, may_scale: bool) -> tuple[Place, float]:
-        """The same elements before they were copied, and what they have been multiplied by since."""
+    def source(self, place: Place, may_scale: bool, may_narrow: bool = False) -> tuple[Place, float]:
+        """The same elements before they were copied or widened, and what they have been multiplied by since."""
         node, type = self.made_by.get(place.root), place.root.type
-        factor = None if not node else 1.0 if node.op in COPIES else factor_of(node) if may_scale else None
-        if not (node and factor and node.inputs and place.offset == 0 and _is_alike(node.args[0], place.root)):
+        if not (node and node.inputs and place.offset == 0):
+            return place, 1.0
+        is_widened = may_narrow and _is_widening(node)
+        factor = 1.0 if node.op in COPIES or is_widened else factor_of(node) if may_scale else None
+        if not (factor and (is_widened or _is_alike(node.args[0], place.root))):
             return place, 1.0
         source, wanted = self.place_of(node.args[0]), [*zip(place.shape, place.strides, strict=True)]
         strides = _runs(type, source.strides) if source.shape == type.shape else {}
         if not all(run in strides for run in wanted):
             return place, 1.0
         source = source._replace(shape=place.shape, strides=tuple(strides[run] for run in wanted))
-        source, earlier = self.source(source, may_scale and factor == 1)
+        source, earlier = self.source(source, may_scale and factor == 1 and not is_widened, may_narrow)
         return source, factor * earlier
 
     def multiple(self, value: Value) -> Multiple:
@@ -92,6 +95,12 @@ def factor_of(node: Node) -> float | None:
     if node.op not in _POWERS or node.kwargs or type(node.args[1]) not in (int, float):
         return None
     return float(node.args[1]) ** _POWERS[node.op] if 1e-4 < node.args[1] < 1e4 else None
+
+
+def _is_widening(node: Node) -> bool:
+    narrow, wide = node.inputs[0].type, node.results[0].type
+    is_cast = node.op in (*COPIES, "aten._to_copy.default") and narrow.device == wide.device
+    return is_cast and narrow.dtype.name in ("float16", "bfloat16") and wide.dtype == FLOAT32
 
 
 def _runs(copy: TensorType, strides: Shape) -> dict[tuple[Any, Any], Any]:

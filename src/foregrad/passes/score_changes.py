@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
@@ -15,6 +15,7 @@ from foregrad.passes.tile_functions import MAX_NODES, TileFunction
 MAX_DEPTH = 16
 Bound = tuple[float, float]  # a magnitude is at most the first times that of the scores, plus the second
 _OF_SCORES, ZERO = (1.0, 0.0), (0.0, 0.0)
+UNBOUNDED = 0.0, 1.7e38  # half of the largest float32, so only a fill with the lowest one or with -inf hides a score
 _SQUASHING = frozenset({"prim.tanh", "prim.sigmoid", "prim.erf", "prim.sin", "prim.cos"})
 
 
@@ -97,6 +98,13 @@ def change_of(
         return None
     bounds = dict(zip(body.inputs[: len(given)], (_OF_SCORES, ZERO), strict=False))
     return Change(body, operands, _bound(body, bounds))
+
+
+def bound_of_changes(changes: Sequence[Any], is_filled: bool) -> Bound | None:
+    """A hidden tile is skipped only if its changed scores stay hidden, and its gradient of zeros stays zeros."""
+    forward, *derivative = [bound for _, _, bound in changes] or [_OF_SCORES]
+    bound = forward or (UNBOUNDED if is_filled else None)
+    return bound if derivative in ([], [ZERO]) else None
 
 
 def _bound(body: Graph, bounds: dict[Value, Bound]) -> Bound | None:

@@ -94,7 +94,7 @@ class Sinks:
         weights, (given, _, dim, start, _, step) = narrow[node.args[1]].keys, padded.args
         if given.type.shape != weights.type.shape or not _is_last(dim, weights) or (start, step) != (0, 1):
             return []
-        parts = narrow[node.output] = _Narrow(Value(weights.type), _dense((*weights.type.shape[:-1], 1)))
+        parts = narrow[node.output] = _Narrow(Value(weights.type), _dense((*weights.type.shape[:-1], 1), weights))
         pairs = (SOFTMAX_BACKWARD, parts.keys), (SINK_GRADIENT, parts.sinks)
         return [Node(op, (given, weights, *node.args[2:]), (result,), node.origin) for op, result in pairs]
 
@@ -113,8 +113,8 @@ def _is_last(dim: Any, value: Value) -> bool:
     return dim in (-1, len(value.type.shape) - 1)
 
 
-def _dense(shape: Shape, dtype: DType = FLOAT32) -> Value:
-    return Value(TensorType(shape, dense_strides(shape), dtype))
+def _dense(shape: Shape, beside: Value, dtype: DType = FLOAT32) -> Value:
+    return Value(TensorType(shape, dense_strides(shape), dtype, beside.type.device))
 
 
 def _columns(place: Place, narrow: _Narrow, nodes: list[Node]) -> Value | None:
@@ -124,7 +124,7 @@ def _columns(place: Place, narrow: _Narrow, nodes: list[Node]) -> Value | None:
         for outer in (*rows,), (math.prod(rows[:-1]), rows[-1]):
             shape = (*outer, part.type.shape[-1])
             wide = Provenance({}).place_of(Value(TensorType(shape, dense_strides((*outer, width)), FLOAT32)))
-            wide, type = wide._replace(root=place.root, offset=offset), _dense(shape).type
+            wide, type = wide._replace(root=place.root, offset=offset), _dense(shape, part).type
             if place == wide.transposed:
                 type = type._replace(shape=place.shape, strides=(*type.strides[:-2], *type.strides[:-3:-1]))
             if place in (wide, wide.transposed):
@@ -134,23 +134,23 @@ def _columns(place: Place, narrow: _Narrow, nodes: list[Node]) -> Value | None:
 
 
 class _Calls(list[Node]):
-    def __init__(self, origin: Origin, shape: Shape) -> None:
-        self.origin, self.column = origin, (*shape[:3], 1)
+    def __init__(self, origin: Origin, out: Value) -> None:
+        self.origin, self.out, self.column = origin, out, (*out.type.shape[:3], 1)
 
     def __call__(self, op: str, *args: Any, into: Value | None = None, dtype: DType = FLOAT32) -> Value:
         name = op if op.startswith("prim.") else f"aten.{op}"
-        self.append(Node(name, args, (into or _dense(self.column, dtype),), self.origin))
+        self.append(Node(name, args, (into or _dense(self.column, self.out, dtype),), self.origin))
         return self[-1].output
 
     def view(self, root: Value, offset: int, strides: Shape) -> Value:
-        return self(prims.VIEW, root, offset, into=Value(TensorType(self.column, strides, FLOAT32)))
+        return self(prims.VIEW, root, offset, into=Value(self.out.type._replace(shape=self.column, strides=strides)))
 
 
 def with_sinks(site: Site, out: Value, statistics: Value, origin: Origin) -> list[Node]:
     """Defines the site's results from those of attention without its sinks, in the safe form."""
     assert site.sinks
     # The backward then keeps the sinks, from which another variant of it could compute the wide softmax again.
-    emit, (given, share) = _Calls(origin._replace(is_transient=True), out.type.shape), site.sinks
+    emit, (given, share) = _Calls(origin._replace(is_transient=True), out), site.sinks
     strides = given.type.strides
     sinks = emit.view(given, 0, strides if len(strides) == 4 else (strides[0], 0, *strides[1:]))
     level, inverse = (emit.view(statistics, offset, statistics.type.strides) for offset in (0, 1))
@@ -168,7 +168,7 @@ def with_sinks(site: Site, out: Value, statistics: Value, origin: Origin) -> lis
 def gradient_of_sinks(site: Site, out: Value, grad_out: Value, like: Node) -> list[Node]:
     """In place of a SINK_GRADIENT."""
     assert site.sinks
-    emit = _Calls(like.origin, out.type.shape)
+    emit = _Calls(like.origin, out)
     products = emit("mul.Tensor", out, grad_out, into=Value(out.type.densified()))
     gradient = emit("mul.Tensor", emit("sum.dim_IntList", products, (3,), True), site.sinks[1])
     emit("neg.default", emit(prims.VIEW, gradient, 0, into=Value(like.output.type)), into=like.output)

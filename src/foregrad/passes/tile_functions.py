@@ -3,13 +3,13 @@
 from typing import Any
 
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Origin, Value
+from foregrad.ir.graph import Graph, Node, Origin, Scalar, Value
 from foregrad.ir.sizes import Scope
 from foregrad.ir.types import Shape, TensorType, broadcast_strides
 from foregrad.operators.terms import Builder
 from foregrad.passes.provenance import Place, Provenance
 
-BLOCK = 64  # queries and keys in a tile, as in native/c/attention_formula.h
+BLOCK = 64  # queries and keys in a tile, as in native/c/attention_formula.h and triton/attention_kernels.py
 MAX_NODES = 48
 
 
@@ -54,6 +54,10 @@ class TileFunction:
 
     def emit(self, op: str, args: tuple[Any, ...], like: TensorType) -> Value:
         return self.builder.emit(op, args, like._replace(shape=self.tile, strides=(self.tile[1], 1))).value
+
+
+def numbers_in(body: Graph) -> tuple[Scalar, ...]:
+    return tuple(item for node in body.nodes for item in node.args if isinstance(item, Scalar))
 
 
 def _dims_of(place: Place) -> list[tuple[int, Any]] | None:

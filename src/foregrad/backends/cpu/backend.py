@@ -24,6 +24,7 @@ from foregrad.ir.loop_nest import Nest
 from foregrad.ir.row_loops import Loops
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Loop, Schedule
 from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import Shape
 from foregrad.native.compiler import build, host_target
 from foregrad.passes.failures import may_fail
 from foregrad.passes.last_stores import store_last
@@ -54,8 +55,8 @@ class Cpu(Backend):
     def computes_masks(self, attention: Node) -> bool:
         return isinstance(library.replacement(attention)[0], LibraryCall)
 
-    def has_attention_kernel(self, queries: int, keys: int, size: int) -> bool:
-        return attention.is_faster(queries, keys, size)
+    def has_attention_kernel(self, queries: int, keys: int, head_sizes: Shape) -> bool:
+        return attention.is_faster(queries, keys, max(evaluate(head_sizes)))
 
     def finish(self, schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
         schedule = fuse_tiles(schedule)

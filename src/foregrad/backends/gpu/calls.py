@@ -11,11 +11,14 @@ from foregrad.backends.gpu.launch import Launch
 from foregrad.backends.gpu.nest_reference import Description, describe
 from foregrad.backends.gpu.static_part import StaticPart, launches_alike
 from foregrad.backends.interface import CallWriter
+from foregrad.backends.reference import plain_attention
+from foregrad.backends.triton import attention
 from foregrad.backends.writer import write_program
 from foregrad.ir import prims, sizes
 from foregrad.ir.graph import Value
-from foregrad.ir.schedule import Kernel, LibraryCall, bytes_of
+from foregrad.ir.schedule import Kernel, LibraryCall, bytes_of, device_of, name_of
 from foregrad.ir.types import TensorType
+from foregrad.operators.attention import CHANGES
 
 
 class _Held(NamedTuple):
@@ -36,7 +39,7 @@ class GpuCalls(CallWriter):
         self.nodes, self.devices = writer.schedule.graph.nodes, writer.devices
         self.indices = sorted({index_of(device) for device in self.devices if is_ours(device)})
         self.descriptions: dict[str, Description] = {}  # by their text, which tells 0.0 from -0.0
-        self.launchers: dict[tuple[str, str, int, str, str], str] = {}  # the name for each one's arguments
+        self.launchers: dict[tuple[str, str, str, int, str, str], str] = {}  # the name for each one's arguments
         self.numbers: dict[sizes.Formula, str] = {}  # the variable that has each
         self.static: Any = None
         self.most_held = MAX_EXTRA_BYTES if writer.schedule.reused is None else -1
@@ -56,7 +59,7 @@ class GpuCalls(CallWriter):
         lines = self.writer.lines
         lines += ["check = first_call.is_open and first_call.start()"] * bool(self.indices)
         for index in self.indices:
-            lines.append(f"queue{index}, empty{index} = launcher.queue({index}), allocator({index})")
+            lines.append(f"queue{index}, empty{index} = {self.name}.queue({index}), allocator({index})")
             lines.append(f"if check: queue{index} = check.watching(queue{index})")
 
     def end(self) -> None:
@@ -73,8 +76,28 @@ class GpuCalls(CallWriter):
     def add(self, call: Kernel | LibraryCall) -> None:
         if isinstance(call, Kernel):
             self._hold(call)
-        else:
+        elif isinstance(call.details, StaticPart):
             self._call_static(call, call.details)
+        else:
+            self._attend(call)
+
+    def _attend(self, call: LibraryCall) -> None:
+        self.flush()
+        writer, launches = self.writer, attention.launches(call, self.writer.schedule)
+        self.device, self.count, writer.source = device_of(call), self.count + 1, launches[-1].source
+        written = [buffer for buffer, _ in launches[0].pointers if buffer in launches[0].written]
+        for buffer in written:
+            writer.allocate(buffer)
+        wanted = tuple(at for at, output in enumerate(call.outputs) if output)
+        arguments = writer.expression((wanted, *plain_attention(call.kwargs["args"], call.kwargs[CHANGES])))
+        results = ", ".join(writer.view(result, result.type, 0) for result in call.results)
+        part = f"{self.count}, {name_of(call)!r}, range({len(wanted)}), AttentionReference(*{arguments}), [{results}]"
+        writer.lines.append(f"tiles = triton.queue({index_of(self.device)})")
+        writer.lines.append(f"if check: tiles = check.watching(tiles); check.before(({part}))")
+        for launch in launches:
+            self._launch([launch], "triton", "tiles")
+        writer.lines.append("if check: check.after()")
+        writer.free([buffer for buffer in written if buffer not in call.results])
 
     def _call_static(self, call: LibraryCall, part: StaticPart) -> None:
         self.flush()
@@ -131,14 +154,14 @@ class GpuCalls(CallWriter):
             for positions in parts:
                 members = [alike[position] for position in positions]
                 self.writer.lines.append(f"if check: check.before({', '.join(held.check for held in members)})")
-                self._launch([held.launch for held in members])
+                self._launch([held.launch for held in members], self.name, f"queue{index_of(self.device)}")
                 self.writer.lines.append("if check: check.after()")
         freed = self.freed
         self._hold_none()
         if freed:
             self.writer.free(freed)
 
-    def _launch(self, launches: Sequence[Launch]) -> None:
+    def _launch(self, launches: Sequence[Launch], language: str, queue: str) -> None:
         writer, first = self.writer, launches[0]
         if len(launches) > 1:
             source, name, headers = self.batched(launches)
@@ -146,16 +169,17 @@ class GpuCalls(CallWriter):
         else:
             source, name, headers, grid = first.source, first.name, [], (*first.grid, 1)
         arguments = [*(("Q", str(header)) for header in headers), *itertools.chain(*map(self._arguments, launches))]
-        key = source, name, first.threads, "".join(code for code, _ in arguments), self.device
+        key = language, source, name, first.threads, "".join(code for code, _ in arguments), self.device
         if key not in self.launchers:
             self.launchers[key] = f"launch{len(self.launchers)}"
-            self.start_building(source, name, first.threads)
+            if language == self.name:
+                self.start_building(source, name, first.threads)
         # What torch's allocator gives is aligned.
         aligned = dict.fromkeys(value for launch in launches for value in launch.aligned)
         foreign = [value for value in aligned if value not in writer.allocated or value in writer.lifetimes.in_place]
         misfits = [f"{writer.names[value]}.data_ptr() & 15" for value in foreign]
         misfits += (str(misfit) for launch in launches for misfit in launch.misfits)
-        settings = f"queue{index_of(self.device)}, {grid}, {' or '.join(misfits) or 0}, {first.needs_widening}"
+        settings = f"{queue}, {grid}, {' or '.join(misfits) or 0}, {first.needs_widening}"
         writer.lines.append(f"{self.launchers[key]}({settings}, {', '.join(text for _, text in arguments)})")
 
     def _arguments(self, launch: Launch) -> list[tuple[str, str]]:

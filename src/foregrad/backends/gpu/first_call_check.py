@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
+from foregrad.backends.gpu.attention import AttentionReference
 from foregrad.backends.gpu.nest_reference import Description, Reference, flat
 from foregrad.capture.stream_use import is_capturing
 from foregrad.errors import FallbackWarning, ForegradError
@@ -32,7 +33,7 @@ class Part(NamedTuple):
     number: int  # of the kernel, within its program
     name: str
     written: Sequence[int]  # among the tensors, as are those that are `changing`
-    description: Description = ()
+    description: Description | AttentionReference = ()
     tensors: Sequence[Tensor] = ()
     changing: Sequence[int] = ()
 
@@ -61,7 +62,8 @@ class _Expected:
 
     def __init__(self, part: Part) -> None:
         operands = [_copy(tensor) if at in part.changing else tensor for at, tensor in enumerate(part.tensors)]
-        self.reference = Reference(part.description, operands)
+        described = part.description
+        self.reference = described if isinstance(described, AttentionReference) else Reference(described, operands)
         self.places = [*self.reference.places(part.tensors)]
         self.pending = {number for number, _ in self.places}
 

@@ -89,7 +89,11 @@ def _is_static(call: Call, schedule: Schedule, device: str) -> bool:
 
 def launches_alike(node: Node, device: str, heights: frozenset[str] = frozenset()) -> bool:
     """Whether it makes the same launches whatever its data, at fixed sizes. `heights` are the symbols of tiles."""
-    if not node.op.startswith(("aten.", "prim.")) or node.op in (prims.CALL, prims.WHILE, *prims.FENCES):
+    if not node.op.startswith(("aten.", "prim.", "_foregrad.attention")) or node.op in (
+        prims.CALL,
+        prims.WHILE,
+        *prims.FENCES,
+    ):
         return False
     if not node.body:
         return True

@@ -7,6 +7,7 @@ import torch
 import triton
 from triton.compiler import ASTSource
 
+from foregrad.backends.triton.render import EXACT, IN_THREE_PARTS
 from foregrad.errors import Unsupported
 from foregrad.native.compiler import digest
 
@@ -26,7 +27,7 @@ def defined(source: str) -> dict[str, Any]:
 
 def compiled(source: str, name: str, warps: int, target: Any, is_misaligned: bool) -> Any:
     try:
-        scope = defined(source)
+        scope = defined(source.replace(EXACT, IN_THREE_PARTS) if target.backend == "cuda" else source)
         positions = [] if is_misaligned else map([*scope["TYPES"]].index, scope["ALIGNED"])
         promises = {(position,): [["tt.divisibility", 16]] for position in positions}
         # As in the CUDA backend, a * b + c rounds twice, and numbers below the normal ones are kept.

@@ -9,6 +9,7 @@ from foregrad.backends.triton.tiles import Tiles
 from foregrad.ir.graph import Value
 from foregrad.ir.loop_nest import Access
 from foregrad.ir.schedule import Kernel, name_of
+from foregrad.ir.sizes import Size
 from foregrad.kernel.lower import Choices, lower
 from foregrad.kernel.verify import checked
 
@@ -24,13 +25,19 @@ def generate(kernel: Kernel, in_place: Mapping[Value, Value]) -> list[Launch]:
 def _launch(kernel: Kernel, tiles: Tiles, in_place: Mapping[Value, Value], partials: dict[int, Access]) -> Launch:
     choices = Choices(accumulator, lambda access, kept: False, partials, has_atomics=True)
     function, triton = checked(tiles.mapped(checked(lower(tiles, in_place, choices)))), Triton(tiles.nest.device)
-    source = triton.source(function, name := name_of(kernel), tiles.height, tiles.width)
-    is_wide = reaches(NARROW_LIMIT, [*(key[0].type.extent for key in triton.pointers), tiles.rows * tiles.length])
+    sizes = f"HEIGHT, WIDTH = tl.constexpr({tiles.height}), tl.constexpr({tiles.width})"
+    source = triton.module(name := name_of(kernel), [sizes], triton.lines(function.body))
+    return launch_of(triton, source, name, tiles.warps * WARP, tiles.grid, tiles.rows * tiles.length)
+
+
+def launch_of(triton: Triton, source: str, name: str, threads: int, grid: tuple[Size, int], count: Size = 0) -> Launch:
+    """`count` is the highest that it counts to, beyond the positions in its buffers."""
+    is_wide = reaches(NARROW_LIMIT, [*(key[0].type.extent for key in triton.pointers), count])
     return Launch(
         source.replace(NARROW, WIDE) if is_wide is True else source,
         name,
-        tiles.warps * WARP,
-        tiles.grid,
+        threads,
+        grid,
         tuple((buffer, offset) for buffer, offset, _ in triton.pointers),
         tuple(triton.numbers),
         tuple(triton.elements),

@@ -1,5 +1,6 @@
 """What a program calls to run Triton's kernels."""
 
+import contextlib
 import functools
 import importlib
 import struct
@@ -18,8 +19,18 @@ from foregrad.native.builds import builds
 from foregrad.native.compiler import digest
 from foregrad.torch_compat import gpu
 
+FIRST_ARCHITECTURE = 80  # of NVIDIA's with bfloat16 and TF32
 # Triton parses its kernels, which earlier releases cannot do on two threads at once (CPython's issue 106905).
 _THREADS_CAN_PARSE = (3, 11, 8) <= sys.version_info < (3, 12) or sys.version_info >= (3, 12, 2)
+
+
+def is_available() -> bool:
+    """Whether Triton is installed, and its matrix instructions suit the current GPU."""
+    try:
+        target = importlib.import_module("foregrad.backends.triton.compiler").target_of(gpu.current_gpu())
+    except Exception:  # its driver builds C code when it starts, which can fail in many ways
+        return False
+    return target.backend != "cuda" or target.arch >= FIRST_ARCHITECTURE
 
 
 def build(source: str, name: str, threads: int, device: str, is_misaligned: bool = False) -> Future[Any]:
@@ -39,11 +50,11 @@ class Queue:
         self.index, self.stream, self.is_current = index, gpu.raw_stream(index), gpu.current_gpu() == index
 
     def launch(self, kernel: Any, grid: tuple[int, ...], arguments: tuple[int, ...]) -> None:
-        if self.is_current:
-            kernel[grid](*arguments, stream=self.stream)
-        else:
-            with torch.cuda.device(self.index):
+        try:
+            with contextlib.nullcontext() if self.is_current else torch.cuda.device(self.index):
                 kernel[grid](*arguments, stream=self.stream)
+        except Exception as error:  # as when it needs more shared memory than this GPU has
+            raise ForegradError(f"Triton could not launch a kernel: {error}") from error
 
     def failed(self, error: ForegradError) -> None:
         raise error

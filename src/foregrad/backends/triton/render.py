@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from typing import ClassVar
 
 from foregrad.ir import prims
@@ -13,6 +14,8 @@ from foregrad.kernel.ir import Array, Buffer, Expression, Place, Var, When
 from foregrad.kernel.syntax import INFIX, SUFFIXES, Renderer
 
 NARROW, WIDE = (f"INDEX = tl.constexpr(tl.int{bits})" for bits in (32, 64))
+# For float32 in `tl.dot`. The second is as precise, and uses NVIDIA's tensor cores, as torch's attention does.
+EXACT, IN_THREE_PARTS = (f"PRECISION = tl.constexpr({name!r})" for name in ("ieee", "tf32x3"))
 _IMPORTS = (
     "import triton",
     "import triton.language as tl",
@@ -46,9 +49,13 @@ class Triton(Renderer):
         super().__init__()
         self.device, self.elements, self.has_checks = device, dict[Buffer, str](), False
 
-    def source(self, function: ir.Function, name: str, height: int, width: int) -> str:
+    @property
+    def parameters(self) -> list[str]:
+        return [*(name for name, _ in (*self.pointers.values(), *self.numbers.values())), *self.elements.values()]
+
+    def module(self, name: str, definitions: Sequence[str], body: Sequence[str]) -> str:
         """Floats arrive as their bits, since Triton would round an argument to float32."""
-        body, types = self.lines(function.body), dict[str, str]()
+        types = dict[str, str]()
         for pointer, type in self.pointers.values():
             types[pointer] = f"*{_IN_MEMORY.get(type := type.removeprefix('const '), type)}"
         floats = {number: type == "f64" for number, type in self.numbers.values()}
@@ -58,10 +65,10 @@ class Triton(Renderer):
         lines = [
             *_IMPORTS,
             NARROW,
-            f"HEIGHT, WIDTH = tl.constexpr({height}), tl.constexpr({width})",
+            *definitions,
             f"TYPES, ALIGNED, HAS_CHECKS = {types | dict.fromkeys(floats, 'i64')}, {aligned}, {self.has_checks}",
             "@triton.jit",
-            f"def {name}({', '.join([*types, *floats])}):",
+            f"def {name}({', '.join(self.parameters)}):",
             *(f"    {line}" for line in (*opening, *body)),
         ]
         return "\n".join([*lines, ""])

@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from foregrad import torch_compat
-from foregrad.ir.graph import Graph, Node, Value, producers
+from foregrad.ir.graph import Graph, Node, Value, free_values, producers
 from foregrad.ir.sizes import Undecided, evaluate, is_symbolic
 from foregrad.ir.types import Shape, broadcast_strides, broadcasts_to
 from foregrad.operators.attention import BACKWARD, FORWARD
 from foregrad.operators.terms import Builder, Term
+from foregrad.passes.decompose import decompose
 from foregrad.passes.masks.bounds import bounds_by_block
 from foregrad.passes.provenance import Place, Provenance
 from foregrad.passes.simplify import simplify
@@ -48,6 +49,25 @@ def _is_vector(place: Place) -> bool:
     return not all(place.strides[2:])
 
 
+def _is_large(shape: Shape) -> bool:
+    scores = shape[2] * shape[3]
+    return evaluate(scores) >= (MIN_VARYING_SCORES if is_symbolic(scores) else MIN_SCORES)
+
+
+def is_formula(mask: Value, traced: Sequence[Node], shape: Shape) -> bool:
+    """Whether attention with scores of that shape could take it as one."""
+    needed, nodes, scores = {mask}, list[Node](), evaluate(shape[2] * shape[3])
+    for node in reversed(traced):
+        if not (node.ordered or needed.isdisjoint(node.outputs)):
+            needed.update(value for value in node.inputs if evaluate(value.type.numel) >= scores)
+            nodes.insert(0, node)
+    with contextlib.suppress(Undecided):
+        if nodes and _is_large(shape) and broadcasts_to(mask.type.shape, shape):
+            graph = simplify(decompose(Graph((*free_values(nodes),), (*nodes,), (mask,))), is_read_only=True)
+            return bool(_Formula(graph.outputs[0], shape, producers(graph.nodes), nodes[-1]))
+    return False
+
+
 def _formulas(nodes: Sequence[Node]) -> Iterator[tuple[Node, Value, _Formula]]:
     """With each attention that can take one, and its mask."""
     calls = [node for node in nodes if node.op in ATTENTIONS]
@@ -58,9 +78,8 @@ def _formulas(nodes: Sequence[Node]) -> Iterator[tuple[Node, Value, _Formula]]:
             given.get("attn_mask") or given.get("mask"),
             (*given["query"].type.shape[:3], given["key"].type.shape[2]),
         )
-        scores = shape[2] * shape[3]
-        is_large = evaluate(scores) >= (MIN_VARYING_SCORES if is_symbolic(scores) else MIN_SCORES)
-        if type(mask) is Value and is_large and broadcasts_to(mask.type.shape, shape) and node.inputs.count(mask) == 1:
+        is_once = type(mask) is Value and node.inputs.count(mask) == 1
+        if mask and is_once and _is_large(shape) and broadcasts_to(mask.type.shape, shape):
             with contextlib.suppress(Undecided):
                 if target_of(mask.type.device).computes_masks(node):
                     found[mask, shape] = found.get((mask, shape)) or _Formula(mask, shape, made_by, node)

@@ -14,10 +14,9 @@ from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import BOOL, FLOAT32, DType, broadcast_strides, broadcasts_to
 from foregrad.native.compiler import AVX2, host_target
 from foregrad.operators.attention import BACKWARD, CHANGES, FORWARD, Numbers
-from foregrad.passes.score_changes import ZERO
+from foregrad.passes.score_changes import bound_of_changes
 
 MAX_HEAD_SIZE = 256
-UNBOUNDED = 0.0, 1.7e38  # half of the largest float32, so only a fill with the lowest one or with -inf hides a score
 FLASH, SOFTMAX, SAFE_SOFTMAX = range(3)
 
 # `group` heads of queries share one of keys. A layout has a tensor's four strides and then its item size.
@@ -114,19 +113,13 @@ def _call(header: str, node: Node, operands: list[Any], form: int, numbers: Numb
         computed = *broadcast_strides(type_of_bounds, type_of_bounds.shape)[:3], formula.dtype.itemsize
     sizes = batch, key_heads, heads // key_heads, queries, keys, size, value.type.shape[3]
     changes = node.kwargs.get(CHANGES, ())
-    bound = _bound(changes, (formula.dtype if formula else mask and mask.type.dtype) == BOOL)
+    is_filled = (formula.dtype if formula else mask and mask.type.dtype) == BOOL
+    bound = bound_of_changes(changes, is_filled) or (-1.0, 0.0)
     integers = *sizes, is_causal, form, flat, computed[:3], computed[3], 0, len(changes)
     values = *bounds, *tensors, *integers, *numbers, *bound
     call = kernel(node, **dict(zip((*kernel.reads, *kernel.writes, *kernel.lengths), values, strict=True)))
     subgraphs = {"formula": formula and tuple(formula), CHANGES: changes}
     return replace(call, kwargs={**call.kwargs, **{name: item for name, item in subgraphs.items() if item}})
-
-
-def _bound(changes: Any, is_filled: bool) -> tuple[float, float]:
-    """A hidden tile is skipped only if its changed scores stay hidden, and its gradient of zeros stays zeros."""
-    forward, *derivative = [bound for _, _, bound in changes] or [(1.0, 0.0)]
-    bound = forward or (is_filled and UNBOUNDED)
-    return bound if bound and derivative in ([], [ZERO]) else (-1.0, 0.0)
 
 
 def _fit(node: Node, query: Value, key: Value, value: Value) -> bool:
