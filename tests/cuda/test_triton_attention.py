@@ -84,6 +84,11 @@ def test_it_compiles_for_both_makers_and_multiplies_in_the_operands_dtype(dtype)
     assert sum(f"'in0': '*{name}'" in source for source in launched if "tl.dot" in source) == 5
 
 
+def test_wide_heads_take_smaller_tiles(launched):
+    check(attention(flash, PARTS[0], PARTS[1]), (*(leaf(1, 1, 200, 40) for _ in range(3)), torch.zeros(1, 200)))
+    assert any("BLOCK = tl.constexpr(32)" in source for source in launched)
+
+
 def test_hidden_tiles_are_skipped(launched):
     function = with_triton(attention(flash, PARTS[0], lambda q, k, *_: q - k < 64))
     with mock.patch("interpretation._create_dot", autospec=True, side_effect=InterpreterBuilder.create_dot) as dots:

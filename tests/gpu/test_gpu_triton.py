@@ -1,10 +1,12 @@
-"""Users' own Triton kernels, and our Triton backend in a whole step."""
+"""Users' own Triton kernels, our attention, and our Triton backend in a whole step."""
 
 import functools
 
 import pytest
-from oracle import ENTRIES, check_scenario, steps, strict
+import torch
+from oracle import ENTRIES, check_scenario, compiled_graphs, leaf, steps, strict
 from replay_cases import WHOLE_STEPS, run
+from test_computed_masks import PARTS, assert_no_mask, attention, filled, flash, observe
 
 triton = pytest.importorskip("triton")
 kernels = pytest.importorskip("users_triton_kernels")
@@ -29,3 +31,18 @@ def test_a_users_kernel_that_overwrites_its_input(entry):
 def test_a_whole_step_in_triton_is_replayed(monkeypatch):
     monkeypatch.setattr("replay_cases.strict", functools.partial(strict, gpu_backend="triton"))
     assert run(WHOLE_STEPS["plain"], "cuda").is_settled
+
+
+@pytest.mark.parametrize("form", [flash, filled])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_attention_with_a_computed_mask_is_as_precise_as_eagers(form, dtype):
+    function = attention(form, PARTS[0], PARTS[2])
+    with torch.device("cuda"):
+        documents, inputs = (torch.rand(2, 1100) < 0.01).cumsum(1), [leaf(2, 2, 1100, 64) for _ in range(3)]
+        given = [x.to(dtype if form is flash else torch.float32) for x in inputs]
+        with compiled_graphs() as graphs:
+            got = observe(strict(function), *given, documents)
+        want, exact = observe(function, *given, documents), observe(function, *(x.double() for x in given), documents)
+    for ours, eagers, right in zip(*((result, *gradients) for result, gradients in (got, want, exact)), strict=True):
+        assert (ours - right).norm() < 4 * (eagers - right).norm()
+    assert_no_mask(graphs, 1100 * 1100)

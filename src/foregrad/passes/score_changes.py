@@ -71,6 +71,15 @@ class _Reader(TileFunction):
         self.places.expanded(value)
         return super().part_of(value, strides)
 
+    def constant(self, value: Value) -> Scalar | None:
+        """Under `vmap`, as in `flex_attention`, torch makes tensors of numbers."""
+        node = self.places.made_by.get(self.places.expanded(value))
+        if not (node and node.op == prims.COPY and node.output.type.dtype == value.type.dtype == FLOAT32):
+            return None
+        source = node.args[0]
+        number = source if isinstance(source, Scalar) else self.constant(source)
+        return number if number and number.dtype == FLOAT32 else None
+
     def is_ready(self, value: Value) -> bool:
         return value not in self.late and (value in self.places.originals or value not in self.places.made_by)
 

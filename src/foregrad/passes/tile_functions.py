@@ -9,7 +9,7 @@ from foregrad.ir.types import Shape, TensorType, broadcast_strides
 from foregrad.operators.terms import Builder
 from foregrad.passes.provenance import Place, Provenance
 
-BLOCK = 64  # queries and keys in a tile, as in native/c/attention_formula.h and triton/attention_kernels.py
+BLOCK = 64  # queries and keys in a tile, as in native/c/attention_formula.h
 MAX_NODES = 48
 
 
@@ -26,6 +26,10 @@ class TileFunction:
     def maker(self, place: Place) -> Node | None:
         """The primitive to take into the body. Otherwise the place is an input."""
         raise NotImplementedError
+
+    def constant(self, value: Value) -> Scalar | None:
+        """The number that fills it, to take into the body."""
+        return None
 
     def body(self, result: Value) -> Graph:
         return Graph((*self.inputs,), (*self.builder.nodes,), (result,))
@@ -45,9 +49,9 @@ class TileFunction:
         return part
 
     def _computed(self, node: Node, dims: list[tuple[int, Any]]) -> Value:
-        def operand(value: Value) -> Value:
+        def operand(value: Value) -> Value | Scalar:
             steps = (*broadcast_strides(value.type, node.output.type.shape), 0)
-            return self.part_of(value, tuple(steps[dim] * count for dim, count in dims))
+            return self.constant(value) or self.part_of(value, tuple(steps[dim] * count for dim, count in dims))
 
         self.sources.append(node)
         return self.emit(node.op, node.with_inputs(operand).args, node.output.type)

@@ -20,6 +20,7 @@ from foregrad.passes.score_changes import bound_of_changes
 from foregrad.passes.tile_functions import BLOCK
 
 MIN_WIDTH, VECTOR = 16, 16  # of `tl.dot`'s operands, and the most elements that move together
+MAX_BLOCK_BYTES, WARPS = 8192, 4  # so that a kernel fits the registers and the shared memory
 _KERNELS = resources.files(__package__).joinpath("attention_kernels.py")
 _POSITION = BATCH, HEAD, ROWS, COLUMNS = tuple(map(Var, ("batch", "head", "rows", "columns")))
 SCORES, SLOPES, REACH = (Var(name, FLOAT32) for name in ("scores", "slopes", "reach"))
@@ -92,7 +93,12 @@ class _Attention(_Functions):
         super().__init__(schedule, self.query.type.device)
         self.call, self.changes, self.numbers = call, call.kwargs[CHANGES], Numbers(*numbers)
         self.shape = (*self.query.type.shape[:3], self.key.type.shape[2])
-        self.blocks = (*self.shape[:2], *(ir.ceil_divide(length, BLOCK) for length in self.shape[2:]))
+        self.width = max(MIN_WIDTH, 1 << (max(self.query.type.shape[3], self.value.type.shape[3]) - 1).bit_length())
+        self.block = min(BLOCK, MAX_BLOCK_BYTES // (self.width * self.query.type.dtype.itemsize))
+        self.blocks, self.bounded = (
+            (*self.shape[:2], *(ir.ceil_divide(length, block) for length in self.shape[2:]))
+            for block in (self.block, BLOCK)
+        )
         self.has_grad_scores = bool(self.rest and call.outputs[3])
         self.is_computed = type(self.mask) is tuple
         mask = self.mask[0].outputs[0] if self.is_computed else self.mask
@@ -103,8 +109,8 @@ class _Attention(_Functions):
         self._define_matrices()
         self._define_tile_functions()
         (batch, heads, queries, keys), (by_query, by_key, by_scores, *_) = self.blocks, self.numbers
-        width = max(MIN_WIDTH, 1 << (max(self.query.type.shape[3], self.value.type.shape[3]) - 1).bit_length())
-        constants = {"WIDTH": width, "STAGES": 4 // self.query.type.dtype.itemsize, "SCALE": self.scale}
+        constants: dict[str, Any] = {"BLOCK": self.block, "PARTS": BLOCK // self.block, "WIDTH": self.width}
+        constants |= {"STAGES": 4 // self.query.type.dtype.itemsize, "SCALE": self.scale}
         constants |= {"QUERY_FACTOR": by_key * by_scores, "KEY_FACTOR": by_query * by_scores}
         constants |= {"IS_SAFE": self.is_safe, "HAS_GRAD_SCORES": self.has_grad_scores}
         grids = {"forward": queries}
@@ -126,7 +132,7 @@ class _Attention(_Functions):
                 f"{kernel}({arguments})",
             ]
             source = self.triton.module(name := f"foregrad_attention_{kernel}", shared, body)
-            return launch_of(self.triton, source, name, (8 if width > BLOCK else 4) * WARP, (batch * heads * count, 1))
+            return launch_of(self.triton, source, name, WARPS * WARP, (batch * heads * count, 1))
 
         return [launch(kernel, count) for kernel, count in grids.items()]
 
@@ -189,7 +195,7 @@ class _Attention(_Functions):
         slope, offset = bound
         top = self.let("add", self.let("mul", REACH, _real(slope * abs(self.scale) * 1.01)), _real(offset))
         if not self.is_filled:
-            return self.let("add", self.load(self.mask[3], self.blocks), top)
-        is_hidden = self.let("eq", self.load(self.mask[2], self.blocks), _real(1.0), dtype=BOOL)
+            return self.let("add", self.load(self.mask[3], self.bounded), top)
+        is_hidden = self.let("eq", self.load(self.mask[2], self.bounded), _real(1.0), dtype=BOOL)
         fill = self.let("where", is_hidden, _real(self.numbers.fill), _real(math.nan))
         return self.let("add", fill, self.let("mul", top, _real(0.0)))

@@ -1,7 +1,7 @@
 """Attention in tiles that never store the scores. This text becomes part of each kernel's source (attention.py).
 
-That defines the rest: WIDTH, PRECISION, IS_SAFE, and functions of `given`, which is the kernel's arguments with its
-batch and head. One for each tensor gives its matrix: an address, two sizes and two strides. Others work on a tile.
+That defines the other constants, and functions of `given`, which is the kernel's arguments with its batch and
+head. One for each tensor gives its matrix: an address, two sizes and two strides. Others work on a tile.
 
 A tile is left out only if each of its weights is exactly zero, and all that those would multiply is finite.
 """
@@ -11,7 +11,7 @@ A tile is left out only if each of its weights is exactly zero, and all that tho
 import triton
 import triton.language as tl
 
-BLOCK, SPAN = tl.constexpr(64), tl.constexpr(128)  # the second is how many blocks are judged at once
+SPAN = tl.constexpr(128)  # blocks that are judged at once
 HIDDEN = tl.constexpr(-1000.0)  # tiles with lower scores wait until each row's highest is known
 UNDERFLOW = tl.constexpr(105.0)  # the exponential of its negative is zero
 
@@ -100,7 +100,7 @@ def span(block, floor, given, IS_OF_KEYS: tl.constexpr):
         rows = block + one(0) if IS_OF_KEYS else others
         columns = others if IS_OF_KEYS else block + one(0)
         reach = load(of_queries(given), rows, one(0)) * load(of_keys(given), columns, one(0))
-        top = highest_score(reach, rows, columns, given)
+        top = highest_score(reach, rows // PARTS, columns // PARTS, given)
         limit = load(of_queries(given), rows, one(1)) if floor is None else floor
         counts = (others < count) & ~((top < limit) | (top == float("-inf")))
         start = tl.minimum(start, tl.min(tl.where(counts, others, count)))
