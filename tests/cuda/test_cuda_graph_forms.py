@@ -44,7 +44,7 @@ def add_call(nodes, op, *args):
 def built_for_a_gpu(inputs, nodes, outputs):
     with mock.patch.object(launcher, "architecture_of", return_value=90), compiled_graphs() as graphs:
         step = program_of(decompose(Graph(tuple(inputs), tuple(nodes), tuple(outputs))), {})
-    for source, *_ in step.parts["cuda"]["kernels"].values():
+    for _language, source, *_ in step.parts["cuda"]["kernels"].values():
         assert all(build_with_nvrtc(source, arch).result().startswith(b"\x7fELF") for arch in ARCHITECTURES)
     return step, steps(graphs[0])
 
@@ -102,9 +102,9 @@ def test_enormous_tensors_stay_within_the_limits_of_a_launch(shape):
     assert grids and all(0 < x < 2**31 and 0 < y < 2**16 for x, y, _ in grids)
     assert all(
         threads <= 1024 and struct.calcsize(codes) <= 4096
-        for _, _, threads, codes, _ in step.parts["cuda"]["kernels"].values()
+        for *_, threads, codes, _ in step.parts["cuda"]["kernels"].values()
     )
-    assert "FG_WIDE" in step.parts["cuda"]["kernels"]["launch0"][0]
+    assert "FG_WIDE" in step.parts["cuda"]["kernels"]["launch0"][1]
 
 
 def run_operator(op, args, wanted):

@@ -41,7 +41,7 @@ def counts():
         yield counts
 
 
-@pytest.mark.parametrize("name", LOSSES if IS_FULL else ["plain"])
+@pytest.mark.parametrize("name", LOSSES if IS_FULL else ["plain", "dpo"])
 def test_logits_are_never_whole_and_ignored_rows_never_computed(compile, name, tiles):  # noqa: F811
     with mock.patch.object(test_logits, "strict", compile):
         test_logits.check_tiles(name, False, tiles)

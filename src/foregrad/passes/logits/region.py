@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foregrad.ir import prims
@@ -45,6 +46,8 @@ def by_rows(nodes: Sequence[Node]) -> list[Node]:
     widths = {node.output.type.shape[1] for node in nodes if makes_logits(node)}
 
     def parts(node: Node) -> Sequence[Node] | None:
+        if node.op == prims.GATHER:  # as a GPU has it
+            node = replace(node, op=GATHER, args=(node.args[0], node.args[2], node.args[1]))
         shape = node.args[0].type.shape if node.op in (GATHER, "prim.sum") else ()
         if not shape or shape[-1] not in widths:
             return None
