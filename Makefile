@@ -12,7 +12,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?=
 ARGS ?=
-MATRIX ?= torch==2.11.0:gcc torch==2.13.0:clang torch:gcc
+MATRIX ?= python3.11:torch==2.13.0:clang python3.12:torch==2.11.0:gcc python3.13:torch:gcc
 ZOO_TORCH ?= torch==2.14.1
 NEON_CC ?= aarch64-linux-gnu-gcc
 
@@ -44,12 +44,12 @@ slow-test: programs
 long-test: programs
 	$(PYTEST) -m long $(ARGS)
 
-# Each torch and each compiler is in it. Every entry runs, even after one has failed.
+# Each Python, each torch and each compiler is in it. Every entry runs, even after one has failed.
 matrix:
 	@failed=; for entry in $(MATRIX); do \
-	    torch=$${entry%:*}; cc=$${entry#*:}; venv=.venv-$$(echo $$torch | tr -d =); \
-	    if [ $$torch = $(DEFAULT_TORCH) ]; then torch=; venv=$(VENV); fi; \
-	    CC=$$cc CXX=$$(echo $$cc | sed 's/gcc/g++/; s/clang/clang++/') $(MAKE) --keep-going test slow-test VENV=$$venv TORCH=$$torch \
+	    set -- $$(echo $$entry | tr : ' '); python=$$1 torch=$$2 cc=$$3; venv=.venv-$$python-$$(echo $$torch | tr -d =); \
+	    if [ $$torch = $(DEFAULT_TORCH) ]; then torch=; fi; \
+	    CC=$$cc CXX=$$(echo $$cc | sed 's/gcc/g++/; s/clang/clang++/') $(MAKE) --keep-going test slow-test PYTHON=$$python VENV=$$venv TORCH=$$torch \
 	    || failed="$$failed $$entry"; \
 	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
 
