@@ -1,7 +1,8 @@
-"""How much of DDP's communication a step hides behind its backward.
+"""How much of its communication a step hides behind its computation, under DDP and under FSDP2.
 
-One process trains a deep MLP. In place of each all-reduce, a thread that stands for the link sleeps for as long as the
-bucket would take, at a speed at which all buckets take --share of the step. The hidden part is what that does not add.
+One process trains a deep MLP. In place of each collective, a thread that stands for the link sleeps
+for as long as its bytes would take, at a speed at which all of them take --share of the step. The hidden part is what
+that does not add.
 """
 
 import argparse
@@ -9,61 +10,95 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend "fake")
 
 import foregrad
 
 
 class Link:
     def __init__(self) -> None:
-        self.seconds_per_byte, self.thread = 0.0, ThreadPoolExecutor(1)
+        self.seconds_per_byte, self.bytes, self.thread = 0.0, 0, ThreadPoolExecutor(1)
+
+    def send(self, count: int) -> Future[None]:
+        self.bytes += count
+        return self.thread.submit(time.sleep, count * self.seconds_per_byte)
 
     def all_reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         future, buffer = torch.futures.Future[Tensor](), bucket.buffer()
-        self.thread.submit(lambda: (time.sleep(buffer.nbytes * self.seconds_per_byte), future.set_result(buffer)))
+        self.send(buffer.nbytes).add_done_callback(lambda _: future.set_result(buffer))
         return future
 
+    def allocate(self, size: Any, **options: Any) -> Tensor:
+        return torch.empty(size, **options)
 
-def make_step(model: nn.Module, link: Link, wrap: Callable[[Any], Any]) -> Callable[[Tensor], Tensor]:
-    ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1)
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, async_op: bool = False, **_: Any) -> None:
+        """FSDP2's all-gather and reduce-scatter. It overlaps them by streams, and so on a CPU it does not."""
+        assert not async_op
+        shard = min(output_tensor.numel(), input_tensor.numel())
+        output_tensor.view(-1, shard).copy_(input_tensor[:shard].clone())
+        self.send(2 * shard * input_tensor.itemsize).result()
+
+
+def with_ddp(model: nn.Module, link: Link, is_compiled: bool) -> Callable[[Tensor], Tensor]:
+    ddp = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     ddp.register_comm_hook(link, Link.all_reduce)
-    optimizer = torch.optim.SGD(ddp.parameters(), 1e-3)
+    return foregrad.compile(step_of(ddp), fullgraph=True) if is_compiled else step_of(ddp)
+
+
+def with_fsdp2(model: Any, link: Link, is_compiled: bool) -> Callable[[Tensor], Tensor]:
+    for position, block in enumerate(model):
+        model[position] = block = fully_shard(foregrad.compile(block, fullgraph=True) if is_compiled else block)
+        block.set_custom_all_gather(link)
+        block.set_custom_reduce_scatter(link)
+    return step_of(fully_shard(model))
+
+
+def step_of(model: nn.Module) -> Callable[[Tensor], Tensor]:
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
 
     def step(x: Tensor) -> Tensor:
-        (loss := ddp(x).square().mean()).backward()
+        (loss := model(x).square().mean()).backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
-    return wrap(step)
+    return step
+
+
+def measure(step: Callable[[Tensor], Tensor], link: Link, share: float, rounds: int) -> tuple[float, float]:
+    """A step's seconds with no latency, and the part of the latency that it hides."""
+    x = torch.randn(2048, 512)
+
+    def seconds(communication: float) -> float:
+        link.seconds_per_byte, link.bytes = communication and communication / link.bytes, 0
+        start = time.perf_counter()
+        step(x)
+        return time.perf_counter() - start
+
+    alone = min(seconds(0) for _ in range(5))
+    return alone, 1 - statistics.median(seconds(share * alone) - seconds(0) for _ in range(rounds)) / (share * alone)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--share", type=float, default=0.4)
     parser.add_argument("--rounds", type=int, default=15)
-    options, link, x = parser.parse_args(), Link(), torch.randn(2048, 512)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    model = nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(512, 512), nn.LayerNorm(512), nn.GELU())))
-    ways = {"eager": lambda step: step, "foregrad": lambda step: foregrad.compile(step, fullgraph=True)}
-    for name, wrap in ways.items():
-        step = make_step(model, link, wrap)
-
-        def seconds(communication: float, step: Any = step) -> float:
-            link.seconds_per_byte = communication / sum(weight.nbytes for weight in model.parameters())
-            start = time.perf_counter()
-            step(x)
-            return time.perf_counter() - start
-
-        alone = min(seconds(0) for _ in range(5))
-        added = statistics.median(seconds(options.share * alone) - seconds(0) for _ in range(options.rounds))
-        print(f"{name}: a step takes {1e3 * alone:.0f} ms, and hides {1 - added / (options.share * alone):.0%}")
-    dist.destroy_process_group()
+    options, link = parser.parse_args(), Link()
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.LayerNorm(512), nn.GELU()) for _ in range(16)))
+    for kind, make_step, backend, ranks in ("DDP", with_ddp, "gloo", 1), ("FSDP2", with_fsdp2, "fake", 2):
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=ranks)
+        for name in "eager", "foregrad":
+            step = make_step(copy.deepcopy(model), link, name == "foregrad")
+            alone, hidden = measure(step, link, options.share, options.rounds)
+            print(f"{kind}, {name}: a step takes {1e3 * alone:.0f} ms, and hides {hidden:.0%}")
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from oracle import ENTRIES, compare, compiled_graphs, leaf, steps, strict
 from torch.nn.attention import flex_attention as flex
+from torch.utils.checkpoint import checkpoint
 
 from foregrad.backends.cpu.library.instructions import matrix_instruction
 
@@ -53,3 +54,26 @@ def test_gradients_reach_a_learned_bias(entry):
     torch.compiler.reset()
     want = observe(F.scaled_dot_product_attention(query, key, value, bias) * weight)
     compare(want, observe(strict(attend, entry)(*inputs)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_whole_step", [False, True])
+def test_inside_a_checkpoint(is_whole_step):
+    inputs = [heads(2).requires_grad_() for _ in range(3)]
+
+    def loss(*operands):
+        return checkpoint(lambda *given: flex.flex_attention(*given).sin(), *operands, use_reentrant=False).sum()
+
+    def gradients(loss):
+        def step(*operands):
+            for operand in operands:
+                operand.grad = None
+            (result := loss(*operands)).backward()
+            return result.detach(), [operand.grad for operand in operands]
+
+        return step
+
+    want = gradients(lambda *operands: F.scaled_dot_product_attention(*operands).sin().sum())(*inputs)
+    with compiled_graphs() as graphs:
+        compare(want, (strict(gradients(loss)) if is_whole_step else gradients(strict(loss)))(*inputs))
+    is_fused = inputs[0].is_cpu and matrix_instruction().beats_aten
+    assert any("aten.bmm.default" in steps(graph) for graph in graphs) != is_fused

@@ -199,3 +199,16 @@ def test_the_fast_path_of_attention_is_guarded(monkeypatch):
         monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", is_enabled)
         with torch.no_grad():
             compare(*(run(x, src_key_padding_mask=padding) for run in (encoder, compiled)))
+
+
+def test_instance_norm_in_a_checkpoint():
+    def scenario(wrap):
+        torch.manual_seed(0)
+        model, x = (
+            nn.Sequential(nn.Conv2d(2, 4, 1), nn.InstanceNorm2d(4, affine=True), nn.Tanh()),
+            torch.randn(2, 2, 3, 3),
+        )
+        wrap(lambda x: torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False))(x).square().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    compare(scenario(lambda function: function), scenario(strict), rtol=1e-4, atol=1e-4)

@@ -346,3 +346,14 @@ def test_data_that_is_replaced_in_each_of_two_calls_before_one_backward(use):
         return w.grad, u
 
     check_scenario(scenario, "direct")
+
+
+def test_data_that_is_replaced_where_eager_saves_the_tensor_and_a_view_of_it():
+    def scenario(wrap, change=0):
+        loss = wrap(lambda x, w: (x @ w + x @ w.t()).sum())(x := leaf(3, 3), weight := leaf(3, 3))
+        weight.data = weight.data + change
+        return torch.autograd.grad(loss, (x, weight))
+
+    check_scenario(scenario, "direct")
+    with pytest.raises(foregrad.ForegradError, match="Replace it after the backward"):
+        scenario(strict, 1)

@@ -12,6 +12,7 @@ from interpretation import IS_FULL, interpreted
 from oracle import compare, compiled_graphs, leaf, steps, strict, uncached
 from test_computed_masks import PARTS, assert_no_mask, attention, filled, flash, observe, with_dropout, with_slopes
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 from triton.runtime.interpreter import InterpreterBuilder
 
 import foregrad
@@ -118,6 +119,23 @@ def test_large_scores_outweigh_a_finite_mask(launched):
     query, key, value, documents = inputs_of(200)
     query.detach()[0, 0, 3], key.detach()[0, 0, 190] = 30, 30
     check(attention(function, PARTS[0], PARTS[1]), (query, key, value, documents))
+
+
+def test_a_mask_of_32_bits_is_not_rounded_to_the_operands_dtype(launched):
+    def function(query, key, value, seen):
+        return flash(query, key, value, seen * (300 + torch.arange(seen.shape[-1]) % 3 / 2))
+
+    function, inputs = attention(function, PARTS[0], PARTS[0]), inputs_of(70, torch.bfloat16)
+    compare(function(*inputs), with_triton(function)(*inputs), rtol=0.02, atol=0.02)
+    assert any("tl.dot" in source for source in launched)
+
+
+@pytest.mark.parametrize("form", [flash, capped][: 1 + IS_FULL])
+def test_a_checkpoint_stores_no_scores_either(launched, form):
+    def block(*operands):
+        return checkpoint(lambda *given: form(*given).cos(), *operands, use_reentrant=False)
+
+    assert_no_mask(check(attention(block, PARTS[0], PARTS[2]), inputs_of(130), count=3), 130 * 130)
 
 
 def test_flex_attention_with_grouped_heads_and_a_learned_bias(launched):

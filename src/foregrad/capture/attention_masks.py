@@ -42,10 +42,12 @@ def attention(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     result = ATTENTION(*args, **kwargs)  # it checks the arguments, and has eager's dtype and strides
     if given.get("dropout_p") or not _suits_our_kernel(tracer, result, query, key, value, mask, given.get("scale")):
         return result
+    if mask.is_floating_point() and torch.is_autocast_enabled(mask.device.type):
+        mask = mask.to(result.dtype)
     with torch_compat.no_autocast():
         scale = query.shape[3] ** -0.5 if given.get("scale") is None else given["scale"]
         query, key, value = (with_gradient_like(operand, result) for operand in (query, key, value))
-        bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask.to(result.dtype)
+        bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
         return attended(scores_of(query, key, scale, result.dtype) + bias.float(), value, result.dtype, result)
 
 
@@ -64,7 +66,7 @@ def _suits_our_kernel(
     scores, target = (*shapes[0][:3], shapes[1][2]), target_of(query.device.type)
     if not target.has_attention_kernel(evaluate(scores[2]), evaluate(scores[3]), (shapes[0][3], shapes[2][3])):
         return False
-    return is_formula(tracer.memory.read(mask), tracer.memory.nodes, scores)
+    return is_formula(tracer.memory.read(mask), tracer.latest_first(), scores)
 
 
 def _fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:

@@ -41,6 +41,7 @@ class Backward:
     shapes_only: tuple[Value, ...] = ()  # as in `Saves`
     unchecked: tuple[Value, ...] = ()
     as_objects: tuple[Value, ...] = ()
+    as_both: tuple[Value, ...] = ()
     quiet: tuple[Value, ...] = ()  # the inputs that it writes without advancing their versions
 
     @property

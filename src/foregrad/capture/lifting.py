@@ -26,7 +26,7 @@ from foregrad.capture.regions import walk
 from foregrad.capture.replacements import REPLACEMENTS
 from foregrad.capture.saves import note_hook
 from foregrad.capture.subclasses import is_wrapper, parts_of
-from foregrad.capture.tracer import Tracer
+from foregrad.capture.tracer import Tracer, active_tracer
 from foregrad.capture.views import check_history
 from foregrad.tensor_types import tensors_in
 
@@ -148,6 +148,24 @@ class Lifting(TorchFunctionMode):
                     for hook in filter(None, added.hooks):
                         handles.enter_context(added.tensor.register_hook(functools.partial(call, hook)))
             yield
+
+
+class _Replaying(Lifting):
+    """A checkpoint's replay runs outside the forward's mode, but must take the same way through what that replaces."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in REPLACEMENTS or higher_order_name(function) not in ("", *PLAIN_PYTHON):
+            return super().__torch_function__(function, types, args, kwargs)
+        return function(*args, **kwargs or {})
+
+
+def new_checkpoint(original: Callable[..., None], frame: Any, replay: Callable[..., None], *settings: Any) -> None:
+    @functools.wraps(replay)
+    def replacing(*args: Any) -> None:
+        with _Replaying(tracer) if (tracer := active_tracer()) else contextlib.nullcontext():
+            replay(*args)
+
+    original(frame, replacing, *settings)
 
 
 def _target_edge(target: Any) -> Edge | None:

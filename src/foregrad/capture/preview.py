@@ -82,8 +82,8 @@ class Preview:
         return self.constants[key]
 
     def _evaluated(self, value: Value) -> Tensor | None:
-        memory, needed, nodes = self.tracer.memory, {value}, list[Node]()
-        for node in reversed(memory.nodes):
+        needed, nodes = {value}, list[Node]()
+        for node in self.tracer.latest_first():
             if not needed.isdisjoint(node.outputs):
                 is_pure = not node.ordered and node.op.startswith(("aten.", "prim.")) and node.op != prims.EMPTY
                 numbers = node.args, tuple(node.kwargs.values()), tuple(result.type for result in node.results)

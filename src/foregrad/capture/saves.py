@@ -25,6 +25,7 @@ class Saves(NamedTuple):
     shapes_only: tuple[Value, ...]  # no derivative of any order depends on their contents
     unchecked: tuple[Value, ...]  # held outside autograd, which lets them be overwritten and reads what is there
     as_objects: tuple[Value, ...]  # an input is saved itself, and not as a view, so assigning to its `.data` shows
+    as_both: tuple[Value, ...]  # those of them of which a view is saved too
 
 
 _HOOKS = "foregrad_hooks"  # in a node's metadata
@@ -83,7 +84,8 @@ def saves_of(
     unchecked = {*values([*held, *loose]), *written}.difference(values([*checked, *shaped]))
     inputs = {id(added.tensor) for added in tracer.inputs}
     objects = {*values(item for item in (*checked, *shaped) if id(item) in inputs or not is_traced(item))}
-    chosen = (tuple(value for value in needed if value in kind) for kind in (unchecked, objects))
+    both = objects.intersection(values(item for item in checked if id(item) not in inputs and is_traced(item)))
+    chosen = (tuple(value for value in needed if value in kind) for kind in (unchecked, objects, both))
     return Saves((*(needed | shapes_only),), (*shapes_only,), *chosen)
 
 

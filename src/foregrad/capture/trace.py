@@ -25,6 +25,7 @@ from foregrad.capture.control_flow import generic_associative_scan
 from foregrad.capture.describe import describe
 from foregrad.capture.inputs import Edge, Input, edge_of, is_traced
 from foregrad.capture.interrupts import interruptible
+from foregrad.capture.lifting import new_checkpoint
 from foregrad.capture.lines import run_traced
 from foregrad.capture.metadata import InputInfo, Metadata
 from foregrad.capture.regions import Region, find_regions, is_leaf, walk
@@ -38,7 +39,7 @@ from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values
 from foregrad.ir.sizes import Formula
 from foregrad.ir.verify import checked
 from foregrad.passes.failures import with_unused_checks
-from foregrad.torch_compat.detours import ASSOCIATIVE_SCAN
+from foregrad.torch_compat.detours import ASSOCIATIVE_SCAN, NEW_CHECKPOINT
 
 _OVERWRITES = "overwrites, in a backward that is itself differentiated, a tensor that the second derivative needs."
 
@@ -74,7 +75,7 @@ def trace(
     """The function gets its inputs from `tracer.lift`, or uses real tensors under `Lifting`."""
     grad_enabled, first_node = torch.is_grad_enabled(), torch_compat.next_sequence_number()
 
-    tracer.detours[ASSOCIATIVE_SCAN] = generic_associative_scan
+    tracer.detours |= {ASSOCIATIVE_SCAN: generic_associative_scan, NEW_CHECKPOINT: new_checkpoint}
 
     def is_older(edge: Edge) -> bool:
         return torch_compat.sequence_number(edge.node) < first_node

@@ -174,6 +174,10 @@ class Tracer(torch_compat.DispatchMode):
             if not self.draws.undisturbed:
                 raise self.refuse("was followed by restoring a random number generator.")
 
+    def latest_first(self) -> Iterator[Node]:
+        """The nodes of all recordings, since a checkpoint's replay reads what the forward made."""
+        return (node for recording in reversed(self.recordings) for node in reversed(recording))
+
     def _note_strides(self) -> None:
         self.backward_reads_strides |= self.phase == Phase.BACKWARD
 

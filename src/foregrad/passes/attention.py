@@ -38,7 +38,7 @@ class FusedAttention:
 
     def __init__(self, forward: Graph, backwards: Iterable[Graph]) -> None:
         self.forward, self.sites = forward, list[Site]()
-        if not any(node.op in (SOFTMAX, SAFE_SOFTMAX) and is_plain(node.output) for node in forward.nodes):
+        if not any(map(_is_softmax, forward.nodes)):
             return
         self.sinks = Sinks([part for node in forward.nodes for part in _parts_of(node)])
         nodes = self.sinks.forward
@@ -58,9 +58,20 @@ class FusedAttention:
         if not self.sites:
             return graph
         graph = replace(graph, nodes=tuple(self.sinks.backward(graph.nodes, self.sites)))
-        rewriter = _Rewriter(self.made_by | producers(graph.nodes))
-        nodes = live_nodes(rewriter.rewritten(graph, (), self.sites), graph.outputs)
+        made_by = self.made_by | producers(graph.nodes)
+
+        def rewritten(replayed: list[Site]) -> list[Node]:
+            return live_nodes(_Rewriter(made_by).rewritten(graph, replayed, [*self.sites, *replayed]), graph.outputs)
+
+        replayed = Matcher(made_by).sites(graph.nodes) if any(map(_is_softmax, graph.nodes)) else []  # by a checkpoint
+        needed = producers(nodes := rewritten(replayed))
+        if len(unread := [site for site in replayed if site.first.output not in needed]) < len(replayed):
+            nodes = rewritten(unread)
         return checked(Graph(tuple(free_values(nodes, graph.outputs)), tuple(nodes), graph.outputs))
+
+
+def _is_softmax(node: Node) -> bool:
+    return node.op in (SOFTMAX, SAFE_SOFTMAX) and is_plain(node.output)
 
 
 def _parts_of(node: Node) -> Sequence[Node]:

@@ -46,6 +46,15 @@ class _Spared(NamedTuple):
     freed: frozenset[Any]
 
 
+def _check_unchanged(tensor: Tensor, memory: Tensor) -> None:
+    """Our backward reads one tensor, where eager's reads both the new contents and the old."""
+    if not (tensor.is_set_to(memory) or torch.equal(tensor, memory)):
+        raise ForegradError(
+            "A tensor's `.data` was replaced between a compiled forward and its backward, which uses both that tensor "
+            "and a view of it. Replace it after the backward."
+        )
+
+
 class SavedTensors:
     def __init__(self, plan: Plan, region: Region, outputs: Sequence[Edge], count: int) -> None:
         """`count` includes the saved outputs and the token, which follow the plan's values."""
@@ -53,8 +62,10 @@ class SavedTensors:
         self.unchecked = plan.unchecked(region)
         self.visible = [position for position in plan.visible(region) if position not in self.unchecked]
         inputs = {value for info in plan.trace.metadata.inputs for value in (info.input.value, info.input.live)}
-        self.as_objects = {*plan.trace.backwards[region].as_objects} if region in plan.trace.backwards else ()
-        viewed = inputs.difference(self.as_objects)
+        backward = plan.trace.backwards.get(region)
+        self.as_objects, both = ({*backward.as_objects}, {*backward.as_both}) if backward else (set(), set())
+        viewed = (inputs - self.as_objects) | both
+        self.both = {position for position in self.visible if plan.saved[region][position] in both}
         self.viewed = [position for position in self.visible if plan.saved[region][position] in viewed]
 
     def use_by(self, final: Final, seeds: Collection[Edge], wanted: Collection[Edge]) -> Use:
@@ -75,7 +86,9 @@ class SavedTensors:
         """`memories` are the `viewed` inputs as the forward saw them."""
         keeps_history = torch.is_grad_enabled()
         for position, memory in zip(self.viewed, memories, strict=False):
-            if not (keeps_history and saved[position].requires_grad):
+            if position in self.both:
+                _check_unchanged(saved[position], memory)
+            elif not (keeps_history and saved[position].requires_grad):
                 saved[position] = memory
             elif not saved[position].is_set_to(memory):
                 saved[position] = KeepHistory.apply(saved[position])

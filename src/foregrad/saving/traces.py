@@ -18,7 +18,13 @@ from foregrad.ir.types import TensorType
 from foregrad.serial import Decoder, Encoder, NotSerializable
 
 Data = dict[str, Any]
-_VALUE_LISTS = "shapes_only", "unchecked", "as_objects", "quiet"  # of a backward; each is left out if it is empty
+_VALUE_LISTS = (
+    "shapes_only",
+    "unchecked",
+    "as_objects",
+    "as_both",
+    "quiet",
+)  # of a backward; each is left out if it is empty
 
 
 def write_symbols(symbols: Symbols) -> Data:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -192,7 +193,9 @@ def allow_replays(unpack: Callable[..., Any]) -> None:
     """A selective checkpoint uses up its cache in the first replay. This makes it start each with a full one."""
     frame = _closed_over(unpack, "frame")
     replay = frame.recompute_fn
-    if not isinstance(cache := getattr(_closed_over(replay, "recompute_context"), "storage", None), dict):
+    if not isinstance(
+        cache := getattr(_closed_over(inspect.unwrap(replay), "recompute_context"), "storage", None), dict
+    ):
         return
     full = {key: copy.copy(entries) for key, entries in cache.items()}
 

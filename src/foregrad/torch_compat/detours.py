@@ -26,8 +26,10 @@ _REGION = "torch._higher_order_ops.invoke_subgraph.invoke_subgraph_placeholder"
 _FLEX_DEVICE = "torch.nn.attention.flex_attention:_validate_device"
 _MODE = "torch.utils._python_dispatch.TorchDispatchMode"
 ASSOCIATIVE_SCAN = "torch._higher_order_ops.associative_scan:generic_associative_scan"  # it reaches no mode
+NEW_CHECKPOINT = "torch.utils.checkpoint._CheckpointFrame.__init__"  # it takes the function that replays
 _FUNCTIONS = (
     ASSOCIATIVE_SCAN,
+    NEW_CHECKPOINT,
     "torch.compiler.is_compiling",
     "torch.random.get_rng_state",
     "torch.random.set_rng_state",

@@ -5,7 +5,7 @@ dimensions, and runs along the queries or the keys but not both. The last two bo
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -54,10 +54,10 @@ def _is_large(shape: Shape) -> bool:
     return evaluate(scores) >= (MIN_VARYING_SCORES if is_symbolic(scores) else MIN_SCORES)
 
 
-def is_formula(mask: Value, traced: Sequence[Node], shape: Shape) -> bool:
+def is_formula(mask: Value, latest_first: Iterable[Node], shape: Shape) -> bool:
     """Whether attention with scores of that shape could take it as one."""
     needed, nodes, scores = {mask}, list[Node](), evaluate(shape[2] * shape[3])
-    for node in reversed(traced):
+    for node in latest_first:
         if not (node.ordered or needed.isdisjoint(node.outputs)):
             needed.update(value for value in node.inputs if evaluate(value.type.numel) >= scores)
             nodes.insert(0, node)
