@@ -33,7 +33,9 @@ def parallel(kind, mesh):
             block.compile(backend="foregrad", options=STRICT)
         fully_shard(block, mesh=mesh["data"])
     fully_shard(model, mesh=mesh["data"])
-    return model if kind == "mixed" else foregrad.compile(model, options=STRICT)
+    model = model if kind == "mixed" else foregrad.compile(model, options=STRICT)
+    model.set_requires_gradient_sync(True)
+    return model
 
 
 def train(kind, folder):

@@ -9,7 +9,7 @@ BROKEN_BY_DYNAMO = reported_cases.BROKEN_BY_DYNAMO | pitfall_cases.BROKEN_BY_DYN
 # Dynamo hands a backend no graph for these, so only their results can be checked behind it.
 SKIPPED_BY_DYNAMO = {"retained_grad_of_returned_intermediate", "layers_dropped_by_python_random"}
 DIRECT_ONLY = set(BROKEN_BY_DYNAMO)
-if torch.__version__ >= "2.16":
+if torch.__version__ >= "2.14":
     DIRECT_ONLY |= {"dual_input_keeps_tangent"}  # Dynamo hands over no graph for a dual input
 # On a GPU, eager stops the process at a bad index, and its own variance overflows.
 CPU_ONLY = {"bad_indices_are_rejected", "deviation_at_extreme_scales"}

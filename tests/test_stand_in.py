@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -200,3 +201,9 @@ def test_a_hook_of_all_modules_runs_once_beside_one_of_the_stand_in():
     run.register_forward_hook(lambda module, args, result: result * 2)
     with nn.modules.module.register_module_forward_hook(lambda module, args, result: result + 1):
         compare(model(X) * 2, run(X))
+
+
+def test_what_a_library_keeps_for_a_module_is_found_through_its_stand_in():
+    compiled = foregrad.compile(module := nn.Linear(2, 2))
+    assert weakref.WeakKeyDictionary({module: 1})[compiled] == weakref.WeakKeyDictionary({compiled: 1})[module]
+    assert compiled != copy.deepcopy(compiled)

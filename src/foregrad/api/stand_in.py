@@ -48,6 +48,14 @@ class StandIn:
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """It is compiled already. `Module.compile` would make the module itself call the stand-in."""
 
+    # Libraries keep state in dicts by module, as FSDP2 does, and may have been given either of the two.
+
+    def __hash__(self) -> int:
+        return hash(self.orig_module)
+
+    def __eq__(self, other: object) -> bool:
+        return self.orig_module == (other.orig_module if isinstance(other, StandIn) else other)
+
     # The module's class may be changed, as a parametrization or a lazy module's first call does.
 
     __class__: Any = property(lambda self: self.orig_module.__class__)

@@ -80,5 +80,9 @@ def _may_depend_on_grad_mode(code: CodeType) -> bool:
         return True
     module = inspect.getmodule(code)
     aliases = [getattr(module, name, None) for name in code.co_names]
-    is_apply = (getattr(item, "__func__", None) is torch.autograd.Function.apply.__func__ for item in aliases)  # type: ignore[attr-defined]
-    return any(item is mode for item in aliases for mode in _MODES) or any(is_apply)
+    return any(item is mode for item in aliases for mode in _MODES) or any(map(_is_apply, aliases))
+
+
+def _is_apply(item: Any) -> bool:
+    owner = getattr(item, "__self__", None)
+    return isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and item.__name__ == "apply"

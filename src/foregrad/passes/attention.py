@@ -55,15 +55,19 @@ class FusedAttention:
             self.forward = Graph(forward.inputs, tuple(nodes), (*forward.outputs, *unread))
 
     def backward(self, graph: Graph) -> Graph:
-        if not self.sites:
+        has_replay = any(map(_is_softmax, graph.nodes))  # of a checkpoint
+        if not (self.sites or has_replay):
             return graph
-        graph = replace(graph, nodes=tuple(self.sinks.backward(graph.nodes, self.sites)))
-        made_by = self.made_by | producers(graph.nodes)
+        if self.sites:
+            graph = replace(graph, nodes=tuple(self.sinks.backward(graph.nodes, self.sites)))
+        made_by = (self.made_by if self.sites else {}) | producers(graph.nodes)
 
         def rewritten(replayed: list[Site]) -> list[Node]:
             return live_nodes(_Rewriter(made_by).rewritten(graph, replayed, [*self.sites, *replayed]), graph.outputs)
 
-        replayed = Matcher(made_by).sites(graph.nodes) if any(map(_is_softmax, graph.nodes)) else []  # by a checkpoint
+        replayed = Matcher(made_by).sites(graph.nodes) if has_replay else []
+        if not (self.sites or replayed):
+            return graph
         needed = producers(nodes := rewritten(replayed))
         if len(unread := [site for site in replayed if site.first.output not in needed]) < len(replayed):
             nodes = rewritten(unread)
