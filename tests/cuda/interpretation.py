@@ -35,6 +35,7 @@ _compiled, _convert, _create_dot = (
     interpreter._convert_float,
     interpreter.InterpreterBuilder.create_dot,
 )
+_create_store = interpreter.InterpreterBuilder.create_masked_store
 
 
 def _wrapped(array, dtype):
@@ -69,6 +70,12 @@ def _dot(builder, a, b, *rest):
     return _create_dot(builder, a, b, *rest)
 
 
+def _store(builder, *arguments):
+    """Before Triton 3.9 it refuses a value that is broadcast."""
+    copies = (interpreter.TensorHandle(x.data.copy(), x.dtype) for x in arguments[:3])
+    return _create_store(builder, *copies, *arguments[3:])
+
+
 def _require(builder, condition, message):
     assert condition.data.all(), message
 
@@ -90,7 +97,9 @@ def interpreting():
         mock.patch.multiple(libdevice, **math),
         mock.patch.object(interpreter, "_convert_float", _rounding),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
-        mock.patch.multiple(interpreter.InterpreterBuilder, create_assert=_require, create_dot=_dot),
+        mock.patch.multiple(
+            interpreter.InterpreterBuilder, create_assert=_require, create_dot=_dot, create_masked_store=_store
+        ),
         mock.patch.object(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(**_OPTIONS)),
         warnings.catch_warnings(action="ignore"),
         contextlib.ExitStack() as stack,

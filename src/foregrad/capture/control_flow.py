@@ -49,7 +49,9 @@ def _while_loop(goes_on: Body, body: Body, carried: Sequence[Any], fixed: Sequen
     return tuple(item.clone() if isinstance(item, Tensor) else item for item in carried) if results is None else results
 
 
-def _scan(body: Body, carried: Sequence[Tensor], sequences: Sequence[Tensor], additional_inputs: Sequence[Any]) -> Any:
+def _scan(
+    body: Body, carried: Sequence[Tensor], sequences: Sequence[Tensor], additional_inputs: Sequence[Any], **options: Any
+) -> Any:
     count, latest = len(carried), list[Any]()
 
     def step(carries: Sequence[Tensor], elements: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -90,6 +92,6 @@ CONTROL_FLOW: dict[str, Body] = {
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,
-    "map_impl": lambda body, sequences, additional_inputs: _scan(body, (), sequences, additional_inputs),
+    "map_impl": lambda body, sequences, additional_inputs, **options: _scan(body, (), sequences, additional_inputs),
 }
 SCANS = frozenset({"scan", "map_impl"})
