@@ -89,11 +89,8 @@ def _is_static(call: Call, schedule: Schedule, device: str) -> bool:
 
 def launches_alike(node: Node, device: str, heights: frozenset[str] = frozenset()) -> bool:
     """Whether it makes the same launches whatever its data, at fixed sizes. `heights` are the symbols of tiles."""
-    if not node.op.startswith(("aten.", "prim.", "_foregrad.attention")) or node.op in (
-        prims.CALL,
-        prims.WHILE,
-        *prims.FENCES,
-    ):
+    is_known = node.op.startswith(("aten.", "prim.", "_foregrad.attention"))
+    if not is_known or node.op in (prims.CALL, prims.WHILE, *prims.FENCES):
         return False
     if not node.body:
         return True

@@ -8,6 +8,7 @@ from typing import Any
 from foregrad.backends.gpu.launch import Launch
 from foregrad.backends.triton.kernels import WARP, launch_of
 from foregrad.backends.triton.render import EXACT, Triton
+from foregrad.backends.triton.tiles import power_of_two_from
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Scalar, Value
 from foregrad.ir.schedule import LibraryCall, Schedule
@@ -93,7 +94,7 @@ class _Attention(_Functions):
         super().__init__(schedule, self.query.type.device)
         self.call, self.changes, self.numbers = call, call.kwargs[CHANGES], Numbers(*numbers)
         self.shape = (*self.query.type.shape[:3], self.key.type.shape[2])
-        self.width = max(MIN_WIDTH, 1 << (max(self.query.type.shape[3], self.value.type.shape[3]) - 1).bit_length())
+        self.width = max(MIN_WIDTH, power_of_two_from(max(self.query.type.shape[3], self.value.type.shape[3])))
         self.block = min(BLOCK, MAX_BLOCK_BYTES // (self.width * self.query.type.dtype.itemsize))
         self.blocks, self.bounded = (
             (*self.shape[:2], *(ir.ceil_divide(length, block) for length in self.shape[2:]))

@@ -21,7 +21,7 @@ GROUP, ROW, START, ALONG = map(Var, ("group", "row", "start", "j"))
 LIVE, INSIDE = Var("live", ir.CONDITION), Var("inside", ir.CONDITION)
 
 
-def _power_of_two_from(number: int) -> int:
+def power_of_two_from(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
@@ -30,7 +30,7 @@ class Tiles(Stages):
         super().__init__(kernel)
         nest, is_split = self.nest, self.loops.accumulates
         self.rows, self.length = nest.size(self.outer), nest.size(self.loops.inner)
-        rows, length = (_power_of_two_from(nest.likely_size(axes)) for axes in (self.outer, self.loops.inner))
+        rows, length = (power_of_two_from(nest.likely_size(axes)) for axes in (self.outer, self.loops.inner))
         self.sums_columns = any(self.late) and not is_split
         widest = ELEMENTS // min(rows, ROWS_ACROSS) if self.outer & self.vector else MAX_WIDTH
         self.width = length if self.sums_columns else min(length, widest)

@@ -56,13 +56,15 @@ def _is_large(shape: Shape) -> bool:
 
 def is_formula(mask: Value, latest_first: Iterable[Node], shape: Shape) -> bool:
     """Whether attention with scores of that shape could take it as one."""
+    if not _is_large(shape):
+        return False
     needed, nodes, scores = {mask}, list[Node](), evaluate(shape[2] * shape[3])
     for node in latest_first:
         if not (node.ordered or needed.isdisjoint(node.outputs)):
             needed.update(value for value in node.inputs if evaluate(value.type.numel) >= scores)
             nodes.insert(0, node)
     with contextlib.suppress(Undecided):
-        if nodes and _is_large(shape) and broadcasts_to(mask.type.shape, shape):
+        if nodes and broadcasts_to(mask.type.shape, shape):
             graph = simplify(decompose(Graph((*free_values(nodes),), (*nodes,), (mask,))), is_read_only=True)
             return bool(_Formula(graph.outputs[0], shape, producers(graph.nodes), nodes[-1]))
     return False
