@@ -14,7 +14,7 @@
 #define MAX_POINTS 1024
 #define MIN_POINTS 48     // of a box that is made smaller for the sake of threads
 #define MAX_WIDTH 64
-#define SUMMED_POINTS 128  // at once for a gradient, whose y then stays in the first-level cache
+#define SUMMED_POINTS 128  // at once for a gradient: longer sums round worse, and y would leave the first-level cache
 #define LINE_FLOATS 16
 #define WORK_PER_THREAD (FG_LANES << 15)  // multiplications
 #define MANY_TASKS 6                      // for each thread
@@ -107,7 +107,7 @@ static void add_to_gradient(const convolution *p, unit u, i64 part, int is_first
     static const f32 zeros[MAX_WIDTH];
     const windows *w = &p->windows;
     const i64 point_floats = w->bundle * pixel_stride_of_y(w);
-    const i64 most = CEIL_DIVIDE(s->points, CEIL_DIVIDE(s->points, SUMMED_POINTS * MAX_WIDTH / w->width));
+    const i64 most = CEIL_DIVIDE(s->points, CEIL_DIVIDE(s->points, SUMMED_POINTS));
     f32 *sums = p->packed + (part * unit_count(p) + u.index) * unit_floats(p);
     copy_box(&s->y_box, &p->y, u.output, u.w.outputs, FILL, 0);
     for (i64 done = 0; done < s->points; done += most)
