@@ -208,13 +208,151 @@ def test_a_bad_label_raises_though_its_row_is_skipped():
         strict(head(plain))(*inputs, labels)
 
 
-def test_logits_that_the_caller_takes():
-    def function(*inputs):
-        return head(lambda logits, labels: (plain(logits, labels), logits))(*inputs)
+def with_logits(loss):
+    return head(lambda logits, labels: (loss(logits, labels), logits))
 
-    inputs, compiled = inputs_for(), strict(function)
-    compare(function(*inputs), compiled(*inputs))
-    check(head(plain), inputs, lambda *inputs: compiled(*inputs)[0])
+
+def capped_first(x, weight, bias, labels):
+    logits = (F.linear(x, weight) / 3).tanh() * 3
+    return plain(logits, labels), logits
+
+
+def viewed_later(x, weight, bias, labels):
+    logits = F.linear(x.flatten(0, 1), weight, bias)
+    return F.cross_entropy(logits, labels.flatten()), logits.view(*labels.shape, -1)
+
+
+TAKEN = {name: with_logits(LOSSES[name]) for name in ("plain", "shifted", "smoothed", "z-loss", "dpo")}
+TAKEN |= {"capped": capped_first, "viewed": viewed_later}
+
+
+def whole_buffers(graphs):
+    made = (
+        value for graph in graphs for call in graph.calls for value in getattr(call, "stored", None) or call.results
+    )
+    return [value for value in made if evaluate(value.type.numel) > CLASSES * WIDTH]
+
+
+def trained(function, use=lambda loss, logits, inputs: loss.backward(), calls=3):
+    torch.manual_seed(0)
+    found = []
+    for _ in range(calls):
+        loss, logits = function(*(inputs := inputs_for()))
+        found.append((loss.detach(), logits.detach().clone(), use(loss, logits, inputs), [x.grad for x in inputs]))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "entry", "dynamic"),
+    [*((name, "direct", False) for name in TAKEN), ("shifted", "dynamo", False), ("shifted", "direct", True)],
+)
+def test_logits_that_the_caller_takes_are_stored_once(name, entry, dynamic):
+    with compiled_graphs() as graphs:
+        compare(trained(TAKEN[name]), trained(strict(TAKEN[name], entry, dynamic=dynamic)), rtol=1e-4, atol=1e-4)
+    assert len(whole_buffers(graphs)) == 1
+
+
+def overwrites(loss, logits, inputs):
+    logits.data.zero_()
+    logits.detach().add_(1)
+    (loss * 3).backward()
+
+
+def asks_for_parameters(loss, logits, inputs):
+    return torch.autograd.grad(loss, inputs[:3])
+
+
+def passes_it_on(loss, logits, inputs):
+    logits.register_hook(lambda gradient: gradient)
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+@pytest.mark.parametrize("use", [overwrites, asks_for_parameters, passes_it_on])
+def test_their_gradient_is_not_computed_unless_it_is_read(use):
+    with compiled_graphs() as graphs:
+        compare(trained(TAKEN["plain"], use), trained(strict(TAKEN["plain"]), use), rtol=1e-4, atol=1e-4)
+    assert len(whole_buffers(graphs)) == 1
+
+
+def retains(loss, logits, inputs):
+    logits.retain_grad()
+    loss.backward()
+    assert type(logits.grad) is torch.Tensor
+    return logits.grad
+
+
+def keeps_in_a_hook(loss, logits, inputs):
+    logits.register_hook((kept := []).append)
+    loss.backward()
+    inputs[1].detach().zero_()
+    return torch.from_numpy(kept[0].numpy())
+
+
+def changes_in_a_hook(loss, logits, inputs):
+    logits.register_hook(lambda gradient: gradient.clamp_(-0.01, 0.01) is None or None)
+    loss.backward()
+
+
+def second_derivative(loss, logits, inputs):
+    (loss + torch.autograd.grad(loss, inputs[0], create_graph=True)[0].square().sum()).backward()
+
+
+def twice(loss, logits, inputs):
+    loss.backward()
+    for root in loss, logits.sum():
+        with pytest.raises(RuntimeError, match="second time"):
+            root.backward()
+
+
+USES = [retains, keeps_in_a_hook, changes_in_a_hook, second_derivative, twice]
+USES += [
+    lambda loss, logits, inputs: (loss + logits.square().mean()).backward(),
+    lambda loss, logits, inputs: logits.square().mean().backward(),
+    lambda loss, logits, inputs: torch.autograd.grad(loss, logits),
+    lambda loss, logits, inputs: torch.autograd.grad(loss, inputs[1]),
+    lambda loss, logits, inputs: [x + 0 for x in torch.autograd.grad(loss, [logits, *inputs[:3]])],
+    lambda loss, logits, inputs: torch.autograd.grad(loss, inputs[:3], torch.tensor([1.0, 2]), is_grads_batched=True),
+    lambda loss, logits, inputs: (loss * torch.inf).backward(),
+]
+
+
+@pytest.mark.parametrize("use", USES, ids=range(len(USES)))
+def test_any_other_use_of_returned_logits(use):
+    compare(trained(TAKEN["plain"], use), trained(strict(TAKEN["plain"]), use), rtol=1e-4, atol=1e-4)
+
+
+def test_a_second_loss_on_a_view_of_the_logits():
+    def use(loss, logits, inputs):
+        (loss + logits.square().mean()).backward()
+
+    compare(trained(viewed_later, use), trained(strict(viewed_later), use), rtol=1e-4, atol=1e-4)
+
+
+def test_a_forward_stops_computing_gradients_that_were_not_used(tiles):
+    trained(compiled := strict(TAKEN["plain"]), retains, calls=1)
+    assert 0 < (rows := sum(tiles)) < BATCH * LENGTH
+    trained(compiled, retains)
+    assert sum(tiles) == rows
+
+
+def test_a_whole_step_that_returns_its_logits():
+    def step(*inputs):
+        loss, logits = TAKEN["shifted"](*inputs)
+        loss.backward()
+        return loss.detach(), logits.detach()
+
+    with compiled_graphs() as graphs:
+        compare(*(trained(run, lambda *_: None) for run in (step, strict(step))), rtol=1e-4, atol=1e-4)
+    assert len(whole_buffers(graphs)) == 1
+
+
+def test_returned_logits_are_saved_and_explained(tmp_path):
+    want = trained(compiled := strict(TAKEN["plain"]))
+    foregrad.save(compiled, tmp_path / "head.fg")
+    compare(want, trained(foregrad.load(tmp_path / "head.fg")), rtol=1e-4, atol=1e-4)
+    assert "map_rows" in str(foregrad.explain(TAKEN["plain"], *inputs_for()))
+    foregrad.check(TAKEN["plain"], *inputs_for())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

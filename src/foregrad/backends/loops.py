@@ -30,7 +30,9 @@ def map_rows(
     first_total = len(types) - total_count
     takes_all = live is None or is_capturing()  # which forbids waiting for the count
     rows = torch.arange(len(matrices[0]), device=types[0].device) if takes_all else live.nonzero()[:, 0]  # type: ignore[union-attr]
-    results = [allocate(type).zero_() for type in (types if height or not len(rows) else types[:first_total])]
+    results = [*map(allocate, types if height or not len(rows) else types[:first_total])]
+    for result in results[first_total if takes_all else 0 :]:
+        result.zero_()
     for tile in rows.tensor_split(-(-len(rows) // (height or len(rows)))) if len(rows) else ():
         inputs = [*(matrix.index_select(0, tile) for matrix in matrices), *shared, *results[first_total:]]
         del results[first_total:]  # so that the body may add to them in place

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,11 +38,21 @@ from foregrad.capture.views import check_history
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values
 from foregrad.ir.sizes import Formula
+from foregrad.ir.types import TensorType
 from foregrad.ir.verify import checked
 from foregrad.passes.failures import with_unused_checks
 from foregrad.torch_compat.detours import ASSOCIATIVE_SCAN, NEW_CHECKPOINT
 
 _OVERWRITES = "overwrites, in a backward that is itself differentiated, a tensor that the second derivative needs."
+
+
+class Handover(NamedTuple):
+    """The receiver's likeliest backward begins with the sender's. See handover.py."""
+
+    sender: Region
+    receiver: Region
+    edge: Edge  # between them
+    type: TensorType  # of its gradient
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,7 @@ class Trace:
     conditions: tuple[Formula, ...]  # to be checked before it is called
     lower_regions: Sequence[Region] = ()  # if it is a backward, those of the traces that it was derived from
     spent: Collection[int] = ()  # the results whose history a backward inside the function has used up
+    handover: Handover | None = None
 
 
 class Division(Enum):

@@ -24,13 +24,15 @@ from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType, is_wrapper, with_parts
+from foregrad.capture.trace import Handover
 from foregrad.capture.variants import Differentiable
-from foregrad.errors import Unsupported, at_line
+from foregrad.errors import ForegradError, Unsupported, at_line
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
 from foregrad.plans.joint import Parent
 from foregrad.plans.plan import Final, InterpretedPlan, Plan
 from foregrad.runtime import backward_streams, usage
 from foregrad.runtime.compiling import compiling
+from foregrad.runtime.deferred import computed, deferred, handed_over
 from foregrad.runtime.layouts import TangentLayouts, strides_guard
 from foregrad.runtime.saved_tensors import SavedTensors, Use
 from foregrad.runtime.tangents import Gradients, is_plain, rewrapped, through_transforms, with_plain_tangents
@@ -43,6 +45,10 @@ _NOT_DIFFERENTIABLE = (
     "begins a function whose backward was given a tensor of torch.func's grad, vjp or jvp, under create_graph=True. "
     "That is not possible with a custom Function, a hook or an effect in it, or in a saved program.",
     "Leave create_graph out, or call the function without foregrad there.",
+)
+_READ_TOO_LATE = (
+    "begins a function whose weights changed during the backward, while a hook held the gradient of its logits.",
+    "Keep a clone of that gradient.",
 )
 
 
@@ -95,6 +101,7 @@ class RegionRunner:
         self.saved_strides_match = strides_guard([value.type for value in self.saved])
         self.shortcut: _Shortcut | None = None
         self.python = trace.tracer and trace.tracer.python
+        self.handover = trace.handover if trace.handover and region in trace.handover[:2] else None
 
     def backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         if not self.python:
@@ -106,6 +113,7 @@ class RegionRunner:
         """Python state that the backward reads has changed since the forward, so no recorded backward holds."""
         runner = copy.copy(self)
         runner.variants, runner.compiled, runner.interpreted = {}, self.plan.recorded_afresh, self.plan.recorded_afresh
+        runner.handover = None
         return runner
 
     def _backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
@@ -115,11 +123,11 @@ class RegionRunner:
         seeds: Any = {edge: tangent for edge, tangent in zip(self.edges, tangents, strict=False) if tangent is not None}
         for edge, gradient in ctx.side_channel.pop(torch_compat.current_backward_id(), ()) if ctx.side_channel else ():
             seeds[edge] = seeds[edge] + gradient if edge in seeds else gradient
-        wanted = None
-        if not torch_compat.backward_needs_everything():
-            wanted = tuple([torch_compat.backward_needs(node) for node, _ in ctx.next_functions])
+        wanted = _wanted_from(ctx)
         nests_in_transform = seeds and torch.is_grad_enabled() and torch_compat.in_func_transform()
-        if all(map(is_plain, seeds.values())) and not nests_in_transform:
+        if handed := self._through_handover(ctx, seeds):
+            gradients = handed
+        elif all(map(is_plain, seeds.values())) and not nests_in_transform:
             gradients = self._run(seeds, wanted, functools.partial(self._unpack, ctx, True), ctx.sizes) if seeds else {}
             if is_ordinary and wanted is None and not (self.shortcut or usage.current) and len(seeds) == 1:
                 self.shortcut = self._shortcut_for(seeds)
@@ -136,6 +144,36 @@ class RegionRunner:
             elif receiver := ctx.next_functions[carrier][0]:
                 receiver.side_channel.setdefault(torch_compat.current_backward_id(), []).append((edge, gradient))
         return results
+
+    def _through_handover(self, ctx: Any, seeds: Gradients) -> Gradients | None:
+        """If it gives None, no gradient in `seeds` is deferred any more."""
+        if self.handover and len(seeds) == 1 and not (torch.is_grad_enabled() or torch_compat.in_func_transform()):
+            (tangent,), likeliest = seeds.values(), self.plan.trace.backwards[self.handover.receiver].tangents
+            if (loss_tangent := handed_over(tangent, ctx)) is not None:
+                unpack = functools.partial(self._unpack, ctx, True)
+                return self._run(dict.fromkeys(likeliest, loss_tangent), None, unpack, ctx.sizes)
+            if seeds.keys() == likeliest.keys() and is_plain(tangent):
+                return self._deferred(ctx, self.handover, seeds)
+        seeds.update({edge: computed(tangent) for edge, tangent in seeds.items()})
+        return None
+
+    def _deferred(self, ctx: Any, handover: Handover, seeds: Gradients) -> Gradients | None:
+        receiver = ctx.next_functions[self.routes[handover.edge].carrier][0]
+        while not torch_compat.is_python_node(receiver):  # that of a view
+            receiver = receiver.next_functions[0][0]
+        if not all(_wanted_from(receiver) or ()):
+            return None
+        saved, sizes, seeds = self._unpack(ctx, True, None), ctx.sizes, {e: t.clone() for e, t in seeds.items()}
+        versions = [*map(torch_compat.version_now, saved)]
+
+        def compute() -> Tensor:
+            if versions != [*map(torch_compat.version_now, saved)]:
+                raise ForegradError(at_line(self.plan.first_line, *_READ_TOO_LATE))
+            with torch.no_grad():
+                return self._run(seeds, None, lambda _: saved, sizes)[handover.edge]
+
+        (tangent,) = seeds.values()
+        return {handover.edge: deferred(evaluate(handover.type, sizes), compute, tangent, receiver)}
 
     def _run_unusual(self, ctx: Any, seeds: Gradients, wanted: Wanted) -> Gradients:
         saved: list[Tensor] = []
@@ -245,7 +283,9 @@ class RegionRunner:
     def _final(self, make: Callable[[Region, Types, set[Edge]], Final], types: Types, exits: set[Edge]) -> _Variant:
         final = make(self.region, types, exits)
         shells = [type if isinstance(type, WrapperType) else None for type in final.gradients.values()]
-        applies, use = self._checker(final.conditions), self.saved_tensors.use_by(final, types, exits)
+        is_joined = self.handover and types == self.plan.trace.backwards[self.region].tangents
+        seeds: Any = [self.handover.edge] if self.handover and is_joined else types
+        applies, use = self._checker(final.conditions), self.saved_tensors.use_by(final, seeds, exits)
         return _Variant(final.run, tuple(final.gradients), final.saved, applies, shells * any(shells), use)
 
     def _differentiable(
@@ -266,6 +306,12 @@ class RegionRunner:
     def _checker(self, conditions: Sequence[Formula]) -> Callable[[Values], bool]:
         guarded = set(self.plan.trace.conditions)
         return checker(condition for condition in conditions if condition not in guarded)
+
+
+def _wanted_from(ctx: Any) -> Wanted:
+    if torch_compat.backward_needs_everything():
+        return None
+    return tuple([torch_compat.backward_needs(node) for node, _ in ctx.next_functions])
 
 
 def _writing(run: Executable, writes: Mapping[int, bool]) -> Executable:

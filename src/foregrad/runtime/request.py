@@ -28,6 +28,7 @@ from foregrad.partition import min_cut_partition
 from foregrad.pipeline import interpret
 from foregrad.plans.budgeted import BudgetedPlan
 from foregrad.plans.faults import LateFallback
+from foregrad.plans.handover import plan_with_handover
 from foregrad.plans.plan import FusedPlan, Partitioner, Plan
 from foregrad.runtime import trees, watching
 from foregrad.runtime.guards import Guard
@@ -90,8 +91,8 @@ class Capture:
         if (budget := self.options.memory_budget) is not None:  # a replayed step would keep all its memory
             return BudgetedPlan(self.trace, budget, **settings)
         if self.options.cuda_graphs:
-            settings |= {"link": link_replaying, "replays": True}
-        return FusedPlan(self.trace, **settings)
+            return FusedPlan(self.trace, link=link_replaying, replays=True, **settings)
+        return FusedPlan(self.trace, **settings) if self.forms else plan_with_handover(self.trace, **settings)
 
     @property
     def is_plain(self) -> bool:

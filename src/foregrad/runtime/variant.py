@@ -16,6 +16,7 @@ from foregrad.capture.trace import Trace
 from foregrad.errors import CompilerMissing, MemoryBudgetError, Unsupported
 from foregrad.ir.sizes import Undecided
 from foregrad.native.compiler import find_compiler
+from foregrad.plans.handover import HandoverPlan
 from foregrad.plans.plan import Plan
 from foregrad.runtime import trees
 from foregrad.runtime.compiling import compiling
@@ -108,13 +109,29 @@ def _finished(captured: Capture, finish: Callable[[Capture], Result]) -> Result:
 def assemble(captured: Capture, plan: Plan) -> Variant:
     traced, state, guard, results = captured.trace, captured.state, captured.guard, captured.results
     guard.assume(traced, plan.conditions)
-    run = _setting_grad_mode(_marking_spent(with_rewinding(write_call(plan), traced), traced), traced)
+    run = _setting_grad_mode(_marking_spent(with_rewinding(_call_of(plan), traced), traced), traced)
     run = guard.unique.after(captured.bases.after(run))
     if captured.forms:
         guard, run = guard_inside_transforms(guard, captured.forms[0]), run_inside_transforms(run, captured.forms[1])
     return Variant(
         state, guard, run, None if results.is_tuple_of_tensors else results, captured.shells, (captured, plan)
     )
+
+
+def _call_of(plan: Plan) -> Flat:
+    first = write_call(plan)
+    if not isinstance(plan, HandoverPlan):
+        return first
+
+    @functools.cache
+    def second() -> Flat:
+        with compiling("a forward whose logits have a gradient of their own"):
+            return write_call(plan.plain())
+
+    def call(tensors: list[Tensor]) -> list[Tensor]:
+        return (second() if plan.is_in_vain else first)(tensors)
+
+    return call
 
 
 def _marking_spent(compiled: Flat, traced: Trace) -> Flat:

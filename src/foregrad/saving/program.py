@@ -19,6 +19,7 @@ from foregrad.ir.sizes import Scope
 from foregrad.native import compiler
 from foregrad.partition import default_partition, min_cut_partition
 from foregrad.plans.budgeted import BudgetedPlan
+from foregrad.plans.handover import HandoverPlan
 from foregrad.plans.plan import FusedPlan, Plan
 from foregrad.plans.program_cache import environment
 from foregrad.runtime.answers import Answers
@@ -96,6 +97,7 @@ def _prepared(compiled: Compiled) -> Iterator[Prepared]:
         for captured, plan in (variant.made_from for variant in variants if variant.made_from and variant.run):
             if not isinstance(plan, FusedPlan):
                 raise NotSerializable("a compiler or a partitioner that is not foregrad's")
+            plan = plan.plain() if isinstance(plan, HandoverPlan) else plan
             if not captured.is_plain:
                 raise NotSerializable("a tensor subclass" if captured.shells else "written inputs that overlap")
             if isinstance(described := structures.describe_arguments(arguments), NotSerializable):

@@ -3,7 +3,7 @@
 `Undecided` is raised wherever that is not possible, or cannot be proved for sizes that vary.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from foregrad.ir import prims
@@ -39,7 +39,8 @@ def _require(condition: Any) -> None:
 
 
 class Body:
-    def __init__(self, graph: Graph, region: Region, tile_rows: Size) -> None:
+    def __init__(self, graph: Graph, region: Region, tile_rows: Size, returned: Collection[Value] = ()) -> None:
+        """Only a wide value that is `returned` to the caller may leave the loop."""
         origin, device = region.matmul.origin, region.matmul.output.type.device
         self.region, self.tile_rows, self.all_rows = region, tile_rows, Rows(region.rows)
         self.inner, self.outer = Builder(origin, device), Builder(origin, device)  # the body, and what prepares for it
@@ -51,12 +52,15 @@ class Body:
         self.members: list[Node] = []
         self.before: list[Node] = []
         self.after: list[Node] = []
+        roots = prims.view_roots(graph.nodes)
+        self.returned = {roots.get(value, value) for value in returned}
         self._note_slices(graph.nodes)
         self._divide(graph.nodes)
         read = (*graph.outputs, *(value for node in self.after if node.op != prims.VIEW for value in node.inputs))
-        roots = prims.view_roots(graph.nodes)
-        self.results = [root for root in dict.fromkeys(roots.get(value, value) for value in read) if root in self.tiles]
-        _require(region.wide.isdisjoint(self.results))
+        inside = self.tiles.keys() - self.cut.values()
+        self.results = [root for root in dict.fromkeys(roots.get(value, value) for value in read) if root in inside]
+        for value in region.wide.intersection(self.results):
+            _require(value in self.returned and self.tiles[value][1:] == (self.all_rows, 1))
 
     def _note_slices(self, nodes: Sequence[Node]) -> None:
         """A value that is made from labels alone may come first, and then only its count says which rows it has."""
@@ -141,6 +145,9 @@ class Body:
         *addends, left, right = node.args
         _require(node.output.type.shape == (self.region.rows, self.region.width))
         _require(all(addend.type.shape == (self.region.width,) for addend in addends))
+        if node.output in self.returned:  # so the loop may still skip rows
+            self.outer.nodes.append(node)
+            return Tile(self._cut(node.output), self.all_rows, 1)
         operands = *map(self._share, addends), self._cut(left), self._share(right)
         type = self._matrix(node.output.type, self.region.width)
         return Tile(self.inner.emit(node.op, tuple(operand.value for operand in operands), type), self.all_rows, 1)

@@ -29,7 +29,7 @@ def without_saved_logits(
     trial = replace(forward, nodes=tuple(by_rows(forward.nodes)))
     for region in regions_of(trial.nodes) if backwards else ():
         with contextlib.suppress(Undecided):
-            members = Body(trial, region, 2).members
+            members = Body(trial, region, 2, trial.outputs).members
             position = _only_reader(trial, members, backwards)
             backward = backwards[position]
             _tile([*members, *backward.nodes], trial, backward.outputs, region)

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Value, formulas_in, live_nodes
+from foregrad.ir.graph import Graph, Node, Phase, Value, formulas_in, live_nodes, producers
 from foregrad.ir.sizes import Formula, Scope, Undecided, evaluate
 from foregrad.operators.terms import Builder, Term
 from foregrad.passes.logits.body import Body
@@ -23,14 +23,14 @@ def tile_logits(graph: Graph, hidden: int = 0, replays: bool = False) -> Graph:
         trial = simplify(trial, hidden)
     for region in regions_of(trial.nodes):
         with contextlib.suppress(Undecided):
-            return tile_logits(simplify(_with_loop(trial, region, replays), hidden), hidden, replays)
+            return tile_logits(simplify(_with_loop(trial, region, hidden, replays), hidden), hidden, replays)
     return graph
 
 
-def _with_loop(graph: Graph, region: Region, replays: bool) -> Graph:
+def _with_loop(graph: Graph, region: Region, hidden: int, replays: bool) -> Graph:
     height = _height(region)
     tile_rows = _symbol(graph, f"rows{height}", height)
-    body = Body(graph, region, tile_rows)
+    body = Body(graph, region, tile_rows, _returned_logits(graph, region, hidden))
     results = sorted(body.results, key=lambda value: not body.tiles[value].rows)
     tiles, inner = [body.tiles[value] for value in results], body.inner
     inputs = (*body.cut, *body.shared)
@@ -64,6 +64,15 @@ def _with_loop(graph: Graph, region: Region, replays: bool) -> Graph:
         after.define(value, term.view(value.type.shape, value.type.strides), is_only_result=False)
     nodes = [*body.before, *body.outer.nodes, loop, *after.nodes, *body.after]
     return replace(graph, nodes=tuple(live_nodes(nodes, graph.outputs)))
+
+
+def _returned_logits(graph: Graph, region: Region, hidden: int) -> list[Value]:
+    """Storing them tile by tile pays only if their gradient is then never whole."""
+    matmuls = {node.origin.phase for node in region.nodes if node.op in MATMULS and node.output not in region.wide}
+    made = region.wide.intersection(producers(node for node in region.nodes if node.origin.phase is Phase.FORWARD))
+    roots = prims.view_roots(graph.nodes)
+    outputs = graph.outputs[: len(graph.outputs) - hidden] if Phase.BACKWARD in matmuls else ()
+    return [value for value in outputs if roots.get(value, value) in made]
 
 
 def _added(total: Value, term: Term) -> Term:
