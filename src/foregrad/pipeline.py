@@ -1,6 +1,6 @@
 """The passes from a traced graph to a program, in their order.
 
-1. `Lowering` finds loops and attention in a forward and its backwards together, and decomposes them into primitives.
+1. `Lowering` finds dead rows, loops and attention in a forward and its backwards together, and decomposes them.
 2. `without_saved_logits` moves the gradients that pass through logits into the forward.
 3. A partitioner chooses what the forward saves (`partition/`). Under a budget, it rearranges schedules after step 4.
 4. `schedule_of` simplifies and rewrites each graph, gives logits and masks their subgraphs, and fuses it all.
@@ -27,6 +27,7 @@ from foregrad.ir.schedule import Schedule, with_bodies
 from foregrad.ir.sizes import Values
 from foregrad.passes import rewrites  # noqa: F401  (it registers the rules)
 from foregrad.passes.attention import FusedAttention
+from foregrad.passes.dead_rows.masking import without_dead_rows
 from foregrad.passes.decompose import decompose, with_image_layouts
 from foregrad.passes.early_updates import update_early
 from foregrad.passes.fuse import fuse, unfused
@@ -47,6 +48,7 @@ class Lowering:
     """
 
     def __init__(self, forward: Graph, backwards: Sequence[Graph], repeatable: bool, rolls_loops: bool) -> None:
+        forward = without_dead_rows(forward, backwards)
         self.repeatable, self.loops = repeatable, RolledLoops(forward, backwards, rolls_loops)
         rolled = [*map(self.loops.backward, backwards)]
         self.attention = FusedAttention(self.loops.forward, rolled)

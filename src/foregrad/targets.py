@@ -5,7 +5,7 @@ from collections.abc import Collection
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.loop_nest import Nest
 from foregrad.ir.row_loops import Loops
-from foregrad.ir.types import BOOL, Shape, TensorType
+from foregrad.ir.types import BOOL, DType, Shape, TensorType
 
 
 class Target:
@@ -41,6 +41,10 @@ class Target:
         return ()
 
     def has_depthwise_kernel(self, convolution: Node) -> bool:
+        return False
+
+    def skips_zero_rows(self, dtype: DType) -> bool:
+        """Of a matmul's left operand."""
         return False
 
     def computes_masks(self, attention: Node) -> bool:

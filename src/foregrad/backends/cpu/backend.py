@@ -24,7 +24,7 @@ from foregrad.ir.loop_nest import Nest
 from foregrad.ir.row_loops import Loops
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Loop, Schedule
 from foregrad.ir.sizes import evaluate
-from foregrad.ir.types import Shape
+from foregrad.ir.types import DType, Shape
 from foregrad.native.compiler import build, host_target
 from foregrad.passes.failures import may_fail
 from foregrad.passes.last_stores import store_last
@@ -51,6 +51,9 @@ class Cpu(Backend):
 
     def has_depthwise_kernel(self, convolution: Node) -> bool:
         return depthwise.suits_depthwise(convolution)
+
+    def skips_zero_rows(self, dtype: DType) -> bool:
+        return matmul.beats_aten(dtype)
 
     def computes_masks(self, attention: Node) -> bool:
         return isinstance(library.replacement(attention)[0], LibraryCall)

@@ -32,14 +32,16 @@ def call(like: Node, operands: Sequence[Value | None], strides: Sequence[Shape],
     given: dict[str, Any] = dict(zip(("a", "b", "addend"), operands, strict=True))
     given |= zip(("a_strides", "b_strides", "addend_strides", "c_strides"), strides, strict=True)
     given |= zip(("count", "rows", "columns", "k"), sizes, strict=True)
-    given["skips_zeros"] = int(_may_have_zero_rows(like, sizes) and not given["addend"])
+    given["skips_zeros"] = int(_may_have_zero_rows(like, sizes) and not given["addend_strides"][1])
     return MATMULS[c.type.dtype.name](like, c=c, is_packed=0, has_epilogue=0, grouped_axis=0, widens=0, **given)
 
 
 def _may_have_zero_rows(like: Node, sizes: Shape) -> bool:
     """As a gradient has for padding and for tokens without a label. A small matmul would not repay the search."""
     is_large = sizes[0] == 1 and evaluate(math.prod(sizes)) > SMALL_WORK
-    return is_large and like.op == "aten.mm.default" and like.origin.phase is Phase.BACKWARD
+    return is_large and (
+        like.origin.has_zero_rows or (like.op == "aten.mm.default" and like.origin.phase is Phase.BACKWARD)
+    )
 
 
 def is_matmul(call: Call | None) -> bool:
