@@ -342,6 +342,47 @@ def test_a_frozen_bfloat16_weight_is_not_widened_into_a_copy(sizes):
     )
 
 
+@pytest.mark.skipif(not matrix_instruction().beats_aten, reason="matmuls stay with ATen")
+@pytest.mark.usefixtures("our_narrow_matmul")
+@pytest.mark.parametrize("sizes", [(200, 300, 531), (2, 1037, 70)])
+def test_a_whole_step_casts_its_weights_as_it_reads_them(sizes):
+    def step(x, weight, tangent):
+        with torch.autocast("cpu"):
+            result = F.linear(x, weight[1:])
+        return result.detach(), *torch.autograd.grad(result, [x, weight], tangent)
+
+    rows, k, columns = sizes
+    x, tangent = (small_integers(torch.empty(rows, n), torch.bfloat16) for n in (k, columns))
+    inputs = x.requires_grad_(), (torch.randint(-3, 4, (columns + 1, k)) * 1.001).requires_grad_(), tangent
+    foregrad.kernel_times()
+    compare(step(*inputs), strict(step, profile=True)(*inputs))
+    copies = [row.calls for row in foregrad.kernel_times() if row.kernel == f"foregrad_copy[{k * columns}]"]
+    assert copies == [1]  # of its gradient
+
+
+@pytest.mark.skipif(not matrix_instruction().beats_aten, reason="matmuls stay with ATen")
+@pytest.mark.usefixtures("our_narrow_matmul")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("rows", "k", "columns", "rank"), [(333, 290, 270, 8), (70, 1100, 1050, 64), (301, 300, 301, 3)]
+)
+def test_an_adapter_rides_in_its_base_matmul(rows, k, columns, rank, dtype):
+    def adapted(x, down, up, weight, bias):
+        return F.linear(x, weight, bias) + F.linear(F.linear(x, down), up) * 0.5
+
+    shapes = (1, rows, k), (rank, k), (columns, rank), (columns, k), (columns,), (1, rows, columns)
+    *inputs, tangent = (torch.randint(-1, 2, shape).to(dtype) * (torch.rand(shape) < 0.1) for shape in shapes)
+    tangent[:, rows // 3 :] = 0
+    wanted, compiled = [x.requires_grad_() for x in inputs[:3]], strict(adapted, profile=True)
+    for count, poison in (1, 0), (3, 0), (2, torch.inf):
+        inputs[1].detach()[1, 1], _ = poison, foregrad.kernel_times()
+        with threads(count):
+            want, got = (((y := run(*inputs)), torch.autograd.grad(y, wanted, tangent)) for run in (adapted, compiled))
+        compare(want, got, rtol=0, atol=0)
+    wide = f"{rows}, {columns}]", f"{rows}, {k}]", f"[{rows * columns}]", f"[{rows * k}]"
+    assert sorted(row.phase for row in foregrad.kernel_times() if row.kernel.endswith(wide)) == ["backward", "forward"]
+
+
 @pytest.mark.parametrize("count", [1, 3, 16, 64])
 def test_any_number_of_threads_gives_repeatable_results(count):
     def function(x, first, second, scale):

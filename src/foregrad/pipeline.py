@@ -38,7 +38,7 @@ from foregrad.passes.overlap import overlap_collectives
 from foregrad.passes.repeat import repeat_cheap_work
 from foregrad.passes.rewriter import rewrite
 from foregrad.passes.simplify import simplify
-from foregrad.passes.widening import with_transient_widenings
+from foregrad.passes.weight_casts import with_transient_casts
 
 
 class Lowering:
@@ -55,8 +55,9 @@ class Lowering:
         self.forward = self.attention.forward
         self.backwards = [decompose(self.attention.backward(graph), repeatable) for graph in rolled]
 
-    def lowered(self, forward: Graph) -> Graph:
-        return with_transient_widenings(with_transient_masks(with_image_layouts(decompose(forward, self.repeatable))))
+    def lowered(self, forward: Graph, keeps_inputs: bool = False) -> Graph:
+        forward = with_transient_masks(with_image_layouts(decompose(forward, self.repeatable)))
+        return with_transient_casts(forward, keeps_inputs)
 
     def backward(self, graph: Graph) -> Graph:
         return decompose(self.attention.backward(self.loops.backward(graph)), self.repeatable)

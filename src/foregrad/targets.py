@@ -43,8 +43,8 @@ class Target:
     def has_depthwise_kernel(self, convolution: Node) -> bool:
         return False
 
-    def skips_zero_rows(self, dtype: DType) -> bool:
-        """Of a matmul's left operand."""
+    def has_matmul_kernel(self, dtype: DType) -> bool:
+        """One that skips zero rows, and takes an adapter along."""
         return False
 
     def computes_masks(self, attention: Node) -> bool:

@@ -51,7 +51,7 @@ def _partitioned(forward: Graph, backward: Graph, repeatable: bool, rolls_loops:
     lowering = Lowering(forward, [backward], repeatable, rolls_loops)
     (backward,) = lowering.backwards
     reads = free_values(backward.nodes, backward.outputs)
-    whole = lowering.lowered(_closed(lowering.forward.nodes, dict.fromkeys([*forward.outputs, *reads])))
+    whole = lowering.lowered(_closed(lowering.forward.nodes, dict.fromkeys([*forward.outputs, *reads])), True)
     inputs = tuple(free_values([*whole.nodes, *backward.nodes]))
     forward, (backward,), _ = without_saved_logits(Graph(inputs, whole.nodes, forward.outputs), [backward], ())
     graph = Graph(inputs, (*forward.nodes, *backward.nodes), (*forward.outputs, *backward.outputs))

@@ -7,16 +7,17 @@ from typing import Any
 
 from foregrad import torch_compat
 from foregrad.backends.cpu import layouts, library, loops, masks, memory, reuse
+from foregrad.backends.cpu.adapters import with_riders
 from foregrad.backends.cpu.arena import lay_out
 from foregrad.backends.cpu.calls import CpuCalls
 from foregrad.backends.cpu.devices import is_ours
 from foregrad.backends.cpu.epilogues import fuse_epilogues
 from foregrad.backends.cpu.library import attention, depthwise, matmul
+from foregrad.backends.cpu.prologues import with_casts_in_prologues
 from foregrad.backends.cpu.render import OUT_OF_MEMORY
 from foregrad.backends.cpu.scan import native_scan
 from foregrad.backends.cpu.sequence import linked
 from foregrad.backends.cpu.tiled_fusion import TiledFusion, fuse_tiles, scratch_of
-from foregrad.backends.cpu.widening import without_widened_copies
 from foregrad.backends.interface import Backend, Placement
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
@@ -52,7 +53,7 @@ class Cpu(Backend):
     def has_depthwise_kernel(self, convolution: Node) -> bool:
         return depthwise.suits_depthwise(convolution)
 
-    def skips_zero_rows(self, dtype: DType) -> bool:
+    def has_matmul_kernel(self, dtype: DType) -> bool:
         return matmul.beats_aten(dtype)
 
     def computes_masks(self, attention: Node) -> bool:
@@ -62,11 +63,11 @@ class Cpu(Backend):
         return attention.is_faster(queries, keys, max(evaluate(head_sizes)))
 
     def finish(self, schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
-        schedule = fuse_tiles(schedule)
+        schedule = fuse_tiles(with_riders(schedule))
         most = MAX_STORED_LAST if updates and any(map(may_fail, schedule.calls)) else 1
         schedule = store_last(schedule, updates, lambda type: is_ours(type.device) and evaluate(type.numel) <= most)
         schedule = replace(schedule, calls=tuple(new for old in schedule.calls for new in self.library_calls(old)))
-        schedule = without_widened_copies(schedule)
+        schedule = with_casts_in_prologues(schedule)
         return fuse_epilogues(replace(schedule, calls=tuple(matmul.pack_shared_operands(schedule.calls))), updates)
 
     def library_calls(self, call: Call) -> Sequence[Call]:

@@ -12,7 +12,6 @@
 #include "small_matmul.h"
 #include "thin_matmul.h"
 
-#define MAX_COLUMNS 1024
 #define SUM_FLOATS (1 << 19)  // of a task, if C is narrow
 #define MANY_TASKS 8               // for each thread; then one more or less hardly matters
 #define PART_FLOATS (1 << 18)      // in the sums of all parts
@@ -46,16 +45,18 @@ static block block_of(const plan *tasks, i64 task, i64 done) {
         .finish = {tasks->finish.run, tasks->finish.context, row, column},
         .live_rows = p->live_rows ? p->live_rows + row : 0,
         .live_steps = p->live_steps ? p->live_steps + done : 0,
-        .widens = p->widens,
+        .casts_b = p->casts_b,
     };
-    if (p->widens) part.b.first = (element *)((u16 *)p->b.first.first + (part.b.first - p->b.first.first));
+    if (p->rider.k && part.is_last)
+        part.rider = (rider){from(p->rider.a, listed(p->live_rows, row), 0), from(p->rider.b, 0, column), p->rider.k};
+    if (p->casts_b) part.b = uncast_from(p->b.first, done, column);
     if (p->is_packed) part.panels = from(panels_at((f32 *)p->b.first.first, p->k), STEPS(done), column);
     if (p->addend.first.first) part.addend = from(member(p->addend, index), row, column);
     return part;
 }
 
 static void run_tasks(void *shared, int thread, int threads) {
-    static __thread f32 memory[BLOCK_FLOATS + STRIP_FLOATS + IS_NARROW * SUM_FLOATS + LINE_FLOATS];
+    static __thread f32 memory[BLOCK_FLOATS + STRIP_FLOATS + RIDER_FLOATS + IS_NARROW * SUM_FLOATS + LINE_FLOATS];
     f32 *scratch = ALIGNED(memory);
     plan *tasks = shared;
     // A thread knows its next task in time to prefetch for it. Its first task is fixed, so that work which is too
@@ -105,7 +106,7 @@ FG_INLINE i64 padded_columns(gemm p) { return FG_CEIL_DIVIDE(p.columns, LINE_FLO
 
 // Threads that shared the rows or columns of so small a C would each read most of both operands.
 static i64 parts_of(gemm p) {
-    if (IS_NARROW || p.is_packed || p.widens || p.count > 1) return 1;
+    if (IS_NARROW || p.is_packed || p.casts_b || p.rider.k || p.count > 1) return 1;
     const i64 most = FG_MIN(p.k / MIN_PART_K, p.k / (2 * (p.rows + p.columns)));
     i64 parts = 1;
     while (2 * parts <= FG_MIN(most, MAX_PARTS) && 2 * parts * p.rows * padded_columns(p) <= PART_FLOATS) parts *= 2;
@@ -171,7 +172,7 @@ static void run_epilogue(const void *context, i64 row, i64 column, i64 rows, i64
 #define BATCH(x) {{given->x, given->x##_strides[1], given->x##_strides[2]}, given->x##_strides[0]}
 
 static int multiply_any(const fg_runtime *runtime, int threads, gemm p, int skips_zeros, epilogue finish) {
-    const i64 parts = parts_of(p), is_plain = !p.is_packed && !p.widens;
+    const i64 parts = parts_of(p), is_plain = !p.is_packed && !p.casts_b && !p.rider.k;
     if (is_plain && multiply_if_small(runtime, threads, p)) {
     } else if (is_plain && FG_MIN(p.rows, p.columns) <= THIN) {
         multiply_thin(runtime, threads, p);
@@ -190,7 +191,9 @@ static int multiply_any(const fg_runtime *runtime, int threads, gemm p, int skip
 // Without an A, it only packs B into C, for later calls.
 int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
     gemm p = {BATCH(a), BATCH(b), BATCH(addend), BATCH(c), given->count, given->rows, given->columns, given->k,
-              given->is_packed, .widens = given->widens};
+              given->is_packed, .casts_b = given->casts_b};
+    const i64 *strides = given->rider_strides;
+    p.rider = (rider){{given->rider_a, strides[0], strides[1]}, {given->rider_b, strides[2], strides[3]}, given->rider_k};
     if (!given->a) return pack(p.b.first, 0, p.k, p.columns, given->c), 0;
     if (given->ends) return multiply_groups(runtime, threads, p, given->ends, given->grouped_axis);
     return multiply_any(runtime, threads, p, given->skips_zeros, (epilogue){given->has_epilogue ? run_epilogue : 0, given});

@@ -8,6 +8,8 @@
 #define BLOCK_FLOATS (FG_LANES * 8192)
 #define STRIP_FLOATS (STRIP_ROWS / TILE_ROWS * SLOTS(MAX_K))
 #define STRIP_ROWS 96              // of a transposed A, packed together: whole lines and whole tiles
+#define MAX_COLUMNS 1024
+#define RIDER_FLOATS (MAX_RIDER_K * (MAX_COLUMNS + TILE_ROWS + 2))
 #define NEAR 128                   // floats. Memory that is walked with a longer stride gets packed
 #define WORK_PER_THREAD (1 << 15)  // vector multiplications: several times what waking a thread takes
 #define EPILOGUE_ROWS 24           // finished together, while they are in cache
@@ -26,26 +28,38 @@ typedef struct {
     int is_first, is_last;  // of those that make up K
     epilogue finish;
     const i64 *live_rows, *live_steps;  // from its own first on, which is where `a` and `b` begin
-    int widens;
+    int casts_b;
+    rider rider;  // only in the last block
 } block;
 
 static matrix panels_of(block part, f32 *scratch) {
     if (part.panels.first) return part.panels;
-    if (part.widens) return pack_widened(part.b, part.k, part.columns, scratch), panels_at(scratch, part.k);
+    if (part.casts_b)
+        return pack_cast(part.b, part.k, part.columns, scratch, (element *)(scratch + BLOCK_FLOATS)), panels_at(scratch, part.k);
     const int is_whole = !IS_NARROW && part.b.column == 1 && part.columns % FG_LANES == 0 && !part.live_steps;
     if (is_whole && (part.b.row <= NEAR || part.rows <= 2 * TILE_ROWS)) return in_place(part.b);
     pack(part.b, part.live_steps, part.k, part.columns, scratch);
     return panels_at(scratch, part.k);
 }
 
+FG_INLINE void run_tiles(tile *t, i64 height, i64 columns) {
+    for (i64 column = 0; column < columns; column += TILE_COLUMNS) {
+        run_tile(t, height, FG_MIN(TILE_COLUMNS, columns - column));
+        t->b.first += TILE_COLUMNS * t->b.column, t->c.first += TILE_COLUMNS;
+        if (t->addend.first) t->addend.first += TILE_COLUMNS;
+    }
+}
+
 static void multiply_block(block part, block next, f32 *scratch) {
-    tile t = {.k = STEPS(part.k), .next_b = lines_of(next.b, next.k, next.panels.first || next.widens ? 0 : next.columns)};
+    tile t = {.k = STEPS(part.k), .next_b = lines_of(next.b, next.k, next.panels.first || next.casts_b ? 0 : next.columns)};
     const matrix b = panels_of(part, scratch);
     const int has_slots = part.live_steps || (part.a.row == 1 && part.a.column > (IS_NARROW ? 1 : NEAR));
     const i64 strip = has_slots ? STRIP_ROWS : TILE_ROWS, width = FG_CEIL_DIVIDE(part.columns, FG_LANES) * FG_LANES;
     const int has_pairs = STEP_ELEMENTS > 1 && part.a.column == 1 && part.a.row % 2 == 0 && part.k % 2 == 0;
-    f32 *copy = scratch + BLOCK_FLOATS;
-    const matrix sums = IS_NARROW ? (matrix){copy + STRIP_FLOATS, width, 1} : in_place(part.c);
+    f32 *copy = scratch + BLOCK_FLOATS, *rider_panels = copy + STRIP_FLOATS;
+    const matrix sums = IS_NARROW ? (matrix){rider_panels + RIDER_FLOATS, width, 1} : in_place(part.c);
+    const matrix rider_rows = {rider_panels + MAX_RIDER_K * MAX_COLUMNS, MAX_RIDER_K, 1};
+    if (part.rider.k) pack(part.rider.b, 0, part.rider.k, part.columns, rider_panels);
     for (i64 row = 0, finished = 0, height; row < part.rows; row += height) {
         const i64 left = part.rows - row;
         const operand a = from(part.a, past_first(part.live_rows, row), 0);
@@ -63,10 +77,10 @@ static void multiply_block(block part, block next, f32 *scratch) {
         const operand addend = part.addend.first ? from(part.addend, row, 0) : part.addend;
         const matrix c = from(sums, IS_NARROW && part.is_first && part.is_last ? 0 : row, 0);
         t.b = b, t.c = c, t.addend = !part.is_first ? c : IS_NARROW ? (matrix){0} : in_place(addend);
-        for (i64 column = 0; column < part.columns; column += TILE_COLUMNS) {
-            run_tile(&t, height, FG_MIN(TILE_COLUMNS, part.columns - column));
-            t.b.first += TILE_COLUMNS * b.column, t.c.first += TILE_COLUMNS;
-            if (t.addend.first) t.addend.first += TILE_COLUMNS;
+        run_tiles(&t, height, part.columns);
+        if (part.rider.k) {
+            pack_rows(from(part.rider.a, past_first(part.live_rows, row), 0), rows, height, part.rider.k, rider_rows);
+            run_tiles(&(tile){rider_rows, panels_at(rider_panels, part.rider.k), c, c, STEPS(part.rider.k)}, height, part.columns);
         }
         if (IS_NARROW && part.is_last) store_sums(c, addend, from(part.c, row, 0), height, part.columns);
         const i64 ready = row + height - finished;

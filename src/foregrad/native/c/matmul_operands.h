@@ -24,11 +24,19 @@ typedef struct {
     i64 stride;
 } batch;
 
+// A second product with a small K, which is added to each tile of the first while that is in cache.
+#define MAX_RIDER_K 64
+typedef struct {
+    operand a, b;
+    i64 k;  // 0 if there is none
+} rider;
+
 typedef struct {
     batch a, b, addend, c;
     i64 count, rows, columns, k, is_packed;
     const i64 *live_rows, *live_steps;  // if only these rows of A are multiplied, or only these steps along K
-    int widens;                         // B holds bfloat16, though an element is a float32
+    int casts_b;                        // B holds bfloat16 if an element is a float32, and the other way round
+    rider rider;
 } gemm;
 
 // The index at a position of a list, which is null if it has them all.

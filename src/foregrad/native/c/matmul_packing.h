@@ -78,20 +78,32 @@ FG_OUTLINE void pack(operand x, const i64 *list, i64 rows, i64 columns, f32 *pan
     }
 }
 
-// The same for an x that holds bfloat16.
-FG_OUTLINE void pack_widened(operand x, i64 rows, i64 columns, f32 *panels) {
-    for (i64 column = 0; !IS_NARROW && column < columns; column += FG_LANES) {
-        const u16 *source = (const u16 *)x.first + column * x.column;
-        f32 *target = panels + column / TILE_COLUMNS * TILE_COLUMNS * rows + column % TILE_COLUMNS;
-        const int lanes = FG_MIN(FG_LANES, columns - column);
-        i64 row = 0;
-        for (vf32 square[FG_LANES]; x.row == 1 && lanes == FG_LANES && row + FG_LANES <= rows; row += FG_LANES) {
-            FG_UNROLLED for (int i = 0; i < FG_LANES; i++) square[i] = load_bf16(source + i * x.column + row, 1, FG_LANES);
-            transpose_vectors(square);
-            FG_UNROLLED for (int i = 0; i < FG_LANES; i++) store_f32(target + (row + i) * TILE_COLUMNS, 1, FG_LANES, square[i]);
+// For an x that holds the other of float32 and bfloat16.
+FG_INLINE operand uncast_from(operand x, i64 row, i64 column) {
+    return x.first = (element *)((char *)x.first + (row * x.row + column * x.column) * (IS_NARROW ? 4 : 2)), x;
+}
+
+FG_INLINE void cast_lanes(const element *source, i64 stride, element *target, int lanes) {
+    const vf32 loaded = IS_NARROW ? load_f32((const f32 *)source, stride, lanes) : load_bf16((const u16 *)source, stride, lanes);
+    store_elements(target, 1, lanes, loaded);
+}
+
+// Each panel is first cast into `staged`, in the order of x's memory.
+FG_OUTLINE void pack_cast(operand x, i64 rows, i64 columns, f32 *panels, element *staged) {
+    const int is_transposed = x.column != 1;
+    const operand lines = is_transposed ? (operand){x.first, x.column, x.row} : x;
+    for (i64 column = 0; column < columns; column += TILE_COLUMNS) {
+        const i64 width = FG_MIN(TILE_COLUMNS, columns - column);
+        const i64 count = is_transposed ? width : rows, length = is_transposed ? rows : width;
+        for (i64 line = 0; line < count; line++) {
+            const operand source = is_transposed ? uncast_from(lines, column + line, 0) : uncast_from(lines, line, column);
+            i64 at = 0;
+            for (; source.column == 1 && at + FG_LANES <= length; at += FG_LANES)
+                cast_lanes(uncast_from(source, 0, at).first, 1, staged + line * length + at, FG_LANES);
+            for (; at < length; at += FG_LANES)
+                cast_lanes(uncast_from(source, 0, at).first, source.column, staged + line * length + at, FG_MIN(FG_LANES, length - at));
         }
-        for (; row < rows; row++)
-            store_f32(target + row * TILE_COLUMNS, 1, FG_LANES, load_bf16(source + row * x.row, x.column, lanes));
+        pack(is_transposed ? (operand){staged, 1, length} : (operand){staged, length, 1}, 0, rows, width, panels + column * STEPS(rows));
     }
 }
 

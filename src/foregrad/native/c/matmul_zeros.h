@@ -30,7 +30,9 @@ typedef struct {
 // It looks at no more than `most` elements of each part.
 FG_INLINE int is_skipped(const zero_survey *s, i64 index, i64 most) {
     const gemm *p = &s->p;
-    if (!s->is_along_k) return vanishes(from(p->a.first, index, 0).first, FG_MIN(p->k, most), 1);
+    if (!s->is_along_k)
+        return vanishes(from(p->a.first, index, 0).first, FG_MIN(p->k, most), 1) &&
+               (!p->rider.k || vanishes(from(p->rider.a, index, 0).first, p->rider.k, 1));
     const element *left = from(p->a.first, 0, index).first, *right = from(p->b.first, index, 0).first;
     const i64 rows = FG_MIN(p->rows, most), columns = FG_MIN(p->columns, most);
     if (vanishes(left, rows, 1)) return vanishes(right, columns, 0);
@@ -51,8 +53,8 @@ typedef struct {
 
 static live_indices find_live(const fg_runtime *runtime, int threads, gemm p) {
     zero_survey s = {p, p.a.first.column != 1};
-    const int is_contiguous = !s.is_along_k || (p.a.first.row == 1 && p.b.first.column == 1 && !p.widens);
-    if (!is_contiguous || FG_MIN(FG_MIN(p.rows, p.columns), p.k) < MIN_SKIPPING_SIZE) return (live_indices){0};
+    const int is_contiguous = !s.is_along_k || (p.a.first.row == 1 && p.b.first.column == 1 && !p.casts_b);
+    if (!is_contiguous || (p.rider.k && p.rider.a.column != 1) || FG_MIN(FG_MIN(p.rows, p.columns), p.k) < MIN_SKIPPING_SIZE) return (live_indices){0};
     s.count = s.is_along_k ? p.k : p.rows;
     i64 likely = 0;
     for (u32 glance = 0; glance < GLANCES; glance++)  // by the golden ratio, which no period of the rows follows

@@ -35,7 +35,7 @@ def _may_skip(node: Node) -> bool:
         return False
     (rows, k), result = evaluate(node.args[-2].type.shape), node.output.type
     is_large = rows >= MIN_ROWS and k * evaluate(result.numel) >= MIN_WORK
-    return is_large and target_of(result.device).skips_zero_rows(result.dtype)
+    return is_large and target_of(result.device).has_matmul_kernel(result.dtype)
 
 
 def _masked(forward: Graph, backwards: Sequence[Graph], stretch: Sequence[Node], selection: Selection) -> Graph:

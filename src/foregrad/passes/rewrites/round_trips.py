@@ -9,7 +9,7 @@ from foregrad.passes.rewriter import Context, rewrites
 @rewrites(prims.COPY)
 def skip_widening(node: Node, context: Context) -> list[Node] | None:
     type, source = node.output.type, node.args[0]
-    if not (isinstance(source, Value) and type.dtype.is_integer and source.type.dtype != type.dtype):
+    if not (isinstance(source, Value) and source.type.dtype != type.dtype):
         return None
     while source.type.dtype != type.dtype:
         copy = context.made_by.get(source)
@@ -21,4 +21,5 @@ def skip_widening(node: Node, context: Context) -> list[Node] | None:
 
 
 def _is_wider(wide: DType, narrow: DType) -> bool:
-    return wide.is_integer and wide.itemsize > narrow.itemsize
+    is_alike = (wide.is_integer and narrow.is_integer) or (wide.is_float and narrow.is_float)
+    return is_alike and wide.itemsize > narrow.itemsize

@@ -16,9 +16,11 @@ from foregrad.ir.types import FLOAT32, DType, Shape, broadcast_strides
 from foregrad.native.compiler import NEON, host_target
 
 _STRIDES = "a_strides[3] b_strides[3] addend_strides[3] c_strides[3]"
-_INTEGERS = f"{_STRIDES} count rows columns k is_packed has_epilogue skips_zeros grouped_axis widens"
+_INTEGERS = (
+    f"{_STRIDES} count rows columns k is_packed has_epilogue skips_zeros grouped_axis casts_b rider_strides[4] rider_k"
+)
 MATMULS = {
-    dtype: LibraryKernel(name, "a b addend ends", "c", _INTEGERS, dtype=dtype)
+    dtype: LibraryKernel(name, "a b addend ends rider_a rider_b", "c", _INTEGERS, dtype=dtype)
     for dtype, name in {"float32": "matmul", "bfloat16": "matmul_bf16", "float16": "matmul_f16"}.items()
 }
 FEW_ROWS = 128
@@ -33,7 +35,8 @@ def call(like: Node, operands: Sequence[Value | None], strides: Sequence[Shape],
     given |= zip(("a_strides", "b_strides", "addend_strides", "c_strides"), strides, strict=True)
     given |= zip(("count", "rows", "columns", "k"), sizes, strict=True)
     given["skips_zeros"] = int(_may_have_zero_rows(like, sizes) and not given["addend_strides"][1])
-    return MATMULS[c.type.dtype.name](like, c=c, is_packed=0, has_epilogue=0, grouped_axis=0, widens=0, **given)
+    given |= {"rider_strides": (0, 0, 0, 0), "rider_k": 0}
+    return MATMULS[c.type.dtype.name](like, c=c, is_packed=0, has_epilogue=0, grouped_axis=0, casts_b=0, **given)
 
 
 def _may_have_zero_rows(like: Node, sizes: Shape) -> bool:
@@ -125,12 +128,14 @@ def with_packed_operand(call: Any, packed: Value | None = None) -> tuple[Library
     step = matrix_instruction(right.type.dtype.name).step_elements
     size = (columns + WIDEST_TILE - 1) // WIDEST_TILE * WIDEST_TILE * ((k + step - 1) // step)
     packed = packed or Value(right.type._replace(shape=(size,), strides=(1,), dtype=FLOAT32))
-    packing = replace(call, kwargs={**call.kwargs, "a": None, "addend": None}, outputs=(packed,))
+    packing = replace(
+        call, kwargs={**call.kwargs, "a": None, "addend": None, "rider_a": None, "rider_b": None}, outputs=(packed,)
+    )
     return packing, replace(call, kwargs={**call.kwargs, "b": packed, "is_packed": 1})
 
 
 def gains_from_packing(call: Any) -> bool:
     is_plain = (
-        is_matmul(call) and call.kwargs["a"] and not (call.kwargs["is_packed"] or call.kwargs["widens"] or call.parts)
+        is_matmul(call) and call.kwargs["a"] and not (call.kwargs["is_packed"] or call.kwargs["casts_b"] or call.parts)
     )
     return bool(is_plain) and len(call.output.type.shape) == 2 and evaluate(call.output.type.shape[0]) <= FEW_ROWS
