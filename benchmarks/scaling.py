@@ -1,4 +1,4 @@
-"""Check that a model ten times as deep takes at most ten times as long to compile, and ten times the memory.
+"""Show how compile time and memory grow with the layers of a transformer, and with the time steps of a loop.
 
 Each figure is from a new process, through `aot_module`, up to the end of the first step. The models are narrow, so the
 step itself hardly counts. "Cold" has an empty cache but for the hand-written kernels, and "warm" is the next process.
@@ -13,6 +13,8 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+from typing import Any
 from unittest import mock
 
 import torch
@@ -21,6 +23,7 @@ from workloads import Built, Loss, Lstm, model_tokens
 
 import foregrad
 from foregrad.plans.program_cache import ProgramCache
+from foregrad.runtime import variant
 
 
 def llama(layers: int) -> Built:
@@ -35,7 +38,7 @@ def lstm(steps: int) -> Built:
     return Lstm(32), (torch.randn(steps, 8, 32),)
 
 
-MODELS = {"llama": (llama, 4), "lstm": (lstm, 32)}
+MODELS = {"llama": (llama, 2, 24), "lstm": (lstm, 32, 320)}
 
 
 def first_step(built: Built) -> tuple[float, float]:
@@ -56,9 +59,19 @@ def measure(model: str, depth: int, is_cold: bool) -> dict[str, float]:
     foregrad.aot_function(torch.mm)(torch.ones(20, 20), torch.ones(20, 20))
     heads = torch.ones(1, 1, 20, 16, requires_grad=True)
     foregrad.aot_function(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x))(heads).sum().backward()
-    seconds, mib = first_step(built)
+    traces, capture = list[float](), variant.capture
+
+    def timed_capture(*args: Any) -> Any:
+        start = time.process_time()
+        captured = capture(*args)
+        traces.append(time.process_time() - start)
+        return captured
+
+    with mock.patch.object(variant, "capture", timed_capture):
+        seconds, mib = first_step(built)
+    figures = {"cold, s": seconds, "less trace": seconds - sum(traces), "cold, MiB": mib}
     with mock.patch.object(ProgramCache, "get", return_value=None):
-        return {"cold, s": seconds, "cold, MiB": mib, "again, s": first_step(built)[0]}
+        return figures | {"again, s": first_step(built)[0]}
 
 
 def in_new_processes(model: str, depth: int) -> dict[str, float]:
@@ -79,9 +92,9 @@ def main() -> None:
     if arguments.measure:
         return print(json.dumps(measure(*arguments.measure)))
     for model in arguments.models:
-        depth = MODELS[model][1]
-        shallow, deep = in_new_processes(model, depth), in_new_processes(model, 10 * depth)
-        print(f"{model:12}{depth:8}{10 * depth:8}   ratio")
+        _, few, many = MODELS[model]
+        shallow, deep = in_new_processes(model, few), in_new_processes(model, many)
+        print(f"{model:12}{few:8}{many:8}   ratio")
         for name, figure in shallow.items():
             print(f"  {name:10}{figure:8.2f}{deep[name]:8.2f}{deep[name] / figure:8.1f}", flush=True)
 

@@ -364,7 +364,7 @@ def test_a_whole_step_casts_its_weights_as_it_reads_them(sizes):
 @pytest.mark.usefixtures("our_narrow_matmul")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("rows", "k", "columns", "rank"), [(333, 290, 270, 8), (70, 1100, 1050, 64), (301, 300, 301, 3)]
+    ("rows", "k", "columns", "rank"), [(333, 290, 270, 8), (530, 1100, 1050, 64), (301, 300, 301, 3)]
 )
 def test_an_adapter_rides_in_its_base_matmul(rows, k, columns, rank, dtype):
     def adapted(x, down, up, weight, bias):
@@ -380,7 +380,8 @@ def test_an_adapter_rides_in_its_base_matmul(rows, k, columns, rank, dtype):
             want, got = (((y := run(*inputs)), torch.autograd.grad(y, wanted, tangent)) for run in (adapted, compiled))
         compare(want, got, rtol=0, atol=0)
     wide = f"{rows}, {columns}]", f"{rows}, {k}]", f"[{rows * columns}]", f"[{rows * k}]"
-    assert sorted(row.phase for row in foregrad.kernel_times() if row.kernel.endswith(wide)) == ["backward", "forward"]
+    kernels = [(row.phase, row.kernel) for row in foregrad.kernel_times() if row.kernel.endswith(wide)]
+    assert sorted(phase for phase, _ in kernels) == ["backward", "forward"], kernels
 
 
 @pytest.mark.parametrize("count", [1, 3, 16, 64])

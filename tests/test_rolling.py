@@ -37,6 +37,23 @@ def by_runge_kutta(xs, weight):
     return y
 
 
+def one_way_and_back(xs, weight):
+    there, back = by_appending(xs, weight), []
+    h = xs.mean(1)
+    for t in reversed(range(xs.shape[1])):
+        back.insert(0, h := (h @ weight).sin() * xs[:, t])
+    return there * torch.stack(back, 1)
+
+
+def both_ways_at_once(xs, weight):
+    h = g = xs[:, 0]
+    there, back = [], []
+    for t in range(xs.shape[1]):
+        there.append(h := (h @ weight + xs[:, t]).tanh())
+        back.append(g := (g @ weight).sin() * xs[:, -1 - t])
+    return torch.stack(there, 1) * torch.stack(back[::-1], 1)
+
+
 def with_noise(xs, weight):
     h = xs[:, 0]
     for t in range(xs.shape[1]):
@@ -52,15 +69,15 @@ def test_random_numbers_are_drawn_before_the_loop():
 
 
 @pytest.mark.parametrize("entry", sampled(ENTRIES, 1))
-@pytest.mark.parametrize("function", [by_appending, by_writing, by_runge_kutta])
+@pytest.mark.parametrize("function", [by_appending, by_writing, by_runge_kutta, one_way_and_back, both_ways_at_once])
 def test_a_longer_loop_has_no_more_kernels(function, entry):
     counts = []
-    for length in 16, 40:
+    for length in 20, 40:
         torch.compiler.reset()
         inputs = leaf(8, length, 6), (torch.randn(6, 6) / 3).requires_grad_()
         with compiled_graphs() as graphs:
             check(function, strict(function, entry), inputs, inputs)
-        assert len(loops_in(graphs)) == 2
+        assert len(loops_in(graphs)) == (4 if function is one_way_and_back else 2)
         counts.append([len(graph.calls) for graph in graphs])
     assert counts[0] == counts[1]
 
@@ -69,6 +86,7 @@ def test_a_longer_loop_has_no_more_kernels(function, entry):
 def test_random_loops(seed):
     choose = random.Random(seed).choice
     first, second, third = (choose(BODIES) for _ in range(3))
+    step = choose([lambda t: t, lambda t: -1 - t])
     odd, writes, weight = choose([None, 0, 3, 15]), choose([False, True]), (torch.randn(6, 6) / 3).requires_grad_()
 
     def function(h, xs):
@@ -76,9 +94,9 @@ def test_random_loops(seed):
         for t in range(len(xs)):
             h, c = first(h, xs[t], weight).tanh(), second(c, h, weight).sin()
             h = h * 2 if t == odd else h
-            listed.append(third(c, xs[t], weight))
+            listed.append(third(c, xs[step(t)], weight))
             if writes:
-                written[t] = listed[-1]
+                written[step(t)] = listed[-1]
         return h, written if writes else torch.cat([item[None] for item in listed]), listed[5]
 
     inputs = leaf(batch := choose([1, 3, 8]), 6), leaf(16, batch, 6)

@@ -15,13 +15,14 @@ from foregrad.operators.bodies import evaluate_entry, fits
 from foregrad.operators.random import fused_rng_op
 from foregrad.operators.terms import Builder, Term
 from foregrad.passes.channels_last import prefer_channels_last
+from foregrad.passes.templates import once_for_each_kind
 from foregrad.table.loader import builtin_table
 from foregrad.targets import has_kernels, is_on_one_device, target_of
 
 
 def decompose(graph: Graph, repeatable: bool = True) -> Graph:
     """With `repeatable`, no sum is taken in an order that can change from run to run."""
-    return _rewritten(graph, lambda node: _decompose(node, repeatable))
+    return _rewritten(graph, once_for_each_kind(lambda node: _decompose(node, repeatable)))
 
 
 def with_image_layouts(graph: Graph) -> Graph:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
-from foregrad.ir.loop_nest import Access, Member, Nest, coalesce, merge
-from foregrad.ir.row_loops import Loops
+from foregrad.ir.loop_nest import Access, Member, Nest, coalesce
 from foregrad.ir.schedule import Call, Kernel, Schedule
-from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import INT64, Shape, broadcast_shapes, broadcast_strides
-from foregrad.targets import has_kernels, is_on_one_device, target_of
+from foregrad.passes.nest_patterns import Instance, Pattern
+from foregrad.targets import has_kernels, is_on_one_device
 
-MAX_MEMBERS = 160  # bounds the time that one kernel takes to build
-MAX_BUFFERS = 48
-# All that a kernel reads is alive at once, so a long chain of additions is cut unless its buffers are small.
-MAX_LARGE_READS, FREE_READ_BYTES = 8, 1 << 22
 MAX_SIBLINGS = 4  # earlier readers of a buffer that a new reader tries to join
 MAX_REORDERED = (
     256  # groups that a merge may move. Otherwise each layer of a deep model would walk all the earlier ones
@@ -29,7 +25,7 @@ MAX_REORDERED = (
 class _Group:
     rank: int  # in a topological order that is kept up to date
     node: Node | None = None
-    nest: Nest | None = None
+    nest: Instance | None = None
     before: set[_Group] = field(default_factory=set)
     after: set[_Group] = field(default_factory=set)
     merged_into: _Group | None = None
@@ -63,6 +59,7 @@ class _Fuser:
         self.fills: dict[Value, Scalar] = {}
         self.producer: dict[Value, _Group] = {}
         self.readers: defaultdict[Value, list[_Group]] = defaultdict(list)
+        self.patterns: dict[Hashable, Pattern] = {}  # of single nodes
         self.last_ordered: list[_Group] = []
         self.fence = 0  # groups that rank below it are closed
 
@@ -115,27 +112,41 @@ class _Fuser:
         return group
 
     def _add_nest(self, node: Node, shape: Shape, offset: int, after: Sequence[_Group] = ()) -> _Group:
-        nest = coalesce(Nest(shape, (self.member(node, shape, offset),)))
-        buffers = [access.buffer for access in nest.members[0].accesses if access.buffer]
-        buffers.sort(key=lambda buffer: -evaluate(buffer.type.numel))
-        group = self._new_group([*self._producers(buffers), *after])
+        nest = self._instance(node, shape, offset)
+        operands = [(nest.buffers[position], is_large) for position, is_large in nest.pattern.operands]
+        group = self._new_group([*self._producers([buffer for buffer, _ in operands]), *after])
         group.nest = nest
-        for buffer in buffers:
+        for buffer, _ in operands:
             for producer in self._producers([buffer]):
                 self._try_merge(producer, group.current(), buffer)
         # Sharing a read saves memory traffic only if the buffer is as large as the loop.
-        for buffer in buffers:
-            if 2 * evaluate(buffer.type.numel) > nest.likely_size(nest.axes):
-                for sibling in dict.fromkeys(reader.current() for reader in self.readers[buffer][-MAX_SIBLINGS:]):
-                    self._try_merge(sibling.current(), group.current(), buffer)
-                self.readers[buffer].append(group)
+        for buffer in (buffer for buffer, is_large in operands if is_large):
+            for sibling in dict.fromkeys(reader.current() for reader in self.readers[buffer][-MAX_SIBLINGS:]):
+                self._try_merge(sibling.current(), group.current(), buffer)
+            self.readers[buffer].append(group)
         return group
+
+    def _instance(self, node: Node, shape: Shape, offset: int) -> Instance:
+        positions, facts = {node.output: 0}, list[Any]()
+        for item in node.args:
+            if type(item) is Value:
+                root, start = self.views.get(item, (item, 0))
+                is_read = not self._is_counter(item) and not (node.op == prims.SCATTER and not facts)
+                item = item.type, root.type, start, is_read and positions.setdefault(root, len(positions))
+            facts.append(item)
+        key, buffers = (node.op, node.output.type, shape, offset, *facts), (*positions,)
+        if not (pattern := self.patterns.get(key)):
+            pattern = self.patterns[key] = Pattern(coalesce(Nest(shape, (self.member(node, shape, offset),))), buffers)
+        return Instance(pattern, buffers, (node,))
+
+    def _is_counter(self, value: Value) -> bool:
+        return (root := self.root(value)) in self.counters and root.type.dtype == value.type.dtype
 
     def member(self, node: Node, shape: Shape, offset: int) -> Member:
         def access(value: Value) -> Access:
             root, start = self.views.get(value, (value, 0))
-            is_counter = root in self.counters and root.type.dtype == value.type.dtype
-            return Access(None if is_counter else root, value.type.dtype, start, broadcast_strides(value.type, shape))
+            strides = broadcast_strides(value.type, shape)
+            return Access(None if self._is_counter(value) else root, value.type.dtype, start, strides)
 
         type, reduced = node.output.type, 0
         operands = [access(item) if isinstance(item, Value) else item for item in node.args]
@@ -157,14 +168,7 @@ class _Fuser:
         first, second = (one, other) if one.rank < other.rank else (other, one)
         if first is second or first.rank < self.fence or not first.nest or not second.nest:
             return
-        if first.nest.device != second.nest.device:
-            return
-        if len(first.nest.members) + len(second.nest.members) > MAX_MEMBERS:
-            return
-        nest = merge(first.nest, _access_to(first.nest, buffer), second.nest, _access_to(second.nest, buffer))
-        if not nest or not _reads_are_bounded(nest) or not choose_loops(nest):
-            return
-        if not _make_adjacent(first, second):
+        if not (nest := first.nest.merged_with(second.nest, buffer)) or not _make_adjacent(first, second):
             return
         first.merged_into, second.nest = second, nest
         for group in first.before:
@@ -192,25 +196,14 @@ class _Fuser:
         for group in sorted(groups, key=lambda group: (due[group], group.rank)):
             if group.node:
                 yield group.node
-            elif group.nest and (stored := needed.intersection(member.node.output for member in group.nest.members)):
-                nest = coalesce(group.nest)
-                if not (loops := choose_loops(nest)):  # joining axes can change which one is vectorised
-                    nest, loops = group.nest, choose_loops(group.nest)
-                assert loops
-                yield Kernel(nest, loops, frozenset(stored))
+            elif group.nest and (stored := needed.intersection(node.output for node in group.nest.nodes)):
+                nest, loops = group.nest.pattern.finished
+                yield Kernel(group.nest.named(nest), loops, frozenset(stored))
 
 
 def member_of(node: Node, shape: Shape) -> Member:
     """For a node that reads no views."""
     return _Fuser().member(node, shape, 0)
-
-
-def choose_loops(nest: Nest) -> Loops | None:
-    # A gather reads memory. It lines up with what makes its source if that is expanded along the indexed axis.
-    gathered = [member.accesses[0].buffer for member in nest.members if member.node.op == prims.GATHER]
-    if gathered and any(member.result.buffer in gathered for member in nest.members):
-        return None
-    return target_of(nest.device).choose_loops(nest)
 
 
 def _has_kernel(node: Node) -> bool:
@@ -222,18 +215,6 @@ def _indexed(access: Access, value: Value, dim: int) -> tuple[Access, Scalar]:
     """Where index 0 leads, and how far each further one moves."""
     strides = (*access.strides[:dim], 0, *access.strides[dim + 1 :])
     return access._replace(strides=strides), Scalar(value.type.strides[dim], INT64)
-
-
-def _access_to(nest: Nest, buffer: Value) -> Access:
-    accesses = (access for member in nest.members for access in (member.result, *member.accesses))
-    return next(access for access in accesses if access.buffer is buffer)
-
-
-def _reads_are_bounded(nest: Nest) -> bool:
-    if len(nest.members) < MAX_LARGE_READS:
-        return True
-    sizes = [evaluate(buffer.type.nbytes) for buffer in nest.reads]
-    return len(sizes) <= MAX_BUFFERS and sum(sizes) <= max(FREE_READ_BYTES, MAX_LARGE_READS * max(sizes, default=0))
 
 
 def _make_adjacent(first: _Group, second: _Group) -> bool:

@@ -13,7 +13,7 @@ from foregrad.ir.loop_nest import Member, Nest, coalesce, merge, remap
 from foregrad.ir.schedule import Kernel, Schedule
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.stages import cost_of
-from foregrad.passes.fuse import choose_loops
+from foregrad.passes.nest_patterns import choose_loops
 
 MAX_COST = 48  # of what is repeated, in the units of `cost_of`
 MIN_BYTES = 1 << 16  # a smaller value stays in cache

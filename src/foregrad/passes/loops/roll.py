@@ -10,12 +10,12 @@ from typing import Any
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, free_values, live_nodes, producers
-from foregrad.ir.scan import Scan, stacked_type
+from foregrad.ir.scan import Scan, element_type, stacked_type
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.verify import checked
 from foregrad.operators import RULES
 from foregrad.passes.loops.periods import MIN_TRIPS, Inside, Repeat, kind_of, repeats
-from foregrad.passes.loops.slices import with_joined_runs, without_chains_of_slices
+from foregrad.passes.loops.slices import as_view, with_joined_runs, without_chains_of_slices
 from foregrad.passes.provenance import Provenance
 from foregrad.table.loader import builtin_table
 from foregrad.targets import has_kernels
@@ -132,7 +132,7 @@ class _Roller:
         read = self._read_later(trips)
         if any(slot not in self.carried and found == [trips - 1] for slot, found in read.items()):
             read = self._read_later(trips := trips - 1)  # rather than stack all of them for the last
-        if len(signs) > 1 or not all(self.value(0, slot).type.is_dense for slot in (*read, *self.carried)):
+        if not all(self.value(0, slot).type.is_dense for slot in (*read, *self.carried)):
             return None
         stacked, is_reversed = [slot for slot in read if slot not in self.carried], signs == {False}
         nodes, scan = self._scan(trips, stacked, is_reversed)
@@ -156,7 +156,7 @@ class _Roller:
         first = self.work[self.repeat.start :][: self.repeat.period]
         carries = {slot: Value(self.value(0, slot).type) for slot in self.carried}
         made = {out: Value(out.type) for node in first for out in node.results}
-        elements, shared, sequences = dict[Any, Value](), dict[Value, Value](), list[Node]()
+        elements, shared, sequences = dict[Any, Value](), dict[Value, Value](), list[list[Node]]()
         body: list[Node] = []
 
         def operand(value: Value, kind: Any) -> Value:
@@ -168,9 +168,12 @@ class _Roller:
             else:
                 if (place, kind) not in elements:
                     strides = (-kind.step if is_reversed else kind.step, *value.type.strides)
-                    view = Value(value.type._replace(shape=(trips, *value.type.shape), strides=strides))
-                    sequences.append(Node(prims.VIEW, (root, offset + is_reversed * (trips - 1) * kind.step), (view,)))
-                source, offset = elements.setdefault((place, kind), Value(value.type)), 0
+                    type = value.type._replace(shape=(trips, *value.type.shape), strides=strides)
+                    sequences.append(
+                        as_view(root, offset + is_reversed * (trips - 1) * kind.step, type, 0, self.origin)
+                    )
+                    elements[place, kind] = Value(element_type(sequences[-1][-1].output.type))
+                return elements[place, kind]
             body.append(Node(prims.VIEW, (source, offset), (Value(value.type),), self.origin))
             return body[-1].output
 
@@ -181,4 +184,5 @@ class _Roller:
         results = tuple(made[self.value(0, slot)] for slot in (*self.carried, *stacked))
         graph = Graph((*carries.values(), *elements.values(), *shared.values()), tuple(body), results)
         starts = tuple(self.value(-1, slot) for slot in self.carried)
-        return sequences, Scan(graph, trips, is_reversed, starts, tuple(view.output for view in sequences), (*shared,))
+        scan = Scan(graph, trips, is_reversed, starts, tuple(parts[-1].output for parts in sequences), (*shared,))
+        return [node for parts in sequences for node in parts], scan

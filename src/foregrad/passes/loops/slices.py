@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foregrad.ir import prims
-from foregrad.ir.graph import Node, Value, live_nodes, producers
+from foregrad.ir.graph import Node, Origin, Value, live_nodes, producers
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import TensorType, dense_strides, never_overlaps
 from foregrad.passes.loops.periods import MIN_TRIPS
@@ -87,40 +87,73 @@ def _one_write(node: Node, last: _Writes) -> list[Node]:
     return [stacking, replace(node, args=(last.base, stacking.output, region, chain[0].offset))]
 
 
+class _Slices(NamedTuple):
+    """A sum of slices along `dim`, each padded with zeros, and of `rest`."""
+
+    dim: int
+    layers: list[dict[int, Value]]  # the slice at each index. Each loop over the tensor adds a layer
+    rest: Value | None
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.layers))
+
+
 def _with_stacked_gradients(nodes: Sequence[Node], needed: Sequence[Value]) -> list[Node]:
-    uses = Counter([*needed, *(value for node in nodes for value in node.inputs)])
-    sums: dict[Value, tuple[int, dict[int, Value]]] = {}  # the dimension, and the slice at each index
+    uses, sums = Counter([*needed, *(value for node in nodes for value in node.inputs)]), dict[Value, _Slices]()
     for node in nodes:
         if node.op == _SELECTED:
             piece, shape, dim, index = node.args
             dim %= len(shape)
             if type(index) is type(shape[dim]) is int and piece.type.shape == (*shape[:dim], *shape[dim + 1 :]):
-                sums[node.output] = dim, {index % shape[dim]: piece}
-        elif node.op == _ADD and not node.kwargs and all(item in sums and uses[item] == 1 for item in node.args):
-            (dim, many), (other_dim, few) = sorted(map(sums.__getitem__, node.args), key=lambda terms: -len(terms[1]))
-            is_alike = all(
-                item.type._replace(strides=()) == node.output.type._replace(strides=()) for item in node.args
-            )
-            if is_alike and dim == other_dim and many.keys().isdisjoint(few):
-                many |= few
-                sums[node.output] = dim, many
-                del sums[node.args[0]], sums[node.args[1]]
-    whole = {value: terms for value, terms in sums.items() if len(terms[1]) >= MIN_TRIPS}
+                sums[node.output] = _Slices(dim, [{index % shape[dim]: piece}], None)
+        elif node.op == _ADD and not node.kwargs and len(node.inputs) == 2:
+            parts = [sums[item] for item in node.args if item in sums and uses[item] == 1]
+            others = [item for item in node.args if item not in sums or uses[item] > 1]
+            rests = [*others, *(part.rest for part in parts if part.rest)]
+            is_alike = len({value.type._replace(strides=()) for value in (*node.args, node.output)}) == 1
+            if is_alike and len({part.dim for part in parts}) == 1 and len(rests) <= 1:
+                sums[node.output] = _summed(parts, next(iter(rests), None))
+                for item in {*node.args}.difference(others):
+                    del sums[item]
+    whole = {value: terms for value, terms in sums.items() if terms.size >= max(MIN_TRIPS, 2 * len(terms.layers))}
     return [
         part
         for node in nodes
-        for part in (_stacked(node, *whole[node.output]) if node.op == _ADD and node.output in whole else [node])
+        for part in (_stacked(node, whole[node.output]) if node.op == _ADD and node.output in whole else [node])
     ]
 
 
-def _stacked(node: Node, dim: int, pieces: dict[int, Value]) -> list[Node]:
-    type, shape = node.output.type, next(iter(pieces.values())).type.shape
-    zeros = Node(
-        "aten.zeros.default", (shape,), (Value(type._replace(shape=shape, strides=dense_strides(shape))),), node.origin
-    )
-    listed = tuple(pieces.get(index, zeros.output) for index in range(type.shape[dim]))
-    stack = Node(_STACK, (listed, dim), (Value(type),), node.origin)
-    return [zeros, stack, replace(node, args=(stack.output, 0))]  # -0.0 becomes 0.0
+def _summed(parts: Sequence[_Slices], rest: Value | None) -> _Slices:
+    """It takes over the layers of the largest."""
+    *smaller, (dim, layers, _) = sorted(parts, key=lambda part: part.size)
+    for index, piece in (item for part in smaller for layer in part.layers for item in layer.items()):
+        if all(index in layer for layer in layers):
+            layers.append({})
+        next(layer for layer in layers if index not in layer)[index] = piece
+    return _Slices(dim, layers, rest)
+
+
+def _stacked(node: Node, terms: _Slices) -> list[Node]:
+    type, shape = node.output.type, next(iter(terms.layers[0].values())).type.shape
+    blank = Value(type._replace(shape=shape, strides=dense_strides(shape)))
+    nodes, total = [Node("aten.zeros.default", (shape,), (blank,), node.origin)], terms.rest or 0  # -0.0 becomes 0.0
+    for layer in terms.layers:
+        listed = tuple(layer.get(index, blank) for index in range(type.shape[terms.dim]))
+        stack = Node(_STACK, (listed, terms.dim), (Value(type),), node.origin)
+        result = node.output if layer is terms.layers[-1] else Value(type)
+        nodes, total = [*nodes, stack, replace(node, args=(stack.output, total), outputs=(result,))], result
+    return nodes
+
+
+def as_view(root: Value, offset: Any, type: TensorType, dim: int, origin: Origin) -> list[Node]:
+    """The last node gives it. A stride along `dim` may be negative, which takes a flip."""
+    if evaluate(step := type.strides[dim]) >= 0:
+        return [Node(prims.VIEW, (root, offset), (Value(type),), origin)]
+    forwards = Value(type._replace(strides=(*type.strides[:dim], -step, *type.strides[dim + 1 :])))
+    flipped = Value(forwards.type.densified())
+    view = Node(prims.VIEW, (root, offset + (type.shape[dim] - 1) * step), (forwards,), origin)
+    return [view, Node("aten.flip.default", (forwards, (dim,)), (flipped,), origin)]
 
 
 def with_joined_runs(nodes: Sequence[Node]) -> list[Node]:
@@ -132,12 +165,9 @@ def with_joined_runs(nodes: Sequence[Node]) -> list[Node]:
             if all(
                 len(piece.type.shape) + (node.op == _STACK) == len(node.output.type.shape) for piece in node.args[0]
             ):
-                views = [
-                    Node(prims.VIEW, (root, offset), (Value(type),), node.origin)
-                    for root, offset, type in _runs(node, dim, places)
-                ]
-                changed += views
-                node = replace(node, op=_CAT, args=(tuple(view.output for view in views), dim))
+                runs = [as_view(*run, dim, node.origin) for run in _runs(node, dim, places)]
+                changed += (part for run in runs for part in run)
+                node = replace(node, op=_CAT, args=(tuple(run[-1].output for run in runs), dim))
         changed.append(node)
     return changed
 
@@ -156,7 +186,7 @@ def _runs(node: Node, dim: int, places: Provenance) -> list[tuple[Value, Any, Te
         if runs and runs[-1][0] is root and type.shape[dim] == 1 and along(runs[-1][2], 1, 0) == along(type, 1, 0):
             _, start, run = runs[-1]
             step = offset - start if run.shape[dim] == 1 else run.strides[dim]
-            if evaluate(step) > 0 and start + run.shape[dim] * step == offset:
+            if evaluate(step) and start + run.shape[dim] * step == offset:
                 runs[-1] = root, start, along(run, run.shape[dim] + 1, step)
                 continue
         runs.append((root, offset, type))
