@@ -92,7 +92,7 @@ def program_of(
     """An output whose position is in `updates` may be stored straight into that input. As a rule, nobody else holds the
     `private` inputs."""
     schedule = update_early(schedule_of(graph, hidden, replays), updates)
-    schedule = backends.finished(schedule, updates, replays and not watch)
+    schedule = backends.finished(schedule, updates, replays and not watch, backend)
     return write_program(overlap_collectives(schedule), updates, private, watch, backend)
 
 

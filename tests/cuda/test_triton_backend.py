@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from interpretation import IS_FULL, interpreted
 from kernel_cases import CASES, EVERY_PRIMITIVE, check_against_eager, check_case
-from oracle import compare, leaf, strict
+from oracle import compare, leaf, strict, uncached
 from test_cuda_programs import REDUCED, lstm, norm_gate
 
 import foregrad
-from foregrad.backends.triton import kernels
+from foregrad.backends.triton import kernels, matmul
 
 USUAL = ["bfloat16", "integers", "argmax", "split rows", "layer norm", "split batch norm", "index_add", "joined"]
 
@@ -49,6 +49,35 @@ def test_workload(launched, name):
     with mock.patch.object(test_models, "strict", with_triton):
         test_models.check_model((REDUCED | {"norm_gate": norm_gate, "lstm": lstm})[name], True, "direct")
     assert launched
+
+
+@pytest.mark.filterwarnings("error::foregrad.FallbackWarning")
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.bfloat16, False), (torch.float16, True)])
+def test_a_matmul_and_its_epilogue_are_one_launch(dtype, dynamic):
+    def layer(x, weight, bias, residual):
+        return F.gelu(F.linear(x.flatten(0, 1)[:, 3:], weight, bias[1:])) + residual.flatten(0, 1)
+
+    compiled = with_triton(layer, dynamic=dynamic)
+    with interpreted(compiles=True) as launched:
+        for rows, k, columns in [(70, 40, 72), (33, 70, 200)][: 1 + dynamic]:
+            shapes = (2, rows, k + 3), (columns, k), (columns + 1,), (2, rows, columns)
+            inputs = [(torch.randn(shape) / 2).to(dtype).requires_grad_() for shape in shapes]
+            launched.clear()
+            got = compiled(*inputs)
+            assert ["fg.dot" in source for source in launched] == [True]
+            want, tangent = layer(*inputs), torch.randn_like(got)
+            compare(*((y, torch.autograd.grad(y, inputs, tangent)) for y in (want, got)), rtol=2e-2, atol=6e-2)
+
+
+def test_a_wrong_matmul_is_caught_in_its_first_call(launched, monkeypatch):
+    def layer(x, weight):
+        return (x @ weight).relu()
+
+    text = matmul._Renderer._matrix
+    monkeypatch.setattr(matmul._Renderer, "_matrix", lambda *args: text(*args).replace("48", "47", 1))
+    inputs = [torch.randint(-2, 3, shape).bfloat16() for shape in ((64, 48), (48, 32))]
+    with uncached(), pytest.warns(foregrad.FallbackWarning, match="matmul"):
+        compare(layer(*inputs), with_triton(layer)(*inputs))
 
 
 def test_one_dynamic_kernel_takes_other_numbers_and_grows_to_64_bit_positions(launched, monkeypatch):

@@ -33,6 +33,15 @@ def test_a_whole_step_in_triton_is_replayed(monkeypatch):
     assert run(WHOLE_STEPS["plain"], "cuda").is_settled
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_matmul_with_an_epilogue(dtype):
+    def layer(x, weight, bias):
+        return torch.nn.functional.linear(x, weight, bias).relu()
+
+    inputs = [torch.randint(-1, 2, shape, device="cuda").to(dtype) for shape in ((1000, 200), (328, 200), (328,))]
+    assert torch.equal(strict(layer, gpu_backend="triton")(*inputs), layer(*inputs))
+
+
 @pytest.mark.parametrize("form", [flash, filled])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_attention_with_a_computed_mask_is_as_precise_as_eagers(form, dtype):

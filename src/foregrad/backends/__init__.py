@@ -9,7 +9,7 @@ import torch
 from foregrad.backends.cpu.backend import Cpu
 from foregrad.backends.cuda.backend import Cuda
 from foregrad.backends.interface import Placement
-from foregrad.backends.registry import BACKENDS, register, register_alternative
+from foregrad.backends.registry import BACKENDS, register, register_alternative, with_alternative
 from foregrad.backends.triton.backend import Triton
 from foregrad.ir.graph import Value
 from foregrad.ir.schedule import Call, Loop, Schedule
@@ -23,17 +23,19 @@ else:
     register_alternative(Triton(), "cuda")
 
 
-def finished(schedule: Schedule, updates: Mapping[int, Value], replays: bool = False) -> Schedule:
-    for backend in BACKENDS.values():
+def finished(
+    schedule: Schedule, updates: Mapping[int, Value], replays: bool = False, chosen: str | None = None
+) -> Schedule:
+    for backend in with_alternative(chosen).values():
         schedule = backend.finish(schedule, updates)
-    schedule = replace(schedule, calls=tuple(map(_with_finished_body, schedule.calls)))
+    schedule = replace(schedule, calls=tuple(_with_finished_body(call, chosen) for call in schedule.calls))
     for backend in BACKENDS.values() if replays else ():
         schedule = backend.prepare_for_replay(schedule, updates)
     return schedule
 
 
-def _with_finished_body(call: Call) -> Call:
-    return replace(call, schedule=finished(call.schedule, {})) if isinstance(call, Loop) else call
+def _with_finished_body(call: Call, chosen: str | None = None) -> Call:
+    return replace(call, schedule=finished(call.schedule, {}, chosen=chosen)) if isinstance(call, Loop) else call
 
 
 def library_calls(call: Call) -> Sequence[Call]:

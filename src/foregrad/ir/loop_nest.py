@@ -101,6 +101,17 @@ def remap(nest: Nest, sizes: Sequence[int], pieces: Sequence[_Piece]) -> Nest:
     return Nest(tuple(sizes), tuple(members))
 
 
+def as_matrix(nest: Nest, rows: int, columns: int) -> Nest | None:
+    """With those two axes, if it is pointwise and so could be the epilogue of a matmul."""
+    for member in nest.members:
+        is_plain = member.node.op in prims.POINTWISE and member.node.op != prims.CHECK
+        if not is_plain or any(access.buffer is None for access in member.accesses):
+            return None
+    if nest.sizes == (rows * columns,):
+        return remap(nest, (rows, columns), [(None, 0) if rows == 1 else (0, columns), (0, 1)])
+    return nest if nest.sizes == (rows, columns) else None
+
+
 def coalesce(nest: Nest) -> Nest:
     """Orders the axes as memory is laid out, drops those of size 1, and joins those that are walked as one."""
     accesses = [access for member in nest.members for access in (member.result, *member.accesses)]

@@ -111,7 +111,7 @@ def name_of(call: Call) -> str:
 
 def _words(call: Call) -> list[str]:
     if not isinstance(call, Kernel):
-        is_epilogue = isinstance(call, LibraryCall) and len(call.parts) == 1 and "has_epilogue" in call.kwargs
+        is_epilogue = isinstance(call, LibraryCall) and len(call.parts) == 1 and call.op.startswith("matmul")
         return [call.op, *(_words(call.parts[0]) if is_epilogue else ())]  # type: ignore[attr-defined]
     ops = sorted(dict.fromkeys(member.node.op for member in call.nest.members), key=lambda op: op not in _NOTABLE)
     return [op.removeprefix("prim.") for op in ops[:MAX_WORDS]]

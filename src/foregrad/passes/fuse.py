@@ -201,9 +201,10 @@ class _Fuser:
                 yield Kernel(group.nest.named(nest), loops, frozenset(stored))
 
 
-def member_of(node: Node, shape: Shape) -> Member:
-    """For a node that reads no views."""
-    return _Fuser().member(node, shape, 0)
+def member_of(node: Node, shape: Shape, views: dict[Value, tuple[Value, int]] | None = None) -> Member:
+    fuser = _Fuser()
+    fuser.views = views or {}
+    return fuser.member(node, shape, 0)
 
 
 def _has_kernel(node: Node) -> bool:

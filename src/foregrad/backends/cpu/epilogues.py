@@ -11,9 +11,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foregrad.backends.cpu.library.matmul import is_matmul
-from foregrad.ir import prims
 from foregrad.ir.graph import Value
-from foregrad.ir.loop_nest import Access, Nest, remap
+from foregrad.ir.loop_nest import Access, Nest, as_matrix
 from foregrad.ir.row_loops import Loops
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
 from foregrad.ir.sizes import Scope, Size, evaluate
@@ -55,7 +54,7 @@ def _fused(matmul: Any, kernel: Any, users: Counter[Value], writers: Counter[Val
         return None
     if evaluate(columns) < MIN_COLUMNS or (evaluate(given["k"]) < MIN_K and evaluate(rows * columns) > FEW_ELEMENTS):
         return None
-    if not (nest := _as_matrix(kernel.nest, rows, columns)) or unfused not in nest.reads:
+    if not (nest := as_matrix(kernel.nest, rows, columns)) or unfused not in nest.reads:
         return None
     identity, stored = Access(unfused, unfused.type.dtype, 0, (0 if rows == 1 else columns, 1)), _stored(nest, result)
     accesses = [stored, *(item for member in nest.members for item in member.accesses if item.buffer in nest.reads)]
@@ -78,16 +77,6 @@ def _fused(matmul: Any, kernel: Any, users: Counter[Value], writers: Counter[Val
         parts=(Kernel(nest._replace(sizes=_tile(rows, columns)), Loops(0b10, 1, False), kernel.stored),),
         details=Epilogue(strides, {result: unfused} if overwrites else {}),
     )
-
-
-def _as_matrix(nest: Nest, rows: int, columns: int) -> Nest | None:
-    for member in nest.members:
-        is_plain = member.node.op in prims.POINTWISE and member.node.op != prims.CHECK
-        if not is_plain or any(access.buffer is None for access in member.accesses):
-            return None
-    if nest.sizes == (rows * columns,):
-        return remap(nest, (rows, columns), [(None, 0) if rows == 1 else (0, columns), (0, 1)])
-    return nest if nest.sizes == (rows, columns) else None
 
 
 def _stored(nest: Nest, result: Value) -> Access:

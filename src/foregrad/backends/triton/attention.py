@@ -12,7 +12,7 @@ from foregrad.backends.triton.tiles import power_of_two_from
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Scalar, Value
 from foregrad.ir.schedule import LibraryCall, Schedule
-from foregrad.ir.sizes import Size, terms_of
+from foregrad.ir.sizes import Size
 from foregrad.ir.types import BOOL, FLOAT32, DType, Shape, TensorType, broadcast_strides, dense_strides
 from foregrad.kernel import ir
 from foregrad.kernel.ir import Buffer, Expression, Op, Place, Var
@@ -20,7 +20,7 @@ from foregrad.operators.attention import CHANGES, Numbers
 from foregrad.passes.score_changes import bound_of_changes
 from foregrad.passes.tile_functions import BLOCK
 
-MIN_WIDTH, VECTOR = 16, 16  # of `tl.dot`'s operands, and the most elements that move together
+MIN_WIDTH = 16  # of `tl.dot`'s operands
 MAX_BLOCK_BYTES, WARPS = 8192, 4  # so that a kernel fits the registers and the shared memory
 _KERNELS = resources.files(__package__).joinpath("attention_kernels.py")
 _POSITION = BATCH, HEAD, ROWS, COLUMNS = tuple(map(Var, ("batch", "head", "rows", "columns")))
@@ -58,13 +58,8 @@ class _Functions:
         root, offset = self.schedule.views.get(tensor, (tensor, 0))
         return Buffer(root, tensor.type.dtype, offset, is_written)
 
-    def _stride(self, stride: Size) -> str:
-        """Triton loads vectors only if it can see that rows are aligned."""
-        factor = math.gcd(VECTOR, *(coefficient for _, coefficient in terms_of(stride)))
-        return f"{self.triton.text(stride // factor)} * {factor}"
-
     def matrix(self, name: str, tensor: Value, is_written: bool) -> None:
-        batch, head, *strides = map(self._stride, tensor.type.strides)
+        batch, head, *strides = map(self.triton.stride, tensor.type.strides)
         address = f"{self.triton.pointer(self._buffer(tensor, is_written))} + batch * {batch} + head * {head}"
         self.define(name, (), ", ".join([address, *map(self.triton.text, tensor.type.shape[2:]), *strides]))
 

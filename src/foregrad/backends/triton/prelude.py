@@ -149,3 +149,17 @@ def store_moments(place, mask, count, mean, deviations):
     store(place, mask, count)
     store(place + 1, mask, mean)
     store(place + 2, mask, deviations)
+
+
+@triton.jit
+def dot(left, right, rows, columns, DEPTH: tl.constexpr):
+    """One tile of a product. A matrix is an address, two sizes and two strides."""
+    a, height, k, a_down, a_across = left
+    b, _, width, b_down, b_across = right
+    total = tl.full([rows.shape[0], columns.shape[1]], 0, tl.float32)
+    for done in range(0, k, DEPTH):
+        steps = done + tl.arange(0, DEPTH).to(rows.dtype)
+        x = tl.load(a + rows * a_down + steps[None, :] * a_across, (rows < height) & (steps[None, :] < k), 0)
+        y = tl.load(b + steps[:, None] * b_down + columns * b_across, (steps[:, None] < k) & (columns < width), 0)
+        total = tl.dot(x, y, total)
+    return total

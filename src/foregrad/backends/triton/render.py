@@ -7,12 +7,13 @@ from typing import ClassVar
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Scalar
-from foregrad.ir.sizes import Size
+from foregrad.ir.sizes import Size, terms_of
 from foregrad.ir.types import BOOL, DType
 from foregrad.kernel import ir
 from foregrad.kernel.ir import Array, Buffer, Expression, Place, Var, When
 from foregrad.kernel.syntax import INFIX, SUFFIXES, Renderer
 
+VECTOR = 16  # the most elements that move together
 NARROW, WIDE = (f"INDEX = tl.constexpr(tl.int{bits})" for bits in (32, 64))
 # For float32 in `tl.dot`. The second is as precise, and uses NVIDIA's tensor cores, as torch's attention does.
 EXACT, IN_THREE_PARTS = (f"PRECISION = tl.constexpr({name!r})" for name in ("ieee", "tf32x3"))
@@ -81,6 +82,11 @@ class Triton(Renderer):
 
     def size(self, number: Size) -> str:
         return f"{self.number(number)}.to(INDEX)"
+
+    def stride(self, stride: Size) -> str:
+        """Triton loads vectors only if it can see that rows are aligned."""
+        factor = math.gcd(VECTOR, *(coefficient for _, coefficient in terms_of(stride)))
+        return f"{self.text(stride // factor)} * {factor}"
 
     def literal(self, scalar: Scalar) -> str:
         value, dtype = scalar.value, scalar.dtype.computed_in

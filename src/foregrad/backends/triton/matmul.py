@@ -1,0 +1,109 @@
+"""A 16-bit matmul and the pointwise kernel after it as one launch, whose tiles come from `tl.dot` and not from memory.
+
+Any other matmul stays with the vendor's library, which is tuned for each GPU.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from foregrad.backends.gpu.devices import is_ours
+from foregrad.backends.gpu.finish import accumulator
+from foregrad.backends.gpu.launch import Launch
+from foregrad.backends.triton.kernels import WARP, launch_of
+from foregrad.backends.triton.render import Triton
+from foregrad.backends.triton.tiles import Tiles
+from foregrad.ir.graph import Node, Scalar, Value
+from foregrad.ir.loop_nest import Access, Nest, as_matrix
+from foregrad.ir.row_loops import Loops
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule, name_of
+from foregrad.ir.sizes import evaluate, is_symbolic
+from foregrad.ir.types import FLOAT32
+from foregrad.kernel import ir
+from foregrad.kernel.ir import Buffer, Place, Var, When
+from foregrad.kernel.lower import Choices, lower
+from foregrad.kernel.verify import checked
+from foregrad.operators.terms import Builder, Term
+from foregrad.passes.fuse import member_of
+
+MATMUL = "matmul"
+HEIGHT, WIDTH, DEPTH, WARPS = 128, 64, 32, 4
+MIN_ROWS = 64
+MAX_K = 1024  # beyond it, sparing a trip to memory would not make up for tiles that are not tuned
+
+
+def with_epilogues(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
+    outputs = [*map(schedule.root, schedule.graph.outputs)]
+    users = Counter([*outputs, *(buffer for call in schedule.calls for buffer in {*schedule.buffers(call)})])
+    writers = Counter(buffer for call in schedule.calls if isinstance(call, Kernel) for buffer in call.stored)
+    unfit = {outputs[position] for position in updates} | {buffer for buffer, count in writers.items() if count > 1}
+    calls: list[Call] = []
+    for previous, call in itertools.pairwise([None, *schedule.calls]):
+        assert call
+        is_pair = isinstance(call, Kernel) and unfit.isdisjoint(call.stored) and _suits(previous)
+        if is_pair and (fused := _fused(previous, call, users, schedule.views)):
+            calls[-1] = fused
+        else:
+            calls.append(call)
+    return replace(schedule, calls=tuple(calls))
+
+
+def _suits(call: Call | None) -> bool:
+    if type(call) is not Node or call.op not in ("aten.mm.default", "aten.addmm.default") or call.kwargs:
+        return False
+    result, (rows, k) = call.output.type, evaluate(call.args[-2].type.shape)
+    is_narrow = result.dtype.is_float and result.dtype.itemsize == 2 and is_ours(result.device)
+    return is_narrow and result.strides == (result.shape[1], 1) and rows >= MIN_ROWS and 0 < k <= MAX_K
+
+
+def _fused(matmul: Any, kernel: Any, users: Counter[Value], views: Any) -> LibraryCall | None:
+    product, (*bias, left, right), shape = matmul.output, matmul.args, matmul.output.type.shape
+    if shape[1] == 1 or not (nest := as_matrix(kernel.nest, *shape)) or product not in nest.reads:
+        return None
+    for operand in (operand for member in nest.members for operand in member.operands):
+        if isinstance(operand, Scalar):
+            is_plain = not is_symbolic(operand.value)  # or a CUDA graph could not replay it
+        else:
+            is_aligned = operand == Access(product, product.type.dtype, 0, product.type.strides)
+            is_plain = is_aligned if operand.buffer is product else operand.buffer.type.device == nest.device  # type: ignore[union-attr]
+        if not is_plain:
+            return None
+    builder, sums = Builder(matmul.origin, nest.device), Value(product.type._replace(dtype=FLOAT32))
+    builder.define(product, sum((Term(builder, value) for value in bias), Term(builder, sums)), is_only_result=False)
+    members = [member_of(node, shape, views) for node in builder.nodes]
+    stored = kernel.stored.union([product] * (users[product] > 2))
+    whole = Kernel(Nest(shape, (*members, *nest.members)), Loops(0b10, 1, False), stored)
+    given = {"a": left, "b": right, "bias": (*bias,), "reads": (*nest.reads - {product},)}
+    results = (member.node.output for member in whole.nest.members if member.node.output in stored)
+    return LibraryCall(MATMUL, (), (*results,), matmul.origin, given, parts=(whole,), details=sums)
+
+
+class _Renderer(Triton):
+    def __init__(self, call: LibraryCall, schedule: Schedule) -> None:
+        super().__init__(call.details.type.device)
+        self.call, self.schedule = call, schedule
+
+    def render_load(self, var: Var, place: Place, when: When) -> str:
+        if not (isinstance(place.memory, Buffer) and place.memory.value is self.call.details):
+            return super().render_load(var, place, when)
+        left, right = (self._matrix(self.call.kwargs[name]) for name in "ab")
+        return f"{var.name} = fg.dot({left}, {right}, row, j, {DEPTH})"
+
+    def _matrix(self, operand: Value) -> str:
+        root, offset = self.schedule.views.get(operand, (operand, 0))
+        address = self.pointer(Buffer(root, operand.type.dtype, offset, False))
+        return f"({', '.join([address, *map(self.text, operand.type.shape), *map(self.stride, operand.type.strides)])})"
+
+
+def launch(call: LibraryCall, schedule: Schedule) -> Launch:
+    (kernel,) = call.parts
+    assert isinstance(kernel, Kernel)
+    tiles, triton = Tiles(kernel), _Renderer(call, schedule)
+    tiles.height, tiles.width = HEIGHT, WIDTH
+    tiles.grid = ir.ceil_divide(tiles.rows, HEIGHT), -(-evaluate(tiles.length) // WIDTH)
+    function = checked(tiles.mapped(checked(lower(tiles, {}, Choices(accumulator, lambda access, kept: False)))))
+    sizes = f"HEIGHT, WIDTH = tl.constexpr({HEIGHT}), tl.constexpr({WIDTH})"
+    source = triton.module(name := name_of(call), [sizes], triton.lines(function.body))
+    return launch_of(triton, source, name, WARPS * WARP, tiles.grid, tiles.rows * tiles.length)
