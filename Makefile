@@ -106,7 +106,7 @@ cuda-check: programs
 dry-run: $(VENV)/.dev
 	$(BIN)/python tests/cuda/dry_run.py $(ARGS)
 
-# It installs nothing, so $(PYTHON) must have a CUDA build of torch and the packages of the extra "dev".
+# It installs nothing, so $(PYTHON) must have a CUDA build of torch and transformers. It tests more with pytest.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 

@@ -1,6 +1,7 @@
 """Check foregrad on a GPU, with no network and nothing installed. It fails if anything of foregrad's does.
 
 exactness   tests/gpu, and the tests that compare with eager, under ``pytest --device=cuda``, which turns TF32 off.
+            Where pytest is not installed, each shape of kernel and each kind of replay, and no OpInfo.
 opinfo      A slice of OpInfo in float32 and bfloat16.
 bench       The workloads at GPU sizes, in float32 with torch's defaults and under bfloat16 autocast (with bfloat16
             inputs), for the bare module, Inductor and foregrad. mlp and lstm also run with mode="reduce-overhead".
@@ -96,6 +97,7 @@ def checkout_as_installed(scratch: Path) -> Iterator[None]:
     paths = [str(suites.ROOT / "src"), str(scratch), *map(os.path.abspath, inherited)]
     # Many processes share the cores, and their work is on the GPU.
     os.environ.update(PYTHONPATH=os.pathsep.join(paths), PYTHONUNBUFFERED="1", OMP_NUM_THREADS="2", HF_HUB_OFFLINE="1")
+    os.environ.setdefault("FOREGRAD_CACHE_DIR", str(scratch / "cache"))
     sys.path.append(str(scratch))
     try:
         yield
@@ -134,7 +136,7 @@ class Check:
         files = [
             file for part in self.test_parts for file in chosen.get(part) or suites.files_of(part, arguments.device)
         ]
-        command = suites.pytest_command(files, arguments.device, arguments.jobs, self.outcomes, arguments.keyword)
+        command = suites.command_for(files, arguments.device, arguments.jobs, self.outcomes, arguments.keyword)
         print(f"Testing: {', '.join(self.test_parts)}", flush=True)
         deadline = time.monotonic() + arguments.test_limit
         process = start_group(command, log, {}, cwd=suites.ROOT, stdin=subprocess.DEVNULL)

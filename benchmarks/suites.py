@@ -1,6 +1,7 @@
 """The tests that `make gpu-check` runs on the GPU, and what became of them."""
 
 import collections
+import importlib.util
 import json
 import sys
 from pathlib import Path
@@ -26,7 +27,10 @@ def files_of(part: str, device: str) -> list[str]:
     return [file for file in own if file != OPINFO] + SCENARIOS
 
 
-def pytest_command(files: list[str], device: str, jobs: int, outcomes: Path, keyword: str | None) -> list[str]:
+def command_for(files: list[str], device: str, jobs: int, outcomes: Path, keyword: str | None) -> list[str]:
+    if not all(map(importlib.util.find_spec, ("pytest", "xdist", "hypothesis"))):
+        print("Without pytest, pytest-xdist and hypothesis, only kernels and replays are tested.", flush=True)
+        return [sys.executable, "tests/gpu/without_pytest.py", device, str(outcomes), keyword or ""]
     command = [sys.executable, "-m", "pytest", *files, f"--device={device}", f"--outcomes={outcomes}"]
     command += ["-q", "--tb=short", "--disable-warnings", "--durations=15", "--continue-on-collection-errors"]
     command += ["-p", "no:cacheprovider", f"--numprocesses={jobs}", "--maxschedchunk=2"]

@@ -1,7 +1,11 @@
 """Turns PyTorch's OpInfo database into calls of functions that take only tensors."""
 
+import importlib.util
 import itertools
 import random
+import sys
+import types
+import unittest
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,6 +13,9 @@ import torch
 
 from foregrad.operators import RULES, RULES_IN_LAYOUT
 from foregrad.table.loader import builtin_table
+
+if not importlib.util.find_spec("expecttest"):  # torch's tests derive from its class, and OpInfo uses nothing of that
+    sys.modules["expecttest"] = types.SimpleNamespace(TestCase=unittest.TestCase)
 
 with torch.backends.__allow_nonbracketed_mutation():  # the import would lock torch.backends for every other test
     from torch.testing._internal import common_methods_invocations as database

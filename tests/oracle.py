@@ -4,7 +4,6 @@ import contextlib
 import json
 from unittest import mock
 
-import pytest
 import torch
 
 import foregrad
@@ -26,6 +25,8 @@ _handed_over = []  # for each `compiled_graphs` that is open, its list
 
 def sampled(cases, count):
     """CI runs the first of these, and `make long-test` the rest."""
+    import pytest  # gpu/without_pytest.py uses this module
+
     return [case if at < count else pytest.param(case, marks=pytest.mark.long) for at, case in enumerate(cases)]
 
 
@@ -145,6 +146,8 @@ def as_eager(scenario=None, *, entries=ENTRIES, **tolerance):
     """Makes a test of a scenario."""
     if scenario is None:
         return lambda scenario: as_eager(scenario, entries=entries, **tolerance)
+
+    import pytest
 
     @pytest.mark.parametrize("entry", entries)
     def test(entry):

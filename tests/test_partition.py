@@ -1,4 +1,7 @@
 import gc
+import itertools
+import math
+import random
 import weakref
 from unittest import mock
 
@@ -10,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foregrad
 from foregrad.ir.graph import Phase
+from foregrad.partition.min_cut import min_vertex_cut
 from foregrad.plans import plan
 
 
@@ -22,6 +26,22 @@ def saved_by(function, *inputs):
 
 def double_cosine(a, b, c):
     return (a + b + c).cos().cos()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_cut_is_the_cheapest_of_all(seed):
+    choose, count = random.Random(seed), 9
+    costs = [choose.choice([0, 1, 2, 5, 9, math.inf if at > 2 else 20]) for at in range(count)]
+    edges = [(a, b) for a, b in itertools.combinations(range(count), 2) if b > 2 and choose.random() < 0.35]
+
+    def price(cut):
+        reached = {0, 1, 2} - {*cut}
+        for a, b in edges:
+            reached |= {b} if a in reached and b not in cut else set()
+        return math.inf if reached & {2, 7, 8} else sum(costs[at] + 1 for at in cut)
+
+    cuts = (cut for size in range(count) for cut in itertools.combinations(range(count), size))
+    assert price(min_vertex_cut(costs, edges, [0, 1, 2], [2, 7, 8])) == min(map(price, cuts))
 
 
 def test_min_cut_saves_one_tensor_where_eager_saves_two():

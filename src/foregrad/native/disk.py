@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from foregrad.native import trouble
 
@@ -33,7 +32,10 @@ _patience = 5.0  # seconds to wait for another process's build
 
 
 def folder() -> Path:
-    root = os.environ.get("FOREGRAD_CACHE_DIR") or platformdirs.user_cache_dir("foregrad")
+    if not (root := os.environ.get("FOREGRAD_CACHE_DIR")):
+        import platformdirs  # which `make gpu-check` does without
+
+        root = platformdirs.user_cache_dir("foregrad")
     return Path(os.path.expanduser(root)).absolute() / "kernels"
 
 

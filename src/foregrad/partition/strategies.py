@@ -3,14 +3,11 @@
 import math
 from collections import defaultdict
 
-import numpy as np
-
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, producers
 from foregrad.ir.sizes import evaluate
 from foregrad.partition.joint import Joint
-
-_CAPACITY_LIMIT = 2**30  # SciPy's capacities and flows are int32
+from foregrad.partition.min_cut import min_vertex_cut
 
 
 def default_partition(joint: Joint) -> list[Value]:
@@ -55,7 +52,7 @@ def min_cut_partition(joint: Joint) -> list[Value]:
         )
         return evaluate(value.type).extent * value.type.dtype.itemsize * (1 if is_written else 2)
 
-    cut = _min_cut([cost(value) for value in values], dependencies, roots, range(len(reads)))
+    cut = min_vertex_cut([cost(value) for value in values], dependencies, roots, range(len(reads)))
     return [values[index] for index in cut]
 
 
@@ -91,27 +88,3 @@ def _in_memory(joint: Joint) -> tuple[set[Value], set[Value]]:
         if node.op == prims.COPY and node.origin.recompute and node.output in found:
             found.update(written.intersection(node.inputs))
     return found, written
-
-
-def _min_cut(costs: list[float], edges: list[tuple[int, int]], sources: list[int], sinks: range) -> list[int]:
-    """The cheapest vertices that separate `sources` from `sinks`. Among equal cuts, the one nearest the sinks."""
-    if not edges:
-        return list(sinks)
-    from scipy.sparse import csgraph, csr_array  # slow to import, and inference never needs it
-
-    finite = [cost for cost in costs if cost < math.inf]
-    scale = min(1.0, (_CAPACITY_LIMIT - 2 * len(costs)) / (1 + sum(finite)))
-    count = len(costs)
-    source, sink = 2 * count, 2 * count + 1
-    # Vertex i becomes an edge from i to count + i, which carries its cost.
-    arcs = {
-        (i, count + i): math.ceil(cost * scale) + 1 if cost < math.inf else _CAPACITY_LIMIT
-        for i, cost in enumerate(costs)
-    }
-    links = [*((count + a, b) for a, b in edges), *((source, i) for i in sources), *((count + i, sink) for i in sinks)]
-    arcs |= dict.fromkeys(links, _CAPACITY_LIMIT)
-    tails, heads = np.array(list(arcs), dtype=np.int32).T
-    capacity = csr_array((np.array(list(arcs.values()), dtype=np.int32), (tails, heads)), shape=(sink + 1, sink + 1))
-    residual = (capacity - csgraph.maximum_flow(capacity, source, sink).flow) > 0
-    near_sink = set(csgraph.breadth_first_order(residual.T, sink, return_predecessors=False).tolist())
-    return [i for i in range(count) if i not in near_sink and count + i in near_sink]

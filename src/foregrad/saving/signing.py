@@ -10,7 +10,6 @@ import tempfile
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 Listing = dict[str, list[int | str]]  # each member's size and SHA-256, by its name
 _PURPOSE = b"foregrad program\n"
@@ -21,8 +20,11 @@ class Untrusted(Exception):
 
 
 def key_file() -> Path:
-    named = os.environ.get("FOREGRAD_SIGNING_KEY_FILE")
-    return Path(named).expanduser() if named else platformdirs.user_config_path("foregrad") / "signing.key"
+    if named := os.environ.get("FOREGRAD_SIGNING_KEY_FILE"):
+        return Path(named).expanduser()
+    import platformdirs
+
+    return platformdirs.user_config_path("foregrad") / "signing.key"
 
 
 def sign(listing: Listing) -> bytes:
