@@ -1,5 +1,6 @@
 """Losses whose logits exist only in tiles, and the rows that they skip."""
 
+import functools
 import random
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import compare, compiled_graphs, leaf, sampled, steps, strict
+from torch.utils.checkpoint import checkpoint
 
 import foregrad
 from foregrad.backends import program
@@ -262,13 +264,12 @@ def asks_for_parameters(loss, logits, inputs):
     return torch.autograd.grad(loss, inputs[:3])
 
 
-def passes_it_on(loss, logits, inputs):
-    logits.register_hook(lambda gradient: gradient)
+def goes_back_twice(loss, logits, inputs):
     loss.backward(retain_graph=True)
     loss.backward()
 
 
-@pytest.mark.parametrize("use", [overwrites, asks_for_parameters, passes_it_on])
+@pytest.mark.parametrize("use", [overwrites, goes_back_twice])
 def test_their_gradient_is_not_computed_unless_it_is_read(use):
     with compiled_graphs() as graphs:
         compare(trained(TAKEN["plain"], use), trained(strict(TAKEN["plain"]), use), rtol=1e-4, atol=1e-4)
@@ -286,6 +287,7 @@ def keeps_in_a_hook(loss, logits, inputs):
     logits.register_hook((kept := []).append)
     loss.backward()
     inputs[1].detach().zero_()
+    assert type(kept[0]) is torch.Tensor
     return torch.from_numpy(kept[0].numpy())
 
 
@@ -305,13 +307,13 @@ def twice(loss, logits, inputs):
             root.backward()
 
 
-USES = [retains, keeps_in_a_hook, changes_in_a_hook, second_derivative, twice]
+USES = [asks_for_parameters, retains, keeps_in_a_hook, changes_in_a_hook, second_derivative, twice]
 USES += [
     lambda loss, logits, inputs: (loss + logits.square().mean()).backward(),
     lambda loss, logits, inputs: logits.square().mean().backward(),
     lambda loss, logits, inputs: torch.autograd.grad(loss, logits),
     lambda loss, logits, inputs: torch.autograd.grad(loss, inputs[1]),
-    lambda loss, logits, inputs: [x + 0 for x in torch.autograd.grad(loss, [logits, *inputs[:3]])],
+    lambda loss, logits, inputs: [*map(torch.nn.Parameter, torch.autograd.grad(loss, [logits, *inputs[:3]]))],
     lambda loss, logits, inputs: torch.autograd.grad(loss, inputs[:3], torch.tensor([1.0, 2]), is_grads_batched=True),
     lambda loss, logits, inputs: (loss * torch.inf).backward(),
 ]
@@ -327,6 +329,14 @@ def test_a_second_loss_on_a_view_of_the_logits():
         (loss + logits.square().mean()).backward()
 
     compare(trained(viewed_later, use), trained(strict(viewed_later), use), rtol=1e-4, atol=1e-4)
+
+
+def test_a_checkpoint_around_a_function_that_returns_logits():
+    def use(loss, logits, inputs):
+        (loss + logits.square().mean()).backward()
+
+    runs = (functools.partial(checkpoint, run, use_reentrant=False) for run in (TAKEN["plain"], strict(TAKEN["plain"])))
+    compare(*(trained(run, use) for run in runs), rtol=1e-4, atol=1e-4)
 
 
 def test_a_forward_stops_computing_gradients_that_were_not_used(tiles):

@@ -384,6 +384,35 @@ def test_an_adapter_rides_in_its_base_matmul(rows, k, columns, rank, dtype):
     assert sorted(phase for phase, _ in kernels) == ["backward", "forward"], kernels
 
 
+@pytest.mark.parametrize(
+    ("dtype", "combine"),
+    [
+        (torch.float32, lambda base, branch: base + (branch + torch.arange(320))),
+        (torch.float32, lambda base, branch: branch + torch.arange(256.0)[:, None] + base),
+        (torch.float32, lambda base, branch: (base / 7).bfloat16().float() + branch),
+        (torch.float32, lambda base, branch: base.half().float() + branch),
+        (torch.bfloat16, lambda base, branch: base.float() + branch.float() / 1024),
+        (torch.float16, lambda base, branch: base.float() + branch.float()),
+    ],
+)
+def test_sums_that_only_look_like_an_adapter(dtype, combine):
+    def function(x, weight, down, up):
+        return combine(x @ weight, x @ down @ up)
+
+    shapes = (256, 64), (64, 320), (64, 4), (4, 320)
+    inputs = [torch.randint(0, 16 if at < 2 else 2, shape).to(dtype) for at, shape in enumerate(shapes)]
+    compare(function(*inputs), strict(function)(*inputs), rtol=0, atol=0)
+
+
+def test_many_factors_before_a_thin_matmul():
+    def function(x, thin):
+        for step in range(20):
+            x = x * (1 + step / 100)
+        return x @ thin
+
+    compare(function(*(inputs := (torch.rand(512, 256), torch.rand(256, 4)))), strict(function)(*inputs))
+
+
 @pytest.mark.parametrize("count", [1, 3, 16, 64])
 def test_any_number_of_threads_gives_repeatable_results(count):
     def function(x, first, second, scale):

@@ -89,6 +89,7 @@ class Term:
         shape = tuple(shape)
         if shape == self.shape:
             return self
+        assert evaluate(math.prod(shape)) == evaluate(self.type.numel), (self.shape, shape)
         if [size for size in shape if size != 1] == [size for size in self.shape if size != 1]:
             strides = (stride for size, stride in zip(self.shape, self.type.strides, strict=True) if size != 1)
             return self.view(shape, tuple(1 if size == 1 else next(strides) for size in shape))

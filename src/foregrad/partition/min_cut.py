@@ -46,7 +46,7 @@ class _Network:
         return levels
 
     def saturate(self, start: int, end: int, levels: Sequence[int]) -> None:
-        """Fills each shortest path."""
+        """Fills each path that is the shortest to its last vertex, so the terms of a long sum take one turn."""
         heads, room, untried = self.heads, self.room, [[*arcs] for arcs in self.arcs]
         path, at = list[int](), start
         while untried[start]:
@@ -60,7 +60,7 @@ class _Network:
             elif not arcs:
                 at = heads[path.pop() ^ 1]
                 untried[at].pop()
-            elif room[arcs[-1]] and levels[heads[arcs[-1]]] == levels[at] + 1:
+            elif room[arcs[-1]] and (heads[arcs[-1]] == end or levels[heads[arcs[-1]]] == levels[at] + 1):
                 path.append(arcs[-1])
                 at = heads[arcs[-1]]
             else:

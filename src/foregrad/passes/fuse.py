@@ -132,7 +132,7 @@ class _Fuser:
             if type(item) is Value:
                 root, start = self.views.get(item, (item, 0))
                 is_read = not self._is_counter(item) and not (node.op == prims.SCATTER and not facts)
-                item = item.type, root.type, start, is_read and positions.setdefault(root, len(positions))
+                item = item.type, root.type, start, positions.setdefault(root, len(positions)) if is_read else None
             facts.append(item)
         key, buffers = (node.op, node.output.type, shape, offset, *facts), (*positions,)
         if not (pattern := self.patterns.get(key)):

@@ -24,10 +24,8 @@ class HandoverPlan(FusedPlan):
         self.plain = functools.cache(lambda: FusedPlan(trace, self.variants, **settings))
 
     def final(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
-        assert self.trace.handover
-        joined = self.trace.backwards[region]
-        if region is self.trace.handover.receiver and tangents == joined.tangents:
-            return self._compiled_final(region, joined, tangents)
+        if self.is_joined(region, tangents):
+            return self._compiled_final(region, self.trace.backwards[region], tangents)
         self.is_in_vain = True
         return super().final(region, tangents, wanted)
 

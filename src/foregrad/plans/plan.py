@@ -75,6 +75,11 @@ class Plan:
     def final(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
         raise NotImplementedError
 
+    def is_joined(self, region: Region, tangents: Types) -> bool:
+        """Whether these are handed over to it, so that its backward begins with another region's."""
+        handover = self.trace.handover
+        return bool(handover and region is handover.receiver and tangents == self.trace.backwards[region].tangents)
+
     def interpreted(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
         """The backward as it was recorded, with no pass."""
         backward = self.variants[region].final(tangents, wanted)

@@ -24,15 +24,14 @@ from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType, is_wrapper, with_parts
-from foregrad.capture.trace import Handover
 from foregrad.capture.variants import Differentiable
-from foregrad.errors import ForegradError, Unsupported, at_line
+from foregrad.errors import Unsupported, at_line
 from foregrad.ir.sizes import Formula, Values, checker, evaluate
 from foregrad.plans.joint import Parent
 from foregrad.plans.plan import Final, InterpretedPlan, Plan
-from foregrad.runtime import backward_streams, usage
+from foregrad.runtime import backward_streams, usage, watching
 from foregrad.runtime.compiling import compiling
-from foregrad.runtime.deferred import computed, deferred, handed_over
+from foregrad.runtime.deferred import DeferredGradient, computed, deferred
 from foregrad.runtime.layouts import TangentLayouts, strides_guard
 from foregrad.runtime.saved_tensors import SavedTensors, Use
 from foregrad.runtime.tangents import Gradients, is_plain, rewrapped, through_transforms, with_plain_tangents
@@ -45,10 +44,6 @@ _NOT_DIFFERENTIABLE = (
     "begins a function whose backward was given a tensor of torch.func's grad, vjp or jvp, under create_graph=True. "
     "That is not possible with a custom Function, a hook or an effect in it, or in a saved program.",
     "Leave create_graph out, or call the function without foregrad there.",
-)
-_READ_TOO_LATE = (
-    "begins a function whose weights changed during the backward, while a hook held the gradient of its logits.",
-    "Keep a clone of that gradient.",
 )
 
 
@@ -101,7 +96,8 @@ class RegionRunner:
         self.saved_strides_match = strides_guard([value.type for value in self.saved])
         self.shortcut: _Shortcut | None = None
         self.python = trace.tracer and trace.tracer.python
-        self.handover = trace.handover if trace.handover and region in trace.handover[:2] else None
+        self.sends = trace.handover if trace.handover and region is trace.handover.sender else None
+        self.receives = trace.handover if trace.handover and region is trace.handover.receiver else None
 
     def backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         if not self.python:
@@ -113,7 +109,7 @@ class RegionRunner:
         """Python state that the backward reads has changed since the forward, so no recorded backward holds."""
         runner = copy.copy(self)
         runner.variants, runner.compiled, runner.interpreted = {}, self.plan.recorded_afresh, self.plan.recorded_afresh
-        runner.handover = None
+        runner.sends = runner.receives = None
         return runner
 
     def _backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
@@ -123,11 +119,14 @@ class RegionRunner:
         seeds: Any = {edge: tangent for edge, tangent in zip(self.edges, tangents, strict=False) if tangent is not None}
         for edge, gradient in ctx.side_channel.pop(torch_compat.current_backward_id(), ()) if ctx.side_channel else ():
             seeds[edge] = seeds[edge] + gradient if edge in seeds else gradient
-        wanted = _wanted_from(ctx)
+        seeds, wanted = self._received(seeds) if seeds and self.plan.trace.handover else seeds, None
+        if not torch_compat.backward_needs_everything():
+            wanted = tuple([torch_compat.backward_needs(node) for node, _ in ctx.next_functions])
         nests_in_transform = seeds and torch.is_grad_enabled() and torch_compat.in_func_transform()
-        if handed := self._through_handover(ctx, seeds):
-            gradients = handed
-        elif all(map(is_plain, seeds.values())) and not nests_in_transform:
+        are_plain = all(map(is_plain, seeds.values())) and not nests_in_transform
+        if are_plain and self._may_defer(ctx, seeds, wanted):
+            gradients = self._deferred(ctx, seeds)
+        elif are_plain:
             gradients = self._run(seeds, wanted, functools.partial(self._unpack, ctx, True), ctx.sizes) if seeds else {}
             if is_ordinary and wanted is None and not (self.shortcut or usage.current) and len(seeds) == 1:
                 self.shortcut = self._shortcut_for(seeds)
@@ -145,35 +144,28 @@ class RegionRunner:
                 receiver.side_channel.setdefault(torch_compat.current_backward_id(), []).append((edge, gradient))
         return results
 
-    def _through_handover(self, ctx: Any, seeds: Gradients) -> Gradients | None:
-        """If it gives None, no gradient in `seeds` is deferred any more."""
-        if self.handover and len(seeds) == 1 and not (torch.is_grad_enabled() or torch_compat.in_func_transform()):
-            (tangent,), likeliest = seeds.values(), self.plan.trace.backwards[self.handover.receiver].tangents
-            if (loss_tangent := handed_over(tangent, ctx)) is not None:
-                unpack = functools.partial(self._unpack, ctx, True)
-                return self._run(dict.fromkeys(likeliest, loss_tangent), None, unpack, ctx.sizes)
-            if seeds.keys() == likeliest.keys() and is_plain(tangent):
-                return self._deferred(ctx, self.handover, seeds)
-        seeds.update({edge: computed(tangent) for edge, tangent in seeds.items()})
-        return None
+    def _may_defer(self, ctx: Any, seeds: Gradients, wanted: Wanted) -> bool:
+        """Not if a hook could get the gradient, or `autograd.grad` return it. A dry run's stands for `backward`."""
+        if not (self.sends and ctx.hooks == torch_compat.hooks_ever_registered()):
+            return False
+        is_usual = seeds.keys() == self.plan.trace.backwards[self.sends.receiver].tangents.keys()
+        return is_usual and (wanted is None or bool(watching.observer())) and not torch.is_grad_enabled()
 
-    def _deferred(self, ctx: Any, handover: Handover, seeds: Gradients) -> Gradients | None:
-        receiver = ctx.next_functions[self.routes[handover.edge].carrier][0]
-        while not torch_compat.is_python_node(receiver):  # that of a view
-            receiver = receiver.next_functions[0][0]
-        if not all(_wanted_from(receiver) or ()):
-            return None
-        saved, sizes, seeds = self._unpack(ctx, True, None), ctx.sizes, {e: t.clone() for e, t in seeds.items()}
-        versions = [*map(torch_compat.version_now, saved)]
+    def _deferred(self, ctx: Any, seeds: Gradients) -> Gradients:
+        assert self.sends
+        (tangent,), saved, sizes, edge = seeds.values(), self._unpack(ctx, True, None), ctx.sizes, self.sends.edge
 
         def compute() -> Tensor:
-            if versions != [*map(torch_compat.version_now, saved)]:
-                raise ForegradError(at_line(self.plan.first_line, *_READ_TOO_LATE))
-            with torch.no_grad():
-                return self._run(seeds, None, lambda _: saved, sizes)[handover.edge]
+            return self._run(seeds, None, lambda _: saved, sizes)[edge]
 
-        (tangent,) = seeds.values()
-        return {handover.edge: deferred(evaluate(handover.type, sizes), compute, tangent, receiver)}
+        return {edge: deferred(evaluate(self.sends.type, sizes), compute, tangent)}
+
+    def _received(self, seeds: Gradients) -> Gradients:
+        """The loss's tangent stands for a deferred gradient that comes alone."""
+        first, *others = seeds.values()
+        if self.receives and isinstance(first, DeferredGradient) and first.real_gradient is None and not others:
+            return dict.fromkeys(self.plan.trace.backwards[self.region].tangents, first.tangent)
+        return {edge: computed(tangent) for edge, tangent in seeds.items()}
 
     def _run_unusual(self, ctx: Any, seeds: Gradients, wanted: Wanted) -> Gradients:
         saved: list[Tensor] = []
@@ -227,6 +219,8 @@ class RegionRunner:
         (tangent,) = seeds.values()
         variant = next(iter(self.variants.get((False, None, *self.tangents.classify(seeds, None)[1]), ())), None)
         if not (variant and variant.saved) or variant.shells or is_wrapper(tangent) or len(self.edges) != 1:
+            return None
+        if self.plan.trace.handover:
             return None
         if self.saved_tensors.unchecked or self.plan.has_spare_inputs or not self.routes.keys() >= {*variant.exits}:
             return None
@@ -283,8 +277,7 @@ class RegionRunner:
     def _final(self, make: Callable[[Region, Types, set[Edge]], Final], types: Types, exits: set[Edge]) -> _Variant:
         final = make(self.region, types, exits)
         shells = [type if isinstance(type, WrapperType) else None for type in final.gradients.values()]
-        is_joined = self.handover and types == self.plan.trace.backwards[self.region].tangents
-        seeds: Any = [self.handover.edge] if self.handover and is_joined else types
+        seeds: Any = [self.receives.edge] if self.receives and self.plan.is_joined(self.region, types) else types
         applies, use = self._checker(final.conditions), self.saved_tensors.use_by(final, seeds, exits)
         return _Variant(final.run, tuple(final.gradients), final.saved, applies, shells * any(shells), use)
 
@@ -306,12 +299,6 @@ class RegionRunner:
     def _checker(self, conditions: Sequence[Formula]) -> Callable[[Values], bool]:
         guarded = set(self.plan.trace.conditions)
         return checker(condition for condition in conditions if condition not in guarded)
-
-
-def _wanted_from(ctx: Any) -> Wanted:
-    if torch_compat.backward_needs_everything():
-        return None
-    return tuple([torch_compat.backward_needs(node) for node, _ in ctx.next_functions])
 
 
 def _writing(run: Executable, writes: Mapping[int, bool]) -> Executable:
@@ -355,6 +342,8 @@ class CompiledFunction(torch.autograd.Function):
             token = torch.empty(0, dtype=torch.float32, device=runner.token_gpu)
         else:
             token = torch_compat.empty_cpu((0,), (1,), torch.float32)
+        if runner.sends:
+            ctx.hooks = torch_compat.hooks_ever_registered()
         if runner.python:
             ctx.python = runner.python.call
         if runner.other_gpus:

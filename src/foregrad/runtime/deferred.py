@@ -1,6 +1,8 @@
-"""A gradient that is computed only if somebody looks at it: a hook, `retain_grad`, or a sum with another gradient."""
+"""A gradient that is computed only if the engine needs it: for `retain_grad`, or to add another gradient to it.
 
-import weakref
+It has no memory, so it must never reach the user's code.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -12,41 +14,30 @@ from foregrad.tensor_types import to_torch_dtype
 
 
 class DeferredGradient(Tensor):
-    """It has no memory. Every function that is given it gets the real gradient."""
+    compute: Callable[[], Tensor]
+    real_gradient: Tensor | None = None
+    tangent: Tensor  # of the loss that it comes from
 
-    _compute: Callable[[], Tensor] | None
-    _real: Tensor
-    _tangent: Tensor  # of the loss that it comes from
-    _receiver: Any  # the autograd node that can do with that instead
+    __torch_function__ = torch_compat.no_torch_function_override
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = torch_compat.map_tensors(computed, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+        return op(*args, **kwargs)
 
 
-def deferred(type: TensorType, compute: Callable[[], Tensor], tangent: Tensor, receiver: Any) -> Tensor:
-    """Only inside a backward. If anything still holds it when that ends, it is computed, before any weight changes."""
+def deferred(type: TensorType, compute: Callable[[], Tensor], tangent: Tensor) -> Tensor:
     gradient = torch_compat.make_wrapper(
         DeferredGradient, type.shape, strides=type.strides, dtype=to_torch_dtype(type.dtype), device=type.device
     )
-    gradient._compute, gradient._tangent, gradient._receiver = compute, tangent, receiver
-    find = weakref.ref(gradient)
-    torch_compat.after_backward(lambda: computed(find()))
+    gradient.compute, gradient.tangent = compute, tangent
     return gradient
 
 
-def computed(gradient: Any) -> Any:
-    """Anything else is returned as it is."""
-    if type(gradient) is not DeferredGradient:
+def computed(gradient: Tensor) -> Tensor:
+    """Any other tensor is returned as it is."""
+    if not isinstance(gradient, DeferredGradient):
         return gradient
-    if gradient._compute:
-        gradient._real, gradient._compute, gradient._receiver = gradient._compute(), None, None
-    return gradient._real
-
-
-def handed_over(gradient: Tensor, receiver: Any) -> Tensor | None:
-    """The tangent that stands for it, if it was deferred for this node and nobody has looked."""
-    return gradient._tangent if type(gradient) is DeferredGradient and gradient._receiver is receiver else None
+    if gradient.real_gradient is None:
+        gradient.real_gradient = gradient.compute()
+    return gradient.real_gradient

@@ -129,7 +129,8 @@ def _call_of(plan: Plan) -> Flat:
             return write_call(plan.plain())
 
     def call(tensors: list[Tensor]) -> list[Tensor]:
-        return (second() if plan.is_in_vain else first)(tensors)
+        # A checkpoint around the call must get the same saved tensors when it repeats it.
+        return (second() if plan.is_in_vain or torch_compat.has_saved_tensor_hooks() else first)(tensors)
 
     return call
 

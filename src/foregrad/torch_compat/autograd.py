@@ -75,7 +75,6 @@ def call_backward_directly(function: Any) -> None:
 
 # False under `autograd.grad` and `backward(inputs=...)`.
 backward_needs_everything = torch.autograd.Variable._execution_engine.is_checkpoint_valid
-after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def backward_needs(node: Any) -> bool:

@@ -25,7 +25,7 @@ typedef struct {
 } batch;
 
 // A second product with a small K, which is added to each tile of the first while that is in cache.
-#define MAX_RIDER_K 64
+#define MAX_RIDER_K 64  // MAX_RANK in passes/rewrites/adapters.py
 typedef struct {
     operand a, b;
     i64 k;  // 0 if there is none

@@ -11,8 +11,8 @@ from foregrad.ir.verify import checked
 from foregrad.operators.terms import Builder, Term
 from foregrad.passes.dead_rows.gradients import ignores_dead_rows
 from foregrad.passes.dead_rows.magnitudes import are_moderate
-from foregrad.passes.dead_rows.rows import MATMULS, Selection, as_column, row_operands
-from foregrad.passes.dead_rows.stretches import stretches_in
+from foregrad.passes.dead_rows.rows import MATMULS, as_column, row_operands
+from foregrad.passes.dead_rows.stretches import Reading, stretches_in
 from foregrad.passes.logits.region import makes_logits
 from foregrad.passes.provenance import Provenance
 from foregrad.targets import target_of
@@ -26,7 +26,7 @@ def without_dead_rows(forward: Graph, backwards: Sequence[Graph]) -> Graph:
         return forward
     for reading, nodes in stretches_in(forward, Provenance(producers(forward.nodes))).items():
         with contextlib.suppress(Undecided):
-            forward = _masked(forward, backwards, nodes, reading.selection)
+            forward = _masked(forward, backwards, nodes, reading)
     return forward
 
 
@@ -38,8 +38,8 @@ def _may_skip(node: Node) -> bool:
     return is_large and target_of(result.device).has_matmul_kernel(result.dtype)
 
 
-def _masked(forward: Graph, backwards: Sequence[Graph], stretch: Sequence[Node], selection: Selection) -> Graph:
-    places = Provenance(producers(forward.nodes))
+def _masked(forward: Graph, backwards: Sequence[Graph], stretch: Sequence[Node], reading: Reading) -> Graph:
+    places, selection = Provenance(producers(forward.nodes)), reading.selection
     matmuls = [node for node in stretch if _may_skip(node) and row_operands(node)]
     matmuls = matmuls[:-1] if matmuls and _is_head(matmuls[-1], stretch) else matmuls
     spoilt = {node.output for node in matmuls}
@@ -51,6 +51,11 @@ def _masked(forward: Graph, backwards: Sequence[Graph], stretch: Sequence[Node],
     builder = Builder(first.origin._replace(recompute=False), first.output.type.device)
     live = as_column(selection, first.output.type.shape[0], builder) | ~are_moderate(stretch, places, builder)
     start = forward.nodes.index(first)
+    readers = (
+        at for at, node in enumerate(forward.nodes) if reading.end in (places.place_of(v).root for v in node.inputs)
+    )
+    if any(node.op in prims.FENCES for node in forward.nodes[start : max(readers)]):
+        raise Undecided("the numbers that the selection takes, this early")
     hoisted = _hoisted(forward.nodes[start:], free_values(builder.nodes), spoilt)
     nodes = [*forward.nodes[:start], *hoisted, *live_nodes(builder.nodes, [live.value])]
     for node in (node for node in forward.nodes[start:] if node not in hoisted):
@@ -66,12 +71,9 @@ def _is_head(matmul: Node, stretch: Sequence[Node]) -> bool:
 def _hoisted(later: Sequence[Node], needed: Sequence[Value], spoilt: set[Value]) -> dict[Node, None]:
     """Those that make the labels, the indices and the weights."""
     nodes = live_nodes([node for node in later if not node.ordered], needed)
-    passed = later[: later.index(nodes[-1])] if nodes else ()
     stuck = spoilt.union(producers(node for node in later if node.ordered))
     if not stuck.isdisjoint([*needed, *(v for node in nodes for v in node.inputs)]):
         raise Undecided("which rows are live, this early")
-    if any(node.op in prims.FENCES for node in passed):
-        raise Undecided("the sizes that it needs")
     return dict.fromkeys(nodes)
 
 

@@ -19,7 +19,9 @@ def stretches_in(graph: Graph, places: Provenance) -> dict[Reading, list[Node]]:
     """For each, the nodes whose other rows nothing reads, in the graph's order."""
     read: dict[Value, Reading | None] = {places.place_of(value).root: None for value in graph.outputs}  # None for all
     found = defaultdict[Reading, list[Node]](list)
-    for node in (node for node in reversed(graph.nodes) if node.op != prims.VIEW):
+    for node in reversed(graph.nodes):
+        if node.op == prims.VIEW and places.place_of(node.output).root is not node.output:
+            continue  # its readers count instead, unless it has another dtype
         needed = {read[value] for value in node.results if value in read}
         reading = needed.pop() if len(needed) == 1 else None
         if reading and is_row_wise(node) and all(has_all_rows(places.place_of(value)) for value in node.results):

@@ -20,6 +20,7 @@ from foregrad.passes.provenance import COPIES, Provenance
 _SELECTED, _ADD, _STACK, _CAT = (
     f"aten.{name}" for name in ("select_backward.default", "add.Tensor", "stack.default", "cat.default")
 )
+MAX_LAYERS = 4
 
 
 class _Writes(NamedTuple):
@@ -112,7 +113,7 @@ def _with_stacked_gradients(nodes: Sequence[Node], needed: Sequence[Value]) -> l
             others = [item for item in node.args if item not in sums or uses[item] > 1]
             rests = [*others, *(part.rest for part in parts if part.rest)]
             is_alike = len({value.type._replace(strides=()) for value in (*node.args, node.output)}) == 1
-            if is_alike and len({part.dim for part in parts}) == 1 and len(rests) <= 1:
+            if is_alike and len({part.dim for part in parts}) == 1 and len(rests) <= 1 and _are_few(parts):
                 sums[node.output] = _summed(parts, next(iter(rests), None))
                 for item in {*node.args}.difference(others):
                     del sums[item]
@@ -122,6 +123,11 @@ def _with_stacked_gradients(nodes: Sequence[Node], needed: Sequence[Value]) -> l
         for node in nodes
         for part in (_stacked(node, whole[node.output]) if node.op == _ADD and node.output in whole else [node])
     ]
+
+
+def _are_few(parts: Sequence[_Slices]) -> bool:
+    """Each layer becomes a stack with a piece for every index."""
+    return sum(len(part.layers) for part in parts) <= MAX_LAYERS
 
 
 def _summed(parts: Sequence[_Slices], rest: Value | None) -> _Slices:
