@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import check_against_eager
-from oracle import leaf, strict, uncached
+from oracle import compare, leaf, strict, uncached
 from test_matmuls import threads
 
+import foregrad
 from foregrad.backends.cpu import transposes
 
 pytestmark = pytest.mark.cpu_only
@@ -34,6 +35,16 @@ def found():
         mock.patch.object(transposes, "find_blocks", lambda *args: blocks.append(find(*args)) or blocks[-1]),
     ):
         yield blocks
+
+
+def test_a_chunk_of_a_tiled_fusion_has_blocks_too(found):
+    def function(image, weight):
+        return (image.permute(0, 2, 3, 1).contiguous().sin() @ weight).tanh()
+
+    inputs = torch.randn(4, 32, 32, 64), torch.randn(32, 128)
+    foregrad.kernel_times()
+    compare(function(*inputs), strict(function, profile=True)(*inputs), rtol=1e-4, atol=1e-4)
+    assert ["tiled_fusion" in row.kernel for row in foregrad.kernel_times()] == [True] and any(found)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from foregrad.ir.graph import Value
-from foregrad.ir.loop_nest import Access
+from foregrad.ir.loop_nest import Access, Nest
 from foregrad.ir.schedule import Kernel
+from foregrad.ir.sizes import evaluate
 from foregrad.ir.stages import Stages
 from foregrad.kernel import ir
 from foregrad.kernel.ir import Function, Op, Place
@@ -18,6 +19,7 @@ from foregrad.kernel.lower import INDICES, place_of
 
 ROWS = 16  # in a block: a cache line of each column
 MIN_SIZE, MIN_ELEMENTS = 16, 1 << 14  # of either axis, and of the tensor. Less does not repay the longer build
+MIN_CHUNK = 1 << 11  # elements of it that the kernel takes
 MAX_FLOATS = 17 << 12  # in all of a kernel's blocks: one for rows of 4096. Some threads have 512 KiB of stack
 TILE = 256  # elements of a row, where it may be cut
 
@@ -41,7 +43,7 @@ def find_blocks(kernel: Kernel, may_cut_rows: bool) -> Blocks | None:
         access: access.strides.index(1) if row == vector else row
         for access in (*loaded, *stored)
         if access.dtype.itemsize == 4 and access.strides[vector] not in (0, 1) and 1 in access.strides
-        if nest.likely_size(access.axes) >= MIN_ELEMENTS and (row == vector or access.strides[row] == 1)
+        if _is_large(access, nest) and (row == vector or access.strides[row] == 1)
     }
     if not axes:
         return None
@@ -53,6 +55,12 @@ def find_blocks(kernel: Kernel, may_cut_rows: bool) -> Blocks | None:
     chosen = [access for access in axes if axes[access] == axis][: MAX_FLOATS // (ROWS * pitch)]
     loads, stores = (tuple(access for access in chosen if access in side) for side in (loaded, stored))
     return Blocks(axis, loads, stores, pitch) if chosen else None
+
+
+def _is_large(access: Access, nest: Nest) -> bool:
+    """A tiled fusion's kernel takes a large tensor a chunk at a time."""
+    assert access.buffer
+    return evaluate(access.buffer.type.numel) >= MIN_ELEMENTS and nest.likely_size(access.axes) >= MIN_CHUNK
 
 
 def through_blocks(function: Function, blocks: Blocks, stages: Stages, in_place: Mapping[Value, Value]) -> Function:
