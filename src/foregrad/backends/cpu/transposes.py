@@ -60,7 +60,8 @@ def find_blocks(kernel: Kernel, may_cut_rows: bool) -> Blocks | None:
 def _is_large(access: Access, nest: Nest) -> bool:
     """A tiled fusion's kernel takes a large tensor a chunk at a time."""
     assert access.buffer
-    return evaluate(access.buffer.type.numel) >= MIN_ELEMENTS and nest.likely_size(access.axes) >= MIN_CHUNK
+    size = nest.likely_size(access.axes)
+    return size >= MIN_CHUNK and max(size, evaluate(access.buffer.type.numel)) >= MIN_ELEMENTS
 
 
 def through_blocks(function: Function, blocks: Blocks, stages: Stages, in_place: Mapping[Value, Value]) -> Function:
