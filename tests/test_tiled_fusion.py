@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from kernel_cases import check_against_eager
 from oracle import compiled_graphs, leaf, strict
+from test_matmuls import threads
 
 from foregrad.backends.cpu import tiled_fusion
 from foregrad.backends.cpu.library.instructions import matrix_instruction
@@ -37,20 +38,28 @@ def test_a_deep_batch_through_small_layers(formed):
     assert len(forward[0]) == 4 and len(backward[0]) == 6 and len(backward[2]) == 3
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_bfloat16_is_as_near_to_float64_as_in_eager(formed, count):
+    inputs = [(x / 4).bfloat16() for x in (leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64))]
+    wide = [x.double() for x in inputs]
+    with threads(count):
+        runs = (strict(layers), inputs), (layers, inputs), (layers, wide)
+        for ours, eagers, exact in zip(*(torch.autograd.grad(run(*xs), xs) for run, xs in runs), strict=True):
+            assert (ours - exact).norm() < 2 * (eagers - exact).norm()
+    assert any(chunk.totals and chunk.call.op == "matmul_bf16" for chunk in matmuls_in(formed))
+
+
+def matmuls_in(formed):
+    return [chunk for call in formed for chunk in call.args[0] if hasattr(chunk.call, "op")]
+
+
 def test_sums_are_repeatable_on_any_number_of_threads(formed):
-    inputs, compiled, threads = (
-        [leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64)],
-        strict(layers),
-        torch.get_num_threads(),
-    )
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
+    inputs, compiled = [leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64)], strict(layers)
+    for count in (1, 3):
+        with threads(count):
             first, second = (torch.autograd.grad(compiled(*inputs), inputs) for _ in range(2))
             assert all(map(torch.equal, first, second))
             check_against_eager(layers, inputs, compiled)
-    finally:
-        torch.set_num_threads(threads)
     assert formed
 
 

@@ -176,7 +176,13 @@ class CpuCalls(CallWriter):
         given = dict(zip(fusion.buffers, (*node.inputs, *node.results), strict=True))
         for buffer, shift in slots:
             floats = buffer.type.extent if buffer in scratch.sums else 0
-            numbers = *shift, floats, scratch.sums.get(buffer, 0), scratch.parts.get(buffer, -1)
+            numbers = (
+                *shift,
+                floats,
+                scratch.sums.get(buffer, 0),
+                scratch.parts.get(buffer, -1),
+                buffer.type.dtype.itemsize,
+            )
             arguments.append(self._address_of(given[buffer], node.outputs))
             arguments += map(draft.number, numbers)
         draft.calls.append((self._name(name_of(node), KERNELS[node.op].source), arguments))

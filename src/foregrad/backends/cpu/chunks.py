@@ -12,7 +12,7 @@ from foregrad.ir.loop_nest import Access, Nest
 from foregrad.ir.schedule import Call, Kernel, Schedule
 from foregrad.ir.sizes import is_symbolic
 from foregrad.ir.stages import Stages
-from foregrad.ir.types import FLOAT32, broadcast_strides
+from foregrad.ir.types import BFLOAT16, FLOAT32, broadcast_strides
 from foregrad.passes.repeat import kernel_of
 
 
@@ -39,6 +39,11 @@ class Chunk:
         self.ends[buffer] = max(end, self.ends.get(buffer, 0))
         return self.shifts.setdefault(buffer, shift) == shift
 
+    @property
+    def gives_terms(self) -> bool:
+        """Of its totals. A float32 matmul adds to its own."""
+        return isinstance(self.call, Kernel) or self.call.output.type.dtype != FLOAT32
+
     def stays_in_its_part(self, buffer: Value, count: int) -> bool:
         shift = self.shifts[buffer]
         return shift.period == 1 and self.ends[buffer] <= shift.outer == buffer.type.nbytes / count
@@ -49,7 +54,9 @@ def is_plain_matmul(call: Call) -> bool:
         return False
     types = tuple(value.type for value in (*call.inputs, call.output))
     is_static = not any(is_symbolic((*type.shape, *type.strides)) for type in types)
-    return is_static and all(type.dtype == FLOAT32 and is_ours(type.device) and type.numel for type in types)
+    return is_static and all(
+        type.dtype in (FLOAT32, BFLOAT16) and is_ours(type.device) and type.numel for type in types
+    )
 
 
 def chunk_of(call: Call, count: int, schedule: Schedule) -> Chunk | None:
@@ -67,17 +74,18 @@ def _of_matmul(node: Node, count: int, schedule: Schedule) -> Chunk | None:
         return None
     cuts = [(left, 1), (right, 0), (result, None)] if is_summed else [(left, 0), (right, None), (result, 0)]
     chunk = Chunk(node, written=frozenset([result]), totals=frozenset([result] * is_summed))
-    parts: list[Value] = []
+    parts, itemsize = list[Value](), result.type.dtype.itemsize
     for value, dim in [*cuts, *((addend, 0) for addend in addends)]:
         full = result.type.shape if len(parts) == len(cuts) else value.type.shape
         shape = tuple(size // count if axis == dim else size for axis, size in enumerate(full))
         parts.append(part := Value(value.type._replace(shape=shape, strides=broadcast_strides(value.type, full))))
         root, offset = chunk.views[part] = schedule.views.get(value, (value, 0))
-        shift = Shift() if dim is None else Shift(1, shape[dim] * part.type.strides[dim] * FLOAT32.itemsize)
-        if is_symbolic(offset) or not chunk.touches(root, shift, (offset + part.type.extent) * FLOAT32.itemsize):
+        shift = Shift() if dim is None else Shift(1, shape[dim] * part.type.strides[dim] * itemsize)
+        if is_symbolic(offset) or not chunk.touches(root, shift, (offset + part.type.extent) * itemsize):
             return None
     left, right, result, *addends = parts
-    node, addend = replace(node, outputs=(result,)), result if is_summed else next(iter(addends), None)
+    node, addend = replace(node, outputs=(result,)), next(iter(addends), None)
+    addend = result if is_summed and result.type.dtype == FLOAT32 else addend
     calls = matmul_and_sum(node, addend, left, right, 1, 1) if addend else matmul(node, left, right)
     return replace(chunk, call=calls[0]) if calls and len(calls) == 1 else None
 

@@ -18,6 +18,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
 from foregrad.ir.sizes import evaluate
+from foregrad.ir.types import FLOAT32
 
 CHUNK_BYTES, MIN_ROWS, MIN_CHUNKS = 1 << 16, 48, 16  # of a matmul's widest operand, in one thread's cache
 MAX_WEIGHT_BYTES = 1 << 18  # each chunk reads the weights again
@@ -36,7 +37,7 @@ class TiledFusion:
 class Scratch(NamedTuple):
     """The offsets in one thread's memory."""
 
-    parts: dict[Value, int]  # a chunk of a local buffer, or the term that a kernel gives to a total
+    parts: dict[Value, int]  # a chunk of a local buffer, or the term that a chunk gives to a total
     sums: dict[Value, int]
     size: int
 
@@ -52,8 +53,8 @@ def scratch_of(fusion: TiledFusion) -> Scratch:
 
     for chunk in fusion.chunks:
         for buffer in (touched for touched in chunk.shifts if touched in chunk.totals):
-            place(buffer, True, buffer.type.nbytes)
-            if isinstance(chunk.call, Kernel):
+            place(buffer, True, buffer.type.extent * FLOAT32.itemsize)
+            if chunk.gives_terms:
                 place(buffer, False, buffer.type.nbytes)
     for chunk in fusion.chunks:
         local_buffers = [buffer for buffer in chunk.shifts if buffer in fusion.locals]

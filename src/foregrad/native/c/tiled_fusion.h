@@ -9,7 +9,8 @@ typedef struct {
     i64 period, outer, inner;  // as in `Shift`
     i64 floats;                // if it is a sum over the chunks; then each thread but the first has one of its own
     i64 sum_offset;
-    i64 term_offset;  // where a kernel leaves a chunk's term, or -1 if a matmul adds that itself
+    i64 term_offset;  // where a chunk leaves its term, or -1 if a matmul adds that itself
+    i64 itemsize;     // 2 for bfloat16, whose terms the first thread too adds up in a sum of its own
 } buffer;
 
 typedef struct {
@@ -25,15 +26,16 @@ typedef struct {
     int threads, error;
 } job;
 
-static void add_to(f32 *sum, const f32 *term, i64 floats) {
+FG_INLINE void add_to(f32 *sum, const void *term, int is_narrow, i64 floats) {
     for (i64 i = 0; i < floats; i += FG_LANES) {
         const int lanes = floats - i < FG_LANES ? floats - i : FG_LANES;
-        store_f32(sum + i, 1, lanes, load_f32(sum + i, 1, lanes) + load_f32(term + i, 1, lanes));
+        const vf32 addend = is_narrow ? load_bf16((const u16 *)term + i, 1, lanes) : load_f32((const f32 *)term + i, 1, lanes);
+        store_f32(sum + i, 1, lanes, load_f32(sum + i, 1, lanes) + addend);
     }
 }
 
 FG_INLINE f32 *sum_of(const fusion *c, const buffer *b, int thread) {
-    return (f32 *)(thread ? c->scratch + thread * c->scratch_bytes + b->sum_offset : b->first);
+    return (f32 *)(thread || b->itemsize == 2 ? c->scratch + thread * c->scratch_bytes + b->sum_offset : b->first);
 }
 
 // The table's slots are 0, the number of threads, the scratch memory, and then the buffers. Each thread has a fixed
@@ -56,7 +58,7 @@ static void run_chunks(void *shared, int thread, int threads) {
         const int error = fg_sequence(c->table, slots);
         if (error) j->error = error;
         for (const buffer *b = c->buffers; b < end; b++)
-            if (b->term_offset >= 0) add_to(sum_of(c, b, thread), (f32 *)(scratch + b->term_offset), b->floats);
+            if (b->term_offset >= 0) add_to(sum_of(c, b, thread), scratch + b->term_offset, b->itemsize == 2, b->floats);
     }
 }
 
@@ -64,9 +66,15 @@ static void add_up(void *shared, int finisher, int finishers) {
     const job *j = shared;
     const fusion *c = j->fusion;
     for (const buffer *b = c->buffers; b < c->buffers + c->buffer_count; b++)
-        for (i64 first = finisher * RUN; first < b->floats; first += finishers * RUN)
-            for (int thread = 1; thread < j->threads; thread++)
-                add_to(sum_of(c, b, 0) + first, sum_of(c, b, thread) + first, FG_MIN(RUN, b->floats - first));
+        for (i64 first = finisher * RUN; first < b->floats; first += finishers * RUN) {
+            f32 *sum = sum_of(c, b, 0) + first;
+            const i64 floats = FG_MIN(RUN, b->floats - first);
+            for (int thread = 1; thread < j->threads; thread++) add_to(sum, sum_of(c, b, thread) + first, 0, floats);
+            for (i64 i = 0; b->itemsize == 2 && i < floats; i += FG_LANES) {
+                const int lanes = FG_MIN(FG_LANES, floats - i);
+                store_bf16((u16 *)b->first + first + i, 1, lanes, load_f32(sum + i, 1, lanes));
+            }
+        }
 }
 
 // The arguments are the fields of `fusion`.
