@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import foregrad
-from foregrad.runtime.autograd_node import RegionRunner
+from foregrad.runtime.region_runner import RegionRunner
 
 DELAY = 50_000_000  # cycles
 every_entry = pytest.mark.parametrize("entry", ENTRIES)

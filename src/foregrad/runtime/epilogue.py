@@ -23,7 +23,8 @@ from foregrad.ir.graph import Value
 from foregrad.ir.printer import Names
 from foregrad.plans.joint import Parent
 from foregrad.plans.plan import Plan
-from foregrad.runtime.autograd_node import RegionRunner, Route, attach
+from foregrad.runtime.autograd_node import attach
+from foregrad.runtime.region_runner import RegionRunner, Route
 
 
 def write_call(plan: Plan, parent: Parent | None = None) -> Callable[..., list[Tensor]]:
