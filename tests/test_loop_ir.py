@@ -44,7 +44,7 @@ CASES = {
 def small_kernels_get_every_pass():
     with (
         mock.patch.multiple(kernels, TILE=32, WORK_PER_THREAD=1, MIN_UNROLLED=1),
-        mock.patch.multiple(transposes, TILE=16, MIN_ELEMENTS=1),
+        mock.patch.multiple(transposes, TILE=16, MIN_ELEMENTS=1, MIN_CHUNK=1),
         mock.patch.object(loops, "SERIAL_ELEMENTS", 64),
     ):
         yield
