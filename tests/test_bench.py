@@ -144,7 +144,7 @@ def test_a_test_that_ruins_the_gpu_context_costs_only_its_worker(tmp_path):
         "    if position == 1:\n"
         "        torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, fail\n"
     )
-    command = suites.pytest_command(["test_fault.py"], "cpu", 1, path := tmp_path / "outcomes", None)
+    command = suites.command_for(["test_fault.py"], "cpu", 1, path := tmp_path / "outcomes", None)
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(suites.ROOT / "tests")})
     summary = suites.summarise(suites.read_outcomes(path), "exactness")
     assert summary["passed"] == 3
