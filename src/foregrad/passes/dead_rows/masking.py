@@ -11,9 +11,9 @@ from foregrad.ir.verify import checked
 from foregrad.operators.terms import Builder, Term
 from foregrad.passes.dead_rows.gradients import ignores_dead_rows
 from foregrad.passes.dead_rows.magnitudes import are_moderate
-from foregrad.passes.dead_rows.rows import MATMULS, as_column, row_operands
+from foregrad.passes.dead_rows.rows import as_column, row_operands
 from foregrad.passes.dead_rows.stretches import Reading, stretches_in
-from foregrad.passes.logits.region import makes_logits
+from foregrad.passes.logits.region import MATMULS, makes_logits
 from foregrad.passes.provenance import Provenance
 from foregrad.targets import target_of
 

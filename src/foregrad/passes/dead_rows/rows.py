@@ -9,9 +9,8 @@ from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import BOOL, Shape, dense_strides, never_overlaps
 from foregrad.operators.terms import Builder, Term
+from foregrad.passes.logits.region import MATMULS
 from foregrad.passes.provenance import Place, Provenance
-
-MATMULS = "aten.mm.default", "aten.addmm.default"
 
 
 class Sliced(NamedTuple):
@@ -38,10 +37,9 @@ Selection = Sliced | Indexed | Labelled
 def has_all_rows(place: Place) -> bool:
     """Of its root, and in their order. It may repeat a single column."""
     whole, (_, offset, shape, strides) = place.root.type, place
-    if not (shape and whole.shape and whole.numel) or (offset, math.prod(shape[:-1])) != (
-        0,
-        math.prod(whole.shape[:-1]),
-    ):
+    if not (shape and whole.shape and whole.numel) or offset != 0:
+        return False
+    if math.prod(shape[:-1]) != math.prod(whole.shape[:-1]):
         return False
     width = whole.shape[-1]
     steps = zip(shape[:-1], strides, dense_strides((*shape[:-1], width)), strict=False)
