@@ -104,3 +104,21 @@ def test_a_while_loop_is_not_replayed(compile, counts):
     for scale in 1, 0.1, 5, 0.01:
         compare(function(x := torch.rand(8) * scale), compiled(x))
     assert not counts.replays
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_trip_is_one_matmul_and_copies_nothing(compile, dtype):
+    def function(xs, weight, bias):
+        h, hs = xs[0], []
+        for x in xs:
+            hs.append(h := (torch.nn.functional.linear(x, weight, bias) + h @ weight).tanh())
+        return torch.stack(hs)
+
+    inputs = [torch.randn(shape).div(3).to(dtype) for shape in ((24, 4, 8), (8, 8), (8,))]
+    with (
+        compiled_graphs() as graphs,
+        mock.patch.object(loops.torch_compat, "copy_all", wraps=loops.torch_compat.copy_all) as copies,
+    ):
+        compare(function(*inputs), compile(function)(*inputs))
+    (loop,) = test_scan.loops_in(graphs)
+    assert sum("mm" in node.op for node in loop.body.nodes) == 1 and copies.call_count <= 2

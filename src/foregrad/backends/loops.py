@@ -61,17 +61,25 @@ def scan(
     sequences: Sequence[Tensor],
     shared: Sequence[Tensor],
 ) -> list[Any]:
+    """The body is also given the places of its results in their stacks, and stores there those that it can."""
     count = len(carries)
     outputs: list[Any] = [type and allocate(type) for type in types]
-
-    def keep(targets: Sequence[Any], positions: Sequence[Any], tensors: Sequence[Tensor]) -> None:
-        if pairs := [pair for pair in zip(targets, positions, tensors, strict=True) if pair[0] is not None]:
-            torch_compat.copy_all([target[at] for target, at, _ in pairs], [tensor for _, _, tensor in pairs])
-
-    keep(outputs[count : 2 * count], [-is_reversed] * count, carries)
+    lasts, histories = outputs[:count], outputs[count : 2 * count]
+    _copy([history if history is None else history[-is_reversed] for history in histories], carries)
+    stacked = [position for position, stack in enumerate(outputs[count:]) if stack is not None]
+    elements = [sequence.unbind() for sequence in sequences]
+    stacks = [outputs[count + at].unbind()[at < count and not is_reversed :] for at in stacked]
     for time in range(length)[:: -1 if is_reversed else 1]:
-        results = body([*carries, *(sequence[time] for sequence in sequences), *shared], sizes)
-        keep(outputs[count:], [time + (not is_reversed)] * count + [time] * (len(results) - count), results)
+        places = [stack[time] for stack in stacks]
+        results = body([*carries, *[each[time] for each in elements], *shared, *places], sizes)
+        _copy(places, [results[position] for position in stacked])
         carries = results[:count]
-    keep(outputs[:count], [...] * count, carries)
+    _copy(lasts, carries)
     return outputs
+
+
+def _copy(places: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> None:
+    if pairs := [
+        (to, tensor) for to, tensor in zip(places, tensors, strict=True) if to is not None and to is not tensor
+    ]:
+        torch_compat.copy_all([to for to, _ in pairs], [tensor for _, tensor in pairs])

@@ -14,6 +14,7 @@ from foregrad.backends.registry import backend_of, with_alternative
 from foregrad.backends.watching import Watch, WatchedProgram
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
+from foregrad.ir.scan import Scan
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Loop, Schedule, Wait, device_of, is_native
 from foregrad.ir.types import TensorType
 from foregrad.passes.failures import EFFECTS_DONE, is_collective, is_effect, is_read
@@ -34,6 +35,12 @@ def write_program(
     if watch and watch[0].wants_tensors and schedule.reused is None:
         schedule = replace(schedule, reused={})  # so that each result is a tensor
     return _Writer(schedule, updates, private, with_alternative(backend)).program(watch)
+
+
+def _places_of(loop: Loop) -> dict[int, Value]:
+    """For each result of a scan's body that is stacked, one more input: its place in the stack."""
+    stacks, results = loop.outputs[len(Scan(*loop.args).carries) :], loop.schedule.graph.outputs
+    return {position: Value(results[position].type) for position, stack in enumerate(stacks) if stack}
 
 
 class _Writer(BufferWriter):
@@ -192,7 +199,9 @@ class _Writer(BufferWriter):
         """See backends/loops.py."""
         body, inputs = node.schedule, node.schedule.graph.inputs
         private = inputs[len(node.args[2] + node.args[3]) :] if node.op == prims.MAP_ROWS else ()  # the totals
-        self.bodies[name := f"body{len(self.bodies)}"] = _Writer(body, {}, private, self.chosen).program(None)
+        places = _places_of(node) if node.op == prims.SCAN else {}
+        body = replace(body, graph=replace(body.graph, inputs=(*inputs, *places.values())))
+        self.bodies[name := f"body{len(self.bodies)}"] = _Writer(body, places, private, self.chosen).program(None)
         operands = ", ".join(map(self.expression, node.args[1:]))
         types = self.bind(tuple(value and value.type for value in node.outputs))
         results = ", ".join(self.names[value] if value else "_" for value in node.outputs)

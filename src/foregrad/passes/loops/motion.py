@@ -97,7 +97,8 @@ def _moves(loop: _Loop) -> _Moves:
         if not carry.history and (addend := addends.between(carry.old, carry.new))
     }
     once, before = _independent_of_carries(loop)
-    stuck = [value for node in loop.work if not can_vectorize(node) for value in node.results]
+    same = {*loop.shared, *producers(once)}
+    stuck = [value for node in loop.work if not can_vectorize(node, same) for value in node.results]
     recurrence = live_nodes(loop.work, [*stuck, *(carry.new for carry in loop.carries if carry not in totals)])
     return _Moves(once, before, _from_matmuls_on(loop, {*once, *before, *recurrence}), totals)
 
@@ -110,7 +111,7 @@ def _independent_of_carries(loop: _Loop) -> tuple[list[Node], list[Node]]:
             once.append(node)
             same.update(node.results)
             known.update(node.results)
-        elif known.issuperset(node.inputs) and can_vectorize(node):
+        elif known.issuperset(node.inputs) and can_vectorize(node, same):
             before.append(node)
             known.add(node.output)
     return once, live_nodes(before, [node.output for node in before if _gains_from_more_rows(node)])

@@ -1,6 +1,6 @@
 """Computes a node of a scan's body for all time steps at once."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from foregrad.ir import prims
@@ -13,13 +13,19 @@ MM, ADDMM, BMM = "aten.mm.default", "aten.addmm.default", "aten.bmm.default"
 MATMULS = frozenset({MM, ADDMM, BMM})
 
 
-def can_vectorize(node: Node) -> bool:
+def can_vectorize(node: Node, same: Container[Value] = ()) -> bool:
+    """`same` are values that never change."""
     if node.op == prims.VIEW:
         return node.output.type.dtype == node.args[0].type.dtype
     if node.op in MATMULS:
-        dtype = node.output.type.dtype  # the addend may have to be added apart, which rounds a narrow type twice
-        return not node.kwargs and dtype.is_float and (node.op != ADDMM or dtype == dtype.computed_in)
+        dtype = node.output.type.dtype  # an addend that is added apart would round a narrow type twice
+        rounds_once = node.op != ADDMM or dtype == dtype.computed_in or _is_linear_layer(node, same)
+        return not node.kwargs and dtype.is_float and rounds_once
     return node.op in prims.FUSABLE and node.output.type.is_dense
+
+
+def _is_linear_layer(node: Node, same: Container[Value]) -> bool:
+    return node.op == ADDMM and len(node.args[0].type.shape) == 1 and node.args[0] in same and node.args[2] in same
 
 
 class Vectorizer(Builder):
@@ -57,7 +63,7 @@ class Vectorizer(Builder):
     def _matmul(self, node: Node) -> Term:
         *addends, left, right = node.args
         if right in self.same and node.op != BMM:
-            biases = [self.same[addend] for addend in addends if addend in self.same and len(addend.type.shape) == 1]
+            biases = [self.same[addends[0]]] if _is_linear_layer(node, self.same) else []
             product = self._product(
                 ADDMM if biases else MM, _joined(self.over_time(left)), Term(self, self.same[right]), *biases
             )
