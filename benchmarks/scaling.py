@@ -10,6 +10,7 @@ compiler's included. Memory is the rise of the peak resident size. Linux only.
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -87,16 +88,18 @@ def in_new_processes(model: str, depth: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--rounds", type=int, default=1, help="interleaved; the figures are their medians")
     parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
         return print(json.dumps(measure(*arguments.measure)))
     for model in arguments.models:
         _, few, many = MODELS[model]
-        shallow, deep = in_new_processes(model, few), in_new_processes(model, many)
+        rounds = [[in_new_processes(model, depth) for depth in (few, many)] for _ in range(arguments.rounds)]
         print(f"{model:12}{few:8}{many:8}   ratio")
-        for name, figure in shallow.items():
-            print(f"  {name:10}{figure:8.2f}{deep[name]:8.2f}{deep[name] / figure:8.1f}", flush=True)
+        for name in rounds[0][0]:
+            shallow, deep = (statistics.median(pair[at][name] for pair in rounds) for at in (0, 1))
+            print(f"  {name:10}{shallow:8.2f}{deep:8.2f}{deep / shallow:8.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from types import MappingProxyType
@@ -121,6 +121,18 @@ def map_values(change: Callable[[Value], Any], item: Any) -> Any:
     if type(item) is Value:
         return change(item)
     return tuple([map_values(change, part) for part in item]) if type(item) is tuple else item
+
+
+def signature(item: Any, describe: Callable[[Value], Hashable]) -> Any:
+    """Of arguments, as a key that tells apart 1, 1.0 and True, and 0.0 and -0.0."""
+    kind = type(item)
+    if kind is Value:
+        return describe(item)
+    if kind is int or item is None:
+        return item
+    if isinstance(item, tuple):
+        return tuple([signature(part, describe) for part in item])
+    return kind, repr(item) if kind in (float, complex, Formula) else item
 
 
 def renamed(node: Node, names: Mapping[Value, Value]) -> Node:

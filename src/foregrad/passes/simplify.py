@@ -1,10 +1,9 @@
 """Removes repeated work and needless copies, folds fills into literals, and points every view straight at its root."""
 
 from collections.abc import Hashable
-from typing import Any
 
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes
+from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes, signature
 from foregrad.ir.verify import checked
 
 # Pure, but not worth merging: equal calls are rare, or their results are about to be overwritten.
@@ -120,11 +119,4 @@ def _key(node: Node) -> Hashable:
     types = tuple([value and value.type for value in node.outputs])
     if node.op in prims.ALL:
         return node.op, node.args, types
-    return node.op, _exact(node.args), _exact(tuple(node.kwargs.items())), types
-
-
-def _exact(item: Any) -> Hashable:
-    """Tells apart 1, 1.0 and True, and 0.0 and -0.0."""
-    if isinstance(item, tuple):
-        return tuple(map(_exact, item))
-    return repr(item) if isinstance(item, int | float | complex) else item
+    return node.op, signature((node.args, *node.kwargs.items()), lambda value: value), types

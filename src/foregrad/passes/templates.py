@@ -1,9 +1,8 @@
 """Expands each kind of node once. Equal layers and time steps get the same parts with other values."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
-from foregrad.ir.graph import Node, Value, map_values
+from foregrad.ir.graph import Node, Value, map_values, signature
 
 Expand = Callable[[Node], list[Node] | None]
 
@@ -16,7 +15,8 @@ def once_for_each_kind(expand: Expand) -> Expand:
         if not node.op.startswith("aten."):
             return expand(node)
         positions = dict[Value, int]()
-        facts = _facts((node.args, (*node.kwargs.items(),), node.outputs), positions)
+        items = node.args, (*node.kwargs.items(),), node.outputs
+        facts = signature(items, lambda value: (positions.setdefault(value, len(positions)), value.type))
         key = node.op, node.origin[1:], node.writes, node.ordered, facts
         if key not in known:
             known[key] = (*positions,), expand(node)
@@ -25,13 +25,6 @@ def once_for_each_kind(expand: Expand) -> Expand:
         return parts and _copied(parts, dict(zip(values, positions, strict=True)), node)
 
     return expanded
-
-
-def _facts(item: Any, positions: dict[Value, int]) -> Any:
-    """Tells apart 1, 1.0 and True, and 0.0 and -0.0."""
-    if type(item) is Value:
-        return positions.setdefault(item, len(positions)), item.type
-    return tuple([_facts(part, positions) for part in item]) if type(item) is tuple else (type(item), repr(item))
 
 
 def _copied(parts: list[Node], names: dict[Value, Value], like: Node) -> list[Node]:

@@ -42,13 +42,14 @@ def compiling(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_full_collections() -> Iterator[None]:
-    """Each takes a quarter of a second once torch is loaded. The setting is shared, so other threads rule this out."""
+    """Each takes a quarter of a second once torch is loaded, and is due when enough objects have grown old. So those
+    of the passes stay young until most have died. The setting is shared, so other threads rule this out."""
     before, others = gc.get_threshold(), {*threading.enumerate()} - {threading.current_thread()}
     if not all(thread.name.startswith("foregrad-") for thread in others):
         yield
         return
     try:
-        gc.set_threshold(*before[:2], _NEVER)
+        gc.set_threshold(before[0], _NEVER, _NEVER)
         yield
     finally:
         gc.set_threshold(*before)

@@ -1,13 +1,15 @@
 """Finds a stretch of a traced graph that does the same thing again and again."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from foregrad.ir.graph import Node, Value, map_values
+from foregrad.ir.graph import Node, Value, signature
 from foregrad.passes.provenance import Provenance
 
 MIN_TRIPS = 8
@@ -70,14 +72,14 @@ def _longest(ids: Any, period: int) -> tuple[int, int, int]:
 
 
 def kind_of(node: Node) -> Hashable:
-    literals = map_values(lambda value: ..., (node.args, tuple(node.kwargs.items()), node.outputs))
-    return node.op, repr(literals), *[value.type for value in (*node.inputs, *node.results)]
+    return node.op, signature((node.args, node.outputs, *node.kwargs.items()), attrgetter("type"))
 
 
 class _Finder:
     def __init__(self, nodes: Sequence[Node], places: Provenance) -> None:
         self.nodes = nodes
-        self.reads = [[places.place_of(value) for value in node.inputs] for node in nodes]
+        place_of = functools.cache(places.place_of)
+        self.reads = [[*map(place_of, node.inputs)] for node in nodes]
         self.made: dict[Value, tuple[int, int]] = {
             value: (at, index) for at, node in enumerate(nodes) for index, value in enumerate(node.outputs) if value
         }

@@ -4,7 +4,7 @@ Every value keeps its identity: one that is read after its loop becomes a view o
 finds its saved values at even steps in one buffer, and rolls up too. Trips that differ from the rest stay as they are.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ _OTHERS = frozenset({prims.COPY, prims.EMPTY, "aten.bmm.default"})
 class RolledLoops:
     def __init__(self, forward: Graph, backwards: Iterable[Graph], is_enabled: bool = True) -> None:
         self.is_enabled, self.made_by = is_enabled, dict[Value, Node]()
+        self.kinds, self.numbers = dict[Hashable, int | None](), dict[Hashable, int]()
         read = [value for graph in backwards for value in graph.inputs]
         self.forward = replace(forward, nodes=self._rolled(forward, read))
         self.made_by = producers(self.forward.nodes) if self.forward.nodes is not forward.nodes else {}
@@ -49,25 +50,34 @@ class RolledLoops:
         views = {node.output: node for node in nodes if _is_plain_view(node)}
         work = [node for node in nodes if not _is_plain_view(node)]
         places = Provenance({**self.made_by, **views})
-        for repeat in repeats(work, [kind_of(node) if _may_roll(node) else None for node in work], places):
+        for repeat in repeats(work, [*map(self._kind, work)], places):
             if loop := _Roller(work, repeat, places, owned, needed).nodes():
                 rolled = [*work[: repeat.start], *loop[0], *work[loop[1] :]]
                 return live_nodes(with_joined_runs(_with_views(rolled, views, needed)), needed)
         return None
+
+    def _kind(self, node: Node) -> int | None:
+        """None if it is unlikely to run in a native loop."""
+        if not _is_known(node):
+            return None
+        key = kind_of(node), node.origin[1:]
+        if key not in self.kinds:
+            self.kinds[key] = self.numbers.setdefault(key[0], len(self.numbers)) if _is_small(node) else None
+        return self.kinds[key]
 
 
 def _is_plain_view(node: Node) -> bool:
     return node.op == prims.VIEW and node.args[0].type[2:] == node.output.type[2:]
 
 
-def _may_roll(node: Node) -> bool:
-    """If it is likely to run in a native loop."""
+def _is_known(node: Node) -> bool:
     is_rng_op = node.ordered and node.op.startswith("aten.") and len(node.results) == 1
     is_known = node.op in RULES or node.op in _OTHERS or node.op in builtin_table().operators
-    if not (is_rng_op or (is_known and not (node.ordered or node.writes))):
-        return False
-    if "convolution" in node.op or node.origin.recompute:
-        return False
+    is_pure = is_known and not (node.ordered or node.writes)
+    return (is_rng_op or is_pure) and not ("convolution" in node.op or node.origin.recompute)
+
+
+def _is_small(node: Node) -> bool:
     types = [value.type for value in node.results]
     is_small = all(type.is_dense and evaluate(type.nbytes) <= MAX_BYTES for type in types) or "mm" in node.op
     is_small |= node.op == "aten.add.Tensor" and node.origin.phase.value == "backward"  # a weight's gradient
