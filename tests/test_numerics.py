@@ -112,3 +112,20 @@ def test_nested_checkpoints_never_draw_again(wrap):
     x = leaf(50)
     y = wrap(lambda x: checkpoint(outer, x, use_reentrant=False) * F.dropout(x))(x)
     return y, torch.autograd.grad(y.sum(), x), torch.rand(3)
+
+
+@directly
+def test_a_nan_keeps_its_sign(wrap):
+    def function(x, given):
+        filled = torch.full_like(x, -math.nan)
+        return x.copysign(math.nan), x.copysign(-math.nan), x.copysign(filled), filled.signbit(), x.copysign(given)
+
+    compiled, x = wrap(function), torch.randn(50)
+    return [compiled(x, given) for given in (math.nan, -math.nan, math.nan)]
+
+
+@directly
+def test_labels_may_be_bytes(wrap):
+    x, labels = leaf(6, 200), torch.tensor([0, 156, 199, 3, 156, 7], dtype=torch.uint8)  # -100 would wrap to 156
+    loss = wrap(F.cross_entropy)(x, labels)
+    return loss, torch.autograd.grad(loss, x)

@@ -17,13 +17,14 @@ from foregrad.capture.symbols import SMALLEST, Symbols
 from foregrad.ir import sizes
 from foregrad.ir.graph import Value, map_values, values_in
 from foregrad.ir.sizes import Formula, Size
-from foregrad.ir.types import Shape, TensorType, dense_strides
+from foregrad.ir.types import INT64, Shape, TensorType, dense_strides
 from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
 from foregrad.targets import target_of
 from foregrad.tensor_types import allocate, from_torch_dtype, to_torch_dtype, type_of
 
 MAX_MINIATURE_RANK = 12
 _SIZED_BY_SCALARS = frozenset({"aten.arange", "aten.range"})
+_LABELLED = ("aten.nll_loss_forward", "aten.nll_loss_backward")
 _RESIZERS = ("aten.upsample_", "aten._upsample_")
 _NORMALIZING = frozenset(f"aten.native_{kind}_norm{end}" for kind in ("batch", "layer") for end in ("", "_backward"))
 _NORMS = ("aten.native_layer_norm", "aten.native_group_norm", "aten.native_batch_norm", "aten._native_batch_norm")
@@ -81,6 +82,8 @@ def predict(op: torch_compat.Operator, args: tuple[Any, ...], kwargs: Mapping[st
     """The results, nested as the operator returns them, with a `TensorType` or a `Placed` for each tensor."""
     if symbols.in_use and facts_of(op).packet not in _SIZED_BY_SCALARS:
         args, kwargs = _with_hinted_scalars(op, args, kwargs)
+    if facts_of(op).packet in _LABELLED:
+        args = map_values(_with_wide_labels, args)
     settings = torch.get_default_dtype(), torch_compat.backend_flags(), torch_compat.redefinitions
     key = op, _key(args), _key(tuple(kwargs.items())), settings
     call = _Call(key, op, args, kwargs)
@@ -94,6 +97,11 @@ def predict(op: torch_compat.Operator, args: tuple[Any, ...], kwargs: Mapping[st
     for condition in conditions:
         symbols.assume(condition)
     return results
+
+
+def _with_wide_labels(value: Value) -> Value:
+    """The kernels take bytes too, but their shape rules do not."""
+    return Value(value.type._replace(dtype=INT64)) if value.type.dtype.name == "uint8" else value
 
 
 def _with_hinted_scalars(op: torch_compat.Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

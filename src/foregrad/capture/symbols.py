@@ -118,7 +118,7 @@ class Symbols(Scope):
             if type(value) is int:
                 self.assume(sizes.apply("({} == {})", bool, symbol, replacement))
             else:
-                self.assume(sizes.apply(f"(repr({{}}) == '{value!r}')", bool, symbol))
+                self.assume(sizes.is_exactly(symbol, value))
             return replacement
         if lowest:
             self.assume(sizes.apply("({} >= {})", bool, symbol, lowest))

@@ -8,7 +8,7 @@ from enum import Enum
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from foregrad.ir.sizes import Formula
+from foregrad.ir.sizes import Formula, exact_repr
 from foregrad.ir.types import DType, TensorType
 
 
@@ -29,7 +29,7 @@ class Scalar:
     _text: str = field(init=False)  # compared in place of the value, which would equate 0.0 and -0.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_text", repr(self.value))
+        object.__setattr__(self, "_text", exact_repr(self.value))
 
 
 class Source(NamedTuple):
@@ -132,7 +132,7 @@ def signature(item: Any, describe: Callable[[Value], Hashable]) -> Any:
         return item
     if isinstance(item, tuple):
         return tuple([signature(part, describe) for part in item])
-    return kind, repr(item) if kind in (float, complex, Formula) else item
+    return kind, exact_repr(item) if kind in (float, complex, Formula) else item
 
 
 def renamed(node: Node, names: Mapping[Value, Value]) -> Node:

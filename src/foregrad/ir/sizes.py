@@ -12,6 +12,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Complex
 from typing import Any, TypeAlias
 
 from foregrad.ir.formula_text import reader
@@ -220,11 +221,25 @@ def equal(left: Any, right: Any) -> bool:
     return left == right or holds(compare("==", left, right))
 
 
+def exact_repr(item: Any) -> str:
+    """Unlike `==` it tells 0.0 from -0.0, and finds a NaN equal to itself, though not to its negative."""
+    text = repr(item)
+    has_nan = "nan" in text and isinstance(item, Complex)
+    return f"{text} {[math.copysign(1, part) for part in (item.real, item.imag)]}" if has_nan else text
+
+
+def is_exactly(number: Formula, value: float) -> Any:
+    """The condition that they have the same `exact_repr`."""
+    text = f"(repr({{0}}) == '{value!r}')"
+    sign = f"(math.copysign(1, {{0}}) == {math.copysign(1, value)})"
+    return apply(f"({text} & {sign})" if math.isnan(value) else text, bool, number)
+
+
 def pin(number: Any) -> Any:
     """Today's value, which is assumed from now on."""
     value = evaluate(number)
-    if isinstance(number, Formula) and number.kind is not int:  # by its text, which tells -0.0 and NaN apart
-        condition = apply(f"(repr({{}}) == '{value!r}')", bool, number)
+    if isinstance(number, Formula) and number.kind is not int:
+        condition = is_exactly(number, value)
         condition.difference = number
         number.scope.assume(condition)
     else:

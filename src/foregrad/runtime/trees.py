@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.capture.numbers import disguised, is_numpy_float
+from foregrad.ir.sizes import exact_repr
 from foregrad.state.kinds import Kind, kind_of
 from foregrad.state.numbers import as_tensor
 from foregrad.symbolic import SYMBOLIC
@@ -57,7 +58,7 @@ def _snapshot(value: Any) -> Hashable:
     if isinstance(value, _IMMUTABLE):
         return value
     if isinstance(value, float | complex | np.generic | slice | torch.memory_format):
-        return repr(value)  # tells 0.0 from -0.0, and finds NaN equal to itself
+        return exact_repr(value)
     if isinstance(value, frozenset):
         return frozenset(map(Literal, value))
     return value if kind_of(value) is Kind.VALUE else id(value)

@@ -1,6 +1,7 @@
 """The container: a zip file that is checked whole when it is read, against its signature or else its checksums."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import itertools
@@ -114,6 +115,8 @@ def reading(file: File, trust: bool) -> Iterator[tuple[dict[str, Any], dict[str,
         except ForegradError:
             raise
         except _DAMAGE as error:
+            if isinstance(error, OSError) and error.errno != errno.EINVAL:  # which a seek to a damaged offset gives
+                raise
             raise ForegradError(f"{_name(file)} is damaged, or was not written by foregrad.save: {error!r}") from error
 
 

@@ -22,6 +22,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
+from foregrad.ir.sizes import exact_repr
 from foregrad.symbolic import SYMBOLIC
 
 Result = TypeVar("Result")
@@ -169,5 +170,5 @@ def same(first: Any, second: Any) -> bool:
     if cls is tuple:
         return len(first) == len(second) and all(map(same, first, second))
     if issubclass(cls, _INEXACT):
-        return repr(first) == repr(second)  # tells 0.0 from -0.0, and finds NaN equal to itself
+        return exact_repr(first) == exact_repr(second)
     return _kind_of_instances(cls) is Kind.VALUE and bool(first == second)

@@ -20,7 +20,7 @@ def literal(scalar: Scalar) -> str:
     if not scalar.dtype.is_float:
         text = integer(int(scalar.value))
     elif math.isnan(scalar.value):
-        text = '__builtin_nan("")'
+        text = "-" * (math.copysign(1, scalar.value) < 0) + '__builtin_nan("")'
     else:
         text = repr(float(scalar.value)).replace("inf", "__builtin_inf()")
     return f"splat_{held(scalar.dtype)}({text})"

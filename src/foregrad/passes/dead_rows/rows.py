@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
-from foregrad.ir.types import BOOL, Shape, dense_strides, never_overlaps
+from foregrad.ir.types import BOOL, INT64, Shape, dense_strides, never_overlaps
 from foregrad.operators.terms import Builder, Term
 from foregrad.passes.logits.region import MATMULS
 from foregrad.passes.provenance import Place, Provenance
@@ -77,7 +77,8 @@ def indexed(node: Node, places: Provenance) -> Indexed | None:
 
 def labelled(scores: Value, labels: Value, ignored: Any, places: Provenance) -> Labelled | None:
     """By `nll_loss` or its backward."""
-    return Labelled(places.place_of(labels), ignored) if len(scores.type.shape) == 2 and type(ignored) is int else None
+    is_plain = len(scores.type.shape) == 2 and type(ignored) is int and labels.type.dtype == INT64
+    return Labelled(places.place_of(labels), ignored) if is_plain else None
 
 
 def as_column(selection: Selection, rows: Any, builder: Builder) -> Term:
