@@ -76,6 +76,11 @@ class Schedule:
             return [*call.nest.reads, *call.stored]
         return [*map(self.root, call.inputs), *call.results]
 
+    def users(self) -> Counter[Value]:
+        """For each buffer, how many calls read or write it, and how many outputs lie in it."""
+        used = (buffer for call in self.calls for buffer in {*self.buffers(call)})
+        return Counter([*map(self.root, self.graph.outputs), *used])
+
 
 def with_bodies(schedule: Schedule, schedule_body: Callable[[Any], Schedule]) -> Schedule:
     """`schedule_body` is given each loop's node."""

@@ -4,7 +4,6 @@ The kernel is generated for a tile of any size, and the matmul calls it on each 
 still in cache. So the matmul is built once for a machine, and every dtype and every size that it takes can be fused.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,8 +13,9 @@ from foregrad.backends.cpu.library.matmul import is_matmul
 from foregrad.ir.graph import Value
 from foregrad.ir.loop_nest import Access, Nest, as_matrix
 from foregrad.ir.row_loops import Loops
-from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
+from foregrad.ir.schedule import Kernel, LibraryCall, Schedule
 from foregrad.ir.sizes import Scope, Size, evaluate
+from foregrad.passes.epilogues import with_epilogues
 
 MIN_COLUMNS = 16  # shorter rows leave too many lanes idle
 MIN_K, FEW_ELEMENTS = 16, 8192  # a matmul with a smaller K takes fewer threads than its epilogue would
@@ -30,27 +30,15 @@ class Epilogue(NamedTuple):
 
 
 def fuse_epilogues(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
-    if not any(map(is_matmul, schedule.calls)):
-        return schedule
-    outputs = [*map(schedule.root, schedule.graph.outputs)]
-    users = Counter([*outputs, *(buffer for call in schedule.calls for buffer in {*schedule.buffers(call)})])
-    writers = Counter(buffer for call in schedule.calls if isinstance(call, Kernel) for buffer in call.stored)
-    updated = {outputs[position] for position in updates}  # such a kernel may store straight into an input
-    calls: list[Call] = []
-    for previous, call in itertools.pairwise([None, *schedule.calls]):
-        assert call
-        is_candidate = isinstance(call, Kernel) and len(call.stored) == 1 and updated.isdisjoint(call.stored)
-        if is_candidate and is_matmul(previous) and (fused := _fused(previous, call, users, writers)):
-            calls[-1] = fused
-        else:
-            calls.append(call)
-    return replace(schedule, calls=tuple(calls))
+    return with_epilogues(schedule, updates, is_matmul, _fused)
 
 
-def _fused(matmul: Any, kernel: Any, users: Counter[Value], writers: Counter[Value]) -> LibraryCall | None:
+def _fused(matmul: Any, kernel: Kernel, users: Counter[Value]) -> LibraryCall | None:
+    if len(kernel.stored) != 1:
+        return None
     unfused, (result,), given = matmul.output, kernel.stored, matmul.kwargs
     rows, columns = given["rows"], given["columns"]
-    if given["a"] is None or given["count"] != 1 or given["c_strides"][1:] != (columns, 1) or writers[result] > 1:
+    if given["a"] is None or given["count"] != 1 or given["c_strides"][1:] != (columns, 1):
         return None
     if evaluate(columns) < MIN_COLUMNS or (evaluate(given["k"]) < MIN_K and evaluate(rows * columns) > FEW_ELEMENTS):
         return None

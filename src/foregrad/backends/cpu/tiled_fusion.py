@@ -89,9 +89,7 @@ def _cuts(schedule: Schedule) -> Iterator[int]:
 
 
 def _fused(schedule: Schedule, count: int) -> Iterator[Call]:
-    users = Counter(buffer for call in schedule.calls for buffer in {*schedule.buffers(call)})
-    users.update(map(schedule.root, schedule.graph.outputs))
-    run = _Run(schedule, count)
+    users, run = schedule.users(), _Run(schedule, count)
     for call in schedule.calls:
         if not run.admits(call):
             yield from run.calls(users)

@@ -82,16 +82,27 @@ class GpuCalls(CallWriter):
             self._attend(call)
 
     def _attend(self, call: LibraryCall) -> None:
-        self.flush()
         writer, launches = self.writer, attention.launches(call, self.writer.schedule)
-        self.device, self.count, writer.source = device_of(call), self.count + 1, launches[-1].source
+
+        def reference() -> str:
+            wanted = tuple(at for at, output in enumerate(call.outputs) if output)
+            arguments = writer.expression((wanted, *plain_attention(call.kwargs["args"], call.kwargs[CHANGES])))
+            results = ", ".join(writer.view(result, result.type, 0) for result in call.results)
+            return f"range({len(wanted)}), AttentionReference(*{arguments}), [{results}]"
+
         written = [buffer for buffer, _ in launches[0].pointers if buffer in launches[0].written]
+        self.launch_in_triton(call, launches, written, reference)
+
+    def launch_in_triton(
+        self, call: LibraryCall, launches: Sequence[Launch], written: Sequence[Value], reference: Callable[[], str]
+    ) -> None:
+        """Once `written` are allocated, `reference` gives the rest of the first-call check's `Part`."""
+        self.flush()
+        writer = self.writer
+        self.device, self.count, writer.source = device_of(call), self.count + 1, launches[-1].source
         for buffer in written:
             writer.allocate(buffer)
-        wanted = tuple(at for at, output in enumerate(call.outputs) if output)
-        arguments = writer.expression((wanted, *plain_attention(call.kwargs["args"], call.kwargs[CHANGES])))
-        results = ", ".join(writer.view(result, result.type, 0) for result in call.results)
-        part = f"{self.count}, {name_of(call)!r}, range({len(wanted)}), AttentionReference(*{arguments}), [{results}]"
+        part = f"{self.count}, {name_of(call)!r}, {reference()}"
         writer.lines.append(f"tiles = triton.queue({index_of(self.device)})")
         writer.lines.append(f"if check: tiles = check.watching(tiles); check.before(({part}))")
         for launch in launches:

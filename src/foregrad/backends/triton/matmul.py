@@ -3,10 +3,9 @@
 Any other matmul stays with the vendor's library, which is tuned for each GPU.
 """
 
-import itertools
+import functools
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from foregrad.backends.gpu.devices import is_ours
@@ -26,6 +25,7 @@ from foregrad.kernel.ir import Buffer, Place, Var, When
 from foregrad.kernel.lower import Choices, lower
 from foregrad.kernel.verify import checked
 from foregrad.operators.terms import Builder, Term
+from foregrad.passes.epilogues import with_epilogues
 from foregrad.passes.fuse import member_of
 
 MATMUL = "matmul"
@@ -34,23 +34,11 @@ MIN_ROWS = 64
 MAX_K = 1024  # beyond it, sparing a trip to memory would not make up for tiles that are not tuned
 
 
-def with_epilogues(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
-    outputs = [*map(schedule.root, schedule.graph.outputs)]
-    users = Counter([*outputs, *(buffer for call in schedule.calls for buffer in {*schedule.buffers(call)})])
-    writers = Counter(buffer for call in schedule.calls if isinstance(call, Kernel) for buffer in call.stored)
-    unfit = {outputs[position] for position in updates} | {buffer for buffer, count in writers.items() if count > 1}
-    calls: list[Call] = []
-    for previous, call in itertools.pairwise([None, *schedule.calls]):
-        assert call
-        is_pair = isinstance(call, Kernel) and unfit.isdisjoint(call.stored) and _suits(previous)
-        if is_pair and (fused := _fused(previous, call, users, schedule.views)):
-            calls[-1] = fused
-        else:
-            calls.append(call)
-    return replace(schedule, calls=tuple(calls))
+def fuse_epilogues(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
+    return with_epilogues(schedule, updates, _suits, functools.partial(_fused, views=schedule.views))
 
 
-def _suits(call: Call | None) -> bool:
+def _suits(call: Call) -> bool:
     if type(call) is not Node or call.op not in ("aten.mm.default", "aten.addmm.default") or call.kwargs:
         return False
     result, (rows, k) = call.output.type, evaluate(call.args[-2].type.shape)
@@ -58,7 +46,7 @@ def _suits(call: Call | None) -> bool:
     return is_narrow and result.strides == (result.shape[1], 1) and rows >= MIN_ROWS and 0 < k <= MAX_K
 
 
-def _fused(matmul: Any, kernel: Any, users: Counter[Value], views: Any) -> LibraryCall | None:
+def _fused(matmul: Any, kernel: Kernel, users: Counter[Value], views: Any) -> LibraryCall | None:
     product, (*bias, left, right), shape = matmul.output, matmul.args, matmul.output.type.shape
     if shape[1] == 1 or not (nest := as_matrix(kernel.nest, *shape)) or product not in nest.reads:
         return None
