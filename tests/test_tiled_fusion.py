@@ -10,6 +10,7 @@ from kernel_cases import check_against_eager
 from oracle import compiled_graphs, leaf, strict
 from test_matmuls import threads
 
+import foregrad
 from foregrad.backends.cpu import tiled_fusion
 from foregrad.backends.cpu.library.instructions import matrix_instruction
 
@@ -36,6 +37,19 @@ def test_a_deep_batch_through_small_layers(formed):
     check_against_eager(layers, [leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64)], strict(layers))
     forward, backward = (call.args for call in formed)
     assert len(forward[0]) == 4 and len(backward[0]) == 6 and len(backward[2]) == 3
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_rows_that_vary_or_have_no_divisor(formed, count):
+    weights = [leaf(64, 24), leaf(64, 40), leaf(64)]
+    with threads(count):
+        check_against_eager(layers, [leaf(4099, 24), *weights], strict(layers))
+        compiled = foregrad.compile(layers, fullgraph=True)
+        for rows in (4000, 4100, 2, 3, 257, 9001):
+            check_against_eager(layers, [leaf(rows, 24), *weights], compiled)
+    assert [(call.args[1].is_even, len(call.args[0])) for call in formed] == [
+        (is_even, length) for is_even in (False, True, False) for length in (4, 6)
+    ]
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -93,25 +107,26 @@ STEPS = [
 ]
 
 
-def random_program(seed):
+def random_program(seed, steps=STEPS, rows=48):
     draw = random.Random(seed)
-    lines = [f"x, y = ({draw.choice(STEPS)}).contiguous(), {draw.choice('xy')}" for _ in range(6)]
+    lines = [f"x, y = ({draw.choice(steps)}).contiguous(), {draw.choice('xy')}" for _ in range(6)]
     source = "\n    ".join(
         ["def f(x, y, w, b, order):", "x, y0 = (x @ w).sin(), y", *lines, "return x + y + y0, w.sum() * b"]
     )
     exec(source, scope := {"torch": torch, "F": F})
-    inputs = [leaf(48, 20), leaf(48, 20), (torch.randn(20, 20) / 4).requires_grad_(), leaf(20), torch.randperm(48)]
-    return scope["f"], inputs
+    weight = (torch.randn(20, 20) / 4).requires_grad_()
+    return scope["f"], [leaf(rows, 20), leaf(rows, 20), weight, leaf(20), torch.randperm(rows)]
+
+
+def seeded(function):
+    def call(*inputs):
+        torch.manual_seed(0)
+        return function(*inputs)
+
+    return call
 
 
 def check_random_program(seed, wrap=strict):
-    def seeded(function):
-        def call(*inputs):
-            torch.manual_seed(0)
-            return function(*inputs)
-
-        return call
-
     function, inputs = random_program(seed)
     check_against_eager(seeded(function), inputs, seeded(wrap(function)))
 
@@ -120,3 +135,19 @@ def check_random_program(seed, wrap=strict):
 def test_random_programs(formed, tiny_chunks, seed):
     check_random_program(seed)
     assert formed
+
+
+FOR_ANY_ROWS = [
+    *(step for step in STEPS if "24" not in step and "view" not in step),
+    *("x / len(x) + y", "torch.cat([x[1:], y[:1]])", "x * (x @ y.T).mean(1, True)", "x.sum(0) / len(y) ** 0.5 + y"),
+]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs_with_rows_that_vary(formed, tiny_chunks, seed):
+    compiled = strict(function := random_program(seed, FOR_ANY_ROWS)[0], dynamic=True)
+    for rows in (50, 47, 3, 131):
+        x, y, weight, bias, order = random_program(seed, rows=rows)[1]
+        inputs = [x, y, *map(torch.nn.Parameter, (weight, bias)), order]  # whose sizes do not vary
+        check_against_eager(seeded(function), inputs, seeded(compiled))
+    assert formed and not any(isinstance(call.args[1].rows, int) for call in formed)

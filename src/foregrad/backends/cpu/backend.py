@@ -86,7 +86,7 @@ class Cpu(Backend):
     def scratch_bytes(self, call: LibraryCall, threads: int) -> int:
         """A few blocks of the cache's size do not count."""
         if isinstance(fusion := call.details, TiledFusion):
-            return scratch_of(fusion).size * min(threads, fusion.count)
+            return scratch_of(fusion).size * min(threads, evaluate(fusion.cut.shared_by(threads)[0]))
         if key := call.kwargs.get("key"):  # in attention, each thread packs one head
             return 16 * threads * evaluate(math.prod(key.type.shape[2:]))
         return 0

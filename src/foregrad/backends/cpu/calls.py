@@ -9,7 +9,7 @@ import torch
 
 from foregrad.backends.buffers import BufferWriter
 from foregrad.backends.cpu.arena import lay_out
-from foregrad.backends.cpu.chunks import Chunk, Shift
+from foregrad.backends.cpu.chunks import Chunk, Shift, at_height
 from foregrad.backends.cpu.epilogues import Epilogue
 from foregrad.backends.cpu.kernels import Generator
 from foregrad.backends.cpu.library.aten_equivalent import Rerunnable
@@ -24,13 +24,12 @@ from foregrad.backends.interface import CallWriter
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, bytes_of, name_of
-from foregrad.ir.sizes import evaluate, is_symbolic
+from foregrad.ir.sizes import Formula, evaluate, is_symbolic
 from foregrad.ir.types import TensorType
 from foregrad.native.compiler import build, host_target
 
 # A sequence's results are allocated before it, and what it has read is freed after it. So it ends past this many bytes.
 MAX_HELD_BYTES = 1 << 23
-_SCRATCH_SLOT, _FIRST_BUFFER_SLOT = 2, 3  # in the table of a tiled fusion
 
 
 class _Call(NamedTuple):
@@ -158,33 +157,39 @@ class CpuCalls(CallWriter):
         return reused
 
     def _tiled_fusion(self, node: Node, fusion: TiledFusion) -> None:
-        body, scratch, slots = Draft(), scratch_of(fusion), dict[tuple[Value, Shift], int]()
+        """The body's table has a slot for each buffer and formula, which is filled in for each chunk."""
+        body, scratch, draft = Draft(), scratch_of(fusion), self.draft
+        scratch_slot, _ = body.argument("scratch")
+        names, meanings = dict[tuple[Value, Shift], str](), dict[str, Any]()
 
         def address(chunk: Chunk, buffer: Value, offset: int) -> Argument:
-            shift = chunk.shifts[buffer]
-            slot = 0 if buffer in fusion.locals else slots.setdefault((buffer, shift), _FIRST_BUFFER_SLOT + len(slots))
-            return (_SCRATCH_SLOT, scratch.parts[buffer] + offset) if buffer in scratch.parts else (slot, offset)
+            key = buffer, chunk.shifts[buffer]
+            slot = 0 if buffer in fusion.locals else body.argument(names.setdefault(key, f"buffer{len(names)}"))[0]
+            return (scratch_slot, scratch.parts[buffer] + offset) if buffer in scratch.parts else (slot, offset)
 
         for chunk in fusion.chunks:
-            self._add(self._call_of(chunk.call, chunk.views, {}), body, functools.partial(address, chunk))
+            call = self._call_of(chunk.call, chunk.views, {})
+            meanings |= {str(number): number for number in call.numbers}
+            self._add(call, body, functools.partial(address, chunk))
+        meanings |= {name: key for key, name in names.items()}
+        slots = [meanings[name] for name, slot in body.slots.items() if slot > scratch_slot]
         self.sequences[name := f"tiled_fusion{len(self.sequences)}"] = Calls("", body.calls)
-        size = f"min(threads, {fusion.count}) * {scratch.size}"
+        count, height, last_height = fusion.cut.shared_by(torch.get_num_threads())
+        size = f"min(threads, {count}) * {scratch.size}"
         self.writer.lines.append(f"scratch = empty_large(({size},), (1,), {self.writer.bind(torch.uint8)})")
-        draft = self.draft
-        arguments = [draft.argument(f"{name}.table"), (0, fusion.count)]
+        arguments = [draft.argument(f"{name}.table"), draft.number(count)]
         arguments += [draft.argument("scratch.data_ptr()"), (0, scratch.size), (0, len(slots))]
         given = dict(zip(fusion.buffers, (*node.inputs, *node.results), strict=True))
-        for buffer, shift in slots:
+        for slot in slots:
+            if isinstance(slot, Formula):
+                usual, last = at_height(slot, height), at_height(slot, last_height)
+                arguments += map(draft.number, (usual, 0 if last is usual else last - usual, *Shift(), 0, 0, -1, 0))
+                continue
+            buffer, shift = slot
+            shift = shift if fusion.cut.is_even else Shift(1, shift.outer // fusion.cut.height * height)
             floats = buffer.type.extent if buffer in scratch.sums else 0
-            numbers = (
-                *shift,
-                floats,
-                scratch.sums.get(buffer, 0),
-                scratch.parts.get(buffer, -1),
-                buffer.type.dtype.itemsize,
-            )
-            arguments.append(self._address_of(given[buffer], node.outputs))
-            arguments += map(draft.number, numbers)
+            sums = floats, scratch.sums.get(buffer, 0), scratch.parts.get(buffer, -1), buffer.type.dtype.itemsize
+            arguments += [self._address_of(given[buffer], node.outputs), *map(draft.number, (0, *shift, *sums))]
         draft.calls.append((self._name(name_of(node), KERNELS[node.op].source), arguments))
         self.flush()
         self.writer.lines.append("del scratch")

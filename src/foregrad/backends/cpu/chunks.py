@@ -1,23 +1,57 @@
-"""Cuts the work of one kernel or matmul into equal chunks, which differ only in their addresses."""
+"""Cuts the work of one kernel or matmul into chunks, which differ only in their addresses and heights."""
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from foregrad.backends.cpu.devices import is_ours
 from foregrad.backends.cpu.library.matmul import matmul, matmul_and_sum
 from foregrad.ir import prims
-from foregrad.ir.graph import Node, Scalar, Value
+from foregrad.ir.graph import Node, Value
 from foregrad.ir.loop_nest import Access, Nest
 from foregrad.ir.schedule import Call, Kernel, Schedule
-from foregrad.ir.sizes import is_symbolic
+from foregrad.ir.sizes import Formula, Scope, Size, apply, evaluate, is_symbolic
 from foregrad.ir.stages import Stages
-from foregrad.ir.types import BFLOAT16, FLOAT32, broadcast_strides
+from foregrad.ir.types import BFLOAT16, FLOAT32, Shape, broadcast_strides
+from foregrad.kernel.ir import ceil_divide
 from foregrad.passes.repeat import kernel_of
+
+HEIGHT = "chunk_rows"  # the symbol for that of an uneven cut's chunk
+
+
+class Cut(NamedTuple):
+    """Of so many rows into chunks. Unless it is even, each call chooses heights up to this one."""
+
+    rows: Size
+    height: int
+
+    @property
+    def is_even(self) -> bool:
+        return isinstance(self.rows, int) and self.rows % self.height == 0
+
+    def part(self, size: Size) -> int | None:
+        """What a chunk of the full height takes of it. None if that is not the same for every chunk in every call."""
+        divisor, scale = (self.rows // self.height, 1) if self.is_even else (self.rows, self.height)
+        quotient = size // divisor
+        return quotient * scale if isinstance(quotient, int) and size % divisor == 0 else None
+
+    def for_any_height(self, part: int) -> Any:
+        return part if self.is_even else part // self.height * Scope().symbol(HEIGHT, self.height)
+
+    def shared_by(self, threads: int) -> tuple[Size, Size, Size]:
+        """How many chunks there are, the height of all but the last, and the last one's."""
+        turns = ceil_divide(self.rows, self.height * threads)
+        height = self.height if self.is_even else ceil_divide(self.rows, turns * threads)
+        count = ceil_divide(self.rows, height)
+        return count, height, self.rows - (count - 1) * height
+
+
+def at_height(number: Formula, height: Size) -> Any:
+    return apply(f"({number})".replace(HEIGHT, "({0})"), int, height) if HEIGHT in number.text else number
 
 
 class Shift(NamedTuple):
-    """Chunk k lies `k // period * outer + k % period * inner` bytes after the first."""
+    """Chunk k lies `k // period * outer + k % period * inner` bytes after the first, at the cut's full height."""
 
     period: int = 1
     outer: int = 0
@@ -44,45 +78,47 @@ class Chunk:
         """Of its totals. A float32 matmul adds to its own."""
         return isinstance(self.call, Kernel) or self.call.output.type.dtype != FLOAT32
 
-    def stays_in_its_part(self, buffer: Value, count: int) -> bool:
+    def stays_in_its_part(self, buffer: Value, cut: Cut) -> bool:
         shift = self.shifts[buffer]
-        return shift.period == 1 and self.ends[buffer] <= shift.outer == buffer.type.nbytes / count
+        return shift.period == 1 and self.ends[buffer] <= shift.outer == cut.part(buffer.type.nbytes)
 
 
 def is_plain_matmul(call: Call) -> bool:
     if isinstance(call, Kernel) or call.op not in ("aten.mm.default", "aten.addmm.default") or call.kwargs:
         return False
-    types = tuple(value.type for value in (*call.inputs, call.output))
-    is_static = not any(is_symbolic((*type.shape, *type.strides)) for type in types)
-    return is_static and all(
-        type.dtype in (FLOAT32, BFLOAT16) and is_ours(type.device) and type.numel for type in types
-    )
+    types = (value.type for value in (*call.inputs, call.output))
+    return all(type.dtype in (FLOAT32, BFLOAT16) and is_ours(type.device) and type.numel for type in types)
 
 
-def chunk_of(call: Call, count: int, schedule: Schedule) -> Chunk | None:
+def chunk_of(call: Call, cut: Cut, schedule: Schedule) -> Chunk | None:
     if isinstance(call, Kernel):
-        return _of_kernel(call, count) if is_ours(call.nest.device) and _is_static(call.nest) else None
-    return _of_matmul(call, count, schedule) if is_plain_matmul(call) else None
+        return _of_kernel(call, cut) if is_ours(call.nest.device) and _is_static_but_for_rows(call.nest) else None
+    return _of_matmul(call, cut, schedule) if is_plain_matmul(call) else None
 
 
-def _of_matmul(node: Node, count: int, schedule: Schedule) -> Chunk | None:
+def _of_matmul(node: Node, cut: Cut, schedule: Schedule) -> Chunk | None:
     """Cuts the left operand as it lies in memory: into rows, or along K as in a weight's gradient."""
     (*addends, left, right), result = node.args, node.output
-    rows, k = left.type.shape
-    is_summed = rows == 1 or (k > 1 and left.type.strides[1] > left.type.strides[0])
-    if (k if is_summed else rows) % count or (is_summed and addends):
+    (rows, k), (row_stride, k_stride) = left.type.shape, evaluate(left.type.strides)
+    is_summed = rows == 1 or (k != 1 and k_stride > row_stride)
+    if not (length := cut.part(k if is_summed else rows)) or (is_summed and addends):
         return None
-    cuts = [(left, 1), (right, 0), (result, None)] if is_summed else [(left, 0), (right, None), (result, 0)]
+    dims = [(left, 1), (right, 0), (result, None)] if is_summed else [(left, 0), (right, None), (result, 0)]
     chunk = Chunk(node, written=frozenset([result]), totals=frozenset([result] * is_summed))
     parts, itemsize = list[Value](), result.type.dtype.itemsize
-    for value, dim in [*cuts, *((addend, 0) for addend in addends)]:
-        full = result.type.shape if len(parts) == len(cuts) else value.type.shape
-        shape = tuple(size // count if axis == dim else size for axis, size in enumerate(full))
-        parts.append(part := Value(value.type._replace(shape=shape, strides=broadcast_strides(value.type, full))))
-        root, offset = chunk.views[part] = schedule.views.get(value, (value, 0))
-        shift = Shift() if dim is None else Shift(1, shape[dim] * part.type.strides[dim] * itemsize)
-        if is_symbolic(offset) or not chunk.touches(root, shift, (offset + part.type.extent) * itemsize):
+    for value, dim in [*dims, *((addend, 0) for addend in addends)]:
+        full = result.type.shape if len(parts) == len(dims) else value.type.shape
+        shape = tuple(length if axis == dim else size for axis, size in enumerate(full))
+        type = value.type._replace(shape=shape, strides=broadcast_strides(value.type, full))
+        root, offset = place = schedule.views.get(value, (value, 0))
+        if is_symbolic((shape, type.strides, offset)):
             return None
+        shift = Shift() if dim is None else Shift(1, length * type.strides[dim] * itemsize)
+        if not chunk.touches(root, shift, (offset + type.extent) * itemsize):
+            return None
+        shape = tuple(cut.for_any_height(size) if axis == dim else size for axis, size in enumerate(shape))
+        parts.append(Value(type._replace(shape=shape)))
+        chunk.views[parts[-1]] = place
     left, right, result, *addends = parts
     node, addend = replace(node, outputs=(result,)), next(iter(addends), None)
     addend = result if is_summed and result.type.dtype == FLOAT32 else addend
@@ -90,27 +126,35 @@ def _of_matmul(node: Node, count: int, schedule: Schedule) -> Chunk | None:
     return replace(chunk, call=calls[0]) if calls and len(calls) == 1 else None
 
 
-def _is_static(nest: Nest) -> bool:
-    operands = [operand for member in nest.members for operand in (member.result, *member.operands)]
-    numbers = ((arg.value,) if isinstance(arg, Scalar) else (arg.offset, *arg.strides) for arg in operands)
-    return not is_symbolic(nest.sizes) and not any(map(is_symbolic, numbers))
+def _is_static_but_for_rows(nest: Nest) -> bool:
+    accesses = (access for member in nest.members for access in (member.result, *member.accesses))
+    return not is_symbolic((nest.sizes[1:], *((access.offset, access.strides) for access in accesses)))
 
 
-def _of_kernel(kernel: Kernel, count: int) -> Chunk | None:
-    """Cuts the outermost axis, and the next one too if that is too short."""
-    first, second, *rest = (*kernel.nest.sizes, 1, 1)
-    period = max(1, count // first)
-    if first * period % count or second % period or (period > 1 and first * period != count):
+def _first_chunk(sizes: Shape, cut: Cut) -> tuple[Shape, int] | None:
+    """Its sizes, and its `Shift.period`. The outermost axis is cut, and the next one too if that is too short."""
+    first, second, *rest = (*sizes, 1, 1)
+    if length := cut.part(first):
+        return (length, *sizes[1:]), 1
+    if not cut.is_even or is_symbolic(first):
         return None
-    sizes = (first * period // count, second // period, *rest)[: len(kernel.nest.sizes)]
-    cut = 0b11 if period > 1 else 0b01
+    period, left = divmod(cut.rows // cut.height, first)
+    return None if left or second % period else ((1, second // period, *rest)[: len(sizes)], period)
+
+
+def _of_kernel(kernel: Kernel, cut: Cut) -> Chunk | None:
+    if not (found := _first_chunk(kernel.nest.sizes, cut)):
+        return None
+    sizes, period = found
+    axes = 0b11 if period > 1 else 0b01
     late = Stages(kernel).late
     finishing = [m for m, is_late in zip(kernel.nest.members, late, strict=True) if is_late and not m.reduced]
     members = tuple(member for member in kernel.nest.members if member not in finishing)
-    nest, rest_of_nest = Nest(sizes, members), Nest(kernel.nest.sizes, tuple(finishing))
+    nest = Nest((cut.for_any_height(sizes[0]), *sizes[1:]), members)
+    rest_of_nest = Nest(kernel.nest.sizes, tuple(finishing))
     computed = {member.node.output for member in members}
     stored = computed & (kernel.stored | rest_of_nest.reads)
-    totals = {member.node.output for member in members if member.reduced & cut}
+    totals = {member.node.output for member in members if member.reduced & axes}
     if not totals.isdisjoint(access.buffer for member in members for access in member.accesses):
         return None
     if not (part := kernel_of(nest, stored)):
@@ -135,9 +179,9 @@ def _of_kernel(kernel: Kernel, count: int) -> Chunk | None:
     for member in members:
         op, result = member.node.op, member.result
         if result.buffer in totals:
-            fits = (op, result.dtype) == ("prim.sum", FLOAT32) and member.reduced & cut == cut
+            fits = (op, result.dtype) == ("prim.sum", FLOAT32) and member.reduced & axes == axes
         else:  # what every chunk would write alike has no place in any one
-            fits = op != prims.SCATTER and (result.buffer not in stored or member.span & cut == cut)
+            fits = op != prims.SCATTER and (result.buffer not in stored or member.span & axes == axes)
         reads = (access for access in member.accesses if access.buffer not in computed)
         if not fits or not all(touches(read, op == prims.GATHER and read is member.operands[0]) for read in reads):
             return None

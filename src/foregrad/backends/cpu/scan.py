@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from foregrad.backends.cpu import library
-from foregrad.backends.cpu.chunks import Chunk, Shift, chunk_of
+from foregrad.backends.cpu.chunks import Chunk, Cut, Shift, chunk_of
 from foregrad.backends.cpu.devices import is_ours
 from foregrad.backends.cpu.library import matmul
 from foregrad.backends.cpu.library.registry import LibraryKernel
@@ -108,13 +108,14 @@ def _chunked(scan: Scan, body: Schedule) -> tuple[int, list[Chunk], dict[Value, 
     has_matmul = not all(isinstance(call, Kernel) for call in body.calls)
     most = min(torch.get_num_threads(), rows // MIN_ROWS if has_matmul else bytes_of(carries) // MIN_CHUNK_BYTES)
     count = next((count for count in range(most, 1, -1) if rows % count == 0), 1)
-    chunks: list[Any] = [chunk_of(call, count, body) for call in body.calls] if count > 1 else [None]
+    cut = Cut(rows, rows // count)
+    chunks: list[Any] = [chunk_of(call, cut, body) for call in body.calls] if count > 1 else [None]
     if not all(chunk and not chunk.totals and not chunk.finish for chunk in chunks):
         return None
     changing, shifts = {*carries}.union(*(chunk.written for chunk in chunks)), dict[Value, Shift]()
     for chunk in chunks:
         for buffer, shift in chunk.shifts.items():
-            is_apart = buffer not in changing or chunk.stays_in_its_part(buffer, count)
+            is_apart = buffer not in changing or chunk.stays_in_its_part(buffer, cut)
             if shifts.setdefault(buffer, shift) != shift or not is_apart:
                 return None
     return count, chunks, shifts

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 
 from foregrad.backends.cpu.arena import lay_out
-from foregrad.backends.cpu.chunks import Chunk, chunk_of, is_plain_matmul
+from foregrad.backends.cpu.chunks import Chunk, Cut, chunk_of, is_plain_matmul
 from foregrad.backends.cpu.library.registry import LibraryKernel
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule
-from foregrad.ir.sizes import evaluate
+from foregrad.ir.sizes import Size, evaluate, is_symbolic
 from foregrad.ir.types import FLOAT32
 
 CHUNK_BYTES, MIN_ROWS, MIN_CHUNKS = 1 << 16, 48, 16  # of a matmul's widest operand, in one thread's cache
@@ -29,7 +29,7 @@ KERNEL = LibraryKernel("tiled_fusion")  # its arguments are a table, which backe
 @dataclass(frozen=True)
 class TiledFusion:
     chunks: Sequence[Chunk]
-    count: int
+    cut: Cut
     locals: frozenset[Value]  # only one chunk of each exists at a time
     buffers: Sequence[Value]  # what the chunks call the operands and then the results of the fusion's node
 
@@ -59,7 +59,7 @@ def scratch_of(fusion: TiledFusion) -> Scratch:
     for chunk in fusion.chunks:
         local_buffers = [buffer for buffer in chunk.shifts if buffer in fusion.locals]
         for buffer in local_buffers:
-            place(buffer, False, buffer.type.nbytes // fusion.count)
+            place(buffer, False, fusion.cut.part(buffer.type.nbytes) or 0)
         events += [~numbers[buffer, False] for buffer in local_buffers if last_use[buffer] is chunk]
     offsets, size = lay_out(tuple(lengths), tuple(events))
     parts, sums = (
@@ -69,31 +69,31 @@ def scratch_of(fusion: TiledFusion) -> Scratch:
 
 
 def fuse_tiles(schedule: Schedule) -> Schedule:
-    for count in _cuts(schedule):
-        schedule = replace(schedule, calls=tuple(_fused(schedule, count)))
+    for cut in _cuts(schedule):
+        schedule = replace(schedule, calls=tuple(_fused(schedule, cut)))
     return schedule
 
 
-def _cuts(schedule: Schedule) -> Iterator[int]:
-    widths: dict[int, int] = {}  # for each number of rows
+def _cuts(schedule: Schedule) -> Iterator[Cut]:
+    widths: dict[Size, int] = {}  # for each number of rows
     for node in schedule.calls:
         if isinstance(node, Node) and is_plain_matmul(node):
             rows, weight = node.output.type.shape[0], node.args[-1].type
-            if weight.nbytes <= MAX_WEIGHT_BYTES:
+            if not is_symbolic(weight.shape) and weight.nbytes <= MAX_WEIGHT_BYTES:
                 widths[rows] = max(widths.get(rows, 0), *weight.shape)
-    for rows, width in sorted(widths.items(), reverse=True):
+    for rows, width in sorted(widths.items(), key=evaluate, reverse=True):
         ideal = max(2 * MIN_ROWS, CHUNK_BYTES // 4 // width)
-        heights = range(min(ideal, rows // max(MIN_CHUNKS, 2 * torch.get_num_threads())), ideal // 2 - 1, -1)
-        if height := next((height for height in heights if rows % height == 0), None):
-            yield rows // height
+        heights = range(min(ideal, evaluate(rows) // max(MIN_CHUNKS, 2 * torch.get_num_threads())), ideal // 2 - 1, -1)
+        if cuts := [Cut(rows, height) for height in heights]:
+            yield next((cut for cut in cuts if cut.is_even), cuts[0])
 
 
-def _fused(schedule: Schedule, count: int) -> Iterator[Call]:
-    users, run = schedule.users(), _Run(schedule, count)
+def _fused(schedule: Schedule, cut: Cut) -> Iterator[Call]:
+    users, run = schedule.users(), _Run(schedule, cut)
     for call in schedule.calls:
         if not run.admits(call):
             yield from run.calls(users)
-            if not (run := _Run(schedule, count)).admits(call):
+            if not (run := _Run(schedule, cut)).admits(call):
                 yield call
     yield from run.calls(users)
 
@@ -105,8 +105,8 @@ def _bytes(buffer: Value) -> int:
 class _Run:
     """A tiled fusion in the making, with the calls that it puts before and after itself."""
 
-    def __init__(self, schedule: Schedule, count: int) -> None:
-        self.schedule, self.count = schedule, count
+    def __init__(self, schedule: Schedule, cut: Cut) -> None:
+        self.schedule, self.cut = schedule, cut
         self.original, self.before, self.after = (list[Call]() for _ in range(3))
         self.chunks: list[Chunk] = []
         self.in_parts: set[Value] = set()  # written so that a chunk may read its own part
@@ -133,14 +133,14 @@ class _Run:
         return True
 
     def _chunk(self, call: Call) -> Chunk | None:
-        chunk = chunk_of(call, self.count, self.schedule)
+        chunk = chunk_of(call, self.cut, self.schedule)
         if not chunk or self.pointers + len(chunk.shifts) > MAX_POINTERS:
             return None
-        if not all(chunk.stays_in_its_part(buffer, self.count) for buffer in self.in_parts.intersection(chunk.shifts)):
+        if not all(chunk.stays_in_its_part(buffer, self.cut) for buffer in self.in_parts.intersection(chunk.shifts)):
             return None
         if isinstance(call, Node):
             rows, weight = (call.args[-1], call.output) if chunk.totals else (call.output, call.args[-1])
-            if _bytes(weight) > MAX_WEIGHT_BYTES or rows.type.shape[0] < MIN_ROWS * self.count:
+            if _bytes(weight) > MAX_WEIGHT_BYTES or (self.cut.part(rows.type.shape[0]) or 0) < MIN_ROWS:
                 return None
         return chunk
 
@@ -148,7 +148,7 @@ class _Run:
         self.chunks.append(chunk)
         self.pointers += len(chunk.shifts)
         for buffer in chunk.written:
-            (self.in_parts if chunk.stays_in_its_part(buffer, self.count) else self.pending).add(buffer)
+            (self.in_parts if chunk.stays_in_its_part(buffer, self.cut) else self.pending).add(buffer)
         if chunk.finish:
             self._put_off(chunk.finish)
 
@@ -166,7 +166,7 @@ class _Run:
         written = {buffer for chunk in self.chunks for buffer in chunk.written}
         operands = [buffer for buffer in inner_users if buffer not in written]
         outputs = [buffer for buffer in inner_users if buffer in written and buffer not in locals]
-        fusion = TiledFusion(self.chunks, self.count, locals, (*operands, *outputs))
+        fusion = TiledFusion(self.chunks, self.cut, locals, (*operands, *outputs))
         parts, given = tuple(chunk.call for chunk in self.chunks), {"operands": tuple(operands)}
         node = LibraryCall(KERNEL.name, (), tuple(outputs), matmuls[0].origin, given, parts=parts, details=fusion)
         return [*self.before, node, *self.after]

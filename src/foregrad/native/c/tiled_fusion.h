@@ -3,9 +3,10 @@
 
 #define RUN 512  // floats of a sum that one thread adds up together
 
-// A buffer that outlives the fusion. Offsets are into a thread's scratch memory.
+// A buffer that outlives the fusion, or a number. Offsets are into a thread's scratch memory.
 typedef struct {
-    char *first;
+    i64 first;                 // its address or value, for the first chunk
+    i64 more_for_last;         // as that chunk may be lower than the others
     i64 period, outer, inner;  // as in `Shift`
     i64 floats;                // if it is a sum over the chunks; then each thread but the first has one of its own
     i64 sum_offset;
@@ -35,7 +36,7 @@ FG_INLINE void add_to(f32 *sum, const void *term, int is_narrow, i64 floats) {
 }
 
 FG_INLINE f32 *sum_of(const fusion *c, const buffer *b, int thread) {
-    return (f32 *)(thread || b->itemsize == 2 ? c->scratch + thread * c->scratch_bytes + b->sum_offset : b->first);
+    return (f32 *)(thread || b->itemsize == 2 ? c->scratch + thread * c->scratch_bytes + b->sum_offset : (char *)b->first);
 }
 
 // The table's slots are 0, the number of threads, the scratch memory, and then the buffers. Each thread has a fixed
@@ -52,8 +53,8 @@ static void run_chunks(void *shared, int thread, int threads) {
         if (b->floats) __builtin_memset(sum_of(c, b, thread), 0, b->floats * sizeof(f32));
     for (i64 k = c->count * thread / threads; k < c->count * (thread + 1) / threads; k++) {
         for (const buffer *b = c->buffers; b < end; b++) {
-            char *part = b->first + k / b->period * b->outer + k % b->period * b->inner;
-            slots[3 + (b - c->buffers)] = b->floats ? (i64)sum_of(c, b, thread) : (i64)part;
+            const i64 part = b->first + k / b->period * b->outer + k % b->period * b->inner;
+            slots[3 + (b - c->buffers)] = b->floats ? (i64)sum_of(c, b, thread) : part + (k == c->count - 1) * b->more_for_last;
         }
         const int error = fg_sequence(c->table, slots);
         if (error) j->error = error;
