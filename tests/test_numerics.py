@@ -125,6 +125,12 @@ def test_a_nan_keeps_its_sign(wrap):
 
 
 @directly
+def test_a_nan_that_is_read_from_a_tensor_keeps_its_sign(wrap):
+    compiled, x = wrap(lambda x, given: x.copysign(given.item())), torch.randn(50)
+    return [compiled(x, torch.tensor(given)) for given in (math.nan, -math.nan, math.nan)]
+
+
+@directly
 def test_labels_may_be_bytes(wrap):
     x, labels = leaf(6, 200), torch.tensor([0, 156, 199, 3, 156, 7], dtype=torch.uint8)  # -100 would wrap to 156
     loss = wrap(F.cross_entropy)(x, labels)

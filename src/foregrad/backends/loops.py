@@ -79,7 +79,5 @@ def scan(
 
 
 def _copy(places: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> None:
-    if pairs := [
-        (to, tensor) for to, tensor in zip(places, tensors, strict=True) if to is not None and to is not tensor
-    ]:
-        torch_compat.copy_all([to for to, _ in pairs], [tensor for _, tensor in pairs])
+    if pairs := [(to, new) for to, new in zip(places, tensors, strict=True) if to is not None and to is not new]:
+        torch_compat.copy_all([to for to, _ in pairs], [new for _, new in pairs])

@@ -228,11 +228,12 @@ def exact_repr(item: Any) -> str:
     return f"{text} {[math.copysign(1, part) for part in (item.real, item.imag)]}" if has_nan else text
 
 
-def is_exactly(number: Formula, value: float) -> Any:
-    """The condition that they have the same `exact_repr`."""
+def is_exactly(number: Formula, value: complex) -> Any:
+    """The condition, which tells 0.0 from -0.0, and a real NaN from its negative."""
     text = f"(repr({{0}}) == '{value!r}')"
-    sign = f"(math.copysign(1, {{0}}) == {math.copysign(1, value)})"
-    return apply(f"({text} & {sign})" if math.isnan(value) else text, bool, number)
+    if isinstance(value, float) and math.isnan(value):
+        text = f"({text} & (math.copysign(1, {{0}}) == {math.copysign(1, value)}))"
+    return apply(text, bool, number)
 
 
 def pin(number: Any) -> Any:
