@@ -38,12 +38,9 @@ class Repeat(NamedTuple):
     operands: Sequence[Sequence[Inside | Outside]]  # for each node of a trip
 
 
-def repeats(nodes: Sequence[Node], kinds: Sequence[Hashable], places: Provenance) -> Iterator[Repeat]:
+def repeats(nodes: Sequence[Node], kinds: Sequence[int | None], places: Provenance) -> Iterator[Repeat]:
     """The longest first. Nodes of one kind differ only in their operands, and one of kind None is in no loop."""
-    numbers: dict[Hashable, int] = {}
-    ids = np.array(
-        [-1 - at if kind is None else numbers.setdefault(kind, len(numbers)) for at, kind in enumerate(kinds)]
-    )
+    ids = np.array([-1 - at if kind is None else kind for at, kind in enumerate(kinds)])
     stretches = sorted((_longest(ids, period) for period in _periods(ids)), key=lambda s: (s[2] - s[1], s[2]))
     finder = None
     for start, length, period in stretches[:MAX_PERIODS]:
