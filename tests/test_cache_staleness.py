@@ -132,3 +132,16 @@ def test_a_backward_is_not_paired_with_a_forward_that_saves_other_values(workspa
     forward.unlink()
     check_at(9)
     assert forward.read_bytes().split(b'"cut"')[1].split(b"]")[0] != before
+
+
+def test_traces_that_differ_only_in_a_late_node_of_a_common_kind():
+    def repeated(last):
+        def function(x, y):
+            for _ in range(3):
+                x, y = (x - y) * 0.0, y.sin()
+            return last(x, y)
+
+        return function
+
+    for last in lambda x, y: x - y, lambda x, y: y - x, lambda x, y: 1 / (y * 0.0) + x, lambda x, y: 1 / (y * -0.0) + x:
+        check(repeated(last), leaf(3), leaf(3))

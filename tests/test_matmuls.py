@@ -426,3 +426,21 @@ def test_any_number_of_threads_gives_repeatable_results(count):
         first, second = (torch.autograd.grad(compiled(*inputs), inputs[1:]) for _ in range(2))
     compare(want, first, rtol=1e-3, atol=1e-6)
     assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("m", "k", "n"), [(20, 16, 1), (1, 33, 7), (1, 5, 1), (6, 1, 9)])
+def test_a_batch_of_products_with_vectors_is_fused(m, k, n, dtype):
+    def function(left, right):
+        product = torch.bmm(left.mT, right)
+        return product.detach(), torch.autograd.grad(product, (left, right), product.detach())
+
+    inputs = [torch.randint(-2, 3, (5, k, size)).to(dtype).requires_grad_() for size in (m, n)]
+    with compiled_graphs() as graphs:
+        compare(function(*inputs), strict(function)(*inputs), rtol=0, atol=0)
+    assert {op for graph in graphs for op in steps(graph)} == {"kernel"}
+
+
+def test_an_outer_product_has_no_negative_zeros():
+    left, right = torch.zeros(2, 3, 1), -torch.ones(2, 1, 3)
+    compare(torch.bmm(left, right).signbit(), strict(lambda *operands: torch.bmm(*operands).signbit())(left, right))

@@ -23,6 +23,7 @@ from foregrad.backends.watching import Watch
 from foregrad.backends.writer import write_program
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value
+from foregrad.ir.kinds import Kinds
 from foregrad.ir.schedule import Schedule, with_bodies
 from foregrad.ir.sizes import Values
 from foregrad.passes import rewrites  # noqa: F401  (it registers the rules)
@@ -47,9 +48,11 @@ class Lowering:
     `forward` is not decomposed yet, since what it must compute depends on what the decomposed backwards read.
     """
 
-    def __init__(self, forward: Graph, backwards: Sequence[Graph], repeatable: bool, rolls_loops: bool) -> None:
+    def __init__(
+        self, forward: Graph, backwards: Sequence[Graph], repeatable: bool, rolls_loops: bool, kinds: Kinds
+    ) -> None:
         forward = without_dead_rows(forward, backwards)
-        self.repeatable, self.loops = repeatable, RolledLoops(forward, backwards, rolls_loops)
+        self.repeatable, self.loops = repeatable, RolledLoops(forward, backwards, rolls_loops, kinds)
         rolled = [*map(self.loops.backward, backwards)]
         self.attention = FusedAttention(self.loops.forward, rolled)
         self.forward = self.attention.forward

@@ -1,6 +1,9 @@
-"""Pads large 16-bit matmuls on a GPU, whose fast kernels need each row to start on 16 bytes.
+"""Matmuls stay whole, for a backend's library. Two kinds are changed first.
 
-The padding is mostly written by the kernels that make the operands, and cut off by those that read the result.
+Large 16-bit ones are padded on a GPU, whose fast kernels need each row to start on 16 bytes. The padding is mostly
+written by the kernels that make the operands, and cut off by those that read the result.
+
+A batch of products with vectors uses each element of its matrices once, so it fuses as any pointwise work does.
 """
 
 from typing import Any
@@ -13,6 +16,7 @@ from foregrad.operators.terms import Term
 
 ALIGNMENT = 8  # elements
 MIN_SIZE, MIN_MULTIPLICATIONS = 256, 1 << 30  # below these, the copies cost more than they gain
+MAX_FUSED_MATRIX = 1 << 14  # elements
 
 
 def _padded(call: Call, x: Term, extras: tuple[int, ...]) -> Term:
@@ -56,3 +60,16 @@ def mm(call: Call, left: Term, right: Term) -> Any:
 def addmm(call: Call, bias: Term, left: Term, right: Term, beta: Any, alpha: Any) -> Any:
     is_linear = (beta, alpha) == (1, 1) and bias.shape == right.shape[1:]
     return _padded_matmul(call, bias, left, right) if is_linear else NotImplemented
+
+
+@decomposes("bmm")
+def bmm(call: Call, left: Term, right: Term) -> Any:
+    (count, m, k), n = left.shape, right.shape[2]
+    is_shared = count == 1 or 0 in (left.type.strides[0], right.type.strides[0])  # which makes one real matmul
+    if is_shared or not left.dtype.is_float or left.dtype != right.dtype or call.node.origin.is_sensitive:
+        return NotImplemented
+    if k == 1:
+        return left * right + 0.0  # a sum starts from +0
+    if 1 not in (m, n) or evaluate(m * k * n) > MAX_FUSED_MATRIX:
+        return NotImplemented
+    return (left * right.swapped()).sum(2) if n == 1 else (left.swapped() * right).sum(1)

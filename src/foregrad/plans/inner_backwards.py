@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Phase, Value, free_values, live_nodes, producers, renamed
+from foregrad.ir.kinds import Kinds
 from foregrad.ir.verify import checked
 from foregrad.partition import Joint, backward_graph, min_cut_partition
 from foregrad.partition.joint import split
@@ -25,7 +26,7 @@ def calls_backward(graph: Graph) -> bool:
 
 def lowered_with_backwards(graph: Graph, repeatable: bool, rolls_loops: bool) -> Graph:
     if not calls_backward(graph):  # nothing reads its gradients
-        return Lowering(graph, [], repeatable, False).lowered(graph)
+        return Lowering(graph, [], repeatable, False, Kinds()).lowered(graph)
     parts, needed = list[Sequence[Node]](), dict.fromkeys(graph.outputs)
     for forward, backward in reversed([*_pairs(graph.nodes)]):
         parts.append(_partitioned(_closed(forward, needed), _closed(backward, needed), repeatable, rolls_loops))
@@ -48,7 +49,7 @@ def _closed(nodes: Sequence[Node], needed: Sequence[Value] | dict[Value, None]) 
 
 
 def _partitioned(forward: Graph, backward: Graph, repeatable: bool, rolls_loops: bool) -> list[Node]:
-    lowering = Lowering(forward, [backward], repeatable, rolls_loops)
+    lowering = Lowering(forward, [backward], repeatable, rolls_loops, Kinds())
     (backward,) = lowering.backwards
     reads = free_values(backward.nodes, backward.outputs)
     whole = lowering.lowered(_closed(lowering.forward.nodes, dict.fromkeys([*forward.outputs, *reads])), True)

@@ -236,9 +236,8 @@ class FusedPlan(Plan):
         with self.trace.symbols.with_hints(hints), promoting_to(self.dtype):
             graphs, settings = [b.graph for b in self.trace.backwards.values()], (self.repeatable, self.rolls_loops)
             has_inner_backward = not self.parent and calls_backward(self.trace.forward)
-            self.lowering = Lowering(
-                self.trace.forward, graphs, self.repeatable, self.rolls_loops and not has_inner_backward
-            )
+            rolls_loops = self.rolls_loops and not has_inner_backward
+            self.lowering = Lowering(self.trace.forward, graphs, self.repeatable, rolls_loops, self.cache.kinds)
             backwards = dict(zip(self.trace.backwards, self.lowering.backwards, strict=True))
             lower = (
                 (lambda graph: lowered_with_backwards(graph, *settings))

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 from foregrad import backends, torch_compat
 from foregrad.capture.backward import Backward
 from foregrad.capture.trace import Trace
-from foregrad.ir.graph import Graph, Value
+from foregrad.ir.graph import Graph, Node, Value
+from foregrad.ir.kinds import Kinds
+from foregrad.ir.types import TensorType
 from foregrad.native import cache
 from foregrad.serial import Encoder, NotSerializable
 
@@ -23,19 +26,19 @@ class ProgramCache:
 
     def __init__(self, trace: Trace, settings: list[str] | None, bundled: dict[str, bytes] | None = None) -> None:
         """`settings` are whatever else the programs depend on. With None, nothing is kept."""
-        self.encoder, self.forward_key = Encoder(), None
+        self.kinds, self.likeliest, self.forward_key = Kinds(), [*trace.backwards.values()], None
+        self.encoder = _BriefEncoder(self.kinds)
         if settings:
-            self.forward_key = _digest(
-                self.encoder, (settings, environment()), lambda encoder: _describe(encoder, trace)
-            )
+            self.forward_key = _digest((settings, environment()), lambda: _describe(self.encoder, trace))
         # A saved program takes these along.
         self.used = dict(bundled) if bundled and self.forward_key in bundled else {}
 
     def backward_key(self, context: Any, backward: Backward, tangents: list[Value]) -> str | None:
-        encoder = Encoder()
+        encoder, is_described = _BriefEncoder(self.kinds), any(backward is other for other in self.likeliest)
         encoder.values = dict(self.encoder.values)
         return self.forward_key and _digest(
-            encoder, (self.forward_key, context), lambda e: [_graph(e, backward.graph), e.item(tuple(tangents))]
+            (self.forward_key, context),
+            lambda: [is_described or _graph(encoder, backward.graph), encoder.item(tuple(tangents))],
         )
 
     def get(self, key: str | None) -> Entry | None:
@@ -49,10 +52,32 @@ class ProgramCache:
         cache.put(key, self.used[key])
 
 
-def _digest(encoder: Encoder, context: Any, describe: Any) -> str | None:
-    known = len(encoder.values)
+class _BriefEncoder(Encoder):
+    """For a key. It spells out only the first node of each kind, and each type once."""
+
+    def __init__(self, kinds: Kinds) -> None:
+        super().__init__()
+        self.kinds, self.spelt, self.types = kinds, dict[Hashable, int](), dict[TensorType, int]()
+
+    def node(self, node: Node) -> Any:
+        if (number := self.spelt.get(key := (self.kinds[node], node.origin[1:]))) is None:
+            self.spelt[key] = len(self.spelt)
+            return super().node(node)
+        return number, [*map(super().value, (*node.inputs, *node.results))]
+
+    def value(self, value: Value) -> Any:
+        return super().value(value), self.type(value.type)
+
+    def type(self, type: TensorType) -> Any:
+        if (number := self.types.get(type)) is None:
+            self.types[type] = len(self.types)
+            return super().type(type)
+        return number
+
+
+def _digest(context: Any, describe: Callable[[], Any]) -> str | None:
     try:
-        text = json.dumps([context, describe(encoder), encoder.tables(known)], check_circular=False)
+        text = json.dumps([context, describe()], check_circular=False)
     except NotSerializable:
         return None
     return f"{hashlib.sha256(text.encode()).hexdigest()[:40]}.json"

@@ -2,14 +2,13 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from foregrad.ir.graph import Node, Value, signature
+from foregrad.ir.graph import Node, Value
 from foregrad.passes.provenance import Provenance
 
 MIN_TRIPS = 8
@@ -66,10 +65,6 @@ def _longest(ids: Any, period: int) -> tuple[int, int, int]:
     breaks = np.flatnonzero(np.concatenate([[True], ids[period:] != ids[:-period], [True]]))
     best = int(np.argmax(np.diff(breaks)))
     return int(breaks[best]), int(breaks[best + 1] - breaks[best]) - 1 + period, period
-
-
-def kind_of(node: Node) -> Hashable:
-    return node.op, signature((node.args, node.outputs, *node.kwargs.items()), attrgetter("type"))
 
 
 class _Finder:

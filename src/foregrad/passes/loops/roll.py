@@ -10,11 +10,12 @@ from typing import Any
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, free_values, live_nodes, producers
+from foregrad.ir.kinds import Kinds
 from foregrad.ir.scan import Scan, element_type, stacked_type
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.verify import checked
 from foregrad.operators import RULES
-from foregrad.passes.loops.periods import MIN_TRIPS, Inside, Repeat, kind_of, repeats
+from foregrad.passes.loops.periods import MIN_TRIPS, Inside, Repeat, repeats
 from foregrad.passes.loops.slices import as_view, with_joined_runs, without_chains_of_slices
 from foregrad.passes.provenance import Provenance
 from foregrad.table.loader import builtin_table
@@ -25,9 +26,9 @@ _OTHERS = frozenset({prims.COPY, prims.EMPTY, "aten.bmm.default"})
 
 
 class RolledLoops:
-    def __init__(self, forward: Graph, backwards: Iterable[Graph], is_enabled: bool = True) -> None:
+    def __init__(self, forward: Graph, backwards: Iterable[Graph], is_enabled: bool, kinds: Kinds) -> None:
         self.is_enabled, self.made_by = is_enabled, dict[Value, Node]()
-        self.kinds, self.numbers = dict[Hashable, int | None](), dict[Hashable, int]()
+        self.kinds, self.may_roll = kinds, dict[Hashable, bool]()
         read = [value for graph in backwards for value in graph.inputs]
         self.forward = replace(forward, nodes=self._rolled(forward, read))
         self.made_by = producers(self.forward.nodes) if self.forward.nodes is not forward.nodes else {}
@@ -58,12 +59,10 @@ class RolledLoops:
 
     def _kind(self, node: Node) -> int | None:
         """None if it is unlikely to run in a native loop."""
-        if not _is_known(node):
-            return None
-        key = kind_of(node), node.origin[1:]
-        if key not in self.kinds:
-            self.kinds[key] = self.numbers.setdefault(key[0], len(self.numbers)) if _is_small(node) else None
-        return self.kinds[key]
+        key = self.kinds[node], node.origin
+        if (may_roll := self.may_roll.get(key)) is None:
+            may_roll = self.may_roll[key] = _is_known(node) and _is_small(node)
+        return key[0] if may_roll else None
 
 
 def _is_plain_view(node: Node) -> bool:
