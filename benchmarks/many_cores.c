@@ -1,14 +1,13 @@
 // Stands in for the OpenMP runtime: it runs a parallel region's threads one after another, and times them.
-// The first takes every task that is handed out as threads come free. Those are dealt out again by their times.
+// The first takes every task that is handed out as threads come free.
 #include <time.h>
 
-#define MAX_THREADS 1024
-#define MAX_TASKS 65536
+#define MAX_LAPS (1 << 22)
 
-int team;
-double measured, predicted, busy, regions;  // sums over the regions
-static int current, task_count;
-static double starts[MAX_TASKS + 1];
+int team, lap_count;
+double laps[MAX_LAPS];  // of each region: thread 0 up to its first task, each task, the other threads, and then -1
+static int current;
+static double start;
 
 static double now(void) {
     struct timespec time;
@@ -16,26 +15,22 @@ static double now(void) {
     return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
+static void note(double seconds) { laps[lap_count++ % MAX_LAPS] = seconds; }
+
+static void lap(void) {
+    const double end = now();
+    note(end - start), start = end;
+}
+
 int thread_number(void) { return current; }
 int team_size(void) { return team; }
 
 void on_next_task(void) {
-    if (!current && task_count < MAX_TASKS) starts[task_count++] = now();
+    if (!current && start) lap();
 }
 
 void parallel(void (*body)(void *), void *data, unsigned threads, unsigned flags) {
-    double ends[MAX_THREADS], first = now(), last = 0;
-    for (current = task_count = 0; current < team; current++) {
-        const double start = now();
-        body(data);
-        if (!current) starts[task_count] = now();
-        ends[current] = (current ? now() : starts[0]) - start;
-    }
-    for (int task = 0; task < task_count; task++) {
-        int soonest = 0;
-        for (int thread = 1; thread < team; thread++) soonest = ends[thread] < ends[soonest] ? thread : soonest;
-        ends[soonest] += starts[task + 1] - starts[task];
-    }
-    for (int thread = 0; thread < team; thread++) busy += ends[thread], last = ends[thread] > last ? ends[thread] : last;
-    current = 0, measured += now() - first, predicted += last, regions++;
+    start = now();
+    for (current = 0; current < team; current++) body(data), lap();
+    note(-1), current = 0, start = 0;
 }

@@ -2,22 +2,24 @@
 
 Each workload is compiled for that many threads, and its real kernels run with one thread's share after another's
 (many_cores.c). A parallel region is predicted to take as long as its slowest thread, plus a fixed time to wake the
-team. All else is serial, apart from long calls of ATen, which are taken to scale as our own regions do. Memory
-bandwidth and shared caches are not modelled, and this machine's noise counts as imbalance.
+team. All else is serial, apart from long calls of ATen, which are taken to scale as our own regions do. Each
+task's time is its shortest in some interleaved rounds. Memory bandwidth and shared caches are not modelled.
 """
 
 import argparse
 import ctypes
+import heapq
 import os
 import shlex
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 from rich.console import Console
 from rich.table import Table
@@ -32,6 +34,12 @@ from foregrad.plans.plan import FusedPlan
 WAKE_SECONDS, LONG_CALL_SECONDS, ROUNDS = 5e-6, 2e-4, 3
 SERIAL_OPERATORS = "aten.bernoulli", "aten.uniform", "aten.normal", "aten.rand"  # one generator, in order
 HEADER = "void on_next_task(void);\n#define __atomic_fetch_add(...) (on_next_task(), __atomic_fetch_add(__VA_ARGS__))\n"
+
+
+class Run(NamedTuple):
+    serial: float  # seconds, as are the others
+    in_aten: float
+    times: Any  # as in many_cores.c
 
 
 class Prediction(NamedTuple):
@@ -51,7 +59,7 @@ class Simulator:
         os.environ.update(CC=shlex.join([*command, "-include", str(header)]), FOREGRAD_CACHE_DIR=str(folder / "cache"))
         for name, _ in threads._runtime._fields_:
             setattr(threads._runtime, name, ctypes.cast(self.library[name], ctypes.c_void_p))
-        self.team = ctypes.c_int.in_dll(self.library, "team")
+        self.team, self.count = (ctypes.c_int.in_dll(self.library, name) for name in ("team", "lap_count"))
 
     def timed(self, op: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -62,21 +70,35 @@ class Simulator:
 
         return function if op.startswith(SERIAL_OPERATORS) else call
 
-    def predict(self, step: Callable[[], Any]) -> Prediction:
-        sums = [ctypes.c_double.in_dll(self.library, name) for name in ("measured", "predicted", "busy", "regions")]
-        for total in sums:
-            total.value = self.in_aten = 0.0
-        start = time.perf_counter()
+    def run(self, step: Callable[[], Any]) -> Run:
+        torch.manual_seed(0)  # so that each round has the same tasks
+        self.count.value, self.in_aten, start = 0, 0.0, time.perf_counter()
         step()
         seconds = time.perf_counter() - start
-        measured, predicted, busy, regions = (total.value for total in sums)
-        serial, parallel = seconds - measured - self.in_aten, predicted + regions * WAKE_SECONDS
-        in_aten = self.in_aten * (parallel / busy if busy else 1)
-        return Prediction(serial + parallel + in_aten, serial, self.in_aten, busy / self.team.value / (predicted or 1))
+        times = np.array((ctypes.c_double * self.count.value).in_dll(self.library, "laps"))
+        return Run(seconds - times[times >= 0].sum() - self.in_aten, self.in_aten, times)
+
+
+def slowest_thread(region: Sequence[float], threads: int) -> float:
+    """Each task goes to the thread that is free first."""
+    first_other = len(region) - threads + 1
+    ends = sorted([region[0], *region[first_other:]])
+    for task in region[1:first_other]:
+        heapq.heapreplace(ends, ends[0] + task)
+    return max(ends)
+
+
+def predict(runs: Sequence[Run], threads: int) -> Prediction:
+    serial, in_aten, times = (np.min(figures, axis=0) for figures in zip(*runs, strict=True))
+    regions = [region[:-1].tolist() for region in np.split(times, np.flatnonzero(times < 0) + 1)[:-1]]
+    busy, slowest = sum(map(sum, regions)), sum(slowest_thread(region, threads) for region in regions)
+    parallel = slowest + len(regions) * WAKE_SECONDS
+    seconds = serial + parallel + in_aten * (parallel / busy if busy else 1)
+    return Prediction(seconds, serial, in_aten, busy / threads / (slowest or 1))
 
 
 def predictions(simulator: Simulator, name: str, counts: list[int]) -> list[Prediction]:
-    """The quickest of some interleaved rounds, for each number of threads."""
+    """For each number of threads."""
     steps, built = {}, WORKLOADS[name]()
     for count in counts:
         simulator.team.value = count
@@ -86,8 +108,8 @@ def predictions(simulator: Simulator, name: str, counts: list[int]) -> list[Pred
         rounds.append([])
         for count, step in steps.items():
             simulator.team.value = count
-            rounds[-1].append(simulator.predict(step))
-    return [*map(min, zip(*rounds, strict=True))]
+            rounds[-1].append(simulator.run(step))
+    return [*map(predict, zip(*rounds, strict=True), counts)]
 
 
 def main() -> None:
