@@ -2,10 +2,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workloads
-from oracle import ENTRIES, as_eager, check_scenario, everywhere, leaf, outcome, steps, strict
+from oracle import ENTRIES, as_eager, check_scenario, compare, everywhere, leaf, outcome, steps, strict
 from torch import no_grad as frozen
 from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.autograd.function import once_differentiable
+
+import foregrad
 
 FUNCTIONS = {
     "pointwise": lambda x, w: (x * w).tanh() * F.silu(x) + F.gelu(w),
@@ -164,3 +166,29 @@ def test_pinn_with_only_the_network_compiled(entry):
 
     graphs = check_scenario(scenario, entry, rtol=1e-4, atol=1e-8)
     assert sum("kernel" in steps(graph) for graph in graphs) >= 6  # a forward and a backward at each of three orders
+
+
+def test_a_result_whose_history_an_inner_gradient_has_freed():
+    model, other = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1)), leaf(2)
+
+    def function(x):
+        energy = model(x := x.detach().requires_grad_()).sum()
+        return energy, -torch.autograd.grad(energy, x)[0], other.sin().sum()
+
+    x = torch.randn(4, 3)
+    compare(want := function(x), got := strict(function)(x))
+    compare(*(torch.autograd.grad(results[2], other) for results in (want, got)))
+    for results in want, got:
+        with pytest.raises(RuntimeError, match="second time"):
+            results[0].backward()
+
+
+def test_a_path_that_an_inner_gradient_has_not_freed_stays_usable():
+    def function(x, y):
+        energy = x.sin().sum()
+        return energy + y.cos().sum() + torch.autograd.grad(energy, x)[0].sum()
+
+    x, y = leaf(3), leaf(3)
+    with pytest.warns(foregrad.FallbackWarning):
+        got = foregrad.aot_function(function)(x, y)
+    compare(torch.autograd.grad(function(x, y), y), torch.autograd.grad(got, y))

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_compat
-from foregrad.capture.accumulation import Accumulation, CallersGradients
+from foregrad.capture.accumulation import Accumulation, CallersGradients, note_freed
 from foregrad.capture.checks import truth
 from foregrad.capture.collectives import record_collective
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
@@ -93,6 +93,8 @@ class Lifting(TorchFunctionMode):
             return self._accumulating(function, args, kwargs)
         if function is torch.autograd.grad:
             _check_inner_grad(tracer, args[0], args[1])
+            if self.accumulation and not torch_compat.in_func_transform() and not _retains_graph(**kwargs):
+                note_freed(tracer, [*map(_target_edge, args[0])], {*map(_target_edge, args[1])})
             with self._with_callers_hooks(args[1]):
                 return function(*args, **kwargs)
         if function is Tensor.register_hook:
@@ -172,6 +174,10 @@ def _target_edge(target: Any) -> Edge | None:
     if not isinstance(target, Tensor):
         return Edge(target.node, target.output_nr)
     return None if torch_compat.is_transformed(target) else edge_of(target)
+
+
+def _retains_graph(retain_graph: bool | None = None, create_graph: bool = False, **_: Any) -> bool:
+    return create_graph if retain_graph is None else retain_graph
 
 
 def _check_inner_grad(tracer: Tracer, outputs: Sequence[Tensor], targets: Sequence[Any]) -> None:

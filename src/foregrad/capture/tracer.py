@@ -122,6 +122,7 @@ class Tracer(torch_compat.DispatchMode):
         self.first_node = torch_compat.next_sequence_number()  # autograd's nodes before it are the caller's
         self.is_in_backward = False  # one that the function itself has called
         self.spent: set[Any] = set()  # the autograd nodes whose saved tensors such a backward has freed
+        self.freed: set[Any] = set()  # likewise by `torch.autograd.grad`, which may leave other paths usable
         self.reducers: dict[Any, list[Tensor]] = {}  # the parameters of each DDP module that awaits a backward
         # Only for FX: the caller's flat arguments, and the values of each result's parts.
         self.for_fx, self.arguments, self.results = for_fx, list[Any](), list[list[Value]]()
