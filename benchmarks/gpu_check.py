@@ -73,6 +73,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="processes at once (default: %(default)s)")
     add("--test-limit", type=float, default=240, metavar="S", help="for all the tests (default: %(default)s)")
     add("--compile-limit", type=float, default=240, metavar="S", help="for each process (default: %(default)s)")
+    add("--limit", type=int, default=570, metavar="S", help="for the whole check; 0 for none (default: %(default)s)")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the check itself, at tiny sizes")
     add("--json", type=Path, default=Path("build/gpu-check.json"), help="default: %(default)s")
     arguments = parser.parse_args(argv)
@@ -105,6 +106,20 @@ def checkout_as_installed(scratch: Path) -> Iterator[None]:
         sys.path.remove(str(scratch))
         os.environ.clear()
         os.environ.update(before)
+
+
+@contextlib.contextmanager
+def time_limit(seconds: int) -> Iterator[None]:
+    def stop(*_: Any) -> None:
+        raise KeyboardInterrupt("it ran out of time")
+
+    before = signal.signal(signal.SIGALRM, stop)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, before)
 
 
 class Check:
@@ -222,9 +237,10 @@ def main(argv: list[str] | None = None) -> int:
     with tempfile.TemporaryDirectory(prefix="foregrad-gpu-") as scratch, checkout_as_installed(Path(scratch)):
         check = Check(arguments, Path(scratch))
         try:
-            check.run()
-        except KeyboardInterrupt:
-            check.document["problems"]["the check"] = "it was interrupted"
+            with time_limit(arguments.limit):
+                check.run()
+        except KeyboardInterrupt as reason:
+            check.document["problems"]["the check"] = str(reason) or "it was interrupted"
         check.save()
         print(f"Written to {arguments.json}\n\n{gpu_report.text(check.document)}", flush=True)
     return int(bool(gpu_report.failures(check.document)))

@@ -60,7 +60,7 @@ def future(queries, keys, fill):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1), (3, 70, 5), (64, 64, 64), (65, 17, 40), (130, 201, 24), (200, 131, 128), (47, 47, 256)]
+    "sizes", [(1, 1, 1), (3, 70, 5), (64, 64, 64), (65, 17, 40), (130, 201, 24), (200, 131, 128), (47, 47, 512)]
 )
 def test_sizes(sizes, is_causal):
     check(operands(*sizes), is_causal=is_causal)

@@ -3,6 +3,7 @@ import os
 import statistics
 import subprocess
 import sys
+import threading
 
 import bench
 import gpu_check
@@ -106,6 +107,13 @@ def test_the_gpu_check_fails_without_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert gpu_check.main([]) == 1
     assert "sees no GPU" in capsys.readouterr().err
+
+
+def test_the_gpu_check_reports_when_its_time_is_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check.Check, "run_tests", lambda self: threading.Event().wait(60))
+    assert gpu_check.main(["--device=cpu", "--limit=1", f"--json={tmp_path / 'check.json'}"]) == 1
+    document = json.loads((tmp_path / "check.json").read_text())
+    assert (document["finished"], document["problems"]) == (False, {"the check": "it ran out of time"})
 
 
 def test_turns_wait_for_all_compiles_and_outlive_a_crash_and_a_hang(tmp_path, monkeypatch, capsys):

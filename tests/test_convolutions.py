@@ -40,6 +40,26 @@ def test_any_sizes_and_padding(seed):
     assert convolutions_in(kernels) == ALL_OURS
 
 
+@pytest.mark.parametrize(("dilation", "taps"), [(2, (1, 1)), (3, (0, 2)), (4, (2, 1)), (2, (0, 0))])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_dilation(dilation, taps, is_masked):
+    image, weight = channels_last(torch.randn(3, 17, 23, 30)), torch.randn(40, 17, 3, 3)
+    weight[:, :, 2, 1:] *= not is_masked
+    layer = padded(tuple(dilation * count for count in taps), dilation=dilation)
+    assert convolutions_in(kernels_of(layer, image.requires_grad_(), weight.requires_grad_(), leaf(40))) == ALL_OURS
+
+
+def test_a_dilated_tap_that_meets_only_zeros_has_no_gradient():
+    image, weight = torch.zeros(8, 16, 8, 8), leaf(16, 16, 3, 3)
+    image[:, :, :, :2] = torch.randn(8, 16, 8, 2)
+    want, got = (
+        torch.autograd.grad(run(image, weight).sin().sum(), weight)[0]
+        for run in (padded(2, dilation=2), strict(padded(2, dilation=2)))
+    )
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-3)
+    assert not got[..., 2].any()
+
+
 def test_one_large_image_with_gaps():
     image = channels_last(torch.randn(1, 40, 70, 61)).requires_grad_()
     kernels = kernels_of(lambda x, *rest: padded()(x[:, 3:35, 1:, ::2], *rest), image, leaf(20, 32, 3, 3), leaf(20))

@@ -68,7 +68,7 @@ FG_OUTLINE void multiply_taps(const f32 *patches, const f32 *windows, f32 *sums,
 
 FG_OUTLINE vf32 direct_sum(const gradient *p, i64 output, i64 input, int lanes, int tap) {
     const i64 down = tap / 3 - p->padding_rows, across = tap % 3 - p->padding_columns;
-    const i64 start = across < 0 ? -across : 0, end = FG_MIN(p->y.width, p->x.width - across);
+    const i64 shift = across * p->x.dilation, start = shift < 0 ? -shift : 0, end = FG_MIN(p->y.width, p->x.width - shift);
     vf32 total = splat_f32(0);
     for (place at = {0, 0, start}; start < end && at.sample < p->samples; at.sample++)
         for (at.row = 0; at.row < p->y.height; at.row++) {

@@ -14,6 +14,7 @@
 typedef struct {
     f32 *first;
     i64 channels, height, width, sample, row, column;  // the last three are strides, and that of channels is 1
+    i64 dilation;
 } image;
 
 typedef struct {
@@ -21,12 +22,12 @@ typedef struct {
 } place;
 
 FG_INLINE image image_from(f32 *first, const i64 *geometry) {
-    return (image){first, geometry[0], geometry[1], geometry[2], geometry[3], geometry[4], geometry[5]};
+    return (image){first, geometry[0], geometry[1], geometry[2], geometry[3], geometry[4], geometry[5], geometry[6]};
 }
 
-// Null outside the image.
+// Null outside the image. `down` and `across` count taps.
 FG_INLINE f32 *pixel(const image *x, place at, i64 down, i64 across) {
-    const u64 row = at.row + down, column = at.column + across;
+    const u64 row = at.row + down * x->dilation, column = at.column + across * x->dilation;
     return row < x->height && column < x->width ? x->first + at.sample * x->sample + row * x->row + column * x->column
                                                 : 0;
 }

@@ -24,17 +24,22 @@ FG_INLINE filters filters_from(f32 *first, const i64 *strides) {
     return (filters){first, strides[0], strides[1], strides[2]};
 }
 
-FG_INLINE i64 patches_in(const image *y) { return (y->height + 1) / 2 * ((y->width + 1) / 2); }
+// The pixels of a patch lie as far apart as taps do. So with a dilation of 2, patches begin at 0, 1, 4, 5 and so on.
+FG_INLINE i64 corners_in(i64 side, i64 d) { return side / (2 * d) * d + FG_MIN(side % (2 * d), d); }
+FG_INLINE i64 corner_at(i64 index, i64 d) { return index + index / d * d; }
+FG_INLINE i64 next_corner(i64 corner, i64 d) { return corner + 1 + (d == 1 || (corner + 1) % d == 0 ? d : 0); }
+
+FG_INLINE i64 patches_in(const image *y) { return corners_in(y->height, y->dilation) * corners_in(y->width, y->dilation); }
 
 FG_INLINE place patch_at(const image *y, i64 index) {
-    const i64 across = (y->width + 1) / 2, patch = index % patches_in(y);
-    return (place){index / patches_in(y), patch / across * 2, patch % across * 2};
+    const i64 across = corners_in(y->width, y->dilation), patch = index % patches_in(y);
+    return (place){index / patches_in(y), corner_at(patch / across, y->dilation), corner_at(patch % across, y->dilation)};
 }
 
 FG_INLINE void advance(const image *y, place *at) {
-    if ((at->column += 2) < y->width) return;
+    if ((at->column = next_corner(at->column, y->dilation)) < y->width) return;
     at->column = 0;
-    if ((at->row += 2) >= y->height) at->row = 0, at->sample++;
+    if ((at->row = next_corner(at->row, y->dilation)) >= y->height) at->row = 0, at->sample++;
 }
 
 // Whether a lane has a tap that is zero, or as good as zero beside another.

@@ -16,7 +16,7 @@ from foregrad.native.compiler import AVX2, host_target
 from foregrad.operators.attention import BACKWARD, CHANGES, FORWARD, Numbers
 from foregrad.passes.score_changes import bound_of_changes
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 FLASH, SOFTMAX, SAFE_SOFTMAX = range(3)
 
 # `group` heads of queries share one of keys. A layout has a tensor's four strides and then its item size.

@@ -23,13 +23,14 @@ from foregrad.ir.types import CHANNELS_LAST, FLOAT32, TensorType, dense_strides
 
 MIN_WINOGRAD_CHANNELS = 12
 MIN_PIXELS = 64  # of the output, in the whole batch
+MAX_DILATED_WASTE = 1.4  # the pixels of all patches, over those of the output
 MAX_PARTS = 64
 LINE_FLOATS = 16
 
 # x and y are a convolution's input and output, or their gradients, and w its filters. A geometry has an image's
-# channels, height and width, and then the strides of samples, rows and columns. Filters have those of outputs, inputs
-# and taps.
-_IMAGES = "x_geometry[6] y_geometry[6] batch"
+# channels, height and width, the strides of samples, rows and columns, and the dilation. Filters have the strides of
+# outputs, inputs and taps. Padding is counted in taps.
+_IMAGES = "x_geometry[7] y_geometry[7] batch"
 WINOGRAD = LibraryKernel("convolution", "x w bias", "y", f"{_IMAGES} w_strides[3] padding[2] flips")
 FILTER_GRADIENT = LibraryKernel(
     "filter_gradient", "x y w", "w_gradient partial", f"{_IMAGES} gradient_strides[3] w_strides[3] padding[2] parts"
@@ -43,10 +44,14 @@ def suits_winograd(node: Node) -> bool:
     image, weight, _, stride, padding, dilation, transposed, _, groups = node.args[start : start + 9]
     if not _is_plain(image, weight, transposed, groups) or weight.type.shape[2:] != (3, 3):
         return False
-    if {*stride, *dilation} != {1} or not {*padding} <= {0, 1, 2}:
+    step = dilation[0]
+    if {*stride} != {1} or type(step) is not int or {*dilation} != {step} or not {*padding} <= {0, step, 2 * step}:
         return False
     batch, channels, height, width = evaluate(image.type.shape)
-    rows, columns = height + 2 * padding[0] - 2, width + 2 * padding[-1] - 2
+    rows, columns = height + 2 * (padding[0] - step), width + 2 * (padding[-1] - step)
+    covered = math.prod(2 * (side // (2 * step) * step + min(side % (2 * step), step)) for side in (rows, columns))
+    if step > 1 and covered > MAX_DILATED_WASTE * rows * columns:
+        return False
     is_wide = min(channels, evaluate(weight.type.shape[0])) >= MIN_WINOGRAD_CHANNELS
     return bool(is_wide and min(height, width, rows, columns) > 1 and batch * rows * columns >= MIN_PIXELS)
 
@@ -60,10 +65,8 @@ def convolution(
         return _in_float32(convolution, node, image, weight, bias, stride, padding, *rest)
     is_plain = _is_plain(image, weight, transposed, groups) and not (bias and bias.type.strides != (1,))
     if is_plain and suits_winograd(node) and _lie_well(image, node.output, weight):
-        filters = {"w": weight, "w_strides": _filter_strides(weight), "padding": (padding[0], padding[-1])}
-        return [
-            convolution_with_rerun(WINOGRAD(node, **_images(image, node.output), **filters, bias=bias, flips=0), node)
-        ]
+        given = _images(node, image, node.output) | {"w": weight, "w_strides": _filter_strides(weight)}
+        return [convolution_with_rerun(WINOGRAD(node, **given, bias=bias, flips=0), node)]
     if is_plain and _is_matmul(image, node.output, weight, stride, padding):
         return [_as_matmul(node, image, weight, weight.type.strides[1::-1], bias, node.output)]
     return depthwise(node) or [*filter(None, [direct_convolution(node, node.output)])]
@@ -127,8 +130,9 @@ def _image_gradient(
 ) -> Node | None:
     if suits_winograd(node) and _lie_well(gradient, result, weight):
         output, input, tap = _filter_strides(weight)
-        filters = {"w": weight, "w_strides": (input, output, tap), "padding": (2 - padding[0], 2 - padding[-1])}
-        return convolution_with_rerun(WINOGRAD(node, **_images(gradient, result), **filters, flips=1), node)
+        given = (images := _images(node, gradient, result)) | {"w": weight, "w_strides": (input, output, tap)}
+        given["padding"] = tuple(2 - taps for taps in images["padding"])
+        return convolution_with_rerun(WINOGRAD(node, **given, flips=1), node)
     if _is_matmul(gradient, result, weight, stride, padding):
         return _as_matmul(node, gradient, weight, weight.type.strides[:2], None, result)
     return None
@@ -145,7 +149,7 @@ def _weight_gradient(
         return matmul.call(node, (gradient, image, None), strides, (1, outputs, inputs, pixels), result)
     if not (suits_winograd(node) and all(_lie_well(image, gradient, value) for value in (weight, result))):
         return None
-    given = _images(image, gradient) | {"w": weight, "padding": (padding[0], padding[-1])}
+    given = _images(node, image, gradient) | {"w": weight}
     given |= {"gradient_strides": _filter_strides(result), "w_strides": _filter_strides(weight)}
     # Threads sum parts of the batch, few enough that their sums take much less memory than the images.
     parts = min(max(evaluate(pixels) // (16 * max(evaluate((outputs, inputs)))), 1), MAX_PARTS)
@@ -186,6 +190,9 @@ def _filter_strides(weight: Value) -> tuple[Any, ...]:
     return output, input, tap
 
 
-def _images(x: Value, y: Value) -> dict[str, Any]:
-    geometries = [(*type.shape[1:], type.strides[0], *type.strides[2:]) for type in (x.type, y.type)]
-    return {"x": x, "y": y, "x_geometry": geometries[0], "y_geometry": geometries[1], "batch": x.type.shape[0]}
+def _images(node: Node, x: Value, y: Value) -> dict[str, Any]:
+    padding, (dilation, *_) = node.args[4 + (node.op == "aten.convolution_backward.default") :][:2]
+    given = {"x": x, "y": y, "batch": x.type.shape[0], "padding": (padding[0] // dilation, padding[-1] // dilation)}
+    for name, (shape, strides, *_) in ("x", x.type), ("y", y.type):
+        given[f"{name}_geometry"] = *shape[1:], strides[0], *strides[2:], dilation
+    return given
