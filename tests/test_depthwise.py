@@ -14,8 +14,8 @@ import foregrad
 pytestmark = pytest.mark.cpu_only
 
 
-def depthwise(stride=1, padding=1):
-    return lambda x, weight, bias=None: F.conv2d(x, weight, bias, stride, padding, 1, len(weight))
+def depthwise(stride=1, padding=1, dilation=1):
+    return lambda x, weight, bias=None: F.conv2d(x, weight, bias, stride, padding, dilation, len(weight))
 
 
 def image(*shape):
@@ -27,7 +27,7 @@ def convolutions_in(kernels):
 
 
 ALL_OURS = ["foregrad_depthwise"] * 3
-WINDOWS = [  # size, stride, padding
+WINDOWS = [  # size, stride, padding, dilation
     ((3, 3), 1, 1),
     ((3, 3), 2, 1),
     ((5, 5), 2, 2),
@@ -36,6 +36,9 @@ WINDOWS = [  # size, stride, padding
     ((1, 13), (1, 2), (0, 6)),
     ((4, 2), 2, 0),
     ((2, 1), (1, 2), 4),
+    ((3, 3), 1, 2, 2),
+    ((2, 3), 1, (1, 11), (3, 9)),
+    ((1, 5), 1, (0, 5), (1, 3)),
 ]
 
 
@@ -72,7 +75,7 @@ def test_only_some_gradients(wanted):
     assert convolutions_in(kernels) == ALL_OURS[: 1 + len({*wanted} - {2})]
 
 
-@pytest.mark.parametrize(("channels", "outputs", "options"), [(16, 32, ()), (16, 16, (1, 1, 2)), (16, 16, (3,))])
+@pytest.mark.parametrize(("channels", "outputs", "options"), [(16, 32, ()), (16, 16, (2, 1, 2)), (16, 16, (3,))])
 def test_the_rest_stays_with_aten(channels, outputs, options):
     operands = image(2, channels, 9, 9), leaf(outputs, 1, 3, 3)
     kernels = kernels_of(lambda x, w: F.conv2d(x, w, None, *options, groups=channels), *operands)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import check_against_eager, check_case, indices, numbers
-from oracle import compiled_graphs, leaf, steps, strict
+from oracle import check_scenario, compiled_graphs, leaf, steps, strict
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -124,3 +124,12 @@ def test_an_index_out_of_range_raises_what_eager_raises(name):
             function(x, torch.tensor([1, bad]))
         with pytest.raises(expected.type):
             compiled(x, torch.tensor([1, bad]))
+
+
+@pytest.mark.cpu_only
+def test_a_gradient_is_scattered_straight_into_its_zeros():
+    def scenario(wrap):
+        x = leaf(6, 9)
+        return torch.autograd.grad(wrap(lambda x: x.topk(3).values.sin())(x).sum(), x)
+
+    assert "aten.scatter_.src" in steps(check_scenario(scenario, "direct")[-1])

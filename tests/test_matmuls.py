@@ -444,3 +444,12 @@ def test_a_batch_of_products_with_vectors_is_fused(m, k, n, dtype):
 def test_an_outer_product_has_no_negative_zeros():
     left, right = torch.zeros(2, 3, 1), -torch.ones(2, 1, 3)
     compare(torch.bmm(left, right).signbit(), strict(lambda *operands: torch.bmm(*operands).signbit())(left, right))
+
+
+@pytest.mark.parametrize("sizes", [(9, 5, 7, 3), (4, 1, 6, 1), (1, 3, 1, 2)])
+def test_a_bilinear_layer_becomes_matmuls(sizes):
+    batch, first, second, outputs = sizes
+    operands = leaf(first, batch).detach().t().requires_grad_(), leaf(batch, second), leaf(outputs, first, second)
+    with compiled_graphs() as graphs:
+        check_against_eager(F.bilinear, operands, strict(lambda *operands: F.bilinear(*operands)))
+    assert {op for graph in graphs for op in steps(graph)} == {"kernel", "aten.mm.default"}

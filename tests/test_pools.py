@@ -50,3 +50,32 @@ def test_the_image_is_not_saved():
         strict(stem)(*inputs)
     saved = [(v.type.numel, v.type.dtype.name) for v in graphs[0].graph.outputs[1:] if v.type.numel > 400]
     assert sorted(saved) == [(2 * 16 * 4 * 4, "int16"), (2 * 16 * 8 * 8, "float32")]  # the second is for batch norm
+
+
+UNPADDED = {
+    "signal": ((2, 5, 67), lambda x: F.max_pool1d(x, 4, return_indices=True)),
+    "few channels": ((3, 9, 41), lambda x: F.max_pool2d(x, (3, 2), (2, 3), return_indices=True)),
+    "one place": ((2, 3, 4, 5), lambda x: F.max_pool2d(x, 1, 2, return_indices=True)),
+    "volume": ((2, 3, 5, 6, 37), lambda x: F.max_pool3d(x, 2, return_indices=True)),
+    "moving average": ((2, 5, 50), lambda x: [F.avg_pool1d(x, 7, 1)]),
+    "with a divisor": ((3, 4, 5, 20), lambda x: [F.avg_pool3d(x, (2, 1, 3), 1, divisor_override=4)]),
+    "across channels": ((2, 9, 4, 6), lambda x: [F.local_response_norm(x, 5)]),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", UNPADDED)
+def test_windows_without_padding_are_fused(name, dynamic):
+    shape, pool = UNPADDED[name]
+
+    def scenario(wrap):
+        compiled, found = wrap(pool), []
+        for extra in range(1 + dynamic):
+            x = torch.randn(*shape[:-1], shape[-1] + 3 * extra).round()
+            x[0, 0], x[1, 1, ::3] = -torch.inf, torch.nan
+            results = compiled(x.requires_grad_())
+            found += results, torch.autograd.grad(results[0], x, torch.randn(results[0].shape))
+        return found
+
+    left = {op for graph in check_scenario(scenario, "direct", dynamic=dynamic) for op in steps(graph) if "pool" in op}
+    assert all("max" in op and "backward" in op for op in left)

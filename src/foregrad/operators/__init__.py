@@ -7,6 +7,7 @@ choose by the layout of a gradient: that operand is not saved, and a gradient ca
 
 # Importing them registers their rules.
 from foregrad.operators import (  # noqa: F401
+    bilinear,
     convolutions,
     gates,
     indexing,
@@ -16,6 +17,7 @@ from foregrad.operators import (  # noqa: F401
     norms,
     pools,
     resampling,
+    windows,
 )
 from foregrad.operators.registry import RULES, RULES_IN_LAYOUT, Call, Rules
 

@@ -27,7 +27,9 @@ class _Window(NamedTuple):
     padding: int
 
 
-def _windows(call: Call, x: Term, size: Sequence[int], stride: Sequence[int], *rest: Sequence[int]) -> list[_Window]:
+def small_windows(
+    call: Call, x: Term, size: Sequence[int], stride: Sequence[int], *rest: Sequence[int]
+) -> list[_Window]:
     """There are none for a call that stays with ATen."""
     padding, dilation = rest
     windows = [_Window(size[end], (stride or size)[end], padding[end]) for end in (0, -1)]
@@ -81,7 +83,7 @@ def _pooled_by_aten(call: Call, x: Term) -> tuple[Term, Term]:
 @decomposes("max_pool2d_with_indices")
 def max_pool(call: Call, x: Term, *options: Any) -> Any:
     """An element at the edge stands in for the padding. As in ATen, the first largest wins, or else the last NaN."""
-    if not (windows := _windows(call, x, *options[:4])):
+    if not (windows := small_windows(call, x, *options[:4])):
         return NotImplemented
     if not call.builder.target.has_independent_lanes:
         return _pooled_by_aten(call, x)
@@ -102,7 +104,7 @@ def max_pool(call: Call, x: Term, *options: Any) -> Any:
 @decomposes("max_pool2d_with_indices_backward")
 def max_pool_backward(call: Call, grad: Term, x: Term, *options: Any) -> Any:
     """Each element asks the windows that may hold it whether it won."""
-    if not (windows := _windows(call, x, *options[:4])) or grad.shape[2:] == (1, 1):
+    if not (windows := small_windows(call, x, *options[:4])) or grad.shape[2:] == (1, 1):
         return NotImplemented
     coordinates, candidates = _coordinates(call), []
     for coordinate, window, count in zip(coordinates, windows, grad.shape[2:], strict=True):

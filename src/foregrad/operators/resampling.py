@@ -10,6 +10,7 @@ from typing import Any
 from foregrad.ir import prims
 from foregrad.ir.sizes import Undecided, evaluate
 from foregrad.ir.types import Shape, TensorType
+from foregrad.operators import windows
 from foregrad.operators.registry import Call, decomposes_in_layout
 from foregrad.operators.terms import Term
 
@@ -80,21 +81,22 @@ def adaptive_average_backward(call: Call, grad: Term, x: Term) -> Any:
     return _spread(call, grad / math.prod(factors), factors)
 
 
-def _are_blocks(factors: Shape, size: Sequence[int], stride: Sequence[int], padding: Sequence[int], *rest: Any) -> bool:
-    is_tiled = factors == (size[0], size[-1]) == ((stride or size)[0], (stride or size)[-1])
+def _are_blocks(large: Shape, small: Shape, size: Any, stride: Any, padding: Any, *rest: Any) -> bool:
+    is_tiled = (size[0], size[-1]) == ((stride or size)[0], (stride or size)[-1])
+    is_tiled = is_tiled and large[2:] == (small[-2] * size[0], small[-1] * size[-1])
     return is_tiled and not any(padding) and rest[-1] is None
 
 
 @decomposes_in_layout("avg_pool2d")
 def average(call: Call, x: Term, *options: Any) -> Any:
-    is_tiled = _are_blocks(_factors(call, x.shape, call.result.shape), *options)
-    return adaptive_average(call, x, None) if is_tiled else NotImplemented
+    is_tiled = _are_blocks(x.shape, call.result.shape, *options)
+    return adaptive_average(call, x, None) if is_tiled else windows.average(call, x, *options)
 
 
 @decomposes_in_layout("avg_pool2d_backward")
 def average_backward(call: Call, grad: Term, x: Term, *options: Any) -> Any:
-    is_tiled = _are_blocks(_factors(call, x.shape, grad.shape), *options)
-    return adaptive_average_backward(call, grad, x) if is_tiled else NotImplemented
+    is_tiled = _are_blocks(x.shape, grad.shape, *options)
+    return adaptive_average_backward(call, grad, x) if is_tiled else windows.average_backward(call, grad, x, *options)
 
 
 def _channels_as_blocks(type: TensorType, factor: int) -> Shape:

@@ -14,7 +14,8 @@ typedef struct {
 } image;
 
 typedef struct {
-    i64 size, stride, padding, spacing;  // `stride` is 1 or 2, and `spacing` is the filter's stride in memory
+    i64 size, stride, padding, dilation;  // `stride` is 1, or 2 if there is no dilation
+    i64 spacing;                          // the filter's stride in memory
 } axis;
 
 typedef struct {
@@ -50,7 +51,16 @@ FG_INLINE reach reach_of(const axis *a, i64 position, int is_gradient) {
     if (!is_gradient) return (reach){position * a->stride - a->padding, a->size, 0, 1};
     const i64 padded = position + a->padding, lowest = padded % a->stride;
     const i64 count = (a->size - lowest + a->stride - 1) / a->stride;
-    return (reach){padded / a->stride - (count - 1), count, lowest + (count - 1) * a->stride, -a->stride};
+    return (reach){padded / a->stride - (count - 1) * a->dilation, count, lowest + (count - 1) * a->stride, -a->stride};
+}
+
+// The image of the columns that lie a multiple of `dilation` from column `at`, which it numbers anew.
+FG_INLINE image undilated(image x, i64 *at, i64 dilation) {
+    if (dilation == 1) return x;
+    const i64 first = (*at % dilation + dilation) % dilation;
+    *at = (*at - first) / dilation;
+    return (image){x.first + first * x.column, x.height, (x.width - first + dilation - 1) / dilation, x.sample, x.row,
+                   x.column * dilation};
 }
 
 // Loads each pixel of a row from column `at` on once, for every window that holds it. There are `windows` of `size`
@@ -95,8 +105,9 @@ FG_INLINE void filter_block(const depthwise *p, const image *source, const f32 *
         vf32 sums[BLOCK];
         FG_UNROLLED for (int j = 0; j < BLOCK; j++) sums[j] = filter[p->taps];
         for (i64 down = 0; down < rows.count; down++) {
-            if ((u64)(rows.at + down) >= source->height) continue;
-            const f32 *row = sample + (rows.at + down) * source->row + channel;
+            const u64 at = rows.at + down * p->down.dilation;
+            if (at >= source->height) continue;
+            const f32 *row = sample + at * source->row + channel;
             const vf32 *taps = filter + (rows.tap + down * rows.tap_step) * p->across.size + columns.tap;
 #define ADD_WINDOWS(size, hop) add_windows(source, row, columns.at + done, taps + done * step, step, sums, size, hop)
             IN_RUNS(ADD_WINDOWS, columns.count, hop)
@@ -106,52 +117,55 @@ FG_INLINE void filter_block(const depthwise *p, const image *source, const f32 *
     }
 }
 
-// In a strided gradient, columns that are a stride apart have the same taps.
+// In a strided gradient, columns that are a stride apart have the same taps. Those a dilation apart share their pixels.
 static void filter_rows(void *shared, int thread, int threads) {
     const depthwise copy = *(depthwise *)shared, *p = &copy;
     const int is_gradient = p->job == IMAGE_GRADIENT;
     const image source = is_gradient ? p->y : p->x, target = is_gradient ? p->x : p->y;
-    const i64 phases = is_gradient ? p->across.stride : 1, hop = is_gradient ? 1 : p->across.stride;
+    const i64 phases = (is_gradient ? p->across.stride : 1) * p->across.dilation, hop = is_gradient ? 1 : p->across.stride;
     const i64 lines = p->batch * target.height;
     for (i64 line = lines * thread / threads; line < lines * (thread + 1) / threads; line++) {
         const i64 sample = line / target.height, row = line % target.height;
         const reach rows = reach_of(&p->down, row, is_gradient);
         for (i64 phase = 0; phase < phases; phase++) {
             reach columns = reach_of(&p->across, phase, is_gradient);
+            const image read = undilated(source, &columns.at, p->across.dilation);
             const i64 count = (target.width - phase + phases - 1) / phases, pitch = phases * target.column;
             f32 *first = target.first + sample * target.sample + row * target.row + phase * target.column;
             for (i64 done = 0; done < count; done += BLOCK, columns.at += BLOCK * hop)
-                filter_block(p, &source, source.first + sample * source.sample, rows, columns, hop,
+                filter_block(p, &read, read.first + sample * read.sample, rows, columns, hop,
                              first + done * pitch, pitch, count - done);
         }
     }
 }
 
 // Adds one row of y times one row of x to `size` neighbouring taps, of which the first starts at column `at`.
-FG_INLINE void add_taps(const depthwise *p, const f32 *x, const f32 *y, i64 at, vf32 *totals, const int size,
-                        const int hop) {
+FG_INLINE void add_taps(const image *xs, const image *ys, const f32 *x, const f32 *y, i64 at, vf32 *totals,
+                        const int size, const int hop) {
     vf32 sums[MAX_RUN], gradients[BLOCK / 2];
     FG_UNROLLED for (int tap = 0; tap < size; tap++) sums[tap] = splat_f32(0);
-    i64 left = p->y.width;
+    i64 left = ys->width;
     for (; left >= BLOCK / 2; left -= BLOCK / 2, at += BLOCK / 2 * hop) {
-        FG_UNROLLED for (int j = 0; j < BLOCK / 2; j++, y += p->y.column) gradients[j] = whole(y);
-        slide(&p->x, x, at, gradients, sums, BLOCK / 2, size, hop, 1);
+        FG_UNROLLED for (int j = 0; j < BLOCK / 2; j++, y += ys->column) gradients[j] = whole(y);
+        slide(xs, x, at, gradients, sums, BLOCK / 2, size, hop, 1);
     }
-    for (; left; left--, at += hop, y += p->y.column) {
+    for (; left; left--, at += hop, y += ys->column) {
         gradients[0] = whole(y);
-        slide(&p->x, x, at, gradients, sums, 1, size, hop, 1);
+        slide(xs, x, at, gradients, sums, 1, size, hop, 1);
     }
     FG_UNROLLED for (int tap = 0; tap < size; tap++) totals[tap] += sums[tap];
 }
 
-FG_INLINE void add_line(const depthwise *p, i64 sample, i64 row, i64 channel, vf32 *totals) {
-    const f32 *y = p->y.first + sample * p->y.sample + row * p->y.row + channel;
+FG_INLINE void add_line(const depthwise *p, i64 sample, i64 row, i64 phase, i64 channel, vf32 *totals) {
+    i64 at = phase - p->across.padding;
+    const image xs = undilated(p->x, &at, p->across.dilation), ys = undilated(p->y, &phase, p->across.dilation);
+    const f32 *y = ys.first + sample * ys.sample + row * ys.row + channel;
     for (i64 down = 0; down < p->down.size; down++) {
-        const u64 source = row * p->down.stride - p->down.padding + down;
+        const u64 source = row * p->down.stride - p->down.padding + down * p->down.dilation;
         if (source >= p->x.height) continue;
-        const f32 *x = p->x.first + sample * p->x.sample + source * p->x.row + channel;
+        const f32 *x = xs.first + sample * xs.sample + source * xs.row + channel;
         vf32 *taps = totals + down * p->across.size;
-#define ADD_TAPS(size, hop) add_taps(p, x, y, done - p->across.padding, taps + done, size, hop)
+#define ADD_TAPS(size, hop) add_taps(&xs, &ys, x, y, at + done, taps + done, size, hop)
         IN_RUNS(ADD_TAPS, p->across.size, p->across.stride)
     }
 }
@@ -166,8 +180,8 @@ static void sum_parts(void *shared, int thread, int threads) {
         for (vf32 *total = taps_of(p, part, low); total < taps_of(p, part, high); total++) *total = splat_f32(0);
         for (i64 line = lines * part / p->parts; line < lines * (part + 1) / p->parts; line++) {
             const i64 sample = line / p->y.height, row = line % p->y.height;
-            for (i64 vector = low; vector < high; vector++)
-                add_line(p, sample, row, channel_of(p, vector), taps_of(p, part, vector));
+            for (i64 phase = 0; phase < p->across.dilation; phase++) for (i64 vector = low; vector < high; vector++)
+                add_line(p, sample, row, phase, channel_of(p, vector), taps_of(p, part, vector));
         }
     }
 }
@@ -190,14 +204,13 @@ static void pack_filters(const depthwise *p) {
     }
 }
 
-#define FOUR(n) (n)[0], (n)[1], (n)[2], (n)[3]
-#define FIVE(n) FOUR(n), (n)[4]
+#define FIVE(n) (n)[0], (n)[1], (n)[2], (n)[3], (n)[4]
 
 // Of x, y and w, the one that the job computes is null, and `result` stands for it.
 int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
     depthwise p = {{given->x ?: given->result, FIVE(given->x_geometry)},
                    {given->y ?: given->result, FIVE(given->y_geometry)}, given->w ?: given->result, given->bias,
-                   (vf32 *)(((i64)given->scratch + 63) & -64), {FOUR(given->down)}, {FOUR(given->across)},
+                   (vf32 *)(((i64)given->scratch + 63) & -64), {FIVE(given->down)}, {FIVE(given->across)},
                    given->job, given->batch, given->channels, given->w_stride, given->parts};
     p.vectors = (p.channels + FG_LANES - 1) / FG_LANES, p.taps = p.down.size * p.across.size;
     const i64 most = 1 + p.batch * p.y.height * p.y.width * p.channels * p.taps / WORK_PER_THREAD;

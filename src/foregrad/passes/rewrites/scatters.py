@@ -1,4 +1,4 @@
-"""Turns `x + scatter(zeros, ...)` into `scatter(x, ...)`, as in the gradient of an embedding that has another use."""
+"""Spares the copy of the zeros that a gradient is scattered into."""
 
 from dataclasses import replace
 
@@ -9,12 +9,25 @@ from foregrad.passes.rewriter import Context, rewrites
 
 @rewrites("prim.add")
 def scatter_onto_addend(node: Node, context: Context) -> list[Node] | None:
-    """Only among gradients, which autograd adds up in no promised order."""
+    """Turns `x + scatter(zeros, ...)` into `scatter(x, ...)`, as for an embedding that has another use.
+
+    Only among gradients, which autograd adds up in no promised order.
+    """
     if node.origin.phase == Phase.BACKWARD and len(node.inputs) == 2:
         for addend, other in (node.inputs, node.inputs[::-1]):
             if addend.type == other.type == node.output.type and (scatter := _scatter_into_zeros(other, context)):
                 return [replace(scatter, args=(addend, *scatter.args[1:]), outputs=node.outputs)]
     return None
+
+
+@rewrites("aten.scatter.src", "aten.scatter_add.default", "aten.index_put.default", "aten.index_add.default")
+def scatter_in_place(node: Node, context: Context) -> list[Node] | None:
+    """Eager's derivatives do so too, but not while they are traced."""
+    target = node.args[0]
+    fill, (_, name, overload) = context.made_by.get(target), node.op.split(".")
+    if not (fill and prims.fills_with_zero(fill) and context.uses[target] == 1 and target.type == node.output.type):
+        return None
+    return [replace(node, op=f"aten.{name}_.{overload}", outputs=(None, node.output), writes=(0,))]
 
 
 def _scatter_into_zeros(value: Value, context: Context) -> Node | None:

@@ -13,7 +13,7 @@ WIDEST_VECTOR = 16
 MAX_PARTS = 64
 
 # The header's `image` and `axis` say what a geometry and a direction hold.
-_INTEGERS = "x_geometry[5] y_geometry[5] down[4] across[4] job batch channels w_stride parts"
+_INTEGERS = "x_geometry[5] y_geometry[5] down[5] across[5] job batch channels w_stride parts"
 DEPTHWISE = LibraryKernel("depthwise", "x y w bias", "result scratch", _INTEGERS)
 
 
@@ -24,7 +24,7 @@ def suits_depthwise(node: Node) -> bool:
     dtypes = {image.type.dtype.name, weight.type.dtype.name}
     if transposed or len(image.type.shape) != 4 or dtypes not in ({"float32"}, {"bfloat16"}):
         return False
-    is_simple = {*stride} <= {1, 2} and {*dilation} == {1}
+    is_simple = {*stride} == {1} or ({*stride} <= {1, 2} and {*dilation} == {1})
     return is_simple and weight.type.shape[:2] == (groups, 1) and isinstance(groups, int) and groups >= WIDEST_VECTOR
 
 
@@ -64,6 +64,6 @@ def _call(node: Node, job: int, x: Value, y: Value, filters: Value, options: Any
     for name, (shape, strides, *_) in (("x_geometry", x.type), ("y_geometry", y.type)):
         given[name] = *shape[2:], strides[0], *strides[2:]
     for name, axis in (("down", 0), ("across", -1)):
-        given[name] = tuple(pair[axis] for pair in (size, *options[:2], spacing))
+        given[name] = tuple(pair[axis] for pair in (size, *options[:3], spacing))
     given |= {"job": job, "batch": x.type.shape[0], "channels": channels, "w_stride": filter_stride, "parts": parts}
     return convolution_with_rerun(DEPTHWISE(node, scratch=Value(TensorType((floats,), (1,), FLOAT32)), **given), node)
