@@ -15,6 +15,19 @@ def test_rows_are_fused(name, dynamic):
     check_case(name, "cpu", dynamic)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_neighbours_in_a_batch_are_fused(dynamic):
+    def neighbours(x, near):
+        return x[:, torch.arange(x.shape[1])[:, None, None], near].sin()
+
+    compiled = strict(neighbours, dynamic=dynamic)
+    with compiled_graphs() as graphs:
+        for points in 7, 11:
+            near = torch.randint(-points, points, (3, points, 4), dtype=torch.int32)
+            check_against_eager(neighbours, [leaf(2, 3, points, 20), near], compiled)
+    assert graphs and not [op for graph in graphs for op in steps(graph) if "index" in op]
+
+
 def messages(x, sources, targets):
     return torch.zeros_like(x).index_add(0, targets, (x[sources] - x[targets]).tanh())
 
@@ -103,6 +116,7 @@ def test_sums_are_eagers_to_the_bit_on_any_number_of_threads():
 OUT_OF_RANGE = {
     "embedding": lambda x, i: F.embedding(i, x),
     "index": lambda x, i: x[i],
+    "the second of two indices": lambda x, i: x.repeat(3, 1, 1)[torch.ones_like(i), i],
     "index_select": lambda x, i: x.index_select(0, i),
     "index_select of the second dimension": lambda x, i: x.view(2, 2, 8).index_select(1, i),
     "gather": lambda x, i: x.gather(0, i[:, None].expand(-1, 8)),

@@ -92,7 +92,8 @@ def test_a_scale_that_changes():
 
 @pytest.mark.parametrize("name", LEFT_TO_ATEN)
 def test_other_resampling_stays_exact(name):
-    assert len(left_to_aten(LEFT_TO_ATEN[name], image())) == 2
+    has_fused_forward = name in ("windows with gaps", "another divisor")
+    assert len(left_to_aten(LEFT_TO_ATEN[name], image())) == 2 - has_fused_forward
 
 
 @pytest.mark.parametrize("resample", [*RESAMPLERS.values(), lambda x: F.pad(x, (1, 2, 2, 1), "reflect")])

@@ -59,6 +59,9 @@ UNPADDED = {
     "volume": ((2, 3, 5, 6, 37), lambda x: F.max_pool3d(x, 2, return_indices=True)),
     "moving average": ((2, 5, 50), lambda x: [F.avg_pool1d(x, 7, 1)]),
     "with a divisor": ((3, 4, 5, 20), lambda x: [F.avg_pool3d(x, (2, 1, 3), 1, divisor_override=4)]),
+    "blocks of a volume": ((2, 3, 4, 6, 6), lambda x: [F.avg_pool3d(x, (2, 3, 1))]),
+    "a longer signal": ((2, 3, 20), lambda x: [F.interpolate(x, scale_factor=4)]),
+    "a larger volume": ((2, 3, 2, 3, 5), lambda x: [F.interpolate(x, scale_factor=(2, 1, 4))]),
     "across channels": ((2, 9, 4, 6), lambda x: [F.local_response_norm(x, 5)]),
 }
 
@@ -77,5 +80,6 @@ def test_windows_without_padding_are_fused(name, dynamic):
             found += results, torch.autograd.grad(results[0], x, torch.randn(results[0].shape))
         return found
 
-    left = {op for graph in check_scenario(scenario, "direct", dynamic=dynamic) for op in steps(graph) if "pool" in op}
+    graphs = check_scenario(scenario, "direct", dynamic=dynamic)
+    left = {op for graph in graphs for op in steps(graph) if "pool" in op or "upsample" in op}
     assert all("max" in op and "backward" in op for op in left)

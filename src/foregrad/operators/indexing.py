@@ -1,5 +1,6 @@
-"""Gathers and scatters with one tensor of indices. On the CPU, each index must stand for a contiguous run."""
+"""Gathers and scatters along neighbouring dimensions. On the CPU, each index must stand for a contiguous run."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,9 +81,23 @@ def _lies_within(index: Term, x: Term, but_for: int | None = None) -> bool:
     return len(index.shape) == len(x.shape) and all(length <= size for dim, (length, size) in pairs if dim != but_for)
 
 
-def _only_index(indices: Sequence[Term | None]) -> tuple[int, Term] | None:
-    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    return given[0] if len(given) == 1 else None
+def _with_one_index(x: Term, indices: Sequence[Term | None]) -> tuple[Term, int, Term]:
+    """A view of x in which the indexed dimensions are one, that dimension, and an index without negatives."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    first, last = min(given, default=0), max(given, default=-1)
+    if len(given) != last + 1 - first or not given or not all(_is_indexable(x.shape, *pair) for pair in given.items()):
+        raise Undecided("its indices are masks, or lie apart")
+    if first == last:
+        return x, first, _wrapped(given[first], x.shape[first])
+    (shape, strides, *_), flat = x.type, None
+    if any(strides[dim] != strides[dim + 1] * shape[dim + 1] for dim in range(first, last)):
+        raise Undecided("the indexed dimensions have gaps")
+    for dim, index in given.items():
+        index = _checked(_wrapped(index.to(INT64), shape[dim]), shape[dim], "bad_index")
+        flat = index if flat is None else flat * shape[dim] + index
+    assert flat is not None
+    shape = *shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]
+    return x.view(shape, (*strides[:first], *strides[last:])), first, flat
 
 
 def _results(call: Call, result: Term) -> Any:
@@ -106,10 +121,8 @@ def embedding(call: Call, weight: Term, index: Term, *options: Any) -> Any:
 
 @decomposes("index.Tensor")
 def index(call: Call, x: Term, indices: Sequence[Term | None]) -> Any:
-    if not (only := _only_index(indices)) or not _is_indexable(x.shape, *only):
-        return NotImplemented
-    dim, index = only
-    return _gather(*_in_place_of(dim, x, _wrapped(index, x.shape[dim])), dim, "bad_index")
+    x, dim, index = _with_one_index(x, indices)
+    return _gather(*_in_place_of(dim, x, index), dim, "bad_index")
 
 
 @decomposes("gather")
@@ -182,13 +195,12 @@ def index_add(call: Call, x: Term, dim: int, index: Term, source: Term, alpha: N
 
 @decomposes("index_put", "index_put_", "_index_put_impl_")
 def index_put(call: Call, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool, *rest: Any) -> Any:
-    only = _only_index(indices)
-    if not (accumulate and only and only[1].shape and _is_indexable(x.shape, *only)) or x.dtype == BOOL:
+    if not accumulate or x.dtype == BOOL:
         return NotImplemented
-    dim, index = only
-    if len(values.shape) >= len(x.shape) + len(index.shape):
+    x, dim, index = _with_one_index(x, indices)
+    if not index.shape or len(values.shape) >= len(x.shape) + len(index.shape):
         return NotImplemented
-    return _results(call, _add_at(x, dim, _wrapped(index, x.shape[dim]), values))
+    return _results(call, _add_at(x, dim, index, values))
 
 
 @decomposes("embedding_dense_backward")

@@ -1,9 +1,11 @@
-"""Operators on the CPU that grow or shrink an image by whole factors. Each views the larger one as blocks of pixels.
+"""Operators on the CPU that grow or shrink an image of any rank by whole factors.
 
-They wait until channels_last.py has chosen the layouts, because it cannot follow an image through such a view.
+Each views the larger one as blocks of pixels. They wait until channels_last.py has chosen the layouts, because
+it cannot follow an image through such a view.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,27 +16,31 @@ from foregrad.operators import windows
 from foregrad.operators.registry import Call, decomposes_in_layout
 from foregrad.operators.terms import Term
 
-WITHIN_BLOCK = 3, 5  # of the dimensions of an image in blocks
+RANKS = {"1d": 3, "2d": 4, "3d": 5}  # of a batch, by a part of an operator's name
 
 
 def _factors(call: Call, large: Shape, small: Shape) -> tuple[int, ...]:
+    rank = next((rank for part, rank in RANKS.items() if part in call.node.op), 4)
     if (
         call.builder.target.has_independent_lanes
         or not call.result.dtype.is_float
-        or len(large) != 4
-        or len(small) != 4
+        or {len(large), len(small)} != {rank}
     ):
         raise Undecided("it is not a batch of images on the CPU")
-    factors = tuple(evaluate(large[dim]) // evaluate(small[dim]) for dim in (2, 3))
-    if large[2:] != (small[2] * factors[0], small[3] * factors[1]):
+    factors = tuple(evaluate(large[dim]) // evaluate(small[dim]) for dim in range(2, rank))
+    if large[2:] != tuple(map(operator.mul, small[2:], factors)):
         raise Undecided("whether the blocks tile the image")
     return factors
 
 
 def _in_blocks(type: TensorType, small: Shape, factors: Shape) -> tuple[Shape, Shape]:
-    """A shape and strides: sample, channel, row, row within the block, column, column within the block."""
-    (down, across), (*leading, row, column) = factors, type.strides
-    return (*type.shape[:2], small[2], down, small[3], across), (*leading, row * down, row, column * across, column)
+    """A shape and strides: sample, channel, row, row within the block, column, column within the block, and so on."""
+    outer = [*map(operator.mul, type.strides[2:], factors)]
+    return _paired(type.shape, small[2:], factors), _paired(type.strides, outer, type.strides[2:])
+
+
+def _paired(leading: Shape, outer: Sequence[Any], inner: Sequence[Any]) -> Shape:
+    return *leading[:2], *(item for pair in zip(outer, inner, strict=True) for item in pair)
 
 
 def _as_result(call: Call, x: Term, shape: Shape, strides: Shape) -> Term:
@@ -44,12 +50,12 @@ def _as_result(call: Call, x: Term, shape: Shape, strides: Shape) -> Term:
 
 
 def _spread(call: Call, x: Term, factors: Shape) -> Term:
-    pixels = x.reshape((*x.shape[:3], 1, x.shape[3], 1))
+    pixels = x.reshape(_paired(x.shape, x.shape[2:], [1] * len(factors)))
     return _as_result(call, pixels, *_in_blocks(call.result, x.shape, factors))
 
 
 def _block_sums(call: Call, x: Term, factors: Shape) -> Term:
-    return x.view(*_in_blocks(x.type, call.result.shape, factors)).widened().sum(WITHIN_BLOCK)
+    return x.view(*_in_blocks(x.type, call.result.shape, factors)).widened().sum(range(3, 3 + 2 * len(factors), 2))
 
 
 def _is_exact(factors: Shape, scales: Sequence[float | None]) -> bool:
@@ -57,45 +63,45 @@ def _is_exact(factors: Shape, scales: Sequence[float | None]) -> bool:
     return all(n.bit_count() == 1 and scale in (None, n) for n, scale in zip(factors, scales, strict=True))
 
 
-@decomposes_in_layout("upsample_nearest2d")
+@decomposes_in_layout(*(f"upsample_nearest{rank}" for rank in RANKS))
 def upsample(call: Call, x: Term, size: Any, *scales: float | None) -> Any:
     factors = _factors(call, call.result.shape, x.shape)
     return _spread(call, x, factors) if _is_exact(factors, scales) else NotImplemented
 
 
-@decomposes_in_layout("upsample_nearest2d_backward")
+@decomposes_in_layout(*(f"upsample_nearest{rank}_backward" for rank in RANKS))
 def upsample_backward(call: Call, grad: Term, size: Any, input_size: Any, *scales: float | None) -> Any:
     factors = _factors(call, grad.shape, call.result.shape)
     return _block_sums(call, grad, factors) if _is_exact(factors, scales) else NotImplemented
 
 
-@decomposes_in_layout("_adaptive_avg_pool2d")
+@decomposes_in_layout("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_average(call: Call, x: Term, size: Any) -> Any:
     factors = _factors(call, x.shape, call.result.shape)
     return _block_sums(call, x, factors) / math.prod(factors)
 
 
-@decomposes_in_layout("_adaptive_avg_pool2d_backward")
+@decomposes_in_layout("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
 def adaptive_average_backward(call: Call, grad: Term, x: Term) -> Any:
     factors = _factors(call, x.shape, grad.shape)
     return _spread(call, grad / math.prod(factors), factors)
 
 
-def _are_blocks(large: Shape, small: Shape, size: Any, stride: Any, padding: Any, *rest: Any) -> bool:
-    is_tiled = (size[0], size[-1]) == ((stride or size)[0], (stride or size)[-1])
-    is_tiled = is_tiled and large[2:] == (small[-2] * size[0], small[-1] * size[-1])
+def _are_blocks(call: Call, large: Shape, small: Shape, size: Any, stride: Any, padding: Any, *rest: Any) -> bool:
+    size, stride = windows.sides(call, size), windows.sides(call, stride or size)
+    is_tiled = size == stride and large[2:] == tuple(map(operator.mul, small[-len(size) :], size))
     return is_tiled and not any(padding) and rest[-1] is None
 
 
-@decomposes_in_layout("avg_pool2d")
+@decomposes_in_layout("avg_pool2d", "avg_pool3d")
 def average(call: Call, x: Term, *options: Any) -> Any:
-    is_tiled = _are_blocks(x.shape, call.result.shape, *options)
+    is_tiled = _are_blocks(call, x.shape, call.result.shape, *options)
     return adaptive_average(call, x, None) if is_tiled else windows.average(call, x, *options)
 
 
-@decomposes_in_layout("avg_pool2d_backward")
+@decomposes_in_layout("avg_pool2d_backward", "avg_pool3d_backward")
 def average_backward(call: Call, grad: Term, x: Term, *options: Any) -> Any:
-    is_tiled = _are_blocks(x.shape, grad.shape, *options)
+    is_tiled = _are_blocks(call, x.shape, grad.shape, *options)
     return adaptive_average_backward(call, grad, x) if is_tiled else windows.average_backward(call, grad, x, *options)
 
 

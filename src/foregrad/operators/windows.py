@@ -18,7 +18,7 @@ from foregrad.operators.terms import Term
 MAX_TAPS = 27
 
 
-def _sides(call: Call, numbers: Sequence[int]) -> tuple[int, ...]:
+def sides(call: Call, numbers: Sequence[int]) -> tuple[int, ...]:
     """One for each pooled dimension."""
     rank = 3 if "pool3d" in call.node.op else 2
     return tuple(numbers) * (rank // len(numbers))
@@ -53,7 +53,7 @@ def _total(taps: dict[Shape, Term]) -> Any:
 @decomposes_in_layout("max_pool2d_with_indices", "max_pool3d_with_indices")
 def max_pool(call: Call, x: Term, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
     """As in ATen, the first largest wins, or else the last NaN."""
-    size, stride, shape = _sides(call, size), _sides(call, stride or size), call.result.shape
+    size, stride, shape = sides(call, size), sides(call, stride or size), call.result.shape
     _require_plain(call, size, padding, ceil_mode)
     if {*dilation} != {1} or (len(size) == 2 and small_windows(call, x, size, stride, padding, dilation)):
         return NotImplemented
@@ -68,17 +68,15 @@ def max_pool(call: Call, x: Term, size: Any, stride: Any, padding: Any, dilation
     return largest, best + _dot(corners, steps)
 
 
-@decomposes_in_layout("avg_pool3d")
 def average(call: Call, x: Term, size: Any, stride: Any, padding: Any, ceil_mode: bool, _: bool, divisor: Any) -> Any:
-    size, stride = _sides(call, size), _sides(call, stride or size)
+    size, stride = sides(call, size), sides(call, stride or size)
     _require_plain(call, size, padding, ceil_mode)
     return _total(_taps(x, call.result.shape, size, stride)) / (divisor or math.prod(size))
 
 
-@decomposes_in_layout("avg_pool3d_backward")
 def average_backward(call: Call, grad: Term, x: Term, size: Any, stride: Any, padding: Any, *rest: Any) -> Any:
     """With a stride of 1, it pools the padded gradient."""
-    size, stride, (ceil_mode, _, divisor) = _sides(call, size), _sides(call, stride or size), rest
+    size, stride, (ceil_mode, _, divisor) = sides(call, size), sides(call, stride or size), rest
     _require_plain(call, size, padding, ceil_mode)
     if {*stride} != {1}:
         return NotImplemented

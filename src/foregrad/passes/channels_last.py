@@ -23,7 +23,7 @@ _RESAMPLERS = frozenset(
     for name in (
         *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"),
         *("reflection_pad2d", "replication_pad2d", "constant_pad_nd", "pixel_shuffle", "pixel_unshuffle"),
-        "adaptive_max_pool2d",
+        *("adaptive_max_pool2d", "channel_shuffle"),
     )
     for suffix in ("", "_backward")
 )
