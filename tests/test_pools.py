@@ -59,7 +59,6 @@ UNPADDED = {
     "volume": ((2, 3, 5, 6, 37), lambda x: F.max_pool3d(x, 2, return_indices=True)),
     "moving average": ((2, 5, 50), lambda x: [F.avg_pool1d(x, 7, 1)]),
     "with a divisor": ((3, 4, 5, 20), lambda x: [F.avg_pool3d(x, (2, 1, 3), 1, divisor_override=4)]),
-    "blocks of a volume": ((2, 3, 4, 6, 6), lambda x: [F.avg_pool3d(x, (2, 3, 1))]),
     "a longer signal": ((2, 3, 20), lambda x: [F.interpolate(x, scale_factor=4)]),
     "a larger volume": ((2, 3, 2, 3, 5), lambda x: [F.interpolate(x, scale_factor=(2, 1, 4))]),
     "across channels": ((2, 9, 4, 6), lambda x: [F.local_response_norm(x, 5)]),
@@ -83,3 +82,12 @@ def test_windows_without_padding_are_fused(name, dynamic):
     graphs = check_scenario(scenario, "direct", dynamic=dynamic)
     left = {op for graph in graphs for op in steps(graph) if "pool" in op or "upsample" in op}
     assert all("max" in op and "backward" in op for op in left)
+
+
+@pytest.mark.parametrize("pool", [torch.nn.AvgPool3d((2, 3, 1)), torch.nn.AdaptiveAvgPool3d((2, 1, 3))], ids=str)
+def test_blocks_of_a_volume_are_fused(pool):
+    def scenario(wrap):
+        pooled = wrap(pool)(x := leaf(2, 3, 4, 6, 6))
+        return pooled, torch.autograd.grad(pooled, x, torch.randn(pooled.shape))
+
+    assert {op for graph in check_scenario(scenario, "direct") for op in steps(graph)} == {"kernel"}
