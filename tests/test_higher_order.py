@@ -7,8 +7,6 @@ from torch import no_grad as frozen
 from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.autograd.function import once_differentiable
 
-import foregrad
-
 FUNCTIONS = {
     "pointwise": lambda x, w: (x * w).tanh() * F.silu(x) + F.gelu(w),
     "matrix product": lambda x, w: (x @ w.t()).sigmoid() @ w,
@@ -183,12 +181,29 @@ def test_a_result_whose_history_an_inner_gradient_has_freed():
             results[0].backward()
 
 
-def test_a_path_that_an_inner_gradient_has_not_freed_stays_usable():
-    def function(x, y):
-        energy = x.sin().sum()
-        return energy + y.cos().sum() + torch.autograd.grad(energy, x)[0].sum()
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
 
-    x, y = leaf(3), leaf(3)
-    with pytest.warns(foregrad.FallbackWarning):
-        got = foregrad.aot_function(function)(x, y)
-    compare(torch.autograd.grad(function(x, y), y), torch.autograd.grad(got, y))
+    @staticmethod
+    def backward(ctx, tangent):
+        return 2 * tangent * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize(
+    "first", [torch.sin, Square.apply, lambda x: x[torch.arange(3)]], ids=["sin", "custom", "index"]
+)
+def test_the_paths_that_an_inner_gradient_has_not_freed_stay_usable(first):
+    def function(x, y):
+        slope = torch.autograd.grad((hidden := first(x)).sum(), x)[0]
+        return hidden, hidden * y.cos() + slope
+
+    x, y, found = leaf(3), leaf(3), []
+    for run in function, strict(function):
+        hidden, result = run(x, y)
+        found.append(torch.autograd.grad(result.sum() + hidden.sum(), (hidden, y)))
+        with pytest.raises(RuntimeError, match="second time"):
+            torch.autograd.grad(run(x, y)[0].sum() + x.sum(), x)
+    compare(*found)

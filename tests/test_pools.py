@@ -91,3 +91,9 @@ def test_blocks_of_a_volume_are_fused(pool):
         return pooled, torch.autograd.grad(pooled, x, torch.randn(pooled.shape))
 
     assert {op for graph in check_scenario(scenario, "direct") for op in steps(graph)} == {"kernel"}
+
+
+def test_a_channels_last_volume_of_minus_infinity():
+    x = torch.full((1, 2, 4, 2, 2), -torch.inf).contiguous(memory_format=torch.channels_last_3d)
+    pool = torch.nn.MaxPool3d(2, return_indices=True)
+    assert torch.equal(strict(pool)(x)[1], pool(x)[1])

@@ -4,7 +4,7 @@ The engine runs over the traced graph, so its operators join the function's own.
 caller's tensor. It notes what belongs there, and each call assigns that.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -141,25 +141,11 @@ class Accumulation:
             self.set(leaf, torch.empty_like(leaf, memory_format=layout).copy_(gradient))
 
 
-def note_freed(tracer: Tracer, roots: Sequence[Edge | None], targets: Collection[Edge | None]) -> None:
-    """For a call of `torch.autograd.grad` that does not retain the graph."""
-    run = set[Any]()
-    for node, edges in walk(filter(None, roots), tracer.is_outside)[0].items():
-        if any(edge and (edge in targets or edge.node in run) for edge in edges):
-            run.add(node)
-    tracer.freed.update(filter(saves_tensors, run))
-
-
-def _is_spent(tracer: Tracer, edge: Edge) -> bool:
-    nodes, ends = walk([edge], lambda edge: edge.node in tracer.freed or tracer.is_outside(edge))
-    return not tracer.spent.isdisjoint(nodes) or (bool(ends) and all(end.node in tracer.freed for end in ends))
-
-
 def without_spent_history(tracer: Tracer, results: Sequence[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
     """Detaches the results that lead to nodes whose saved tensors a backward has freed, and gives their positions."""
     detached: dict[int, Tensor] = {}
-    for tensor in results if tracer.spent or tracer.freed else ():
-        if (edge := edge_of(tensor)) and _is_spent(tracer, edge):
+    for tensor in results if tracer.spent else ():
+        if (edge := edge_of(tensor)) and not tracer.spent.isdisjoint(walk([edge], tracer.is_outside)[0]):
             detached.setdefault(id(tensor), tensor.detach())
     positions = tuple(position for position, tensor in enumerate(results) if id(tensor) in detached)
     return [detached.get(id(tensor), tensor) for tensor in results], positions

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_compat
-from foregrad.capture.accumulation import Accumulation, CallersGradients, note_freed
+from foregrad.capture.accumulation import Accumulation, CallersGradients
 from foregrad.capture.checks import truth
 from foregrad.capture.collectives import record_collective
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
@@ -24,7 +24,7 @@ from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.probes import rests_on_a_guess
 from foregrad.capture.regions import walk
 from foregrad.capture.replacements import REPLACEMENTS
-from foregrad.capture.saves import note_hook
+from foregrad.capture.saves import note_hook, saves_tensors
 from foregrad.capture.subclasses import is_wrapper, parts_of
 from foregrad.capture.tracer import Tracer, active_tracer
 from foregrad.capture.views import check_history
@@ -93,10 +93,12 @@ class Lifting(TorchFunctionMode):
             return self._accumulating(function, args, kwargs)
         if function is torch.autograd.grad:
             _check_inner_grad(tracer, args[0], args[1])
-            if self.accumulation and not torch_compat.in_func_transform() and not _retains_graph(**kwargs):
-                note_freed(tracer, [*map(_target_edge, args[0])], {*map(_target_edge, args[1])})
+            frees = self.accumulation and not torch_compat.in_func_transform() and not _retains_graph(**kwargs)
+            freed = [*filter(saves_tensors, _nodes_between(tracer, *args[:2]))] if frees else []
             with self._with_callers_hooks(args[1]):
-                return function(*args, **kwargs)
+                gradients = function(*args, **kwargs)
+            tracer.freed.update(freed)
+            return gradients
         if function is Tensor.register_hook:
             note_hook(tracer, *args[:2])
             # Recording one part of the backward passes None through the other parts.
@@ -178,6 +180,14 @@ def _target_edge(target: Any) -> Edge | None:
 
 def _retains_graph(retain_graph: bool | None = None, create_graph: bool = False, **_: Any) -> bool:
     return create_graph if retain_graph is None else retain_graph
+
+
+def _nodes_between(tracer: Tracer, roots: Sequence[Any], targets: Sequence[Any]) -> set[Any]:
+    found, wanted = set[Any](), {*map(_target_edge, targets)}
+    for node, edges in walk(filter(None, map(_target_edge, roots)), tracer.is_outside)[0].items():
+        if any(edge and (edge in wanted or edge.node in found) for edge in edges):
+            found.add(node)
+    return found
 
 
 def _check_inner_grad(tracer: Tracer, outputs: Sequence[Tensor], targets: Sequence[Any]) -> None:

@@ -239,7 +239,7 @@ def _record_backwards(
         try:
             backward = backwards[region] = record_backward(tracer, region, tangents, region.exits, metadata.storages)
         except Unsupported:
-            if not may_fail:
+            if not may_fail and tracer.freed.isdisjoint(region.nodes):  # through freed nodes eager raises too
                 raise
             backward = backwards[region] = unrecorded_backward(tracer, region)
         # An FX graph is not recorded again, so it must take a layout that any tangent can be copied into.

@@ -24,7 +24,7 @@ def _ordered(operand: Labelled, labels: Sequence[int]) -> Term:
 
 
 def _matrix(operand: Labelled, rows: list[int], columns: list[int]) -> Term:
-    if operand[1] == columns + rows:  # it needs no copy
+    if rows and columns and operand[1] == columns + rows:  # it needs no copy
         return _matrix(operand, columns, rows).swapped()
     x = _ordered(operand, rows + columns)
     return x.reshape((math.prod(x.shape[: len(rows)]), math.prod(x.shape[len(rows) :])))

@@ -57,6 +57,8 @@ def max_pool(call: Call, x: Term, size: Any, stride: Any, padding: Any, dilation
     _require_plain(call, size, padding, ceil_mode)
     if {*dilation} != {1} or (len(size) == 2 and small_windows(call, x, size, stride, padding, dilation)):
         return NotImplemented
+    if len(size) == 3 and x.type.strides[-1] != 1:  # channels-last, ATen numbers a window of -inf in its own way
+        return NotImplemented
     dtype = INT32 if isinstance(count := math.prod(x.shape[-len(size) :]), int) and count < 2**31 else INT64
     steps, where = dense_strides(x.shape[-len(size) :]), call.builder.where
     (_, largest), *others = _taps(x, shape, size, stride).items()

@@ -31,8 +31,8 @@ from foregrad.state.guard import Call, State
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 _SPENT = (
-    "Trying to backward through the graph a second time. The compiled function has taken a gradient itself, which "
-    "freed its saved tensors. Give that call retain_graph=True."
+    "Trying to backward through the graph a second time. The compiled function has called backward itself, which freed "
+    "its saved tensors. Give that call retain_graph=True."
 )
 
 

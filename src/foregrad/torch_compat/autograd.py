@@ -160,7 +160,10 @@ Slot = tuple[str, Any, Callable[..., Any] | None]  # a name, a tensor or what a 
 def saved_slots(node: Any) -> list[Slot]:
     """What an autograd node has saved, without unpacking it. `CopySlices` and C++ extensions' nodes show nothing."""
     kind: Any = _C._FunctionBase if is_python_node(node) else type(node)
-    named = ((name.removeprefix("_raw_saved_"), getattr(node, name)) for name in _slot_names(kind))
+    try:
+        named = [(name.removeprefix("_raw_saved_"), getattr(node, name)) for name in _slot_names(kind)]
+    except RuntimeError:  # a backward has freed them
+        return []
     return [slot for name, raws in named for slot in _slots(name, raws if isinstance(raws, tuple) else [raws])]
 
 
