@@ -57,10 +57,14 @@ matrix:
 install-check:
 	@set -e; checkout=$$PWD; cd $$(mktemp -d); trap 'rm -r $$PWD' EXIT; git clone --quiet $$checkout clone; \
 	$(MAKE) --no-print-directory --file clone/Makefile VENV=env env/.torch; \
-	env/bin/pip wheel --quiet --no-deps ./clone; rm -rf clone; \
+	env/bin/pip wheel --quiet --no-deps ./clone; mv clone/examples .; rm -rf clone; \
+	env/bin/pip install --quiet accelerate lightning peft stable-baselines3; \
 	for source in foregrad-*.whl git+file://$$checkout; do \
 	    env/bin/pip install --quiet $$source; env/bin/foregrad doctor; env/bin/foregrad demo --steps 20; \
 	    env/bin/python -c 'import foregrad, torch; foregrad.explain(torch.sin, torch.ones(3))'; \
+	    for trainer in accelerate.py lightning.py stable_baselines.py 'peft.py --steps 4'; do \
+	        env/bin/python examples/trainers/with_$$trainer; \
+	    done; \
 	    env/bin/pip uninstall --quiet --yes foregrad; \
 	done
 
