@@ -26,9 +26,9 @@ class Encoder:
     def __init__(self) -> None:
         self.values: dict[Value, int] = {}
 
-    def tables(self, start: int = 0) -> dict[str, Any]:
+    def tables(self) -> dict[str, Any]:
         types: dict[TensorType, int] = {}
-        values = [types.setdefault(value.type, len(types)) for value in [*self.values][start:]]
+        values = [types.setdefault(value.type, len(types)) for value in self.values]
         return {"values": values, "types": [*map(self.type, types)]}
 
     def value(self, value: Value) -> int:
