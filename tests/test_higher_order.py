@@ -181,6 +181,20 @@ def test_a_result_whose_history_an_inner_gradient_has_freed():
             results[0].backward()
 
 
+@pytest.mark.parametrize("entry", ["direct", "stored"])
+def test_a_gradient_does_not_leave_out_a_term_whose_history_an_inner_backward_has_freed(entry):
+    def function(x, y):
+        (loss := x.sin().sum()).backward()
+        return loss, x.sum() + y.cos().sum()
+
+    x, y, found = leaf(3), leaf(3), []
+    for run in function, strict(function, entry):
+        found.append(torch.autograd.grad(sum(run(x, y)), y))
+        with pytest.raises(RuntimeError, match="second time"):
+            torch.autograd.grad(sum(run(x, y)), x)
+    compare(*found)
+
+
 class Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -141,11 +141,15 @@ class Accumulation:
             self.set(leaf, torch.empty_like(leaf, memory_format=layout).copy_(gradient))
 
 
-def without_spent_history(tracer: Tracer, results: Sequence[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
-    """Detaches the results that lead to nodes whose saved tensors a backward has freed, and gives their positions."""
-    detached: dict[int, Tensor] = {}
-    for tensor in results if tracer.spent else ():
-        if (edge := edge_of(tensor)) and not tracer.spent.isdisjoint(walk([edge], tracer.is_outside)[0]):
+def without_spent_history(tracer: Tracer, results: Sequence[Tensor]) -> tuple[list[Tensor], dict[int, list[int]]]:
+    """Detaches the results that lead to nodes whose saved tensors a backward has freed.
+
+    Gives their positions too, each with those of the inputs that it leads to.
+    """
+    detached, spent = dict[int, Tensor](), dict[int, list[int]]()
+    for position, tensor in enumerate(results if tracer.spent else ()):
+        nodes, ends = walk(filter(None, [edge_of(tensor)]), tracer.is_outside)
+        if not tracer.spent.isdisjoint(nodes):
             detached.setdefault(id(tensor), tensor.detach())
-    positions = tuple(position for position, tensor in enumerate(results) if id(tensor) in detached)
-    return [detached.get(id(tensor), tensor) for tensor in results], positions
+            spent[position] = [at for at, added in enumerate(tracer.inputs) if added.edge in ends]
+    return [detached.get(id(tensor), tensor) for tensor in results], spent

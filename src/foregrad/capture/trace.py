@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -68,7 +68,8 @@ class Trace:
     input_edges: Collection[Edge | None]  # those of the function's own inputs, even if this is one of its backwards
     conditions: tuple[Formula, ...]  # to be checked before it is called
     lower_regions: Sequence[Region] = ()  # if it is a backward, those of the traces that it was derived from
-    spent: Collection[int] = ()  # the results whose history a backward inside the function has used up
+    # The results whose history a backward inside the function has used up, and the inputs that each one led to.
+    spent: Mapping[int, Sequence[int]] = field(default_factory=dict)
     handover: Handover | None = None
 
 

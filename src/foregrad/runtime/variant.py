@@ -140,9 +140,9 @@ def _marking_spent(compiled: Flat, traced: Trace) -> Flat:
 
     def marking(tensors: list[Tensor]) -> list[Tensor]:
         results, marked = compiled(tensors), dict[int, Tensor]()
-        for position in traced.spent:
+        for position, sources in traced.spent.items():
             if id(result := results[position]) not in marked:
-                marked[id(result)] = torch_compat.with_failing_backward(result, _SPENT)
+                marked[id(result)] = torch_compat.with_failing_backward(result, [tensors[at] for at in sources], _SPENT)
             results[position] = marked[id(result)]
         return results
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from itertools import zip_longest
 from typing import Any
 
 from foregrad import torch_compat
@@ -69,7 +70,7 @@ class TraceWriter(Encoder):
             "regions": [self._region(region, trace.backwards.get(region)) for region in trace.regions],
             "real_edges": [[self._edge(edge), numbers[added]] for edge, added in trace.real_edges.items()],
             "conditions": self.item(trace.conditions),
-            **({"spent": trace.spent} if trace.spent else {}),
+            **({"spent": [*trace.spent], "spent_inputs": [*trace.spent.values()]} if trace.spent else {}),
         }
 
     def variants(self, trace: Trace, variants: Mapping[Region, Variants]) -> list[Data]:
@@ -198,7 +199,7 @@ class TraceReader(Decoder):
             {self._edge(edge): inputs[number] for edge, number in data["real_edges"]},
             self.input_edges,
             self.item(data["conditions"]),
-            spent=data.get("spent", ()),
+            spent=dict(zip_longest(data.get("spent", ()), data.get("spent_inputs", ()), fillvalue=())),
         )
 
     def variants(self, trace: Trace, read: Callable[[], list[Data]]) -> dict[Region, Variants]:

@@ -38,9 +38,21 @@ def is_custom_node(node: Any) -> bool:
     return is_python_node(node) or "CppNode" in node.name()
 
 
-def with_failing_backward(tensor: Tensor, message: str) -> Tensor:
+class _Failing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, message: str, held: list[Tensor], *_: Tensor) -> Tensor:
+        ctx.message = message
+        return held[0]
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        raise RuntimeError(ctx.message)
+
+
+def with_failing_backward(tensor: Tensor, sources: list[Tensor], message: str) -> Tensor:
+    """Its history leads to `sources`, or the engine would skip it when only their gradients are asked for."""
     with torch.enable_grad():
-        return _C._functions.DelayedError(message.encode(), 1)(tensor.requires_grad_())
+        return native_apply(_Failing)(message, [tensor.detach()], *sources, tensor.requires_grad_())
 
 
 def hooks_ever_registered() -> int:
