@@ -17,6 +17,7 @@ import torch
 import whole_step
 from filelock import FileLock
 from harness import GRAPHED
+from more_workloads import MORE_WORKLOADS
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 from worker import (
@@ -74,7 +75,7 @@ class Answer:
 def build(workload: str, device: str, size: str, autocast: torch.dtype | None, dropout: bool = True) -> Built:
     torch.manual_seed(0)
     with torch.device(device):
-        module, args = WORKLOADS[workload](dropout, size)
+        module, args = (WORKLOADS | MORE_WORKLOADS)[workload](dropout, size)
     return module, with_dtype(args, autocast or torch.float32)
 
 

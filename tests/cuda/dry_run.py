@@ -23,7 +23,7 @@ import torch
 import whole_step
 import worker
 from cuda.bindings import nvrtc as bindings
-from more_workloads import windowed
+from more_workloads import MORE_WORKLOADS, windowed
 from oracle import compiled_graphs, uncached
 from replay_cases import counting
 from test_computed_masks import assert_no_mask
@@ -137,12 +137,13 @@ def main(workloads):
     with mock.patch.object(Launcher, "launch", launching), mock.patch.object(FirstCallCheck, "start", lambda _: None):
         if "attention" in workloads:
             report_attention()
-        for name, (precision, autocast) in itertools.product(
-            filter(WORKLOADS.get, workloads), gpu_worker.AUTOCAST.items()
-        ):
+        names = [name for name in workloads if name != "attention"]
+        for name, (precision, autocast) in itertools.product(names, gpu_worker.AUTOCAST.items()):
+            torch.backends.cudnn.enabled = name != "gru"  # which cuDNN would run, and not our loop
             built = gpu_worker.build(name, "cuda", "gpu", autocast)
             worker.prepare_dynamo(name)
-            report_step(f"{name} {precision}", worker.compile_step(built, "foregrad", autocast), launched)
+            backend = "foregrad" if name in WORKLOADS else "foregrad.compile"
+            report_step(f"{name} {precision}", worker.compile_step(built, backend, autocast), launched)
             gpu_worker.release(built)
             if name in WHOLE_STEPS:
                 step = whole_step.make_step(built, "foregrad-reduce-overhead", autocast)
@@ -157,7 +158,7 @@ def main(workloads):
 
 if __name__ == "__main__" and "libcuda" in os.environ.get("LD_PRELOAD", ""):
     with uncached():
-        main(sys.argv[1:] or [*WORKLOADS, "attention"])
+        main(sys.argv[1:] or [*WORKLOADS, *MORE_WORKLOADS, "attention"])
 elif __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"LD_PRELOAD": str(idle_gpu.build(Path(folder))), "FOREGRAD_CACHE_DIR": folder}

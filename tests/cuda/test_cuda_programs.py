@@ -1,5 +1,6 @@
 """Whole models and generated programs, lowered for a GPU and run under emulation."""
 
+import functools
 import os
 
 import pytest
@@ -7,6 +8,7 @@ import test_models
 import test_properties
 import torch
 import workloads
+from more_workloads import MORE_WORKLOADS
 from oracle import compiled_graphs, strict
 from programs import at_other_sizes, pointwise_and_reductions, views_and_writes
 
@@ -42,6 +44,13 @@ def sizes(request, monkeypatch):
 def test_workload(launched, sizes, name):
     build = (workloads.WORKLOADS | REDUCED | {"norm_gate": norm_gate, "lstm": lstm})[name]
     test_models.check_model(build, True, "direct")
+    assert launched
+
+
+@pytest.mark.parametrize("name", MORE_WORKLOADS)
+@pytest.mark.long
+def test_further_workload(launched, sizes, name):
+    test_models.check_model(functools.partial(MORE_WORKLOADS[name], size="tiny"), True, "direct")
     assert launched
 
 
