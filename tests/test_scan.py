@@ -199,16 +199,22 @@ def test_random_scans(seed):
     assert loops_in(graphs)
 
 
-def test_an_associative_scan_runs_in_order():
-    def function(decay, x):
-        def combine(left, right):
-            return left[0] * right[0], right[0] * left[1] + right[1]
+@pytest.mark.parametrize(("mode", "entry"), [("generic", "direct"), ("pointwise", "direct"), ("pointwise", "dynamo")])
+def test_an_associative_scan_runs_in_order(mode, entry):
+    def combine(decay, x, next_decay, next_x):
+        return [decay * next_decay, next_decay * x + next_x]
 
-        return associative_scan(combine, (decay.sigmoid(), x), 2, combine_mode="generic")[1].contiguous()
+    def generic(decay, x):
+        leaves = decay.sigmoid(), x
+        return associative_scan(lambda a, b: (*combine(*a, *b),), leaves, 2, combine_mode="generic")[1].contiguous()
+
+    def pointwise(decay, x):  # torch's own function takes only a GPU's tensors
+        leaves = [decay.sigmoid().movedim(2, 0), x.movedim(2, 0)]
+        return torch.ops.higher_order.associative_scan(combine, leaves, ())[1].movedim(0, 2).contiguous()
 
     inputs = leaf(4, 40, 9, 16), leaf(4, 40, 9, 16)
     with compiled_graphs() as graphs:
-        check(function, strict(function), inputs, inputs)
+        check(generic, strict(generic if mode == "generic" else pointwise, entry), inputs, inputs)
     assert [len(loop.args[3]) for loop in loops_in(graphs)] == [1, 1]
 
 

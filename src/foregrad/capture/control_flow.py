@@ -6,6 +6,7 @@ becomes an assumption about the data.
 """
 
 import functools
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from foregrad import torch_compat
 from foregrad.capture import branches
 from foregrad.capture.scan import scan, unrolled
 from foregrad.capture.tracer import active_tracer
+from foregrad.torch_compat.detours import ASSOCIATIVE_SCAN
 
 Body = Callable[..., Any]
 
@@ -83,6 +85,11 @@ def generic_associative_scan(
     return original(operator, leaves, dim, additional_inputs)
 
 
+def _associative_scan(operator: Body, leaves: Sequence[Tensor], additional_inputs: Sequence[Any]) -> Any:
+    """Its operator is pointwise, and so takes runs of elements too."""
+    return pkgutil.resolve_name(ASSOCIATIVE_SCAN)(operator, leaves, 0, additional_inputs)
+
+
 def _is_true(predicate: Any) -> bool:
     (predicate,), _ = torch_compat.tree_flatten(predicate)
     return bool(predicate.item() if isinstance(predicate, Tensor) else predicate)
@@ -92,6 +99,7 @@ CONTROL_FLOW: dict[str, Body] = {
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,
+    "associative_scan": _associative_scan,
     "map_impl": lambda body, sequences, additional_inputs, **options: _scan(body, (), sequences, additional_inputs),
 }
-SCANS = frozenset({"scan", "map_impl"})
+SCANS = frozenset({"scan", "associative_scan", "map_impl"})
