@@ -7,10 +7,12 @@ that does not add.
 
 import argparse
 import copy
+import functools
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend "fake")
 
 import foregrad
+from foregrad.torch_compat import fsdp
 
 
 class Link:
@@ -35,15 +38,17 @@ class Link:
         self.send(buffer.nbytes).add_done_callback(lambda _: future.set_result(buffer))
         return future
 
-    def allocate(self, size: Any, **options: Any) -> Tensor:
-        return torch.empty(size, **options)
+    def carrying(self, collective: Callable[..., Any]) -> Callable[..., Any]:
+        """In place of an all-gather or a reduce-scatter."""
 
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, async_op: bool = False, **_: Any) -> None:
-        """FSDP2's all-gather and reduce-scatter. It overlaps them by streams, and so on a CPU it does not."""
-        assert not async_op
-        shard = min(output_tensor.numel(), input_tensor.numel())
-        output_tensor.view(-1, shard).copy_(input_tensor[:shard].clone())
-        self.send(2 * shard * input_tensor.itemsize).result()
+        @functools.wraps(collective)
+        def call(output: Tensor, input: Tensor, async_op: bool = False, **_: Any) -> Any:
+            shard = min(output.numel(), input.numel())
+            output.view(-1, shard).copy_(input[:shard].clone())
+            work = SimpleNamespace(wait=self.send(2 * shard * input.itemsize).result)
+            return work if async_op else work.wait()
+
+        return call
 
 
 def with_ddp(model: nn.Module, link: Link, is_compiled: bool) -> Callable[[Tensor], Tensor]:
@@ -53,11 +58,10 @@ def with_ddp(model: nn.Module, link: Link, is_compiled: bool) -> Callable[[Tenso
 
 
 def with_fsdp2(model: Any, link: Link, is_compiled: bool) -> Callable[[Tensor], Tensor]:
-    for position, block in enumerate(model):
-        model[position] = block = fully_shard(foregrad.compile(block, fullgraph=True) if is_compiled else block)
-        block.set_custom_all_gather(link)
-        block.set_custom_reduce_scatter(link)
-    return step_of(fully_shard(model))
+    """It overlaps by streams, and so on a CPU eager does not."""
+    for module in (*model, model):
+        fully_shard(module)
+    return step_of(foregrad.compile(model, fullgraph=True) if is_compiled else model)
 
 
 def step_of(model: nn.Module) -> Callable[[Tensor], Tensor]:
@@ -92,6 +96,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     options, link = parser.parse_args(), Link()
     model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.LayerNorm(512), nn.GELU()) for _ in range(16)))
+    for collective in fsdp.collectives():
+        setattr(dist, collective.__name__, link.carrying(collective))
     for kind, make_step, backend, ranks in ("DDP", with_ddp, "gloo", 1), ("FSDP2", with_fsdp2, "fake", 2):
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=ranks)
         for name in "eager", "foregrad":

@@ -64,4 +64,4 @@ with process_group():
         torch.compiler.reset()
         with compiled_variants() as variants:
             train(kind, Path(sys.argv[1], kind))
-        assert 0 < len(variants) <= (12 if kind == "fsdp2" else 4), (kind, len(variants))  # it has three graphs
+        assert 0 < len(variants) <= 4, (kind, len(variants))

@@ -67,6 +67,11 @@ def test_tensor_parallelism():
     assert compilations(run_on_two_ranks("tensor_parallel")) == 2
 
 
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.long)])
+def test_fsdp2_in_one_trace(count):
+    run_on_ranks(count, "distributed_sharding.py", str(count))
+
+
 def test_dtensors_and_collectives():
     run_on_two_ranks("scenarios")
 

@@ -6,8 +6,10 @@ from unittest import mock
 import pytest
 import torch
 from oracle import ENTRIES, check_scenario, leaf, strict
+from torch.utils.checkpoint import checkpoint
 
 import foregrad
+from foregrad import torch_compat
 from foregrad.runtime import function as function_module
 
 
@@ -92,6 +94,18 @@ def test_a_gradient_through_the_history_of_an_input_falls_back():
 
     with pytest.warns(foregrad.FallbackWarning, match="history"):
         check_scenario(scenario, "direct", fallback=True)
+
+
+def test_a_refusal_inside_a_checkpoint_leaves_none_of_its_hooks_on():
+    def inner(x):
+        return x.sin() if x.cos().sum() > 0 else x.exp()
+
+    def function(x):
+        return checkpoint(lambda x: checkpoint(inner, x, use_reentrant=False), x, use_reentrant=False).tanh()
+
+    with pytest.raises(foregrad.DataDependentError) as kept:
+        strict(function)(leaf(3))
+    assert kept.value and not torch_compat.has_saved_tensor_hooks()
 
 
 def test_a_placeholder_that_escapes_explains_itself():

@@ -16,8 +16,9 @@ from typing import Any
 from torch import nn
 
 from foregrad import torch_compat
+from foregrad.torch_compat.fsdp import is_sharded
 
-Compile = Callable[[nn.Module], Callable[..., Any]]
+Compile = Callable[[Any], Callable[..., Any]]
 _WRAPPED = "orig_module", "_orig_mod"  # what PyTorch's `aot_module` and `torch.compile` call the module in a wrapper
 _AROUND_CALL = ("_foregrad_forward", *torch_compat.CALL_STATE)
 _SLOTS = ("orig_module", "_foregrad_compile", "_foregrad_call", *_AROUND_CALL)
@@ -126,7 +127,10 @@ def stand_in(module: nn.Module, compile: Compile) -> nn.Module:
     hooks: dict[str, Any] = {
         name: collections.OrderedDict() if name.endswith(("hooks", "kwargs", "called")) else None for name in _SLOTS
     }
-    parts = {"orig_module": module, "_foregrad_compile": compile, "_foregrad_call": compile(module)}
+    compiled: Any = module
+    if is_sharded(module) and type(module).__call__ is nn.Module.__call__:  # FSDP2's hooks on it cannot be traced
+        compiled, hooks = module.forward, hooks | {name: getattr(module, name) for name in torch_compat.CALL_STATE}
+    parts = {"orig_module": module, "_foregrad_compile": compile, "_foregrad_call": compile(compiled)}
     return _set_slots(object.__new__(_class_for(type(module))), {"__dict__": vars(module), **hooks, **parts})
 
 

@@ -191,6 +191,8 @@ def _regions(tracer: Tracer, metadata: Metadata, is_older: Callable[[Edge], bool
     may_merge = division is Division.COARSE and len(regions) > 1 and not (feeds or _parts_history(outputs, stops))
     if (division is Division.NONE and len(regions) > 1) or (may_merge and _rely_on_no_hooks(tracer)):
         regions = find_regions(outputs, stops, as_one=True)
+    if sum(not tracer.undivided.isdisjoint(region.nodes) for region in regions) > 1:
+        raise tracer.refuse("returns what one module of FSDP2 gives to another.", "Compile each block on its own.")
     tracer.regions += regions
     return regions
 

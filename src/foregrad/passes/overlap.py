@@ -3,13 +3,16 @@
 Collectives keep their order and are never merged, so ranks agree whatever variant each one runs, or if it runs eagerly.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, values_in
 from foregrad.ir.schedule import Call, Kernel, Schedule, Wait
+from foregrad.ir.sizes import evaluate
 from foregrad.passes.failures import Effect, effect_of, is_asynchronous, may_give_up
 
 MAX_AHEAD = 2  # collectives whose results wait for their first reader. More would only take memory
@@ -53,21 +56,31 @@ def _started_early(schedule: Schedule) -> list[Call]:
             uses += [min(first_readers.get(value, 0) for value in _writes(call))] if _writes(call) else []
         elif effect is Effect.ANY or (may_give_up(call) and not has_started):  # so that the call can be made again
             wall = position
-        soonest.append(ready if isinstance(call, Kernel) and wall != position else turns[position])
+        is_movable = isinstance(call, Kernel) or call.op == prims.EMPTY
+        soonest.append(ready if is_movable and wall != position else turns[position])
     return [calls[position] for position in sorted(range(len(calls)), key=turns.__getitem__)]
 
 
 def _with_waits(schedule: Schedule, calls: Sequence[Call]) -> Iterator[Call]:
-    running: dict[Node, None] = {}
+    running: dict[Any, None] = {}
     for call in calls:
-        read = {*_reads(schedule, call)}
-        for start in [start for start in running if not read.isdisjoint(start.results)]:
+        read, is_start = {*_reads(schedule, call)}, isinstance(call, Node) and is_asynchronous(call)
+        overdue = [*filter(_holds_more, running)][: -MAX_AHEAD + 1] if is_start and _holds_more(call) else []
+        for start in [start for start in running if start in overdue or not read.isdisjoint(start.results)]:
             del running[start]
             yield _wait_for(start)
         yield call
-        if isinstance(call, Node) and is_asynchronous(call):
+        if is_start:
             running[call] = None
     yield from map(_wait_for, running)
+
+
+def _holds_more(start: Any) -> bool:
+    """Whether an operand is larger than its results, as a reduce-scatter's is."""
+    inputs, results = (
+        [evaluate(math.prod(value.type.shape)) for value in side] for side in (start.inputs, start.results)
+    )
+    return max(inputs, default=0) > sum(results)
 
 
 def _wait_for(start: Node) -> Wait:

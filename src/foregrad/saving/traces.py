@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from itertools import zip_longest
+from itertools import repeat
 from typing import Any
 
 from foregrad import torch_compat
@@ -199,7 +199,7 @@ class TraceReader(Decoder):
             {self._edge(edge): inputs[number] for edge, number in data["real_edges"]},
             self.input_edges,
             self.item(data["conditions"]),
-            spent=dict(zip_longest(data.get("spent", ()), data.get("spent_inputs", ()), fillvalue=())),
+            spent=dict(zip(data.get("spent", ()), data.get("spent_inputs", repeat(())), strict=False)),
         )
 
     def variants(self, trace: Trace, read: Callable[[], list[Data]]) -> dict[Region, Variants]:

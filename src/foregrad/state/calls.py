@@ -40,6 +40,7 @@ from foregrad.state.places import IN_CONTEXT, Place
 from foregrad.state.rebuild import NotRebuildable
 from foregrad.state.repeated import RepeatedCalls
 from foregrad.state.roles import UNTRACEABLE
+from foregrad.state.sharding import ShardedModules
 from foregrad.state.substitutes import Substitute, calling, giving
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class Calls:
     def __init__(self, observer: Observer) -> None:
         self.observer, self.heap, self.reads = observer, observer.heap, observer.heap.reads
         self.attributes, self.repeated, self.flags = observer.attributes, RepeatedCalls(observer), Flags(self.heap)
+        self.sharded = ShardedModules(observer.tracer, self.heap)
 
     def on_call(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Substitute, bool]:
         """Also says whether native code will see what Python callbacks return."""
@@ -85,6 +87,8 @@ class Calls:
             return substitute, False
         if function := self._python_function(callee):
             if (module := f"{function.__globals__.get('__name__')}.").startswith(UNTRACEABLE):
+                if substitute := self.sharded.substitute(function, args):
+                    return substitute, False
                 raise Refusal(f"calls {'.'.join(module.split('.')[:3])}, which manages parameters as it runs")
             torch_compat.finish_hiding(function)
             if not self.observer.follows(function):

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import operator
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -116,9 +117,22 @@ def no_saved_tensor_hooks() -> Iterator[None]:
         _C._autograd._pop_saved_tensors_default_hooks()
     try:
         yield
+    except BaseException as error:
+        _end_checkpoints(error)
+        raise
     finally:
         for hooks in reversed(stack):
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def _end_checkpoints(error: BaseException) -> None:
+    """In torch 2.11 the hooks of a checkpoint that an error has ended stay on for as long as that error lives."""
+    if error.__context__:
+        _end_checkpoints(error.__context__)
+    for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
 
 
 in_func_transform = _C._are_functorch_transforms_active
@@ -171,12 +185,21 @@ Slot = tuple[str, Any, Callable[..., Any] | None]  # a name, a tensor or what a 
 
 def saved_slots(node: Any) -> list[Slot]:
     """What an autograd node has saved, without unpacking it. `CopySlices` and C++ extensions' nodes show nothing."""
+    return [slot for name, raws in _raw_saves(node) for slot in _slots(name, raws)]
+
+
+def unhooked_saves(node: Any) -> list[Any]:
+    """Each has its tensor as `data`, and takes `register_hooks`."""
+    return [raw for name, raws in _raw_saves(node) for raw in raws if _slots(name, [raw]) and not raw.unpack_hook]
+
+
+def _raw_saves(node: Any) -> list[tuple[str, tuple[Any, ...]]]:
     kind: Any = _C._FunctionBase if is_python_node(node) else type(node)
     try:
         named = [(name.removeprefix("_raw_saved_"), getattr(node, name)) for name in _slot_names(kind)]
     except RuntimeError:  # a backward has freed them
         return []
-    return [slot for name, raws in named for slot in _slots(name, raws if isinstance(raws, tuple) else [raws])]
+    return [(name, raws if isinstance(raws, tuple) else (raws,)) for name, raws in named]
 
 
 @functools.cache
