@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from oracle import compiled_variants
+from oracle import compiled_graphs, compiled_variants
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -15,7 +15,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import foregrad
-from foregrad.capture.subclasses import parts_of
 from foregrad.torch_compat import fsdp
 
 
@@ -97,13 +96,29 @@ def check(prepare=lambda model: None, is_whole=True, mesh=None, between=lambda *
 
 
 def no_gathered_weight_is_saved():
-    model, saved = Model(), []
+    model = Model()
     for module in (*model.blocks, model):
         fully_shard(module)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+    with compiled_graphs() as graphs:
         foregrad.compile(model, fullgraph=True)(torch.zeros(4, 5, dtype=torch.int64))[0].backward()
-    shapes = [{*part.shape} for tensor in saved for part in parts_of(tensor)]
+    shapes = [{*part.type.shape} for part in graphs[0].graph.outputs]
     assert shapes and {7, 12} not in shapes, shapes
+
+
+def later_changes_to_the_root_count():
+    def results(wrap):
+        model, seen = Model(), []
+        for module in (*model.blocks, model):
+            fully_shard(module)
+        run, tokens, forward = wrap(model), torch.zeros(4, 5, dtype=torch.int64), model.forward
+        run(tokens)[0].backward()
+        model.forward = lambda tokens: [2 * forward(tokens)[0]]
+        with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module == model)):
+            (loss := run(tokens)[0]).backward()
+        checkpoint(run, tokens, use_reentrant=False)[0].backward()
+        return loss, sum(seen), [p.grad.to_local() for p in model.parameters() if p.grad is not None]
+
+    torch.testing.assert_close(results(foregrad.compile), results(lambda model: model))
 
 
 def with_adapters(model):
@@ -119,6 +134,7 @@ def with_tied_weights(model):
 def on_two_ranks():
     check()
     no_gathered_weight_is_saved()
+    later_changes_to_the_root_count()
     check(with_adapters)
     check(with_tied_weights, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32), tolerance=2e-2)
     # These stay with the hooks.

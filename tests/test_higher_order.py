@@ -184,14 +184,15 @@ def test_a_result_whose_history_an_inner_gradient_has_freed():
 @pytest.mark.parametrize("entry", ["direct", "stored"])
 def test_a_gradient_does_not_leave_out_a_term_whose_history_an_inner_backward_has_freed(entry):
     def function(x, y):
-        (loss := x.sin().sum()).backward()
-        return loss, x.sum() + y.cos().sum()
+        (loss := x.sin().sum() + Square.apply(held).sum()).backward()
+        return loss, x.sum() + held.sum() + y.cos().sum()
 
-    x, y, found = leaf(3), leaf(3), []
+    x, y, held, found = leaf(3), leaf(3), leaf(3), []
     for run in function, strict(function, entry):
         found.append(torch.autograd.grad(sum(run(x, y)), y))
-        with pytest.raises(RuntimeError, match="second time"):
-            torch.autograd.grad(sum(run(x, y)), x)
+        for spent in x, held:
+            with pytest.raises(RuntimeError, match="second time"):
+                torch.autograd.grad(sum(run(x, y)), spent)
     compare(*found)
 
 

@@ -134,6 +134,8 @@ def save(compiled: Callable[..., Any], path: File) -> None:
     if isinstance(compiled, program.SavedProgram):
         program.write(compiled.program, compiled, path)
     elif isinstance(compiled, StandIn):
+        if compiled._foregrad_call not in _compiled:
+            raise TypeError("save cannot store a sharded module. Use torch.distributed.checkpoint for its state.")
         program.write(_compiled[compiled._foregrad_call](), compiled.orig_module, path)
     elif compiled in _compiled:
         program.write(_compiled[compiled](), None, path)

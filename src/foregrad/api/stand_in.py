@@ -127,11 +127,28 @@ def stand_in(module: nn.Module, compile: Compile) -> nn.Module:
     hooks: dict[str, Any] = {
         name: collections.OrderedDict() if name.endswith(("hooks", "kwargs", "called")) else None for name in _SLOTS
     }
-    compiled: Any = module
-    if is_sharded(module) and type(module).__call__ is nn.Module.__call__:  # FSDP2's hooks on it cannot be traced
-        compiled, hooks = module.forward, hooks | {name: getattr(module, name) for name in torch_compat.CALL_STATE}
-    parts = {"orig_module": module, "_foregrad_compile": compile, "_foregrad_call": compile(compiled)}
-    return _set_slots(object.__new__(_class_for(type(module))), {"__dict__": vars(module), **hooks, **parts})
+    keeps_hooks = is_sharded(module) and type(module).__call__ is nn.Module.__call__  # FSDP2's cannot be traced
+    call = _inside_hooks(module, compile) if keeps_hooks else compile(module)
+    return _face_of(module, hooks | {"_foregrad_compile": compile, "_foregrad_call": call})
+
+
+def _face_of(module: nn.Module, slots: dict[str, Any]) -> nn.Module:
+    return _set_slots(
+        object.__new__(_class_for(type(module))), {"__dict__": vars(module), **slots, "orig_module": module}
+    )
+
+
+def _inside_hooks(module: nn.Module, compile: Compile) -> Callable[..., Any]:
+    """Calls the module's hooks eagerly, around its compiled forward."""
+
+    @functools.wraps(module.forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return module.forward(*args, **kwargs)
+
+    # With no tables of hooks of its own, it finds the module's.
+    return functools.partial(
+        torch_compat.call_with_all_hooks, _face_of(module, {"_foregrad_forward": compile(forward)})
+    )
 
 
 def _around_call(made: StandIn) -> dict[str, Any]:

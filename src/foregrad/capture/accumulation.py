@@ -151,5 +151,10 @@ def without_spent_history(tracer: Tracer, results: Sequence[Tensor]) -> tuple[li
         nodes, ends = walk(filter(None, [edge_of(tensor)]), tracer.is_outside)
         if not tracer.spent.isdisjoint(nodes):
             detached.setdefault(id(tensor), tensor.detach())
-            spent[position] = [at for at, added in enumerate(tracer.inputs) if added.edge in ends]
+            # A custom Function that is given a real tensor links to its real history.
+            with torch_compat.no_function_modes(), torch_compat.no_dispatch_modes():
+                edges = [
+                    {added.edge, edge_of(real)} for added, real in zip(tracer.inputs, tracer.reals or (), strict=False)
+                ]
+            spent[position] = [at for at, both in enumerate(edges) if both & ends]
     return [detached.get(id(tensor), tensor) for tensor in results], spent

@@ -1,7 +1,7 @@
 """FSDP2's inner modules inside a traced function, with their collectives as nodes of the graph.
 
-The collectives have the contents and the order of FSDP2's own, so a rank that leaves them to its hooks agrees with one
-that does not. The outermost module always keeps its hooks, since it stays gathered between calls.
+In a forward and its one backward, the collectives have the contents and the order of FSDP2's own, so a rank whose trace
+is refused agrees with the others. The outermost module always keeps its hooks, since it stays gathered between calls.
 """
 
 import functools
@@ -15,8 +15,10 @@ from torch import Tensor
 from foregrad import torch_compat
 from foregrad.capture.inputs import edge_of
 from foregrad.capture.regions import walk
+from foregrad.capture.saves import checkpoints_of
 from foregrad.capture.subclasses import parts_of, put_together, shell_of
 from foregrad.capture.tracer import Tracer
+from foregrad.ir.graph import Phase
 from foregrad.torch_compat import fsdp
 
 _REMEDY = "Compile each block on its own."
@@ -36,7 +38,8 @@ class Unit:
     def before(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Puts the gathered weights in their modules."""
         tracer, policy = self.tracer, self.settings.policy
-        if torch_compat.has_saved_tensor_hooks() or torch_compat.in_custom_forward() or tracer.phase.value != "forward":
+        has_hooks = tracer.has_outer_hooks or torch_compat.has_saved_tensor_hooks()
+        if has_hooks or torch_compat.in_custom_forward() or tracer.phase is not Phase.FORWARD:
             raise tracer.refuse("calls a module of FSDP2 in a checkpoint, or in something that may be one.", _REMEDY)
         if policy.cast_forward_inputs:
             args, kwargs = _cast((args, kwargs), policy.param_dtype)
@@ -65,14 +68,23 @@ class Unit:
                 self._forget(gathered, outputs)
             marked = dict(zip(map(id, outputs), _Prefetch.apply(self, *outputs), strict=True))
             self.tracer.undivided.update(tensor.grad_fn for tensor in marked.values())
-            result = fsdp.apply_to_tensors(lambda tensor: marked.get(id(tensor), tensor), result)
+            result = self._replaced(result, marked)
         return _cast(result, self.settings.policy.output_dtype)
+
+    def _replaced(self, tree: Any, new: dict[int, Tensor]) -> Any:
+        if type(tree) in (tuple, list):
+            return type(tree)(self._replaced(item, new) for item in tree)
+        if not isinstance(tree, Tensor) and _with_history(tree):
+            raise self.tracer.refuse(f"gets a {type(tree).__name__} from a module of FSDP2.", _REMEDY)
+        return new.get(id(tree), tree)
 
     def _forget(self, gathered: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Where autograd has saved a view of a weight, it keeps only how to take that view again."""
         positions = {torch_compat.storage_id(parts_of(tensor)[0]): at for at, tensor in enumerate(gathered)}
         roots = filter(None, map(edge_of, outputs))
         nodes, _ = walk(roots, lambda edge: torch_compat.sequence_number(edge.node) < self.first_node)
+        if checkpoints_of(nodes):
+            raise self.tracer.refuse("has a checkpoint inside a module of FSDP2.", _REMEDY)
         for saved in (saved for node in nodes for saved in torch_compat.unhooked_saves(node)):
             part, *others = parts_of(saved.data)
             if (at := positions.get(torch_compat.storage_id(part))) is not None and not others:

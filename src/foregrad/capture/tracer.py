@@ -124,6 +124,7 @@ class Tracer(torch_compat.DispatchMode):
         self.spent: set[Any] = set()  # the autograd nodes whose saved tensors such a backward has freed
         self.freed: set[Any] = set()  # likewise by `torch.autograd.grad`, which may leave other paths usable
         self.reducers: dict[Any, list[Tensor]] = {}  # the parameters of each DDP module that awaits a backward
+        self.has_outer_hooks = torch_compat.has_saved_tensor_hooks()  # the caller's, which a recording hides
         self.undivided: set[Any] = set()  # autograd nodes that must be in one region, to keep their collectives' order
         self.gathered: dict[Any, Tensor] = {}  # the weights of FSDP2's modules, for each backward
         # Only for FX: the caller's flat arguments, and the values of each result's parts.

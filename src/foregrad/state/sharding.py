@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from foregrad import torch_compat
 from foregrad.capture.sharding import Unit
 from foregrad.capture.tracer import Tracer
 from foregrad.state.heap import Heap, Refusal
@@ -26,6 +27,7 @@ class ShardedModules:
         reads.constant(state, path)
         reads.require(f"{reads.names[id(state)]} is {reads.bind(state)}", path)
         reads.require(f"{reads.bind(fsdp.settings_of)}({reads.bind(state)}) == {reads.bind(unit.settings)}", path)
+        reads.require(f"not {reads.bind(torch_compat.has_saved_tensor_hooks)}()", "whether a checkpoint surrounds it")
         for table, name in (place for weight in unit.weights for place in weight.places):
             reads.constant(table, path)
             self.heap.item(table, name)

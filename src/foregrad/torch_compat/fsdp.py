@@ -49,8 +49,10 @@ def _groups(state: Any) -> list[Any]:
 def settings_of(state: Any) -> Settings:
     """All that can change after `fully_shard`."""
     root, groups = state._state_ctx.iter_forward_root, _groups(state)
-    if root is None or root is state or len(groups) != 1:
-        return Settings("as the outermost sharded module, or without parameters on one mesh")
+    if root is None or root is state:
+        return Settings("as the outermost sharded module")
+    if len(groups) != 1 or not hasattr(groups[0].mesh_info, "shard_process_group"):
+        return Settings("whose parameters are not sharded on one mesh")
     (group,), collectives, prefetches = groups, _loaded("collectives"), (root, state)
     parameters, unused = group.fsdp_params, getattr(group, "reduce_scatter_unused_params", False)
     obstacles = {
@@ -81,7 +83,7 @@ def _has_gradient(parameter: Any) -> bool:
 
 def _is_usual(parameter: Any) -> bool:
     info, shard = parameter._module_info, parameter.sharded_param
-    is_plain = type(shard._local_tensor) is Tensor and parameter.orig_dtype.is_floating_point
+    is_plain = type(shard._local_tensor) is Tensor and shard.is_floating_point() and not shard._backward_hooks
     is_placed = parameter.fsdp_placement.dim == 0 and not parameter.offload_to_cpu
     is_stored = all(type(each).__setattr__ is nn.Module.__setattr__ for each in (info.module, *info.shared_modules))
     is_spmd = getattr(parameter.mesh_info, "is_spmd_mesh", False)

@@ -122,8 +122,8 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
-# `__call__`, but without what `Module.compile` has set, and without the hooks that all modules have.
-_call = torch.nn.Module._call_impl
+# `__call__`, but without what `Module.compile` has set. The second also leaves out the hooks that all modules have.
+call_with_all_hooks = _call = torch.nn.Module._call_impl
 _no_hooks: dict[str, Any] = {name: {} for name in _call.__globals__ if name.startswith("_global_") and "_hooks" in name}
 call_with_hooks = types.FunctionType(_call.__code__, _call.__globals__ | _no_hooks, closure=_call.__closure__)
 
