@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -46,6 +47,13 @@ def pytest_collection_modifyitems(config, items):
 def guards_in_both_forms():
     with mock.patch("foregrad.state.guard.CALLS_IN_PYTHON", 2):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Or each full collection would walk all that the libraries and the earlier tests hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -131,13 +131,15 @@ def with_tied_weights(model):
     model.blocks[1].down.bias = model.blocks[1].norm.bias
 
 
-def on_two_ranks():
+def whole():
     check()
     no_gathered_weight_is_saved()
-    later_changes_to_the_root_count()
     check(with_adapters)
     check(with_tied_weights, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32), tolerance=2e-2)
-    # These stay with the hooks.
+
+
+def refused():
+    later_changes_to_the_root_count()
     again = functools.partial(checkpoint, use_reentrant=False)
     check(lambda model: setattr(model, "call", again), is_whole=False)
     check(lambda model: setattr(model.blocks[1], "call", again), is_whole=False)
@@ -145,7 +147,7 @@ def on_two_ranks():
     check(between=lambda model, step: model.set_requires_gradient_sync(step != 1), is_whole=False)
 
 
-def on_four_ranks():
+def two_axes():
     def split(model):
         for block in model.blocks:
             parallelize_module(block, mesh["first"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
@@ -156,6 +158,6 @@ def on_four_ranks():
 
 
 dist.init_process_group("gloo")
-{"2": on_two_ranks, "4": on_four_ranks}[sys.argv[1]]()
+globals()[sys.argv[1]]()
 dist.barrier()
 dist.destroy_process_group()

@@ -24,8 +24,11 @@ import foregrad
 from foregrad import pipeline
 from foregrad.capture import data_parallel
 from foregrad.ir.schedule import name_of
+from foregrad.native import disk
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "distributed"
+
+disk._patience = 300  # or on a busy machine a rank would give up waiting for the other's build
 
 
 def run_example(name):

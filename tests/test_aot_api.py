@@ -294,7 +294,7 @@ def test_a_graph_compiles_as_it_was_edited(api):
     return trained(net, [result.sum()])
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.slow
 def test_inductor_as_the_compiler(dynamic):
     from torch._inductor.compile_fx import compile_fx_inner

@@ -82,7 +82,7 @@ def test_means_leave_out_pinn_and_failures_and_say_so():
     assert "foregrad failed on bert: Unsupported: [some] reason" in shown
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_gpu_check_runs_each_part_on_the_cpu(tmp_path, capsys):
     selection = ["--workloads", "mlp", "--precisions", "bfloat16", "--backends", "uncompiled", "foregrad"]
     selection += ["--tests", "tests/test_numerics.py", "-k", "signed_zeros or samples[gather-float32]", "--jobs=1"]

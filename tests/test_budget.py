@@ -14,7 +14,7 @@ import test_models
 import torch
 import torch.nn.functional as F
 from kernel_cases import check_against_eager
-from oracle import ENTRIES, as_it_is, compare, compiled_graphs, compiled_variants, leaf, strict
+from oracle import ENTRIES, as_it_is, compare, compiled_graphs, compiled_variants, leaf, sampled, strict
 from programs import pointwise_and_reductions, views_and_writes
 from test_properties import EXAMPLES, check_memory, check_numbers, for_all
 from test_tiled_fusion import check_random_program, random_program
@@ -179,7 +179,7 @@ def test_room_is_left_for_the_compiler_itself(planned):
     assert 5_000_000 < planned()[0] <= 6_000_000
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "resnet18", "encoder_decoder"])
+@pytest.mark.parametrize("name", sampled(["gpt2", "resnet18", "llama", "bert", "encoder_decoder"], 2))
 @pytest.mark.slow
 def test_models_with_the_least_memory(name, planned):
     model, args = getattr(test_models, name)(dropout=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from oracle import sampled
 
 from foregrad.native.compiler import find_compiler
 
@@ -67,9 +68,9 @@ def test_tensor_parallelism():
     assert compilations(run_on_two_ranks("tensor_parallel")) == 2
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.long)])
-def test_fsdp2_in_one_trace(count):
-    run_on_ranks(count, "distributed_sharding.py", str(count))
+@pytest.mark.parametrize("job", sampled(["whole", "refused", "two_axes"], 1))
+def test_fsdp2_in_one_trace(job):
+    run_on_ranks(4 if job == "two_axes" else 2, "distributed_sharding.py", job)
 
 
 def test_dtensors_and_collectives():

@@ -59,7 +59,7 @@ def cycles():
     return cycle, 500
 
 
-@pytest.mark.parametrize("case", [steps, cycles])
+@pytest.mark.parametrize("case", [steps, pytest.param(cycles, marks=pytest.mark.long)])
 def test_nothing_grows(case):
     settings = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, __file__, case.__name__], env=settings, capture_output=True, text=True)

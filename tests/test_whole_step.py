@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import compare, compiled_graphs, compiled_variants, leaf, outcome, steps, strict
+from oracle import compare, compiled_graphs, compiled_variants, leaf, outcome, sampled, steps, strict
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
@@ -80,7 +80,8 @@ def training(make_optimizer=OPTIMIZERS["adamw"], loss_of=F.cross_entropy, model_
 @pytest.mark.parametrize(
     ("name", "how"),
     [
-        *((name, how) for name in OPTIMIZERS for how in (None, "foreach")),
+        *((name, None) for name in OPTIMIZERS),
+        *(pytest.param(name, "foreach", marks=[pytest.mark.long] * (at > 1)) for at, name in enumerate(OPTIMIZERS)),
         *((name, "fused") for name in OPTIMIZERS if name not in ("adagrad", "rmsprop")),
         pytest.param("adagrad", "fused", marks=pytest.mark.cpu_only),
     ],
@@ -91,7 +92,7 @@ def test_stock_optimizers(name, how):
     assert {step for graph in graphs for step in steps(graph)} <= {"kernel", "aten.mm.default", "aten.addmm.default"}
 
 
-@pytest.mark.parametrize("name", ["Adadelta", "Adamax", "NAdam", "Adafactor", "Muon"])
+@pytest.mark.parametrize("name", sampled(["Adadelta", "Adamax", "NAdam", "Adafactor", "Muon"], 2))
 def test_other_optimizers(name):
     def make(parameters):
         return getattr(optim, name)([parameter for parameter in parameters if name != "Muon" or parameter.dim() == 2])
@@ -428,6 +429,7 @@ def test_behind_dynamo_the_step_is_compiled_in_pieces(fused):
     assert 0 < len(made) < 10
 
 
+@pytest.mark.long
 def test_the_example_solves_cartpole():
     script = Path(__file__).parents[1] / "examples" / "ppo.py"
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)
