@@ -36,6 +36,10 @@ def pytest_configure(config):
         config.add_cleanup(keys.cleanup)
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings would report leaks
+
+
 def pytest_collection_modifyitems(config, items):
     if not (torch.cuda.is_available() or config.getoption("--device") == "cpu"):
         for item in items:
