@@ -31,7 +31,7 @@ from foregrad.backends import program
 from foregrad.native import compiler, threads
 from foregrad.plans.plan import FusedPlan
 
-WAKE_SECONDS, LONG_CALL_SECONDS, ROUNDS = 5e-6, 2e-4, 3
+WAKE_SECONDS, LONG_CALL_SECONDS, ROUNDS = 5e-6, 2e-4, 5
 SERIAL_OPERATORS = "aten.bernoulli", "aten.uniform", "aten.normal", "aten.rand"  # one generator, in order
 HEADER = "void on_next_task(void);\n#define __atomic_fetch_add(...) (on_next_task(), __atomic_fetch_add(__VA_ARGS__))\n"
 
@@ -44,7 +44,8 @@ class Run(NamedTuple):
 
 class Prediction(NamedTuple):
     seconds: float
-    serial: float  # seconds, as is the next
+    work: float  # seconds of all threads together, as are the next two
+    serial: float
     in_aten: float
     balance: float  # the mean thread's time in the regions, over the slowest one's
 
@@ -94,7 +95,7 @@ def predict(runs: Sequence[Run], threads: int) -> Prediction:
     busy, slowest = sum(map(sum, regions)), sum(slowest_thread(region, threads) for region in regions)
     parallel = slowest + len(regions) * WAKE_SECONDS
     seconds = serial + parallel + in_aten * (parallel / busy if busy else 1)
-    return Prediction(seconds, serial, in_aten, busy / threads / (slowest or 1))
+    return Prediction(seconds, serial + busy + in_aten, serial, in_aten, busy / threads / (slowest or 1))
 
 
 def predictions(simulator: Simulator, name: str, counts: list[int]) -> list[Prediction]:
@@ -133,8 +134,8 @@ def main() -> None:
             for name in arguments.workloads:
                 alone, *others = predictions(simulator, name, [1, *arguments.threads])
                 for count, found in zip(arguments.threads, others, strict=True):
-                    shares = found.serial / alone.seconds, found.in_aten / alone.seconds, found.balance
-                    figures = *shares, alone.seconds / count / found.seconds
+                    work = min(alone.work, found.work)  # or noise in the one thread's run would pass for a gain
+                    figures = found.serial / work, found.in_aten / work, found.balance, work / count / found.seconds
                     table.add_row(name, str(count), *(f"{figure:.1%}" for figure in figures))
     Console().print(table)
 

@@ -166,3 +166,16 @@ def test_dropout(entry):
     ):
         check_scenario(scenario, entry)
     assert outcomes[-2:] == [True, True]
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+def test_threads_share_one_mask(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for used, count in [(0, 312 * 2048), (1, 312 * 2048), (623, 600_001), (5, 70_000)]:
+            torch.manual_seed(used)
+            torch.rand(used)
+            assert runs_natively(blank(count), 0.7)
+    finally:
+        torch.set_num_threads(before)

@@ -19,7 +19,7 @@ class BufferWriter(SourceWriter):
         self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule, updates), Names()
         self.devices = {buffer.type.device for call in schedule.calls for buffer in schedule.buffers(call)}
         self.allocated: set[Value] = set()
-        self.source = ""  # of the latest kernel
+        self.position, self.source = 0, ""  # of the latest call, and of the latest kernel
         self.reinterprets = False  # a view with another dtype is taken through the dispatcher
         # A buffer that Python needs only as one reshaped output is allocated in that shape, to spare the view.
         calls = (call for call in schedule.calls if isinstance(call, Node) and not is_native(call))
@@ -46,8 +46,8 @@ class BufferWriter(SourceWriter):
         self.allocated.add(buffer)
         name, type = self.names[buffer], self.reshaped.get(buffer, buffer).type
         self.lines.append(f"{name} = {self.view(operand, type, 0)}")
-        if may_be_shared:
-            self.lines += [f"{self.names[operand]} = None", f"{name} = unshared({name})"]
+        if may_be_shared:  # calls that are yet to be written read the operand by its name
+            self.lines += [f"{self.names[operand]} = None", f"{self.names[operand]} = {name} = unshared({name})"]
 
     def free(self, buffers: list[Value]) -> None:
         raise NotImplementedError

@@ -83,6 +83,7 @@ class _Writer(BufferWriter):
                 self.check_layout(value)  # it may be an ATen result that was saved unchecked
         for position, (call, following) in enumerate(itertools.pairwise([*self.schedule.calls, None])):
             assert call
+            self.position = position
             self.add(call, position)
             if not (isinstance(following, Node) and following.op in prims.FENCES):
                 while self.unchecked:

@@ -16,7 +16,7 @@ from foregrad.backends.cpu.library.aten_equivalent import Rerunnable
 from foregrad.backends.cpu.library.registry import KERNELS
 from foregrad.backends.cpu.library.tile_functions import TileKernel, tile_kernels
 from foregrad.backends.cpu.memory import LARGE_BYTES
-from foregrad.backends.cpu.reuse import place_buffers
+from foregrad.backends.cpu.reuse import headroom, place_buffers
 from foregrad.backends.cpu.scan import Moving, NativeScan
 from foregrad.backends.cpu.sequence import Argument, Calls, Draft
 from foregrad.backends.cpu.tiled_fusion import TiledFusion, scratch_of
@@ -28,8 +28,9 @@ from foregrad.ir.sizes import Formula, evaluate, is_symbolic
 from foregrad.ir.types import TensorType
 from foregrad.native.compiler import build, host_target
 
-# A sequence's results are allocated before it, and what it has read is freed after it. So it ends past this many bytes.
-MAX_HELD_BYTES = 1 << 23
+# A sequence's results are allocated before it, and what it has read is freed after it.
+MAX_HELD_BYTES = 1 << 23  # by which that may raise a program's peak
+MAX_SEQUENCE_BYTES = 1 << 27  # of both, since Ctrl-C waits for a sequence to end
 
 
 class _Call(NamedTuple):
@@ -43,12 +44,13 @@ class CpuCalls(CallWriter):
     def __init__(self, writer: BufferWriter, private: Collection[Value]) -> None:
         super().__init__(writer, private)
         self.arena, self.reused = place_buffers(writer.lifetimes, private)
-        self.most_held = MAX_HELD_BYTES if writer.schedule.reused is None else 0
+        self.has_budget = writer.schedule.reused is not None
+        self.headroom = headroom(writer.lifetimes, self.arena, self.reused, private)
         self.offsets: list[int] = []  # in the arena, unless they depend on the call
         self.kernels: dict[str, str] = {}  # the name for each source
         self.generate = Generator(host_target().vector_bytes)
         self.sequences: dict[str, Calls] = {}
-        self.draft, self.freed, self.held = Draft(), list[Value](), 0
+        self.draft, self.freed, self.held, self.made = Draft(), list[Value](), 0, 0
 
     def allocator(self, type: TensorType) -> str:
         return "empty_large" if evaluate(type.nbytes) >= LARGE_BYTES else "empty_cpu"
@@ -150,8 +152,6 @@ class CpuCalls(CallWriter):
 
     def _take_over(self, results: Iterable[Value]) -> dict[Value, Value]:
         reused = {new: self.reused[new] for new in results if new in self.reused and new not in self.writer.allocated}
-        if any(operand in self.private for operand in reused.values()):
-            self.flush()  # it may have to be copied, and its name goes
         for result, operand in reused.items():
             self.writer.take_over(result, operand, operand in self.private)
         return reused
@@ -237,7 +237,8 @@ class CpuCalls(CallWriter):
         tensors = [buffer for buffer in buffers if buffer not in self.arena.buffers]
         self.freed += tensors
         self.held += bytes_of(tensors)
-        if self.held > self.most_held or not self.draft.calls:
+        most_held = 0 if self.has_budget else MAX_HELD_BYTES + self.headroom[self.writer.position + 1]
+        if self.held > most_held or self.held + self.made > MAX_SEQUENCE_BYTES or not self.draft.calls:
             self.flush()
         return []
 
@@ -249,7 +250,7 @@ class CpuCalls(CallWriter):
             lines.append(f"if error := {name}({', '.join(draft.slots)}): fail(error)")
         if self.freed:
             lines.append(f"del {', '.join(self.writer.names[buffer] for buffer in self.freed)}")
-        self.draft, self.freed, self.held = Draft(), [], 0
+        self.draft, self.freed, self.held, self.made = Draft(), [], 0, 0
 
     def _name(self, label: str, source: str) -> str:
         if source not in self.kernels:
@@ -272,6 +273,6 @@ class CpuCalls(CallWriter):
                 return self.draft.argument("block[0]", self.offsets[number] + offset)
             return self.draft.argument(f"block[0] + offsets[{number}]", offset)
         if buffer in written:
+            self.made += evaluate(buffer.type.nbytes) * (buffer not in self.writer.allocated)
             self.writer.allocate(buffer)
-            self.held += evaluate(buffer.type.nbytes)
         return self.draft.argument(f"{self.writer.names[buffer]}.data_ptr()", offset)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import struct
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -13,6 +14,7 @@ from foregrad import torch_compat
 from foregrad.errors import CompilerMissing
 from foregrad.native.compiler import build, host_target
 from foregrad.native.library import Library
+from foregrad.native.threads import runtime_address
 from foregrad.tensor_types import type_of
 from foregrad.torch_compat import generators
 
@@ -54,12 +56,14 @@ def _checked_kernel(library: Future[Library]) -> Kernel | None:
     """Some builds of torch draw with MKL instead, and the layout of a generator is not promised."""
     if library.exception() or (offset := generators.engine_offset()) is None:
         return None
-    function = library.result().draw_mask_under_lock
+    function = library.result().draw_mask
 
     def kernel(mask: Tensor, p: float, generator: torch.Generator) -> bool:
         address, bound = generators.address_of(generator), math.ceil(p * 2**53)
         numbers = mask.data_ptr(), mask.numel(), bound, address + generators.LOCK_OFFSET, address + offset
-        return bool(function(*map(ctypes.c_int64, numbers)))
+        return bool(
+            function(*map(ctypes.c_int64, (runtime_address(), torch.get_num_threads())), struct.pack("5q", *numbers))
+        )
 
     ours, theirs = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
     for p in (0.9, 0.3):

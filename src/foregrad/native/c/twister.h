@@ -4,6 +4,7 @@
 #define TWISTER_WORDS 624
 #define TWISTER_TAP 397
 #define TWISTER_BLOCKS 9  // in the buffer. When it is full, the last moves to the front
+#define TWISTER_SHARE (1 << 15)  // numbers that are worth waking a thread for
 
 // torch's `mt19937_data_pod`. `left` is one more than the number of unused words.
 typedef struct {
@@ -54,12 +55,27 @@ FG_INLINE vbool twister_is_below(const u32 *words, i64 bound) {
     return is_below | (is_tied & lt_i32(low, splat_i32((u32)bound ^ 0x80000000)));
 }
 
-// Tells for each of `count` numbers whether it is below `bound`. Returns 0 for a state that drawing cannot lead to.
-static int draw_mask(u8 *mask, i64 count, i64 bound, twister_state *state) {
-    if (state->left != 1 && state->left + state->next != TWISTER_WORDS + 1) return 0;
+typedef struct {
+    u8 *mask;  // tells for each of `count` numbers whether it is below `bound`
+    i64 count, bound;
+    void *lock;  // the generator's own, which ATen holds while it draws
+    twister_state *state;
+} arguments;
+
+typedef struct {
+    arguments given;
+    twister_state start;
+} drawing;
+
+// A thread works out the words before its share too, which takes a fraction of the time that using them does.
+static void draw_share(void *shared, int thread, int threads) {
+    const drawing *d = shared;
+    const i64 skipped = d->given.count * thread / threads, bound = d->given.bound;
+    i64 count = d->given.count * (thread + 1) / threads - skipped;
+    u8 *mask = d->given.mask + skipped;
     u32 words[TWISTER_BLOCKS * TWISTER_WORDS + 3 * FG_LANES] __attribute__((aligned(FG_BYTES))) = {0};
-    for (int i = 0; i < TWISTER_WORDS; i++) words[i] = state->words[i];
-    i64 next = TWISTER_WORDS + 1 - state->left, end = TWISTER_WORDS;  // of the words that have been worked out
+    for (int i = 0; i < TWISTER_WORDS; i++) words[i] = d->start.words[i];
+    i64 next = TWISTER_WORDS + 1 - d->start.left + 2 * skipped, end = TWISTER_WORDS;  // of the words that have been worked out
     while (count) {
         if (end == TWISTER_BLOCKS * TWISTER_WORDS) {
             for (int i = 0; i < TWISTER_WORDS; i += FG_LANES)
@@ -74,18 +90,22 @@ static int draw_mask(u8 *mask, i64 count, i64 bound, twister_state *state) {
             next += 2 * count, count = 0;
         }
     }
+    if (thread + 1 < threads) return;
+    twister_state *state = d->given.state;
     for (int i = 0; i < TWISTER_WORDS; i++) state->words[i] = words[end - TWISTER_WORDS + i];
     state->next = next - (end - TWISTER_WORDS), state->left = TWISTER_WORDS + 1 - state->next;
-    return 1;
 }
 
 int pthread_mutex_lock(void *mutex);
 int pthread_mutex_unlock(void *mutex);
 
-// The lock is the generator's own, which ATen holds while it draws.
-int draw_mask_under_lock(u8 *mask, i64 count, i64 bound, void *lock, twister_state *state) {
-    if (pthread_mutex_lock(lock)) return 0;
-    const int is_drawn = draw_mask(mask, count, bound, state);
-    pthread_mutex_unlock(lock);
-    return is_drawn;
+// Returns 0 for a state that drawing cannot lead to.
+int draw_mask(const fg_runtime *runtime, i64 threads, const arguments *given) {
+    if (pthread_mutex_lock(given->lock)) return 0;
+    const twister_state *state = given->state;
+    const int is_valid = state->left == 1 || state->left + state->next == TWISTER_WORDS + 1;
+    threads = FG_MIN(threads, 1 + given->count / TWISTER_SHARE);
+    if (is_valid) fg_parallel(runtime, threads, draw_share, &(drawing){*given, *state});
+    pthread_mutex_unlock(given->lock);
+    return is_valid;
 }
