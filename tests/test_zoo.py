@@ -37,3 +37,19 @@ def test_a_wrong_gradient_is_found():
     with mock.patch.dict(trial.ENTRIES, compile=miscompile), mock.patch.object(trial.usage, "current"):
         outcome = trial.trial(build, "compile", False, False, False)
     assert (outcome.status, outcome.detail.split()[0]) == (trial.WRONG, "bias.grad")
+
+
+@pytest.mark.parametrize(("near", "status"), [(5e-6, trial.RIGHT), (1e-3, trial.WRONG)])
+def test_only_a_relu_next_to_zero_may_go_the_other_way(near, status):
+    def build(is_realistic):
+        model = torch.nn.PReLU(3, init=1.0)
+        x = torch.tensor([[4.0, -2.0, -near]])
+        return zoo.Specimen(model, lambda model, x: (model.weight - 1 + x).relu().sum(), lambda n: (x,))
+
+    def miscompile(model, options):
+        model.weight.data[2] += 2 * near
+        return model
+
+    with mock.patch.dict(trial.ENTRIES, compile=miscompile), mock.patch.object(trial.usage, "current"):
+        outcome = trial.trial(build, "compile", False, False, False)
+    assert outcome.status == status and outcome.detail

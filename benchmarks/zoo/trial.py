@@ -19,6 +19,7 @@ import foregrad
 from foregrad.backends.program import Program
 from foregrad.runtime import usage
 from zoo import Builder, Specimen
+from zoo.kinks import ever_nearer
 
 ENTRIES: dict[str, Callable[..., Any]] = {
     "compile": foregrad.compile,
@@ -105,6 +106,23 @@ def _difference(want: dict[str, Any], got: dict[str, Any], others: Sequence[dict
     return ""
 
 
+def _verdict(specimen: Specimen, batches: list[Any], want: dict[str, Any], got: dict[str, Any]) -> tuple[str, str]:
+    if not _difference(want, got):
+        return RIGHT, ""
+    others = [*(_nudged(specimen, batches, seed) for seed in range(NUDGES)), _in_float64(specimen, batches)]
+    if not (difference := _difference(want, got, others)):
+        return RIGHT, ""
+
+    def distance(seen: dict[str, Any]) -> float:
+        return sum(float((_plain(x) - _plain(got[name])).norm()) ** 2 for name, x in seen.items() if name in both)
+
+    both = {name for name, x in want.items() if x is not None and got[name] is not None}
+    for count, flipped in ever_nearer(lambda: _observe(specimen, copy.deepcopy(specimen.model), batches), distance):
+        if not _difference(flipped, got):
+            return RIGHT, f"once {count} ReLU inputs that are next to zero have changed their sign in eager"
+    return WRONG, difference
+
+
 def _behind_dynamo_alone(specimen: Specimen, batches: list[Any]) -> dict[str, Tensor | None] | None:
     torch.compiler.reset()
     try:
@@ -132,6 +150,7 @@ def _share_outside(specimen: Specimen, compiled: nn.Module, batch: Any) -> float
     return share
 
 
+@torch._dynamo.config.patch(use_numpy_random_stream=True)  # or Dynamo draws other numbers than NumPy would
 def trial(build: Builder, entry: str, is_realistic: bool, profile: bool, with_inductor: bool) -> Outcome:
     torch.manual_seed(0)
     try:
@@ -151,11 +170,10 @@ def trial(build: Builder, entry: str, is_realistic: bool, profile: bool, with_in
             got = _observe(specimen, compiled, batches)
         except Exception as error:
             return Outcome(RAISES if _behind_dynamo_alone(specimen, batches) else AS_DYNAMO, describe(error))
-    nudged = (_nudged(specimen, batches, seed) for seed in range(NUDGES))
-    difference = _difference(want, got) and _difference(want, got, [*nudged, _in_float64(specimen, batches)])
-    if difference and entry == "backend" and not _difference(_behind_dynamo_alone(specimen, batches) or want, got):
-        return Outcome(AS_DYNAMO, difference)
-    outcome = Outcome(WRONG if difference else RIGHT, difference, compile_s=used.seconds[usage.COMPILING])
+    status, detail = _verdict(specimen, batches, want, got)
+    if status == WRONG and entry == "backend" and not _difference(_behind_dynamo_alone(specimen, batches) or want, got):
+        return Outcome(AS_DYNAMO, detail)
+    outcome = Outcome(status, detail, compile_s=used.seconds[usage.COMPILING])
     outcome.fallbacks = [describe(each.message) for each in caught if each.category is foregrad.FallbackWarning]
     outcome.recompiles = [" ".join(reason.split())[:300] for function in used.calls for reason in function.history]
     outcome.left_to_aten = {name: 0.0 for program in programs for name, _ in program.operators.values()}
