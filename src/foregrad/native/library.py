@@ -5,10 +5,10 @@ What runs is then the very bytes that were checked, and nothing that happens to 
 
 import ctypes
 import itertools
-import os
-import sys
 import tempfile
 
+MFD_CLOEXEC = 1
+_memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda's Python lacks `os.memfd_create`
 _serial = itertools.count(1)
 
 
@@ -26,9 +26,9 @@ def load(name: str, data: bytes) -> Library:
             file.flush()
             return Library(file.name, data)
     except OSError:  # The temporary folder may be full, read-only or mounted noexec.
-        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+        if not _memfd_create or (descriptor := _memfd_create(f"foregrad-{name}".encode(), MFD_CLOEXEC)) < 0:
             raise
-        with open(os.memfd_create(f"foregrad-{name}"), "wb") as memory:
+        with open(descriptor, "wb") as memory:
             memory.write(data)
             memory.flush()
             # The dynamic linker knows a library by its path, and descriptors are reused, so spell each path anew.
