@@ -53,6 +53,22 @@ def distributed_inputs_outputs_and_tangents(wrap):
     return [*map(opened, seen)]
 
 
+def dtensors_of_varying_size(function):
+    """Seven rows make unequal shards, whose sizes cannot vary."""
+    torch.manual_seed(0)
+    w, seen = distribute_tensor(torch.randn(4, 8), MESH, [Replicate()]).requires_grad_(), []
+    for rows in (4, 6, 10, 7, 12):
+        y = function(x := distribute_tensor(torch.randn(rows, 4), MESH, [Shard(0)]).requires_grad_(), w)
+        for placement in (Shard(0), Shard(1)):
+            tangent = distribute_tensor(torch.randn(rows, 8), MESH, [placement])
+            seen += [y, *torch.autograd.grad(y, (x, w), tangent, retain_graph=True)]
+    return [*map(opened, seen)]
+
+
+def layer(x, w):
+    return (x @ w).tanh()
+
+
 def a_mesh_as_an_argument(wrap):
     def function(x, mesh):
         return DTensor.from_local(x.sin(), mesh, [Partial()]).redistribute(mesh, [Shard(0)]).to_local() * 2
@@ -161,6 +177,10 @@ else:
     ):
         for entry in ENTRIES:
             check_scenario(scenario, entry)
+    for compiled in (foregrad.compile(layer, options={"fallback": False}), strict(layer, "dynamo")):
+        with compiled_variants() as variants:
+            compare(dtensors_of_varying_size(layer), dtensors_of_varying_size(compiled))
+        assert len(variants) == 3, len(variants)
     collectives_overlap_with_other_work()
     data_parallel.MIN_ANNOUNCED_BYTES = 40
     for settings in ({}, {"has_hook": True}, {"has_inner_backward": False}):

@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import ENTRIES, as_eager, check_scenario, compiled_variants, directly, leaf, outcome
+from oracle import ENTRIES, as_eager, check_scenario, compare, compiled_variants, directly, leaf, outcome
 from torch.testing._internal.two_tensor import TwoTensor
+
+import foregrad
 
 
 def pair(*shape):
@@ -122,6 +124,15 @@ def test_jagged_batches_share_one_compilation(entry):
     with compiled_variants() as variants:
         check_scenario(scenario, entry, dynamic=True)
     assert len(variants) == 1
+
+
+@pytest.mark.parametrize("make", [lambda rows: pair(rows, 8), lambda rows: jagged([rows, *[2] * rows])])
+def test_sizes_may_vary_once_they_have_changed(make):
+    compiled = foregrad.compile(torch.sin, options={"fallback": False})
+    with compiled_variants() as variants:
+        for x in map(make, (3, 4, 5, 6)):
+            compare(*(opened([y := f(x), torch.autograd.grad(y, x, y.detach())]) for f in (torch.sin, compiled)))
+    assert len(variants) == 2
 
 
 @as_eager

@@ -62,7 +62,7 @@ def _rounding(function: str) -> Callable[..., _Node]:
 class _Node(torch_compat.SymNode):
     """torch's own class works on sympy expressions, at many times the cost."""
 
-    shape_env = fx_node = expr = None
+    shape_env = fx_node = None
 
     def __init__(self, number: Any) -> None:
         self.number, self.pytype = number, sizes.kind_of(number)
@@ -123,6 +123,11 @@ class _Node(torch_compat.SymNode):
         return False
 
     is_constant = is_nested_int
+
+    @property
+    def expr(self) -> Any:
+        """For code that asks whether it depends on data, as DTensor's choice of a sharding does."""
+        return torch_compat.backed_symbol(str(self.number))
 
     @property
     def _hint(self) -> Any:

@@ -14,6 +14,7 @@ from foregrad import torch_compat
 from foregrad.api.backend import backend as our_backend
 from foregrad.api.direct import definition, entry_for
 from foregrad.api.stand_in import stand_in
+from foregrad.capture.subclasses import is_wrapper, with_parts
 from foregrad.errors import CompilerMissing, DataDependentError, NotSetUp, Unsupported
 from foregrad.options import Options, options_for_mode, parse_options
 from foregrad.runtime import trees, usage
@@ -120,11 +121,18 @@ class Automatic(Compiled):
         return before != (self.numbers_vary, self.takes_references)
 
     def _labels(self, arguments: trees.Tree | None, tensors: list[Tensor]) -> list[list[Any]]:
-        if not all(type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested for tensor in tensors):
+        if not all(
+            is_wrapper(each) or (type(each) in (Tensor, nn.Parameter) and not each.is_nested) for each in tensors
+        ):
             return []
-        known = self.shapes.setdefault((arguments, *map(Tensor.dim, tensors)), [[*tensor.shape] for tensor in tensors])
-        for sizes, tensor in zip(known, tensors, strict=True):
-            sizes[:] = (old if old == new else None for old, new in zip(sizes, tensor.shape, strict=True))
+        shapes = [  # torch needs the sizes after a ragged one to be constants
+            () if is_wrapper(part) else part.shape[:1] + (0,) * (part.dim() - 1) if tensor.is_nested else part.shape
+            for tensor in tensors
+            for part in with_parts([tensor])
+        ]
+        known = self.shapes.setdefault((arguments, *map(len, shapes)), [[*shape] for shape in shapes])
+        for sizes, shape in zip(known, shapes, strict=True):
+            sizes[:] = (old if old == new else None for old, new in zip(sizes, shape, strict=True))
         return [[None if size is not None else object() for size in sizes] for sizes in known]
 
     def _fall_back(self, reason: Unsupported, call: Call) -> Any:

@@ -6,6 +6,7 @@ an input stands in the list of inputs right after its parts, where it carries hi
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,21 +20,31 @@ from foregrad.ir.types import TensorType
 from foregrad.symbolic import SYMBOLIC
 
 
+class Scaled(NamedTuple):
+    """A contiguous layout whose sizes are multiples of those of the first tensor inside, as for equal shards."""
+
+    factors: tuple[int, ...]
+
+    def around(self, first: Tensor) -> Any:
+        shape = torch.Size([size * factor for size, factor in zip(first.shape, self.factors, strict=True)])
+        return shape, tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
 @dataclass(frozen=True)
 class Shell:
     """A wrapper without its parts."""
 
     kind: type
     inner: tuple[tuple[str, Shell | None], ...]  # by attribute; None for a plain tensor
-    layout: Any  # a shape and strides, or None if they follow from the first tensor inside
+    layout: Any  # `Scaled`, a shape and strides, or None if they are those of the first tensor inside
     others: dict[str, Any] = field(hash=False)  # attributes that are no tensors, such as a device mesh
     context: Any = field(hash=False)
 
     @property
     def is_resizable(self) -> bool:
         """Whether it could hold parts of other sizes."""
-        is_own = self.layout is None and not any(type(item) is torch.Size for item in _contents(self.context))
-        return is_own and all(shell.is_resizable for _, shell in self.inner if shell)
+        has_sizes = any(type(item) is torch.Size for item in _contents((self.layout, self.context)))
+        return not has_sizes and all(shell.is_resizable for _, shell in self.inner if shell)
 
 
 class WrapperType(NamedTuple):
@@ -62,11 +73,11 @@ def shell_of(tensor: Any) -> Shell | None:
     if not is_wrapper(tensor):
         return None
     names, context = tensor.__tensor_flatten__()
+    context = torch_compat.without_unused_sizes(tensor, context)
     attributes = {name: getattr(tensor, name) for name in names}
     inner = {name: attributes.pop(name) for name in names if isinstance(attributes[name], Tensor)}
-    follows = tensor.is_nested or any(_layout(first) == _layout(tensor) for first in [*inner.values()][:1])
-    layout = None if follows else _layout(tensor)
-    if any(isinstance(item, SYMBOLIC) for item in _contents((layout, context))):
+    layout = None if tensor.is_nested else _layout_beside(tensor, next(iter(inner.values()), None))
+    if any(isinstance(item, SYMBOLIC) for item in _contents(context)):
         raise Undecided(f"the sizes that a {type(tensor).__name__} stores")
     return Shell(
         type(tensor), tuple((name, shell_of(item)) for name, item in inner.items()), layout, attributes, context
@@ -77,12 +88,25 @@ def put_together(shell: Shell | None, parts: Iterator[Tensor]) -> Tensor:
     if shell is None:
         return next(parts)
     inner = {name: put_together(inner_shell, parts) for name, inner_shell in shell.inner}
-    shape, strides = shell.layout or _layout(next(iter(inner.values())))
+    first: Any = next(iter(inner.values()), None)
+    shape, strides = shell.layout.around(first) if type(shell.layout) is Scaled else shell.layout or _layout(first)
     return shell.kind.__tensor_unflatten__(inner | shell.others, shell.context, shape, strides)  # type: ignore[attr-defined]
 
 
 def _layout(tensor: Tensor) -> Any:
     return tensor.shape, tensor.stride()
+
+
+def _layout_beside(wrapper: Tensor, first: Tensor | None) -> Any:
+    """Sizes that do not follow from those of the first tensor inside cannot vary."""
+    shape, strides = layout = _layout(wrapper)
+    if first is not None and _layout(first) == layout:
+        return None
+    if first is not None and first.dim() == len(shape) and 0 not in first.shape:
+        scaled = Scaled(tuple(int(size // inner) for size, inner in zip(shape, first.shape, strict=True)))
+        if scaled.around(first) == layout:
+            return scaled
+    return torch.Size(map(int, shape)), tuple(map(int, strides))
 
 
 def _contents(item: Any) -> Iterator[Any]:

@@ -1,12 +1,13 @@
 """Matches real tensors with types whose sizes may be formulas."""
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 
 from torch import Tensor
 
 from foregrad.backends.source import SourceWriter
 from foregrad.capture.inputs import Edge
-from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, shell_of
+from foregrad.capture.subclasses import Scaled, WrapperType, is_wrapper, parts_of, shell_of
 from foregrad.capture.variants import Variants
 from foregrad.ir.sizes import Values, evaluate, is_symbolic
 from foregrad.ir.types import Shape, TensorType, dense_strides
@@ -45,6 +46,8 @@ class TangentLayouts:
         shell, types = shell_of(tangent), [*map(type_of, parts_of(tangent))]
         if sizes is not None:
             shapes = [] if tangent.is_nested else [self.variants.tangent_shape(edge)]
+            if shell and type(shell.layout) is Scaled:
+                shapes = [tuple(map(operator.floordiv, shapes[0], shell.layout.factors))]
             types = [_in_symbols(type, [*shapes, *self.part_shapes], sizes) for type in types]
         return WrapperType(shell, tuple(types)) if shell else types[0]
 

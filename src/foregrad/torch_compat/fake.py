@@ -115,6 +115,13 @@ def _rounded(function: Any, number: Any, dtype: torch.dtype) -> Any:
     return function(number)
 
 
+def backed_symbol(name: str) -> Any:
+    """torch tells by a symbol's first letters whether it depends on data."""
+    import sympy  # type: ignore[import-untyped]
+
+    return sympy.Symbol(f"s({name})")
+
+
 def symbol_of(number: Any) -> Any:
     return number.node._expr
 

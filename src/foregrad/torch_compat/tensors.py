@@ -85,6 +85,17 @@ def finish_collective(tensor: Any) -> None:
         tensor.trigger_wait()
 
 
+def without_unused_sizes(wrapper: Any, context: Any) -> Any:
+    """DTensor flattens to a context that has its sizes, and ignores those when it is put together again."""
+    if type(wrapper).__name__ != "DTensor":
+        return context
+    spec = wrapper._spec
+    blank = spec.tensor_meta._replace(shape=(), stride=())
+    if context[0] is spec:  # in torch 2.11
+        return type(spec)(spec.mesh, spec.placements, blank), *context[1:]
+    return tuple(blank if item is spec.tensor_meta else item for item in context)
+
+
 def share_ragged_size(jagged: Any, shape: Sequence[Any]) -> None:
     """Gives the ragged size in `shape` to jagged tensors that are later built on the same offsets as this one."""
     from torch.nested._internal.nested_tensor import _tensor_symint_registry
