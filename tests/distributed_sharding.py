@@ -131,6 +131,16 @@ def with_tied_weights(model):
     model.blocks[1].down.bias = model.blocks[1].norm.bias
 
 
+def with_an_inner_backward(model):
+    def forward(tokens):
+        loss, hidden = Model.forward(model, tokens)
+        if loss.requires_grad:
+            loss.backward()
+        return loss.detach(), hidden.detach()
+
+    model.forward = forward
+
+
 def whole():
     check()
     no_gathered_weight_is_saved()
@@ -144,6 +154,7 @@ def refused():
     check(lambda model: setattr(model, "call", again), is_whole=False)
     check(lambda model: setattr(model.blocks[1], "call", again), is_whole=False)
     check(lambda model: setattr(model, "shows_all", True), is_whole=False)
+    check(with_an_inner_backward, is_whole=False)
     check(between=lambda model, step: model.set_requires_gradient_sync(step != 1), is_whole=False)
 
 

@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import foregrad
@@ -63,6 +64,27 @@ def dtensors_of_varying_size(function):
             tangent = distribute_tensor(torch.randn(rows, 8), MESH, [placement])
             seen += [y, *torch.autograd.grad(y, (x, w), tangent, retain_graph=True)]
     return [*map(opened, seen)]
+
+
+def whole_steps_under_sequence_parallelism(wrap):
+    """The norm's gradients are partial sums, and every other step adds to them."""
+    torch.manual_seed(0)
+    plan = {"0": SequenceParallel(), "1": ColwiseParallel(input_layouts=Shard(1)), "3": RowwiseParallel()}
+    model = parallelize_module(nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)), MESH, plan)
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
+
+    @wrap
+    def step(x):
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    torch.manual_seed(dist.get_rank())
+    for number in range(4):
+        step(torch.randn(2, 3, 4))
+        seen += copy.deepcopy([opened(tensor) for each in model.parameters() for tensor in (each, each.grad)])
+        if number % 2:
+            optimizer.zero_grad()
+    return seen
 
 
 def layer(x, w):
@@ -177,6 +199,7 @@ else:
     ):
         for entry in ENTRIES:
             check_scenario(scenario, entry)
+    check_scenario(whole_steps_under_sequence_parallelism, "direct")
     for compiled in (foregrad.compile(layer, options={"fallback": False}), strict(layer, "dynamo")):
         with compiled_variants() as variants:
             compare(dtensors_of_varying_size(layer), dtensors_of_varying_size(compiled))

@@ -96,6 +96,18 @@ def test_a_parameter_that_is_a_wrapper(wrap):
     return opened(seen)
 
 
+@directly
+def test_an_inner_backward_accumulates_for_wrappers(wrap):
+    weight, first, second, seen = pair(3, 2), pair(4, 2), pair(4, 2), []
+    turned, plain = pair(2, 4).detach().t().requires_grad_(), leaf(2)
+    step = wrap(lambda x: ((x @ weight + (first + second) + turned) * plain).sin().backward(x[:, :2]))
+    for _ in range(3):
+        step(torch.randn(4, 3))
+        gradients = [each.grad for each in (weight, first, second, turned, plain)]
+        seen += [opened([*map(torch.clone, gradients)]), [*map(torch.Tensor.stride, gradients)]]
+    return seen
+
+
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_wrappers_of_varying_size(entry):
     def scenario(wrap):

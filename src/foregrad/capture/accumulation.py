@@ -16,8 +16,9 @@ from foregrad.capture import data_parallel
 from foregrad.capture.inputs import Edge, edge_of, is_traced
 from foregrad.capture.regions import is_leaf, walk
 from foregrad.capture.saves import saves_tensors
-from foregrad.capture.subclasses import is_wrapper
+from foregrad.capture.subclasses import is_wrapper, parts_of, put_together, shell_of
 from foregrad.capture.tracer import Tracer
+from foregrad.ir.types import dense_strides
 from foregrad.tensor_types import type_of
 
 _OUTSIDE = "Call backward outside."
@@ -67,6 +68,8 @@ class Accumulation:
         if not all(isinstance(root, Tensor) and root.requires_grad for root in roots):
             raise tracer.refuse("calls backward on something other than a tensor that requires grad.")
         nodes, ends = walk(filter(None, map(edge_of, roots)), tracer.is_outside)
+        if not tracer.undivided.isdisjoint(nodes):
+            raise tracer.refuse("calls backward through a module of FSDP2.", _OUTSIDE)
         leaves = {edge: self._leaf(edge) for edge in self._in_order(nodes, ends, roots, inputs)}
         spent = [] if retain_graph else [*filter(saves_tensors, nodes)]
         outer, tracer.is_in_backward = tracer.is_in_backward, True
@@ -120,8 +123,8 @@ class Accumulation:
             problem = "calls backward through the history of a tensor that was computed outside."
             raise tracer.refuse(problem, "Compute that inside, or detach it.")
         leaf = self._traced(edge.node.variable)  # a custom Function links to the real tensor that it is given
-        if is_wrapper(leaf):
-            raise tracer.refuse("calls backward for a tensor of a subclass.", _OUTSIDE)
+        if leaf.is_nested:
+            raise tracer.refuse("calls backward for a jagged tensor.", _OUTSIDE)
         real, owner = self._real(leaf), tracer.input_of(leaf)
         if real is None or owner is None:
             is_plain = torch_compat.accumulates_plainly(leaf, edge.node)
@@ -137,8 +140,20 @@ class Accumulation:
         if (old := self.get(leaf)) is not None:
             self._traced(old).add_(gradient)
         else:
-            layout = torch.preserve_format if type_of(leaf).is_dense else torch.contiguous_format
-            self.set(leaf, torch.empty_like(leaf, memory_format=layout).copy_(gradient))
+            self.set(leaf, _copy_for(leaf, gradient))
+
+
+def _copy_for(leaf: Tensor, gradient: Tensor) -> Tensor:
+    is_dense = type_of(leaf).is_dense
+    if not (is_wrapper(leaf) or is_wrapper(gradient)):
+        layout = torch.preserve_format if is_dense else torch.contiguous_format
+        return torch.empty_like(leaf, memory_format=layout).copy_(gradient)
+    strides = leaf.stride() if is_dense else dense_strides(leaf.shape)
+    if (
+        gradient.stride() == strides
+    ):  # autograd takes it as it is, where a DTensor's clone would add up the ranks' parts
+        return put_together(shell_of(gradient), map(Tensor.clone, parts_of(gradient)))
+    return gradient.new_empty_strided(leaf.shape, strides).copy_(gradient)
 
 
 def without_spent_history(tracer: Tracer, results: Sequence[Tensor]) -> tuple[list[Tensor], dict[int, list[int]]]:

@@ -112,8 +112,8 @@ class Unit:
         return whole.view(self.ranks, -1)
 
     def _copy_out(self, whole: Tensor, at: int) -> Tensor:
-        shape, columns = self.weights[at].shape, whole.split([*map(_count, self.weights)], 1)[at]
-        rows = columns.reshape(self.ranks * self.weights[at].rows, *shape[1:])
+        shape, start = (weight := self.weights[at]).shape, sum(map(_count, self.weights[:at]))
+        rows = whole.narrow(1, start, _count(weight)).reshape(self.ranks * weight.rows, *shape[1:])
         return rows[: shape[0]].clone(memory_format=torch.contiguous_format)
 
     def gather(self) -> list[Tensor]:
