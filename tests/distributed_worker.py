@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
-from oracle import ENTRIES, check_scenario, compare, compiled_variants, leaf, strict
+from oracle import ENTRIES, check_scenario, compare, compiled_graphs, compiled_variants, leaf, strict
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
@@ -64,6 +64,24 @@ def dtensors_of_varying_size(function):
             tangent = distribute_tensor(torch.randn(rows, 8), MESH, [placement])
             seen += [y, *torch.autograd.grad(y, (x, w), tangent, retain_graph=True)]
     return [*map(opened, seen)]
+
+
+def operands_that_must_be_gathered(wrap):
+    torch.manual_seed(0)
+    function, seen = wrap(lambda x, w: x @ w), []
+    for rows in (4, 6, 10, 12):
+        x, w = (distribute_tensor(torch.randn(count, 8), MESH, [Shard(1)]).requires_grad_() for count in (rows, 8))
+        seen += [y := function(x, w), *torch.autograd.grad(y, (x, w), y.detach())]
+    return [*map(opened, seen)]
+
+
+def your_compiler_sees_each_wait():
+    with compiled_graphs() as graphs:
+        check_scenario(operands_that_must_be_gathered, "fx")
+    modules = [graph for graph in graphs if isinstance(graph, torch.fx.GraphModule)]
+    calls = [node for module in modules for node in module.graph.nodes if "c10d" in str(node.target)]
+    starts = [node for node in calls if "wait" not in str(node.target)]
+    assert starts and all(["wait" in str(user.target) for user in node.users] == [True] for node in starts)
 
 
 def whole_steps_under_sequence_parallelism(wrap):
@@ -199,6 +217,10 @@ else:
     ):
         for entry in ENTRIES:
             check_scenario(scenario, entry)
+    your_compiler_sees_each_wait()
+    with compiled_variants() as variants:
+        compare(operands_that_must_be_gathered(lambda f: f), operands_that_must_be_gathered(foregrad.compile))
+    assert len(variants) < 4, len(variants)
     check_scenario(whole_steps_under_sequence_parallelism, "direct")
     for compiled in (foregrad.compile(layer, options={"fallback": False}), strict(layer, "dynamo")):
         with compiled_variants() as variants:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -125,11 +125,7 @@ class Automatic(Compiled):
             is_wrapper(each) or (type(each) in (Tensor, nn.Parameter) and not each.is_nested) for each in tensors
         ):
             return []
-        shapes = [  # torch needs the sizes after a ragged one to be constants
-            () if is_wrapper(part) else part.shape[:1] + (0,) * (part.dim() - 1) if tensor.is_nested else part.shape
-            for tensor in tensors
-            for part in with_parts([tensor])
-        ]
+        shapes = [_free_sizes(part, tensor) for tensor in tensors for part in with_parts([tensor])]
         known = self.shapes.setdefault((arguments, *map(len, shapes)), [[*shape] for shape in shapes])
         for sizes, shape in zip(known, shapes, strict=True):
             sizes[:] = (old if old == new else None for old, new in zip(sizes, shape, strict=True))
@@ -173,6 +169,13 @@ class Automatic(Compiled):
             return self._run_eagerly(call)
         with torch_compat.dynamo_seeing_more(), usage.timing(usage.OUTSIDE):
             return self.through_dynamo()(*call.args, **call.kwargs)
+
+
+def _free_sizes(part: Tensor, whole: Tensor) -> Sequence[int]:
+    """A wrapper's follow from its parts'. Those after a ragged one read as 0, as torch needs them to be constants."""
+    if is_wrapper(part):
+        return ()
+    return [0 if whole.is_nested and dim else size for dim, size in enumerate(part.shape)]
 
 
 def _may_be_at_fault(reason: Unsupported) -> bool:

@@ -19,7 +19,8 @@ class BufferWriter(SourceWriter):
         self.schedule, self.lifetimes, self.names = schedule, Lifetimes(schedule, updates), Names()
         self.devices = {buffer.type.device for call in schedule.calls for buffer in schedule.buffers(call)}
         self.allocated: set[Value] = set()
-        self.position, self.source = 0, ""  # of the latest call, and of the latest kernel
+        self.position = 0  # of the call that is being written
+        self.source = ""  # of the latest kernel
         self.reinterprets = False  # a view with another dtype is taken through the dispatcher
         # A buffer that Python needs only as one reshaped output is allocated in that shape, to spare the view.
         calls = (call for call in schedule.calls if isinstance(call, Node) and not is_native(call))

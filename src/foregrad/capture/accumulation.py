@@ -149,9 +149,8 @@ def _copy_for(leaf: Tensor, gradient: Tensor) -> Tensor:
         layout = torch.preserve_format if is_dense else torch.contiguous_format
         return torch.empty_like(leaf, memory_format=layout).copy_(gradient)
     strides = leaf.stride() if is_dense else dense_strides(leaf.shape)
-    if (
-        gradient.stride() == strides
-    ):  # autograd takes it as it is, where a DTensor's clone would add up the ranks' parts
+    if gradient.stride() == strides:
+        # Autograd takes it as it is, where a DTensor's clone would add up the ranks' parts.
         return put_together(shell_of(gradient), map(Tensor.clone, parts_of(gradient)))
     return gradient.new_empty_strided(leaf.shape, strides).copy_(gradient)
 

@@ -102,7 +102,7 @@ def _layout_beside(wrapper: Tensor, first: Tensor | None) -> Any:
     shape, strides = layout = _layout(wrapper)
     if first is not None and _layout(first) == layout:
         return None
-    if first is not None and first.dim() == len(shape) and 0 not in first.shape:
+    if first is not None and first.dim() == len(shape) and 0 not in (*shape, *first.shape):
         scaled = Scaled(tuple(int(size // inner) for size, inner in zip(shape, first.shape, strict=True)))
         if scaled.around(first) == layout:
             return scaled

@@ -21,11 +21,12 @@ from foregrad.interop.views import Views, laid_out
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Phase, Value, map_values, producers
 from foregrad.ir.types import TensorType, dense_strides
-from foregrad.passes.failures import READ
+from foregrad.passes.failures import READ, is_asynchronous
 from foregrad.tensor_types import to_torch_dtype
 
 aten = torch.ops.aten
 EFFECT = "foregrad_effect"  # in the meta of a node that must run exactly once
+WAIT = "_c10d_functional.wait_tensor.default"  # a trace leaves waiting to its program
 
 
 class Translator:
@@ -85,6 +86,7 @@ class Translator:
             pairs = zip(node.outputs, results, strict=False)  # type: ignore[arg-type]
         for value, result in pairs:
             if value:
+                result = torch_compat.operator_named(WAIT)(result) if is_asynchronous(node) else result
                 self.tensors[value] = self._conform(result, value.type)
 
     def _operands(self, item: Any) -> Any:

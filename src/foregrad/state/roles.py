@@ -36,6 +36,7 @@ _ROLES = (
 UNTRACEABLE = tuple(f"torch.distributed.{name}." for name in ("fsdp", "_composable", "_composable_state", "pipelining"))
 _BOOKKEEPING = frozenset(
     {"torch.fx._lazy_graph_module.real_recompile"}  # like an import, it is done once and stays
+    | {"foregrad.torch_compat.fake.backed_symbol"}  # sympy caches it
     | {"torch.utils._device.__enter__", "torch.utils._device.__exit__"}  # a checkpoint enters the caller's mode again
 )
 

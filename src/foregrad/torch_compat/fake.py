@@ -119,7 +119,8 @@ def backed_symbol(name: str) -> Any:
     """torch tells by a symbol's first letters whether it depends on data."""
     import sympy  # type: ignore[import-untyped]
 
-    return sympy.Symbol(f"s({name})")
+    hash(symbol := sympy.Symbol(f"s({name})"))  # which it stores, and a trace must not see it do so
+    return symbol
 
 
 def symbol_of(number: Any) -> Any:

@@ -1,7 +1,9 @@
 """Tensors, and the modules and containers that hold them."""
 
+import dataclasses
 import functools
 import operator
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -87,12 +89,13 @@ def finish_collective(tensor: Any) -> None:
 
 def without_unused_sizes(wrapper: Any, context: Any) -> Any:
     """DTensor flattens to a context that has its sizes, and ignores those when it is put together again."""
-    if type(wrapper).__name__ != "DTensor":
+    kind: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    if not isinstance(wrapper, kind):
         return context
     spec = wrapper._spec
     blank = spec.tensor_meta._replace(shape=(), stride=())
     if context[0] is spec:  # in torch 2.11
-        return type(spec)(spec.mesh, spec.placements, blank), *context[1:]
+        return dataclasses.replace(spec, tensor_meta=blank), *context[1:]
     return tuple(blank if item is spec.tensor_meta else item for item in context)
 
 

@@ -30,7 +30,7 @@ from foregrad.native.compiler import build, host_target
 
 # A sequence's results are allocated before it, and what it has read is freed after it.
 MAX_HELD_BYTES = 1 << 23  # by which that may raise a program's peak
-MAX_SEQUENCE_BYTES = 1 << 27  # of both, since Ctrl-C waits for a sequence to end
+MAX_SEQUENCE_BYTES = 1 << 27  # allocated and freed, since Ctrl-C waits for a sequence to end
 
 
 class _Call(NamedTuple):
@@ -272,7 +272,7 @@ class CpuCalls(CallWriter):
             if self.offsets:
                 return self.draft.argument("block[0]", self.offsets[number] + offset)
             return self.draft.argument(f"block[0] + offsets[{number}]", offset)
-        if buffer in written:
-            self.made += evaluate(buffer.type.nbytes) * (buffer not in self.writer.allocated)
+        if buffer in written and buffer not in self.writer.allocated:
+            self.made += evaluate(buffer.type.nbytes)
             self.writer.allocate(buffer)
         return self.draft.argument(f"{self.writer.names[buffer]}.data_ptr()", offset)

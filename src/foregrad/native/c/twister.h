@@ -75,7 +75,8 @@ static void draw_share(void *shared, int thread, int threads) {
     u8 *mask = d->given.mask + skipped;
     u32 words[TWISTER_BLOCKS * TWISTER_WORDS + 3 * FG_LANES] __attribute__((aligned(FG_BYTES))) = {0};
     for (int i = 0; i < TWISTER_WORDS; i++) words[i] = d->start.words[i];
-    i64 next = TWISTER_WORDS + 1 - d->start.left + 2 * skipped, end = TWISTER_WORDS;  // of the words that have been worked out
+    i64 next = TWISTER_WORDS + 1 - d->start.left + 2 * skipped;
+    i64 end = TWISTER_WORDS;  // of the words that have been worked out
     while (count) {
         if (end == TWISTER_BLOCKS * TWISTER_WORDS) {
             for (int i = 0; i < TWISTER_WORDS; i += FG_LANES)
