@@ -3,7 +3,6 @@
 Collectives keep their order and are never merged, so ranks agree whatever variant each one runs, or if it runs eagerly.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,8 +10,7 @@ from typing import Any
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, values_in
-from foregrad.ir.schedule import Call, Kernel, Schedule, Wait
-from foregrad.ir.sizes import evaluate
+from foregrad.ir.schedule import Call, Kernel, Schedule, Wait, bytes_of
 from foregrad.passes.failures import Effect, effect_of, is_asynchronous, may_give_up
 
 MAX_AHEAD = 2  # collectives whose results wait for their first reader. More would only take memory
@@ -77,10 +75,7 @@ def _with_waits(schedule: Schedule, calls: Sequence[Call]) -> Iterator[Call]:
 
 def _holds_more(start: Any) -> bool:
     """Whether an operand is larger than its results, as a reduce-scatter's is."""
-    inputs, results = (
-        [evaluate(math.prod(value.type.shape)) for value in side] for side in (start.inputs, start.results)
-    )
-    return max(inputs, default=0) > sum(results)
+    return any(bytes_of([operand]) > bytes_of(start.results) for operand in start.inputs)
 
 
 def _wait_for(start: Node) -> Wait:
