@@ -131,6 +131,7 @@ def test_it_may_be_given_to_torch_compile(wrap):
     run = wrap(model := Model())
     method = wrap(model.forward)
     seen = [torch.compile(run, backend="eager")(X), torch.compile(lambda x: method(run(x + 1)), backend="eager")(X)]
+    seen.append(torch.compile(lambda x: run.forward(x + 1), backend="eager")(X))
     run.register_forward_hook(doubling)
     run.compile(backend="eager")
     return seen, run(X)

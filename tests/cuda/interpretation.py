@@ -35,7 +35,7 @@ _compiled, _convert, _create_dot = (
     interpreter._convert_float,
     interpreter.InterpreterBuilder.create_dot,
 )
-_create_store = interpreter.InterpreterBuilder.create_masked_store
+_create_store, _patch_tensor = interpreter.InterpreterBuilder.create_masked_store, interpreter._patch_lang_tensor
 
 
 def _wrapped(array, dtype):
@@ -76,6 +76,12 @@ def _store(builder, *arguments):
     return _create_store(builder, *copies, *arguments[3:])
 
 
+def _with_index(tensor, scope):
+    """Triton 3.6 calls `int` on an array of one element, which current NumPy refuses."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
 def _require(builder, condition, message):
     assert condition.data.all(), message
 
@@ -95,7 +101,7 @@ def interpreting():
     with (
         mock.patch.object(JITFunction, "__call__", _call),
         mock.patch.multiple(libdevice, **math),
-        mock.patch.object(interpreter, "_convert_float", _rounding),
+        mock.patch.multiple(interpreter, _convert_float=_rounding, _patch_lang_tensor=_with_index),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
         mock.patch.multiple(
             interpreter.InterpreterBuilder, create_assert=_require, create_dot=_dot, create_masked_store=_store

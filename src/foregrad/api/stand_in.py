@@ -40,6 +40,7 @@ class StandIn:
     def __init_subclass__(cls, **options: Any) -> None:
         """A library's would register the stand-in's class as one more model."""
 
+    @torch_compat.hidden_from_dynamo  # which misreads slots in torch 2.11
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         """The class's `__call__` runs inside the compiled call, and with it the hooks that all modules have."""
         if torch_compat.has_call_hooks(self):
@@ -104,12 +105,14 @@ class _Forward:
     """On the class it is a function with the signature of the module's. An assignment stays with the stand-in."""
 
     def __init__(self, original: Callable[..., Any]) -> None:
+        @torch_compat.hidden_from_dynamo
         @functools.wraps(original)
         def forward(self: StandIn, *args: Any, **kwargs: Any) -> Any:
             return self._foregrad_call(*args, **kwargs)
 
         self.function = forward
 
+    @torch_compat.hidden_from_dynamo  # whose version of it would call itself
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self.function if instance is None else instance._foregrad_forward or self.function.__get__(instance)
 

@@ -38,12 +38,25 @@ def _prod(
 
 
 def _cumprod(general: Tensor, tangent: Tensor, result: Tensor, x: Tensor, dim: int) -> Tensor:
-    """The same for a gradient that will be differentiated. Otherwise the general formula divides too."""
-    if not torch.is_grad_enabled() or x.dim() == 0 or x.shape[dim] <= 1:
+    """The same for a gradient that will be differentiated. Otherwise the general formula may divide too."""
+    if x.dim() == 0 or x.shape[dim] <= 1:
         return general
+    if not torch.is_grad_enabled():
+        return general if torch_compat.CUMPROD_DIVIDES else _as_gradient(_up_to_a_zero(tangent, result, x, dim), x)
     has_zero = (x == 0).any()
     divided = (result.conj() * tangent).flip(dim).cumsum(dim).flip(dim) / torch.where(has_zero, 1, x).conj()
     return torch.where(has_zero, general, _as_gradient(divided, x))
+
+
+def _up_to_a_zero(tangent: Tensor, result: Tensor, x: Tensor, dim: int) -> Tensor:
+    """Eager divides before the first zero, multiplies the other factors at it, and gives 0 after it."""
+    factors = x.to(result.dtype).conj()
+    zeros = (factors == 0).cumsum(dim)
+    is_before, is_first = zeros == 0, (zeros == 1) & (factors == 0)
+    divided = torch.where(is_before, result.conj() * tangent, 0).flip(dim).cumsum(dim).flip(dim) / factors
+    later = torch.where((zeros == 1) & ~is_first, factors, 1).cumprod(dim) * torch.where(zeros == 1, tangent, 0)
+    at_zero = later.sum(dim, keepdim=True) * torch.where(is_before, factors, 1).prod(dim, keepdim=True)
+    return torch.where(is_before, divided, torch.where(is_first, at_zero, 0))
 
 
 def _as_gradient(gradient: Tensor, x: Tensor) -> Tensor:

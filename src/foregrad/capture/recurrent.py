@@ -35,7 +35,7 @@ def _layers(cell: Cell, tracer: Tracer, x: Tensor, *args: Any) -> Any:
         is_cast, whole = torch.is_autocast_enabled(x.device.type), (batch_sizes.shape[0], states[0].shape[1])
         if (is_cast or (dropout and training and layers > 1)) and not x.is_cpu:  # cuDNN has its own masks and dtypes
             raise tracer.refuse("gives a packed sequence to a recurrent layer with dropout or autocast on a GPU.")
-        if is_cast and len(states) == 2 and x.shape[0] == whole[0] * whole[1]:  # eager then uses oneDNN, and its dtypes
+        if is_cast and len(states) == 2 and torch_compat.UNPACKS_FOR_ONEDNN and x.shape[0] == whole[0] * whole[1]:
             steps, *last = torch.lstm(x.unflatten(0, whole), *args)
             return steps.flatten(0, 1), *last
         places = _places(batch_sizes, states[0].shape[1], x.shape[0]).to(x.device)

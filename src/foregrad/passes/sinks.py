@@ -105,8 +105,9 @@ class Sinks:
         negated = total and self._maker(total.args[0], "aten.neg.default")
         blank = scatter and self._maker(scatter.args[0], prims.COPY)
         fill = blank and self._maker(blank.args[0], "aten.full.default")
+        is_blank = (fill and fill.args[1] == 0) or (scatter and self._maker(scatter.args[0], "aten.zeros.default"))
         is_of_rows = total and len(total.args[1]) == 1 and _is_last(total.args[1][0], gradient)
-        return bool(negated and negated.args[0] is gradient and is_of_rows and fill and fill.args[1] == 0)
+        return bool(negated and negated.args[0] is gradient and is_of_rows and is_blank)
 
 
 def _is_last(dim: Any, value: Value) -> bool:

@@ -16,6 +16,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
+CUMPROD_DIVIDES = torch.__version__ >= "2.13"  # in its derivative under a dispatch mode, as it does in eager
+UNPACKS_FOR_ONEDNN = torch.__version__ >= "2.13"  # an LSTM's packed sequences of one length, which get oneDNN's dtypes
 
 current_node = _C._current_autograd_node
 current_backward_id = _C._current_graph_task_id
@@ -131,8 +133,11 @@ def _end_checkpoints(error: BaseException) -> None:
         _end_checkpoints(error.__context__)
     for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            generator = frame.f_locals.get("gen")
             with contextlib.suppress(RuntimeError):  # it is still running
                 frame.clear()
+                if generator:
+                    generator.close()
 
 
 in_func_transform = _C._are_functorch_transforms_active

@@ -1,6 +1,7 @@
 """Notices when `torch.library` changes an operator that was traced. It tells nobody, so its methods are wrapped."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -56,8 +57,11 @@ def _wrap_methods() -> None:
     for method in ("register_fake", "register_autograd", "register_vmap"):
         _wrap(CustomOpDef, method, lambda definition, *args, **kwargs: [definition._qualname])
     _wrap(Library, "_destroy", _removed)
-    if hasattr(torch.library, "_clear_torch_ops_cache"):  # which a library also calls when it is collected
-        _wrap(torch.library, "_clear_torch_ops_cache", _removed)
+    collect = torch.library._del_library
+    _wrap(torch.library, "_del_library", _removed)
+    for finalizer in [*weakref.finalize._registry.values()]:  # type: ignore[attr-defined]
+        if finalizer.func is collect:  # of a library that exists already
+            finalizer.func = torch.library._del_library
 
 
 def _wrap(owner: Any, name: str, changed: Callable[..., Iterable[str]]) -> None:
