@@ -121,9 +121,8 @@ class Automatic(Compiled):
         return before != (self.numbers_vary, self.takes_references)
 
     def _labels(self, arguments: trees.Tree | None, tensors: list[Tensor]) -> list[list[Any]]:
-        if not all(
-            is_wrapper(each) or (type(each) in (Tensor, nn.Parameter) and not each.is_nested) for each in tensors
-        ):
+        plain = (tensor for tensor in tensors if not is_wrapper(tensor))
+        if not all(type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested for tensor in plain):
             return []
         shapes = [_free_sizes(part, tensor) for tensor in tensors for part in with_parts([tensor])]
         known = self.shapes.setdefault((arguments, *map(len, shapes)), [[*shape] for shape in shapes])
