@@ -9,6 +9,7 @@ from torch import Tensor
 from foregrad import torch_compat
 from foregrad.errors import Unsupported
 from foregrad.ir.types import Shape, TensorType
+from foregrad.passes.failures import WAIT
 from foregrad.tensor_types import allocate, reinterpret, to_torch_dtype, type_of, with_layout
 
 
@@ -45,7 +46,7 @@ def finished(results: Any) -> Any:
     """A collective returns before its results are there."""
     for item in flatten(results):
         if isinstance(item, Tensor):
-            torch_compat.operator_named("_c10d_functional.wait_tensor.default")(item)
+            torch_compat.operator_named(WAIT)(item)
         elif item is not None:  # which a rank outside the group gets
             item.wait()
     return results

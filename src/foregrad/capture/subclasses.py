@@ -6,7 +6,6 @@ an input stands in the list of inputs right after its parts, where it carries hi
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.ir.sizes import Undecided
-from foregrad.ir.types import TensorType
+from foregrad.ir.types import TensorType, dense_strides
 from foregrad.symbolic import SYMBOLIC
 
 
@@ -27,7 +26,7 @@ class Scaled(NamedTuple):
 
     def around(self, first: Tensor) -> Any:
         shape = torch.Size([size * factor for size, factor in zip(first.shape, self.factors, strict=True)])
-        return shape, tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return shape, dense_strides(shape)
 
 
 @dataclass(frozen=True)

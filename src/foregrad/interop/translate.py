@@ -21,12 +21,11 @@ from foregrad.interop.views import Views, laid_out
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Phase, Value, map_values, producers
 from foregrad.ir.types import TensorType, dense_strides
-from foregrad.passes.failures import READ, is_asynchronous
+from foregrad.passes.failures import READ, WAIT, is_asynchronous
 from foregrad.tensor_types import to_torch_dtype
 
 aten = torch.ops.aten
 EFFECT = "foregrad_effect"  # in the meta of a node that must run exactly once
-WAIT = "_c10d_functional.wait_tensor.default"  # a trace leaves waiting to its program
 
 
 class Translator:

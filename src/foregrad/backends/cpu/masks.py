@@ -61,9 +61,8 @@ def _checked_kernel(library: Future[Library]) -> Kernel | None:
     def kernel(mask: Tensor, p: float, generator: torch.Generator) -> bool:
         address, bound = generators.address_of(generator), math.ceil(p * 2**53)
         numbers = mask.data_ptr(), mask.numel(), bound, address + generators.LOCK_OFFSET, address + offset
-        return bool(
-            function(*map(ctypes.c_int64, (runtime_address(), torch.get_num_threads())), struct.pack("5q", *numbers))
-        )
+        runtime, threads = ctypes.c_int64(runtime_address()), ctypes.c_int64(torch.get_num_threads())
+        return bool(function(runtime, threads, struct.pack("5q", *numbers)))
 
     ours, theirs = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
     for p in (0.9, 0.3):
