@@ -1,10 +1,12 @@
 """Runs on each of two ranks: the examples, with a count of what they compile, and scenarios against eager."""
 
 import copy
+import itertools
 import os
 import re
 import runpy
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
+import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 from oracle import ENTRIES, check_scenario, compare, compiled_graphs, compiled_variants, leaf, strict
 from torch import nn
@@ -20,9 +23,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import foregrad
-from foregrad import pipeline
+from foregrad import pipeline, torch_compat
 from foregrad.capture import data_parallel
 from foregrad.ir.schedule import name_of
 from foregrad.native import disk
@@ -190,6 +194,81 @@ def whole_steps_under_ddp(wrap, has_hook=False, has_inner_backward=True):
     return seen
 
 
+def small_all_reduces_share_a_message(entry, is_functional):
+    """Rank 1 then runs eagerly, and then takes a branch that cuts the run in two."""
+
+    def function(tensors, is_cut):
+        results = [tensor * (dist.get_rank() + 2) for tensor in tensors]
+        for at, tensor in enumerate(results):
+            tensor = tensor + 0 * (results[4] @ results[4]) if is_cut and at == 5 else tensor
+            if is_functional:
+                results[at] = collectives.all_reduce(tensor, "max" if at == 3 else "sum", dist.group.WORLD)
+            else:
+                dist.all_reduce(tensor, dist.ReduceOp.MAX if at == 3 else dist.ReduceOp.SUM)
+                results[at] = tensor
+        return [result / 2 for result in results]
+
+    torch.manual_seed(dist.get_rank())
+    tensors = [*map(torch.randn, (3, (2, 3), 100_000, 4, 5, 6, (), 7, 8, 9)), torch.arange(3)]
+    tensors += [torch.randn(2, 3).t()] * is_functional
+    compiled, is_second, store = strict(function, entry), dist.get_rank() == 1, dist.group.WORLD.get_group_store()
+    want, counts = function(tensors, False), []
+    for call, is_cut in (compiled, False), (function if is_second else compiled, False), (compiled, is_second):
+        before = torch_compat.collectives_so_far(dist.group.WORLD)
+        compare(want, call(tensors, is_cut))
+        counts.append(torch_compat.collectives_so_far(dist.group.WORLD) - before)
+    assert counts == [5, len(tensors), len(tensors)], counts
+    dist.barrier()
+    assert not [key for key in getattr(store, "list_keys", list)() if "foregrad" in key]
+
+
+class SumInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        dist.all_reduce(gradient := gradient.clone())
+        return gradient
+
+
+def collectives_in_a_backward(wrap):
+    warnings.filterwarnings("ignore", "torch.distributed.nn.functional", FutureWarning)
+
+    def function(x):
+        (y := x.exp()).register_hook(lambda gradient: differentiable.all_reduce(gradient, dist.ReduceOp.MAX))
+        replayed = checkpoint(lambda x: differentiable.all_reduce(x.cos()).sin(), x, use_reentrant=False)
+        return SumInBackward.apply(y).sin().sum() + torch.cat(differentiable.all_gather(replayed)).square().sum()
+
+    x = (torch.randn(4, 3) + dist.get_rank()).requires_grad_()
+    wrap(lambda x: function(x).backward())(x)
+    return (loss := wrap(function)(x)), torch.autograd.grad(loss, x), x.grad
+
+
+def backwards_of_several_outputs_keep_their_order(wrap):
+    """As attention's query does, the first projection leads only to the last output. Rank 1 runs eagerly."""
+
+    def function(*inputs):
+        query, key, value = (SumInBackward.apply(x).sin() for x in inputs)
+        return key, value, SumInBackward.apply(query * key + value).cos()
+
+    inputs = [(torch.randn(5) + dist.get_rank()).requires_grad_() for _ in range(3)]
+    outputs = [wrap(function)(*inputs), function(*inputs)][dist.get_rank()]
+    return torch.autograd.grad(outputs[2].sum(), inputs, retain_graph=True), torch.autograd.grad(
+        outputs[0].sum(), inputs[1]
+    )
+
+
+def projections_that_are_returned_on_the_way(wrap):
+    """As a cache of keys is, under tensor parallelism."""
+    torch.manual_seed(0)
+    layers = (parallelize_module(nn.Linear(4, 4), MESH, ColwiseParallel()) for _ in range(2))
+    query, key, x = *layers, leaf(3, 4)
+    outputs = wrap(lambda x: ((keys := key(x)), (query(x) * keys).sum()))(x)
+    return outputs, torch.autograd.grad(outputs[1], x)
+
+
 def a_rank_that_dies_gives_the_other_an_error():
     dist.init_process_group("gloo")
     function = strict(lambda x: collectives.all_reduce(x.sin(), "sum", dist.group.WORLD).cos())
@@ -227,6 +306,11 @@ else:
             compare(dtensors_of_varying_size(layer), dtensors_of_varying_size(compiled))
         assert len(variants) == 3, len(variants)
     collectives_overlap_with_other_work()
+    for entry, is_functional in itertools.product(("direct", "dynamo"), (False, True)):
+        small_all_reduces_share_a_message(entry, is_functional)
+    check_scenario(projections_that_are_returned_on_the_way, "direct")
+    check_scenario(collectives_in_a_backward, "direct")
+    check_scenario(backwards_of_several_outputs_keep_their_order, "direct")
     data_parallel.MIN_ANNOUNCED_BYTES = 40
     for settings in ({}, {"has_hook": True}, {"has_inner_backward": False}):
         want = whole_steps_under_ddp(lambda function: function, **settings)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.backends import loops, reference, support
+from foregrad.backends.buckets import Bucket
 from foregrad.backends.registry import BACKENDS, backend_named
 from foregrad.backends.source import define
 from foregrad.ir.sizes import Scope, Values
@@ -27,6 +28,7 @@ Executable = Callable[[list[Tensor], Values], list[Tensor]]
 # These bindings cost a third of a call through torch.ops, and always give a contiguous result.
 DIRECT = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "aten.bmm.default": torch.bmm}
 _SCOPE = {
+    "Bucket": Bucket,
     "Miss": support.Miss,
     "allocate": allocate,
     "conform": support.conform,

@@ -57,7 +57,8 @@ class _Writer(BufferWriter):
         self.operators: dict[tuple[str, bool], str] = {}  # the name of each, by what `Program` says of it
         self.unchecked: list[Value] = []  # ATen results whose types may name symbols that are yet to be measured
         # For each collective that is waited for later, the name of what it returns, and its unchecked results.
-        waits = (call for call in schedule.calls if isinstance(call, Wait))
+        waits = [call for call in schedule.calls if isinstance(call, Wait)]
+        self.buckets = {wait.start: wait.bucket for wait in waits if wait.bucket}
         self.running = {wait.start: (f"work{number}", list[Value]()) for number, wait in enumerate(waits)}
         self.sources: dict[int, str] = {}
         self.bodies: dict[str, Program] = {}
@@ -223,10 +224,13 @@ class _Writer(BufferWriter):
         work, unchecked = self.running.get(node, ("", self.unchecked))
         texts |= {"async_op": "True"} if work and node.op == prims.CALL else {}
         function = texts.pop(0) if node.op == prims.CALL else self.callee(node)
+        if bucket := self.buckets.get(node, ()):
+            self.lines += ["bucket = Bucket()"] * (node is bucket[0])
+            function = "bucket.in_place" if node.op == prims.CALL else "bucket.on_copy"
         listed = [text if isinstance(key, int) else f"**{{{self.bind(key)}: {text}}}" for key, text in texts.items()]
         call = f"{function}({', '.join(listed)})"
         if work:
-            call = f"({work} := {call})"
+            call = f"({work} := {call}){'.tensor' * bool(bucket)}"
         elif node.op.startswith(("_c10d_functional", "_dtensor")):
             call = f"finished({call})"
         targets = ["_" if value is None else self.names[value] for value in outputs]
@@ -237,6 +241,7 @@ class _Writer(BufferWriter):
         else:
             self.lines.append(f"[{', '.join(targets)}] = flatten({call})")
             self.lines += ["del _"] * ("_" in targets)
+        self.lines += ["bucket.start()"] * (node in bucket[-1:])
         for value in outputs:
             if value in self.read and value and node.op not in DIRECT and not value.type.sparse:
                 unchecked.append(value)

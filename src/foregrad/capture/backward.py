@@ -191,6 +191,7 @@ def run_engine(
         # The engine may pass through other regions on its way to an exit. Their effects are not this one's.
         others = {node for other in tracer.regions if other is not region for node in other.nodes} - region.nodes.keys()
         tracer.is_wanted = lambda: torch_compat.current_node() not in others
+        stack.enter_context(torch_compat.without_backward(others))
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it would look for NaN in placeholders
         if roots and tracer.python:
             tracer.python.record(engine)

@@ -1,8 +1,12 @@
-"""The collectives of `torch.distributed` that work in place."""
+"""The collectives of `torch.distributed` that work in place. They are detoured, as a backward has no function mode."""
 
+import functools
+import inspect
 from typing import Any
 
+from foregrad import torch_compat
 from foregrad.capture.tracer import Tracer
+from foregrad.torch_compat.detours import Detours
 
 
 class _Work:
@@ -17,7 +21,13 @@ class _Work:
         return True
 
 
-def record_collective(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> _Work | None:
+def recorded_by(tracer: Tracer) -> Detours:
+    return {name: functools.partial(_record, tracer, function) for name, function in torch_compat.COLLECTIVES.items()}
+
+
+def _record(tracer: Tracer, function: Any, original: Any, /, *args: Any, **kwargs: Any) -> _Work | None:
     """Each fills its first argument."""
-    tracer.call_later(function, args, {**kwargs, "async_op": False}, writes=True)
-    return _Work(tracer) if kwargs.get("async_op") else None
+    (bound := inspect.signature(original).bind(*args, **kwargs)).apply_defaults()
+    (_, filled), *others = bound.arguments.items()
+    tracer.call_later(function, [filled], {**dict(others), "async_op": False}, writes=True)
+    return _Work(tracer) if bound.arguments["async_op"] else None

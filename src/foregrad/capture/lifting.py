@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 from foregrad import torch_compat
 from foregrad.capture.accumulation import Accumulation, CallersGradients
 from foregrad.capture.checks import truth
-from foregrad.capture.collectives import record_collective
 from foregrad.capture.dynamo import PLAIN_PYTHON, higher_order_name, trace_higher_order
 from foregrad.capture.inputs import Edge, edge_of, is_traced
 from foregrad.capture.numbers import undisguised
@@ -80,8 +79,6 @@ class Lifting(TorchFunctionMode):
         if higher_order_name(function) not in ("", *PLAIN_PYTHON):
             with self:
                 return trace_higher_order(tracer, function, args, kwargs)
-        if torch_compat.is_collective_function(function):
-            return record_collective(tracer, function, args, kwargs)
         replacement = REPLACEMENTS.get(function)
         if replacement and (made := replacement(tracer, function, *args, **kwargs)) is not NotImplemented:
             return swapped.get(id(made), made)

@@ -4,10 +4,13 @@ Two traced nodes share a region when the same outputs depend on them. So backwar
 and calls hooks on just what eager would, and an output that feeds another has a gradient of its own.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import bisect
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from foregrad import torch_compat
 from foregrad.capture.inputs import Edge
 
 
@@ -72,3 +75,25 @@ def find_regions(outputs: Sequence[Edge], stops: Callable[[Edge], bool], as_one:
             if edge and (edge in stopped or reached_by[edge.node] != reached_by[node]):
                 region.exits.setdefault(edge, len(region.exits))
     return sorted(regions.values(), key=lambda region: -reached_by[next(iter(region.nodes))].bit_count())
+
+
+def in_eager_order(regions: list[Region], marked: Collection[Any]) -> list[Region]:
+    """The engine takes the latest node first, and so the last region first. If that would change the order of the
+    marked nodes, all regions are cut at each point in time where those pass from one region to another."""
+    owners = {node: number for number, region in enumerate(regions) for node in region.nodes}
+    turns = sorted((torch_compat.sequence_number(node), owners[node]) for node in marked if node in owners)
+    if all(earlier[1] <= later[1] for earlier, later in itertools.pairwise(turns)):
+        return regions
+    cuts = [later[0] for earlier, later in itertools.pairwise(turns) if earlier[1] != later[1]]
+    places, pieces = dict[Any, tuple[int, int]](), dict[tuple[int, int], Region]()
+    for number, region in enumerate(regions):
+        for node, edges in region.nodes.items():
+            # A view's node may be made after its reader's.
+            before = (places[edge.node][0] for edge in edges if edge and edge.node in places)
+            places[node] = max([bisect.bisect(cuts, torch_compat.sequence_number(node)), *before]), number
+            piece = pieces.setdefault(places[node], Region())
+            piece.nodes[node] = edges
+            for edge in edges:
+                if edge and (edge in region.exits or places[edge.node] != places[node]):
+                    piece.exits.setdefault(edge, len(piece.exits))
+    return [pieces[place] for place in sorted(pieces)]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.capture import draws
+from foregrad.capture import collectives, draws
 from foregrad.capture.accumulation import without_spent_history
 from foregrad.capture.backward import (
     Backward,
@@ -29,7 +29,7 @@ from foregrad.capture.interrupts import interruptible
 from foregrad.capture.lifting import new_checkpoint
 from foregrad.capture.lines import run_traced
 from foregrad.capture.metadata import InputInfo, Metadata
-from foregrad.capture.regions import Region, find_regions, is_leaf, walk
+from foregrad.capture.regions import Region, find_regions, in_eager_order, is_leaf, walk
 from foregrad.capture.saves import checkpoints_of
 from foregrad.capture.subclasses import parts_of
 from foregrad.capture.symbols import Symbols
@@ -89,6 +89,7 @@ def trace(
     grad_enabled, first_node = torch.is_grad_enabled(), torch_compat.next_sequence_number()
 
     tracer.detours |= {ASSOCIATIVE_SCAN: generic_associative_scan, NEW_CHECKPOINT: new_checkpoint}
+    tracer.detours |= collectives.recorded_by(tracer)
 
     def is_older(edge: Edge) -> bool:
         return torch_compat.sequence_number(edge.node) < first_node
@@ -114,7 +115,7 @@ def trace(
         for checkpoint in checkpoints_of(node for region in regions for node in region.nodes):
             torch_compat.allow_replays(checkpoint)
         real_edges = _real_edges(tracer, regions, is_older)
-        backwards = _record_backwards(tracer, regions, metadata, may_fail=False)
+        regions, backwards = _with_backwards(tracer, regions, metadata, may_fail=False)
     if tracer.draws.has_leaked(tracer.lifted):
         raise Unsupported(at_line(caller, draws.PROBLEM, draws.REMEDY))
     met_later = (InputInfo(added, edge=added.edge) for added in tracer.inputs[len(metadata.inputs) :])
@@ -156,7 +157,7 @@ def trace_backward(
     assumed = tracer.conditions
     regions = _regions(tracer, metadata, lambda edge: edge.node in older_nodes or edge in older_edges, Division.FINE)
     # As in eager, a second derivative that does not exist is an error only once it is needed.
-    backwards = _record_backwards(tracer, regions, metadata, may_fail=True)
+    regions, backwards = _with_backwards(tracer, regions, metadata, may_fail=True)
     for second in backwards.values() if written else ():
         needed = set(free_values(second.graph.nodes)).difference(second.shapes_only)
         if any(owner.live in needed for owner in written):
@@ -191,6 +192,10 @@ def _regions(tracer: Tracer, metadata: Metadata, is_older: Callable[[Edge], bool
     may_merge = division is Division.COARSE and len(regions) > 1 and not (feeds or _parts_history(outputs, stops))
     if (division is Division.NONE and len(regions) > 1) or (may_merge and _rely_on_no_hooks(tracer)):
         regions = find_regions(outputs, stops, as_one=True)
+    return _adopted(tracer, regions)
+
+
+def _adopted(tracer: Tracer, regions: list[Region]) -> list[Region]:
     if sum(not tracer.undivided.isdisjoint(region.nodes) for region in regions) > 1:
         raise tracer.refuse("returns what one module of FSDP2 gives to another.", "Compile each block on its own.")
     tracer.regions += regions
@@ -231,6 +236,17 @@ def _real_edges(tracer: Tracer, regions: list[Region], is_older: Callable[[Edge]
     return found
 
 
+def _with_backwards(
+    tracer: Tracer, regions: list[Region], metadata: Metadata, may_fail: bool
+) -> tuple[list[Region], dict[Region, Backward]]:
+    """Collectives keep eager's order, since another rank may run eagerly. Only recording shows which nodes have any."""
+    backwards = _record_backwards(tracer, regions, metadata, may_fail)
+    if (pieces := in_eager_order(regions, tracer.communicating)) is regions:
+        return regions, backwards
+    del tracer.regions[-len(regions) :]
+    return _adopted(tracer, pieces), _record_backwards(tracer, pieces, metadata, may_fail)
+
+
 def _record_backwards(
     tracer: Tracer, regions: list[Region], metadata: Metadata, may_fail: bool
 ) -> dict[Region, Backward]:
@@ -256,10 +272,10 @@ def _record_backwards(
     ]
     if len(set(writes)) < len(writes):  # each region would replay the checkpoint, and eager does that once
         raise tracer.refuse("updates a buffer in a checkpoint that leads to several of the function's outputs.")
-    repeating = checkpoints_of(tracer.repeats.triggers)
+    repeating = checkpoints_of([*tracer.repeats.triggers, *tracer.communicating])
     shared = [hook for region in regions for hook in checkpoints_of(region.nodes) & repeating] if repeating else []
     if len(set(shared)) < len(shared):
-        raise tracer.refuse("calls a custom operator in a checkpoint that leads to several of the function's outputs.")
+        raise tracer.refuse("calls a custom operator or a collective in a checkpoint that leads to several outputs.")
     return backwards
 
 

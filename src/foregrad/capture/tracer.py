@@ -33,6 +33,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Node, Origin, Phase, Source, Value, producers
 from foregrad.ir.sizes import Formula
 from foregrad.ir.types import TensorType
+from foregrad.passes.failures import is_collective
 from foregrad.symbolic import SYMBOLIC, from_torch
 from foregrad.table.loader import builtin_table
 from foregrad.tensor_types import offset_of, tensors_in, type_of
@@ -126,6 +127,7 @@ class Tracer(torch_compat.DispatchMode):
         self.reducers: dict[Any, list[Tensor]] = {}  # the parameters of each DDP module that awaits a backward
         self.has_outer_hooks = torch_compat.has_saved_tensor_hooks()  # the caller's, which a recording hides
         self.undivided: set[Any] = set()  # autograd nodes that must be in one region, to keep their collectives' order
+        self.communicating: set[Any] = set()  # the autograd nodes whose backward has a collective
         self.gathered: dict[Any, Tensor] = {}  # the weights of FSDP2's modules, for each backward
         # Only for FX: the caller's flat arguments, and the values of each result's parts.
         self.for_fx, self.arguments, self.results = for_fx, list[Any](), list[list[Value]]()
@@ -390,9 +392,8 @@ class Tracer(torch_compat.DispatchMode):
                 tuple(Value(type_of(target)) for target in targets),
                 dict(zip(kwargs, options, strict=True)),
             )
-            self.memory.nodes.append(
-                Node(prims.CALL, (function, *inputs), outputs, self.memory.origin, keywords, (1,) * writes, True)
-            )
+            origin = self.memory.origin
+            self._append(Node(prims.CALL, (function, *inputs), outputs, origin, keywords, (1,) * writes, True))
             for target, value in zip(targets, outputs, strict=True):
                 self.write(target, value)
 
@@ -403,5 +404,10 @@ class Tracer(torch_compat.DispatchMode):
         if recorded is not node and not self.repeats.calls_again(recorded):
             return recorded
         self.stateful_calls += node.origin.recompute and node.ordered and may_have_state(node)
-        self.memory.nodes.append(node)
+        self._append(node)
         return node
+
+    def _append(self, node: Node) -> None:
+        self.memory.nodes.append(node)
+        if self.phase == Phase.BACKWARD and is_collective(node) and (running := torch_compat.current_node()):
+            self.communicating.add(running)

@@ -52,6 +52,7 @@ class Wait(Node):
     """For a collective, whose results are asynchronous values until then."""
 
     start: Any = None
+    bucket: tuple[Node, ...] = ()  # the all-reduces that start together with it, after the last of them
 
 
 Call = Kernel | Node

@@ -7,7 +7,7 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.loop_nest import Nest
 from foregrad.ir.schedule import Kernel, Schedule, is_native
-from foregrad.passes.failures import may_give_up
+from foregrad.passes.failures import is_asynchronous, may_give_up
 
 
 class Lifetimes:
@@ -61,7 +61,9 @@ class Lifetimes:
 
 
 def may_keep_tensors(node: Node) -> bool:
-    return node.op == prims.CALL or not (is_native(node) or node.op.startswith(("aten.", "prim.")))
+    if node.op == prims.CALL:
+        return not is_asynchronous(node)
+    return not (is_native(node) or node.op.startswith(("aten.", "prim.")))
 
 
 def reads_only_where_it_writes(nest: Nest, source: Value, result: Value) -> bool:

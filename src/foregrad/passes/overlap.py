@@ -1,6 +1,7 @@
 """Starts each collective as soon as its operands can be ready, and waits for it only where its results are needed.
 
-Collectives keep their order and are never merged, so ranks agree whatever variant each one runs, or if it runs eagerly.
+Collectives keep their order, so ranks agree whatever variant each one runs, or if it runs eagerly. A run of all-reduces
+that nothing hides becomes a bucket, which backends/buckets.py may send as one.
 """
 
 from collections import defaultdict
@@ -8,18 +9,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, values_in
 from foregrad.ir.schedule import Call, Kernel, Schedule, Wait, bytes_of
 from foregrad.passes.failures import Effect, effect_of, is_asynchronous, may_give_up
 
 MAX_AHEAD = 2  # collectives whose results wait for their first reader. More would only take memory
+MAX_SMALL_BYTES = 1 << 18  # of an all-reduce that takes less time to copy than to start
+MIN_BUCKETED = 3  # after the first of a run, which goes alone
 
 
 def overlap_collectives(schedule: Schedule) -> Schedule:
     if all(effect_of(call) is not Effect.COLLECTIVE for call in schedule.calls):
         return schedule
-    return replace(schedule, calls=tuple(_with_waits(schedule, _started_early(schedule))))
+    return replace(schedule, calls=tuple(_with_buckets([*_with_waits(schedule, _started_early(schedule))])))
 
 
 def _reads(schedule: Schedule, call: Call) -> list[Value]:
@@ -45,18 +50,31 @@ def _started_early(schedule: Schedule) -> list[Call]:
     for position, call in enumerate(calls):
         ready, effect = max([wall, *(soonest[at] for at in sources[position])]), effect_of(call)
         if effect is Effect.COLLECTIVE:
-            turns[position] = wall = min(position, max([ready, *uses[-MAX_AHEAD : -MAX_AHEAD + 1]]))
+            takes_memory = bool(_writes(call)) and not _is_light(call)
+            held_back = uses[-MAX_AHEAD : -MAX_AHEAD + 1] if not _is_light(call) else []
+            turns[position] = wall = min(position, max([ready, *held_back]))
             pending, has_started = [*sources[position]], True
             while pending:
                 if turns[at := pending.pop()] > wall:
                     turns[at] = wall
                     pending += sources[at]
-            uses += [min(first_readers.get(value, 0) for value in _writes(call))] if _writes(call) else []
+            uses += [min(first_readers.get(value, 0) for value in _writes(call))] if takes_memory else []
         elif effect is Effect.ANY or (may_give_up(call) and not has_started):  # so that the call can be made again
             wall = position
         is_movable = isinstance(call, Kernel) or call.op == prims.EMPTY
         soonest.append(ready if is_movable and wall != position else turns[position])
     return [calls[position] for position in sorted(range(len(calls)), key=turns.__getitem__)]
+
+
+def _is_all_reduce(call: Call) -> bool:
+    if not (isinstance(call, Node) and is_asynchronous(call)):
+        return False
+    return call.op == "_c10d_functional.all_reduce.default" or call.args[0] is torch.distributed.all_reduce
+
+
+def _is_light(call: Any) -> bool:
+    """Whether starting it early takes next to no memory."""
+    return _is_all_reduce(call) and (bool(call.writes) or bytes_of(call.results) <= MAX_SMALL_BYTES)
 
 
 def _with_waits(schedule: Schedule, calls: Sequence[Call]) -> Iterator[Call]:
@@ -71,6 +89,19 @@ def _with_waits(schedule: Schedule, calls: Sequence[Call]) -> Iterator[Call]:
         if is_start:
             running[call] = None
     yield from map(_wait_for, running)
+
+
+def _with_buckets(calls: Sequence[Call]) -> Iterator[Call]:
+    """A bucket waits for its first all-reduce, so one that a matmul would hide is left as it is."""
+    run, buckets = list[Any](), dict[Any, tuple[Node, ...]]()
+    for call in calls:
+        if _is_all_reduce(call):
+            run.append(call)
+        elif not (isinstance(call, Kernel) or call.op == prims.EMPTY):
+            if isinstance(call, Wait) and len(run) > MIN_BUCKETED:
+                buckets |= dict.fromkeys(run, (*run,))
+            run = []
+        yield replace(call, bucket=buckets.get(call.start, ())) if isinstance(call, Wait) else call
 
 
 def _holds_more(start: Any) -> bool:

@@ -14,6 +14,7 @@ from foregrad.errors import ForegradError
 
 try:
     from foregrad.torch_compat.autograd import *
+    from foregrad.torch_compat.distributed import *
     from foregrad.torch_compat.dynamo import *
     from foregrad.torch_compat.fake import *
     from foregrad.torch_compat.modes import *

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import operator
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -39,6 +40,19 @@ def is_python_node(node: Any) -> bool:
 def is_custom_node(node: Any) -> bool:
     """That of a custom Function, in Python or in C++."""
     return is_python_node(node) or "CppNode" in node.name()
+
+
+@contextlib.contextmanager
+def without_backward(nodes: Iterable[Any]) -> Iterator[None]:
+    """Those of custom Functions give no gradients. They would run on zeros, which are never a subclass."""
+    nodes = [node for node in nodes if is_python_node(node) and "apply" not in vars(node)]
+    try:
+        for node in nodes:
+            node.apply = node.apply_boxed = lambda *_, node=node: (None,) * len(node.needs_input_grad)
+        yield
+    finally:
+        for node, name in itertools.product(nodes, ("apply", "apply_boxed")):
+            vars(node).pop(name, None)
 
 
 class _Failing(torch.autograd.Function):
@@ -293,31 +307,3 @@ def outside_transforms() -> Iterator[None]:
     finally:
         for layer in reversed(layers):
             _C._functorch.push_dynamic_layer_stack(layer)
-
-
-def unusual_ddp_setting(ddp: Any) -> str | None:
-    """One with which it needs the module's outputs, or does more than `prepare_reducer` and its gradients' hooks."""
-    settings = {
-        "find_unused_parameters": ddp.find_unused_parameters,
-        "static_graph": ddp.static_graph,
-        "mixed_precision": ddp.mixed_precision,
-        "a delayed all-reduce": ddp._delay_all_reduce_params,
-        "a hook on its buffers": hasattr(ddp, "buffer_hook"),
-        "its Python reducer": ddp._use_python_reducer,
-    }
-    return next((name for name, is_set in settings.items() if is_set), None)
-
-
-_COLLECTIVES = ("all_reduce", "all_gather", "all_to_all", "broadcast", "reduce")
-
-
-def is_collective_function(function: Any) -> bool:
-    name = getattr(function, "__name__", "")
-    is_torchs = name.startswith(_COLLECTIVES) and getattr(torch.distributed, name, None) is function
-    return is_torchs and "object" not in name
-
-
-def prepare_reducer(ddp: Any) -> None:
-    """All that its forward does around its module's."""
-    ddp._pre_forward(None)
-    ddp._post_forward(None)

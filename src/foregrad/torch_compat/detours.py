@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from foregrad.torch_compat.distributed import COLLECTIVES
 from foregrad.torch_compat.dynamo import hidden_from_dynamo
 from foregrad.torch_compat.modes import DispatchMode
 
@@ -30,6 +31,7 @@ NEW_CHECKPOINT = "torch.utils.checkpoint._CheckpointFrame.__init__"  # it takes 
 _FUNCTIONS = (
     ASSOCIATIVE_SCAN,
     NEW_CHECKPOINT,
+    *COLLECTIVES,
     "torch.compiler.is_compiling",
     "torch.random.get_rng_state",
     "torch.random.set_rng_state",
@@ -53,12 +55,15 @@ def _torchbind_method(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_compiling(answer: Callable[[FrameType], bool], original: Any) -> bool:
-    """Libraries then skip checks that read tensors' values. But torch's optimizers would round in another way."""
+    """Libraries then skip checks that read tensors' values. But torch's optimizers would round in another way, and its
+    differentiable collectives would raise."""
     frame: Any = sys._getframe(1)
     while frame.f_code.co_filename == __file__:
         frame = frame.f_back
     asker = frame.f_globals.get("__name__", "")
-    return not asker.startswith("torch.optim.") if asker.startswith("torch.") else answer(frame)
+    if not asker.startswith("torch."):
+        return answer(frame)
+    return not asker.startswith(("torch.optim.", "torch.distributed.nn."))
 
 
 def as_compiler(answer: Callable[[FrameType], bool]) -> Detours:
