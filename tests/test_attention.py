@@ -235,7 +235,7 @@ def test_the_rest_is_left_to_aten():
 
 
 def matmuls_in(graphs):
-    return sum(steps(graph).count("aten.bmm.default") for graph in graphs)
+    return sum(steps(graph).count("prim.dot") for graph in graphs)
 
 
 def check_found(function, tensors, *rest, entry="direct", dynamic=None):

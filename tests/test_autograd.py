@@ -97,7 +97,7 @@ def test_only_the_gradients_asked_for_are_computed():
     x, w = leaf(2, 3), leaf(3, 3)
     with compiled_graphs() as graphs:
         torch.autograd.grad(strict(torch.mm)(x, w), x, torch.ones(2, 3))
-    assert steps(graphs[1]) == ["aten.mm.default"]
+    assert steps(graphs[1]) == ["prim.dot"]
 
 
 @everywhere

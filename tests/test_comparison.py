@@ -117,7 +117,7 @@ def test_a_faulty_product(miscompile):
     def swapped(node, *args):
         return [node.with_inputs(dict(zip(node.inputs, node.inputs[::-1], strict=True)).get)]
 
-    with mock.patch.dict(RULES, {"aten.mm.default": swapped}):
+    with mock.patch.dict(RULES, {"prim.dot": swapped}):
         assert re.search(r"differs: aten.mm.*\n +hidden = ", mismatch(network, leaf(8, 8), leaf(8, 8)))
 
 

@@ -157,7 +157,7 @@ def test_a_selective_checkpoint_follows_its_policy(choice, products, entry):
         y = wrap(lambda x, w: checkpoint(block, x, w, use_reentrant=False, context_fn=contexts))(x, w)
         return y, torch.autograd.grad(y, (x, w), torch.ones(4, 3))
 
-    assert steps(check_scenario(scenario, entry)[1]).count("aten.mm.default") == products
+    assert steps(check_scenario(scenario, entry)[1]).count("prim.dot") == products
 
 
 def test_an_unknown_operator_falls_back():

@@ -61,7 +61,9 @@ def observe(function, block, x, labels):
 
 
 def skipping(graphs):
-    return sum(call.origin.has_zero_rows for graph in graphs for call in graph.calls if "mm" in getattr(call, "op", ""))
+    return sum(
+        call.origin.has_zero_rows for graph in graphs for call in graph.calls if getattr(call, "op", "") == "prim.dot"
+    )
 
 
 def check(block, function, expected, lengths=(LENGTH,), tolerance=1e-4, **settings):

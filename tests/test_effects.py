@@ -121,7 +121,7 @@ def test_a_checkpoint_with_an_operator_and_several_outputs_falls_back(entry):
         first, second = wrap(lambda x: checkpoint(block, x, use_reentrant=False))(x := leaf(3))
         return torch.autograd.grad((first * second).sum(), x), taken()
 
-    with pytest.warns(UserWarning, match="several of the function's outputs"):
+    with pytest.warns(UserWarning, match="leads to several outputs"):
         check_scenario(scenario, entry, fallback=True)
 
 

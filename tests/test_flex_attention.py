@@ -36,7 +36,7 @@ def test_it_gives_eagers_results(entry):
     with torch.no_grad(), compiled_graphs() as graphs:
         compare(attend(*inputs), strict(attend, entry)(*inputs))
     is_fused = inputs[0].is_cpu and matrix_instruction().beats_aten
-    assert len(graphs) == 1 and steps(graphs[0]).count("aten.bmm.default") == (0 if is_fused else 2)
+    assert len(graphs) == 1 and steps(graphs[0]).count("prim.dot") == (0 if is_fused else 2)
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
@@ -76,4 +76,4 @@ def test_inside_a_checkpoint(is_whole_step):
     with compiled_graphs() as graphs:
         compare(want, (strict(gradients(loss)) if is_whole_step else gradients(strict(loss)))(*inputs))
     is_fused = inputs[0].is_cpu and matrix_instruction().beats_aten
-    assert any("aten.bmm.default" in steps(graph) for graph in graphs) != is_fused
+    assert any("prim.dot" in steps(graph) for graph in graphs) != is_fused

@@ -60,7 +60,7 @@ def test_views_are_no_steps():
     forward, backward = train(
         lambda x, w: x.flatten(0, 1)[8:].t().t() @ w.t(), lambda: rows().detach(), lambda: leaf(5, 100)
     )
-    assert forward == backward == ["aten.mm.default"]
+    assert forward == backward == ["prim.dot"]
 
 
 def test_operators_outside_the_table_are_called_in_aten():

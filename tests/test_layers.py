@@ -181,7 +181,7 @@ def test_a_recurrent_cell_fuses_around_its_products(kind, entry, dynamic, bias):
         return state, torch.autograd.grad(sum(part.sin().sum() for part in state), [*xs, *cell.parameters()])
 
     forward = steps(check_scenario(scenario, entry, dynamic=dynamic)[0])
-    assert [step for step in forward if step != "kernel"] == ["aten.addmm.default" if bias else "aten.mm.default"] * 4
+    assert [step for step in forward if step != "kernel"] == ["prim.dot"] * 4
 
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])

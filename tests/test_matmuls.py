@@ -215,7 +215,7 @@ def test_a_long_loop_gets_it_from_a_few():
     weight = (torch.randn(100, 100) / 12).requires_grad_()
     with compiled_graphs() as graphs, unrolled():
         check_against_eager(recurrent, [leaf(61, 40, 100), weight], strict(recurrent))
-    assert steps(graphs[1]).count("aten.mm.default") == 60 + 3
+    assert steps(graphs[1]).count("prim.dot") == 60 + 3
 
 
 def test_so_does_a_loop_in_bfloat16():
@@ -225,7 +225,7 @@ def test_so_does_a_loop_in_bfloat16():
         truth, want, got = (
             torch.autograd.grad(run(x, weight).sum(), weight)[0] for run in (recurrent, function, strict(function))
         )
-    assert steps(graphs[1]).count("aten.mm.default") <= 60 + 3
+    assert steps(graphs[1]).count("prim.dot") <= 60 + 3
     assert (got - truth).norm() <= 1.1 * (want - truth).norm()
 
 
@@ -344,7 +344,7 @@ def test_a_frozen_bfloat16_weight_is_not_widened_into_a_copy(sizes):
 
 @pytest.mark.skipif(not matrix_instruction().beats_aten, reason="matmuls stay with ATen")
 @pytest.mark.usefixtures("our_narrow_matmul")
-@pytest.mark.parametrize("sizes", [(200, 300, 531), (2, 1037, 70)])
+@pytest.mark.parametrize("sizes", [(200, 300, 531), (4, 1037, 70)])
 def test_a_whole_step_casts_its_weights_as_it_reads_them(sizes):
     def step(x, weight, tangent):
         with torch.autocast("cpu"):
@@ -452,4 +452,4 @@ def test_a_bilinear_layer_becomes_matmuls(sizes):
     operands = leaf(first, batch).detach().t().requires_grad_(), leaf(batch, second), leaf(outputs, first, second)
     with compiled_graphs() as graphs:
         check_against_eager(F.bilinear, operands, strict(lambda *operands: F.bilinear(*operands)))
-    assert {op for graph in graphs for op in steps(graph)} == {"kernel", "aten.mm.default"}
+    assert {op for graph in graphs for op in steps(graph)} == {"kernel", "prim.dot"}

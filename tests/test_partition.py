@@ -98,7 +98,7 @@ def test_checkpoint_regions_are_computed_again(entry):
         return wide, torch.autograd.grad(function(x, w), (x, w))
 
     forward, backward = check_scenario(scenario, entry)
-    assert steps(backward).count("aten.mm.default") == 2 * steps(forward).count("aten.mm.default") + 3
+    assert steps(backward).count("prim.dot") == 2 * steps(forward).count("prim.dot") + 3
 
 
 alive_when_called = []

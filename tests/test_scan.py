@@ -78,7 +78,7 @@ def test_only_the_recurrent_matmul_stays_in_the_loop(name):
     with compiled_graphs() as graphs:
         check(layer, strict(layer), [x], [x, *layer.parameters()])
     assert len(loops := loops_in(graphs)) == 4
-    assert all(sum("mm" in node.op for node in loop.body.nodes) == 1 for loop in loops)
+    assert all(sum(node.op == "prim.dot" for node in loop.body.nodes) == 1 for loop in loops)
 
 
 def test_behind_dynamo_and_from_a_file():
@@ -164,7 +164,7 @@ def test_a_scan_with_closures_and_a_dynamic_length(entry):
         for length in 5, 12:
             inputs = leaf(4, 6), leaf(length, 4, 6)
             check(model(scan_plainly), compiled, inputs, [*inputs, weight, readout])
-    assert [sum("mm" in node.op for node in loop.body.nodes) for loop in loops_in(graphs)] == [1, 1]
+    assert [sum(node.op == "prim.dot" for node in loop.body.nodes) for loop in loops_in(graphs)] == [1, 1]
 
 
 BODIES = [
@@ -226,7 +226,7 @@ def test_a_map_of_matmuls_needs_no_loop_for_them(entry):
     inputs = leaf(5, 3, 4), leaf(4, 6)
     with compiled_graphs() as graphs:
         check(lambda xs, weight: (xs @ weight).tanh(), strict(function, entry), inputs, inputs)
-    assert all("mm" not in node.op for loop in loops_in(graphs) for node in loop.body.nodes)
+    assert all(node.op != "prim.dot" for loop in loops_in(graphs) for node in loop.body.nodes)
 
 
 @pytest.mark.parametrize("options", [{}, {"memory_budget": "min"}])

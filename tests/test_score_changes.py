@@ -191,7 +191,7 @@ def test_sinks(mask, is_shifted, dropout, entry, dynamic):
 
     with library_kernels():
         graphs = check_scenario(scenario, entry, dynamic=dynamic)
-    assert not [op for graph in graphs for op in steps(graph) if "bmm" in op or "sink" in op or "max" in op]
+    assert not [op for graph in graphs for op in steps(graph) if op == "prim.dot" or "sink" in op or "max" in op]
 
 
 def test_sinks_that_are_not_finite_and_second_derivatives():

@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 import foregrad
+from foregrad.ir.dot import matmul_of
 
 pytestmark = pytest.mark.slow
 
@@ -89,7 +90,7 @@ def training(make_optimizer=OPTIMIZERS["adamw"], loss_of=F.cross_entropy, model_
 def test_stock_optimizers(name, how):
     settings = {how: True} if how else {}
     graphs = follows_eager(training(lambda parameters: OPTIMIZERS[name](parameters, **settings)))
-    assert {step for graph in graphs for step in steps(graph)} <= {"kernel", "aten.mm.default", "aten.addmm.default"}
+    assert {step for graph in graphs for step in steps(graph)} <= {"kernel", "prim.dot"}
 
 
 @pytest.mark.parametrize("name", sampled(["Adadelta", "Adamax", "NAdam", "Adafactor", "Muon"], 2))
@@ -264,7 +265,7 @@ def test_dropout_batch_norm_and_a_checkpoint():
             return checkpoint(lambda h: self.rest(F.dropout(h)), self.first(x), use_reentrant=False)
 
     graphs = follows_eager(training(OPTIMIZERS["momentum"], model_of=Model))
-    assert steps(graphs[-1]).count("aten.addmm.default") == 3  # the checkpoint computes the first again
+    assert sum(bool(dot and dot.addend) for dot in map(matmul_of, graphs[-1].calls)) == 3  # one is the replay
 
 
 def test_autocast():

@@ -26,6 +26,7 @@ from foregrad.ir.graph import Graph, Node, Value
 from foregrad.ir.kinds import Kinds
 from foregrad.ir.schedule import Schedule, with_bodies
 from foregrad.ir.sizes import Values
+from foregrad.operators.matmuls import dot_on_aten
 from foregrad.passes import rewrites  # noqa: F401  (it registers the rules)
 from foregrad.passes.attention import FusedAttention
 from foregrad.passes.dead_rows.masking import without_dead_rows
@@ -39,7 +40,7 @@ from foregrad.passes.overlap import overlap_collectives
 from foregrad.passes.repeat import repeat_cheap_work
 from foregrad.passes.rewriter import rewrite
 from foregrad.passes.simplify import simplify
-from foregrad.passes.weight_casts import with_transient_casts
+from foregrad.passes.widened_weights import with_transient_weights
 
 
 class Lowering:
@@ -60,7 +61,7 @@ class Lowering:
 
     def lowered(self, forward: Graph, keeps_inputs: bool = False) -> Graph:
         forward = with_transient_masks(with_image_layouts(decompose(forward, self.repeatable)))
-        return with_transient_casts(forward, keeps_inputs)
+        return with_transient_weights(forward, keeps_inputs)
 
     def backward(self, graph: Graph) -> Graph:
         return decompose(self.attention.backward(self.loops.backward(graph)), self.repeatable)
@@ -105,7 +106,7 @@ def aten_program(graph: Graph) -> Program:
 
 
 def _on_aten(graph: Graph) -> Schedule:
-    graph = replace(graph, nodes=tuple(map(attention_as_call, graph.nodes)))
+    graph = replace(graph, nodes=tuple(dot_on_aten(attention_as_call(node)) for node in graph.nodes))
     return with_bodies(unfused(simplify(graph)), lambda loop: _on_aten(loop.body))
 
 

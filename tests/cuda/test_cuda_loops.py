@@ -121,4 +121,4 @@ def test_a_trip_is_one_matmul_and_copies_nothing(compile, dtype):
     ):
         compare(function(*inputs), compile(function)(*inputs))
     (loop,) = test_scan.loops_in(graphs)
-    assert sum("mm" in node.op for node in loop.body.nodes) == 1 and copies.call_count <= 2
+    assert sum(node.op == "prim.dot" for node in loop.body.nodes) == 1 and copies.call_count <= 2

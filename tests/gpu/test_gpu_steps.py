@@ -120,7 +120,7 @@ def test_matmuls_with_odd_sizes_are_padded():
         return F.linear(x, weight, bias).float().log_softmax(1)
 
     makers = (numbers(*shape, dtype=torch.bfloat16) for shape in ((1024, 256), (4099, 256), (4099,)))
-    assert operators_left(head, *makers) == {"aten.addmm.default", "aten.mm.default"}
+    assert operators_left(head, *makers) == {"prim.dot"}
 
 
 def test_deterministic_algorithms_leave_scatters_to_aten():

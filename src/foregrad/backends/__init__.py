@@ -11,8 +11,10 @@ from foregrad.backends.cuda.backend import Cuda
 from foregrad.backends.interface import Placement
 from foregrad.backends.registry import BACKENDS, register, register_alternative, with_alternative
 from foregrad.backends.triton.backend import Triton
+from foregrad.ir import prims
 from foregrad.ir.graph import Value
 from foregrad.ir.schedule import Call, Loop, Schedule
+from foregrad.operators.matmuls import ATEN_MATMULS, dot_on_aten
 from foregrad.passes.lifetimes import Lifetimes
 
 register(Cpu(), "cpu")
@@ -28,7 +30,7 @@ def finished(
 ) -> Schedule:
     for backend in with_alternative(chosen).values():
         schedule = backend.finish(schedule, updates)
-    schedule = replace(schedule, calls=tuple(_with_finished_body(call, chosen) for call in schedule.calls))
+    schedule = replace(schedule, calls=tuple(_with_finished_body(dot_on_aten(call), chosen) for call in schedule.calls))
     for backend in BACKENDS.values() if replays else ():
         schedule = backend.prepare_for_replay(schedule, updates)
     return schedule
@@ -42,11 +44,12 @@ def library_calls(call: Call) -> Sequence[Call]:
     calls = [call]
     for backend in BACKENDS.values():
         calls = [new for old in calls for new in backend.library_calls(old)]
-    return [*map(_with_finished_body, calls)]
+    return [_with_finished_body(dot_on_aten(call)) for call in calls]
 
 
 def library_rules(op: str) -> dict[str, Callable[..., Any]]:
     """By the name of each backend that has library kernels for the operator."""
+    op = prims.DOT if op in ATEN_MATMULS else op
     return {name: rule for name, backend in BACKENDS.items() if (rule := backend.library_rule(op))}
 
 

@@ -20,13 +20,14 @@ from foregrad.backends.buckets import Bucket
 from foregrad.backends.registry import BACKENDS, backend_named
 from foregrad.backends.source import define
 from foregrad.ir.sizes import Scope, Values
+from foregrad.operators.matmuls import ADDMM, BMM, MM
 from foregrad.serial import Decoder, Encoder
 from foregrad.tensor_types import allocate, reinterpret
 
 Executable = Callable[[list[Tensor], Values], list[Tensor]]
 
 # These bindings cost a third of a call through torch.ops, and always give a contiguous result.
-DIRECT = {"aten.mm.default": torch.mm, "aten.addmm.default": torch.addmm, "aten.bmm.default": torch.bmm}
+DIRECT = {MM: torch.mm, ADDMM: torch.addmm, BMM: torch.bmm}
 _SCOPE = {
     "Bucket": Bucket,
     "Miss": support.Miss,

@@ -27,6 +27,10 @@ def primitive(op: str, type: TensorType, *operands: Any) -> Tensor:
         for piece, offset in zip(*operands, strict=True):
             reinterpret(result, type._replace(shape=type_of(piece).shape), offset).copy_(piece)
         return result
+    if op == prims.DOT:
+        left, right, addend = operands
+        with_addend = torch.addmm if left.dim() == 2 else torch.baddbmm
+        return result.copy_(left @ right if addend is None else with_addend(addend, left, right))
     if op == prims.IOTA:
         return result.copy_(torch.arange(type.numel, device=type.device).view(type.shape))
     if op == prims.GATHER:

@@ -27,6 +27,7 @@ PHILOX = "prim.philox"  # (counter, stream, key): 32 random bits
 # In these two, operands have the output's rank, and broadcast along every dimension but `dim`.
 GATHER = "prim.gather"  # (x, index, dim): x, with index in place of the position along dim
 SCATTER = "prim.scatter"  # (x, index, addends, dim): x, with each addend added where GATHER would read it
+DOT = "prim.dot"  # (left, right, addend): see ir/dot.py
 # (x, dims): a reduction to the sum of squared differences from the mean, in one pass. It is only for GPUs
 DEVIATIONS = "prim.deviations"
 # (body, live, matrices, shared, totals, symbol, height): runs the body on tiles of the matrices' live rows, with the
@@ -72,9 +73,8 @@ POINTWISE = (
 REDUCTIONS = {"prim.sum": "add", "prim.prod": "mul", "prim.amax": "maximum", "prim.amin": "minimum"}
 REDUCTIONS[DEVIATIONS] = "moments"
 FUSABLE = POINTWISE | REDUCTIONS.keys()
-ALL = (
-    FUSABLE | FENCES | LOOPS | {BARRIER, CALL, WAIT, VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY, GATHER, SCATTER}
-)
+ALL = FUSABLE | FENCES | LOOPS | {BARRIER, CALL, WAIT, DOT, GATHER, SCATTER}
+ALL |= {VIEW, WRITE, DUPLICATE, ASSEMBLE, CONSTANT, EMPTY}
 
 
 def identity(function: str, dtype: DType) -> float:

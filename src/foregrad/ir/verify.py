@@ -3,6 +3,7 @@
 import os
 
 from foregrad.ir import prims
+from foregrad.ir.dot import Dot
 from foregrad.ir.graph import Graph, Node, Scalar, Value
 from foregrad.ir.scan import Scan, element_type
 from foregrad.ir.types import BOOL, TensorType, broadcasts_to
@@ -56,6 +57,8 @@ def _problem(node: Node, defined: set[Value]) -> str | None:
         return None
     if output.is_broadcast:
         return "has an output whose elements overlap"
+    if node.op == prims.DOT:
+        return _dot_problem(Dot(*node.args), output)
     if node.op == prims.ASSEMBLE:
         return None if sum(piece.type.numel for piece in node.args[0]) == output.numel else "does not tile its output"
     if node.op in (prims.GATHER, prims.SCATTER):
@@ -77,6 +80,14 @@ def _scan_problem(node: Node) -> str | None:
     made = [value.type for value in scan.body.outputs]
     stacked = [element_type(value.type) for value in scan.split_outputs(node.outputs)[2]]
     return None if made == [*carries, *stacked] else "takes results of other types from its body"
+
+
+def _dot_problem(dot: Dot, output: TensorType) -> str | None:
+    (*batch, rows, columns), addend = output.shape, dot.addend.type if dot.addend else output
+    if (dot.left.type.shape, dot.right.type.shape) != ((*batch, rows, dot.k), (*batch, dot.k, columns)):
+        return "has operands whose shapes do not fit"
+    is_alike = dot.left.type.dtype == dot.right.type.dtype == addend.dtype == output.dtype
+    return None if is_alike and broadcasts_to(addend.shape, output.shape) else "has the wrong dtypes or addend"
 
 
 def _pointwise_problem(node: Node, output: TensorType) -> str | None:

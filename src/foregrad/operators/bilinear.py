@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from foregrad.ir.sizes import Undecided, evaluate
-from foregrad.ir.types import dense_strides
 from foregrad.operators.registry import Call, decomposes
 from foregrad.operators.terms import Term
 
@@ -38,9 +37,7 @@ def _contracted(left: Labelled, right: Labelled, summed: list[int]) -> Labelled:
     if evaluate(math.prod(map(sizes.__getitem__, kept))) * first.dtype.itemsize > MAX_BYTES:
         raise Undecided("it would take too much memory")
     if is_matmul:
-        a, b = _matrix(left, rows, summed), _matrix(right, summed, columns)
-        type = first.type._replace(shape=(shape := (a.shape[0], b.shape[1])), strides=dense_strides(shape))
-        result = first.builder.emit("aten.mm.default", (a.value, b.value), type)
+        result = _matrix(left, rows, summed).dot(_matrix(right, summed, columns))
     else:
         labels = sorted(sizes)
         result = _ordered(left, labels) * _ordered(right, labels)

@@ -132,6 +132,12 @@ class Term:
     def sum(self, dims: Dims) -> Term:
         return self.reduce("sum", dims)
 
+    def dot(self, right: Term, addend: Term | None = None, type: TensorType | None = None) -> Term:
+        """The result is contiguous, unless its type is given."""
+        shape = (*self.shape[:-1], right.shape[-1])
+        args = self.value, right.value, None if addend is None else addend.value
+        return self.builder.emit(prims.DOT, args, type or self.type._replace(shape=shape, strides=dense_strides(shape)))
+
     def mean(self, dims: Dims) -> Term:
         return self.sum(dims) / self.count(dims)
 
@@ -187,7 +193,13 @@ class Builder:
         fits = (result.shape, result.dtype) == (value.type.shape, value.type.dtype)
         if self.target.pads_matmuls and last and last.op == prims.COPY:  # a rule may have asked for its layout
             fits = fits and result.type.same_layout(value.type)
-        if last and last.op in prims.FUSABLE and fits and is_only_result:
+        has_any_layout = last and last.op in prims.FUSABLE
+        if (
+            last
+            and (has_any_layout or (last.op == prims.DOT and result.type == value.type))
+            and fits
+            and is_only_result
+        ):
             self.nodes[-1] = Node(last.op, last.args, (value,), self.origin)
         else:
             self.nodes.append(Node(prims.COPY, (result.value,), (value,), self.origin))

@@ -6,12 +6,12 @@ from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Loop, Schedule, device_of
 from foregrad.ir.sizes import Size, evaluate, is_symbolic
 from foregrad.ir.stages import cost_of
+from foregrad.operators.matmuls import ATEN_MATMULS, dot_on_aten
 from foregrad.passes.lifetimes import Lifetimes
 
 CALL_BYTES = 20_000  # time is counted in the bytes that could be read or written meanwhile
 FLOPS_PER_BYTE = 8
 ATEN_PASSES = 4  # over its operands and results, by an operator that we know nothing of
-_MATMULS = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm"))
 _CONVOLUTION, _CONVOLUTION_BACKWARD = "aten.convolution.default", "aten.convolution_backward.default"
 
 
@@ -29,7 +29,7 @@ def time_of(call: Call) -> float:
 
 
 def _flops(node: Node) -> Size:
-    if node.op in _MATMULS:
+    if (node := dot_on_aten(node)).op in ATEN_MATMULS:
         return 2 * node.output.type.numel * node.inputs[-1].type.shape[-2]
     if node.op == "aten._grouped_mm.default":  # each row of the result or step along K is in one group
         left, right = (operand.type.shape for operand in node.inputs[:2])

@@ -13,8 +13,8 @@ from foregrad.ir.graph import Graph, Node, Origin, Value, free_values, live_node
 from foregrad.ir.types import dense_strides
 from foregrad.ir.verify import checked
 from foregrad.operators.attention import BACKWARD, CHANGES, FORWARD, SINK_GRADIENT, Numbers
+from foregrad.operators.matmuls import BADDBMM, BMM
 from foregrad.passes.attention_sites import (
-    BMM,
     KEY,
     QUERY,
     SAFE_SOFTMAX,
@@ -80,7 +80,7 @@ def _is_softmax(node: Node) -> bool:
 
 def _parts_of(node: Node) -> Sequence[Node]:
     """A dropout mask is made of bools, and a bias is added after the matmul."""
-    if node.op == "aten.baddbmm.default" and is_plain(node.output) and 0 not in node.kwargs.values():
+    if node.op == BADDBMM and is_plain(node.output) and 0 not in node.kwargs.values():
         (bias, *operands), factors = node.args, [node.kwargs.get(name, 1) for name in ("alpha", "beta")]
         product, scaled, term = Value(node.output.type), Value(node.output.type), Value(bias.type.densified())
         calls = [(BMM, operands, product), (_MUL, (product, factors[0]), scaled), (_MUL, (bias, factors[1]), term)]

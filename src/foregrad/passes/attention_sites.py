@@ -8,11 +8,12 @@ from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import BOOL, FLOAT32, Shape, TensorType, dense_strides
 from foregrad.operators.attention import SINK_GRADIENT, SOFTMAX_WITH_SINKS
+from foregrad.operators.matmuls import BMM
 from foregrad.passes.provenance import Multiple, Place, Provenance, is_flat
 from foregrad.passes.score_changes import Change, Primitives, change_of
 from foregrad.targets import has_kernels, target_of
 
-BMM, SOFTMAX_BACKWARD = "aten.bmm.default", "aten._softmax_backward_data.default"
+SOFTMAX_BACKWARD = "aten._softmax_backward_data.default"
 SOFTMAX, SAFE_SOFTMAX = "aten._softmax.default", "aten._safe_softmax.default"
 _ADD, _FILL = "aten.add.Tensor", "aten.masked_fill.Scalar"
 QUERY, KEY, VALUE, SCORES = range(4)

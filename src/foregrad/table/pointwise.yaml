@@ -539,3 +539,23 @@
   dtypes: integer
   tags: pointwise
   body: bitwise_right_shift(self, other)
+
+- func: __lshift__.Tensor(Tensor self, Tensor other) -> Tensor
+  dtypes: integer
+  tags: pointwise
+  body: bitwise_left_shift(self, other)
+
+- func: __lshift__.Scalar(Tensor self, Scalar other) -> Tensor
+  dtypes: integer
+  tags: pointwise
+  body: bitwise_left_shift(self, other)
+
+- func: __rshift__.Tensor(Tensor self, Tensor other) -> Tensor
+  dtypes: integer
+  tags: pointwise
+  body: bitwise_right_shift(self, other)
+
+- func: __rshift__.Scalar(Tensor self, Scalar other) -> Tensor
+  dtypes: integer
+  tags: pointwise
+  body: bitwise_right_shift(self, other)

@@ -6,14 +6,15 @@ from typing import Any
 
 from foregrad.backends.cpu import library
 from foregrad.backends.cpu.library.matmul import is_matmul
+from foregrad.ir.dot import Dot, matmul_of
 from foregrad.ir.graph import Node, producers
 from foregrad.ir.schedule import Schedule
 from foregrad.passes.rewrites.adapters import MAX_RANK
 
 
 def with_riders(schedule: Schedule) -> Schedule:
-    made_by = producers(call for call in schedule.calls if type(call) is Node and call.op.endswith("mm.default"))
-    pairs: list[Any] = [(made_by[node.args[0]], node) for node in made_by.values() if _may_ride(node, made_by)]
+    made_by = producers(call for call in schedule.calls if isinstance(call, Node) and matmul_of(call))
+    pairs: list[Any] = [(made_by[node.args[2]], node) for node in made_by.values() if _may_ride(node, made_by)]
     if not pairs:
         return schedule
     outputs = map(schedule.root, schedule.graph.outputs)
@@ -21,7 +22,7 @@ def with_riders(schedule: Schedule) -> Schedule:
     changed: dict[int, list[Any]] = {}
     for base, rider in pairs:
         whole: Any = library.replacement(base)[0]
-        left, right = rider.args[1:]
+        left, right = rider.args[:2]
         is_plain = is_matmul(whole) and whole.kwargs["count"] == 1 and base.output.type == rider.output.type
         if is_plain and users[base.output] == 2 and id(base) not in changed:
             strides = (*left.type.strides, *right.type.strides)
@@ -32,7 +33,5 @@ def with_riders(schedule: Schedule) -> Schedule:
 
 
 def _may_ride(node: Node, matmuls: dict[Any, Node]) -> bool:
-    if node.op != "aten.addmm.default" or node.kwargs or node.args[0] not in matmuls:
-        return False
-    k = node.args[1].type.shape[1]
-    return isinstance(k, int) and 0 < k <= MAX_RANK and node.inputs.count(node.args[0]) == 1
+    dot = Dot(*node.args)
+    return dot.addend in matmuls and isinstance(dot.k, int) and dot.k <= MAX_RANK and node.inputs.count(dot.addend) == 1

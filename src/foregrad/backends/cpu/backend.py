@@ -13,7 +13,7 @@ from foregrad.backends.cpu.calls import CpuCalls
 from foregrad.backends.cpu.devices import is_ours
 from foregrad.backends.cpu.epilogues import fuse_epilogues
 from foregrad.backends.cpu.library import attention, depthwise, matmul
-from foregrad.backends.cpu.prologues import with_casts_in_prologues
+from foregrad.backends.cpu.prologues import fuse_prologues
 from foregrad.backends.cpu.render import OUT_OF_MEMORY
 from foregrad.backends.cpu.scan import native_scan
 from foregrad.backends.cpu.sequence import linked
@@ -67,7 +67,7 @@ class Cpu(Backend):
         most = MAX_STORED_LAST if updates and any(map(may_fail, schedule.calls)) else 1
         schedule = store_last(schedule, updates, lambda type: is_ours(type.device) and evaluate(type.numel) <= most)
         schedule = replace(schedule, calls=tuple(new for old in schedule.calls for new in self.library_calls(old)))
-        schedule = with_casts_in_prologues(schedule)
+        schedule = fuse_prologues(schedule)
         return fuse_epilogues(replace(schedule, calls=tuple(matmul.pack_shared_operands(schedule.calls))), updates)
 
     def library_calls(self, call: Call) -> Sequence[Call]:

@@ -10,9 +10,9 @@ import torch
 from foregrad.backends.buffers import BufferWriter
 from foregrad.backends.cpu.arena import lay_out
 from foregrad.backends.cpu.chunks import Chunk, Shift, at_height
-from foregrad.backends.cpu.epilogues import Epilogue
 from foregrad.backends.cpu.kernels import Generator
 from foregrad.backends.cpu.library.aten_equivalent import Rerunnable
+from foregrad.backends.cpu.library.matmul import TileFunction, is_matmul
 from foregrad.backends.cpu.library.registry import KERNELS
 from foregrad.backends.cpu.library.tile_functions import TileKernel, tile_kernels
 from foregrad.backends.cpu.memory import LARGE_BYTES
@@ -108,8 +108,8 @@ class CpuCalls(CallWriter):
             self.draft.reruns.append((len(self.draft.calls), call.details.rerun))
             written = written._replace(numbers=[*written.numbers, *call.details.numbers])
         self._add(written, self.draft, lambda buffer, offset: self._address(buffer, offset, call.outputs))
-        if isinstance(call.details, Epilogue):
-            self.draft.calls[-1][1].extend(self._epilogue(call, call.details))
+        for part in call.details if is_matmul(call) and call.details else ():
+            self.draft.calls[-1][1].extend(self._matmul_kernel(call, part))
         for function in tile_kernels(call):
             self.draft.calls[-1][1].extend(self._attention_kernel(function))
 
@@ -135,19 +135,17 @@ class CpuCalls(CallWriter):
             words += map(number, (0 if any(is_size) else formula, 0, 0, 0, 0, *is_size, 0, 0))
         return words
 
-    def _epilogue(self, call: LibraryCall, epilogue: Epilogue) -> list[Argument]:
-        """The further arguments of its matmul, as native/c/matmul.h reads them."""
-        (kernel,), number = call.parts, self.draft.number
-        assert isinstance(kernel, Kernel)
-        words, pointers, numbers = self._tile_kernel(kernel, epilogue.in_place)
+    def _matmul_kernel(self, call: LibraryCall, function: TileFunction) -> list[Argument]:
+        """As native/c/matmul_operands.h reads it."""
+        (words, pointers, numbers), number = self._tile_kernel(function.kernel, function.in_place), self.draft.number
         for buffer, offset in pointers:
-            words += [
-                self._address(buffer, offset, call.outputs),
-                *map(number, (*epilogue.strides[buffer, offset], 0, 0)),
-            ]
+            if not (terms := function.pointers.get((buffer, offset))):
+                words += map(number, (0, 0, 0, 0, 0, 1))
+                continue
+            words += [self._address(buffer, offset + terms[0], call.outputs), *map(number, (*terms[1:], 0, 0, 0))]
         for formula in numbers:
-            is_size = [int(formula == size) for size in kernel.nest.sizes]
-            words += map(number, (0 if any(is_size) else formula, 0, 0, *is_size))
+            constant, *factors = function.numbers.get(formula, (formula, 0, 0))
+            words += map(number, (constant, 0, 0, *factors, 0))
         return words
 
     def _take_over(self, results: Iterable[Value]) -> dict[Value, Value]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from foregrad.backends.cpu.devices import is_ours
-from foregrad.backends.cpu.library.matmul import matmul, matmul_and_sum
+from foregrad.backends.cpu.library.matmul import dot
 from foregrad.ir import prims
+from foregrad.ir.dot import matmul_of
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.loop_nest import Access, Nest
 from foregrad.ir.schedule import Call, Kernel, Schedule
@@ -84,10 +85,8 @@ class Chunk:
 
 
 def is_plain_matmul(call: Call) -> bool:
-    if isinstance(call, Kernel) or call.op not in ("aten.mm.default", "aten.addmm.default") or call.kwargs:
-        return False
-    types = (value.type for value in (*call.inputs, call.output))
-    return all(type.dtype in (FLOAT32, BFLOAT16) and is_ours(type.device) and type.numel for type in types)
+    type = operands.left.type if (operands := matmul_of(call)) else None
+    return type is not None and type.dtype in (FLOAT32, BFLOAT16) and is_ours(type.device)
 
 
 def chunk_of(call: Call, cut: Cut, schedule: Schedule) -> Chunk | None:
@@ -98,7 +97,7 @@ def chunk_of(call: Call, cut: Cut, schedule: Schedule) -> Chunk | None:
 
 def _of_matmul(node: Node, cut: Cut, schedule: Schedule) -> Chunk | None:
     """Cuts the left operand as it lies in memory: into rows, or along K as in a weight's gradient."""
-    (*addends, left, right), result = node.args, node.output
+    (left, right, *addends), result = node.inputs, node.output
     (rows, k), (row_stride, k_stride) = left.type.shape, evaluate(left.type.strides)
     is_summed = rows == 1 or (k != 1 and k_stride > row_stride)
     if not (length := cut.part(k if is_summed else rows)) or (is_summed and addends):
@@ -122,7 +121,7 @@ def _of_matmul(node: Node, cut: Cut, schedule: Schedule) -> Chunk | None:
     left, right, result, *addends = parts
     node, addend = replace(node, outputs=(result,)), next(iter(addends), None)
     addend = result if is_summed and result.type.dtype == FLOAT32 else addend
-    calls = matmul_and_sum(node, addend, left, right, 1, 1) if addend else matmul(node, left, right)
+    calls = dot(node, left, right, addend)
     return replace(chunk, call=calls[0]) if calls and len(calls) == 1 else None
 
 

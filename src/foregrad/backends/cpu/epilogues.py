@@ -7,26 +7,18 @@ still in cache. So the matmul is built once for a machine, and every dtype and e
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from foregrad.backends.cpu.library.matmul import is_matmul
+from foregrad.backends.cpu.library.matmul import TileFunction, is_matmul, tile_sizes
 from foregrad.ir.graph import Value
 from foregrad.ir.loop_nest import Access, Nest, as_matrix
 from foregrad.ir.row_loops import Loops
 from foregrad.ir.schedule import Kernel, LibraryCall, Schedule
-from foregrad.ir.sizes import Scope, Size, evaluate
+from foregrad.ir.sizes import Size, evaluate
 from foregrad.passes.epilogues import with_epilogues
 
 MIN_COLUMNS = 16  # shorter rows leave too many lanes idle
 MIN_K, FEW_ELEMENTS = 16, 8192  # a matmul with a smaller K takes fewer threads than its epilogue would
-WIDEST_VECTOR = 16
-
-
-class Epilogue(NamedTuple):
-    """Its kernel's sizes are those of a tile."""
-
-    strides: Mapping[tuple[Value, Size], tuple[Size, ...]]  # in bytes, by a buffer and an offset in bytes
-    in_place: Mapping[Value, Value]  # if it stores over the matmul's result, which then needs no memory of its own
 
 
 def fuse_epilogues(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule:
@@ -49,7 +41,7 @@ def _fused(matmul: Any, kernel: Kernel, users: Counter[Value]) -> LibraryCall | 
     strides: dict[Any, tuple[Size, ...]] = {}
     for access in accesses:
         size = access.dtype.itemsize
-        byte_strides = tuple(stride * size for stride in access.strides)
+        byte_strides = (0, *(stride * size for stride in access.strides))
         is_consistent = strides.setdefault((access.buffer, access.offset * size), byte_strides) == byte_strides
         if not is_consistent or access.strides[1] not in (0, 1):
             return None
@@ -58,20 +50,18 @@ def _fused(matmul: Any, kernel: Kernel, users: Counter[Value]) -> LibraryCall | 
     if stored._replace(buffer=unfused, dtype=identity.dtype) != identity or result.type.numel != unfused.type.numel:
         return None
     overwrites = users[unfused] == 2 and stored.dtype == identity.dtype
+    tile = Kernel(nest._replace(sizes=(sizes := tile_sizes(rows, columns))), Loops(0b10, 1, False), kernel.stored)
+    numbers = {sizes[0]: (0, 1, 0), sizes[1]: (0, 0, 1)}
+    # It may store over the matmul's result, which then needs no memory of its own.
+    function = TileFunction(tile, strides, numbers, {result: unfused} if overwrites else {})
     return replace(
         matmul,
         kwargs={**given, "has_epilogue": 1, "epilogue_reads": tuple(nest.reads - {unfused})},
         outputs=(result,) if overwrites else (unfused, result),
-        parts=(Kernel(nest._replace(sizes=_tile(rows, columns)), Loops(0b10, 1, False), kernel.stored),),
-        details=Epilogue(strides, {result: unfused} if overwrites else {}),
+        parts=(tile,),
+        details=(*(matmul.details or ()), function),
     )
 
 
 def _stored(nest: Nest, result: Value) -> Access:
     return next(member.result for member in nest.members if member.result.buffer is result)
-
-
-def _tile(rows: Size, columns: Size) -> tuple[Any, Any]:
-    """Its sizes, as symbols of their own. Tiles begin at whole vectors, so they end at one if the rows do."""
-    scope, unit = Scope(), WIDEST_VECTOR if columns % WIDEST_VECTOR == 0 else 1
-    return scope.symbol("tile_rows", evaluate(rows)), scope.symbol("tile_columns", evaluate(columns) // unit) * unit

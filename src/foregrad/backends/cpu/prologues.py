@@ -1,45 +1,110 @@
-"""Lets a matmul read its right operand before a cast between float32 and bfloat16, and cast it while packing."""
+"""Fuses the pointwise kernel that makes a matmul's right operand into it, as with a cast or a dequantised weight.
 
-from collections import defaultdict
+The matmul calls the kernel for each panel as it packs that, so the operand is never in memory. The left operand has no
+prologue: it is read again for each block of columns, and a weight's gradient needs it in memory anyway.
+"""
+
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
-from foregrad.backends.cpu.library.matmul import is_matmul
-from foregrad.ir.graph import Node, Value
-from foregrad.ir.schedule import Call, Kernel, Schedule
-from foregrad.ir.types import FLOAT32
-from foregrad.passes.weight_casts import fits_prologue
+from foregrad.backends.cpu.library.matmul import TileFunction, is_matmul, tile_sizes
+from foregrad.ir import prims
+from foregrad.ir.graph import Value
+from foregrad.ir.loop_nest import Access, Member, Nest, as_matrix
+from foregrad.ir.row_loops import Loops
+from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule, bytes_of
+from foregrad.ir.sizes import Scope, evaluate, is_symbolic
+from foregrad.passes.repeat import kernel_of
+from foregrad.passes.widened_weights import MIN_ELEMENTS
 
-MAX_READERS = 2  # of a weight that is narrowed. For more, as in a loop, it is better cast and packed once
+MIN_SIZE, MIN_ROWS = 16, 4
+MAX_READERS = 2  # unless it widens. For more, as in a loop, it is better computed and packed once
+_COSTLY = prims.MATH | {prims.PHILOX}
 
 
-def with_casts_in_prologues(schedule: Schedule) -> Schedule:
-    sources = {cast.output: cast.args[0] for cast in map(_cast_in, schedule.calls) if cast}
-    if not sources:
-        return schedule
-    readers, outputs = defaultdict[Value, list[Any]](list), {*map(schedule.root, schedule.graph.outputs)}
-    for call in schedule.calls:
-        for buffer in call.nest.reads if isinstance(call, Kernel) else map(schedule.root, call.inputs):
-            readers[buffer].append(call)
-    views, changed = {**schedule.views}, dict[int, Call]()
-    for copy, source in [*sources.items()]:
-        calls = readers[copy]
-        is_right = all(
-            is_matmul(call) and call.kwargs["count"] == 1 and schedule.root(call.kwargs["b"]) is copy for call in calls
+def fuse_prologues(schedule: Schedule) -> Schedule:
+    readers = defaultdict[Value, list[Any]](list)
+    for call in filter(is_matmul, schedule.calls):
+        readers[schedule.root(call.kwargs["b"])].append(call)  # type: ignore[union-attr]
+    large = {operand for operand in readers if operand.type.is_dense and evaluate(operand.type.numel) >= MIN_ELEMENTS}
+    kernels = [call for call in schedule.calls if isinstance(call, Kernel) and not large.isdisjoint(call.stored)]
+    users, changed = schedule.users() if kernels else Counter(), dict[int, Call | None]()
+    for kernel in kernels:
+        operand = next(
+            member.node.output for member in kernel.nest.members if member.node.output in large & kernel.stored
         )
-        is_shared = len(calls) > MAX_READERS and copy.type.dtype != FLOAT32
-        if copy in outputs or is_shared or not is_right or len({*map(id, calls)}) < len(calls):
-            del sources[copy]
+        matmuls, rest = readers[operand], kernel.stored - {operand}
+        prologue, others = _part(kernel, {operand}), rest and _part(kernel, {*rest})
+        if not prologue or (rest and not others) or users[operand] != 1 + len(matmuls):
             continue
-        root, start = views.get(source, (source, 0))
-        for call in calls:
-            right = Value(call.kwargs["b"].type._replace(dtype=source.type.dtype))
-            views[right] = root, start + views.get(call.kwargs["b"], (copy, 0))[1]
-            changed[id(call)] = replace(call, kwargs={**call.kwargs, "b": right, "casts_b": 1})
-    kept = (call for call in schedule.calls if not ((cast := _cast_in(call)) and cast.output in sources))
-    return replace(schedule, calls=tuple(changed.get(id(call), call) for call in kept), views=views)
+        read, written = bytes_of(prologue.nest.reads), bytes_of([operand])
+        gains = 0 < read < written or (0 < read <= 2 * written and len(matmuls) <= MAX_READERS and not rest)
+        is_cheap = not any(member.node.op in _COSTLY for member in prologue.nest.members)
+        if gains and is_cheap and all(fused := [_fused(matmul, prologue, schedule) for matmul in matmuls]):
+            changed |= {id(kernel): others or None, **dict(zip(map(id, matmuls), fused, strict=True))}
+    return replace(schedule, calls=tuple(filter(None, (changed.get(id(call), call) for call in schedule.calls))))
 
 
-def _cast_in(call: Call) -> Node | None:
-    nodes = [member.node for member in call.nest.members] if isinstance(call, Kernel) else []
-    return nodes[0] if len(nodes) == 1 and fits_prologue(nodes[0]) else None
+def _part(kernel: Kernel, stored: set[Value]) -> Kernel | None:
+    """That which leads to these of its results. The rest may be the copy that a backward keeps of the weight."""
+    if stored == kernel.stored:
+        return kernel
+    needed, members = set[Value | None](stored), list[Member]()
+    for member in reversed(kernel.nest.members):
+        if member.node.output in needed:
+            needed.update(access.buffer for access in member.accesses)
+            members.insert(0, member)
+    return kernel_of(Nest(kernel.nest.sizes, tuple(members)), stored)
+
+
+def _fused(matmul: LibraryCall, kernel: Kernel, schedule: Schedule) -> LibraryCall | None:
+    """The kernel walks lines of the operand's memory, which are the rows of B or else its columns."""
+    given, (operand,) = matmul.kwargs, kernel.stored
+    order = slice(None, None, 1 if given["b_strides"][2] == 1 else -1)
+    (count, length), (step, stride) = (given["k"], given["columns"])[order], given["b_strides"][1:][order]
+    start, size = schedule.views.get(given["b"], (operand, 0))[1], operand.type.numel
+    if is_symbolic((count, length, step, start, size)) or given["b"].type.dtype != operand.type.dtype:
+        return None
+    if given["count"] != 1 or stride != 1 or schedule.buffers(matmul).count(operand) > 1:
+        return None
+    # A weight's gradient has quicker ways, and so have very few rows.
+    if given["a_strides"][2] != 1 or min(count, length) < MIN_SIZE or evaluate(given["rows"]) < MIN_ROWS:
+        return None
+    if (
+        not step
+        or size % step
+        or start % step + length > step
+        or not (nest := as_matrix(kernel.nest, size // step, step))
+    ):
+        return None
+    stored = next(member.result for member in nest.members if member.result.buffer is operand)
+    if stored != Access(operand, operand.type.dtype, 0, (step, 1)):
+        return None
+    # With a symbol for the length of a line, weights of all shapes share one kernel.
+    sizes = tile_sizes(count, length)
+    line: Any = Scope().symbol("line_length", step)
+    strides: dict[Any, Any] = {}
+    reads = nest.reads
+    for access in (access for member in nest.members for access in member.accesses if access.buffer in reads):
+        itemsize = access.dtype.itemsize
+        steps = [each * itemsize for each in access.strides]
+        terms = (start // step * steps[0] + start % step * steps[1], *steps[order])
+        is_consistent = strides.setdefault((access.buffer, access.offset * itemsize), terms) == terms
+        if not is_consistent or access.strides[1] not in (0, 1) or is_symbolic(access.strides):
+            return None
+
+    def placed(item: Any) -> Any:
+        if type(item) is not Access or item.strides[0] != step:
+            return item
+        return item._replace(strides=(line if item.buffer in reads else sizes[1], item.strides[1]))
+
+    members = (m._replace(operands=tuple(map(placed, m.operands)), result=placed(m.result)) for m in nest.members)
+    tile = Kernel(Nest(sizes, tuple(members)), Loops(0b10, 1, False), kernel.stored)
+    height, width = sizes[order]
+    numbers = {line: (step, 0, 0), height: (0, 1, 0), width: (0, 0, 1)}
+    return replace(
+        matmul,
+        kwargs={**given, "b": None, "has_prologue": 1, "prologue_reads": tuple(reads)},
+        details=(TileFunction(tile, strides, numbers),),
+    )

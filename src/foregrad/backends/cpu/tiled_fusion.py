@@ -78,7 +78,7 @@ def _cuts(schedule: Schedule) -> Iterator[Cut]:
     widths: dict[Size, int] = {}  # for each number of rows
     for node in schedule.calls:
         if isinstance(node, Node) and is_plain_matmul(node):
-            rows, weight = node.output.type.shape[0], node.args[-1].type
+            rows, weight = node.output.type.shape[0], node.args[1].type
             if not is_symbolic(weight.shape) and weight.nbytes <= MAX_WEIGHT_BYTES:
                 widths[rows] = max(widths.get(rows, 0), *weight.shape)
     for rows, width in sorted(widths.items(), key=evaluate, reverse=True):
@@ -139,7 +139,7 @@ class _Run:
         if not all(chunk.stays_in_its_part(buffer, self.cut) for buffer in self.in_parts.intersection(chunk.shifts)):
             return None
         if isinstance(call, Node):
-            rows, weight = (call.args[-1], call.output) if chunk.totals else (call.output, call.args[-1])
+            rows, weight = (call.args[1], call.output) if chunk.totals else (call.output, call.args[1])
             if _bytes(weight) > MAX_WEIGHT_BYTES or (self.cut.part(rows.type.shape[0]) or 0) < MIN_ROWS:
                 return None
         return chunk

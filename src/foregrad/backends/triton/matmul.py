@@ -14,10 +14,11 @@ from foregrad.backends.gpu.launch import Launch
 from foregrad.backends.triton.kernels import WARP, launch_of
 from foregrad.backends.triton.render import Triton
 from foregrad.backends.triton.tiles import Tiles
-from foregrad.ir.graph import Node, Scalar, Value
+from foregrad.ir.dot import matmul_of
+from foregrad.ir.graph import Scalar, Value
 from foregrad.ir.loop_nest import Access, Nest, as_matrix
 from foregrad.ir.row_loops import Loops
-from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule, name_of
+from foregrad.ir.schedule import Kernel, LibraryCall, Schedule, name_of
 from foregrad.ir.sizes import evaluate, is_symbolic
 from foregrad.ir.types import FLOAT32
 from foregrad.kernel import ir
@@ -38,16 +39,16 @@ def fuse_epilogues(schedule: Schedule, updates: Mapping[int, Value]) -> Schedule
     return with_epilogues(schedule, updates, _suits, functools.partial(_fused, views=schedule.views))
 
 
-def _suits(call: Call) -> bool:
-    if type(call) is not Node or call.op not in ("aten.mm.default", "aten.addmm.default") or call.kwargs:
+def _suits(call: Any) -> bool:
+    if not (dot := matmul_of(call)):
         return False
-    result, (rows, k) = call.output.type, evaluate(call.args[-2].type.shape)
-    is_narrow = result.dtype.is_float and result.dtype.itemsize == 2 and is_ours(result.device)
+    result, (rows, k) = call.output.type, evaluate(dot.left.type.shape)
+    is_narrow = result.dtype.itemsize == 2 and is_ours(result.device)
     return is_narrow and result.strides == (result.shape[1], 1) and rows >= MIN_ROWS and 0 < k <= MAX_K
 
 
 def _fused(matmul: Any, kernel: Kernel, users: Counter[Value], views: Any) -> LibraryCall | None:
-    product, (*bias, left, right), shape = matmul.output, matmul.args, matmul.output.type.shape
+    product, (left, right, *bias), shape = matmul.output, matmul.inputs, matmul.output.type.shape
     if shape[1] == 1 or not (nest := as_matrix(kernel.nest, *shape)) or product not in nest.reads:
         return None
     for operand in (operand for member in nest.members for operand in member.operands):

@@ -1,4 +1,4 @@
-// C = A B + addend, for batches of matrices with any strides, and then an epilogue on C.
+// C = A B + addend, for batches of matrices with any strides. A prologue may compute B, and an epilogue follow on C.
 // backends/cpu/library/matmul.py declares its arguments.
 //
 // A task is some rows and columns of C. Its thread packs a block of B that fits the second-level cache, and passes the
@@ -20,7 +20,7 @@
 typedef struct {
     gemm p;
     i64 overhang;  // by which the last of the batch has a smaller K than the others
-    epilogue finish;
+    const i64 *epilogue;
     i64 task_rows, task_columns, block_k, row_tasks, column_tasks;
     i64 run, next_run;  // a thread takes a run of tasks at a time, if one is too small to contend for
 } plan;
@@ -42,14 +42,13 @@ static block block_of(const plan *tasks, i64 task, i64 done) {
         .k = FG_MIN(tasks->block_k, left),
         .is_first = !done,
         .is_last = left <= tasks->block_k,
-        .finish = {tasks->finish.run, tasks->finish.context, row, column},
+        .prologue = {p->prologue, done, column},
+        .epilogue = {tasks->epilogue, row, column},
         .live_rows = p->live_rows ? p->live_rows + row : 0,
         .live_steps = p->live_steps ? p->live_steps + done : 0,
-        .casts_b = p->casts_b,
     };
     if (p->rider.k && part.is_last)
         part.rider = (rider){from(p->rider.a, listed(p->live_rows, row), 0), from(p->rider.b, 0, column), p->rider.k};
-    if (p->casts_b) part.b = uncast_from(p->b.first, done, column);
     if (p->is_packed) part.panels = from(panels_at((f32 *)p->b.first.first, p->k), STEPS(done), column);
     if (p->addend.first.first) part.addend = from(member(p->addend, index), row, column);
     return part;
@@ -95,9 +94,9 @@ static void plan_tasks(plan *tasks, int threads) {
     tasks->run = 1 + FG_MIN(WORK_PER_THREAD / steps_of(*p), p->count / (MANY_TASKS * threads));
 }
 
-static void multiply_in_tasks(const fg_runtime *runtime, int threads, gemm p, i64 overhang, epilogue finish) {
+static void multiply_in_tasks(const fg_runtime *runtime, int threads, gemm p, i64 overhang, const i64 *epilogue) {
     threads = FG_MIN(threads, 1 + p.count * steps_of(p) / WORK_PER_THREAD);
-    plan tasks = {p, overhang, finish};
+    plan tasks = {p, overhang, epilogue};
     plan_tasks(&tasks, threads);
     fg_parallel(runtime, threads, run_tasks, &tasks);
 }
@@ -106,7 +105,7 @@ FG_INLINE i64 padded_columns(gemm p) { return FG_CEIL_DIVIDE(p.columns, LINE_FLO
 
 // Threads that shared the rows or columns of so small a C would each read most of both operands.
 static i64 parts_of(gemm p) {
-    if (IS_NARROW || p.is_packed || p.casts_b || p.rider.k || p.count > 1) return 1;
+    if (IS_NARROW || p.is_packed || p.prologue || p.rider.k || p.count > 1) return 1;
     const i64 most = FG_MIN(p.k / MIN_PART_K, p.k / (2 * (p.rows + p.columns)));
     i64 parts = 1;
     while (2 * parts <= FG_MIN(most, MAX_PARTS) && 2 * parts * p.rows * padded_columns(p) <= PART_FLOATS) parts *= 2;
@@ -120,7 +119,7 @@ static int multiply_in_parts(const fg_runtime *runtime, int threads, gemm p, i64
     const matrix sums = {ALIGNED(memory), padded_columns(p), 1};
     const gemm each = {{p.a.first, k * p.a.first.column}, {p.b.first, k * p.b.first.row},
                        .c = {{(element *)sums.first, sums.row, 1}, floats}, parts, p.rows, p.columns, k};
-    multiply_in_tasks(runtime, threads, each, parts * k - p.k, (epilogue){0});
+    multiply_in_tasks(runtime, threads, each, parts * k - p.k, 0);
     for (i64 part = 1; part < parts; part++) for (i64 at = 0; at < floats; at += FG_LANES)
         add_vector(sums.first + at, FG_LANES, load_f32(sums.first + part * floats + at, 1, FG_LANES));
     store_sums(sums, p.addend.first, p.c.first, p.rows, p.columns);
@@ -131,7 +130,7 @@ static int multiply_in_parts(const fg_runtime *runtime, int threads, gemm p, i64
 typedef struct {
     gemm p;
     live_indices live;
-    epilogue finish;
+    const i64 *epilogue;
 } spreading;
 
 static void spread_slabs(void *shared, int thread, int threads) {
@@ -140,49 +139,37 @@ static void spread_slabs(void *shared, int thread, int threads) {
     for (i64 column = thread * width; column < s->p.columns; column += threads * width) {
         const i64 columns = FG_MIN(width, s->p.columns - column);
         spread_rows(s->live, from(s->p.c.first, 0, column), s->p.rows, columns);
-        if (s->finish.run) s->finish.run(s->finish.context, 0, column, s->p.rows, columns);
+        if (s->epilogue) run_on_tile((tile_function){s->epilogue}, 0, column, s->p.rows, columns, 0);
     }
 }
 
 // Gives whether the operands have enough zeros to skip, and so are multiplied.
-static int multiply_if_sparse(const fg_runtime *runtime, int threads, gemm p, epilogue finish) {
+static int multiply_if_sparse(const fg_runtime *runtime, int threads, gemm p, const i64 *epilogue) {
     const live_indices live = find_live(runtime, threads, p);
     if (!live.indices) return 0;
     gemm fewer = p;
     if (live.is_along_k) fewer.k = live.count, fewer.live_steps = live.indices;
     else fewer.rows = live.count, fewer.live_rows = live.indices;
-    multiply_in_tasks(runtime, threads, fewer, 0, live.is_along_k ? finish : (epilogue){0});
-    if (!live.is_along_k) fg_parallel(runtime, threads, spread_slabs, &(spreading){p, live, finish});
+    multiply_in_tasks(runtime, threads, fewer, 0, live.is_along_k ? epilogue : 0);
+    if (!live.is_along_k) fg_parallel(runtime, threads, spread_slabs, &(spreading){p, live, epilogue});
     free(live.indices);
     return 1;
 }
 
-// `more` has a table with the epilogue's kernel, the number of its arguments, and five numbers for each: what it is for
-// an empty tile in the corner, and what each row and column before the tile, and then in it, adds.
-static void run_epilogue(const void *context, i64 row, i64 column, i64 rows, i64 columns) {
-    const i64 *more = ((const arguments *)context)->more, count = more[1];
-    fg_word words[count];
-    for (i64 i = 0; i < count; i++) {
-        const i64 *terms = more + 2 + 5 * i;
-        words[i].number = terms[0] + row * terms[1] + column * terms[2] + rows * terms[3] + columns * terms[4];
-    }
-    ((fg_kernel)((const fg_word *)more[0])[1].pointer)(0, 1, words);
-}
-
 #define BATCH(x) {{given->x, given->x##_strides[1], given->x##_strides[2]}, given->x##_strides[0]}
 
-static int multiply_any(const fg_runtime *runtime, int threads, gemm p, int skips_zeros, epilogue finish) {
-    const i64 parts = parts_of(p), is_plain = !p.is_packed && !p.casts_b && !p.rider.k;
+static int multiply_any(const fg_runtime *runtime, int threads, gemm p, int skips_zeros, const i64 *epilogue) {
+    const i64 parts = parts_of(p), is_plain = !p.is_packed && !p.prologue && !p.rider.k;
     if (is_plain && multiply_if_small(runtime, threads, p)) {
     } else if (is_plain && FG_MIN(p.rows, p.columns) <= THIN) {
         multiply_thin(runtime, threads, p);
     } else if (parts == 1) {
-        if (skips_zeros && !p.is_packed && multiply_if_sparse(runtime, threads, p, finish)) return 0;
-        return multiply_in_tasks(runtime, threads, p, 0, finish), 0;
+        if (skips_zeros && !p.is_packed && multiply_if_sparse(runtime, threads, p, epilogue)) return 0;
+        return multiply_in_tasks(runtime, threads, p, 0, epilogue), 0;
     } else if (multiply_in_parts(runtime, threads, p, parts)) {
         return OUT_OF_MEMORY;
     }
-    if (finish.run) finish.run(finish.context, 0, 0, p.rows, p.columns);
+    if (epilogue) run_on_tile((tile_function){epilogue}, 0, 0, p.rows, p.columns, 0);
     return 0;
 }
 
@@ -191,10 +178,11 @@ static int multiply_any(const fg_runtime *runtime, int threads, gemm p, int skip
 // Without an A, it only packs B into C, for later calls.
 int kernel(const fg_runtime *runtime, int threads, const arguments *given) {
     gemm p = {BATCH(a), BATCH(b), BATCH(addend), BATCH(c), given->count, given->rows, given->columns, given->k,
-              given->is_packed, .casts_b = given->casts_b};
+              given->is_packed, .prologue = given->has_prologue ? given->more : 0};
     const i64 *strides = given->rider_strides;
     p.rider = (rider){{given->rider_a, strides[0], strides[1]}, {given->rider_b, strides[2], strides[3]}, given->rider_k};
     if (!given->a) return pack(p.b.first, 0, p.k, p.columns, given->c), 0;
     if (given->ends) return multiply_groups(runtime, threads, p, given->ends, given->grouped_axis);
-    return multiply_any(runtime, threads, p, given->skips_zeros, (epilogue){given->has_epilogue ? run_epilogue : 0, given});
+    const i64 *epilogue = given->more + (p.prologue ? 2 + TERMS * p.prologue[1] : 0);
+    return multiply_any(runtime, threads, p, given->skips_zeros, given->has_epilogue ? epilogue : 0);
 }

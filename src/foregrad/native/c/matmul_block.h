@@ -14,28 +14,22 @@
 #define WORK_PER_THREAD (1 << 15)  // vector multiplications: several times what waking a thread takes
 #define EPILOGUE_ROWS 24           // finished together, while they are in cache
 
-// What is done with each finished tile of C, if anything.
-typedef struct {
-    void (*run)(const void *context, i64 row, i64 column, i64 rows, i64 columns);
-    const void *context;
-    i64 row, column;  // where the block begins
-} epilogue;
-
 typedef struct {
     operand a, b, addend, c;
     matrix panels;  // if B is packed already
     i64 rows, columns, k;
     int is_first, is_last;  // of those that make up K
-    epilogue finish;
+    tile_function prologue, epilogue;
     const i64 *live_rows, *live_steps;  // from its own first on, which is where `a` and `b` begin
-    int casts_b;
     rider rider;  // only in the last block
 } block;
 
 static matrix panels_of(block part, f32 *scratch) {
     if (part.panels.first) return part.panels;
-    if (part.casts_b)
-        return pack_cast(part.b, part.k, part.columns, scratch, (element *)(scratch + BLOCK_FLOATS)), panels_at(scratch, part.k);
+    if (part.prologue.words) {
+        pack_computed(part.prologue, part.b.column != 1, part.k, part.columns, scratch, (element *)(scratch + BLOCK_FLOATS));
+        return panels_at(scratch, part.k);
+    }
     const int is_whole = !IS_NARROW && part.b.column == 1 && part.columns % FG_LANES == 0 && !part.live_steps;
     if (is_whole && (part.b.row <= NEAR || part.rows <= 2 * TILE_ROWS)) return in_place(part.b);
     pack(part.b, part.live_steps, part.k, part.columns, scratch);
@@ -51,7 +45,8 @@ FG_INLINE void run_tiles(tile *t, i64 height, i64 columns) {
 }
 
 static void multiply_block(block part, block next, f32 *scratch) {
-    tile t = {.k = STEPS(part.k), .next_b = lines_of(next.b, next.k, next.panels.first || next.casts_b ? 0 : next.columns)};
+    tile t = {.k = STEPS(part.k), .next_b = lines_of(next.b, next.k, next.panels.first ? 0 : next.columns)};
+    if (next.prologue.words) t.next_b = lines_read_by(next.prologue, next.k, next.columns);
     const matrix b = panels_of(part, scratch);
     const int has_slots = part.live_steps || (part.a.row == 1 && part.a.column > (IS_NARROW ? 1 : NEAR));
     const i64 strip = has_slots ? STRIP_ROWS : TILE_ROWS, width = FG_CEIL_DIVIDE(part.columns, FG_LANES) * FG_LANES;
@@ -84,8 +79,8 @@ static void multiply_block(block part, block next, f32 *scratch) {
         }
         if (IS_NARROW && part.is_last) store_sums(c, addend, from(part.c, row, 0), height, part.columns);
         const i64 ready = row + height - finished;
-        if (part.finish.run && part.is_last && (ready >= EPILOGUE_ROWS || height == left)) {
-            part.finish.run(part.finish.context, part.finish.row + finished, part.finish.column, ready, part.columns);
+        if (part.epilogue.words && part.is_last && (ready >= EPILOGUE_ROWS || height == left)) {
+            run_on_tile(part.epilogue, finished, 0, ready, part.columns, 0);
             finished += ready;
         }
     }

@@ -35,7 +35,7 @@ static void take_groups(void *shared, int thread, int threads) {
         const gemm p = group_of(g, index);
         if (!p.k) for (i64 row = 0; row < p.rows; row++)
             __builtin_memset(from(p.c.first, row, 0).first, 0, p.columns * sizeof(element));
-        else if (p.rows && p.columns && multiply_any(g->runtime, g->threads, p, 0, (epilogue){0}))
+        else if (p.rows && p.columns && multiply_any(g->runtime, g->threads, p, 0, 0))
             g->error = OUT_OF_MEMORY;
     }
 }

@@ -31,11 +31,30 @@ typedef struct {
     i64 k;  // 0 if there is none
 } rider;
 
+// A generated kernel for a tile of B or of C. `words` has its table, the number of its arguments, and TERMS numbers for
+// each: what it is for an empty tile in the corner, what each row and column before the tile and then in it adds, and
+// whether it is the memory for the tile.
+#define TERMS 6
+typedef struct {
+    const i64 *words;  // null if there is none
+    i64 row, column;   // where the block begins
+} tile_function;
+
+static void run_on_tile(tile_function f, i64 row, i64 column, i64 rows, i64 columns, void *memory) {
+    const i64 given[TERMS] = {1, f.row + row, f.column + column, rows, columns, (i64)memory}, count = f.words[1];
+    fg_word words[count];
+    for (i64 i = 0; i < count; i++) {
+        words[i].number = 0;
+        for (int term = 0; term < TERMS; term++) words[i].number += given[term] * f.words[2 + TERMS * i + term];
+    }
+    ((fg_kernel)((const fg_word *)f.words[0])[1].pointer)(0, 1, words);
+}
+
 typedef struct {
     batch a, b, addend, c;
     i64 count, rows, columns, k, is_packed;
     const i64 *live_rows, *live_steps;  // if only these rows of A are multiplied, or only these steps along K
-    int casts_b;                        // B holds bfloat16 if an element is a float32, and the other way round
+    const i64 *prologue;                // the words of the function that computes B, which then has only strides
     rider rider;
 } gemm;
 

@@ -45,9 +45,9 @@ FG_INLINE void transpose_square(const element *source, i64 stride, f32 *target) 
 FG_INLINE matrix panels_at(f32 *first, i64 k) { return (matrix){first, TILE_COLUMNS, STEPS(k)}; }
 
 // Cuts x into panels of TILE_COLUMNS, each stored step by step and padded to whole vectors. Only contiguous rows can be
-// given as a list.
-FG_OUTLINE void pack(operand x, const i64 *list, i64 rows, i64 columns, f32 *panels) {
-    const i64 steps = STEPS(rows), square = FG_LANES * STEP_ELEMENTS;
+// given as a list. A whole panel has `steps`, of which x may be only some.
+FG_OUTLINE void pack_steps(operand x, const i64 *list, i64 rows, i64 columns, f32 *panels, i64 steps) {
+    const i64 square = FG_LANES * STEP_ELEMENTS;
     if (x.column == 1) {
         const i64 whole = columns / TILE_COLUMNS * TILE_COLUMNS;
         for (i64 row = 0; row < rows; row += STEP_ELEMENTS) {
@@ -78,33 +78,31 @@ FG_OUTLINE void pack(operand x, const i64 *list, i64 rows, i64 columns, f32 *pan
     }
 }
 
-// For an x that holds the other of float32 and bfloat16.
-FG_INLINE operand uncast_from(operand x, i64 row, i64 column) {
-    return x.first = (element *)((char *)x.first + (row * x.row + column * x.column) * (IS_NARROW ? 4 : 2)), x;
+FG_INLINE void pack(operand x, const i64 *list, i64 rows, i64 columns, f32 *panels) {
+    pack_steps(x, list, rows, columns, panels, STEPS(rows));
 }
 
-FG_INLINE void cast_lanes(const element *source, i64 stride, element *target, int lanes) {
-    const vf32 loaded = IS_NARROW ? load_f32((const f32 *)source, stride, lanes) : load_bf16((const u16 *)source, stride, lanes);
-    store_elements(target, 1, lanes, loaded);
-}
+#define STAGED_ROWS 8
 
-// Each panel is first cast into `staged`, in the order of x's memory.
-FG_OUTLINE void pack_cast(operand x, i64 rows, i64 columns, f32 *panels, element *staged) {
-    const int is_transposed = x.column != 1;
-    const operand lines = is_transposed ? (operand){x.first, x.column, x.row} : x;
-    for (i64 column = 0; column < columns; column += TILE_COLUMNS) {
-        const i64 width = FG_MIN(TILE_COLUMNS, columns - column);
-        const i64 count = is_transposed ? width : rows, length = is_transposed ? rows : width;
-        for (i64 line = 0; line < count; line++) {
-            const operand source = is_transposed ? uncast_from(lines, column + line, 0) : uncast_from(lines, line, column);
-            i64 at = 0;
-            for (; source.column == 1 && at + FG_LANES <= length; at += FG_LANES)
-                cast_lanes(uncast_from(source, 0, at).first, 1, staged + line * length + at, FG_LANES);
-            for (; at < length; at += FG_LANES)
-                cast_lanes(uncast_from(source, 0, at).first, source.column, staged + line * length + at, FG_MIN(FG_LANES, length - at));
-        }
-        pack(is_transposed ? (operand){staged, 1, length} : (operand){staged, length, 1}, 0, rows, width, panels + column * STEPS(rows));
+// A few rows at a time are first computed into `staged`, or the columns of one panel if `is_transposed`.
+FG_OUTLINE void pack_computed(tile_function prologue, int is_transposed, i64 rows, i64 columns, f32 *panels, element *staged) {
+    const i64 height = is_transposed ? rows : STAGED_ROWS, width = is_transposed ? TILE_COLUMNS : columns;
+    for (i64 row = 0; row < rows; row += height) for (i64 column = 0; column < columns; column += width) {
+        const i64 down = FG_MIN(height, rows - row), across = FG_MIN(width, columns - column);
+        run_on_tile(prologue, row, column, down, across, staged);
+        const operand part = is_transposed ? (operand){staged, 1, down} : (operand){staged, across, 1};
+        pack_steps(part, 0, down, across, panels + column * STEPS(rows) + STEPS(row) * TILE_COLUMNS, STEPS(rows));
     }
+}
+
+// What it reads of the first tensor that has both rows and columns.
+FG_INLINE upcoming lines_read_by(tile_function f, i64 rows, i64 columns) {
+    for (const i64 *terms = f.words + 2; terms < f.words + 2 + TERMS * f.words[1]; terms += TERMS) {
+        const char *first = (char *)(terms[0] + f.row * terms[1] + f.column * terms[2]);
+        if (terms[1] && terms[2] > terms[1]) return (upcoming){first, 0, rows * terms[1], terms[2], columns};
+        if (terms[1] && terms[2]) return (upcoming){first, 0, columns * terms[2], terms[1], rows};
+    }
+    return (upcoming){0};
 }
 
 #define SLOTS(k) ((STEPS(k) + 2) * SLOT)  // for a whole tile, with a line more to spread tiles over the cache

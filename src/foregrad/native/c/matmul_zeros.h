@@ -53,7 +53,7 @@ typedef struct {
 
 static live_indices find_live(const fg_runtime *runtime, int threads, gemm p) {
     zero_survey s = {p, p.a.first.column != 1};
-    const int is_contiguous = !s.is_along_k || (p.a.first.row == 1 && p.b.first.column == 1 && !p.casts_b);
+    const int is_contiguous = !s.is_along_k || (p.a.first.row == 1 && p.b.first.column == 1 && !p.prologue);
     if (!is_contiguous || (p.rider.k && p.rider.a.column != 1) || FG_MIN(FG_MIN(p.rows, p.columns), p.k) < MIN_SKIPPING_SIZE) return (live_indices){0};
     s.count = s.is_along_k ? p.k : p.rows;
     i64 likely = 0;

@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, producers
+from foregrad.operators.matmuls import MM
 from foregrad.passes.dead_rows.rows import Selection, has_all_rows, indexed, labelled, row_operands, sliced
 from foregrad.passes.provenance import Place, Provenance
 
@@ -40,7 +41,7 @@ class _Proof:
         if node.op == prims.VIEW:
             return node.output.type.dtype == node.args[0].type.dtype or not self.is_spoilt(node.args[0])
         spoilt = [*filter(self.is_spoilt, node.inputs)]
-        if node.op == "aten.mm.default":
+        if node.op == MM:
             return self._admits_matmul(node, spoilt)
         is_by_rows = bool(node.outputs and node.outputs[0]) and has_all_rows(self.places.place_of(node.results[0]))
         if is_by_rows and self._selected_by(node) == self.selection:

@@ -8,12 +8,13 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, free_values, live_nodes, producers
 from foregrad.ir.sizes import Undecided, evaluate
 from foregrad.ir.verify import checked
+from foregrad.operators.matmuls import ADDMM, MM
 from foregrad.operators.terms import Builder, Term
 from foregrad.passes.dead_rows.gradients import ignores_dead_rows
 from foregrad.passes.dead_rows.magnitudes import are_moderate
 from foregrad.passes.dead_rows.rows import as_column, row_operands
 from foregrad.passes.dead_rows.stretches import Reading, stretches_in
-from foregrad.passes.logits.region import MATMULS, makes_logits
+from foregrad.passes.logits.region import are_logits
 from foregrad.passes.provenance import Provenance
 from foregrad.targets import target_of
 
@@ -31,7 +32,7 @@ def without_dead_rows(forward: Graph, backwards: Sequence[Graph]) -> Graph:
 
 
 def _may_skip(node: Node) -> bool:
-    if node.op not in MATMULS:
+    if node.op not in (MM, ADDMM):
         return False
     (rows, k), result = evaluate(node.args[-2].type.shape), node.output.type
     is_large = rows >= MIN_ROWS and k * evaluate(result.numel) >= MIN_WORK
@@ -65,7 +66,8 @@ def _masked(forward: Graph, backwards: Sequence[Graph], stretch: Sequence[Node],
 
 def _is_head(matmul: Node, stretch: Sequence[Node]) -> bool:
     """A loss in tiles skips rows by itself."""
-    return makes_logits(matmul) and stretch[-1].op == "aten._log_softmax.default"
+    is_plain = not matmul.kwargs and are_logits(matmul.output, matmul.args[-1])
+    return is_plain and stretch[-1].op == "aten._log_softmax.default"
 
 
 def _hoisted(later: Sequence[Node], needed: Sequence[Value], spoilt: set[Value]) -> dict[Node, None]:

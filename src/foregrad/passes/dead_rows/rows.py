@@ -8,8 +8,8 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import BOOL, INT64, Shape, dense_strides, never_overlaps
+from foregrad.operators.matmuls import ADDMM, MM
 from foregrad.operators.terms import Builder, Term
-from foregrad.passes.logits.region import MATMULS
 from foregrad.passes.provenance import Place, Provenance
 
 
@@ -50,7 +50,7 @@ def has_all_rows(place: Place) -> bool:
 
 def row_operands(node: Node) -> Sequence[Value]:
     """Of a row-wise operator, those of which each row of the result takes one row."""
-    if node.op in MATMULS:
+    if node.op in (MM, ADDMM):
         return node.args[-2:-1] if node.inputs.count(node.args[-2]) == 1 else ()
     return [value for value in node.inputs if value.type.shape[:-1] == node.results[0].type.shape[:-1]]
 

@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from foregrad.ir import prims
+from foregrad.ir.dot import matmul_of
 from foregrad.ir.graph import Graph, Node, Scalar, Value, producers
 from foregrad.ir.sizes import Size, Undecided, evaluate
 from foregrad.ir.types import BOOL, Shape, TensorType, broadcast_strides, dense_strides
 from foregrad.operators.terms import Builder, Term
-from foregrad.passes.logits.region import MATMULS, Region
+from foregrad.passes.logits.region import Region
 from foregrad.passes.logits.rows import Rows
 from foregrad.passes.provenance import Place, Provenance
 
@@ -118,7 +119,7 @@ class Body:
     def _add(self, node: Node) -> None:
         self.inner.origin = self.outer.origin = node.origin
         _require(len(node.outputs) == 1 and node.output.type.is_dense and not node.kwargs)
-        if node.op in MATMULS:
+        if matmul_of(node):
             tile = self._logits(node) if node.output in self.region.wide else self._product(node)
         elif node.op in prims.REDUCTIONS:
             tile = self._reduction(node)
@@ -142,21 +143,20 @@ class Body:
     # Matmuls
 
     def _logits(self, node: Node) -> Tile:
-        *addends, left, right = node.args
+        left, right, *addends = node.inputs
         _require(node.output.type.shape == (self.region.rows, self.region.width))
         _require(all(addend.type.shape == (self.region.width,) for addend in addends))
         if node.output in self.returned:  # so the loop may still skip rows
             self.outer.nodes.append(node)
             return Tile(self._cut(node.output), self.all_rows, 1)
-        operands = *map(self._share, addends), self._cut(left), self._share(right)
-        type = self._matrix(node.output.type, self.region.width)
-        return Tile(self.inner.emit(node.op, tuple(operand.value for operand in operands), type), self.all_rows, 1)
+        bias, type = next(map(self._share, addends), None), self._matrix(node.output.type, self.region.width)
+        return Tile(self._cut(left).dot(self._share(right), bias, type), self.all_rows, 1)
 
     def _product(self, node: Node) -> Tile:
         """Of the logits' gradient with the weight, or summed over the rows with the layer's input."""
-        _require(len(node.args) == 2 and node.output.type.strides[1] == 1)
-        (left, right), type = node.args, node.output.type
-        first, second = map(self.places.place_of, node.args)
+        _require(len(node.inputs) == 2 and node.output.type.strides[1] == 1)
+        (left, right), type = node.inputs, node.output.type
+        first, second = map(self.places.place_of, node.inputs)
         rows = None
         if tile := self._whole(first):
             operands, rows, type = (tile.term, self._share(right)), self.all_rows, self._matrix(type, type.shape[1])
@@ -166,7 +166,7 @@ class Body:
             operands = tile.term.swapped(), self._cut(right)
         else:
             raise Undecided("which rows the matmul reads")
-        return Tile(self.inner.emit(node.op, tuple(operand.value for operand in operands), type), rows)
+        return Tile(self.inner.emit(node.op, (*(operand.value for operand in operands), None), type), rows)
 
     def _whole(self, place: Place) -> Tile | None:
         """If it is a wide buffer as a matrix with all the rows."""

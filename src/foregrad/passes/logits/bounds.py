@@ -8,7 +8,6 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Scalar, Value
 from foregrad.ir.sizes import is_symbolic
 from foregrad.ir.types import BOOL
-from foregrad.passes.logits.region import MATMULS
 
 MAX_WIDTH = 2**31
 _LARGEST = {"float16": 65504.0}  # any other type reaches 1e38
@@ -43,7 +42,7 @@ def bounds_of(body: Graph) -> Callable[[Value | Scalar], Bound]:
 
     for node in body.nodes:
         operands = [bound(item) for item in node.args if isinstance(item, Value | Scalar)]
-        is_logits = node.op in MATMULS and all(value in body.inputs for value in node.inputs)
+        is_logits = node.op == prims.DOT and all(value in body.inputs for value in node.inputs)
         found = Bound(-limit, limit) if is_logits else _bound(node, operands)
         fits = max(-found.low, found.high) <= _LARGEST.get(node.output.type.dtype.name, 1e37)
         known[node.output] = found if fits and found.is_finite else Bound()

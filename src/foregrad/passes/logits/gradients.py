@@ -10,13 +10,14 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from foregrad.ir import prims
+from foregrad.ir.dot import is_bare_matmul
 from foregrad.ir.graph import Graph, Node, Scalar, Value, live_nodes, producers, renamed
 from foregrad.ir.sizes import Undecided
 from foregrad.operators.terms import Builder, Term
 from foregrad.passes.logits.body import Body
 from foregrad.passes.logits.region import Region, by_rows, regions_of
 
-_SCALING = frozenset({"prim.mul", "prim.div", "aten.mm.default"})
+_SCALING = frozenset({"prim.mul", "prim.div"})
 _ADDING = frozenset({prims.VIEW, prims.COPY, prims.DUPLICATE, prims.ASSEMBLE, prims.WHERE})
 _ADDING |= {"prim.add", "prim.sub", "prim.neg", "prim.sum"}
 
@@ -107,7 +108,8 @@ def _is_linear(nodes: Sequence[Node], tangent: Value, results: Iterable[Value]) 
         if multiples.isdisjoint(node.inputs):
             zeros.update(node.results if node.op in _ADDING and are_zeros else ())
             continue
-        is_scaled = node.op in _SCALING and len(others) == 1 and (node.op != "prim.div" or others[0] is node.args[1])
+        is_product = node.op in _SCALING or is_bare_matmul(node)
+        is_scaled = is_product and len(others) == 1 and (node.op != "prim.div" or others[0] is node.args[1])
         if not ((is_scaled or (node.op in _ADDING and are_zeros)) and node.output.type.dtype.is_float):
             return False
         multiples.add(node.output)

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from foregrad.ir import prims
+from foregrad.ir.dot import is_bare_matmul, matmul_of
 from foregrad.ir.graph import Graph, Node, Scalar, Value, producers
 from foregrad.ir.sizes import is_symbolic
 from foregrad.ir.types import BOOL
 from foregrad.operators.terms import Term
 from foregrad.passes.logits.bounds import bounds_of, limit_for
-from foregrad.passes.logits.region import MATMULS
 from foregrad.passes.logits.rows import Rows
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Where: TypeAlias = Term | bool  # a column with a truth for each row
 _KEEP_ZEROS = frozenset({prims.COPY, prims.VIEW, "prim.neg", "prim.abs", "prim.tanh", "prim.sum"})
-_PRODUCTS = frozenset({"prim.mul", "prim.bitwise_and", "aten.mm.default"})
+_PRODUCTS = frozenset({"prim.mul", "prim.bitwise_and"})
 
 
 def live_rows(graph: Graph, body: Body, rows_of_outputs: Sequence[Rows | None]) -> Term | None:
@@ -54,8 +54,8 @@ class _Zeros:
             return self.of(first)
         if node.op in ("prim.add", "prim.sub"):
             return _all(map(self.of, node.args))
-        if node.op in _PRODUCTS:
-            return _any(self.of(one) for one, other in (node.args, node.args[::-1]) if self._is_finite(other))
+        if node.op in _PRODUCTS or is_bare_matmul(node):
+            return _any(self.of(one) for one, other in (node.args[:2], node.args[1::-1]) if self._is_finite(other))
         if node.op == "prim.div" and ((divisor := self.bound(others[0])).low > 0 or divisor.high < 0):
             return self.of(first) if divisor.is_finite else False
         if node.op == prims.WHERE:
@@ -85,8 +85,8 @@ def _are_small(graph: Graph, body: Body) -> list[Term]:
     largest = {inner: size.reduce("amax", 1 if inner in body.cut else None) for inner, size in sizes.items()}
     checks = [size <= limit for size in largest.values()]
     for node in graph.nodes:
-        if node.op in MATMULS and all(value in given for value in node.inputs):
-            *addends, left, right = node.args
+        if matmul_of(node) and all(value in given for value in node.inputs):
+            left, right, *addends = node.inputs
             checks.append(sum((largest[bias] for bias in addends), sizes[left].sum(1) * largest[right]) <= limit / 2)
     return checks
 

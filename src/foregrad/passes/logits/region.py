@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foregrad.ir import prims
+from foregrad.ir.dot import matmul_of
 from foregrad.ir.graph import Node, Value, producers
 from foregrad.ir.sizes import Size, evaluate
 from foregrad.operators.indexing import gather_as_sum
 from foregrad.operators.terms import Builder, Term
-from foregrad.targets import has_kernels, target_of
+from foregrad.targets import target_of
 
-MATMULS = "aten.mm.default", "aten.addmm.default"
 GATHER = "aten.gather.default"
 MIN_BYTES = 1 << 23  # smaller logits stay in cache
 
@@ -32,10 +32,12 @@ class Region(NamedTuple):
 
 
 def makes_logits(node: Node) -> bool:
-    if node.op not in MATMULS or node.kwargs or not all(has_kernels(value.type) for value in node.inputs):
-        return False
-    type, k = node.output.type, node.args[-1].type.shape[0]
-    if not type.dtype.is_float or type.strides[1] != 1:
+    return (dot := matmul_of(node)) is not None and are_logits(node.output, dot.right)
+
+
+def are_logits(result: Value, weight: Value) -> bool:
+    type, k = result.type, weight.type.shape[0]
+    if type.strides[1] != 1:
         return False
     is_large = evaluate(type.nbytes) >= MIN_BYTES * target_of(type.device).tile_scale
     return type.shape[0] != 1 and is_large and evaluate(type.shape[1]) > evaluate(k)

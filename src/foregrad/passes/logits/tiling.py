@@ -4,12 +4,13 @@ import contextlib
 from dataclasses import replace
 
 from foregrad.ir import prims
+from foregrad.ir.dot import is_bare_matmul, matmul_of
 from foregrad.ir.graph import Graph, Node, Phase, Value, formulas_in, live_nodes, producers
 from foregrad.ir.sizes import Formula, Scope, Undecided, evaluate
 from foregrad.operators.terms import Builder, Term
 from foregrad.passes.logits.body import Body
 from foregrad.passes.logits.liveness import live_rows
-from foregrad.passes.logits.region import MATMULS, Region, by_rows, regions_of
+from foregrad.passes.logits.region import Region, by_rows, regions_of
 from foregrad.passes.simplify import simplify
 from foregrad.targets import target_of
 
@@ -68,7 +69,7 @@ def _with_loop(graph: Graph, region: Region, hidden: int, replays: bool) -> Grap
 
 def _returned_logits(graph: Graph, region: Region, hidden: int) -> list[Value]:
     """Storing them tile by tile pays only if their gradient is then never whole."""
-    matmuls = {node.origin.phase for node in region.nodes if node.op in MATMULS and node.output not in region.wide}
+    matmuls = {node.origin.phase for node in region.nodes if matmul_of(node) and node.output not in region.wide}
     made = region.wide.intersection(producers(node for node in region.nodes if node.origin.phase is Phase.FORWARD))
     roots = prims.view_roots(graph.nodes)
     outputs = graph.outputs[: len(graph.outputs) - hidden] if Phase.BACKWARD in matmuls else ()
@@ -78,15 +79,15 @@ def _returned_logits(graph: Graph, region: Region, hidden: int) -> list[Value]:
 def _added(total: Value, term: Term) -> Term:
     """A matmul adds to it in place."""
     maker = next(node for node in term.builder.nodes if term.value in node.outputs)
-    if maker.op in MATMULS and term.dtype == total.type.dtype:
-        return term.builder.emit("aten.addmm.default", (total, *maker.args), total.type)
+    if is_bare_matmul(maker) and term.dtype == total.type.dtype:
+        return term.builder.emit(prims.DOT, (*maker.inputs, total), total.type)
     return Term(term.builder, total) + term
 
 
 def _height(region: Region) -> int:
     """If the weight has a gradient, a tile may be as large as that."""
-    k, width = evaluate(region.matmul.args[-1].type.shape)
-    has_total = any(node.op in MATMULS and node.output.type.numel == k * region.width for node in region.nodes)
+    k, width = evaluate(region.matmul.args[1].type.shape)
+    has_total = any(matmul_of(node) and node.output.type.numel == k * region.width for node in region.nodes)
     type = region.matmul.output.type
     rows = max(MIN_ROWS, TILE_BYTES // (width * type.dtype.itemsize))
     return max(rows * target_of(type.device).tile_scale, k * has_total)

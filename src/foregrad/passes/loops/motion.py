@@ -14,7 +14,7 @@ from foregrad.ir.scan import Scan, element_type, stacked_type
 from foregrad.ir.sizes import evaluate
 from foregrad.operators.terms import Term
 from foregrad.passes.loops.totals import Addend, Addends
-from foregrad.passes.loops.vectorize import MATMULS, Vectorizer, can_vectorize
+from foregrad.passes.loops.vectorize import Vectorizer, can_vectorize
 from foregrad.passes.simplify import simplify
 
 MANY_ROWS = 256
@@ -119,14 +119,14 @@ def _independent_of_carries(loop: _Loop) -> tuple[list[Node], list[Node]]:
 
 def _gains_from_more_rows(node: Node) -> bool:
     """Otherwise holding its results for all time steps would only take memory."""
-    return node.op in MATMULS and evaluate(node.output.type.shape[-2]) < MANY_ROWS
+    return node.op == prims.DOT and evaluate(node.output.type.shape[-2]) < MANY_ROWS
 
 
 def _from_matmuls_on(loop: _Loop, placed: set[Node]) -> list[Node]:
     """The matmuls that only lead to stacked results, and what follows them."""
     late, after = set[Value](), list[Node]()
     for node in live_nodes(loop.work, loop.results.values()):
-        if node not in placed and (node.op in MATMULS or not late.isdisjoint(node.inputs)):
+        if node not in placed and (node.op == prims.DOT or not late.isdisjoint(node.inputs)):
             after.append(node)
             late.add(node.output)
     return after

@@ -22,7 +22,7 @@ from foregrad.table.loader import builtin_table
 from foregrad.targets import has_kernels
 
 MAX_BYTES = 1 << 21  # of a value in a loop. Larger work gains nothing from one, and loses the partitioner's choices
-_OTHERS = frozenset({prims.COPY, prims.EMPTY, "aten.bmm.default"})
+_OTHERS = frozenset({prims.COPY, prims.EMPTY})
 
 
 class RolledLoops:

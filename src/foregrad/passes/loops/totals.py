@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from foregrad.ir import prims
+from foregrad.ir.dot import is_bare_matmul
 from foregrad.ir.graph import Node, Phase, Value, producers
 from foregrad.ir.types import BFLOAT16, FLOAT32, DType
 from foregrad.operators.terms import Term
-from foregrad.passes.loops.vectorize import MM, Vectorizer, can_vectorize
-
-_CONTRACTIONS = MM, "prim.sum"  # each is smaller than what it is made from
+from foregrad.passes.loops.vectorize import Vectorizer, can_vectorize
 
 
 class Addend(NamedTuple):
@@ -33,7 +32,7 @@ class Addend(NamedTuple):
         if self.operands:
             totals = {operand.node.output: operand.total(outer).value for operand in self.operands}
             return outer.emit(node.op, node.with_inputs(totals.__getitem__).args, type)
-        if node.op == MM:
+        if node.op == prims.DOT:
             return outer.summed_matmul(node)
         total = outer.over_time(node.args[0]).sum((0, *(dim + 1 for dim in node.args[1])))
         return outer.emit(prims.COPY, (total.reshape(type.shape).value,), type)
@@ -68,7 +67,7 @@ class Addends:
         node = self.made_by.get(value)
         if not (node and can_vectorize(node)):
             return None
-        if node.op in _CONTRACTIONS:
+        if is_bare_matmul(node) or node.op == "prim.sum":  # each is smaller than what it is made from
             return Addend(node, ())
         operands = [*filter(None, map(self._addend, node.inputs))] if _is_linear(node) else []
         return Addend(node, operands) if operands and len(operands) == len(node.inputs) else None

@@ -4,28 +4,25 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from foregrad.ir import prims
+from foregrad.ir.dot import Dot
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.scan import stacked_type
-from foregrad.ir.types import dense_strides
+from foregrad.ir.types import TensorType
 from foregrad.operators.terms import Builder, Term
-
-MM, ADDMM, BMM = "aten.mm.default", "aten.addmm.default", "aten.bmm.default"
-MATMULS = frozenset({MM, ADDMM, BMM})
 
 
 def can_vectorize(node: Node, same: Container[Value] = ()) -> bool:
     """`same` are values that never change."""
     if node.op == prims.VIEW:
         return node.output.type.dtype == node.args[0].type.dtype
-    if node.op in MATMULS:
-        dtype = node.output.type.dtype  # an addend that is added apart would round a narrow type twice
-        rounds_once = node.op != ADDMM or dtype == dtype.computed_in or _is_linear_layer(node, same)
-        return not node.kwargs and dtype.is_float and rounds_once
+    if node.op == prims.DOT:
+        dot, dtype = Dot(*node.args), node.output.type.dtype  # an addend that is added apart would round it twice
+        return not dot.addend or dtype == dtype.computed_in or _has_same_bias(dot, same)
     return node.op in prims.FUSABLE and node.output.type.is_dense
 
 
-def _is_linear_layer(node: Node, same: Container[Value]) -> bool:
-    return node.op == ADDMM and len(node.args[0].type.shape) == 1 and node.args[0] in same and node.args[2] in same
+def _has_same_bias(dot: Dot, same: Container[Value]) -> bool:
+    return not dot.is_batched and dot.is_linear and dot.addend in same and dot.right in same
 
 
 class Vectorizer(Builder):
@@ -50,8 +47,8 @@ class Vectorizer(Builder):
         if node.op == prims.VIEW:
             root = self.over_time(node.args[0])
             term = root.view((self.length, *type.shape), (root.type.strides[0], *type.strides), node.args[1])
-        elif node.op in MATMULS:
-            term = self._matmul(node)
+        elif node.op == prims.DOT:
+            term = self._dot(Dot(*node.args), stacked_type(type, self.length))
         elif node.op in prims.REDUCTIONS:
             args = self.over_time(node.args[0]).value, tuple(dim + 1 for dim in node.args[1])
             term = self.emit(node.op, args, stacked_type(type, self.length))
@@ -60,32 +57,25 @@ class Vectorizer(Builder):
             term = self.emit(node.op, call.args, stacked_type(type, self.length))
         self.stacked[node.output] = term.value
 
-    def _matmul(self, node: Node) -> Term:
-        *addends, left, right = node.args
-        if right in self.same and node.op != BMM:
-            biases = [self.same[addends[0]]] if _is_linear_layer(node, self.same) else []
-            product = self._product(
-                ADDMM if biases else MM, _joined(self.over_time(left)), Term(self, self.same[right]), *biases
-            )
-            addends = [] if biases else addends
+    def _dot(self, dot: Dot, type: TensorType) -> Term:
+        left, addend = self.over_time(dot.left), dot.addend
+        if dot.is_batched:
+            result = _joined(left).dot(_joined(self.over_time(dot.right)))
+        elif dot.right not in self.same:
+            result = left.dot(self.over_time(dot.right))
         else:
-            first, second = (self.over_time(value) for value in (left, right))
-            product = self._product(BMM, *(map(_joined, (first, second)) if node.op == BMM else (first, second)))
-        type = stacked_type(node.output.type, self.length)
-        result = product.reshape(type.shape)
-        result = sum((self.over_time(addend, 2) for addend in addends), result)
+            bias, addend = (
+                (Term(self, self.same[addend]), None) if addend and _has_same_bias(dot, self.same) else (None, addend)
+            )
+            result = _joined(left).dot(Term(self, self.same[dot.right]), bias)
+        result = result.reshape(type.shape)
+        result = result + self.over_time(addend, len(type.shape) - 1) if addend else result
         return self.emit(prims.COPY, (result.value,), type)
 
-    def _product(self, op: str, left: Term, right: Term, *addends: Value) -> Term:
-        shape = (*left.shape[:-1], right.shape[-1])
-        type = left.type._replace(shape=shape, strides=dense_strides(shape))
-        return self.emit(op, (*addends, left.value, right.value), type)
-
     def summed_matmul(self, node: Node) -> Term:
-        """Of an `mm` over all time steps, as one whose K is that much longer."""
-        left, right = map(self.over_time, node.args)
-        left = _joined(left.swapped())
-        return self._product(MM, left.swapped(), _joined(right))
+        """Over all time steps, as one whose K is that much longer."""
+        left, right = map(self.over_time, node.inputs)
+        return _joined(left.swapped()).swapped().dot(_joined(right))
 
 
 def _joined(term: Term) -> Term:

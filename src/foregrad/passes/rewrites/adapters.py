@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from foregrad.ir import prims
+from foregrad.ir.dot import Dot, is_bare_matmul, matmul_of
 from foregrad.ir.graph import Node, Scalar, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import DType, dense_strides
@@ -20,7 +21,7 @@ class _Product(NamedTuple):
 
     @property
     def k(self) -> int:
-        return evaluate(self.matmul.args[-1].type.shape[0])
+        return evaluate(Dot(*self.matmul.args).k)
 
 
 @rewrites("prim.add")
@@ -82,22 +83,21 @@ class _Search(NamedTuple):
             return None
         if node.op == "prim.mul" and len(node.inputs) == 1 and (inner := self.product(*node.inputs)):
             return inner._replace(factors=(*inner.factors, *(item for item in node.args if isinstance(item, Scalar))))
-        has_bias = node.op == "aten.addmm.default" and len(node.args[0].type.shape) == 1 and not node.kwargs
-        is_matmul = has_bias or node.op == "aten.mm.default"
-        return _Product(node, ()) if is_matmul and node.output.type.dtype == self.dtype else None
+        dot = matmul_of(node)
+        return _Product(node, ()) if dot and dot.is_linear and node.output.type.dtype == self.dtype else None
 
 
 def _rides(branch: _Product, base: _Product) -> bool:
     result = base.matmul.output.type
-    is_thin = branch.matmul.op == "aten.mm.default" and branch.k <= MAX_RANK and 4 * branch.k <= base.k
+    is_thin = is_bare_matmul(branch.matmul) and branch.k <= MAX_RANK and 4 * branch.k <= base.k
     has_range = result.dtype.name != "float16" or not branch.factors  # scaling its operand could overflow
     is_alike = branch.matmul.output.type == result and not (base.factors or base.matmul.origin.is_sensitive)
     return is_thin and has_range and is_alike and target_of(result.device).has_matmul_kernel(result.dtype)
 
 
 def _added(builder: Builder, base: Node, branch: _Product) -> Term:
-    left, right = branch.matmul.args
+    left, right = branch.matmul.inputs
     scaled = Term(builder, left)
     for factor in branch.factors:
         scaled *= factor.value
-    return builder.emit("aten.addmm.default", (base.output, scaled.to(left.type.dtype).value, right), base.output.type)
+    return scaled.to(left.type.dtype).dot(Term(builder, right), Term(builder, base.output), base.output.type)

@@ -3,6 +3,7 @@
 import math
 
 from foregrad.ir import prims
+from foregrad.ir.dot import is_bare_matmul
 from foregrad.ir.graph import Node, Scalar, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.operators.terms import Builder
@@ -11,10 +12,10 @@ from foregrad.passes.rewriter import Context, rewrites
 MIN_ELEMENTS = 1 << 16
 
 
-@rewrites("aten.mm.default")
+@rewrites(prims.DOT)
 def scale_the_smaller_side(node: Node, context: Context) -> list[Node] | None:
     """An adapter's backward scales the whole gradient, only to multiply it by a thin matrix."""
-    for position, operand in enumerate(node.args):
+    for position, operand in enumerate(node.inputs if is_bare_matmul(node) else ()):
         view = context.made_by.get(operand)
         root, offset = view.args if view and view.op == prims.VIEW else (operand, 0)
         if (scaling := context.analysis(_thinly_read_multiples).get(root)) and root.type.dtype == operand.type.dtype:
@@ -30,7 +31,7 @@ def _thinly_read_multiples(context: Context) -> dict[Value, tuple[Value, float]]
     roots, kept = prims.view_roots(context.graph.nodes), {*context.graph.outputs}
     thin = dict[Value, None]()
     for node in (node for node in context.graph.nodes if node.op != prims.VIEW):
-        least = max(MIN_ELEMENTS, 8 * evaluate(node.output.type.numel)) if node.op == "aten.mm.default" else math.inf
+        least = max(MIN_ELEMENTS, 8 * evaluate(node.output.type.numel)) if is_bare_matmul(node) else math.inf
         for value in node.inputs:
             if least < math.inf and evaluate(value.type.numel) >= least:
                 thin[roots.get(value, value)] = None

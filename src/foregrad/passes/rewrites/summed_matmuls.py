@@ -6,10 +6,10 @@ That is the gradient of a weight which a loop uses in each time step. Each term 
 from typing import NamedTuple
 
 from foregrad.ir import prims
+from foregrad.ir.dot import is_bare_matmul
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.types import BFLOAT16, FLOAT32, TensorType, dense_strides
 from foregrad.passes.rewriter import Context, rewrites
-from foregrad.targets import has_kernels
 
 MIN_TERMS = 3
 MAX_K = 1024  # more would gain little, and keep more operands alive
@@ -48,7 +48,7 @@ def _k(matmul: Node) -> int:
 
 def _is_shallow(node: Node) -> bool:
     """Whether its operands are smaller than its result."""
-    if node.op != "aten.mm.default" or not all(has_kernels(value.type) for value in node.inputs):
+    if not is_bare_matmul(node):
         return False
     sizes = (*node.output.type.shape, _k(node))
     return all(isinstance(size, int) for size in sizes) and sizes[2] * (sizes[0] + sizes[1]) < sizes[0] * sizes[1]
@@ -102,7 +102,7 @@ def _joined(terms: _Sum, node: Node) -> list[Node]:
 
     left = transposed(stacked([transposed(matmul.args[0]) for matmul in terms.matmuls]))
     right = stacked([matmul.args[1] for matmul in terms.matmuls])
-    total = emit("aten.mm.default", (left, right), terms.matmuls[0].output.type)
+    total = emit(prims.DOT, (left, right, None), terms.matmuls[0].output.type)
     total = emit(prims.VIEW, (total, 0), node.output.type._replace(dtype=total.type.dtype))
     if terms.rest:
         wide = total.type._replace(dtype=total.type.dtype.computed_in)

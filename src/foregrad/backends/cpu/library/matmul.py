@@ -2,23 +2,24 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from foregrad import torch_compat
 from foregrad.backends.cpu.library.instructions import matrix_instruction
 from foregrad.backends.cpu.library.registry import LibraryKernel, replaces
+from foregrad.ir import prims
+from foregrad.ir.dot import is_bare_matmul
 from foregrad.ir.graph import Node, Phase, Value
-from foregrad.ir.schedule import Call, LibraryCall
-from foregrad.ir.sizes import evaluate
+from foregrad.ir.schedule import Call, Kernel, LibraryCall
+from foregrad.ir.sizes import Scope, Size, evaluate
 from foregrad.ir.types import FLOAT32, DType, Shape, broadcast_strides
 from foregrad.native.compiler import NEON, host_target
 
 _STRIDES = "a_strides[3] b_strides[3] addend_strides[3] c_strides[3]"
-_INTEGERS = (
-    f"{_STRIDES} count rows columns k is_packed has_epilogue skips_zeros grouped_axis casts_b rider_strides[4] rider_k"
-)
+_FLAGS = "is_packed has_prologue has_epilogue skips_zeros"
+_INTEGERS = f"{_STRIDES} count rows columns k {_FLAGS} grouped_axis rider_strides[4] rider_k"
 MATMULS = {
     dtype: LibraryKernel(name, "a b addend ends rider_a rider_b", "c", _INTEGERS, dtype=dtype)
     for dtype, name in {"float32": "matmul", "bfloat16": "matmul_bf16", "float16": "matmul_f16"}.items()
@@ -26,6 +27,24 @@ MATMULS = {
 FEW_ROWS = 128
 SMALL_WORK = 1 << 22  # multiplications that take about as long as setting up a call of oneDNN
 WIDEST_TILE = 64  # a multiple of TILE_COLUMNS on every machine
+WIDEST_VECTOR = 16
+
+
+class TileFunction(NamedTuple):
+    """A prologue or an epilogue, in a call's `details`: a kernel that the matmul calls on each tile of B or of C."""
+
+    kernel: Kernel
+    # By a buffer and an offset, in bytes: what to add, and what each row and each column before the tile add. The
+    # buffer that is left out is the matmul's own memory for the tile.
+    pointers: Mapping[tuple[Value, Size], tuple[Size, ...]]
+    numbers: Mapping[Any, tuple[int, ...]]  # for each symbol, a constant and what each row and column in the tile add
+    in_place: Mapping[Value, Value] = {}
+
+
+def tile_sizes(rows: Size, columns: Size) -> tuple[Any, Any]:
+    """As symbols of their own. Tiles begin at whole vectors, so they end at one if the rows do."""
+    scope, unit = Scope(), WIDEST_VECTOR if columns % WIDEST_VECTOR == 0 else 1
+    return scope.symbol("tile_rows", evaluate(rows)), scope.symbol("tile_columns", evaluate(columns) // unit) * unit
 
 
 def call(like: Node, operands: Sequence[Value | None], strides: Sequence[Shape], sizes: Shape, c: Value) -> LibraryCall:
@@ -35,16 +54,14 @@ def call(like: Node, operands: Sequence[Value | None], strides: Sequence[Shape],
     given |= zip(("a_strides", "b_strides", "addend_strides", "c_strides"), strides, strict=True)
     given |= zip(("count", "rows", "columns", "k"), sizes, strict=True)
     given["skips_zeros"] = int(_may_have_zero_rows(like, sizes) and not given["addend_strides"][1])
-    given |= {"rider_strides": (0, 0, 0, 0), "rider_k": 0}
-    return MATMULS[c.type.dtype.name](like, c=c, is_packed=0, has_epilogue=0, grouped_axis=0, casts_b=0, **given)
+    given |= {"rider_strides": (0, 0, 0, 0), "rider_k": 0, "has_prologue": 0, "has_epilogue": 0}
+    return MATMULS[c.type.dtype.name](like, c=c, is_packed=0, grouped_axis=0, **given)
 
 
 def _may_have_zero_rows(like: Node, sizes: Shape) -> bool:
     """As a gradient has for padding and for tokens without a label. A small matmul would not repay the search."""
     is_large = sizes[0] == 1 and evaluate(math.prod(sizes)) > SMALL_WORK
-    return is_large and (
-        like.origin.has_zero_rows or (like.op == "aten.mm.default" and like.origin.phase is Phase.BACKWARD)
-    )
+    return is_large and (like.origin.has_zero_rows or (is_bare_matmul(like) and like.origin.phase is Phase.BACKWARD))
 
 
 def is_matmul(call: Call | None) -> bool:
@@ -67,7 +84,8 @@ def _strides(value: Value | None, shape: Shape) -> Shape:
     return batch, row, 1 if shape[2] == 1 else column
 
 
-def _matmul(node: Node, addend: Value | None, left: Value, right: Value) -> list[Node] | None:
+@replaces(prims.DOT)
+def dot(node: Node, left: Value, right: Value, addend: Value | None) -> list[Node] | None:
     count, rows, columns = shape = (1, *node.output.type.shape)[-3:]
     k = left.type.shape[-1]
     shapes = (count, rows, k), (count, k, columns), shape, shape
@@ -83,21 +101,11 @@ def _matmul(node: Node, addend: Value | None, left: Value, right: Value) -> list
     return [call(node, (left, right, addend), strides, (*shape, k), node.output)]
 
 
-@replaces("mm", "bmm")
-def matmul(node: Node, left: Value, right: Value) -> list[Node] | None:
-    return _matmul(node, None, left, right)
-
-
-@replaces("addmm", "baddbmm")
-def matmul_and_sum(node: Node, addend: Value, left: Value, right: Value, beta: Any, alpha: Any) -> list[Node] | None:
-    return _matmul(node, addend, left, right) if (beta, alpha) == (1, 1) else None
-
-
 @replaces("_grouped_mm")
 def grouped_matmul(node: Node, left: Value, right: Value, ends: Value | None, *_: Any) -> list[Node] | None:
     """The operand or result without a dimension for the groups is cut at `ends`. See native/c/matmul_groups.h."""
     if not ends:
-        return matmul(node, left, right)
+        return dot(node, left, right, None)
     count, (rows, k), columns = ends.type.shape[0], left.type.shape[-2:], right.type.shape[-1]
     is_plain = ends.type.strides == (1,) and left.type.dtype == right.type.dtype
     if not (is_plain and beats_aten(left.type.dtype, is_small=True)):
@@ -135,7 +143,5 @@ def with_packed_operand(call: Any, packed: Value | None = None) -> tuple[Library
 
 
 def gains_from_packing(call: Any) -> bool:
-    is_plain = (
-        is_matmul(call) and call.kwargs["a"] and not (call.kwargs["is_packed"] or call.kwargs["casts_b"] or call.parts)
-    )
+    is_plain = is_matmul(call) and call.kwargs["a"] and not (call.kwargs["is_packed"] or call.details)
     return bool(is_plain) and len(call.output.type.shape) == 2 and evaluate(call.output.type.shape[0]) <= FEW_ROWS

@@ -17,7 +17,7 @@ KERNELS: dict[str, "LibraryKernel"] = {}
 
 def replaces(*overloads: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys((f"aten.{overload}.default" for overload in overloads), rule))
+        RULES.update(dict.fromkeys((op if "." in op else f"aten.{op}.default" for op in overloads), rule))
         return rule
 
     return register
