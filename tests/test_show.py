@@ -56,7 +56,7 @@ def test_every_native_entry_is_cut_out_whole():
         ("linear.default", "through its parts"),
         ("_foreach_add_.List", "through its parts"),
         ("uniform_.default", "only with options"),
-        ("mm.default", r"it becomes a library kernel, on cpu by the rule matmul .*matmul\.py:\d+"),
+        ("mm.default", r"it becomes a library kernel, on cpu by the rule dot .*matmul\.py:\d+"),
         ("mm.out", "it becomes a library kernel"),
         ("convolution.default", r"it becomes a library kernel, .*convolutions\.py:\d+"),
         ("sort.default", "no. It is called in ATen"),

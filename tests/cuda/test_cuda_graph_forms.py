@@ -155,6 +155,6 @@ def test_matmuls_with_odd_sizes_are_padded(launched, monkeypatch):
     inputs = [numbers(*shape, dtype=torch.bfloat16)("cpu") for shape in ((21, 19), (35, 19), (35,))]
     with compiled_graphs() as graphs:
         check_against_eager(F.linear, inputs, strict(F.linear))
-    calls = [node for graph in graphs for node in graph.graph.nodes if node.op.startswith("aten.")]
-    strides = [max(value.type.strides) for node in calls for value in (*node.inputs[-2:], node.output)]
+    calls = [node for graph in graphs for node in graph.graph.nodes if node.op == "prim.dot"]
+    strides = [max(value.type.strides) for node in calls for value in (*node.inputs[:2], node.output)]
     assert len(calls) == 3 and all(stride % 8 == 0 for stride in strides)

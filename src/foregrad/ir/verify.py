@@ -6,6 +6,7 @@ from foregrad.ir import prims
 from foregrad.ir.dot import Dot
 from foregrad.ir.graph import Graph, Node, Scalar, Value
 from foregrad.ir.scan import Scan, element_type
+from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import BOOL, TensorType, broadcasts_to
 
 
@@ -83,11 +84,13 @@ def _scan_problem(node: Node) -> str | None:
 
 
 def _dot_problem(dot: Dot, output: TensorType) -> str | None:
-    (*batch, rows, columns), addend = output.shape, dot.addend.type if dot.addend else output
-    if (dot.left.type.shape, dot.right.type.shape) != ((*batch, rows, dot.k), (*batch, dot.k, columns)):
+    """At the sizes that were traced, since equal ones may differ in form."""
+    left, right, addend, result = (evaluate(value.type if value else output) for value in (*dot, None))
+    (*batch, rows, columns), k = result.shape, left.shape[-1]
+    fit = (left.shape, right.shape) == ((*batch, rows, k), (*batch, k, columns))
+    if not (fit and broadcasts_to(addend.shape, result.shape)):
         return "has operands whose shapes do not fit"
-    is_alike = dot.left.type.dtype == dot.right.type.dtype == addend.dtype == output.dtype
-    return None if is_alike and broadcasts_to(addend.shape, output.shape) else "has the wrong dtypes or addend"
+    return None if left.dtype == right.dtype == addend.dtype == output.dtype else "has operands of several dtypes"
 
 
 def _pointwise_problem(node: Node, output: TensorType) -> str | None:

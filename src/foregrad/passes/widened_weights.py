@@ -3,6 +3,7 @@
 backends/cpu/prologues.py then drops the copy altogether.
 """
 
+from collections import defaultdict
 from dataclasses import replace
 
 from foregrad.ir import prims
@@ -31,17 +32,18 @@ def with_transient_weights(forward: Graph, keeps_inputs: bool) -> Graph:
         if matmul_of(node):
             rights[operands.pop(1)] = None
         others.update(operands)
-    found = ([*recipes[value]] for value in rights if recipes.get(value) and value not in others)
-    chosen = {node for recipe in found if _widens(recipe) or (keeps_inputs and _narrows(recipe)) for node in recipe}
+    by_sources = defaultdict[frozenset[Value], list[list[Node]]](list)  # as the experts in one tensor are
+    for recipe_nodes in ([*recipes[value]] for value in rights if recipes.get(value) and value not in others):
+        by_sources[frozenset(free_values(recipe_nodes))].append(recipe_nodes)
+    chosen = set[Node]()
+    for sources, found in by_sources.items():
+        widens = 3 * bytes_of(sources) <= 2 * bytes_of(each[-1].output for each in found)
+        chosen.update(*(each for each in found if widens or (keeps_inputs and _narrows(each))))
     nodes = (
         replace(node, origin=node.origin._replace(is_transient=True)) if node in chosen else node
         for node in forward.nodes
     )
     return replace(forward, nodes=tuple(nodes)) if chosen else forward
-
-
-def _widens(recipe: list[Node]) -> bool:
-    return 3 * bytes_of(free_values(recipe)) <= 2 * bytes_of(recipe[-1].results)
 
 
 def _narrows(recipe: list[Node]) -> bool:

@@ -12,7 +12,7 @@ from foregrad.backends.cpu.library.matmul import TileFunction, is_matmul, tile_s
 from foregrad.ir import prims
 from foregrad.ir.graph import Value
 from foregrad.ir.loop_nest import Access, Member, Nest, as_matrix
-from foregrad.ir.row_loops import Loops
+from foregrad.ir.row_loops import Loops, traffic_of
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Schedule, bytes_of
 from foregrad.ir.sizes import Scope, evaluate, is_symbolic
 from foregrad.passes.repeat import kernel_of
@@ -38,12 +38,17 @@ def fuse_prologues(schedule: Schedule) -> Schedule:
         prologue, others = _part(kernel, {operand}), rest and _part(kernel, {*rest})
         if not prologue or (rest and not others) or users[operand] != 1 + len(matmuls):
             continue
-        read, written = bytes_of(prologue.nest.reads), bytes_of([operand])
+        read, written = _bytes_read(prologue.nest), bytes_of([operand])
         gains = 0 < read < written or (0 < read <= 2 * written and len(matmuls) <= MAX_READERS and not rest)
         is_cheap = not any(member.node.op in _COSTLY for member in prologue.nest.members)
         if gains and is_cheap and all(fused := [_fused(matmul, prologue, schedule) for matmul in matmuls]):
             changed |= {id(kernel): others or None, **dict(zip(map(id, matmuls), fused, strict=True))}
     return replace(schedule, calls=tuple(filter(None, (changed.get(id(call), call) for call in schedule.calls))))
+
+
+def _bytes_read(nest: Nest) -> int:
+    reads = nest.reads
+    return sum(nest.likely_size(each.axes) * each.dtype.itemsize for each in traffic_of(nest) if each.buffer in reads)
 
 
 def _part(kernel: Kernel, stored: set[Value]) -> Kernel | None:
