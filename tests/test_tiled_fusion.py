@@ -53,14 +53,16 @@ def test_rows_that_vary_or_have_no_divisor(formed, count):
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_bfloat16_is_as_near_to_float64_as_in_eager(formed, count):
-    inputs = [(x / 4).bfloat16() for x in (leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64))]
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bits_are_as_near_to_float64_as_in_eager(formed, count, dtype):
+    inputs = [(x / 4).to(dtype) for x in (leaf(4096, 24), leaf(64, 24), leaf(64, 40), leaf(64))]
     wide = [x.double() for x in inputs]
     with threads(count):
         runs = (strict(layers), inputs), (layers, inputs), (layers, wide)
         for ours, eagers, exact in zip(*(torch.autograd.grad(run(*xs), xs) for run, xs in runs), strict=True):
             assert (ours - exact).norm() < 2 * (eagers - exact).norm()
-    assert any(chunk.totals and chunk.call.op == "matmul_bf16" for chunk in matmuls_in(formed))
+    assert any(chunk.call.op.endswith("16") for chunk in matmuls_in(formed))
+    assert any(chunk.totals for chunk in matmuls_in(formed)) == (dtype == torch.bfloat16)
 
 
 def matmuls_in(formed):

@@ -1,6 +1,6 @@
 """Our partitioners for a joint FX graph, with the interface of PyTorch's.
 
-The choice is made on a shadow of the graph in our IR, which has only what a partitioner looks at.
+The choice is made on a sketch of the graph in our IR, which has only what a partitioner looks at.
 """
 
 import operator
@@ -71,9 +71,9 @@ def _split(module: fx.GraphModule, count: int, partitioner: Partitioner) -> Halv
         [node for node in effects_of(module) if (node in late) == is_late] for is_late in (False, True)
     )
 
-    shadow = _Shadow(nodes, late, outputs, count)
-    cut = set(partitioner(shadow.joint))
-    saved = [node for node in nodes if shadow.values.get(node) in cut]
+    sketch = _Sketch(nodes, late, outputs, count)
+    cut = set(partitioner(sketch.joint))
+    saved = [node for node in nodes if sketch.values.get(node) in cut]
     numbers = {node for node in nodes if node not in late and isinstance(node.meta.get("val"), SYMBOLIC)}
     replayed = ancestors([*outputs[count:], *late_effects], {*saved, *numbers})
     saved = [node for node in saved if node in replayed]
@@ -118,7 +118,7 @@ def extract(
     return fx.GraphModule(module, graph)
 
 
-class _Shadow:
+class _Sketch:
     def __init__(self, nodes: Sequence[fx.Node], late: Collection[fx.Node], outputs: Sequence[Any], count: int) -> None:
         self.values = {
             node: Value(_bulk(node.meta["val"])) for node in nodes if isinstance(node.meta.get("val"), Tensor)

@@ -296,9 +296,9 @@ class FxPlan(Plan):
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
     """A compiler or a partitioner may change the one that it is given."""
-    twin = fx.GraphModule(module, torch_compat.copy_of_graph(module.graph))
-    twin.meta.update(module.meta)
-    return twin
+    copied = fx.GraphModule(module, torch_compat.copy_of_graph(module.graph))
+    copied.meta.update(module.meta)
+    return copied
 
 
 def _pruned(

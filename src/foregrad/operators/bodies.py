@@ -48,7 +48,7 @@ def evaluate_entry(entry: Entry, table: Table, builder: Builder, arguments: dict
         is_term = isinstance(item, Term)
         if name in _CONDITION_NAMES or not (is_term or name in _OPERAND_NAMES) or item is None:
             return item
-        unrounded = name == "other" and common.is_float and _is_unrounded(entry, item, result.device)
+        unrounded = name == "other" and common.is_float and _is_unrounded(entry, item, builder.target.rounds_as_gpu)
         if is_term:
             return (item if unrounded else item.to(common)).to(common.computed_in)
         return item if unrounded else _rounded(item, common)
@@ -76,7 +76,7 @@ def evaluate_entry(entry: Entry, table: Table, builder: Builder, arguments: dict
             case "is_floating_point", _:
                 return common.is_float
             case "is_number_for_gpu", (number,):
-                return result.device != "cpu" and isinstance(number, int | float) and number != 0
+                return builder.target.rounds_as_gpu and isinstance(number, int | float) and number != 0
             case "is_float16", _:
                 return common.name == "float16"
             case _, (x, dims) if f"prim.{function}" in prims.REDUCTIONS:
@@ -102,9 +102,9 @@ def fits(number: Number, dtype: DType) -> bool:
     return limits.min <= number <= limits.max and number == int(number)
 
 
-def _is_unrounded(entry: Entry, other: Any, device: str) -> bool:
+def _is_unrounded(entry: Entry, other: Any, as_gpu: bool) -> bool:
     is_scalar = not isinstance(other, Term) or (other.type.numel, other.type.device) == (1, "cpu")
-    return is_scalar and ("unrounded_scalar" in entry.tags or (device != "cpu" and "unrounded_on_gpu" in entry.tags))
+    return is_scalar and ("unrounded_scalar" in entry.tags or (as_gpu and "unrounded_on_gpu" in entry.tags))
 
 
 def _rounded(number: bool | int | float, dtype: DType) -> bool | int | float:

@@ -86,7 +86,7 @@ def _parts_of(node: Node) -> Sequence[Node]:
         calls = [(BMM, operands, product), (_MUL, (product, factors[0]), scaled), (_MUL, (bias, factors[1]), term)]
         calls.append(("aten.add.Tensor", (scaled, term), node.output))
         return [Node(op, tuple(args), (result,), node.origin) for op, args, result in calls]
-    is_mask = node.op == "aten.bernoulli_.float" and node.results[0].type.device == "cpu"
+    is_mask = node.op == "aten.bernoulli_.float"
     return decompose(Graph(node.inputs, (node,), (*node.results,))).nodes if is_mask else [node]
 
 

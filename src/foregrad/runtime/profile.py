@@ -72,7 +72,7 @@ class Stopwatch(Watcher):
         def start(inputs: object, sizes: object) -> AfterCall:
             last = now()
 
-            def lap(position: int, written: object) -> None:
+            def after_call(position: int, written: object) -> None:
                 nonlocal last
                 seconds = now() - last
                 shortest[position] = min(shortest[position], seconds)
@@ -82,7 +82,7 @@ class Stopwatch(Watcher):
                         _calls[sites[position]] += 1
                 last = time.perf_counter()
 
-            return lap
+            return after_call
 
         return start
 

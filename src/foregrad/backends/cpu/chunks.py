@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from foregrad.backends.cpu.devices import is_ours
-from foregrad.backends.cpu.library.matmul import dot
+from foregrad.backends.cpu.library.matmul import MATMULS, dot
 from foregrad.ir import prims
 from foregrad.ir.dot import matmul_of
 from foregrad.ir.graph import Node, Value
@@ -86,7 +86,7 @@ class Chunk:
 
 def is_plain_matmul(call: Call) -> bool:
     type = operands.left.type if (operands := matmul_of(call)) else None
-    return type is not None and type.dtype in (FLOAT32, BFLOAT16) and is_ours(type.device)
+    return type is not None and type.dtype.name in MATMULS and is_ours(type.device)
 
 
 def chunk_of(call: Call, cut: Cut, schedule: Schedule) -> Chunk | None:
@@ -101,6 +101,8 @@ def _of_matmul(node: Node, cut: Cut, schedule: Schedule) -> Chunk | None:
     (rows, k), (row_stride, k_stride) = left.type.shape, evaluate(left.type.strides)
     is_summed = rows == 1 or (k != 1 and k_stride > row_stride)
     if not (length := cut.part(k if is_summed else rows)) or (is_summed and addends):
+        return None
+    if is_summed and result.type.dtype not in (FLOAT32, BFLOAT16):  # a chunk's term may overflow where the sum does not
         return None
     dims = [(left, 1), (right, 0), (result, None)] if is_summed else [(left, 0), (right, None), (result, 0)]
     chunk = Chunk(node, written=frozenset([result]), totals=frozenset([result] * is_summed))
