@@ -222,6 +222,17 @@ def small_all_reduces_share_a_message(entry, is_functional):
     assert not [key for key in getattr(store, "list_keys", list)() if "foregrad" in key]
 
 
+def groups_in_another_order_on_each_rank(wrap):
+    groups = [dist.new_group([0, 1]) for _ in range(2)]
+
+    def function(x):
+        order = groups[:: 1 - 2 * dist.get_rank()]
+        totals = {group: [collectives.all_reduce(x * n, "sum", group) for n in range(2, 7)] for group in order}
+        return [total + 1 for group in groups for total in totals[group]]
+
+    return wrap(function)(torch.randn(3))
+
+
 class SumInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -308,6 +319,7 @@ else:
     collectives_overlap_with_other_work()
     for entry, is_functional in itertools.product(("direct", "dynamo"), (False, True)):
         small_all_reduces_share_a_message(entry, is_functional)
+    check_scenario(groups_in_another_order_on_each_rank, "direct")
     check_scenario(projections_that_are_returned_on_the_way, "direct")
     check_scenario(collectives_in_a_backward, "direct")
     check_scenario(backwards_of_several_outputs_keep_their_order, "direct")

@@ -6,7 +6,6 @@ finds the same count of signatures.
 """
 
 import hashlib
-import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -61,35 +60,32 @@ class Bucket:
         return self.in_place(copy, getattr(dist.ReduceOp, op.upper()), torch_compat.process_group(group), True)
 
     def start(self) -> None:
-        members, self.members = self.members, []
-        for _, run in itertools.groupby(members, lambda member: member.group):
-            _start(*run)
+        (first, *others), self.members = self.members, []
+        messages = defaultdict[Any, list[AllReduce]](list)
+        for member in others:
+            messages[member.kind if member.is_small else member].append(member)
+        if max(map(len, messages.values())) < MIN_BUCKETED or not _can_ask(first, others):
+            first.start()
+        elif _all_agree(first, others):
+            for members in messages.values():
+                _start_as_one(members)
+            return
+        for member in others:
+            member.start()
 
 
-def _start(first: AllReduce, *others: AllReduce) -> None:
-    messages = defaultdict[Any, list[AllReduce]](list)
-    for member in others:
-        messages[member.kind if member.is_small else member].append(member)
-    if max(map(len, messages.values()), default=0) < MIN_BUCKETED or not _can_ask(first):
-        first.start()
-    elif _all_agree(first, others):
-        for members in messages.values():
-            _start_as_one(members)
-        return
-    for member in others:
-        member.start()
-
-
-def _can_ask(first: AllReduce) -> bool:
-    """On a GPU the host would have to wait for the device. An empty all-reduce waits for nobody."""
+def _can_ask(first: AllReduce, others: Sequence[AllReduce]) -> bool:
+    """On a GPU the host would have to wait for the device, and an empty all-reduce waits for nobody. With several
+    groups, another rank may first need what this one would start only after waiting."""
     is_gloo = isinstance(first.group, dist.ProcessGroup) and "cpu:gloo" in dist.get_backend_config(first.group)
-    return is_gloo and first.tensor.is_cpu and first.tensor.numel() > 0
+    is_one_group = all(member.group is first.group for member in others)
+    return is_gloo and is_one_group and first.tensor.is_cpu and first.tensor.numel() > 0
 
 
 def _all_agree(first: AllReduce, others: Sequence[AllReduce]) -> bool:
     """It makes the first all-reduce."""
     run = [(member.kind, member.tensor.numel(), member.is_small) for member in others]
-    digest = hashlib.sha256(repr(run).encode()).hexdigest()
+    digest = hashlib.blake2b(repr(run).encode(), digest_size=12).hexdigest()
     key, store = f"foregrad/{torch_compat.collectives_so_far(first.group)}/{digest}", first.group.get_group_store()
     store.add(key, 1)
     first.start()

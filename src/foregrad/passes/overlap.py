@@ -92,13 +92,13 @@ def _with_waits(schedule: Schedule, calls: Sequence[Call]) -> Iterator[Call]:
 
 
 def _with_buckets(calls: Sequence[Call]) -> Iterator[Call]:
-    """A bucket waits for its first all-reduce, so one that a matmul would hide is left as it is."""
+    """A bucket waits for its first all-reduce, so it is only for a run that would be waited for at once anyway."""
     run, buckets = list[Any](), dict[Any, tuple[Node, ...]]()
     for call in calls:
         if _is_all_reduce(call):
             run.append(call)
         elif not (isinstance(call, Kernel) or call.op == prims.EMPTY):
-            if isinstance(call, Wait) and len(run) > MIN_BUCKETED:
+            if isinstance(call, Wait) and call.start in run and len(run) > MIN_BUCKETED:
                 buckets |= dict.fromkeys(run, (*run,))
             run = []
         yield replace(call, bucket=buckets.get(call.start, ())) if isinstance(call, Wait) else call
