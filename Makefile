@@ -78,7 +78,7 @@ opinfo: $(VENV)/.dev
 	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_opinfo.py tests/test_layouts.py tests/test_modules.py $(ARGS)
 
 fuzz: $(VENV)/.dev
-	FOREGRAD_TEST_FULL=1 $(PYTEST) tests/test_properties.py tests/test_state_properties.py tests/test_direct_convolutions.py $(ARGS)
+	FOREGRAD_TEST_FULL=1 $(PYTEST) --dist worksteal tests/test_properties.py tests/test_state_properties.py tests/test_direct_convolutions.py $(ARGS)
 
 bench: $(VENV)/.dev
 	@$(BIN)/python -c 'import jax' 2>/dev/null || $(PIP) install --editable '.[bench]'
