@@ -1,6 +1,7 @@
 """Runs on each of two ranks: the examples, with a count of what they compile, and scenarios against eager."""
 
 import copy
+import functools
 import itertools
 import os
 import re
@@ -164,6 +165,37 @@ def collectives_overlap_with_other_work():
         strict(lambda x: dist.all_reduce(x, async_op=True) and x)(torch.ones(2))
 
 
+def overlap_keeps_within_a_budget():
+    """With no memory to spare only the in-place one runs beside the matmuls, since the other would keep its operand."""
+
+    def function(x, w, is_functional):
+        total = x.detach().repeat(4, 1).sin()
+        if is_functional:
+            total = collectives.all_reduce(total, "sum", dist.group.WORLD)
+        else:
+            dist.all_reduce(total)
+        for _ in range(6):
+            x = (x @ w).tanh().square()
+        return (x * total[: len(x)]).sum()
+
+    def scenario(wrap, *settings):
+        x, w = torch.randn(8192, 64) + dist.get_rank(), (torch.randn(64, 64) / 8).requires_grad_()
+        return torch.autograd.grad(wrap(function)(x, w, *settings), w)
+
+    for budget, is_functional in itertools.product(("min", "1GiB"), (False, True)):
+        torch.manual_seed(0)
+        want = scenario(lambda function: function, is_functional)
+        torch.manual_seed(0)
+        with compiled_variants() as variants:
+            compare(
+                want, scenario(functools.partial(strict, memory_budget=budget), is_functional), rtol=1e-3, atol=1e-3
+            )
+        plan = variants[0].made_from[1]
+        is_waited_for_later = any("finished(work" in line for line in plan.programs[0].lines)
+        assert is_waited_for_later == (budget != "min" or not is_functional), (budget, is_functional)
+        assert (plan.memory is not None) == (budget == "min")
+
+
 def a_result_that_is_still_on_its_way(wrap):
     return wrap(torch.cos)(collectives.all_reduce(torch.rand(100_000), "sum", dist.group.WORLD)) + 0
 
@@ -317,6 +349,7 @@ else:
             compare(dtensors_of_varying_size(layer), dtensors_of_varying_size(compiled))
         assert len(variants) == 3, len(variants)
     collectives_overlap_with_other_work()
+    overlap_keeps_within_a_budget()
     for entry, is_functional in itertools.product(("direct", "dynamo"), (False, True)):
         small_all_reduces_share_a_message(entry, is_functional)
     check_scenario(groups_in_another_order_on_each_rank, "direct")

@@ -92,12 +92,13 @@ def program_of(
     private: Collection[Value] = (),
     replays: bool = False,
     backend: str | None = None,
+    spare_bytes: int | None = None,
 ) -> Program:
     """An output whose position is in `updates` may be stored straight into that input. As a rule, nobody else holds the
-    `private` inputs."""
+    `private` inputs. Under a budget, overlapping collectives may take `spare_bytes`."""
     schedule = update_early(schedule_of(graph, hidden, replays), updates)
     schedule = backends.finished(schedule, updates, replays and not watch, backend)
-    return write_program(overlap_collectives(schedule), updates, private, watch, backend)
+    return write_program(overlap_collectives(schedule, spare_bytes), updates, private, watch, backend)
 
 
 def aten_program(graph: Graph) -> Program:

@@ -15,16 +15,37 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value, values_in
 from foregrad.ir.schedule import Call, Kernel, Schedule, Wait, bytes_of
 from foregrad.passes.failures import Effect, effect_of, is_asynchronous, may_give_up
+from foregrad.passes.lifetimes import Lifetimes
 
 MAX_AHEAD = 2  # collectives whose results wait for their first reader. More would only take memory
 MAX_SMALL_BYTES = 1 << 18  # of an all-reduce that takes less time to copy than to start
 MIN_BUCKETED = 3  # after the first of a run, which goes alone
 
 
-def overlap_collectives(schedule: Schedule) -> Schedule:
+def overlap_collectives(schedule: Schedule, spare_bytes: int | None = None) -> Schedule:
+    """If that would take more than `spare_bytes`, they only wait late, or else not even that."""
     if all(effect_of(call) is not Effect.COLLECTIVE for call in schedule.calls):
         return schedule
-    return replace(schedule, calls=tuple(_with_buckets([*_with_waits(schedule, _started_early(schedule))])))
+    orders = [schedule.calls] if schedule.reused else [_started_early(schedule), schedule.calls]  # a plan fixes it
+    for order in orders:
+        overlapped = replace(schedule, calls=tuple(_with_buckets([*_with_waits(schedule, order)])))
+        if spare_bytes is None:
+            return overlapped
+        before, after = _live_bytes(schedule), _live_bytes(overlapped)
+        if all(after[call] - level <= spare_bytes for call, level in before.items()):
+            return overlapped
+    return schedule
+
+
+def _live_bytes(schedule: Schedule) -> dict[int, int]:
+    """By the identity of each call."""
+    freed_after, levels = Lifetimes(schedule, {}).freed_after, dict[int, int]()
+    seen, level = {*schedule.graph.inputs}, 0
+    for position, call in enumerate(schedule.calls):
+        levels[id(call)] = level = level + bytes_of({*_writes(call)} - seen)
+        level -= bytes_of(freed_after[position])
+        seen.update(_writes(call))
+    return levels
 
 
 def _reads(schedule: Schedule, call: Call) -> list[Value]:
@@ -82,6 +103,8 @@ def _with_waits(schedule: Schedule, calls: Sequence[Call]) -> Iterator[Call]:
     for call in calls:
         read, is_start = {*_reads(schedule, call)}, isinstance(call, Node) and is_asynchronous(call)
         overdue = [*filter(_holds_more, running)][: -MAX_AHEAD + 1] if is_start and _holds_more(call) else []
+        taken = {*map((schedule.reused or {}).get, _writes(call))} - {None}  # whose memory a plan hands on
+        overdue += [start for start in running if taken and not taken.isdisjoint(schedule.buffers(start))]
         for start in [start for start in running if start in overdue or not read.isdisjoint(start.results)]:
             del running[start]
             yield _wait_for(start)

@@ -14,7 +14,7 @@ from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import BFLOAT16, FLOAT32
 from foregrad.targets import target_of
 
-MIN_ELEMENTS = 1 << 16  # small matmuls have quicker kernels, which have no prologue
+MIN_ELEMENTS = 1 << 16  # fewer take little memory, and small matmuls have quicker kernels with no prologue
 MAX_NODES = 48  # enough to unpack four bits and look them up
 _CHEAP = (prims.POINTWISE - prims.MATH - {prims.PHILOX}) | {prims.VIEW, prims.ASSEMBLE, prims.GATHER, prims.CONSTANT}
 _CHEAP |= {"aten.index.Tensor", "aten.index_select.default", "aten.gather.default"}
@@ -37,7 +37,10 @@ def with_transient_weights(forward: Graph, keeps_inputs: bool) -> Graph:
         by_sources[frozenset(free_values(recipe_nodes))].append(recipe_nodes)
     chosen = set[Node]()
     for sources, found in by_sources.items():
-        widens = 3 * bytes_of(sources) <= 2 * bytes_of(each[-1].output for each in found)
+        widened = [each[-1].output for each in found]
+        is_large = sum(evaluate(value.type.numel) for value in widened) >= MIN_ELEMENTS
+        is_cheap = target_of(widened[0].type.device).has_matmul_kernel(widened[0].type.dtype)  # or it takes a launch
+        widens = (is_large or is_cheap) and 3 * bytes_of(sources) <= 2 * bytes_of(widened)
         chosen.update(*(each for each in found if widens or (keeps_inputs and _narrows(each))))
     nodes = (
         replace(node, origin=node.origin._replace(is_transient=True)) if node in chosen else node

@@ -22,6 +22,8 @@ from foregrad.ir.sizes import Formula, compare, evaluate
 from foregrad.options import Budget, bytes_as_text
 from foregrad.partition import Partition
 from foregrad.partition.budget import MemoryPlan, UsualMemory
+from foregrad.passes.failures import is_collective
+from foregrad.passes.overlap import overlap_collectives
 from foregrad.plans.inner_budget import plan_within
 from foregrad.plans.joint import volatile_inputs
 from foregrad.plans.plan import Final, FusedPlan
@@ -66,10 +68,13 @@ class BudgetedPlan(FusedPlan):
             self.peak, whole = (peak, schedule) if peak < usual.peak else (usual.peak, None)
         elif usual.peak > self.target and (memory := MemoryPlan(step, threads, self.target)).peak < usual.peak:
             self.peak, self.memory = memory.peak, memory
+        has_collectives = any(map(is_collective, step.joint.graph.nodes))
+        self.spare_bytes = max(self.target - self.peak, 0) * has_collectives
         if self.budget != "min":
             if self.peak > budget:
                 raise self._refusal()
-            self.conditions = self._bounds(varying, (limit if self.peak < limit else budget) / max(self.peak, 1))
+            most = max(self.peak + self.spare_bytes, 1)
+            self.conditions = self._bounds(varying, (limit if self.peak < limit else budget) / most)
         log.info("The step is planned to take %d bytes at its peak.", self.peak)
         if not (forward := self.memory.forward() if self.memory else whole):
             super()._lower_forward()
@@ -112,5 +117,6 @@ class BudgetedPlan(FusedPlan):
     def _written(
         self, traced: Graph, schedule: Schedule, updates: Mapping[int, Value], private: Sequence[Value]
     ) -> Executable:
+        schedule = overlap_collectives(schedule, self.spare_bytes)
         self.programs.append(program := write_program(schedule, updates, {*private}, self._watch(traced), self.backend))
         return self.link(program)

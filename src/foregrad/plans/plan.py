@@ -222,6 +222,7 @@ class FusedPlan(Plan):
                 self._lower_forward()
 
     _partitioned: _Partitioned | None = None
+    spare_bytes: int | None = None  # for overlapping collectives, under a budget
 
     @property
     def _lowered(self) -> _Partitioned:
@@ -385,9 +386,8 @@ class FusedPlan(Plan):
         hidden = len(details.get("extra", ()))
         try:
             with reporting_faults(self.first_line):
-                program = program_of(
-                    graph, updates, hidden, self._watch(traced), self._private(graph), self.replays, self.backend
-                )
+                settings = self._private(graph), self.replays, self.backend, self.spare_bytes
+                program = program_of(graph, updates, hidden, self._watch(traced), *settings)
                 function = self.link(program)
         except Unsupported as error:
             self._tolerate(error)

@@ -57,7 +57,8 @@ static live_indices find_live(const fg_runtime *runtime, int threads, gemm p) {
     if (!is_contiguous || (p.rider.k && p.rider.a.column != 1) || FG_MIN(FG_MIN(p.rows, p.columns), p.k) < MIN_SKIPPING_SIZE) return (live_indices){0};
     s.count = s.is_along_k ? p.k : p.rows;
     i64 likely = 0;
-    for (u32 glance = 0; glance < GLANCES; glance++)  // by the golden ratio, which no period of the rows follows
+    // By the golden ratio, which no period of the rows follows. Most gradients have no zero row at all.
+    for (u32 glance = 0; glance < (likely ? GLANCES : GLANCES / 4); glance++)
         likely += is_skipped(&s, (u64)(glance * 0x9e3779b9u) * s.count >> 32, FG_LANES);
     if (likely * MIN_SKIPPED_SHARE < GLANCES * 3 / 4 || !(s.kept = malloc(s.count * sizeof(i64)))) return (live_indices){0};
     fg_parallel(runtime, threads, survey_zeros, &s);
