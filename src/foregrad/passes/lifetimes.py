@@ -1,12 +1,12 @@
 """When each buffer of a schedule is last used, so that it can be freed then, or overwritten in place."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.loop_nest import Nest
-from foregrad.ir.schedule import Kernel, Schedule, is_native
+from foregrad.ir.schedule import Kernel, Schedule, bytes_of, is_native
 from foregrad.passes.failures import is_asynchronous, may_give_up
 
 
@@ -52,6 +52,16 @@ class Lifetimes:
                 if is_free and position >= first and reads_only_where_it_writes(nest, target, buffer):
                     found[buffer] = target
         return found
+
+    def live_bytes(self, unallocated: Collection[Value] = (), unfreed: Collection[Value] = ()) -> list[int]:
+        """During each call, beyond those at the start."""
+        seen, levels, level = {*unallocated}, list[int](), 0
+        for position, call in enumerate(self.schedule.calls):
+            made = {*(call.stored if isinstance(call, Kernel) else call.results)} - seen
+            levels.append(level := level + bytes_of(made))
+            level -= bytes_of(buffer for buffer in self.freed_after[position] if buffer not in unfreed)
+            seen |= made
+        return levels
 
     def may_overwrite(self, value: Value, node: Node, position: int) -> bool:
         """Whether nothing else would see the value change."""

@@ -39,13 +39,7 @@ def overlap_collectives(schedule: Schedule, spare_bytes: int | None = None) -> S
 
 def _live_bytes(schedule: Schedule) -> dict[int, int]:
     """By the identity of each call."""
-    freed_after, levels = Lifetimes(schedule, {}).freed_after, dict[int, int]()
-    seen, level = {*schedule.graph.inputs}, 0
-    for position, call in enumerate(schedule.calls):
-        levels[id(call)] = level = level + bytes_of({*_writes(call)} - seen)
-        level -= bytes_of(freed_after[position])
-        seen.update(_writes(call))
-    return levels
+    return dict(zip(map(id, schedule.calls), Lifetimes(schedule, {}).live_bytes(), strict=True))
 
 
 def _reads(schedule: Schedule, call: Call) -> list[Value]:

@@ -1,5 +1,6 @@
 """Lets a kernel store a large result over an operand that nothing reads later, which spares memory and its traffic."""
 
+import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from foregrad.backends.cpu.devices import is_ours
 from foregrad.backends.cpu.library.matmul import is_matmul
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
-from foregrad.ir.schedule import Kernel, Schedule, bytes_of
+from foregrad.ir.schedule import Kernel, Schedule
 from foregrad.ir.sizes import evaluate, is_symbolic
 from foregrad.passes.lifetimes import Lifetimes, reads_only_where_it_writes
 
@@ -38,18 +39,11 @@ def place_buffers(lifetimes: Lifetimes, private: Container[Value]) -> tuple[Aren
 
 def headroom(lifetimes: Lifetimes, arena: Arena, reused: Mapping[Value, Value], private: Container[Value]) -> list[int]:
     """By how many bytes a program is below its peak so far, in each call and after the last. 0 if sizes vary."""
-    calls, found, level, peak = lifetimes.schedule.calls, list[int](), 0, 0
     if any(is_symbolic(buffer.type.nbytes) for buffer in lifetimes.last_use):
-        return [0] * (len(calls) + 1)
-    placed, kept = {*arena.buffers, *reused, *lifetimes.in_place}, {*arena.buffers, *reused.values()}
-    kept.update(buffer for buffer in lifetimes.borrowed if buffer not in private)
-    for position, call in enumerate(calls):
-        made = {*(call.stored if isinstance(call, Kernel) else call.results)} - placed
-        placed |= made
-        peak = max(peak, level := level + bytes_of(made))
-        found.append(peak - level)
-        level -= bytes_of(buffer for buffer in lifetimes.freed_after[position] if buffer not in kept)
-    return [*found, 0]
+        return [0] * (len(lifetimes.schedule.calls) + 1)
+    kept = {*arena.buffers, *reused.values(), *(buffer for buffer in lifetimes.borrowed if buffer not in private)}
+    levels = lifetimes.live_bytes({*arena.buffers, *reused, *lifetimes.in_place}, kept)
+    return [*(max(peak, 0) - level for peak, level in zip(itertools.accumulate(levels, max), levels, strict=True)), 0]
 
 
 def _accumulated(call: Node, schedule: Schedule) -> Any:
