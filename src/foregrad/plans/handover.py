@@ -9,7 +9,7 @@ from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.trace import Trace
 from foregrad.capture.variants import variants_of
-from foregrad.passes.logits.region import makes_logits
+from foregrad.passes.logits.region import will_make_logits
 from foregrad.plans.plan import Final, FusedPlan
 
 
@@ -32,6 +32,6 @@ class HandoverPlan(FusedPlan):
 
 def plan_with_handover(trace: Trace, **settings: Any) -> FusedPlan:
     """If the trace has a use for one."""
-    sizes = {node.output.type.numel for node in trace.forward.nodes if makes_logits(node)}
+    sizes = {node.output.type.numel for node in trace.forward.nodes if will_make_logits(node)}
     joined = with_handover(trace, sizes) if sizes else None
     return HandoverPlan(joined, trace, **settings) if joined else FusedPlan(trace, **settings)

@@ -14,7 +14,7 @@ from foregrad.passes.dead_rows.gradients import ignores_dead_rows
 from foregrad.passes.dead_rows.magnitudes import are_moderate
 from foregrad.passes.dead_rows.rows import as_column, row_operands
 from foregrad.passes.dead_rows.stretches import Reading, stretches_in
-from foregrad.passes.logits.region import are_logits
+from foregrad.passes.logits.region import will_make_logits
 from foregrad.passes.provenance import Provenance
 from foregrad.targets import target_of
 
@@ -66,8 +66,7 @@ def _masked(forward: Graph, backwards: Sequence[Graph], stretch: Sequence[Node],
 
 def _is_head(matmul: Node, stretch: Sequence[Node]) -> bool:
     """A loss in tiles skips rows by itself."""
-    is_plain = not matmul.kwargs and are_logits(matmul.output, matmul.args[-1])
-    return is_plain and stretch[-1].op == "aten._log_softmax.default"
+    return will_make_logits(matmul) and stretch[-1].op == "aten._log_softmax.default"
 
 
 def _hoisted(later: Sequence[Node], needed: Sequence[Value], spoilt: set[Value]) -> dict[Node, None]:

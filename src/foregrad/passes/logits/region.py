@@ -10,8 +10,9 @@ from foregrad.ir.dot import matmul_of
 from foregrad.ir.graph import Node, Value, producers
 from foregrad.ir.sizes import Size, evaluate
 from foregrad.operators.indexing import gather_as_sum
+from foregrad.operators.matmuls import ADDMM, MM
 from foregrad.operators.terms import Builder, Term
-from foregrad.targets import target_of
+from foregrad.targets import has_kernels, target_of
 
 GATHER = "aten.gather.default"
 MIN_BYTES = 1 << 23  # smaller logits stay in cache
@@ -32,10 +33,16 @@ class Region(NamedTuple):
 
 
 def makes_logits(node: Node) -> bool:
-    return (dot := matmul_of(node)) is not None and are_logits(node.output, dot.right)
+    return (dot := matmul_of(node)) is not None and _are_logits(node.output, dot.right)
 
 
-def are_logits(result: Value, weight: Value) -> bool:
+def will_make_logits(node: Node) -> bool:
+    """In a graph that is not decomposed yet."""
+    is_plain = node.op in (MM, ADDMM) and not node.kwargs and all(has_kernels(value.type) for value in node.inputs)
+    return is_plain and node.output.type.dtype.is_float and _are_logits(node.output, node.args[-1])
+
+
+def _are_logits(result: Value, weight: Value) -> bool:
     type, k = result.type, weight.type.shape[0]
     if type.strides[1] != 1:
         return False
