@@ -76,12 +76,8 @@ def _fused(matmul: LibraryCall, kernel: Kernel, schedule: Schedule) -> LibraryCa
     # A weight's gradient has quicker ways, and so have very few rows.
     if given["a_strides"][2] != 1 or min(count, length) < MIN_SIZE or evaluate(given["rows"]) < MIN_ROWS:
         return None
-    if (
-        not step
-        or size % step
-        or start % step + length > step
-        or not (nest := as_matrix(kernel.nest, size // step, step))
-    ):
+    is_in_lines = step and size % step == 0 and start % step + length <= step
+    if not (is_in_lines and (nest := as_matrix(kernel.nest, size // step, step))):
         return None
     stored = next(member.result for member in nest.members if member.result.buffer is operand)
     if stored != Access(operand, operand.type.dtype, 0, (step, 1)):
