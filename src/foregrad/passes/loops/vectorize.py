@@ -63,11 +63,10 @@ class Vectorizer(Builder):
             result = _joined(left).dot(_joined(self.over_time(dot.right)))
         elif dot.right not in self.same:
             result = left.dot(self.over_time(dot.right))
+        elif addend and _has_same_bias(dot, self.same):
+            result, addend = _joined(left).dot(Term(self, self.same[dot.right]), Term(self, self.same[addend])), None
         else:
-            bias, addend = (
-                (Term(self, self.same[addend]), None) if addend and _has_same_bias(dot, self.same) else (None, addend)
-            )
-            result = _joined(left).dot(Term(self, self.same[dot.right]), bias)
+            result = _joined(left).dot(Term(self, self.same[dot.right]))
         result = result.reshape(type.shape)
         result = result + self.over_time(addend, len(type.shape) - 1) if addend else result
         return self.emit(prims.COPY, (result.value,), type)

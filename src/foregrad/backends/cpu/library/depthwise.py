@@ -3,13 +3,13 @@
 from typing import Any
 
 from foregrad.backends.cpu.library.aten_equivalent import convolution_with_rerun
+from foregrad.backends.cpu.library.instructions import WIDEST_VECTOR
 from foregrad.backends.cpu.library.registry import LibraryKernel
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import FLOAT32, TensorType
 
 OUTPUT, IMAGE_GRADIENT, FILTER_GRADIENT = range(3)
-WIDEST_VECTOR = 16
 MAX_PARTS = 64
 
 # The header's `image` and `axis` say what a geometry and a direction hold.

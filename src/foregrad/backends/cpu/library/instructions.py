@@ -6,6 +6,8 @@ from typing import NamedTuple
 from foregrad import torch_compat
 from foregrad.native.compiler import host_target
 
+WIDEST_VECTOR = 16  # lanes of float32, on any machine
+
 
 class MatrixInstruction(NamedTuple):
     multiply_add: str  # a C statement that adds `a * b` to `sum`: vectors of float32, with all lanes of `a` equal

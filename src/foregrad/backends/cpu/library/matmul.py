@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foregrad import torch_compat
-from foregrad.backends.cpu.library.instructions import matrix_instruction
+from foregrad.backends.cpu.library.instructions import WIDEST_VECTOR, matrix_instruction
 from foregrad.backends.cpu.library.registry import LibraryKernel, replaces
 from foregrad.ir import prims
 from foregrad.ir.dot import is_bare_matmul
@@ -27,7 +27,6 @@ MATMULS = {
 FEW_ROWS = 128
 SMALL_WORK = 1 << 22  # multiplications that take about as long as setting up a call of oneDNN
 WIDEST_TILE = 64  # a multiple of TILE_COLUMNS on every machine
-WIDEST_VECTOR = 16
 
 
 class TileFunction(NamedTuple):
