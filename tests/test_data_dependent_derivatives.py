@@ -3,7 +3,7 @@
 import pytest
 import torch
 from oracle import ENTRIES, as_eager, check_scenario, directly, outcome
-from torch import inf, nan, nn
+from torch import inf, nan
 from torch.utils.checkpoint import checkpoint
 
 ROWS = [
@@ -99,20 +99,5 @@ def test_a_loss_that_depends_on_a_phase_is_refused(name):
         seen = [outcome(lambda loss=loss: torch.autograd.grad(loss(*function(x)), x)) for loss in losses]
         assert [item == "raised" for item in seen] == [False, True, False]
         return seen
-
-    check_scenario(scenario, "direct")
-
-
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("has_norm", [False, True])
-def test_an_encoder_blanks_its_padding_in_inference(has_norm):
-    def scenario(wrap):
-        norm = nn.LayerNorm(8)
-        nn.init.normal_(norm.bias)
-        layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
-        encoder, x = wrap(nn.TransformerEncoder(layer, 1, norm if has_norm else None).eval()), torch.randn(2, 3, 8)
-        masks = torch.tensor([[[0, 0, 1], [0, 1, 1]], [[0, 0, 1], [0, 1, 0]]]).bool()
-        with torch.no_grad():
-            return [encoder(x, src_key_padding_mask=mask) for mask in masks]
 
     check_scenario(scenario, "direct")

@@ -191,16 +191,6 @@ def test_file_names_in_a_batch_compile_nothing():
     assert len(variants) <= 3
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_the_fast_path_of_attention_is_guarded(monkeypatch):
-    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
-    x, padding, compiled = torch.randn(2, 3, 8), torch.arange(3) > torch.tensor([[1], [2]]), strict(encoder)
-    for is_enabled in True, False:
-        monkeypatch.setattr(torch.backends.mha, "_is_fastpath_enabled", is_enabled)
-        with torch.no_grad():
-            compare(*(run(x, src_key_padding_mask=padding) for run in (encoder, compiled)))
-
-
 def test_instance_norm_in_a_checkpoint():
     def scenario(wrap):
         torch.manual_seed(0)

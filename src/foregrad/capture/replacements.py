@@ -14,6 +14,7 @@ from foregrad import torch_compat
 from foregrad.capture.attention_masks import ATTENTION, attention
 from foregrad.capture.cells import CELLS, lstm
 from foregrad.capture.dropout import dropout
+from foregrad.capture.fast_paths import EQUATIONS
 from foregrad.capture.fused_optimizers import UNFUSED
 from foregrad.capture.gradient_layouts import REFLECTS, reflect
 from foregrad.capture.numbers import disguised, undisguised
@@ -42,6 +43,7 @@ _replaces(ATTENTION)(lambda tracer, _, /, *args, **kwargs: attention(tracer, *ar
 _replaces(F.dropout)(lambda tracer, _, /, *args, **kwargs: dropout(tracer, *args, **kwargs))
 _replaces(*KEEP_SYMBOLS)(lambda _, function, /, *args, **kwargs: KEEP_SYMBOLS[function](*args, **kwargs))
 _replaces(*CELLS)(lambda _, function, /, *args, **kwargs: NotImplemented if kwargs else CELLS[function](*args))
+_replaces(*EQUATIONS)(lambda _, function, /, *args, **kwargs: NotImplemented if kwargs else EQUATIONS[function](*args))
 _replaces(Tensor.item)(lambda _, function, tensor: disguised(function(tensor)))
 
 

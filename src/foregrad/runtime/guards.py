@@ -22,7 +22,7 @@ class GlobalState(NamedTuple):
     """The modes that change what a function traces to."""
 
     default_dtype: torch.dtype
-    autocast: Any  # the dtypes of the CPU and of CUDA, if it is on at all
+    autocast: Any  # the dtypes of the CPU and of CUDA, and whether casts are cached, if it is on at all
     default_device: Any  # if there is a function mode, which is how one is set
     grad_mode: bool
     inference_mode: bool
@@ -37,7 +37,7 @@ class GlobalState(NamedTuple):
     @property
     def numeric_modes(self) -> tuple[Any, ...]:
         """Those that a saved program records."""
-        return self.default_dtype, *(self.autocast or (None, None)), self.default_device or torch.device("cpu")
+        return self.default_dtype, *(self.autocast or (None, None))[:2], self.default_device or torch.device("cpu")
 
     def changes_in(self, other: "GlobalState") -> list[str]:
         changed = (name for name in self._fields if getattr(self, name) != getattr(other, name))
@@ -60,7 +60,7 @@ _DESCRIPTIONS = {
 def global_state() -> GlobalState:
     fields = (
         torch.get_default_dtype(),
-        torch_compat.any_autocast() and (_autocast("cpu"), _autocast("cuda")),
+        torch_compat.any_autocast() and (_autocast("cpu"), _autocast("cuda"), torch.is_autocast_cache_enabled()),
         torch_compat.function_mode_count() and torch.get_default_device(),
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),

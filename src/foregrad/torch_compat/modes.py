@@ -33,6 +33,7 @@ no_function_modes = _C.DisableTorchFunction
 any_autocast = _C._is_any_autocast_enabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
 function_mode_count = _C._len_torch_function_stack
+push_function_mode = _C._push_on_torch_function_stack
 set_grad_enabled = _C._set_grad_enabled
 is_deterministic = _C._get_deterministic_algorithms
 is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
@@ -83,6 +84,12 @@ def generator_id(generator: torch.Generator) -> int:
 
 def function_modes() -> tuple[Any, ...]:
     return tuple(map(_C._get_function_stack_at, range(function_mode_count())))
+
+
+def pop_our_function_modes() -> Iterator[Any]:
+    """From the top down to the first of another's."""
+    while function_mode_count() and type(function_modes()[-1]).__module__.startswith("foregrad."):
+        yield _C._pop_torch_function_stack()
 
 
 def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:

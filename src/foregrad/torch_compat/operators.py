@@ -16,6 +16,7 @@ safe_softmax = torch._safe_softmax  # zeros for a row that is masked out
 assert_later = torch._assert_async  # an operator, so a trace keeps it
 copy_all = torch._foreach_copy_  # one launch on a GPU
 attention_choice = torch._fused_sdp_choice
+fast_attention, fast_encoder_layer = torch._native_multi_head_attention, torch._transformer_encoder_layer_fwd
 FUSED_OPTIMIZERS = {name: getattr(torch, f"_fused_{name}_") for name in ("sgd", "adagrad", "adam", "adamw")}
 
 

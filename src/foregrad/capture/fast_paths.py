@@ -1,0 +1,97 @@
+"""The inference fast paths of `nn.MultiheadAttention`, `nn.TransformerEncoderLayer` and `nn.TransformerEncoder`.
+
+They compute something else than the usual paths: a float mask counts as a boolean one, a query with no key gives NaN,
+and results are contiguous. torch avoids them under any function mode, so ours are hidden while it looks for one.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from foregrad import torch_compat
+
+CHOOSERS = frozenset(id(kind.forward.__code__) for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer))
+ENCODER = nn.TransformerEncoder.forward.__code__
+_PADDING = 1  # the type of a mask with a row for each sequence
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    needs_weights: bool = True,
+    averages_weights: bool = True,
+    mask_type: int | None = None,
+) -> Any:
+    """ATen's kernel by its equations, so that it fuses. On a GPU it rounds in its own way, and stays."""
+    if not (query is key is value and _is_spelt_out(query, mask, mask_type)):
+        return NotImplemented
+    query, key, value = F.linear(query, in_weight, in_bias).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    hidden = None if mask is None else (mask[:, None, None] if mask_type == _PADDING else mask) != 0
+    if needs_weights:
+        scores = query @ key.mT / math.sqrt(width // heads)
+        weights = (scores if hidden is None else scores.masked_fill(hidden, -math.inf)).softmax(-1)
+        result, shown = weights @ value, weights.mean(1) if averages_weights else weights
+    else:
+        result, shown = F.scaled_dot_product_attention(query, key, value, None if hidden is None else ~hidden), None
+        result = result if hidden is None else result.masked_fill(hidden.all(-1, keepdim=True), math.nan)
+    return F.linear(result.transpose(1, 2).flatten(2), out_weight, out_bias), shown
+
+
+def encoder_layer(source: Tensor, width: int, heads: int, *rest: Any) -> Any:
+    projections, (uses_gelu, norms_first, eps), mask = rest[:4], rest[4:7], rest[15:]
+    first_norm, second_norm, widening, narrowing = (rest[start : start + 2] for start in range(7, 15, 2))
+    if len(mask) != 2 or not _is_spelt_out(source, *mask):
+        return NotImplemented
+
+    def attend(x: Tensor) -> Tensor:
+        arguments: Any = x, x, x, width, heads, *projections, mask[0], False, False, mask[1]
+        return attention(*arguments)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *widening)), *narrowing)
+
+    x = source
+    for block, (weight, bias) in (attend, first_norm), (feed_forward, second_norm):
+        change = block(F.layer_norm(x, [width], weight, bias, eps) if norms_first else x)
+        x = (change + x).to(change.dtype)  # ATen adds in place, which shows under autocast
+        x = x if norms_first else F.layer_norm(x, [width], weight, bias, eps)
+    return x
+
+
+def _is_spelt_out(x: Tensor, mask: Tensor | None, mask_type: int | None) -> bool:
+    """ATen has the errors for other arguments."""
+    if not x.is_cpu or x.dim() != 3 or x.numel() == 0:
+        return False
+    return mask is None or (mask.shape == x.shape[:2] if mask_type == _PADDING else mask.dim() == 4)
+
+
+EQUATIONS: dict[Any, Any] = {torch_compat.fast_attention: attention, torch_compat.fast_encoder_layer: encoder_layer}
+
+
+def blank_padding(variables: Mapping[str, Any], result: Tensor) -> None:
+    """The encoder drops its padding, which no trace can, and puts zeros back. `variables` are its, as it returns."""
+    encoder, source, padding = variables["self"], variables["src"], variables["src_key_padding_mask"]
+    if padding is None or variables["mask"] is not None or source.dim() != 3 or source.is_nested:
+        return
+    first = encoder.layers[0]
+    is_enabled = torch.backends.mha.get_fastpath_enabled() and getattr(encoder, "use_nested_tensor", False)
+    needs_gradient = torch.is_grad_enabled() and any(item.requires_grad for item in (source, *first.parameters()))
+    if not is_enabled or first.training or needs_gradient or torch.is_autocast_enabled():
+        return
+    is_padding = padding != 0
+    only_follows = ~(is_padding[:, :-1] & ~is_padding[:, 1:]).any()
+    blank = torch.zeros_like(result)
+    blank = blank if encoder.norm is None else encoder.norm.forward(blank)
+    result.copy_(torch.where((is_padding & only_follows).unsqueeze(-1), blank, result))
