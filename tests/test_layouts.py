@@ -90,6 +90,7 @@ def test_operator(name, dtype):
         cases = [laid_out(case, torch.resolve_conj) for case in layout_cases(OPERATORS[name], dtype, count)]
         if name in ("prod", "masked.prod"):  # with a zero, eager takes a formula that has another layout
             cases = [laid_out(case, without_zeros) for case in cases]
+        cases += [case._replace(tensors=[*map(torch.detach, case.tensors)]) for case in cases[:2] if FULL]
         found = [text for case in cases for text in mismatches(case, varies=FULL)]
     assert not found, "\n".join(found)
 
@@ -164,6 +165,22 @@ def test_weight_norm_in_float16(wrap):
 def test_an_infinite_gradient_reaches_only_the_maximum(wrap):
     x = torch.tensor([[0.0, -1.0], [-2.0, -3.0]]).t().requires_grad_()
     (gradient,) = torch.autograd.grad(wrap(lambda x: x.max().sqrt())(x), x)
+    return gradient, gradient.stride()
+
+
+@as_eager(rtol=2e-2, atol=2e-2)
+def test_operators_that_take_another_path_for_a_subclass(wrap):
+    def function(x, classes, weight, bias):
+        return F.max_pool1d(x.mT, 2), F.one_hot(classes.T, 3), F.linear(x.bfloat16().transpose(0, 1), weight, bias)
+
+    results = wrap(function)(torch.randn(2, 6, 3), torch.eye(2).long(), torch.randn(5, 3).bfloat16(), torch.randn(5))
+    return results, [result.stride() for result in results]
+
+
+@as_eager
+def test_gradients_from_several_outputs_are_added_in_eagers_order(wrap):
+    x = torch.randn(3, 3, requires_grad=True)
+    (gradient,) = torch.autograd.grad(wrap(lambda x: (x.T.sin(), x.cos()))(x), x, [torch.ones(3, 3)] * 2)
     return gradient, gradient.stride()
 
 

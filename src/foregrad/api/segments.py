@@ -1,4 +1,4 @@
-"""Cuts a graph from Dynamo where Python does better than a trace can: at control flow, torchbind calls and streams."""
+"""Cuts a graph from Dynamo where Python does better than a trace can: control flow, torchbind, streams and versions."""
 
 import functools
 import itertools
@@ -17,6 +17,7 @@ from foregrad.targets import target_of
 from foregrad.torch_compat.streams import forget_stream, stream_index
 
 Compiler = Callable[[fx.GraphModule], Callable[..., Any]]
+_VERSIONS = "prims._tensor_version.default", "prims._unsafe_set_version_counter.default"  # a placeholder has its own
 
 
 def needs_python(node: fx.Node) -> bool:
@@ -24,6 +25,7 @@ def needs_python(node: fx.Node) -> bool:
     takes_object = node.op != "output" and any(map(torch_compat.is_torchbind_object, examples))
     return (
         takes_object
+        or str(node.target) in _VERSIONS
         or dynamo_streams.acts(node)
         or (higher_order_name(node.target) in CONTROL_FLOW and not _is_scan(node))
     )

@@ -58,7 +58,7 @@ def is_leaf(edge: Edge) -> bool:
 
 
 def find_regions(outputs: Sequence[Edge], stops: Callable[[Edge], bool], as_one: bool = False) -> list[Region]:
-    """Roughly producers first."""
+    """Producers first, and otherwise the older first, since the engine takes the latest node first."""
     nodes, stopped = walk(outputs, stops)
     reached_by = dict.fromkeys(nodes, 0)
     for position, node in enumerate(dict.fromkeys(edge.node for edge in outputs)):
@@ -74,7 +74,8 @@ def find_regions(outputs: Sequence[Edge], stops: Callable[[Edge], bool], as_one:
         for edge in edges:
             if edge and (edge in stopped or reached_by[edge.node] != reached_by[node]):
                 region.exits.setdefault(edge, len(region.exits))
-    return sorted(regions.values(), key=lambda region: -reached_by[next(iter(region.nodes))].bit_count())
+    latest = {key: max(map(torch_compat.sequence_number, region.nodes)) for key, region in regions.items()}
+    return [regions[key] for key in sorted(regions, key=lambda key: (-key.bit_count(), latest[key]))]
 
 
 def in_eager_order(regions: list[Region], marked: Collection[Any]) -> list[Region]:

@@ -101,6 +101,22 @@ def _instance_norm(tracer: Tracer, function: Any, /, input: Tensor, **options: A
     return torch.group_norm(input.contiguous(), input.shape[1], weight, bias, options["eps"])
 
 
+@_replaces(F.linear)
+def _linear(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Where ATen adds the bias by itself, it does so in place for all but placeholders."""
+    result, input = function(*args, **kwargs), args[0] if args else kwargs["input"]
+    is_plain = all(type(item) is Placeholder for item in (*args, *kwargs.values()) if item is not None)
+    is_promoted = is_plain and result.dtype != input.dtype and not torch_compat.any_autocast()
+    return result.to(input.dtype) if is_promoted else result
+
+
+@_replaces(F.max_pool1d, torch.max_pool1d)
+def _max_pool(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Where no gradient is needed, ATen has another kernel for the CPU."""
+    result = function(*args, **kwargs)
+    return result.contiguous() if type(result) is Placeholder and result.is_cpu and not result.requires_grad else result
+
+
 @_replaces(F.ctc_loss)
 def _ctc_loss(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """ATen would write lengths that are numbers into a tensor's memory."""
@@ -144,6 +160,7 @@ def _smooth_l1_loss(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any)
 def _one_hot(tracer: Tracer, function: Any, /, input: Tensor, num_classes: int = -1) -> Tensor:
     """For a placeholder torch leaves out its check, and a bad class would give a row of zeros."""
     result = function(input, num_classes)
+    result = result if is_wrapper(input) or torch_compat.is_transformed(input) else result.contiguous()
     if input.is_cpu and not (is_wrapper(input) or torch_compat.is_transformed(input)):
         is_known = (input >= 0) & (input < result.shape[-1])
         torch_compat.assert_later(is_known.all(), "Class values must be from 0 to num_classes - 1.")

@@ -236,7 +236,8 @@ class Tracer(torch_compat.DispatchMode):
         self.reached[id(real)] = real
         if self.phase == Phase.BACKWARD:
             self.reached_in_backward[id(real)] = real
-        return self._lift(real, may_vary=True)
+        with torch.inference_mode(False):  # in which the function may first meet a parameter
+            return self._lift(real, may_vary=True)
 
     def _lift(self, real: Tensor, may_vary: bool) -> Any:
         if id(real) not in self.lifted:

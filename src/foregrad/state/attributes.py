@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 from foregrad.capture.inputs import is_traced
+from foregrad.capture.placeholder import Placeholder
 from foregrad.state.heap import UNSEEN, Depth, Heap, Refusal, if_symbolic
 from foregrad.state.inputs import Inputs
 from foregrad.state.kinds import ABSENT, Kind, is_mapping, is_native, kind_of, takes_attributes
@@ -36,6 +37,8 @@ class Attributes:
             return if_symbolic(self.heap.lookup(classes[classes.index(owner.__thisclass__) + 1 :], name))
         if kind is Kind.TENSOR and name == "_version" and self.heap.is_strict:
             raise Refusal("reads a tensor's version counter")
+        if cls is Placeholder and name == "__class__" and self.heap.is_strict:
+            return self.inputs.class_of(owner)
         if kind is Kind.FIXED and not takes_attributes(cls):
             return self._fixed_attribute(owner, name) if self.heap.is_strict else UNSEEN
         if self.heap.is_strict:

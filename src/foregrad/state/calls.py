@@ -20,6 +20,7 @@ from foregrad import torch_compat
 from foregrad.capture import data_parallel, triton_kernels
 from foregrad.capture.draws import default_generators
 from foregrad.capture.numbers import is_numpy_float, plain
+from foregrad.capture.placeholder import Placeholder
 from foregrad.state import natives
 from foregrad.state.arithmetic import keeping_symbols
 from foregrad.state.flags import Flags
@@ -51,6 +52,7 @@ _TAKE_SYMBOLIC = frozenset(
     {abs, bool, divmod, max, min, pow, round, sum, sorted, isinstance, slice, math.floor, math.ceil, math.trunc}
     | {bisect.bisect_left, bisect.bisect_right}
 )
+_ASK_IF_INFERENCE = frozenset({torch.is_inference, torch.Tensor.is_inference})
 _STORES_ONLY = frozenset({"append", "appendleft", "insert", "__setitem__", "setdefault", "get", "pop"})
 _COMPARES = frozenset({"index", "count", "remove", "sort", "__contains__", "__eq__", "__ne__", "__repr__"})
 
@@ -83,6 +85,8 @@ class Calls:
             return self._data_parallel(args, kwargs), False
         if callee is torch.is_tensor:  # which looks only at the class
             return None, False
+        if self.heap.is_strict and is_among(callee, _ASK_IF_INFERENCE) and [*map(type, args)] == [Placeholder]:
+            return giving(self.observer.inputs.is_inference(args[0], self.observer.call_is_inference)), False
         if self.heap.is_strict and (substitute := self.repeated.substitute(callee, args, kwargs)):
             return substitute, False
         if function := self._python_function(callee):
@@ -158,6 +162,8 @@ class Calls:
                 return giving(heap.length(only, only_truth=callee is bool))
             if callee is type and kind_of(only) is Kind.SYMBOLIC:
                 return giving(only.__class__ if is_numpy_float(only) else only.node.pytype)
+            if callee is type and type(only) is Placeholder and heap.is_strict:
+                return giving(observer.inputs.class_of(only))
             if callee is id and (only := observer.inputs.original(only)) in self.reads:
                 self.reads.require(f"{self.reads.names[id(only)]} is {self.reads.bind(only)}", self.reads.path_of(only))
                 return giving(id(only))
@@ -165,6 +171,8 @@ class Calls:
             self._abstract_classes(args[0] if callee is issubclass else type(args[0]), args[1])
         if callee is torch.is_inference_mode_enabled and heap.is_strict:  # a trace runs outside that mode
             return giving(observer.call_is_inference or callee())
+        if callee is map and len(args) == 2 and args[0] is type and heap.is_strict:
+            return calling(map, [observer.inputs.class_of, heap.consume(args[1], Depth.ITEMS)], kwargs)
         if callee is torch.Generator:
             return observer.tracer.generators.new
         if callee is globals:
