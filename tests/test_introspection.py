@@ -1,8 +1,11 @@
 """What a function asks about its tensors is answered as in eager, though it is traced on placeholders."""
 
+import pytest
 import torch
-from oracle import as_eager, check_scenario, directly
+from oracle import as_eager, check_scenario, directly, leaf, strict
 from torch import nn
+
+from foregrad.errors import Unsupported
 
 
 @as_eager
@@ -39,9 +42,93 @@ def test_a_module_that_is_first_met_in_inference_mode(wrap):
     return torch.autograd.grad(wrap(function)(x), x)
 
 
-def test_a_branch_on_a_version_counter_behind_dynamo():
+def test_the_version_and_the_base_behind_dynamo():
     def scenario(wrap):
         run, x = wrap(lambda x: x * 2 if x._version != 0 else x * 3), torch.ones(2)
-        return run(x), run(x.add_(1))
+        return run(x), run(x.add_(1)), wrap(lambda x: x._base.sum())(torch.ones(6)[:2])
 
     check_scenario(scenario, "dynamo")
+
+
+@directly
+def test_attributes_that_the_caller_set(wrap):
+    run = wrap(lambda x: (x * x.__dict__.get("scale", 1), vars(x).get("scale"), isinstance(x, nn.Buffer)))
+    tagged = torch.ones(2)
+    tagged.scale = 5
+    return run(torch.ones(2)), run(tagged), run(nn.Buffer(torch.ones(2)))
+
+
+@directly
+def test_is_set_to(wrap):
+    x = torch.ones(3)
+    return wrap(lambda a, b: (a + 1, a.is_set_to(b), a.is_set_to(a[1:]), a.is_set_to(a + 1)))(x, x)
+
+
+def retaining():
+    (result := leaf(2) * 2).retain_grad()
+    return result
+
+
+@pytest.mark.parametrize(
+    ("ask", "unusual"),
+    [
+        (lambda x: x[0]._base is x, lambda: leaf(6)[:2]),
+        (lambda x: x._is_view(), lambda: leaf(6)[:2]),
+        (lambda x: x.output_nr, lambda: leaf(2, 2).unbind()[1]),
+        (lambda x: x.retains_grad, retaining),
+        (lambda x: x.is_shared(), lambda: (leaf(2) * 2).share_memory_()),
+    ],
+)
+def test_how_an_input_was_made_is_guarded(ask, unusual):
+    run, usual = strict(ask), leaf(2) * 2
+    assert run(usual) == ask(usual)
+    with pytest.raises(Unsupported, match="depends on how that was made"):
+        run(unusual())
+
+
+class Finishing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, tangent):
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: None)
+        return tangent
+
+
+@pytest.mark.parametrize(
+    ("function", "problem"),
+    [
+        (lambda x, y: x.grad_fn.register_prehook(print), "autograd node"),
+        (lambda x, y: (y * 2).grad_fn.next_functions[0][0].register_hook(print), "autograd node"),
+        (lambda x, y: type(x.grad_fn), "autograd node"),
+        (lambda x, y: x.is_set_to(y), "same memory"),
+        (lambda x, y: vars(x * 2), "__dict__"),
+        (lambda x, y: setattr(y, "grad_dtype", torch.float64), "grad_dtype"),
+        (lambda x, y: Finishing.apply(x), "queues a callback"),
+    ],
+)
+def test_what_a_placeholder_cannot_stand_for_is_refused(function, problem):
+    with pytest.raises(Unsupported, match=problem):
+        strict(function)(leaf(2) * 2, leaf(2))
+
+
+@as_eager(rtol=0, atol=0)
+def test_a_leaf_with_a_wider_gradient(wrap):
+    run, gradients = wrap(lambda w: (w * 256).float().sum() + w.float().sum()), []
+    for grad_dtype in torch.bfloat16, torch.float32:
+        w = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
+        w.grad_dtype = grad_dtype
+        run(w).backward()
+        gradients.append(w.grad)
+    return gradients
+
+
+@as_eager
+def test_new_memory_is_filled_under_deterministic_algorithms(wrap):
+    torch.use_deterministic_algorithms(True)
+    try:
+        return wrap(lambda x: (torch.empty_like(x) + x, x.new_empty(2, dtype=torch.int32)))(torch.ones(3))
+    finally:
+        torch.use_deterministic_algorithms(False)

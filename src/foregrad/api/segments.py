@@ -17,7 +17,7 @@ from foregrad.targets import target_of
 from foregrad.torch_compat.streams import forget_stream, stream_index
 
 Compiler = Callable[[fx.GraphModule], Callable[..., Any]]
-_VERSIONS = "prims._tensor_version.default", "prims._unsafe_set_version_counter.default"  # a placeholder has its own
+_VERSIONS = "prims._tensor_version.default", "prims._unsafe_set_version_counter.default"
 
 
 def needs_python(node: fx.Node) -> bool:
@@ -25,10 +25,16 @@ def needs_python(node: fx.Node) -> bool:
     takes_object = node.op != "output" and any(map(torch_compat.is_torchbind_object, examples))
     return (
         takes_object
-        or str(node.target) in _VERSIONS
+        or _asks_the_real_tensor(node)
         or dynamo_streams.acts(node)
         or (higher_order_name(node.target) in CONTROL_FLOW and not _is_scan(node))
     )
+
+
+def _asks_the_real_tensor(node: fx.Node) -> bool:
+    """A placeholder has a version counter of its own, and no base."""
+    reads_base = node.target is getattr and node.args[1] == "_base" and node.all_input_nodes[0].op == "placeholder"
+    return reads_base or str(node.target) in _VERSIONS
 
 
 def _is_scan(node: fx.Node) -> bool:

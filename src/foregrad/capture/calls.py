@@ -1,4 +1,4 @@
-"""Notices the calls that reach no mode, so that a trace would lose them: on streams, events and default generators.
+"""Notices the calls that reach no mode, so that a trace would lose them: on streams, events, generators and the engine.
 
 A backward has no function mode, so its questions about strides are noticed here too. So are those of `fast_paths`.
 """
@@ -18,7 +18,8 @@ from foregrad.torch_compat.streams import DEVICE_CALLS, STREAM_CALLS, STREAM_COD
 
 _GENERATOR_CALLS = frozenset(name for name in vars(torch.Generator) if not name.startswith("_"))
 _STRIDE_CALLS = frozenset({"stride", "is_contiguous", "as_strided"})
-_NAMES = _STRIDE_CALLS | _GENERATOR_CALLS | STREAM_CALLS | DEVICE_CALLS
+_CALLBACK = "queue_callback"  # of the autograd engine
+_NAMES = {_CALLBACK} | _STRIDE_CALLS | _GENERATOR_CALLS | STREAM_CALLS | DEVICE_CALLS
 _CODE = STREAM_CODE | OPERATOR_CALLS
 
 
@@ -38,6 +39,8 @@ def refusing(
                     "foregrad."
                 ):
                     note_strides()
+                if function.__name__ == _CALLBACK:
+                    raise refuse("queues a callback for the end of a backward.", "Do that in a hook outside.")
                 owner = function.__self__
                 if isinstance(owner, STREAM_TYPES) or function.__name__ in DEVICE_CALLS:
                     raise refuse(stream_use.PROBLEM, stream_use.REMEDY)

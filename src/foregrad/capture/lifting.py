@@ -40,6 +40,7 @@ _RESTRIDES = frozenset(
 _READS_STRIDES = frozenset({Tensor.stride, Tensor.is_contiguous, Tensor.dim_order})
 _ACCUMULATES = frozenset({Tensor.backward, torch.autograd.backward})
 _GRAD: Any = Tensor.grad
+_SETS_GRAD_DTYPE = vars(Tensor.__base__)["grad_dtype"].__set__
 _TOUCHES_GRAD = frozenset({_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__})
 
 
@@ -88,6 +89,8 @@ class Lifting(TorchFunctionMode):
             raise tracer.refuse_reading("a tensor's data")
         if function in _ACCUMULATES or (function in _TOUCHES_GRAD and tracer.input_of(args[0])):
             return self._accumulating(function, args, kwargs)
+        if function == _SETS_GRAD_DTYPE and tracer.input_of(args[0]):
+            raise tracer.refuse("sets the grad_dtype of one of its inputs.", "Do that outside.")
         if function is torch.autograd.grad:
             _check_inner_grad(tracer, args[0], args[1])
             frees = self.accumulation and not torch_compat.in_func_transform() and not _retains_graph(**kwargs)

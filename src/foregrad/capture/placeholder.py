@@ -94,6 +94,11 @@ class _NotLeaf(torch.autograd.Function):
         return None, None
 
 
+def is_input_node(value: Any) -> bool:
+    """Whether it is an autograd node that only stands in for the caller's."""
+    return type(value).__name__ in ("_NotLeafBackward", "AccumulateGrad")
+
+
 def with_history(tensor: Any) -> Any:
     """Makes the tensor a non-leaf that requires grad, so that autograd permits on it what it would on the real one."""
     with torch.enable_grad():

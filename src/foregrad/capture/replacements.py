@@ -3,6 +3,7 @@
 A replacement takes the tracer, the function and its arguments. It may give NotImplemented, to leave a call to torch.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -18,6 +19,7 @@ from foregrad.capture.fast_paths import EQUATIONS
 from foregrad.capture.fused_optimizers import UNFUSED
 from foregrad.capture.gradient_layouts import REFLECTS, reflect
 from foregrad.capture.numbers import disguised, undisguised
+from foregrad.capture.overlap import overlaps_itself
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.recurrent import RECURRENT
 from foregrad.capture.resizing import interpolate
@@ -25,6 +27,7 @@ from foregrad.capture.subclasses import is_wrapper
 from foregrad.capture.symbolic_arguments import KEEP_SYMBOLS
 from foregrad.capture.tracer import Tracer
 from foregrad.errors import NotSetUp
+from foregrad.tensor_types import type_of
 
 MAX_LISTED = 256  # elements that `tolist` turns into a symbol each
 Replacement = Callable[..., Any]
@@ -99,6 +102,18 @@ def _instance_norm(tracer: Tracer, function: Any, /, input: Tensor, **options: A
         return NotImplemented
     weight, bias = [item.clone() for item in given] or (None, None)  # ATen saves copies too
     return torch.group_norm(input.contiguous(), input.shape[1], weight, bias, options["eps"])
+
+
+@_replaces(torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted)
+@_replaces(Tensor.new_empty, Tensor.new_empty_strided)
+def _empty(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With deterministic algorithms, ATen fills new memory."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return NotImplemented
+    if type(result := function(*args, **kwargs)) is Placeholder and not overlaps_itself(type_of(result)):
+        is_inexact = result.is_floating_point() or result.is_complex()
+        result.data.fill_(math.nan if is_inexact else result.dtype == torch.bool or torch.iinfo(result.dtype).max)
+    return result
 
 
 @_replaces(F.linear)

@@ -175,6 +175,15 @@ def _empty(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]
     return tracer.memory.new_tensor(tracer.memory.emit(prims.EMPTY, (), _predicted(tracer, op, args, kwargs)))
 
 
+@_handles("is_set_to")
+def _is_set_to(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    first, second = storages = [*map(tracer.memory.storage, args)]
+    if first is not second and all(storage in tracer.input_at for storage in storages):
+        raise tracer.refuse("asks whether two of its inputs show the same memory.", "Ask that outside.")
+    places = [(*map(to_torch, type_of(tensor)[:2]), to_torch(offset_of(tensor))) for tensor in args]
+    return first is second and places[0] == places[1]
+
+
 @_handles("zeros_like ones_like full_like new_zeros new_ones new_full _efficientzerotensor")
 def _filled(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     """These use only the type of their argument. Recorded as they are, they would keep its data alive."""

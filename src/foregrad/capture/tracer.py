@@ -254,6 +254,8 @@ class Tracer(torch_compat.DispatchMode):
                 type = self.symbols.input_type(len(self.inputs), type_of(real), labels)
                 added = self.add_input(type, offset_of(real), real.requires_grad, real.is_leaf)
             added.storage.recording = 1  # an input belongs to the forward, even if a backward meets it first
+            if real.requires_grad and real.is_leaf and real.grad_dtype is not real.dtype:
+                added.tensor.grad_dtype = real.grad_dtype
             if isinstance(real, torch.nn.Parameter):
                 torch_compat.mark_as_parameter(added.tensor)
             self.inputs.append(added)

@@ -60,9 +60,10 @@ def answers_of(captured: Capture, function: Callable[..., Any], key: tuple[trees
     assert trace.tracer
     asked, inputs = trace.tracer.questions, [info.input.storage for info in trace.metadata.inputs]
     laid_out = asked.strides | {*_shared_or_not(asked, trace, inputs)}
+    kept = map(guard.facts.__getitem__, guard.unique.kept)
     return Answers(
-        [trace.grad_enabled[0], state[4]] if asked.grad_mode or asked.history else [],
-        [[*guard.facts[position][3:5]] for position in guard.unique.kept] if asked.history else [],
+        [trace.grad_enabled[0], state.inference_mode] if asked.grad_mode or asked.history else [],
+        [[facts.requires_grad, facts.is_leaf] for facts in kept] if asked.history else [],
         [index for index, storage in enumerate(inputs) if storage in laid_out],
         bool(laid_out.difference(inputs)) or any(map(_draws_in_memory_order, trace.forward.nodes)),
         asked.identity,

@@ -303,7 +303,7 @@ def _insert(variants: list[Variant], new: Variant, count: int) -> None:
     """The newest is tried first. But one for fixed sizes is faster, and after a short last batch they come back."""
     first = variants[0] if variants and _varies(new, count) else None
     if first and first.made_from and first.made_from[0].is_plain and not _varies(first, count):
-        variants[:1] = replace(first, shapes=[facts[5] for facts in first.guard.facts[:count]]), new
+        variants[:1] = replace(first, shapes=[facts.shape for facts in first.guard.facts[:count]]), new
     else:
         variants.insert(0, new)
 

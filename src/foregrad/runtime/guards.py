@@ -83,7 +83,7 @@ class Guard:
     def __init__(self, tensors: Sequence[Tensor], trace: Trace | None = None) -> None:
         """The trace is one of these tensors, without duplicates, that took them all to be apart in memory."""
         self.count, self.tracked = len(tensors), [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
-        self.leaves = [tensors[position].is_leaf for position in self.tracked]  # all others are
+        self.leaves = [tensors[at].is_leaf and tensors[at].grad_dtype for at in self.tracked]  # all others are leaves
         self.unique, self.facts = Deduplicate(tensors), [*map(_facts, tensors)]
         self.places: dict[int, Any] = {}  # by position, for the tensors whose place in their storage was assumed
         self.hooks: dict[int, tuple[Any, ...]] = {}  # likewise
@@ -121,7 +121,9 @@ class Guard:
         if len(tensors) != self.count or (self.unique.is_needed and first_positions(tensors) != self.unique.first):
             return False
         unique = self.unique.inputs(tensors) if self.unique.is_needed else tensors
-        if not self.types_match(*unique) or [tensors[at].is_leaf for at in self.tracked] != self.leaves:
+        if not self.types_match(*unique):
+            return False
+        if [tensors[at].is_leaf and tensors[at].grad_dtype for at in self.tracked] != self.leaves:
             return False
         if self.places and any(_place(tensors[position]) != place for position, place in self.places.items()):
             return False
@@ -145,7 +147,7 @@ class Guard:
             return "a number that depends on the data changed"
         if first_positions(tensors) != self.unique.first:
             return "other arguments are the same tensor"
-        for index, name in enumerate(_FACTS):
+        for index, name in enumerate(Facts._fields):
             for position, (before, now) in enumerate(zip(self.facts, map(_facts, tensors), strict=True)):
                 if before[index] != now[index]:
                     return f"tensor {position} has {name} {now[index]}, where it had {before[index]}"
@@ -156,12 +158,20 @@ class Guard:
         return "tensors share their memory in another way"
 
 
-_FACTS = "class", "dtype", "device", "requires_grad", "is_leaf", "shape", "strides"
+class Facts(NamedTuple):
+    type: str
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_leaf: bool
+    grad_dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
-def _facts(tensor: Tensor) -> tuple[Any, ...]:
-    kind = type(tensor).__name__, tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_leaf
-    return *kind, tuple(tensor.shape), tensor.stride()
+def _facts(tensor: Tensor) -> Facts:
+    history = tensor.requires_grad, tensor.is_leaf, tensor.is_leaf and tensor.grad_dtype
+    return Facts(type(tensor).__name__, tensor.dtype, tensor.device, *history, tuple(tensor.shape), tensor.stride())
 
 
 def _place(tensor: Tensor) -> Any:

@@ -8,6 +8,7 @@ from foregrad.capture.inputs import is_traced
 from foregrad.capture.placeholder import Placeholder
 from foregrad.state.heap import UNSEEN, Depth, Heap, Refusal, if_symbolic
 from foregrad.state.inputs import Inputs
+from foregrad.state.introspection import Introspection
 from foregrad.state.kinds import ABSENT, Kind, is_mapping, is_native, kind_of, takes_attributes
 from foregrad.state.places import ITEM, MEMBER, ON_CLASS, Place
 
@@ -17,6 +18,7 @@ _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(var
 class Attributes:
     def __init__(self, heap: Heap, inputs: Inputs) -> None:
         self.heap, self.reads, self.inputs, self.questions = heap, heap.reads, inputs, inputs.tracer.questions
+        self.introspection = Introspection(inputs)
         self.tags: dict[int, dict[str, Any]] = {}  # the attributes that were set on each placeholder
         self._tagged: list[Any] = []  # kept alive, so that no identity is used again
 
@@ -25,7 +27,11 @@ class Attributes:
         if type(owner) in weakref.ProxyTypes:
             is_known = owner in self.reads
             return self.heap.query(_referent, self.reads.path_of(owner), owner) if is_known else _referent(owner)
-        if kind_of(owner) is Kind.TENSOR and not hasattr(type(owner), name) and self.heap.is_strict:
+        if (
+            kind_of(owner) is Kind.TENSOR
+            and (name == "__dict__" or not hasattr(type(owner), name))
+            and self.heap.is_strict
+        ):
             return owner if name in vars(owner) else self.inputs.original(owner, is_compared=False)
         return owner
 
@@ -35,10 +41,12 @@ class Attributes:
         if cls is super:
             classes = owner.__self_class__.__mro__
             return if_symbolic(self.heap.lookup(classes[classes.index(owner.__thisclass__) + 1 :], name))
-        if kind is Kind.TENSOR and name == "_version" and self.heap.is_strict:
-            raise Refusal("reads a tensor's version counter")
-        if cls is Placeholder and name == "__class__" and self.heap.is_strict:
-            return self.inputs.class_of(owner)
+        if kind is Kind.TENSOR and self.heap.is_strict:
+            self.introspection.on_attribute(owner, name)
+            if cls is Placeholder and name == "__class__":
+                return self.introspection.class_of(owner)
+        elif self.heap.is_strict:
+            self.introspection.on_node(owner)
         if kind is Kind.FIXED and not takes_attributes(cls):
             return self._fixed_attribute(owner, name) if self.heap.is_strict else UNSEEN
         if self.heap.is_strict:

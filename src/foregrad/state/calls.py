@@ -86,7 +86,7 @@ class Calls:
         if callee is torch.is_tensor:  # which looks only at the class
             return None, False
         if self.heap.is_strict and is_among(callee, _ASK_IF_INFERENCE) and [*map(type, args)] == [Placeholder]:
-            return giving(self.observer.inputs.is_inference(args[0], self.observer.call_is_inference)), False
+            return giving(self.attributes.introspection.is_inference(args[0], self.observer.call_is_inference)), False
         if self.heap.is_strict and (substitute := self.repeated.substitute(callee, args, kwargs)):
             return substitute, False
         if function := self._python_function(callee):
@@ -157,22 +157,28 @@ class Calls:
         if len(args) == 1 and not kwargs:
             (only,) = args
             if callee is vars:
-                return giving(attributes.get(only, "__dict__"))
+                seen = attributes.get(owner := attributes.holder_of(only, "__dict__"), "__dict__")
+                return giving(seen) if owner is only else calling(vars, [owner], {})
             if callee is len or callee is bool:
                 return giving(heap.length(only, only_truth=callee is bool))
             if callee is type and kind_of(only) is Kind.SYMBOLIC:
                 return giving(only.__class__ if is_numpy_float(only) else only.node.pytype)
-            if callee is type and type(only) is Placeholder and heap.is_strict:
-                return giving(observer.inputs.class_of(only))
+            if callee is type and heap.is_strict and (cls := attributes.introspection.class_of(only)) is not type(only):
+                return giving(cls)
             if callee is id and (only := observer.inputs.original(only)) in self.reads:
                 self.reads.require(f"{self.reads.names[id(only)]} is {self.reads.bind(only)}", self.reads.path_of(only))
                 return giving(id(only))
         if (callee is isinstance or callee is issubclass) and len(args) == 2 and heap.is_strict:
             self._abstract_classes(args[0] if callee is issubclass else type(args[0]), args[1])
+            if args[1] is torch.nn.Buffer:  # which looks for an attribute
+                attributes.get(owner := attributes.holder_of(args[0], "_is_buffer"), "_is_buffer")
+                return calling(callee, [owner, args[1]], {})
+        if callee is torch_compat.is_alias_of and heap.is_strict:
+            raise Refusal("asks whether two tensors share their memory")
         if callee is torch.is_inference_mode_enabled and heap.is_strict:  # a trace runs outside that mode
             return giving(observer.call_is_inference or callee())
         if callee is map and len(args) == 2 and args[0] is type and heap.is_strict:
-            return calling(map, [observer.inputs.class_of, heap.consume(args[1], Depth.ITEMS)], kwargs)
+            return calling(map, [attributes.introspection.class_of, heap.consume(args[1], Depth.ITEMS)], kwargs)
         if callee is torch.Generator:
             return observer.tracer.generators.new
         if callee is globals:
@@ -183,10 +189,10 @@ class Calls:
             return None
         if type(callee) is weakref.ref and callee in self.reads:
             return self.repeated.query(weakref.ref.__call__, callee)
-        cls: Any = callee.__self__ if type(callee) is types.BuiltinFunctionType else None
-        if heap.is_strict and issubclass(type(cls), type) and issubclass(cls, torch.autograd.Function):
+        bound: Any = callee.__self__ if type(callee) is types.BuiltinFunctionType else None
+        if heap.is_strict and issubclass(type(bound), type) and issubclass(bound, torch.autograd.Function):
             for name in ("forward", "backward", "setup_context"):
-                heap.lookup(cls.__mro__, name)
+                heap.lookup(bound.__mro__, name)
         return None if callee is id or is_among(callee, natives.LOOK_AT_CLASS) else NotImplemented
 
     def _abstract_classes(self, cls: Any, classes: Any) -> None:

@@ -29,31 +29,25 @@ class Gradients:
         if id(real) in self.assigned:
             return self.assigned[id(real)][1]
         if id(real) not in self.first:
-            name, path = self._name(real), self.reads.path_of(real)
+            name, path = self.inputs.name_of(real), self.reads.path_of(real)
             self.first[id(real)] = self.reads.found(f"{name}.grad", f"{path}.grad", real.grad)
         return self.first[id(real)]
 
     def set(self, real: Tensor, gradient: Tensor | None) -> None:
-        self._name(real)
+        self.inputs.name_of(real)
         self.dropped_at.setdefault(id(real), len(self.tracer.memory.nodes))
         self.assigned[id(real)] = real, gradient
 
     def accumulates_plainly(self, real: Tensor) -> bool:
-        self._name(real)
+        self.inputs.name_of(real)
         self.leaves[id(real)] = real
         is_plain = torch_compat.accumulates_plainly(real)
         if not is_plain:  # so that a call without them is traced again
             self.reads.require(f"not {self._check([real])}", _HOOKS)
         return is_plain
 
-    def _name(self, real: Tensor) -> str:
-        if real not in self.reads:
-            self.inputs.original(self.tracer.lift(real), is_compared=False)
-            self.reads.constant(real, "a tensor")
-        return self.reads.names[id(real)]
-
     def _check(self, leaves: Any) -> str:
-        return f"{self.reads.bind(PlainLeaves())}({', '.join(map(self._name, leaves))})"
+        return f"{self.reads.bind(PlainLeaves())}({', '.join(map(self.inputs.name_of, leaves))})"
 
     def guard(self) -> list[Line]:
         return [Line(self._check(self.leaves.values()), _HOOKS)] if self.leaves else []
@@ -63,7 +57,7 @@ class Gradients:
         for identity, (real, gradient) in self.assigned.items():
             before = self.first.get(identity, real)
             if self.inputs.original(gradient, is_compared=False) is not before:
-                text = f"{self._name(real)}.grad = {rebuilder.expression(gradient)}"
+                text = f"{self.inputs.name_of(real)}.grad = {rebuilder.expression(gradient)}"
                 lines.append(Line(text, f"{self.reads.path_of(real)}.grad", False))
         return lines
 
@@ -72,7 +66,7 @@ class Gradients:
         nodes = self.tracer.recordings[0]
         risk = next((position for position, node in enumerate(nodes) if may_give_up(node)), len(nodes))
         return [
-            f"{self._name(real)}.grad = None"
+            f"{self.inputs.name_of(real)}.grad = None"
             for identity, (real, gradient) in self.assigned.items()
             if (old := self.first.get(identity)) is not None
             and old is not gradient

@@ -8,7 +8,6 @@ from torch import Tensor
 from foregrad import torch_compat
 from foregrad.capture.inputs import is_traced
 from foregrad.capture.numbers import disguised
-from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.symbols import Reading
 from foregrad.capture.tracer import Tracer
 from foregrad.errors import Unsupported
@@ -57,18 +56,12 @@ class Inputs:
             self.reads.found(expression, "a tensor argument", real)
         return real
 
-    def class_of(self, value: Any) -> type:
-        """As in eager, where no tensor is a placeholder."""
-        cls = type(self.original(value, is_compared=False)) if type(value) is Placeholder else type(value)
-        return Tensor if cls is Placeholder else cls
-
-    def is_inference(self, tensor: Placeholder, call_is_inference: bool) -> bool:
-        """A trace runs outside inference mode. A view answers as its base does."""
-        with torch_compat.no_function_modes():
-            owner = self.tracer.input_at.get(self.tracer.memory.storage(tensor))
-            if owner and owner in self.tracer.inputs:
-                return self.original(owner.tensor, is_compared=False).is_inference()
-            return call_is_inference or tensor.is_inference()
+    def name_of(self, real: Tensor) -> str:
+        """In the guard."""
+        if real not in self.reads:
+            self.original(self.tracer.lift(real), is_compared=False)
+            self.reads.constant(real, "a tensor")
+        return self.reads.names[id(real)]
 
     def _argument(self, tensor: Tensor) -> str | None:
         return next(

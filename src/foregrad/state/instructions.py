@@ -170,6 +170,7 @@ class Activation:
     def compare_identities(self, instruction: Instruction) -> None:
         first, second = self.slots[instruction.top - 2], self.slots[instruction.top - 1]
         if first is not second and kind_of(first) is kind_of(second) is not Kind.VALUE:
+            self.attributes.introspection.on_node(first)
             first, second = (self.replaced(instruction.top - below, self.inputs.original) for below in (2, 1))
             self.heap.compare_identities(first, second)
 

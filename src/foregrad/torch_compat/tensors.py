@@ -26,6 +26,11 @@ register_container = pytree.register_pytree_node
 is_container = pytree.SUPPORTED_NODES.__contains__
 increment_versions = _C._increment_version
 share_storage = torch._functionalize_unsafe_set
+# These tell how the caller came by a tensor. Each is None, false or 0 for a new one.
+ORIGIN_ATTRIBUTES = frozenset(
+    {"_base", "_is_view", "is_shared", "output_nr", "retains_grad", "_backward_hooks", "_post_accumulate_grad_hooks"}
+)
+is_alias_of = _C._is_alias_of
 
 
 def has_symbolic_sizes(tensor: Tensor) -> bool:
