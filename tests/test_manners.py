@@ -67,6 +67,12 @@ def test_compiling_needs_no_private_name_that_only_the_toolkit_uses():
     subprocess.run([sys.executable, "-c", WITHOUT_THE_TOOLKIT], check=True, timeout=300)
 
 
+@pytest.mark.slow
+def test_the_rest_of_the_api_is_imported_when_it_is_used():
+    script = "import sys, foregrad; assert 'foregrad.interop' not in sys.modules; from foregrad import *"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
 SLOW_COMPILE = """
 import sys, time, torch, foregrad
 from foregrad.runtime import compiling

@@ -244,10 +244,10 @@ ACTIVATIONS = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("rows", "dynamic"), [((3, 20), False), ((3, 20), True), ((1,), False)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_linear_with_gelu_is_one_kernel(dtype, dynamic):
-    inputs = leaf(3, 20, 48, dtype=dtype), leaf(72, 48, dtype=dtype), leaf(72, dtype=dtype)
+def test_a_linear_with_gelu_is_one_kernel(dtype, rows, dynamic):
+    inputs = leaf(*rows, 48, dtype=dtype), leaf(72, 48, dtype=dtype), leaf(72, dtype=dtype)
     kernels = kernels_of(lambda *operands: F.gelu(F.linear(*operands)), *inputs, dynamic=dynamic)
     ((name, calls),) = [(name, calls) for (phase, name), calls in kernels.items() if phase == "forward"]
     assert calls == 1 and name.startswith("foregrad_matmul") and "erf" in name
@@ -262,7 +262,15 @@ def test_an_epilogue_covers_every_tile(name, needs_grad):
     compiled, names = strict(function, dynamic=True, profile=True), set()
     foregrad.kernel_times()
     # Tiles of every kind, several blocks of K, parts of K, few rows, few columns, and a tiny matmul.
-    for rows, k, columns in (61, 40, 1100), (130, 600, 70), (17, 9000, 20), (2, 64, 300), (50, 64, 2), (3, 4, 5):
+    for rows, k, columns in (
+        (61, 40, 1100),
+        (130, 600, 70),
+        (17, 9000, 20),
+        (2, 64, 300),
+        (1, 64, 300),
+        (50, 64, 2),
+        (3, 4, 5),
+    ):
         inputs = (
             torch.randn(rows, k) / k**0.5,
             torch.randn(k, columns),

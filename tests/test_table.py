@@ -12,7 +12,7 @@ from foregrad.errors import TableError
 from foregrad.operators import RULES
 from foregrad.table import document
 from foregrad.table.body import Body
-from foregrad.table.loader import builtin_table, load_table
+from foregrad.table.loader import BUILTIN_FILES, builtin_table, load_table
 from foregrad.table.schema import Alias, Parameter, Schema, Type, parse_schema
 
 seeded = settings(max_examples=200, deadline=None, database=None, derandomize=True)
@@ -224,3 +224,11 @@ def test_a_body_means_what_python_means(text, x):
     assert Body(text, {"x", "y"}).evaluate({"x": x, "y": 1.5}, lambda _, *args: max(args)) == eval(
         text, {"x": x, "y": 1.5}
     )
+
+
+def test_the_builtin_table_is_valid_though_it_is_read_on_demand():
+    whole, table = load_table(BUILTIN_FILES, "aten"), builtin_table()
+    for entries, expected in (table.operators, whole.operators), (table.functions, whole.functions):
+        assert {name: entry.place for name, entry in entries.items()} == {
+            name: entry.place for name, entry in expected.items()
+        }

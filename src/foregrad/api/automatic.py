@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from foregrad import torch_compat
 from foregrad.api.backend import backend as our_backend
-from foregrad.api.direct import definition, entry_for
+from foregrad.api.entry import definition, entry_for
 from foregrad.api.stand_in import stand_in
 from foregrad.capture.subclasses import is_wrapper, with_parts
 from foregrad.errors import CompilerMissing, DataDependentError, NotSetUp, Unsupported

@@ -7,20 +7,15 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from foregrad import torch_compat
 from foregrad.api import dynamo_streams
-from foregrad.api.direct import aot_function
 from foregrad.api.segments import compile_in_segments, needs_python
-from foregrad.api.toolchains import Partitioner, toolchain_for
 from foregrad.capture.dynamo import ASKED, run_graph, source_of
 from foregrad.capture.subclasses import with_parts
 from foregrad.capture.traced_backwards import note_inlined_code
 from foregrad.errors import at_line
-from foregrad.interop.plan import Compiler
-from foregrad.interop.recorder import Decompositions
-from foregrad.interop.signature import announcing
 from foregrad.ir.graph import Source
 from foregrad.options import Options, options_for_mode, parse_options
 from foregrad.runtime import usage
@@ -52,7 +47,7 @@ def backend(
     """The graph is traced when it is first called, with real tensors. `settings` has Dynamo's `name`."""
     chosen = parse_options({**options_for_mode(mode or "default"), **(options or {})})
     _warn_of_skipped_code()
-    return _compile_whole(graph, chosen, Toolchain(), example_inputs)
+    return compile_whole(graph, chosen, Toolchain(), example_inputs)
 
 
 def _warn_of_skipped_code() -> None:
@@ -63,38 +58,7 @@ def _warn_of_skipped_code() -> None:
             warnings.warn(f"Dynamo has left {what} eager. {remedy}", stacklevel=1)
 
 
-def aot_module_simplified(
-    mod: nn.Module,
-    args: Sequence[Any],
-    fw_compiler: Compiler | None = None,
-    bw_compiler: Compiler | None = None,
-    partition_fn: Partitioner | None = None,
-    decompositions: Decompositions | None = None,
-    keep_inference_input_mutations: bool = False,
-    inference_compiler: Compiler | None = None,
-    *,
-    pre_grad_passes: Callable[[fx.GraphModule, Sequence[Any]], fx.GraphModule] | None = None,
-    options: Mapping[str, Any] | None = None,
-) -> Callable[..., Any]:
-    """Compiles the graph that Dynamo gives a backend, or any other module, when the result is first called."""
-    module: Any = mod
-    nodes = module.graph.nodes if isinstance(mod, fx.GraphModule) else ()
-    is_dynamos = any(torch_compat.example_value(node) is not None for node in nodes)
-    if nodes and pre_grad_passes:
-        module = pre_grad_passes(module, args)
-    tools, keeps = (fw_compiler, bw_compiler, partition_fn, decompositions), keep_inference_input_mutations
-    compiled: Any
-    if is_dynamos:
-        settings = parse_options(options)
-        compiled = _compile_whole(module, settings, toolchain_for(*tools, keeps, inference_compiler, settings), args)
-    else:
-        compiled = aot_function(module, *tools, 0, keeps, inference_compiler, options=options)
-    for name in ("zero_grad", "named_parameters", "named_buffers"):
-        setattr(compiled, name, getattr(module, name))
-    return compiled
-
-
-def _compile_whole(
+def compile_whole(
     graph: fx.GraphModule, options: Options, toolchain: Toolchain, examples: Sequence[Any]
 ) -> Callable[..., Any]:
     note_inlined_code(graph)
@@ -125,7 +89,7 @@ def _compile(
         )
     source = next(filter(None, (source_of(node, is_outermost=True) for node in graph.graph.nodes)), None)
     inputs = _Inputs(graph, examples)
-    function = functools.partial(inputs.call, functools.partial(announcing, functools.partial(run_graph, graph), ()))
+    function = functools.partial(inputs.call, toolchain.prepared(functools.partial(run_graph, graph)))
     compiled = Compiled(function, options, source, watches_state=False, dynamic=inputs.labels, toolchain=toolchain)
     compiled.history.extend(notes)
     call = compiled.positional()

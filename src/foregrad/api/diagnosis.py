@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.api.direct import aot_function, original_of
+from foregrad.api.direct import aot_function
+from foregrad.api.entry import original_of
 from foregrad.capture.trace import Trace
 from foregrad.errors import ForegradError, MismatchError, at_line
 from foregrad.inspect import page, script

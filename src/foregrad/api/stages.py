@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import Tensor, fx
 
 from foregrad import torch_compat
-from foregrad.api.direct import definition
+from foregrad.api.entry import definition
 from foregrad.api.toolchains import Partitioner, checked_decompositions, compilers_for, refuse_budget
 from foregrad.capture.metadata import InputInfo, OutputInfo
 from foregrad.capture.trace import Division

@@ -14,7 +14,7 @@ from foregrad.interop.joint import JointGraph
 from foregrad.interop.partitioners import OWN, default_partition, min_cut_rematerialization_partition
 from foregrad.interop.plan import Compiler, Compilers, FxPlan
 from foregrad.interop.recorder import Decompositions
-from foregrad.interop.signature import Signature
+from foregrad.interop.signature import Signature, announcing
 from foregrad.options import Options
 from foregrad.plans.plan import Plan
 from foregrad.runtime.function import Compiled
@@ -75,7 +75,12 @@ def toolchain_for(
     def plan(captured: Capture) -> Plan:
         return FxPlan(JointGraph(Signature(captured.trace, captured.results, keeps_mutations), rules), compilers)
 
-    return Toolchain(plan, division=Division.COARSE, for_fx=True)
+    return Toolchain(
+        plan,
+        division=Division.COARSE,
+        for_fx=True,
+        prepared=lambda function: functools.partial(announcing, function, ()),
+    )
 
 
 def refuse_budget(options: Options) -> None:

@@ -6,6 +6,7 @@ the rest of the replay.
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,15 +35,18 @@ def _set_generator_state(device: str, state: Tensor) -> None:
     default_generators()[device].set_state(state.clone())  # it must start its storage
 
 
-torch.library.register_fake(
-    "_foregrad::generator_state",
-    lambda device: torch.empty(state_type(device).shape, dtype=torch.uint8, device="cpu"),
-    lib=_library,
-)
-torch.library.register_fake("_foregrad::set_generator_state", lambda device, state: None, lib=_library)
-# PyTorch's partitioners would drop them as dead code.
-torch.fx.node.has_side_effect(torch.ops._foregrad.generator_state.default)
-torch.fx.node.has_side_effect(torch.ops._foregrad.set_generator_state.default)
+@functools.cache
+def register_for_fx() -> None:
+    """Registering a shape rule is slow, and only FX graphs need these."""
+    torch.library.register_fake(
+        "_foregrad::generator_state",
+        lambda device: torch.empty(state_type(device).shape, dtype=torch.uint8, device="cpu"),
+        lib=_library,
+    )
+    torch.library.register_fake("_foregrad::set_generator_state", lambda device, state: None, lib=_library)
+    # PyTorch's partitioners would drop them as dead code.
+    torch.fx.node.has_side_effect(torch.ops._foregrad.generator_state.default)
+    torch.fx.node.has_side_effect(torch.ops._foregrad.set_generator_state.default)
 
 
 def may_have_state(node: Node) -> bool:

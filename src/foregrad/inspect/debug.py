@@ -22,10 +22,6 @@ from foregrad.runtime.variant import Variant
 from foregrad.runtime.watching import Observer
 
 
-def debugger() -> Observer | None:
-    return _debugger() if os.environ.get("TORCH_COMPILE_DEBUG") == "1" else None
-
-
 class _Announcing(Stopwatch):
     announce: Callable[[], None] | None = None  # that a backward has been written
 
@@ -56,7 +52,7 @@ class _Debugger(Observer):
         return variant
 
 
-_debugger = functools.cache(_Debugger)
+debugger = functools.cache(_Debugger)
 
 
 def _write(folder: Path, function: Compiled, plan: Plan) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from foregrad import torch_compat
+from foregrad.capture import repeats
 from foregrad.capture.operators import facts_of
 from foregrad.capture.shapes import corrected
 from foregrad.capture.symbols import SMALLEST, Symbols
@@ -28,6 +29,7 @@ class Fakes:
     """A fake mode whose symbols stand for a trace's. Whatever is assumed of them ends up in `conditions`."""
 
     def __init__(self, symbols: Symbols) -> None:
+        repeats.register_for_fx()
         self.symbols, self.fake = symbols, torch_compat.SymbolicFakeMode()
         self.mode, self.stand_ins, self.assumed = self.fake.mode, dict[str, Any](), list[Formula]()
         self.mode.allow_non_fake_inputs = True

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
@@ -116,5 +117,9 @@ def environment() -> list[str]:
 @functools.cache
 def _package_digest() -> str:
     """It covers the operator table and the decompositions too."""
-    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".yaml", ".h"))
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
+    digest = hashlib.sha256()
+    for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):  # pathlib would take three times as long
+        for name in sorted(name for name in names if name.endswith((".py", ".yaml", ".h"))):
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:
+                digest.update(file.readall() + b"\0")
+    return digest.hexdigest()

@@ -51,6 +51,7 @@ class Toolchain:
     decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     division: Division = Division.FINE
     for_fx: bool = False
+    prepared: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function  # to be traced
 
 
 @dataclass(frozen=True)

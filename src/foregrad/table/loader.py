@@ -52,6 +52,8 @@ _KEYS += " ufunc_inner_loop device_check"
 _KEYS += " autogen category_override cpp_no_default_args device_guard manual_cpp_binding manual_kernel_registration"
 _KEYS += " precomputed python_module use_const_ref_for_mutable_tensors"
 
+BUILTIN_FILES = [Path(__file__).parent / f"{name}.yaml" for name in ("pointwise", "activations", "reductions")]
+
 # Takes a function's name and those of the earlier entries. Gives a clause that says why it cannot be called, or None.
 Objection = Callable[[str, Collection[str]], str | None]
 
@@ -84,10 +86,43 @@ class Table:
     functions: dict[str, Entry] = field(default_factory=dict)  # by the name that bodies call: the first with a body
 
 
+class _Unread(Mapping[str, Entry]):
+    """Each entry is read when it is first asked for."""
+
+    def __init__(self) -> None:
+        self.readers: dict[str, Callable[[], Entry]] = {}
+
+    def __getitem__(self, name: str) -> Entry:
+        return self.readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.readers)
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+
 @functools.cache
 def builtin_table() -> Table:
-    folder = Path(__file__).parent
-    return load_table([folder / f"{name}.yaml" for name in ("pointwise", "activations", "reductions")], "aten")
+    """As `load_table` gives it. A compilation needs few of its entries, and reading them all takes 20 ms."""
+    operators, functions = _Unread(), _Unread()
+    table = Table(operators, functions)  # type: ignore[arg-type]
+    for path in BUILTIN_FILES:
+        lines = (text := document.read_text(path)).splitlines()
+        for fields in document.parse(text):
+            name, _, overload = fields["func"].partition("(")[0].partition(".")
+            read = functools.cache(functools.partial(_builtin_entry, fields, table, path, lines))
+            operators.readers[f"aten.{name}.{overload or 'default'}"] = read
+            if "body" in fields:
+                functions.readers.setdefault(name, read)
+    return table
+
+
+def _builtin_entry(fields: Fields, table: Table, path: Path, lines: list[str]) -> Entry:
+    return _EntryReader(fields, table, _unless_builtin).entry(path, lines)
 
 
 def _unless_builtin(function: str, earlier: Collection[str]) -> str | None:

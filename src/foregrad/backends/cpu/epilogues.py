@@ -30,13 +30,14 @@ def _fused(matmul: Any, kernel: Kernel, users: Counter[Value]) -> LibraryCall | 
         return None
     unfused, (result,), given = matmul.output, kernel.stored, matmul.kwargs
     rows, columns = given["rows"], given["columns"]
-    if given["a"] is None or given["count"] != 1 or given["c_strides"][1:] != (columns, 1):
+    strides_of_rows = 0 if rows == 1 else columns, 1
+    if given["a"] is None or given["count"] != 1 or given["c_strides"][1:] not in (strides_of_rows, (columns, 1)):
         return None
     if evaluate(columns) < MIN_COLUMNS or (evaluate(given["k"]) < MIN_K and evaluate(rows * columns) > FEW_ELEMENTS):
         return None
     if not (nest := as_matrix(kernel.nest, rows, columns)) or unfused not in nest.reads:
         return None
-    identity, stored = Access(unfused, unfused.type.dtype, 0, (0 if rows == 1 else columns, 1)), _stored(nest, result)
+    identity, stored = Access(unfused, unfused.type.dtype, 0, strides_of_rows), _stored(nest, result)
     accesses = [stored, *(item for member in nest.members for item in member.accesses if item.buffer in nest.reads)]
     strides: dict[Any, tuple[Size, ...]] = {}
     for access in accesses:
