@@ -69,15 +69,17 @@ def test_a_frozen_layer_beside_trained_ones():
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("has_norm", [False, True])
-def test_an_encoder_blanks_its_padding_in_inference(has_norm):
+def test_an_encoder_drops_its_padding_in_inference(has_norm):
     def scenario(wrap):
-        norm = nn.LayerNorm(8)
-        nn.init.normal_(norm.bias)
+        norm = nn.Sequential(nn.GroupNorm(1, 3), nn.Linear(8, 5))  # it mixes positions
         layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
         encoder, x = wrap(nn.TransformerEncoder(layer, 1, norm if has_norm else None).eval()), torch.randn(2, 3, 8)
         masks = torch.tensor([[[0, 0, 1], [0, 1, 1]], [[0, 0, 1], [0, 1, 0]]]).bool()
         with torch.no_grad():
-            return [encoder(x, src_key_padding_mask=mask) for mask in masks]
+            results = [encoder(x, src_key_padding_mask=mask) for mask in masks]
+            results.append(encoder(x.masked_fill(masks[0, ..., None], torch.nan), src_key_padding_mask=masks[0]))
+            with torch.device("cpu"):  # a function mode, under which it keeps its padding
+                return results, encoder(x, src_key_padding_mask=masks[0])
 
     check_scenario(scenario, "direct")
 

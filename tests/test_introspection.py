@@ -42,6 +42,22 @@ def test_a_module_that_is_first_met_in_inference_mode(wrap):
     return torch.autograd.grad(wrap(function)(x), x)
 
 
+@as_eager
+def test_a_cache_that_is_filled_outside_inference_mode_can_be_trained_with(wrap):
+    cache, x = {}, leaf(2)
+
+    def function(x):
+        if not cache:
+            with torch.inference_mode(False):
+                cache["angles"] = torch.arange(2.0).cos()
+        return x * cache["angles"]
+
+    run = wrap(function)
+    with torch.inference_mode():
+        run(torch.ones(2))
+    return torch.autograd.grad(run(x).sum(), x)
+
+
 def test_the_version_and_the_base_behind_dynamo():
     def scenario(wrap):
         run, x = wrap(lambda x: x * 2 if x._version != 0 else x * 3), torch.ones(2)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from foregrad import torch_compat
+from foregrad.capture.contexts import keeping_contexts
 from foregrad.capture.inputs import Edge, Input
 from foregrad.capture.regions import Region
 from foregrad.capture.saves import saves_of
@@ -183,6 +184,7 @@ def run_engine(
     pending = set(nodes_to_run(region, seeds, wanted))
     roots = [edge for edge in seeds if edge not in region.exits and edge.node in pending]
     with contextlib.ExitStack() as stack, torch_compat.no_autocast(), torch.set_grad_enabled(create_graph):
+        stack.enter_context(keeping_contexts(tracer, [*pending]))
         for edge in seeds.keys() & region.exits.keys():
             collect(edge, seeds[edge].tensor)
         for node in pending:

@@ -6,6 +6,7 @@ and results are contiguous. torch avoids them under any function mode, so ours a
 
 import math
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
 import torch
@@ -80,18 +81,30 @@ def _is_spelt_out(x: Tensor, mask: Tensor | None, mask_type: int | None) -> bool
 EQUATIONS: dict[Any, Any] = {torch_compat.fast_attention: attention, torch_compat.fast_encoder_layer: encoder_layer}
 
 
-def blank_padding(variables: Mapping[str, Any], result: Tensor) -> None:
-    """The encoder drops its padding, which no trace can, and puts zeros back. `variables` are its, as it returns."""
+def on_encoder_call(frame: FrameType) -> None:
+    """The encoder drops its padding, which no trace can. So that is zeroed before the layers, and after them."""
+    variables = frame.f_locals
+    if (dropped := _dropped(variables)) is not None:
+        variables["src"] = variables["src"].masked_fill(dropped, 0)
+
+
+def on_module_result(frame: FrameType, result: Tensor) -> None:
+    if (caller := frame.f_back) and caller.f_code is ENCODER:
+        is_last_layer = frame.f_locals["self"] is caller.f_locals["self"].layers[-1]
+        if is_last_layer and (dropped := _dropped(caller.f_locals)) is not None:
+            result.masked_fill_(dropped, 0)
+
+
+def _dropped(variables: Mapping[str, Any]) -> Tensor | None:
     encoder, source, padding = variables["self"], variables["src"], variables["src_key_padding_mask"]
     if padding is None or variables["mask"] is not None or source.dim() != 3 or source.is_nested:
-        return
+        return None
     first = encoder.layers[0]
     is_enabled = torch.backends.mha.get_fastpath_enabled() and getattr(encoder, "use_nested_tensor", False)
     needs_gradient = torch.is_grad_enabled() and any(item.requires_grad for item in (source, *first.parameters()))
-    if not is_enabled or first.training or needs_gradient or torch.is_autocast_enabled():
-        return
+    has_other_mode = not all(map(torch_compat.is_our_mode, torch_compat.function_modes()))
+    if not is_enabled or first.training or needs_gradient or has_other_mode or torch.is_autocast_enabled():
+        return None
     is_padding = padding != 0
     only_follows = ~(is_padding[:, :-1] & ~is_padding[:, 1:]).any()
-    blank = torch.zeros_like(result)
-    blank = blank if encoder.norm is None else encoder.norm.forward(blank)
-    result.copy_(torch.where((is_padding & only_follows).unsqueeze(-1), blank, result))
+    return (is_padding & only_follows).unsqueeze(-1)

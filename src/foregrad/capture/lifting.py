@@ -89,8 +89,8 @@ class Lifting(TorchFunctionMode):
             raise tracer.refuse_reading("a tensor's data")
         if function in _ACCUMULATES or (function in _TOUCHES_GRAD and tracer.input_of(args[0])):
             return self._accumulating(function, args, kwargs)
-        if function == _SETS_GRAD_DTYPE and tracer.input_of(args[0]):
-            raise tracer.refuse("sets the grad_dtype of one of its inputs.", "Do that outside.")
+        if function == _SETS_GRAD_DTYPE:
+            raise tracer.refuse("sets a tensor's grad_dtype.", "Do that outside.")
         if function is torch.autograd.grad:
             _check_inner_grad(tracer, args[0], args[1])
             frees = self.accumulation and not torch_compat.in_func_transform() and not _retains_graph(**kwargs)

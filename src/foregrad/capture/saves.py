@@ -72,7 +72,7 @@ def saves_of(
                 checkpoints.add(unpack)
                 slots += arguments
         if tracer.has_hooks:
-            loose += _tensors_behind(node.metadata.get(_HOOKS))
+            loose += _tensors_behind(hooks_on(node))
         if torch_compat.is_python_node(node):
             loose += _tensors_behind([*vars(node).values()])
     values = functools.partial(_values, tracer)
@@ -95,6 +95,11 @@ def note_hook(tracer: Tracer, tensor: Tensor, hook: Callable[..., Any]) -> None:
     if node:
         node.metadata.setdefault(_HOOKS, []).append(hook)
         tracer.has_hooks = True
+
+
+def hooks_on(node: Any) -> list[Callable[..., Any]]:
+    """Those that the function has put on its results."""
+    return node.metadata.get(_HOOKS, [])
 
 
 def saves_tensors(node: Any) -> bool:

@@ -14,9 +14,9 @@ from foregrad import torch_compat
 from foregrad.capture import calls, nodes, special, stream_use, turns, views
 from foregrad.capture.decompositions import decomposed
 from foregrad.capture.derivatives import Derivatives, replaced_check
-from foregrad.capture.draws import Draws, default_generators
+from foregrad.capture.draws import Draws
 from foregrad.capture.generators import Generators
-from foregrad.capture.inputs import Edge, Input, make_input, make_wrapper_input, unsupported_kind
+from foregrad.capture.inputs import Edge, Input, is_traced, make_input, make_wrapper_input, unsupported_kind
 from foregrad.capture.lines import raising_line, running_line
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.operators import PRECISION_KINDS, Facts, differentiates_linear_algebra, facts_of
@@ -126,6 +126,8 @@ class Tracer(torch_compat.DispatchMode):
         self.freed: set[Any] = set()  # likewise by `torch.autograd.grad`, which may leave other paths usable
         self.reducers: dict[Any, list[Tensor]] = {}  # the parameters of each DDP module that awaits a backward
         self.has_outer_hooks = torch_compat.has_saved_tensor_hooks()  # the caller's, which a recording hides
+        self.is_for_inference = torch.is_inference_mode_enabled()  # the call is. A trace runs outside that mode
+        self.leaves_inference = False  # the function then turns it off itself
         self.undivided: set[Any] = set()  # autograd nodes that must be in one region, to keep their collectives' order
         self.communicating: set[Any] = set()  # the autograd nodes whose backward has a collective
         self.gathered: dict[Any, Tensor] = {}  # the weights of FSDP2's modules, for each backward
@@ -139,7 +141,6 @@ class Tracer(torch_compat.DispatchMode):
             raise Unsupported(at_line(self.memory.origin.source, problem, "Run the same step once before the capture."))
         dispatcher = torch_compat.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
         assuming = self.symbols.sending(self._assume)
-        notes = self._note_strides, self._note_operator
         builtin_table()  # reading it takes three times as long under the hook
         with (
             self.symbols.lock,
@@ -151,7 +152,7 @@ class Tracer(torch_compat.DispatchMode):
             dispatcher(),
             VaryingSizes(self.for_fx) if self.symbols.has_integers else contextlib.nullcontext(),
             self,
-            hooked(calls.refusing(self.refuse, [*default_generators().values()], *notes)) as self.unhooked,
+            hooked(calls.hook_for(self)) as self.unhooked,
         ):
             memory, self.streams = self.memory, stream_use.current_streams()
             memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
@@ -183,9 +184,6 @@ class Tracer(torch_compat.DispatchMode):
     def latest_first(self) -> Iterator[Node]:
         """The nodes of all recordings, since a checkpoint's replay reads what the forward made."""
         return (node for recording in reversed(self.recordings) for node in reversed(recording))
-
-    def _note_strides(self) -> None:
-        self.backward_reads_strides |= self.phase == Phase.BACKWARD
 
     def _assume(self, condition: Formula) -> None:
         if condition in self.conditions:
@@ -254,7 +252,7 @@ class Tracer(torch_compat.DispatchMode):
                 type = self.symbols.input_type(len(self.inputs), type_of(real), labels)
                 added = self.add_input(type, offset_of(real), real.requires_grad, real.is_leaf)
             added.storage.recording = 1  # an input belongs to the forward, even if a backward meets it first
-            if real.requires_grad and real.is_leaf and real.grad_dtype is not real.dtype:
+            if real.is_leaf and real.grad_dtype is not real.dtype:
                 added.tensor.grad_dtype = real.grad_dtype
             if isinstance(real, torch.nn.Parameter):
                 torch_compat.mark_as_parameter(added.tensor)
@@ -276,14 +274,14 @@ class Tracer(torch_compat.DispatchMode):
         self.preview.constants.clear()
         self.lifted = {identity: self.lifted[identity] for identity in self.reached}
 
-    def _note_operator(self, op: Any) -> None:
+    def note_operator(self, op: Any) -> None:
         self.has_custom_operators |= watch_operator(op)
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(op), kwargs or {}
         self.questions.compiler_paths.on_operator(facts)
         if facts.is_foreign:
-            self._note_operator(op)
+            self.note_operator(op)
         if op.namespace == "profiler" or torch_compat.in_fake_mode():  # DTensor works out shapes in that mode
             return op(*args, **kwargs)
         # In a backward it is autograd that switches streams.
@@ -330,6 +328,8 @@ class Tracer(torch_compat.DispatchMode):
         flag = kind and args[0].dtype == torch.float32 and (args[0].device.type, kind)
         if flag in self.reduced and flag not in torch_compat.reduced_precisions():
             raise self.refuse("raises the precision of float32, which a compiled call would not.", "Set it outside.")
+        if self.phase == Phase.BACKWARD and (leaf := torch_compat.accumulating_leaf()) is not None:
+            self.check_grad_in_backward(leaf)
         if facts.changes_metadata:
             views.note_restride(self, args[0])
         if op in self.decompositions and (result := decomposed(self, op, args, kwargs)) is not NotImplemented:
@@ -353,6 +353,12 @@ class Tracer(torch_compat.DispatchMode):
         if is_wrapper(tensor):
             return next((added for added in self.inputs if added.tensor is tensor), None)
         return self.input_named.get(id(tensor))
+
+    def check_grad_in_backward(self, tensor: Tensor) -> None:
+        """Only a forward can use the `.grad` of a caller's tensor, through its function mode."""
+        with torch_compat.no_function_modes():
+            if not is_traced(tensor) or self.input_of(tensor):
+                raise self.refuse("uses the .grad of one of its inputs in its backward.", "Return that gradient.")
 
     def keep(self, tensors: Sequence[Tensor]) -> None:
         """Lets the results of a checkpoint region be saved, so that a later region need not replay this one."""

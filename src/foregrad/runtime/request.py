@@ -134,6 +134,8 @@ def capture(request: Request, symbols: Symbols) -> Capture:
         bases.check(traced)
     if traced.regions and torch.is_inference_mode_enabled():
         raise Unsupported(at_line(request.caller, "turns grad mode on inside inference mode."))
+    if tracer.leaves_inference and any(info.is_mutated for info in traced.metadata.inputs):
+        raise Unsupported(at_line(request.caller, "turns inference mode off, and writes to one of its inputs."))
     state: State | None = recording.state(reached) if recording else Constants(reached) if reached else None
     return Capture(traced, results, state, guard, bases, shells * any(shells), request.options)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from foregrad import torch_compat
@@ -109,7 +110,8 @@ def _finished(captured: Capture, finish: Callable[[Capture], Result]) -> Result:
 def assemble(captured: Capture, plan: Plan) -> Variant:
     traced, state, guard, results = captured.trace, captured.state, captured.guard, captured.results
     guard.assume(traced, plan.conditions)
-    run = _setting_grad_mode(_marking_spent(with_rewinding(_call_of(plan), traced), traced), traced)
+    run = _marking_spent(with_rewinding(_call_of(plan), traced), traced)
+    run = _setting_grad_mode(_leaving_inference(run, traced), traced)
     run = guard.unique.after(captured.bases.after(run))
     if captured.forms:
         guard, run = guard_inside_transforms(guard, captured.forms[0]), run_inside_transforms(run, captured.forms[1])
@@ -147,6 +149,16 @@ def _marking_spent(compiled: Flat, traced: Trace) -> Flat:
         return results
 
     return marking if traced.spent else compiled
+
+
+def _leaving_inference(compiled: Flat, traced: Trace) -> Flat:
+    """A function that turns inference mode off may make a tensor, such as a cache, that training later saves."""
+
+    def leaving(tensors: list[Tensor]) -> list[Tensor]:
+        with torch.inference_mode(False), torch.no_grad():
+            return compiled(tensors)
+
+    return leaving if traced.tracer and traced.tracer.leaves_inference else compiled
 
 
 def _setting_grad_mode(compiled: Flat, traced: Trace) -> Flat:

@@ -119,6 +119,8 @@ class Attributes:
         cls, kind = type(owner), kind_of(owner)
         if kind is Kind.FIXED and not self.heap.is_strict:
             return
+        if kind is Kind.TENSOR and name == "grad" and self.heap.is_strict:
+            self.introspection.on_attribute(owner, name)
         if not (self.heap.is_strict or owner in self.reads):
             return
         if not is_native_call:

@@ -83,10 +83,12 @@ class Calls:
             return self.observer.tracer.generators.seed_defaults, False
         if callee is data_parallel.FORWARD and args and args[0] in self.reads:
             return self._data_parallel(args, kwargs), False
+        if self.heap.is_strict and is_among(callee, natives.HAVE_EFFECTS):
+            raise Refusal(f"calls torch.{callee.__name__}")
         if callee is torch.is_tensor:  # which looks only at the class
             return None, False
         if self.heap.is_strict and is_among(callee, _ASK_IF_INFERENCE) and [*map(type, args)] == [Placeholder]:
-            return giving(self.attributes.introspection.is_inference(args[0], self.observer.call_is_inference)), False
+            return giving(self.attributes.introspection.is_inference(args[0])), False
         if self.heap.is_strict and (substitute := self.repeated.substitute(callee, args, kwargs)):
             return substitute, False
         if function := self._python_function(callee):
@@ -176,7 +178,7 @@ class Calls:
         if callee is torch_compat.is_alias_of and heap.is_strict:
             raise Refusal("asks whether two tensors share their memory")
         if callee is torch.is_inference_mode_enabled and heap.is_strict:  # a trace runs outside that mode
-            return giving(observer.call_is_inference or callee())
+            return giving(observer.tracer.is_for_inference or callee())
         if callee is map and len(args) == 2 and args[0] is type and heap.is_strict:
             return calling(map, [attributes.introspection.class_of, heap.consume(args[1], Depth.ITEMS)], kwargs)
         if callee is torch.Generator:

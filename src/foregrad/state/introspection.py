@@ -11,6 +11,7 @@ from torch import Tensor
 from foregrad import torch_compat
 from foregrad.capture.inputs import is_traced
 from foregrad.capture.placeholder import Placeholder, is_input_node
+from foregrad.ir.graph import Phase
 from foregrad.state.heap import Refusal
 from foregrad.state.inputs import Inputs
 
@@ -24,13 +25,14 @@ class Introspection:
         cls = type(self.inputs.original(value, is_compared=False)) if type(value) is Placeholder else type(value)
         return Tensor if cls is Placeholder else cls
 
-    def is_inference(self, tensor: Tensor, call_is_inference: bool) -> bool:
-        """A trace runs outside inference mode."""
+    def is_inference(self, tensor: Tensor) -> bool:
         real = self._source(tensor)
         with torch_compat.no_function_modes():
-            return call_is_inference or tensor.is_inference() if real is None else real.is_inference()
+            return self.tracer.is_for_inference or tensor.is_inference() if real is None else real.is_inference()
 
     def on_attribute(self, tensor: Tensor, name: str) -> None:
+        if name == "grad" and self.tracer.phase == Phase.BACKWARD:
+            self.tracer.check_grad_in_backward(tensor)
         if name == "_version":
             raise Refusal("reads a tensor's version counter")
         if name == "__dict__" and type(tensor) is Placeholder:

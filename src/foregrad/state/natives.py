@@ -47,6 +47,8 @@ FROM_ARRAYS = frozenset(
     {torch.tensor, torch.from_numpy, torch.as_tensor, torch.asarray, torch.Tensor}
     | {getattr(torch, f"{name}Tensor") for name in ("Float", "Double", "Long", "Int", "Byte", "Bool")}
 )
+# torch's Python is trusted, apart from these.
+HAVE_EFFECTS = frozenset({torch.save, torch.load, torch.jit.save, torch.jit.load, torch.set_printoptions})
 CACHED: Any = type(functools.cache(int))
 CLOCKS = frozenset(
     getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")

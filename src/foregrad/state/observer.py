@@ -9,7 +9,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from foregrad import torch_compat
@@ -55,7 +54,7 @@ class Observer:
     def __init__(self, tracer: Tracer, call: Call, history: History, tensors: list[Tensor]) -> None:
         """`tensors` are those among the arguments."""
         self.tracer, self.call, self.history = tracer, call, history
-        self.inputs, self.call_is_inference = Inputs(tracer, history, tensors), torch.is_inference_mode_enabled()
+        self.inputs = Inputs(tracer, history, tensors)
         self.reads, self.heap = self.inputs.reads, Heap(self.inputs.reads)
         self.attributes, self.arrays = Attributes(self.heap, self.inputs), Arrays(self.heap, self.inputs)
         self.calls = Calls(self)

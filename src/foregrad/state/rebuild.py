@@ -13,6 +13,7 @@ from foregrad.capture.inputs import is_traced
 from foregrad.state.kinds import ABSENT, Kind, is_mapping, items_of, kind_of, native_base
 from foregrad.state.places import MEMBER, attributes_of, fill, native_getattr
 from foregrad.state.reads import CELL_CONTENTS, Reads
+from foregrad.torch_compat import is_python_node
 from foregrad.torch_compat.levels import innermost
 
 
@@ -38,7 +39,7 @@ class Rebuilder:
             return reads.formula(value) or f"{reads.bind(value.__class__)}({self._result(value)}.item())"
         if kind is Kind.TENSOR and is_traced(innermost(value)):
             return self._tensor(value)
-        if type(value) is torch.Generator and value is not torch.default_generator:
+        if is_python_node(value) or (type(value) is torch.Generator and value is not torch.default_generator):
             raise NotRebuildable(value)
         if type(value) is slice and Kind.SYMBOLIC in map(kind_of, bounds := (value.start, value.stop, value.step)):
             return self._make(value, slice, *map(self.expression, bounds))

@@ -26,7 +26,8 @@ def _getters() -> dict[int, Any]:
 def _guardable() -> frozenset[int]:
     """The others answer for modes that a trace sets itself, and that each call checks in any case."""
     names = ("_get_", "get_", "is_anomaly_enabled", "is_autocast_cache_enabled")
-    return frozenset(id(getter) for getter in _getters().values() if getter.__name__.startswith(names))
+    getters = *_getters().values(), torch._C._get_deterministic_algorithms_warn_only  # which has no setter of its own
+    return frozenset(id(getter) for getter in getters if getter.__name__.startswith(names))
 
 
 def getter_for(setter: Any) -> Any:

@@ -12,13 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, grad_mode
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 CUMPROD_DIVIDES = torch.__version__ >= "2.13"  # in its derivative under a dispatch mode, as it does in eager
 UNPACKS_FOR_ONEDNN = torch.__version__ >= "2.13"  # an LSTM's packed sequences of one length, which get oneDNN's dtypes
+
+# The code of the functions that are told which `mode` to enter. Dynamo's graphs call the second.
+INFERENCE_SWITCHES = frozenset(id(f.__code__) for f in (torch.inference_mode.__init__, grad_mode._enter_inference_mode))
 
 current_node = _C._current_autograd_node
 current_backward_id = _C._current_graph_task_id
@@ -33,8 +36,14 @@ def gradient_shape(node: Any, index: int) -> Any:
     return node._input_metadata[index].shape
 
 
+def accumulating_leaf() -> Tensor | None:
+    """That whose `.grad` the engine is adding to now."""
+    node = current_node()
+    return node.variable if type(node) is _C._functions.AccumulateGrad else None
+
+
 def is_python_node(node: Any) -> bool:
-    return isinstance(node, BackwardCFunction)
+    return issubclass(type(node), BackwardCFunction)
 
 
 def is_custom_node(node: Any) -> bool:

@@ -55,15 +55,15 @@ def _torchbind_method(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_compiling(answer: Callable[[FrameType], bool], original: Any) -> bool:
-    """Libraries then skip checks that read tensors' values. But torch's optimizers would round in another way, and its
-    differentiable collectives would raise."""
+    """Libraries then skip checks that read tensors' values. But torch's optimizers would round in another way, its
+    differentiable collectives would raise, and its modules would drop the hooks that are always called."""
     frame: Any = sys._getframe(1)
     while frame.f_code.co_filename == __file__:
         frame = frame.f_back
     asker = frame.f_globals.get("__name__", "")
     if not asker.startswith("torch."):
         return answer(frame)
-    return not asker.startswith(("torch.optim.", "torch.distributed.nn."))
+    return not asker.startswith(("torch.optim.", "torch.distributed.nn.", "torch.nn.modules.module"))
 
 
 def as_compiler(answer: Callable[[FrameType], bool]) -> Detours:

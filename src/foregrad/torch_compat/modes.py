@@ -86,9 +86,13 @@ def function_modes() -> tuple[Any, ...]:
     return tuple(map(_C._get_function_stack_at, range(function_mode_count())))
 
 
+def is_our_mode(mode: Any) -> bool:
+    return type(mode).__module__.startswith("foregrad.")
+
+
 def pop_our_function_modes() -> Iterator[Any]:
     """From the top down to the first of another's."""
-    while function_mode_count() and type(function_modes()[-1]).__module__.startswith("foregrad."):
+    while function_mode_count() and is_our_mode(function_modes()[-1]):
         yield _C._pop_torch_function_stack()
 
 

@@ -141,6 +141,7 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
+MODULE_CALL = torch.nn.Module.__call__.__code__
 # `__call__`, but without what `Module.compile` has set. The second also leaves out the hooks that all modules have.
 call_with_all_hooks = _call = torch.nn.Module._call_impl
 _no_hooks: dict[str, Any] = {name: {} for name in _call.__globals__ if name.startswith("_global_") and "_hooks" in name}
