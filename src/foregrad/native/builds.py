@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import filelock  # noqa: F401  (fork handlers run latest first, and its own would stop the builds that ours waits for)
+
 Built = TypeVar("Built")
 
 

@@ -15,6 +15,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from foregrad.native import trouble
 
 DEFAULT_LIMIT = 2**30
@@ -75,8 +77,6 @@ def write_source(key: str, source: str, suffix: str = "c") -> Path | None:
 @contextlib.contextmanager
 def building(key: str) -> Iterator[None]:
     """Lets one process at a time build `key`. The lock only saves work, so a build goes ahead without it if it must."""
-    import filelock  # which a warm start does without
-
     global _patience
     with contextlib.ExitStack() as stack:
         try:
