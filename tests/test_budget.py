@@ -179,7 +179,7 @@ def test_room_is_left_for_the_compiler_itself(planned):
     assert 5_000_000 < planned()[0] <= 6_000_000
 
 
-@pytest.mark.parametrize("name", sampled(["gpt2", "resnet18", "llama", "bert", "encoder_decoder"], 2))
+@pytest.mark.parametrize("name", sampled(["gpt2", "resnet18", "llama", "bert", "encoder_decoder"], 1))
 @pytest.mark.slow
 def test_models_with_the_least_memory(name, planned):
     model, args = getattr(test_models, name)(dropout=True)

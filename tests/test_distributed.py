@@ -64,6 +64,7 @@ def test_fsdp2_and_ranks_that_share_a_cache_build_each_kernel_once(tmp_path):
     assert len((tmp_path / "runs").read_text()) == len(list(tmp_path.glob("cache/**/*.so"))) > 0
 
 
+@pytest.mark.long
 def test_tensor_parallelism():
     assert compilations(run_on_two_ranks("tensor_parallel")) == 2
 

@@ -175,7 +175,9 @@ def check_lengths(model, batches, entry, dynamic):
     return count_compilations(scenario, entry, dynamic)
 
 
-@pytest.mark.parametrize(("entry", "dynamic", "compilations"), [("dynamo", None, 2), ("direct", True, 1)])
+@pytest.mark.parametrize(
+    ("entry", "dynamic", "compilations"), [pytest.param("dynamo", None, 2, marks=pytest.mark.long), ("direct", True, 1)]
+)
 @pytest.mark.slow
 def test_llama_over_twenty_lengths(entry, dynamic, compilations):
     batches = [(torch.randint(99, (2, length)),) for length in range(11, 71, 3)]

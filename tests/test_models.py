@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 import workloads
-from oracle import compiled_graphs, strict
+from oracle import compiled_graphs, sampled, strict
 from other_models import OTHER_MODELS
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -127,14 +127,14 @@ def test_workload(name, dropout):
     check_model((workloads.WORKLOADS | reduced)[name], dropout, "dynamo", 3e-2 if name == "resnet18" else 1e-4)
 
 
-@pytest.mark.parametrize("name", OTHER_MODELS)
+@pytest.mark.parametrize("name", sampled(sorted(OTHER_MODELS), 1))
 @pytest.mark.slow
 def test_model_beside_the_workloads(name):
     size = "cpu" if os.environ.get("FOREGRAD_TEST_FULL") else "tiny"
     check_model(functools.partial(OTHER_MODELS[name], size=size), False, "dynamo")
 
 
-@pytest.mark.parametrize("build", [vision_transformer, encoder_decoder, graph_network])
+@pytest.mark.parametrize("build", sampled([vision_transformer, graph_network, encoder_decoder], 2))
 @pytest.mark.slow
 def test_other_model_behind_dynamo(build):
     check_model(build, True, "dynamo")

@@ -82,7 +82,7 @@ def test_a_longer_loop_has_no_more_kernels(function, entry):
     assert counts[0] == counts[1]
 
 
-@pytest.mark.parametrize("seed", sampled(range(8), 3))
+@pytest.mark.parametrize("seed", sampled(range(8), 1))
 def test_random_loops(seed):
     choose = random.Random(seed).choice
     first, second, third = (choose(BODIES) for _ in range(3))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate.state import AcceleratorState
-from oracle import compiled_variants, sampled
+from oracle import compiled_variants
 from test_finetune import tiny_gpt2  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::foregrad.errors.FallbackWarning")]
@@ -33,7 +33,8 @@ def test_a_small_model(library, way):
     check(f"with_{library}.py", way)
 
 
-@pytest.mark.parametrize("way", sampled(["compile", "name"], 1))
+@pytest.mark.long
+@pytest.mark.parametrize("way", ["compile", "name"])
 def test_adapters_with_gradient_checkpointing(way, tiny_gpt2):  # noqa: F811
     variants = check("with_peft.py", way, tiny_gpt2, 4, True)
     trained = [v.made_from[0].trace.forward for v in variants if v.made_from[0].trace.regions]

@@ -14,10 +14,8 @@ from zoo import trial
 SCRIPT = Path(__file__).parents[1] / "benchmarks" / "run_zoo.py"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("entry", "seed", "count"), [("compile", 0, 2), pytest.param("backend", 1, 2, marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("entry", "seed", "count"), [("compile", 0, 2), ("backend", 1, 2)])
 def test_a_sample(entry, seed, count, tmp_path):
     options = "--entry", entry, "--seed", seed, "--sample", count, "--jobs", 1, "--json", tmp_path / "zoo.json"
     subprocess.run([sys.executable, SCRIPT, "transformers/(causal|masked)/", *map(str, options)], check=True)

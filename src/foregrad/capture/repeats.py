@@ -6,7 +6,6 @@ the rest of the replay.
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -35,7 +34,6 @@ def _set_generator_state(device: str, state: Tensor) -> None:
     default_generators()[device].set_state(state.clone())  # it must start its storage
 
 
-@functools.cache
 def register_for_fx() -> None:
     """Registering a shape rule is slow, and only FX graphs need these."""
     torch.library.register_fake(

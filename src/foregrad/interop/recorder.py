@@ -23,13 +23,13 @@ from foregrad.tensor_types import allocate, from_torch_dtype, type_of
 
 Decompositions = Mapping[Any, Callable[..., Any]]
 _SYMBOLIC_FUNCTIONS = {"float": torch.sym_float, "max": torch.sym_max, "min": torch.sym_min}
+repeats.register_for_fx()
 
 
 class Fakes:
     """A fake mode whose symbols stand for a trace's. Whatever is assumed of them ends up in `conditions`."""
 
     def __init__(self, symbols: Symbols) -> None:
-        repeats.register_for_fx()
         self.symbols, self.fake = symbols, torch_compat.SymbolicFakeMode()
         self.mode, self.stand_ins, self.assumed = self.fake.mode, dict[str, Any](), list[Formula]()
         self.mode.allow_non_fake_inputs = True
