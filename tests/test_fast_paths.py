@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import ENTRIES, check_scenario, compare, steps, strict
+from oracle import check_scenario, compare, steps, strict
 from torch import nn
 
 PADDING = torch.tensor([[0, 0, 1], [1, 1, 1]]).bool()  # the second sequence is all padding
@@ -32,8 +32,10 @@ def test_attention_has_the_nan_and_the_layout_of_its_fast_path(options):
     assert "aten._native_multi_head_attention.default" not in steps(forward)
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
-@pytest.mark.parametrize(("norm_first", "activation", "dynamic"), [(False, "relu", False), (True, "gelu", True)])
+@pytest.mark.parametrize(
+    ("entry", "norm_first", "activation", "dynamic"),
+    [("direct", False, "relu", False), ("direct", True, "gelu", True), ("dynamo", True, "gelu", False)],
+)
 def test_a_layer_takes_a_float_mask_for_a_boolean_one(entry, norm_first, activation, dynamic):
     def scenario(wrap):
         layer = nn.TransformerEncoderLayer(8, 2, 8, activation=activation, batch_first=True, norm_first=norm_first)

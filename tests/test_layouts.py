@@ -90,7 +90,7 @@ def test_operator(name, dtype):
         cases = [laid_out(case, torch.resolve_conj) for case in layout_cases(OPERATORS[name], dtype, count)]
         if name in ("prod", "masked.prod"):  # with a zero, eager takes a formula that has another layout
             cases = [laid_out(case, without_zeros) for case in cases]
-        cases += [case._replace(tensors=[*map(torch.detach, case.tensors)]) for case in cases[:2] if FULL]
+        cases += [case._replace(tensors=[*map(torch.detach, case.tensors)]) for case in cases if count > 2]
         found = [text for case in cases for text in mismatches(case, varies=FULL)]
     assert not found, "\n".join(found)
 
