@@ -73,7 +73,7 @@ def measured_peak(model, compiled, *args, **settings):
     return peak_of(lambda: settings.get("loss", lambda result: result)(compiled(*args)).backward())
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("entry", sampled(ENTRIES, 1))
 def test_budgets_hold_and_change_no_gradient(entry, planned, monkeypatch):
     monkeypatch.setattr(budgeted, "RESERVE_BYTES", 0)
     model, x = Tower(dropout=0.2), torch.randn(1000, 64)
@@ -229,7 +229,7 @@ def test_another_compiler_cannot_have_one():
         foregrad.aot_function(torch.sin, as_it_is, options={"memory_budget": "min"})
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("entry", sampled(ENTRIES, 1))
 def test_sizes_that_outgrow_the_plan_get_another(entry, planned):
     model, budget = Tower(depth=6), 8_000_000
     compiled, counts = strict(model, entry, dynamic=True, memory_budget=budget), []

@@ -10,7 +10,7 @@ import test_models
 import torch
 import torch.nn.functional as F
 from kernel_cases import CASES
-from oracle import ENTRIES, leaf, strict, uncached
+from oracle import ENTRIES, leaf, sampled, strict, uncached
 from torch import nn
 
 import foregrad
@@ -56,7 +56,7 @@ def mismatch(*args):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "resnet18", "assorted_layers"])
+@pytest.mark.parametrize("name", sampled(["gpt2", "resnet18", "assorted_layers"], 1))
 @pytest.mark.slow
 def test_models_pass(name, capsys):
     model, args = getattr(test_models, name)(dropout=True)

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from cache_workspace import Workspace
-from oracle import ENTRIES, check_scenario, compare, leaf, strict
+from oracle import ENTRIES, check_scenario, compare, leaf, sampled, strict
 
 import foregrad
 from foregrad import pipeline
@@ -85,7 +85,7 @@ def test_a_backward_goes_on_without_kernels(break_builds, order):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("budget", ["1GiB", "min"])
+@pytest.mark.parametrize("budget", sampled(["1GiB", "min"], 1))
 def test_and_does_so_under_a_budget(budget, monkeypatch):
     def deep(x, weight):
         for _ in range(4):

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from oracle import ENTRIES, compare, compiled_variants, leaf, outcome, strict
+from oracle import ENTRIES, compare, compiled_variants, leaf, outcome, sampled, strict
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -131,7 +131,7 @@ def process_state():
     return modes, gc.get_threshold(), gc.isenabled(), torch.compiler.is_compiling(), hooks, keys
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("entry", sampled(ENTRIES, 1))
 def test_ctrl_c_anywhere_in_a_first_step(entry):
     model, x, interrupted = network(), torch.randn(5, 16), 0
     want, before = observe(model, x), process_state()

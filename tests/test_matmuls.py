@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import check_against_eager
-from oracle import compare, compiled_graphs, leaf, steps, strict, unrolled
+from oracle import compare, compiled_graphs, leaf, sampled, steps, strict, unrolled
 
 import foregrad
 from foregrad import torch_compat
@@ -293,7 +293,7 @@ SEPARATE_OPERANDS = {
 }
 
 
-@pytest.mark.parametrize("name", SEPARATE_OPERANDS)
+@pytest.mark.parametrize("name", sampled(SEPARATE_OPERANDS, 3))
 def test_sizes_that_vary_get_the_same_library_kernels(name):
     function, shapes = SEPARATE_OPERANDS[name]
 

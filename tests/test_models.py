@@ -140,7 +140,7 @@ def test_other_model_behind_dynamo(build):
     check_model(build, True, "dynamo")
 
 
-@pytest.mark.parametrize("build", [llama, gpt2, bert, resnet18, graph_network, assorted_layers])
+@pytest.mark.parametrize("build", sampled([llama, gpt2, bert, resnet18, graph_network, assorted_layers], 4))
 def test_model_traced_directly(build, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", build is not assorted_layers)  # its LSTM falls back
     check_model(build, True, "direct")

@@ -9,6 +9,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ import foregrad
 from foregrad import pipeline
 from foregrad.capture import turns
 from foregrad.capture.tracer import Tracer
+from foregrad.native.frames import current_frames
 from foregrad.options import Options
 from foregrad.runtime import variant
 from foregrad.runtime.compiling import compiling
@@ -262,3 +264,9 @@ def test_a_profiler_sees_the_trace_and_what_follows():
         with pytest.raises(foregrad.ForegradError, match="random number generator"):
             strict(lambda: torch.default_generator.seed())()
     assert {"inside", "after", "__torch_dispatch__"} <= pstats.Stats(profiler).get_stats_profile().func_profiles.keys()
+
+
+def test_no_collection_begins_while_the_frames_of_all_threads_are_read():
+    with mock.patch("sys._current_frames", gc.isenabled):
+        assert current_frames() is False
+    assert gc.isenabled() and threading.get_ident() in current_frames()

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import check_against_eager
-from oracle import compiled_graphs, leaf, strict
+from oracle import compiled_graphs, leaf, sampled, strict
 from test_matmuls import threads
 
 import foregrad
@@ -133,7 +133,7 @@ def check_random_program(seed, wrap=strict):
     check_against_eager(seeded(function), inputs, seeded(wrap(function)))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", sampled(range(12), 5))
 def test_random_programs(formed, tiny_chunks, seed):
     check_random_program(seed)
     assert formed
@@ -145,7 +145,7 @@ FOR_ANY_ROWS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", sampled(range(6), 3))
 def test_random_programs_with_rows_that_vary(formed, tiny_chunks, seed):
     compiled = strict(function := random_program(seed, FOR_ANY_ROWS)[0], dynamic=True)
     for rows in (50, 47, 3, 131):

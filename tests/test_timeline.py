@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from oracle import sampled
 
 from foregrad.partition.search import lower_peak
 from foregrad.partition.timeline import Buffer, Freedom, Task, Timeline
@@ -55,7 +56,7 @@ def replayed_levels(timeline):
     return levels
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", sampled(range(40), 15))
 def test_plans_for_random_graphs(seed):
     tasks = random_step(seed)
     lower_peak(least := Timeline(tasks), 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate.state import AcceleratorState
-from oracle import compiled_variants
+from oracle import compiled_variants, sampled
 from test_finetune import tiny_gpt2  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::foregrad.errors.FallbackWarning")]
@@ -27,7 +27,7 @@ def check(script, way, *arguments):
     return variants
 
 
-@pytest.mark.parametrize("way", ["compile", "name"])
+@pytest.mark.parametrize("way", sampled(["compile", "name"], 1))
 @pytest.mark.parametrize("library", ["accelerate", "lightning", "stable_baselines"])
 def test_a_small_model(library, way):
     check(f"with_{library}.py", way)

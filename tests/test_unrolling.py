@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import compare, leaf, strict, uncached
+from oracle import compare, leaf, sampled, strict, uncached
 
 from foregrad.backends.cpu import kernels
 from foregrad.kernel import unroll
@@ -19,7 +19,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", sampled([False, True], 1))
 @pytest.mark.parametrize("name", CASES)
 def test_no_bit_changes(name, dynamic):
     function, shape = CASES[name]

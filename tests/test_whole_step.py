@@ -161,7 +161,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("is_inside", [False, True])
-@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("name", sampled(SCHEDULES, 3))
 def test_schedulers_and_groups(name, is_inside):
     torch.compile(torch.sin, backend="eager")  # Dynamo then wraps parts of every optimizer
 

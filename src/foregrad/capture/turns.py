@@ -6,12 +6,12 @@ records.
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 from foregrad.capture.memory import Memory
+from foregrad.native.frames import current_frames
 
 POLL = 0.005  # seconds
 PATIENCE = 100  # polls without a new node
@@ -46,5 +46,5 @@ def _wait_for(thread: int, memory: Memory, busy: Any) -> None:
 
 def _waits_for_a_thread(thread: int) -> bool:
     """Joins, events, futures and queues all wait in that module."""
-    frame = sys._current_frames().get(thread)
+    frame = current_frames().get(thread)
     return frame is not None and frame.f_globals is vars(threading)

@@ -1,7 +1,6 @@
 """A call that is given up for its data must leave its random numbers for the next attempt."""
 
 import contextlib
-import sys
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -11,6 +10,7 @@ from foregrad.capture.draws import DrawingAhead, default_generators, generator_s
 from foregrad.capture.trace import Trace
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph
+from foregrad.native.frames import current_frames
 from foregrad.pipeline import interpret
 from foregrad.runtime.recovery import restoring_generators
 from foregrad.runtime.wrappers import Flat
@@ -29,7 +29,7 @@ def with_rewinding(compiled: Flat, traced: Trace) -> Flat:
             return compiled(tensors)
         except Miss:
             # What another thread has drawn meanwhile must not be given out again.
-            is_alone = len(sys._current_frames()) == 1
+            is_alone = len(current_frames()) == 1
             after = None if is_alone else _states_after(start, traced, tensors, before)
             for device, state in before.items():
                 generator = default_generators()[device]

@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.capture.operators import facts_of
+from foregrad.native.frames import current_frames
 from foregrad.tensor_types import tensors_in, type_of
 from foregrad.toolkit import schemas
 from foregrad.toolkit.device_runtime import Driver, Runtime
@@ -85,7 +85,7 @@ class Mirror:
     def _upload(self, host: Tensor, tensor: Tensor, is_shared: bool = False) -> None:
         if size := len(_span(host)):
             # The gaps hold what was downloaded, which another thread may have overwritten since.
-            for start, length in _runs(host) if is_shared and len(sys._current_frames()) > 1 else [(0, size)]:
+            for start, length in _runs(host) if is_shared and len(current_frames()) > 1 else [(0, size)]:
                 self.driver.copy_to_device(tensor.data_ptr() + start, _bytes_at(host.data_ptr() + start, length))
 
 

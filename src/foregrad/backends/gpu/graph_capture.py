@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import gc
-import sys
 import threading
 import traceback
 import weakref
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from foregrad.backends.program import Executable
 from foregrad.native.cuda import driver
+from foregrad.native.frames import current_frames
 from foregrad.torch_compat import gpu, streams
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
@@ -99,7 +99,7 @@ class Recorder:
 
 def _another_thread_may_use_rng() -> bool:
     """Whether one is running a program that uses torch, and is not just waiting for a thread or a backward."""
-    for thread, innermost in sys._current_frames().items():
+    for thread, innermost in current_frames().items():
         is_waiting = innermost.f_code is streams.BACKWARD_CODE or innermost.f_code.co_name in _JOINS
         scopes = (frame.f_globals for frame, _ in traceback.walk_stack(innermost))
         uses_torch = any("torch" in scope and not scope.get("__name__", "").startswith(_QUIET) for scope in scopes)
