@@ -80,6 +80,7 @@ def test_a_write_that_finds_no_space_warns_once(workspace):
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_disk_that_fills_up_and_also_holds_the_temporary_folder(workspace):
     """The disk has room for a few bytes but for no binary. It is mounted where only the child sees it."""
     small = workspace.kernels.parent

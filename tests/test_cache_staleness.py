@@ -109,6 +109,7 @@ def test_a_constant():
         check(lambda x, number=number: 1 / (x * number) + 1 / torch.tensor([number, 1]), torch.ones(2))
 
 
+@pytest.mark.slow
 def test_the_compiler(workspace):
     assert Child(train).warnings() == Child(train).warnings() == []
     runs = workspace.runs

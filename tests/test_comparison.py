@@ -91,6 +91,7 @@ def test_the_callers_graph_survives():
     ("right", "wrong", "line", "phase"),
     [("tanh_", "erf_", "bent = hidden.tanh()", "forward"), ("cos_", "cosh_", "waved = (bent * 3).sin()", "backward")],
 )
+@pytest.mark.slow
 def test_a_faulty_kernel_is_named_and_reproduced(miscompile, entry, right, wrong, line, phase):
     miscompile(right, wrong)
     compiled = strict(network, dynamic=True) if entry == "dynamic" else strict(network, entry) if entry else network

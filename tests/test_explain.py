@@ -206,6 +206,7 @@ def test_a_language_model_fits_the_window():
     assert in_browser(foregrad.explain(model, *args).path, script) == [True, True]
 
 
+@pytest.mark.slow
 def test_torch_compile_debug(tmp_path):
     (tmp_path / "train.py").write_text(
         "import torch\n"

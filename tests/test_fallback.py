@@ -130,6 +130,7 @@ def test_without_a_c_compiler_the_warning_says_what_to_install(entry, monkeypatc
         check_scenario(lambda wrap: wrap(lambda x: x.sin() + 1)(leaf(3)), entry, fallback=True)
 
 
+@pytest.mark.slow
 def test_the_backend_is_found_by_name_and_needs_none_of_the_stack_that_it_replaces():
     program = """
 import torch

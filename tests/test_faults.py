@@ -74,6 +74,7 @@ def break_builds(request, workspace, monkeypatch):
 
 
 @pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.slow
 def test_a_backward_goes_on_without_kernels(break_builds, order):
     with warnings.catch_warnings(record=True, action="always") as caught:
         got = derivatives(strict(loss, fallback=True), break_builds, order)

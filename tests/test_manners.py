@@ -132,6 +132,7 @@ def process_state():
 
 
 @pytest.mark.parametrize("entry", sampled(ENTRIES, 1))
+@pytest.mark.slow
 def test_ctrl_c_anywhere_in_a_first_step(entry):
     model, x, interrupted = network(), torch.randn(5, 16), 0
     want, before = observe(model, x), process_state()

@@ -141,6 +141,7 @@ def test_other_model_behind_dynamo(build):
 
 
 @pytest.mark.parametrize("build", sampled([llama, gpt2, bert, resnet18, graph_network, assorted_layers], 4))
+@pytest.mark.slow
 def test_model_traced_directly(build, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", build is not assorted_layers)  # its LSTM falls back
     check_model(build, True, "direct")

@@ -47,6 +47,7 @@ def bare_machine(monkeypatch, tmp_path):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_it_trains_in_a_process_with_no_source_and_no_compiler(tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM
 
