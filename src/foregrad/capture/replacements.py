@@ -175,8 +175,10 @@ def _smooth_l1_loss(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any)
 def _one_hot(tracer: Tracer, function: Any, /, input: Tensor, num_classes: int = -1) -> Tensor:
     """For a placeholder torch leaves out its check, and a bad class would give a row of zeros."""
     result = function(input, num_classes)
-    result = result if is_wrapper(input) or torch_compat.is_transformed(input) else result.contiguous()
-    if input.is_cpu and not (is_wrapper(input) or torch_compat.is_transformed(input)):
+    if is_wrapper(input) or torch_compat.is_transformed(input):
+        return result
+    result = result.contiguous()
+    if input.is_cpu:
         is_known = (input >= 0) & (input < result.shape[-1])
         torch_compat.assert_later(is_known.all(), "Class values must be from 0 to num_classes - 1.")
     return result

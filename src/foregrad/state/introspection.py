@@ -28,7 +28,9 @@ class Introspection:
     def is_inference(self, tensor: Tensor) -> bool:
         real = self._source(tensor)
         with torch_compat.no_function_modes():
-            return self.tracer.is_for_inference or tensor.is_inference() if real is None else real.is_inference()
+            if real is not None:
+                return real.is_inference()
+            return self.tracer.is_for_inference or tensor.is_inference()
 
     def on_attribute(self, tensor: Tensor, name: str) -> None:
         if name == "grad" and self.tracer.phase == Phase.BACKWARD:
