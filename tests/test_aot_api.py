@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -306,3 +307,38 @@ def test_inductor_as_the_compiler(dynamic):
     for rows in (5, 9) if dynamic else (5,):
         x, labels = torch.randn(rows, 4), torch.randint(3, (rows,))
         compare(*(trained(run, [F.cross_entropy(run(x), labels)]) for run in (net, compiled)))
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return (torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False).mean(),)
+
+
+def test_an_export_with_a_checkpoint_and_its_copies():
+    model, x = Checkpointed(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1)), torch.randn(3, 2)
+    exported, _ = foregrad.aot_export_module(model, (x,), trace_joint=True, output_loss_index=0)
+    parameters = [torch.randn_like(parameter).requires_grad_() for parameter in model.parameters()]
+    loss = F.linear(F.linear(x, *parameters[:2]).tanh(), *parameters[2:]).mean()
+    for module in (exported, copy.copy(exported), pickle.loads(pickle.dumps(exported))):
+        compare([loss, *torch.autograd.grad(loss, parameters, create_graph=True)], [*module(*parameters, x)])
+        with pytest.raises(foregrad.ForegradError, match="needs"):
+            module(*parameters, torch.randn(6, 2))
+
+
+def test_an_export_refuses_a_write_to_buffers_that_overlap():
+    class Sharing(nn.Module):
+        def forward(self, x):
+            self.whole.add_(1)
+            return (x * self.part,)
+
+    model = Sharing()
+    model.whole = nn.Buffer(torch.zeros(4))
+    model.part = nn.Buffer(model.whole[:2])
+    with pytest.raises(foregrad.ForegradError, match="shares memory"):
+        foregrad.aot_export_module(model, (torch.ones(2),), trace_joint=False)
+
+
+def test_a_recurrent_layer_compiles_with_descriptors():
+    model, x = nn.GRU(1, 1), torch.ones(2, 1)
+    joint = foregrad.aot_export_joint_with_descriptors(contextlib.ExitStack(), model, (x,))
+    compare(model(x), foregrad.aot_compile_joint_with_descriptors(joint)(*model.parameters(), x))

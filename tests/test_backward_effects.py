@@ -5,12 +5,13 @@ import torch
 from oracle import directly, leaf, strict
 from torch import nn
 
+import foregrad
 from foregrad.errors import Unsupported
 
 
 def with_backward(backward, kept=None):
     def forward(ctx, x):
-        ctx.scale, ctx.factors, ctx.x = 1.0, [2.0, 3.0], x.detach()
+        ctx.scale, ctx.factors, ctx.x, ctx.ones = 1.0, [2.0, 3.0], x.detach(), torch.ones_like(x)
         if kept is not None:
             kept.append(ctx)
         return x * 1
@@ -90,3 +91,26 @@ def test_a_hook_that_is_always_called_follows_the_early_stop_of_a_checkpoint(wra
     layer.register_forward_hook(count, always_call=True)
     wrap(lambda x: torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False))(leaf(2, 2)).sum().backward()
     return calls
+
+
+def test_a_buffer_that_is_marked_dirty_is_left_alone():
+    class Adding(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, total, x):
+            ctx.mark_dirty(total)
+            return total.add_(x)
+
+    total = torch.zeros(2)
+    with pytest.raises(Unsupported, match="as dirty"):
+        strict(lambda x: Adding.apply(total, x) * 2)(leaf(2))
+    assert total.grad_fn is None
+
+
+@pytest.mark.parametrize("backward", [counting, lambda ctx, tangent: tangent * ctx.ones.add_(1)])
+def test_a_backward_that_changes_its_ctx_is_not_given_to_dynamo(backward):
+    x = leaf(2)
+    with pytest.warns(foregrad.FallbackWarning, match="ctx"):
+        result = foregrad.compile(with_backward(backward))(x).sum()
+    result.backward(retain_graph=True)
+    result.backward()
+    assert x.grad.tolist() == [10, 10]

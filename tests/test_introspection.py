@@ -5,7 +5,7 @@ import torch
 from oracle import as_eager, check_scenario, directly, leaf, strict
 from torch import nn
 
-from foregrad.errors import Unsupported
+from foregrad.errors import FallbackWarning, Unsupported
 
 
 @as_eager
@@ -148,3 +148,63 @@ def test_new_memory_is_filled_under_deterministic_algorithms(wrap):
         return wrap(lambda x: (torch.empty_like(x) + x, x.new_empty(2, dtype=torch.int32)))(torch.ones(3))
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@directly
+def test_whether_an_argument_is_a_tensor_that_was_stored(wrap):
+    class Memo(nn.Module):
+        key = value = None
+
+        def forward(self, x):
+            if x is not self.key:
+                self.key, self.value = x, x + 1
+            return self.value * 2
+
+    memo, first, second = wrap(Memo()), torch.ones(1), torch.zeros(1)
+    return [memo(x) for x in (first, first, second, second, first)]
+
+
+@directly
+def test_an_argument_keeps_its_subclass_of_parameter(wrap):
+    class Doubling(nn.Parameter):
+        def __mul__(self, other):
+            return super().__mul__(other) * 2
+
+    function = wrap(lambda weight: weight * 3 + isinstance(weight, Doubling))
+    weights = [kind(torch.full((2,), float(n))) for n, kind in enumerate((Doubling, nn.Parameter, Doubling))]
+    results = [*map(function, weights)]
+    sum(results).sum().backward()
+    return results, [weight.grad for weight in weights]
+
+
+@as_eager
+def test_a_callers_function_mode_sees_each_call_once(wrap):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return (
+                result * 2 if function in (torch.cumsum, torch.ops.aten.cumsum.default, torch.Tensor.detach) else result
+            )
+
+    function, x = wrap(lambda x: torch.cumsum(x, 0)), leaf(3)
+    with Doubling():
+        under = function(x), function(x)
+    return under, function(x)
+
+
+def test_a_function_mode_that_reads_its_results_is_given_no_placeholder():
+    class Checking(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            seen.append(bool(result.isnan().any()))
+            return result
+
+    function, x, seen = strict(nn.Linear(2, 2), fallback=True), torch.ones(2), []
+    with pytest.warns(FallbackWarning, match="value of a tensor"), Checking():
+        function(x)
+    assert seen == [False]
+
+
+def test_make_fx_inside_is_refused():
+    with pytest.raises(Unsupported, match="make_fx"):
+        strict(lambda x: torch.func.linearize(torch.sin, x)[1](x))(torch.ones(3))

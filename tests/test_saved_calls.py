@@ -1,7 +1,9 @@
 """A loaded program serves a call unlike the traced one only if the function could not tell them apart."""
 
 import collections
+import copy
 import dataclasses
+import pickle
 import types
 from pathlib import Path
 
@@ -186,3 +188,70 @@ def test_a_file_that_kept_no_answers_serves_with_a_warning():
     loaded, tokens = foregrad.load(Path(__file__).with_name("data") / "format_1.fg", trust=True), torch.arange(5)
     with torch.no_grad(), pytest.warns(UserWarning, match="0.1.0"):
         compare(Sample()(tokens, seen=torch.zeros(2)).loss, loaded.train()(tokens, seen=torch.zeros(2)).loss)
+
+
+class Centring(nn.Module):
+    scale = 2.0
+
+    def __init__(self):
+        super().__init__()
+        self.mean, self.linear = None, nn.Linear(2, 2, bias=False)
+        self.listed = [self.linear.weight]
+
+    def forward(self, x):
+        if self.training:
+            self.mean = x.detach() * 5
+        return self.linear(x @ self.listed[0]) * self.scale - (0 if self.mean is None else self.mean)
+
+
+@pytest.fixture(scope="module")
+def centring():
+    compiled = strict(Centring())
+    compiled.linear.weight.grad_dtype = torch.float64
+    compiled.eval()(torch.ones(2))
+    compiled.train()(torch.ones(2))
+    compiled.mean = None
+    return compiled
+
+
+def test_what_was_none_is_checked_once_another_variant_has_assigned_it(centring):
+    loaded, x = reloaded(centring), torch.ones(2)
+    before = loaded.eval()(x)
+    loaded.train()(x)
+    with pytest.raises(foregrad.ForegradError, match="not made for this call"):
+        loaded.eval()(x)
+    loaded.mean = None
+    compare(before, loaded(x))
+
+
+def test_what_was_none_or_its_classs_cannot_be_set(centring):
+    loaded = reloaded(centring)
+    for module, name, value in (
+        (loaded, "scale", 3.0),
+        (loaded, "mean", 1),
+        (loaded.linear, "bias", nn.Parameter(leaf(2))),
+    ):
+        with pytest.raises(foregrad.ForegradError, match=name):
+            setattr(module, name, value)
+
+
+def test_a_parameter_keeps_its_one_name_and_its_grad_dtype(centring):
+    loaded = reloaded(centring)
+    loaded(torch.ones(2)).sum().backward()
+    assert [*loaded.state_dict()] == ["linear.weight"] and loaded.linear.weight.grad.dtype == torch.float64
+
+
+@pytest.mark.parametrize("copying", [copy.deepcopy, lambda item: pickle.loads(pickle.dumps(item))])
+def test_a_copy_keeps_its_hooks_and_what_shares_its_parameters(centring, copying):
+    loaded, x = reloaded(centring).eval(), torch.ones(2)
+    plain = loaded(x)
+    loaded.register_forward_hook(negated)
+    twin, weight = copying((loaded, loaded.linear.weight))
+    assert twin.linear.weight is weight is not loaded.linear.weight
+    compare(-plain, twin(x))
+    with pytest.raises(foregrad.ForegradError, match="hooks"):
+        reloaded(loaded)
+
+
+def negated(module, args, result):
+    return -result

@@ -1,6 +1,7 @@
 """What `aot_module` gives can be used wherever the module can."""
 
 import copy
+import functools
 import inspect
 import io
 import pickle
@@ -208,3 +209,12 @@ def test_what_a_library_keeps_for_a_module_is_found_through_its_stand_in():
     compiled = foregrad.compile(module := nn.Linear(2, 2))
     assert weakref.WeakKeyDictionary({module: 1})[compiled] == weakref.WeakKeyDictionary({compiled: 1})[module]
     assert compiled != copy.deepcopy(compiled)
+
+
+@pytest.mark.parametrize("wrap", [functools.partial, foregrad.compile])
+def test_a_copy_of_a_compiled_callable_trains_the_copy(wrap):
+    model = nn.Linear(2, 2)
+    model.compiled = foregrad.compile(wrap(model.forward), fullgraph=True)
+    twin = copy.deepcopy(model)
+    twin.compiled(torch.ones(2)).sum().backward()
+    assert model.bias.grad is None and twin.bias.grad.tolist() == [1, 1]

@@ -187,3 +187,39 @@ def test_the_values_of_a_jagged_input_are_a_view_of_it(wrap):
     x = torch.nested.nested_tensor_from_jagged(source * 1, torch.tensor([0, 2, 5]))
     values = wrap(lambda x: x.values())(x)
     return values._base is x._base, torch.autograd.grad((values * scale).sum(), source)
+
+
+class Scaled(torch.Tensor):
+    def __new__(cls, inner, scale):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+
+    def __init__(self, inner, scale):
+        self.inner, self.scale = inner, scale
+
+    def __tensor_flatten__(self):
+        return ["inner"], self.scale
+
+    @staticmethod
+    def __tensor_unflatten__(parts, scale, *layout):
+        return Scaled(parts["inner"], scale)
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return op(*[item.inner * item.scale if type(item) is cls else item for item in args], **kwargs or {})
+
+
+@directly
+def test_a_wrapper_whose_init_sets_its_parts(wrap):
+    scaled = Scaled(torch.ones(2), 2.0)
+    return wrap(lambda x: x + scaled)(torch.ones(2))
+
+
+@pytest.mark.parametrize("name", ["inner", "scale"])
+def test_assigning_to_a_wrapper_runs_eagerly(name):
+    def doubling(scaled):
+        setattr(scaled, name, getattr(scaled, name) * 2)
+        return scaled + 0
+
+    function, scaled = foregrad.compile(doubling), Scaled(torch.ones(1), 1.0)
+    with pytest.warns(foregrad.FallbackWarning, match="attribute of a subclass"):
+        assert [function(scaled).item() for _ in range(3)] == [2, 4, 8]

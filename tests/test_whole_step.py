@@ -435,3 +435,31 @@ def test_the_example_solves_cartpole():
     script = Path(__file__).parents[1] / "examples" / "ppo.py"
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)
     assert result.returncode == 0 and "Solved in" in result.stdout, result.stderr
+
+
+def test_a_leaf_that_is_frozen_after_the_forward_gets_no_gradient():
+    weight, bias = leaf(2), leaf(2)
+
+    def step(x):
+        loss = (x * weight + bias).sum()
+        bias.requires_grad_(False)
+        loss.backward()
+        bias.requires_grad_(True)
+
+    strict(step)(x := torch.randn(2))
+    compare(x, weight.grad)
+    assert bias.grad is None and bias.requires_grad
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_a_new_tensor_leaves_the_step_with_its_gradient(is_leaf):
+    weight = leaf(2)
+
+    def step(x):
+        made = x.clone().requires_grad_() if is_leaf else x * weight
+        made.retain_grad()
+        (made * 3).sum().backward()
+        return made
+
+    with pytest.warns(foregrad.FallbackWarning, match="has a .grad"):
+        assert strict(step, fallback=True)(torch.ones(2)).grad.tolist() == [3, 3]

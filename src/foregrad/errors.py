@@ -23,7 +23,11 @@ class NotSetUp(Unsupported):
     """What stands in the way is likely to be gone after one eager call."""
 
 
-class CompilerMissing(Unsupported):
+class EagerOnly(Unsupported):
+    """Dynamo would not get it right either."""
+
+
+class CompilerMissing(EagerOnly):
     """There is no C compiler, or for a GPU no NVRTC, to build kernels with."""
 
 

@@ -15,7 +15,7 @@ from foregrad.api.backend import backend as our_backend
 from foregrad.api.entry import definition, entry_for
 from foregrad.api.stand_in import stand_in
 from foregrad.capture.subclasses import is_wrapper, with_parts
-from foregrad.errors import CompilerMissing, DataDependentError, NotSetUp, Unsupported
+from foregrad.errors import DataDependentError, EagerOnly, NotSetUp, Unsupported
 from foregrad.options import Options, options_for_mode, parse_options
 from foregrad.runtime import trees, usage
 from foregrad.runtime.function import Compiled
@@ -132,7 +132,7 @@ class Automatic(Compiled):
 
     def _fall_back(self, reason: Unsupported, call: Call) -> Any:
         """What stands in the way of any compiler runs eagerly."""
-        is_hopeless = isinstance(reason, CompilerMissing) or self._exhaustion(None)
+        is_hopeless = isinstance(reason, EagerOnly) or self._exhaustion(None)
         if is_hopeless or global_state().transforms or self.obstacle(self.take_apart(call)[1]):
             return super()._fall_back(reason, call)
         if (state := global_state()) in self.refusals:
@@ -166,7 +166,7 @@ class Automatic(Compiled):
         """If the direct trace has taken this call's random numbers, only an eager run can be given them."""
         if call.journal or global_state() not in self.refusals:
             return self._run_eagerly(call)
-        with torch_compat.dynamo_seeing_more(), usage.timing(usage.OUTSIDE):
+        with torch_compat.dynamo_seeing_more(), usage.timing(usage.OUTSIDE), torch_compat.under_modes(call.modes):
             return self.through_dynamo()(*call.args, **call.kwargs)
 
 

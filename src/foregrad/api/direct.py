@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from torch import nn
 
+from foregrad import torch_compat
 from foregrad.api.entry import COMPILED, definition, entry_for
 from foregrad.api.stand_in import StandIn, stand_in
 from foregrad.api.toolchains import Partitioner, toolchain_for
+from foregrad.errors import ForegradError
 from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
 from foregrad.options import parse_options
@@ -85,6 +87,11 @@ def save(compiled: Callable[..., Any], path: File) -> None:
 
     `path` may be a binary file too.
     """
+    if isinstance(compiled, program.SavedProgram | StandIn) and torch_compat.has_call_hooks(cast(nn.Module, compiled)):
+        raise ForegradError(
+            "save cannot store hooks that run around the compiled call. Remove them, or register them on the model "
+            "before you compile it."
+        )
     if isinstance(compiled, program.SavedProgram):
         program.write(compiled.program, compiled, path)
     elif isinstance(compiled, StandIn):

@@ -20,7 +20,7 @@ COMPILED = weakref.WeakKeyDictionary[Callable[..., Any], Callable[[], Any]]()
 
 
 class _Bound(functools.partial[Any]):
-    """A compiled method or module. A deep copy of it runs the copy of its object, as one of the method would."""
+    """A compiled method or callable object. A deep copy of it runs the copy of that object."""
 
     compile: Callable[[Any], Any]
     __wrapped__: Any
@@ -40,7 +40,7 @@ def entry_for(fn: Callable[..., Any], compiled: Compiled, compile: Callable[[Any
         return compiled.call(args, kwargs)
 
     entry: Any = torch_compat.hidden_from_dynamo(call)
-    if inspect.ismethod(fn) or isinstance(fn, nn.Module):
+    if inspect.ismethod(fn) or isinstance(fn, nn.Module | _Bound) or not hasattr(type(fn), "__get__"):
         entry = functools.update_wrapper(_Bound(entry), fn, updated=())
         entry.compile = compile
     COMPILED[entry] = weakref.ref(compiled)

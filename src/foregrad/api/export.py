@@ -16,6 +16,7 @@ from foregrad import torch_compat
 from foregrad.api.stages import Captured, aot_compile
 from foregrad.api.toolchains import Partitioner
 from foregrad.backends.support import KeepHistory
+from foregrad.capture.overlap import may_overlap
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.errors import DataDependentError, ForegradError, Unsupported, at_line
 from foregrad.interop.exported import guarded
@@ -27,6 +28,7 @@ from foregrad.interop.translate import EFFECT
 from foregrad.state.kinds import ABSENT, Kind, kind_of
 from foregrad.state.observer import active_observer
 from foregrad.state.places import ITEM, Place
+from foregrad.tensor_types import offset_of, type_of
 
 
 @dataclass
@@ -94,6 +96,8 @@ class JointWithDescriptors(Captured):
                 pure.written = frozenset(pure.assigned)
                 super().__init__(function, (*flat, *args), kwargs, *settings)
         self._forbid_constants_that_vary(pure)
+        problem = "writes to {}, which shares memory with another parameter or buffer."
+        self._forbid(lambda arg: arg.mutates_data and _overlaps(arg.desc, dict(state)), problem, "Clone one of them.")
         self.in_spec = torch_compat.tree_flatten(([*flat, *args], kwargs))[1]
         self.out_spec = self._capture.results.spec
         self._flat = (*flat, *args), kwargs
@@ -137,16 +141,19 @@ class _Pure:
     def call(self, module: Any, /, *flat: Any, **keywords: Any) -> Any:
         modules = module.modules() if isinstance(module, nn.Module) else ()
         tables = [(table, dict(table)) for submodule in modules for table in torch_compat.tensor_tables(submodule)]
+        before = {id(table): contents for table, contents in tables}
         try:
             for position, (_, table, key) in enumerate(self.places):
                 # What the module held before an assignment may still be returned, or saved for the backward.
                 table[key] = flat[position].clone() if position in self.written else flat[position]
+                if observer := active_observer():
+                    observer.inputs.substitute(flat[position], before[id(table)][key], table[key])
             results = module(*flat[len(self.places) :], **keywords)
             held = [table.get(key) for _, table, key in self.places]
         finally:
-            for table, before in tables:
-                for key in {**before, **table}:
-                    self._put_back(Place(ITEM, table, key), before.get(key, ABSENT))
+            for table, contents in tables:
+                for key in {**contents, **table}:
+                    self._put_back(Place(ITEM, table, key), contents.get(key, ABSENT))
         for position, (place, old, new) in enumerate(zip(self.places, flat, held, strict=False)):
             if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
                 raise Unsupported(f"The module gives {place.key!r} another shape or dtype, which no graph can express.")
@@ -167,6 +174,20 @@ class _Pure:
             observer.heap.writes.forget(place)
 
 
+def _overlaps(desc: Any, state: Mapping[Any, Tensor]) -> bool:
+    """The graph takes them to be apart, unless they are one tensor."""
+    if (written := state.get(desc)) is None or is_wrapper(written):
+        return False
+    memory = torch_compat.storage_id(written)
+    others = (item for item in state.values() if item is not written and not is_wrapper(item))
+    place = type_of(written), offset_of(written) * written.itemsize
+    return any(
+        torch_compat.storage_id(other) == memory
+        and may_overlap(*place, type_of(other), offset_of(other) * other.itemsize)
+        for other in others
+    )
+
+
 def _stand_in(tensor: Any) -> Any:
     """A real tensor that overlaps no other, so that the graph holds for any inputs. Its memory is seldom touched.
 
@@ -178,9 +199,10 @@ def _stand_in(tensor: Any) -> Any:
         return tensor
     shape, strides, device = [*map(int, tensor.shape)], [*map(int, tensor.stride())], tensor.device
     blank = torch.empty_strided(shape, strides, dtype=tensor.dtype, device="cpu" if device.type == "meta" else device)
-    is_leaf = isinstance(tensor, nn.Parameter) or not tensor.requires_grad
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(blank, tensor.requires_grad)
     # A later call may pass a tensor with a history, which may be written to.
-    return blank.requires_grad_(tensor.requires_grad) if is_leaf else _with_history(blank)
+    return _with_history(blank) if tensor.requires_grad else blank
 
 
 def _with_history(blank: Tensor) -> Tensor:

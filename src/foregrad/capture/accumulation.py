@@ -76,11 +76,13 @@ class Accumulation:
         try:
             targets = [GradientEdge(*edge) for edge in leaves]
             gradients = differentiate(roots, targets, grad_tensors, retain_graph, allow_unused=True) if targets else ()
+            pairs = zip(leaves.values(), gradients, strict=True)
+            # A leaf may have been frozen since the forward.
+            arrived = [(leaf, gradient) for leaf, gradient in pairs if gradient is not None and leaf.requires_grad]
             with torch.no_grad():
-                for leaf, gradient in zip(leaves.values(), gradients, strict=True):
-                    if gradient is not None:
-                        self._accumulate(leaf, gradient)
-                self._reduce([pair for pair in zip(leaves.values(), gradients, strict=True) if pair[1] is not None])
+                for leaf, gradient in arrived:
+                    self._accumulate(leaf, gradient)
+                self._reduce(arrived)
         finally:
             tracer.is_in_backward = outer
         tracer.spent.update(spent)

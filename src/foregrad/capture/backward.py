@@ -21,6 +21,7 @@ from foregrad.capture.regions import Region
 from foregrad.capture.saves import saves_of
 from foregrad.capture.subclasses import WrapperType, parts_of, shell_of
 from foregrad.capture.tracer import Tracer
+from foregrad.errors import EagerOnly
 from foregrad.ir.graph import Graph, Node, Phase, Value, free_values, live_nodes
 from foregrad.ir.sizes import Formula, evaluate
 from foregrad.ir.types import TensorType
@@ -88,9 +89,12 @@ def record_backward(
         values = [results.setdefault(id(part), memory.read(part)) for part in parts]
         types = {edge: _type(tensor, results) for edge, tensor in gradients.items()}
         written = writes()
+        overwritten = {*memory.overwritten.values()}.difference(owner.live for owner in written)
         values += [value for owner in written for value in (owner.live, memory.read(owner.tensor))]
     live = live_nodes(nodes, values)
     saves = saves_of(tracer, nodes_to_run(region, seeds, wanted), nodes, [owner.live for owner in written])
+    if tracer.reals is not None and not overwritten.isdisjoint(saves.unchecked):  # a retained backward would see that
+        raise tracer.refuse("overwrites a tensor on its ctx, in its backward.", "Use save_for_backward.", EagerOnly)
     taken = {edge: [added.value for added in (*seed.parts, seed)] for edge, seed in seeds.items()}
     graph = checked(Graph((*dict.fromkeys([*free_values(live, values), *saves.values]),), (*live,), (*values,)))
     quiet = tuple(owner.live for owner, bumps in written.items() if not bumps)

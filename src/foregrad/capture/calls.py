@@ -10,10 +10,12 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import has_torch_function
 
 from foregrad import torch_compat
 from foregrad.capture import draws, fast_paths, stream_use
+from foregrad.capture.inputs import is_traced
 from foregrad.ir.graph import Phase
 from foregrad.torch_compat.profile_hook import Hook
 from foregrad.torch_compat.redefining import OPERATOR_CALLS
@@ -26,7 +28,13 @@ _GENERATOR_CALLS = frozenset(name for name in vars(torch.Generator) if not name.
 _STRIDE_CALLS = frozenset({"stride", "is_contiguous", "as_strided"})
 _CALLBACK = "queue_callback"  # of the autograd engine
 _NAMES = {_CALLBACK} | _STRIDE_CALLS | _GENERATOR_CALLS | STREAM_CALLS | DEVICE_CALLS
-_CODE = {id(fast_paths.ENCODER)} | STREAM_CODE | OPERATOR_CALLS | torch_compat.INFERENCE_SWITCHES
+_MARK_DIRTY = torch.autograd.function.FunctionCtx.mark_dirty.__code__
+_CODE = (
+    {id(fast_paths.ENCODER), id(_MARK_DIRTY), id(make_fx.__code__)}
+    | STREAM_CODE
+    | OPERATOR_CALLS
+    | torch_compat.INFERENCE_SWITCHES
+)
 
 
 def hook_for(tracer: Tracer) -> Hook:
@@ -70,6 +78,11 @@ def _on_python_call(tracer: Tracer, frame: FrameType) -> None:
         tracer.note_operator(frame.f_locals["self"])  # a composite one reaches no mode under its own name
     elif code is fast_paths.ENCODER:
         fast_paths.on_encoder_call(frame)
+    elif code is make_fx.__code__:  # whose mode comes after ours, and would see no operator
+        raise tracer.refuse("calls make_fx, as torch.func.linearize does.", "Use torch.func.jvp, or do that outside.")
+    elif code is _MARK_DIRTY:  # `apply` reaches no mode either, so the caller's own tensor would get the history
+        if not all(is_traced(tensor) or torch_compat.is_transformed(tensor) for tensor in frame.f_locals["args"]):
+            raise tracer.refuse("marks a buffer or a closure's tensor as dirty.", "Pass it as an argument.")
     elif tracer.is_for_inference and not (frame.f_locals["mode"] or _is_ours(frame.f_back)):
         tracer.leaves_inference = True
 

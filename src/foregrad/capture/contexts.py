@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from foregrad import torch_compat
 from foregrad.capture.saves import hooks_on
 from foregrad.capture.tracer import Tracer
+from foregrad.errors import EagerOnly
 
 _DEPTH = 3
 _CHANGES = "changes what a ctx or a hook's closure holds, in its backward.", "Use a local variable there."
@@ -32,7 +33,7 @@ def keeping_contexts(tracer: Tracer, nodes: Collection[Any]) -> Iterator[None]:
         is_replaced = any(new is not old and new is not None for new, old in pairs)
         now = [*_contents(held, _DEPTH)]
         if is_replaced or len(now) != len(contents) or not all(map(operator.is_, now, contents)):
-            raise tracer.refuse(*_CHANGES)
+            raise tracer.refuse(*_CHANGES, EagerOnly)
     finally:
         for table, before in tables:
             table.clear()

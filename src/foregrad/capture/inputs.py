@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from foregrad import torch_compat
 from foregrad.capture.memory import Memory, Storage
 from foregrad.capture.placeholder import Placeholder, ViewCall, with_history
-from foregrad.capture.subclasses import Shell, is_wrapper, parts_of, put_together
+from foregrad.capture.subclasses import Shell, is_wrapper, parts_of, put_together, shell_of
 from foregrad.ir.graph import Source, Value
 from foregrad.ir.types import FLOAT32, TensorType
 
@@ -53,6 +53,7 @@ class Input:
     live: Value  # what the caller's tensor holds once the forward has run
     restrides: list[ViewCall] = field(default_factory=list)
     parts: list["Input"] = field(default_factory=list)  # of a wrapper
+    shell: Shell | None = None  # likewise
     written_with_grad: bool = False
     written_in_backward: bool = False
     written_at: Source | None = None
@@ -76,11 +77,24 @@ def make_wrapper_input(shell: Shell, parts: list[Input], requires_grad: bool, is
     if requires_grad and not is_leaf:
         tensor = with_history(tensor)
     version = torch_compat.version_of(tensor)
-    return Input(value, tensor, Storage(value, 0, 0), edge_of(tensor), version, value, parts=parts)
+    return Input(
+        value, tensor, Storage(value, 0, 0), edge_of(tensor), version, value, parts=parts, shell=shell_of(tensor)
+    )
+
+
+def has_other_attributes(added: Input) -> bool:
+    """Whether a wrapper was given other parts or values. It may gain a cache, as a jagged tensor does."""
+    if not (added.shell and (shell := shell_of(added.tensor))):
+        return False
+    holds_parts = {id(part.tensor) for part in added.parts} <= {*map(id, parts_of(added.tensor))}
+    return not (holds_parts and (shell.context, shell.others) == (added.shell.context, added.shell.others))
 
 
 def is_traced(tensor: Tensor) -> bool:
-    return type(tensor) is Placeholder or (is_wrapper(tensor) and Placeholder in map(type, parts_of(tensor)))
+    try:
+        return type(tensor) is Placeholder or (is_wrapper(tensor) and Placeholder in map(type, parts_of(tensor)))
+    except AttributeError:  # a wrapper whose `__init__` is still running
+        return False
 
 
 def unsupported_kind(tensor: Tensor) -> str | None:

@@ -24,7 +24,7 @@ from foregrad.capture.backward import (
 )
 from foregrad.capture.control_flow import generic_associative_scan
 from foregrad.capture.describe import describe
-from foregrad.capture.inputs import Edge, Input, edge_of, is_traced
+from foregrad.capture.inputs import Edge, Input, edge_of, has_other_attributes, is_traced
 from foregrad.capture.interrupts import interruptible
 from foregrad.capture.lifting import new_checkpoint
 from foregrad.capture.lines import run_traced
@@ -35,7 +35,7 @@ from foregrad.capture.subclasses import parts_of
 from foregrad.capture.symbols import Symbols
 from foregrad.capture.tracer import Tracer
 from foregrad.capture.views import check_history
-from foregrad.errors import Unsupported, at_line
+from foregrad.errors import EagerOnly, Unsupported, at_line
 from foregrad.ir.graph import Graph, Node, Phase, Source, Value, free_values
 from foregrad.ir.sizes import Formula
 from foregrad.ir.types import TensorType
@@ -100,6 +100,7 @@ def trace(
             results = run_traced(function, caller)
             tracer.source, modes = caller, (grad_enabled, torch.is_grad_enabled())
             results = [tensor if is_traced(tensor) else tracer.lift(tensor) for tensor in results]
+            _check_attributes(tracer, results)
             results, spent = without_spent_history(tracer, results)
             for tensor in results:
                 check_history(tracer, tensor)
@@ -124,6 +125,17 @@ def trace(
     forward, edges = _forward(nodes, metadata, backwards), [added.edge for added in tracer.inputs]
     parts = forward, metadata, regions, backwards, real_edges, edges, conditions
     return Trace(tracer, tracer.symbols, modes, *parts, spent=spent)
+
+
+def _check_attributes(tracer: Tracer, results: Sequence[Tensor]) -> None:
+    """Those that no graph carries."""
+    if any(map(has_other_attributes, tracer.inputs)):
+        raise tracer.refuse("assigns to an attribute of a subclass among its inputs.", "Return a new one.", EagerOnly)
+    made = (tensor for tensor in results if not tracer.input_of(tensor))
+    if any((tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None for tensor in made):
+        raise tracer.refuse(
+            "returns or stores a new tensor that has a .grad.", "Return that gradient too, and detach it."
+        )
 
 
 def trace_backward(

@@ -1,5 +1,6 @@
 """An exported graph's module, which refuses inputs that the graph was not traced for."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
@@ -32,6 +33,24 @@ class Exported(fx.GraphModule):
             _check(assumed, dict(zip(names, given, strict=True)))
         return super().__call__(*args, **kwargs)
 
+    # Those of `GraphModule` give a plain one.
+
+    def __copy__(self) -> fx.GraphModule:
+        return _checking(super().__copy__(), self.meta.get(_KEY))
+
+    def __reduce__(self) -> Any:
+        return _unpickled, (*super().__reduce__(), self.meta.get(_KEY))
+
+
+def _unpickled(rebuild: Callable[..., fx.GraphModule], arguments: tuple[Any, ...], assumed: _Assumptions) -> Exported:
+    return _checking(rebuild(*arguments), assumed)
+
+
+def _checking(module: fx.GraphModule, assumed: _Assumptions | None) -> Exported:
+    exported = Exported(module, module.graph)
+    exported.meta = {**module.meta, _KEY: assumed}
+    return exported
+
 
 def guarded(module: fx.GraphModule, joint: JointGraph) -> Exported:
     """The module's first placeholders are the joint graph's primals."""
@@ -49,9 +68,7 @@ def guarded(module: fx.GraphModule, joint: JointGraph) -> Exported:
             inputs[node.name] = {"value": repr(item)}
     known = {text for facts in inputs.values() for text in facts.values()}
     conditions = [item.text for item in (*joint.trace.conditions, *joint.fakes.conditions()) if item.symbols <= known]
-    exported = Exported(module, module.graph)
-    exported.meta = {**module.meta, _KEY: _Assumptions(inputs, conditions)}
-    return exported
+    return _checking(module, _Assumptions(inputs, conditions))
 
 
 def _facts(item: Any) -> dict[str, Any]:

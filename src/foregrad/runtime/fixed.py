@@ -181,7 +181,7 @@ def _adopt(prepared: Prepared, arguments: trees.Tree | None, tensors: list[Tenso
     captured = Capture(trace, prepared.results, prepared.state, guard, SyntheticBases(taken, []), ())
     variant = assemble(captured, prepared.plan())
     if guard.sizes_fit and not guard.sizes_fit(taken):
-        raise _Mismatch("its sizes are larger than the plan for its memory budget allows")
+        raise _Mismatch("its sizes or numbers are not those that its graphs, or its memory budget, were planned for")
     if all(a is b for a, b in zip(taken, tensors, strict=True)) and guard.admits(tensors):
         return variant
     run: Any = variant.run

@@ -87,7 +87,7 @@ class Compiled:
                 except Exception as error:
                     return self._recover(error, Call(args, {}))
             for first in self.variants.get((None, state), ())[:1]:
-                if first.is_bare:
+                if first.is_bare and not torch_compat.function_mode_count():
                     shortcut = state, tuple(first.state.tensors if isinstance(first.state, Constants) else ()), first
             return self.call(args, {})
 
@@ -98,6 +98,10 @@ class Compiled:
         return self._serve(Call(args, kwargs))
 
     def _serve(self, call: Call) -> Any:
+        if torch_compat.function_mode_count() and torch_compat.has_callers_modes() and not active_tracer():
+            with torch_compat.without_callers_modes() as modes:
+                call.modes = modes if self.watches_state else None  # Dynamo has put their work into its graph
+                return self._serve(call)
         arguments, tensors = self.take_apart(call)
         key, misses = (arguments, global_state()), 0
         for variant in self.variants.get(key, ()):
@@ -120,9 +124,9 @@ class Compiled:
             return self._serve(call)
         if any(map(torch_compat.is_zero_tensor, tensors)):
             real = (tensor.clone() if torch_compat.is_zero_tensor(tensor) else tensor for tensor in tensors)
-            return self.call(
-                *(trees.unflatten(arguments, real, iter(call.objects)) if arguments else (tuple(real), {}))
-            )
+            args, kwargs = trees.unflatten(arguments, real, iter(call.objects)) if arguments else (tuple(real), {})
+            with torch_compat.under_modes(call.modes):
+                return self.call(args, kwargs)
         return self._compile_and_run(key, self.request(arguments, tensors, call), call)
 
     def take_apart(self, call: Call) -> tuple[trees.Tree | None, list[Tensor]]:
@@ -180,7 +184,7 @@ class Compiled:
         return self._run_eagerly(call)
 
     def _run_eagerly(self, call: Call) -> Any:
-        with usage.timing(usage.OUTSIDE):
+        with usage.timing(usage.OUTSIDE), torch_compat.under_modes(call.modes):
             if call.journal:
                 return replaying(call.journal, lambda: self.function(*call.args, **call.kwargs))
             return self.function(*call.args, **call.kwargs)

@@ -230,6 +230,8 @@ def _trace(
 
 def _call(request: Request, recording: Recording | None, tracer: Tracer, placeholders: list[Tensor]) -> Any:
     tree = request.arguments or trees.flatten((tuple(placeholders), {}), [])
+    if recording and not (request.stack or tracer.for_fx):
+        placeholders = [*map(recording.inputs.argument, request.tensors, placeholders)]
     args, kwargs = trees.unflatten(tree, iter(placeholders), iter(recording.call.objects if recording else ()))
     if not recording:
         with Lifting(tracer):
@@ -239,7 +241,7 @@ def _call(request: Request, recording: Recording | None, tracer: Tracer, placeho
         part for item in given if id(item) not in whole for part in trees.mutable_parts(item) if id(part) not in whole
     ]
     before = _contents(copies)
-    with Lifting(tracer, recording.observer.enter, recording.gradients):
+    with Lifting(tracer, recording.observer.enter, recording.gradients), torch_compat.under_modes(recording.call.modes):
         result = torch_compat.without_dynamo(functools.partial(recording.run, request.function, args, kwargs, copies))
     originals = trees.mutable_parts((*recording.call.args, *recording.call.kwargs.values())) if copies else ()
     if not same(_contents(copies), before) or any(map(recording.has_written, originals)):

@@ -24,9 +24,10 @@ _ANY_MODULES = frozenset(vars(nn.Module()))
 
 class Skeleton(nn.Module):
     _fixed: frozenset[str] = frozenset()
+    _assigned: frozenset[str] = frozenset()  # by the program
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._fixed:
+        if name in self._fixed or (name in self._assigned and not isinstance(value, Tensor | None)):
             raise ForegradError(
                 f"The saved program has the value that {name!r} had when it was saved, and cannot take another. "
                 "Set it in the source model and save that, or keep it in a buffer."
@@ -35,8 +36,9 @@ class Skeleton(nn.Module):
 
 
 class ModuleWriter:
-    def __init__(self, root: nn.Module | None, states: Sequence[SavedState]) -> None:
+    def __init__(self, root: nn.Module | None, states: Sequence[SavedState], with_tensors: bool = True) -> None:
         """Modules and tensors that the root does not hold are given to it, as `module0` or `tensor0` and so on."""
+        self.with_tensors = with_tensors
         self.modules: list[dict[str, Any]] = []
         self.tensors: list[dict[str, Any]] = []
         self.storages: list[Tensor] = []
@@ -44,21 +46,31 @@ class ModuleWriter:
         self.tables: dict[int, tuple[int, str]] = {}  # the module and the kind of each, by identity
         self.loose: dict[Any, list[Any]] = {}
         self.read = {id(place.get()) for state in states for place in state.sources}
+        self.assigned = {place.identity for state in states for place, _ in state.assigned}
         self.root, self.keeps_keys = root or nn.Module(), root is not None
         self._module(self.root)
+        tables = (torch_compat.tensor_tables(module)[0] for module in self.root.modules())
+        self.homes = {id(table[name]): Place(ITEM, table, name) for table in tables for name in table}  # of parameters
         reached = {id(module): module for state in states for module, _ in state.flags}
         inner = {id(child) for module in reached.values() for child in module.children()}
         others = [other for key, other in reached.items() if key not in inner and key not in self.numbers]
         self.modules[0]["children"] |= {f"module{count}": self._module(other) for count, other in enumerate(others)}
 
     def state(self, state: SavedState) -> dict[str, Any]:
+        vacant = [self._slot(place) for place in state.vacant if place.identity in self.assigned]
+        fixed = [(module, name) for module, name in state.fixed if not self._may_be_set(module, name)]
         return {
             "modules": [[self._module(module), flag] for module, flag in state.flags],
             "reads": [self._slot(slot, state.names.get(position)) for position, slot in enumerate(state.sources)],
             "assigns": [[self._slot(slot), held] for slot, held in state.assigned],
-            "fixed": [[self._module(module), name] for module, name in state.fixed if name not in _ANY_MODULES],
+            "fixed": [[self._module(module), name] for module, name in fixed],
+            **({"vacant": vacant} if vacant else {}),
             **({"reads_gradients": True} if state.reads_gradients else {}),
         }
+
+    def _may_be_set(self, module: nn.Module, name: str) -> bool:
+        places = (Place(ITEM, table, name) for table in torch_compat.tensor_tables(module))
+        return name in _ANY_MODULES or any(place.identity in self.assigned for place in places)
 
     def _module(self, module: nn.Module) -> int:
         if id(module) not in self.numbers:
@@ -77,6 +89,8 @@ class ModuleWriter:
         held = slot.get()
         held = held if isinstance(held, Tensor) else None
         place: list[Any]
+        if held is not None and id(slot.holder) not in self.tables and slot.identity not in self.assigned:
+            slot = self.homes.get(id(held), slot)
         if id(slot.holder) in self.tables:
             place = [*self.tables[id(slot.holder)], slot.key]
         else:
@@ -89,7 +103,9 @@ class ModuleWriter:
         return place
 
     def _tensor(self, tensor: Tensor | None) -> int | None:
-        if tensor is not None and id(tensor) not in self.numbers:
+        if tensor is None or not self.with_tensors:
+            return None
+        if id(tensor) not in self.numbers:
             if kind := "a tensor subclass" if is_wrapper(tensor) else unsupported_kind(tensor):
                 raise NotSerializable(kind)
             if not tensor.is_leaf and id(tensor) in self.read:
@@ -101,15 +117,17 @@ class ModuleWriter:
                     torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
                 )
             self.numbers[id(tensor)] = len(self.tensors)
+            has_grad_dtype = tensor.is_leaf and tensor.grad_dtype is not tensor.dtype
             self.tensors.append(
                 {
                     "type": Encoder().type(type_of(tensor)),
                     "storage": self.numbers[key],
                     "offset": tensor.storage_offset(),
                     "requires_grad": tensor.requires_grad and tensor.is_leaf,
+                    **({"grad_dtype": Encoder().item(tensor.grad_dtype)} if has_grad_dtype else {}),
                 }
             )
-        return None if tensor is None else self.numbers[id(tensor)]
+        return self.numbers[id(tensor)]
 
 
 class ModuleReader:
@@ -144,8 +162,13 @@ class ModuleReader:
         fixed = [(self.modules[number], name) for number, name in data.get("fixed", ())]
         for module, name in fixed:
             module._fixed |= {name}
+        for (number, _, name), _ in data["assigns"]:
+            self.modules[number]._assigned |= {name}
         sources = [self._slot(*place) for place in data["reads"]]
-        return SavedState(flags, sources, assigned, fixed, data.get("reads_gradients", False))
+        vacant = [self._slot(*place) for place in data.get("vacant", ())]
+        return SavedState(
+            flags, sources, assigned, fixed, data.get("reads_gradients", False), None, vacant, self.modules[0]
+        )
 
     def _slot(self, module: int, kind: str, name: str) -> Place:
         return Place(ITEM, torch_compat.tensor_tables(self.modules[module])[_TABLES.index(kind)], name)
@@ -157,4 +180,7 @@ def _tensor(record: Mapping[str, Any], type: TensorType, storage: Tensor, is_par
     tensor = storage.new_empty(0, dtype=to_torch_dtype(type.dtype))
     tensor.set_(storage.untyped_storage(), record["offset"], type.shape, type.strides)
     requires_grad = record["requires_grad"]
-    return nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    tensor = nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    if "grad_dtype" in record:
+        tensor.grad_dtype = Decoder(Scope()).item(record["grad_dtype"])
+    return tensor

@@ -52,16 +52,33 @@ class SavedProgram(Skeleton):
         return self.program.call(args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy must use its own parameters.
+        """A copy must use its own parameters. They travel beside the file, so that what shares them still does.
 
         Plain pickle runs any code, so a signature would add nothing. `torch.load` calls only the functions on its list
         and passes them no keywords, so listing `read` there does not get round the check.
         """
-        write(self.program, self, file := io.BytesIO(), signs=False)
-        return functools.partial(read, trust=True), (io.BytesIO(file.getvalue()),)
+        write(self.program, self, file := io.BytesIO(), is_for_pickle=True)
+        state = {
+            path: {name: item for name, item in vars(module).items() if not _is_in_file(module, item)}
+            for path, module in self.named_modules()
+        }
+        return functools.partial(read, trust=True), (io.BytesIO(file.getvalue()),), state
+
+    def __setstate__(self, state: dict[str, dict[str, Any]]) -> None:
+        for path, attributes in state.items():
+            table = vars(self.get_submodule(path))
+            for name, item in attributes.items():
+                if isinstance(table.get(name), dict):
+                    table[name].update(item)  # the program holds on to it
+                else:
+                    table[name] = item
 
 
-def write(compiled: Compiled, root: nn.Module | None, file: archive.File, signs: bool = True) -> None:
+def _is_in_file(module: nn.Module, item: Any) -> bool:
+    return isinstance(item, Fixed) or item is torch_compat.child_table(module)
+
+
+def write(compiled: Compiled, root: nn.Module | None, file: archive.File, is_for_pickle: bool = False) -> None:
     try:
         prepared = [*(compiled.prepared if isinstance(compiled, Fixed) else _prepared(compiled))]
         if refusal := next(iter(compiled.refusals.values()), None):
@@ -74,7 +91,10 @@ def write(compiled: Compiled, root: nn.Module | None, file: archive.File, signs:
             )
         if not prepared:
             raise ForegradError("There is nothing to save yet. Call it first: what it has compiled by then is saved.")
-        modules = ModuleWriter(root, [variant.state for variant in prepared if variant.state])
+        states = [cast(SavedState, variant.state) for variant in prepared if variant.state]
+        if not all(state.has_same_structure() for state in states):
+            raise NotSerializable("a hook or a child that a module was given after loading")
+        modules = ModuleWriter(root, states, with_tensors=not is_for_pickle)
         members: dict[str, bytes] = {}
         variants = [_write_variant(variant, f"variants/{n}/", modules, members) for n, variant in enumerate(prepared)]
     except NotSerializable as error:
@@ -87,7 +107,7 @@ def write(compiled: Compiled, root: nn.Module | None, file: archive.File, signs:
         "tensors": modules.tensors,
         "variants": variants,
     }
-    archive.write(file, manifest, members, modules.storages, signs)
+    archive.write(file, manifest, members, modules.storages, signs=not is_for_pickle)
 
 
 def _prepared(compiled: Compiled) -> Iterator[Prepared]:

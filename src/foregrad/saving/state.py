@@ -29,19 +29,26 @@ class SavedState:
         fixed: Sequence[tuple[nn.Module, str]] = (),
         reads_gradients: bool = False,
         names: Mapping[int, str] | None = None,
+        vacant: Sequence[Place] = (),
+        root: nn.Module | None = None,
     ) -> None:
         """Each module has the training flag that it must have, and each assigned place whether it must hold a tensor
         before. With None, either will do. `fixed` are the attributes whose values are now part of the trace.
-        With `reads_gradients` no source may have one. `names` are for sources, by position."""
+        With `reads_gradients` no source may have one. `names` are for sources, by position. No tensor may be in a
+        `vacant` place. The hooks of the `root` run around the program."""
         self.reads_gradients, self.names, self.are_plain = reads_gradients, names or {}, PlainLeaves()
         self.flags, self.sources, self.assigned, self.fixed = flags, sources, assigned, fixed
+        self.vacant = vacant
         self.tables = [*torch_compat.GLOBAL_HOOK_TABLES]
         for module, _ in flags:
-            self.tables += [torch_compat.child_table(module), *torch_compat.hook_tables(module)]
+            self.tables += [torch_compat.child_table(module), *torch_compat.hook_tables(module) * (module is not root)]
         self.structure = self._structure()
 
     def _structure(self) -> list[Any]:
         return [[*table.items()] if table else None for table in self.tables]
+
+    def has_same_structure(self) -> bool:
+        return self._structure() == self.structure
 
     def fetch(self, tensors: list[Tensor], call: Call) -> list[Tensor] | None:
         found = [place.get() for place in self.sources]
@@ -49,7 +56,8 @@ class SavedState:
             all(flag in (None, module.training) for module, flag in self.flags)
             and all(held in (None, isinstance(place.get(), Tensor)) for place, held in self.assigned)
             and all(isinstance(tensor, Tensor) for tensor in found)
-            and self._structure() == self.structure
+            and not any(isinstance(place.get(), Tensor) for place in self.vacant)
+            and self.has_same_structure()
             and (not self.reads_gradients or self._have_no_gradients(found))
         )
         call.finish = self._assign if self.assigned else None
@@ -100,18 +108,24 @@ def as_saved(state: Guarded) -> SavedState | None:
     ]
     flags = {id(place_of(origin).holder): line.expected for origin, line in lines.items() if is_flag(line)}
     modules = {id(value): value for value in scope.values() if issubclass(type(value), nn.Module)}.values()
-    owners, read = {id(vars(module)): module for module in modules}, map(place_of, lines)
-    fixed = [
-        (owners[id(place.holder)], place.key)
-        for place in read
-        if id(place.holder) in owners and place.key in place.holder and not isinstance(place.get(), Tensor)
-    ]
+    owners = {id(table): module for module in modules for table in torch_compat.tensor_tables(module)}
+    vacant = [place_of(origin) for origin, line in lines.items() if not _holds_tensor(line)]
+    owned = ((owners[id(place.holder)], place) for place in vacant if id(place.holder) in owners)
+    fixed = [(module, place.key) for module, place in owned if _is_fixed(module, place)]
     rates = [f"({line.defines})" for line in state.lines if line.defines and line.path.endswith("['lr']")]
     names = {
         at: f"lr{n}" for n, rate in enumerate(rates) for at, text in enumerate(state.sources) if text.endswith(rate)
     }
     modes = [(module, flags.get(id(vars(module)))) for module in modules]
-    return SavedState(modes, sources, assigned, fixed, state.effects.reads_gradients, names)
+    return SavedState(modes, sources, assigned, fixed, state.effects.reads_gradients, names, vacant)
+
+
+def _is_fixed(module: nn.Module, place: Place) -> bool:
+    """Whether the function used the attribute's value, which may be its class's, or found that it has none."""
+    if place.key in place.holder:
+        return not isinstance(place.get(), Tensor)
+    tables = *torch_compat.tensor_tables(module), torch_compat.child_table(module)
+    return not (hasattr(nn.Module, place.key) or any(place.key in table for table in tables))
 
 
 def _holds_tensor(line: Line) -> bool:

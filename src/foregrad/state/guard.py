@@ -24,12 +24,13 @@ _VARIABLE = re.compile(r"\bv\d+\b")
 class Call:
     """One call of a compiled function."""
 
-    __slots__ = ("args", "begin", "finish", "journal", "kwargs", "objects")
+    __slots__ = ("args", "begin", "finish", "journal", "kwargs", "modes", "objects")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.objects: list[Any] = []  # those among the arguments that are passed as they are
         self.journal: Journal = []
+        self.modes: tuple[Any, ...] | None = None  # the caller's function modes, which see only the function's calls
         # Set by a state that admits the call. It takes its own results off the end of the step's.
         self.finish: Callable[[list[Tensor]], Any] | None = None
         self.begin: Callable[[], None] | None = None  # likewise

@@ -3,11 +3,12 @@
 import re
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from foregrad import torch_compat
 from foregrad.capture.inputs import is_traced
 from foregrad.capture.numbers import disguised
+from foregrad.capture.subclasses import is_wrapper
 from foregrad.capture.symbols import Reading
 from foregrad.capture.tracer import Tracer
 from foregrad.errors import Unsupported
@@ -37,6 +38,18 @@ class Inputs:
 
     # Arguments
 
+    def argument(self, real: Tensor, placeholder: Tensor) -> Tensor:
+        """What the function is given. One of a class of the user's keeps its methods, and is lifted when it is used."""
+        if type(real) in (Tensor, nn.Parameter) or is_wrapper(real):
+            return placeholder
+        return self.original(placeholder, is_compared=False)
+
+    def substitute(self, argument: Tensor, held: Tensor, placeholder: Any) -> None:
+        """An export's argument takes the place of a tensor that the module `held`, which a list or a checkpoint's
+        replay may still lead to. It makes no difference whether a call passes that very tensor."""
+        self.tracer.lifted.setdefault(id(held), placeholder)
+        self.reads.seen[self._argument(self._real(argument))] = None
+
     def used_identity(self, value: Any) -> None:
         if id(value) in self.copies:
             raise self.needs_references("asks which object one of its arguments is.")
@@ -50,10 +63,8 @@ class Inputs:
         if kind_of(value) is not Kind.TENSOR or not is_traced(value):
             return value
         self.tracer.questions.identity |= is_compared
-        pairs = zip(self.tracer.inputs, self.tracer.reals or (), strict=False)
-        real = next((real for added, real in pairs if added.tensor is value), value)
-        if real not in self.reads and (expression := self._argument(real)):
-            self.reads.found(expression, "a tensor argument", real)
+        if (expression := self._argument(real := self._real(value))) and expression not in self.reads.seen:
+            self.reads.seen[expression] = self.reads.found(expression, "a tensor argument", real)
         return real
 
     def name_of(self, real: Tensor) -> str:
@@ -62,6 +73,10 @@ class Inputs:
             self.original(self.tracer.lift(real), is_compared=False)
             self.reads.constant(real, "a tensor")
         return self.reads.names[id(real)]
+
+    def _real(self, placeholder: Tensor) -> Tensor:
+        pairs = zip(self.tracer.inputs, self.tracer.reals or (), strict=False)
+        return next((real for added, real in pairs if added.tensor is placeholder), placeholder)
 
     def _argument(self, tensor: Tensor) -> str | None:
         return next(

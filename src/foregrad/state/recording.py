@@ -65,7 +65,6 @@ class Recording:
         self.reads, self.heap, self.writes = self.observer.reads, self.observer.heap, self.observer.heap.writes
         self.inputs, self.tags = self.observer.inputs, self.observer.attributes.tags
         self.effects, self.has_writes, self.gradients = Effects(), False, Gradients(self.inputs)
-        self.modes = torch_compat.function_modes()  # the caller's
         self.backward = tracer.python = BackwardState(self.observer)
         self._made: dict[int, tuple[str, Any]] = {}
         self.generators: list[Line] = []  # they store the new states
@@ -94,9 +93,7 @@ class Recording:
             )
         self.inputs.copies = {id(copy): copy for copy in copies}
         self.observer.enter(function)
-        if self.modes:
-            self.reads.found(f"{self.reads.bind(torch_compat.function_modes)}()", "the function modes", self.modes)
-            self.heap.consume(self.modes, Depth.ITEMS)
+        self.heap.consume(self.reads.found("call.modes", "the function modes", self.call.modes), Depth.ITEMS)
         for position, argument in enumerate(self.call.objects):
             self.reads.found(f"call.objects[{position}]", f"{ARGUMENT} {type(argument).__name__}>", argument)
         return self.observer.run(lambda: function(*args, **kwargs))

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.backends import mha
 from torch.utils import _python_dispatch, checkpoint
+from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
 
@@ -94,6 +95,33 @@ def pop_our_function_modes() -> Iterator[Any]:
     """From the top down to the first of another's."""
     while function_mode_count() and is_our_mode(function_modes()[-1]):
         yield _C._pop_torch_function_stack()
+
+
+@contextlib.contextmanager
+def without_callers_modes() -> Iterator[tuple[Any, ...]]:
+    """Gives the function modes that it has taken off the stack. A default device's stays, at the bottom."""
+    modes: tuple[Any, ...] = ()
+    try:
+        while has_callers_modes():
+            modes = _C._pop_torch_function_stack(), *modes
+        yield modes
+    finally:
+        for mode in modes:
+            push_function_mode(mode)
+
+
+def has_callers_modes() -> bool:
+    return any(type(mode) is not DeviceContext for mode in function_modes()[-1:])
+
+
+@contextlib.contextmanager
+def under_modes(modes: Sequence[Any] | None) -> Iterator[None]:
+    """Unlike a `with` for each, it calls nothing of theirs."""
+    with contextlib.ExitStack() as stack:
+        for mode in modes or ():
+            push_function_mode(mode)
+            stack.callback(_C._pop_torch_function_stack)
+        yield
 
 
 def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
