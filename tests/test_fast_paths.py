@@ -71,11 +71,13 @@ def test_a_frozen_layer_beside_trained_ones():
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("has_norm", [False, True])
-def test_an_encoder_drops_its_padding_in_inference(has_norm):
+@pytest.mark.parametrize("mask_check", [True, False])
+def test_an_encoder_drops_its_padding_in_inference(has_norm, mask_check):
     def scenario(wrap):
         norm = nn.Sequential(nn.GroupNorm(1, 3), nn.Linear(8, 5))  # it mixes positions
         layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
-        encoder, x = wrap(nn.TransformerEncoder(layer, 1, norm if has_norm else None).eval()), torch.randn(2, 3, 8)
+        model = nn.TransformerEncoder(layer, 1, norm if has_norm else None, mask_check=mask_check)
+        encoder, x = wrap(model.eval()), torch.randn(2, 3, 8)
         masks = torch.tensor([[[0, 0, 1], [0, 1, 1]], [[0, 0, 1], [0, 1, 0]]]).bool()
         with torch.no_grad():
             results = [encoder(x, src_key_padding_mask=mask) for mask in masks]

@@ -5,6 +5,7 @@ import torch
 from oracle import as_eager, check_scenario, directly, leaf, strict
 from torch import nn
 
+import foregrad
 from foregrad.errors import FallbackWarning, Unsupported
 
 
@@ -28,6 +29,21 @@ def test_whether_a_tensor_is_an_inference_tensor(wrap):
         inference = torch.ones(2)
         inside = run(usual), run(inference)
     return inside, run(usual), run(inference)
+
+
+def test_a_write_to_an_inference_tensor_needs_inference_mode():
+    def inside(x):
+        with torch.inference_mode():
+            return x.add_(1) * 2
+
+    run = foregrad.aot_function(lambda x: x[0].add_(1) * 2)
+    with torch.inference_mode():
+        x = torch.ones(2)
+        assert run(x) == 4
+    assert run(torch.ones(2)) == 4
+    assert strict(inside)(x).tolist() == [6, 4]
+    with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
+        run(x)
 
 
 @directly

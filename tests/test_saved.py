@@ -353,6 +353,17 @@ def test_a_whole_step_resumes_training(before, bare_machine):
         loaded(x)
 
 
+def test_a_parameters_hook_is_left_out_with_a_warning_and_can_be_registered_again():
+    model, x = strict(nn.Linear(2, 1)), torch.ones(2)
+    model.weight.register_hook(torch.neg)
+    model(x).backward()
+    with pytest.warns(UserWarning, match="hooks are not saved"):
+        loaded = reloaded(model)
+    loaded.weight.register_hook(torch.neg)
+    loaded(x).backward()
+    assert loaded.weight.grad.tolist() == model.weight.grad.tolist() == [[-1, -1]]
+
+
 def test_a_step_that_leaves_gradients_is_not_saved():
     compiled = strict(training_step(zeroes_first=True)[0])
     for _ in range(3):

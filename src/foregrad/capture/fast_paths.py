@@ -86,6 +86,8 @@ def on_encoder_call(frame: FrameType) -> None:
     variables = frame.f_locals
     if (dropped := _dropped(variables)) is not None:
         variables["src"] = variables["src"].masked_fill(dropped, 0)
+        if not _checks_mask(variables["self"]):
+            variables["src_key_padding_mask"] = dropped.squeeze(-1)
 
 
 def on_module_result(frame: FrameType, result: Tensor) -> None:
@@ -106,5 +108,12 @@ def _dropped(variables: Mapping[str, Any]) -> Tensor | None:
     if not is_enabled or first.training or needs_gradient or has_other_mode or torch.is_autocast_enabled():
         return None
     is_padding = padding != 0
+    if not _checks_mask(encoder):  # each sequence keeps its first positions, wherever its padding lies
+        lengths = (~is_padding).sum(-1, keepdim=True)
+        return (torch.arange(padding.shape[-1], device=padding.device) >= lengths).unsqueeze(-1)
     only_follows = ~(is_padding[:, :-1] & ~is_padding[:, 1:]).any()
     return (is_padding & only_follows).unsqueeze(-1)
+
+
+def _checks_mask(encoder: nn.Module) -> bool:
+    return getattr(encoder, "mask_check", True)

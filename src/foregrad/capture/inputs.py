@@ -54,6 +54,7 @@ class Input:
     restrides: list[ViewCall] = field(default_factory=list)
     parts: list["Input"] = field(default_factory=list)  # of a wrapper
     shell: Shell | None = None  # likewise
+    is_inference: bool = False  # the caller's tensor
     written_with_grad: bool = False
     written_in_backward: bool = False
     written_at: Source | None = None

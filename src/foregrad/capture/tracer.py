@@ -252,6 +252,7 @@ class Tracer(torch_compat.DispatchMode):
                 type = self.symbols.input_type(len(self.inputs), type_of(real), labels)
                 added = self.add_input(type, offset_of(real), real.requires_grad, real.is_leaf)
             added.storage.recording = 1  # an input belongs to the forward, even if a backward meets it first
+            added.is_inference = real.is_inference()
             if real.is_leaf and real.grad_dtype is not real.dtype:
                 added.tensor.grad_dtype = real.grad_dtype
             if isinstance(real, torch.nn.Parameter):
@@ -380,6 +381,8 @@ class Tracer(torch_compat.DispatchMode):
             self.memory.write(tensor, value)
             if owner := self.input_at.get(self.memory.storage(tensor)):
                 owner.written_with_grad |= torch.is_grad_enabled()
+                if owner.is_inference and not (self.is_for_inference or torch.is_inference_mode_enabled()):
+                    raise self.refuse("writes to an inference tensor outside inference mode.", "Write to a clone.")
                 owner.written_at = owner.written_at or self.memory.origin.source
 
     def call(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

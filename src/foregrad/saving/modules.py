@@ -1,5 +1,6 @@
 """The modules and tensors around a function, and the skeleton that stands for them once loaded."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from foregrad.state.places import ITEM, Place
 from foregrad.tensor_types import to_torch_dtype, type_of
 
 _TABLES = ("parameters", "buffers", "attributes")
+_HOOKS_LEFT_OUT = "A parameter's hooks are not saved. Register them again after loading."
 _ANY_MODULES = frozenset(vars(nn.Module()))
 
 
@@ -110,6 +112,8 @@ class ModuleWriter:
                 raise NotSerializable(kind)
             if not tensor.is_leaf and id(tensor) in self.read:
                 raise NotSerializable("a tensor with a history, computed outside the function")
+            if any(torch_compat.hooks_of(tensor)):
+                warnings.warn(_HOOKS_LEFT_OUT, stacklevel=2)
             key = "storage", torch_compat.storage_id(tensor)
             if key not in self.numbers:
                 self.numbers[key] = len(self.storages)
