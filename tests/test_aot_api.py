@@ -342,3 +342,72 @@ def test_a_recurrent_layer_compiles_with_descriptors():
     model, x = nn.GRU(1, 1), torch.ones(2, 1)
     joint = foregrad.aot_export_joint_with_descriptors(contextlib.ExitStack(), model, (x,))
     compare(model(x), foregrad.aot_compile_joint_with_descriptors(joint)(*model.parameters(), x))
+
+
+class Collecting(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.last, self.all = {}, []
+
+    def forward(self, x):
+        y = super().forward(x)
+        self.last["y"] = y * 2
+        self.all.append(y.detach())
+        return (y.sum(),)
+
+
+@as_pytorch
+def test_an_export_has_no_output_for_a_tensor_that_is_only_stored(api):
+    model, x = Collecting(), torch.randn(3, 2)
+    exported, signature = api.aot_export_module(model, (x,), trace_joint=True, output_loss_index=0)
+    return [*exported(*model.parameters(), x)], len(signature.user_outputs)
+
+
+def test_an_export_refuses_to_drop_a_write_that_the_next_call_would_read():
+    state = {"total": torch.zeros(2)}
+
+    def accumulate(x):
+        state["total"] = state["total"] + x
+        return (state["total"] * 2,)
+
+    with pytest.raises(foregrad.ForegradError, match="reads and then assigns"):
+        foregrad.aot_export_joint_simple(accumulate, (torch.ones(2),), trace_joint=False)
+
+
+class Counting(nn.Linear):
+    def __init__(self, scales):
+        super().__init__(2, 2)
+        self.calls, self.scales = 0, scales
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * (self.calls if self.scales else 1)
+
+
+@pytest.mark.parametrize(("scales", "forwards"), [(False, 2), (True, 5)])
+def test_a_counter_compiles_fx_graphs_again_only_if_they_compute_with_it(scales, forwards):
+    model, x, recording = Counting(scales), torch.randn(3, 2), Recording(foregrad)
+    eager, compiled = copy.deepcopy(model), foregrad.aot_module(model, recording("forward"))
+    for _ in range(5):
+        compare(eager(x), compiled(x))
+    assert (model.calls, len(recording.seen)) == (5, forwards)
+
+
+def test_the_two_stages_serve_a_counter_unless_the_graph_computes_with_it():
+    model, x = Counting(scales=False), torch.randn(3, 2)
+    eager, compiled = copy.deepcopy(model), foregrad.aot_compile(foregrad.aot_capture(model, (x,)))
+    for _ in range(3):
+        compare(eager(x), compiled(x))
+    assert model.calls == 3
+    compiled = foregrad.aot_compile(foregrad.aot_capture(Counting(scales=True), (x,)))
+    compiled(x)
+    with pytest.raises(foregrad.ForegradError, match="calls"):
+        compiled(x)
+
+
+def test_our_min_cut_takes_a_checkpoint_that_updates_buffers():
+    model, x = Checkpointed(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Tanh()), torch.randn(3, 2)
+    eager, recording = copy.deepcopy(model), Recording(foregrad)
+    compiled = foregrad.aot_module(model, recording("any"), partition_fn=foregrad.min_cut_rematerialization_partition)
+    compare(trained(eager, eager(x)), trained(model, compiled(x)))
+    assert len(recording.seen) == 2

@@ -165,7 +165,8 @@ class _Pure:
 
     def _put_back(self, place: Place, old: Any) -> None:
         """A plain value that the module assigned is left for the trace to take back, and for each call to repeat."""
-        if place.get() is old or (kind_of(place.get()) is Kind.VALUE and not isinstance(old, Tensor)):
+        is_plain = kind_of(place.get()) in (Kind.VALUE, Kind.SYMBOLIC) and not isinstance(old, Tensor)
+        if place.get() is old or is_plain:
             return
         if all(place.identity != known.identity for known in self.places):
             self.replaced[id(old)] = place.key

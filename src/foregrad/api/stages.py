@@ -65,7 +65,7 @@ class Captured:
             raise TypeError("The arguments must be given in a tuple, as in (x,).")
         self._source, rules = definition(origin or function), checked_decompositions(decompositions)
         self._function = origin or function
-        toolchain = Toolchain(division=Division.NONE, for_fx=True)
+        toolchain = Toolchain(division=Division.NONE, for_fx=True, exports=leading is not None)
         announced, strict = functools.partial(announcing, function, leading or ()), parse_options({"fallback": False})
         compiled = Compiled(announced, strict, self._source, True, dynamic, toolchain, len(leading or ()))
         arguments, tensors = compiled.take_apart(call := Call(tuple(args), dict(kwargs or {})))
@@ -78,6 +78,8 @@ class Captured:
 
         self._key, self._dynamic, self._keywords = (arguments, global_state()), dynamic, tuple(kwargs or ())
         self._capture, self._joint = with_capture(compiled.request(arguments, tensors, call), finish)
+        if compiled.numbers.changed:  # a counter, which may vary from the second trace on
+            self._capture, self._joint = with_capture(compiled.request(arguments, tensors, call), finish)
         signature, metadata = self._joint.signature, self._capture.trace.metadata
         changes = {info.input: info for info in metadata.inputs}
         self._changes = {desc: changes[added] for added, desc in signature.desc_of.items()}

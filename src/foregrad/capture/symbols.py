@@ -42,6 +42,7 @@ class Symbols(Scope):
     def start_trace(self) -> None:
         self.readings: dict[str, Reading] = {}
         self.measured: list[str] = []  # those that depend on data, in order
+        self.in_state: dict[str, str] = {}  # the path of each that is a number in Python state
         self.labelled: dict[Hashable, Size] = {}
         self.has_learnt = False
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType
 from foregrad.errors import ForegradError, Unsupported, at_line
 from foregrad.interop.joint import JointGraph
-from foregrad.interop.partitioners import ancestors, default_partition, effects_of, extract, outputs_of
+from foregrad.interop.partitioners import OWN, ancestors, default_partition, effects_of, extract, outputs_of
 from foregrad.interop.saved import SavedGraphTensors
 from foregrad.interop.translate import EFFECT
 from foregrad.ir.graph import Value
@@ -61,6 +61,9 @@ class _Results(NamedTuple):
 class FxPlan(Plan):
     def __init__(self, joint: JointGraph, compilers: Compilers, may_be_edited: bool = False) -> None:
         super().__init__(joint.trace)
+        self.writes_twice = any(info.data and info.input.written_in_backward for info in self.trace.metadata.inputs)
+        if self.writes_twice and compilers.partition in OWN:  # recomputing could read the buffer's later contents
+            compilers = replace(compilers, partition=default_partition)
         self.joint, self.signature, self.fakes, self.compilers = joint, joint.signature, joint.fakes, compilers
         self.compiled_backwards: dict[Any, _Backward] = {}
         self.late_fallback = LateFallback() if compilers.may_fall_back else None
@@ -127,7 +130,7 @@ class FxPlan(Plan):
         shown = [*zip((slot.item for slot in signature.primals), _examples(forward), strict=True)]
         shown += [(value, nodes[listed[value]].meta["val"]) for value in self.trace.forward.outputs if value in listed]
         saves_reads = self.compilers.partition is default_partition and not self.is_edited
-        if not saves_reads and any(info.data and info.input.written_in_backward for info in self.trace.metadata.inputs):
+        if self.writes_twice and not saves_reads:
             problem = (
                 "begins a function that updates a buffer in both passes, which this partitioner may not allow for."
             )

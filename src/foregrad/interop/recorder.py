@@ -34,7 +34,7 @@ class Fakes:
         self.mode, self.stand_ins, self.assumed = self.fake.mode, dict[str, Any](), list[Formula]()
         self.mode.allow_non_fake_inputs = True
         with symbols.sending(self.assumed.append):
-            for name in [name for name in symbols.readings if name not in symbols.replacements]:
+            for name in [name for name in symbols.readings if name not in symbols.replacements | symbols.in_state]:
                 symbol = symbols.atom(name, type(symbols.values[name]))
                 if symbol.kind is int and symbol >= SMALLEST:
                     self.stand_ins[name] = self.fake.size_for(to_torch(symbol), symbols.values[name])

@@ -170,6 +170,13 @@ def is_symbolic(item: Any) -> bool:
     return any(map(is_symbolic, item)) if isinstance(item, tuple) else type(item) is Formula
 
 
+def symbols_in(item: Any) -> set[str]:
+    """Of a formula, or of those inside a tuple."""
+    if isinstance(item, tuple):
+        return {name for part in item for name in symbols_in(part)}
+    return item.symbols if type(item) is Formula else set()
+
+
 def evaluate(item: Any, values: Mapping[str, Any] | None = None) -> Any:
     """Puts numbers for the formulas in an item. Without `values` they are size hints, fit only for estimates."""
     if type(item) is Formula:

@@ -22,7 +22,7 @@ from foregrad.capture.tracer import Tracer
 from foregrad.capture.transforms import Form, Stack, Transforms
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Source
-from foregrad.ir.sizes import Undecided
+from foregrad.ir.sizes import Undecided, symbols_in
 from foregrad.options import Options
 from foregrad.partition import min_cut_partition
 from foregrad.pipeline import interpret
@@ -51,6 +51,7 @@ class Toolchain:
     decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     division: Division = Division.FINE
     for_fx: bool = False
+    exports: bool = False  # then the graph returns no tensor that the function only stores
     prepared: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function  # to be traced
 
 
@@ -177,12 +178,28 @@ def _settled_trace(request: Request, symbols: Symbols) -> _Traced:
         gpus = gpu_count()
         try:
             traced = attempt()
-            if not symbols.has_learnt and gpus == gpu_count():
+            if not (symbols.has_learnt or _fixes_numbers(request, traced[0])) and gpus == gpu_count():
                 return traced
         except Unsupported:
             if not symbols.has_learnt:
                 raise
     return attempt()
+
+
+def _fixes_numbers(request: Request, traced: Trace) -> bool:
+    """An FX graph has no input for a number in Python state, so one that an operator takes becomes a constant."""
+    symbols = traced.symbols
+    if not (request.python and request.toolchain.for_fx and symbols.in_state):
+        return False
+    graphs = traced.forward, *(backward.graph for backward in traced.backwards.values())
+    nodes = [node for graph in graphs for node in graph.nodes]
+    used = symbols_in(tuple((node.args, *node.kwargs.values()) for node in nodes))
+    used |= symbols_in(tuple(value.type for node in nodes for value in node.outputs if value))
+    read = {*traced.forward.outputs, *(value for node in nodes for value in node.inputs)}
+    used |= {name for name, (at, *_) in symbols.readings.items() if traced.metadata.inputs[at].input.value in read}
+    paths = {path for name, path in symbols.in_state.items() if name in used}
+    request.python.history.fixed |= paths
+    return bool(paths)
 
 
 def _trace(
@@ -206,7 +223,8 @@ def _trace(
         tracer.reached.clear()
         result = _call(request, recording, tracer, placeholders[: len(request.tensors)])
         tree = trees.flatten(result, results := list[Tensor]())
-        stored = recording.take_effects(result, all(leaf.is_constant for leaf in tree.literals())) if recording else []
+        is_plain = all(leaf.is_constant for leaf in tree.literals())
+        stored = recording.take_effects(result, is_plain, toolchain.exports) if recording else []
         if recording and recording.effects.result:
             tree, results = trees.flatten((), []), []
         result_trees.append(tree)

@@ -42,6 +42,7 @@ class History:
     def __init__(self) -> None:
         self.first: dict[tuple[str, type], Any] = {}  # a total may start as 0 and go on as a float
         self.changed: set[str] = set()
+        self.fixed: set[str] = set()  # those that an FX graph computes with, which has them as constants
         self.strayed = ""  # the path of something that a backward read, and that had changed since its forward
 
     def has_changed(self, path: str, number: Any) -> bool:

@@ -94,14 +94,15 @@ class Inputs:
         tracer = self.tracer
         changes = changes or bool(_LEARNING_RATE.search(path))
         has_changed = self.history.has_changed(path, value) or (changes and type(value) is not int)
-        if not (has_changed and tracer.symbols.enabled and tracer.reals is not None) or tracer.for_fx:
+        if not (has_changed and tracer.symbols.enabled and tracer.reals is not None) or path in self.history.fixed:
             return None
         if type(value) is int and abs(value) >= 2**63:
             return None
         with torch_compat.no_dispatch_modes(), torch_compat.no_function_modes(), torch_compat.outside_transforms():
             tensor = as_tensor(value)
             tracer.lift(tensor)
-            number = tracer.symbols.read(Reading(len(tracer.inputs) - 1, "item"), tensor.item())
+            number = tracer.symbols.read(reading := Reading(len(tracer.inputs) - 1, "item"), tensor.item())
+        tracer.symbols.in_state[tracer.symbols.names[reading]] = path
         return tensor, disguised(to_torch(number))
 
     # Journaled calls

@@ -66,6 +66,7 @@ class Reads:
         self.seen: dict[Hashable, Any] = {}  # what the function was given from each place
         self.missing: dict[type, list[str]] = {}  # the names that a class must not gain
         self.numbers: list[Number] = []
+        self.number_paths: dict[Hashable, str] = {}  # by place, as `vary` was given them
         self.codes: set[int] = set()  # of the known functions
         self.fresh: dict[int, Any] = {}  # cells and classes that the function made. All others count as known
         self.on_tensor: Callable[[Tensor, str], None] = lambda tensor, path: None
@@ -117,6 +118,8 @@ class Reads:
                 self.seen[identity] = value
             else:
                 self.seen[identity] = self.found(self._expression(place, holder, key, value), path, value, origin)
+                if type(value) in (int, float):
+                    self.number_paths[identity] = f"{path}#{self._uses[path]}"
         return self.seen[identity]
 
     def path_to(self, place: Place, label: str | None) -> str:

@@ -73,6 +73,12 @@ class Rebuilder:
         self._attributes(name, value)
         return name
 
+    def needs_results(self, value: Any) -> bool:
+        """Whether making it again takes a tensor or a number that the compiled step computes."""
+        apart = Rebuilder(self.reads, self.tags)
+        apart.expression(value)
+        return bool(apart.results)
+
     def separately(self, tensor: Tensor) -> str:
         """As a result of its own, which is how a saved program takes an assignment."""
         is_plain = not is_traced(tensor) or (id(tensor) in self.made and id(tensor) not in (self.tags or ()))

@@ -22,6 +22,7 @@ from foregrad.state.observer import REMEDY, Observer
 from foregrad.state.places import attributes_of
 from foregrad.state.reads import Line
 from foregrad.state.rebuild import NotRebuildable, Rebuilder
+from foregrad.state.writes import ReplacesConstant
 from foregrad.torch_compat import generator_id
 
 ARGUMENT = "<argument"  # how the path of whatever is found through one begins
@@ -102,16 +103,20 @@ class Recording:
         """To a known container, or to an object's attributes."""
         return part in self.reads and any(map(self.writes.has_changed, (part, attributes_of(part))))
 
-    def take_effects(self, result: Any, is_plain: bool) -> list[Tensor]:
+    def take_effects(self, result: Any, is_plain: bool, drops_tensors: bool) -> list[Tensor]:
         """Gives the further results that the step must have for them.
 
-        `is_plain` says that the function's result could be rebuilt from its tensors alone.
+        `is_plain` says that the function's result could be rebuilt from its tensors alone. With `drops_tensors`, writes
+        that would need such results are not repeated.
         """
         rebuilder = Rebuilder(self.reads, self.tags)
         try:
-            self._repeat(rebuilder, result, is_plain)
+            self._repeat(rebuilder, result, is_plain, drops_tensors)
         except Refusal as error:
             raise self.tracer.refuse(f"{error}.", REMEDY) from None
+        except ReplacesConstant as error:
+            problem = f"reads and then assigns the tensor {error}, which is no argument, parameter or buffer."
+            raise self.tracer.refuse(problem, "Make it one.") from None
         except NotRebuildable as error:
             problem = (
                 f"stores or returns a new {type(error.args[0]).__name__}, which cannot be made again on each call."
@@ -127,11 +132,13 @@ class Recording:
         self.effects.is_journaled = self.inputs.first_journaled is not None
         return [value if kind_of(value) is Kind.TENSOR else as_tensor(value) for value in rebuilder.results]
 
-    def _repeat(self, rebuilder: Rebuilder, result: Any, is_plain: bool) -> None:
+    def _repeat(self, rebuilder: Rebuilder, result: Any, is_plain: bool, drops_tensors: bool) -> None:
         reads, writes, effects = self.reads, self.writes, self.effects
         if changed := writes.changed_buffers():
             raise Refusal(f"writes to the array {reads.path_of(changed[0])}")
-        lines = writes.replay(rebuilder, effects)
+        overwritten = (place.identity for place in writes.changed_places(reads.seen))
+        self.inputs.history.changed.update(filter(None, map(reads.number_paths.get, overwritten)))
+        lines = writes.replay(rebuilder, effects, drops_tensors)
         self.has_writes = bool(writes.places or writes.appended or lines)
         if self.gradients.are_used:
             assignments, effects.reads_gradients = self.gradients.assignments(rebuilder), True

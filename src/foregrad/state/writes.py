@@ -13,6 +13,10 @@ from foregrad.state.reads import Line, Origin
 from foregrad.state.rebuild import Rebuilder
 
 
+class ReplacesConstant(Exception):
+    """The next call would read a tensor whose write was dropped. Its argument is the path."""
+
+
 class Marks(NamedTuple):
     """How things stood at one moment."""
 
@@ -82,10 +86,14 @@ class Writes:
             if id(place.holder) not in self.exposed and not is_kept:
                 yield place
 
-    def replay(self, rebuilder: Rebuilder, effects: Effects) -> list[Line]:
+    def replay(self, rebuilder: Rebuilder, effects: Effects, drops_tensors: bool) -> list[Line]:
         """The statements that repeat them, after those of the rebuilder."""
         reads, expression, lines = rebuilder.reads, rebuilder.expression, []
         for place in self.changed_places(reads.seen):
+            if drops_tensors and rebuilder.needs_results(place.get()):
+                if kind_of(reads.seen.get(place.identity)) is Kind.TENSOR:
+                    raise ReplacesConstant(reads.path_to(place, None))
+                continue
             holder, key, value = expression(place.holder), expression(place.key), place.get()
             if kind_of(value) is Kind.TENSOR and place.access in (ITEM, MEMBER):
                 stored = rebuilder.separately(value)
@@ -98,6 +106,9 @@ class Writes:
             text = f"{holder}[{key}] = {{}}" if is_entry else f"{reads.bind(place.access.put)}({holder}, {key}, {{}})"
             lines.append(Line(text.format(stored), reads.path_of(place.holder), False))
         for identity, (container, _) in self.images.items():
+            added = items_of(container) if identity in self.exposed else self.appended.get(identity)
+            if drops_tensors and rebuilder.needs_results(added):
+                continue
             if identity in self.exposed and self.has_changed(container):
                 text = f"{reads.bind(fill)}({expression(container)}, {rebuilder.items(container)})"
             elif identity in self.appended and identity not in self.exposed:
@@ -108,6 +119,8 @@ class Writes:
             effects.obstacle = f"Python state that it changes, in {reads.path_of(container)}"
             lines.append(Line(text, reads.path_of(container), False))
         for function, args, kwargs in self.calls:
+            if drops_tensors and rebuilder.needs_results((args, kwargs)):
+                continue
             text = f"{reads.bind(function)}(*{expression(args)}, **{expression(kwargs)})"
             effects.obstacle = "printing or logging"
             lines.append(Line(text, "what is printed", False))
