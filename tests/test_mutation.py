@@ -271,12 +271,13 @@ def test_as_strided_reads_between_and_around_the_elements_of_an_input(wrap):
     return [function(torch.randn(12)[3:9:2]) for _ in range(2)]
 
 
-def test_a_view_whose_base_was_restrided_gets_eagers_gradient():
+@pytest.mark.parametrize("is_written", [True, False])
+def test_a_view_whose_base_was_restrided_gets_eagers_gradient(is_written):
     def scenario(wrap):
         def function(h):
-            row = h[0]
+            view = h[0] if is_written else h.view(-1)
             h.t_()
-            return row.mul_(2)
+            return view.mul_(2) if is_written else view
 
         x = leaf(4, 4)
         return torch.autograd.grad(wrap(function)(x * 1).square().sum(), x)

@@ -100,10 +100,10 @@ def trace(
             results = run_traced(function, caller)
             tracer.source, modes = caller, (grad_enabled, torch.is_grad_enabled())
             results = [tensor if is_traced(tensor) else tracer.lift(tensor) for tensor in results]
+            for tensor in results:  # first, since asking for a view's history works it out again
+                check_history(tracer, tensor)
             _check_attributes(tracer, results)
             results, spent = without_spent_history(tracer, results)
-            for tensor in results:
-                check_history(tracer, tensor)
             if tracer.for_fx:
                 tracer.results = [[*map(tracer.values, tracer.placeholders(parts_of(tensor)))] for tensor in results]
             metadata = describe(tracer, tracer.inputs, results)
