@@ -22,7 +22,7 @@ PIP := $(BIN)/python -m pip
 PYTEST := PATH="$$PATH:$(abspath $(BIN))" OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 DEFAULT_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
-SLICE := tests/native/test_native_sample.py tests/test_draws.py::test_positions_in_a_block
+SLICE := tests/native/test_native_sample.py tests/test_rng.py::test_positions_in_a_block
 PRELUDE_TESTS := tests/native/test_native_basics.py tests/native/test_native_math.py
 
 .PHONY: demo programs test slow-test long-test matrix install-check asan-check opinfo fuzz bench zoo many-cores memory-bench avx2-check neon-check cuda-check dry-run gpu-check lint

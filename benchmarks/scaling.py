@@ -23,8 +23,8 @@ from machine import read_memory_mib, reset_peak_memory
 from workloads import Built, Loss, Lstm, model_tokens
 
 import foregrad
+from foregrad.jit import variant
 from foregrad.plans.program_cache import ProgramCache
-from foregrad.runtime import variant
 
 
 def llama(layers: int) -> Built:

@@ -11,10 +11,10 @@ from foregrad import pipeline
 from foregrad.api import direct
 from foregrad.capture.variants import variants_of
 from foregrad.ir.schedule import Kernel
+from foregrad.jit import function
+from foregrad.jit.request import Toolchain
 from foregrad.plans import program_cache
 from foregrad.plans.plan import FusedPlan
-from foregrad.runtime import function
-from foregrad.runtime.request import Toolchain
 from foregrad.saving.traces import TraceReader, TraceWriter, read_symbols, write_symbols
 
 ENTRIES = ("direct", "dynamo")

@@ -17,7 +17,7 @@ from torch import nn
 import foregrad
 from foregrad import torch_compat
 from foregrad.api import cli
-from foregrad.runtime.function import Compiled
+from foregrad.jit.function import Compiled
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::foregrad.FallbackWarning")]
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foregrad
 from foregrad import torch_compat
-from foregrad.runtime import function as function_module
+from foregrad.jit import function as function_module
 
 
 def branches(x):

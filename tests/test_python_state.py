@@ -666,11 +666,11 @@ def test_a_model_that_holds_its_compiled_method_is_freed():
 def test_no_reason_is_sought_for_calls_beyond_the_last_variant():
     state = Holder(name="")
     function = strict(lambda x: x + len(state.name), fallback=True)
-    with mock.patch("foregrad.runtime.function.MAX_VARIANTS", 1), pytest.warns(foregrad.FallbackWarning, match="name"):
+    with mock.patch("foregrad.jit.function.MAX_VARIANTS", 1), pytest.warns(foregrad.FallbackWarning, match="name"):
         for state.name in ("a", "bb"):
             function(X)
         state.name = "ccc"
-        with mock.patch("foregrad.runtime.function.reason_to_compile", side_effect=AssertionError):
+        with mock.patch("foregrad.jit.function.reason_to_compile", side_effect=AssertionError):
             assert function(X).equal(X + 3)
 
 

@@ -56,6 +56,14 @@ def test_it_loads_a_state_dict_with_or_without_the_prefix_of_a_wrapper():
         compare(other(X), run(X))
 
 
+def test_a_pickle_from_the_first_release_opens():
+    recipe = (model := Model()), (None, None, None, None, 0, False, None), {"dynamic": False, "options": None}
+    run = pickle.loads(b"cforegrad.api.direct\n_CompiledModule\n" + pickle.dumps(recipe, 2)[2:-1] + b"R.")
+    with compiled_variants() as variants:
+        compare(model(X), run(X))
+    assert len(variants) == 1
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda run: pickle.load(io.BytesIO(pickle.dumps(run)))])
 def test_a_copy_is_compiled_and_has_parameters_of_its_own(duplicate):
     before = (run := strict(Model()))(X)

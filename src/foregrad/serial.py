@@ -48,7 +48,7 @@ class Encoder:
             "ordered": node.ordered,
             "backward": node.origin.phase is Phase.BACKWARD,
             "recompute": node.origin.recompute,
-            "fuses_draws": node.origin.fuses_draws,
+            "fuses_draws": node.origin.fuses_rng,
             "sensitive": node.origin.is_sensitive,
         }
         args, outputs = self.item(node.args), [value and self.value(value) for value in node.outputs]

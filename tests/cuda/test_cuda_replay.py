@@ -15,7 +15,7 @@ from replay_cases import CASES, Net, batch, counting, loss_of, run
 
 from foregrad.backends.gpu import graph_capture, replay
 from foregrad.backends.program import Program
-from foregrad.runtime import request
+from foregrad.jit import request
 from foregrad.tensor_types import type_of
 from foregrad.torch_compat import streams
 

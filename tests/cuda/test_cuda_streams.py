@@ -14,11 +14,11 @@ from torch.utils.checkpoint import checkpoint
 import foregrad
 from foregrad.api import dynamo_streams
 from foregrad.backends.support import Miss
-from foregrad.capture import draws, stream_use, tracer
+from foregrad.capture import rng, stream_use, tracer
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Phase, Value
 from foregrad.ir.types import FLOAT32, TensorType
-from foregrad.runtime import function, request
+from foregrad.jit import function, request
 from foregrad.runtime.backward_streams import gpus_of
 from foregrad.runtime.rewinding import with_rewinding
 from foregrad.torch_compat.detours import detoured
@@ -218,7 +218,7 @@ def gpus():
     """The CPU's kind of generator stands in for theirs."""
     generators = torch.Generator().manual_seed(7), torch.Generator().manual_seed(8)
     with (
-        mock.patch.object(draws, "gpu_count", lambda: 2),
+        mock.patch.object(rng, "gpu_count", lambda: 2),
         mock.patch.multiple(torch.cuda, default_generators=generators, init=lambda: None),
     ):
         yield generators
@@ -230,7 +230,7 @@ def draw(device, phase=Phase.FORWARD):
 
 @pytest.mark.parametrize("restores_gpu", [True, False])
 def test_a_draw_is_repeated_only_if_its_own_generator_was_restored(gpus, restores_gpu):
-    with detoured((watcher := draws.Draws()).start(AssertionError, lambda device: None)):
+    with detoured((watcher := rng.RngOps()).start(AssertionError, lambda device: None)):
         states = torch.get_rng_state(), torch.cuda.get_rng_state(0)
         firsts = [watcher.record(draw(device), {}) for device in ("cuda:0", "cpu", "cuda:0")]
         torch.set_rng_state(states[0])

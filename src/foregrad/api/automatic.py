@@ -16,13 +16,13 @@ from foregrad.api.entry import definition, entry_for
 from foregrad.api.stand_in import stand_in
 from foregrad.capture.subclasses import is_wrapper, with_parts
 from foregrad.errors import DataDependentError, EagerOnly, NotSetUp, Unsupported
+from foregrad.jit.function import Compiled
+from foregrad.jit.misses import Key
+from foregrad.jit.request import Request
+from foregrad.jit.variant import Variant
 from foregrad.options import Options, options_for_mode, parse_options
 from foregrad.runtime import trees, usage
-from foregrad.runtime.function import Compiled
 from foregrad.runtime.guards import global_state
-from foregrad.runtime.misses import Key
-from foregrad.runtime.request import Request
-from foregrad.runtime.variant import Variant
 from foregrad.state.guard import Call
 from foregrad.state.recording import Recorder
 

@@ -17,10 +17,10 @@ from foregrad.capture.subclasses import with_parts
 from foregrad.capture.traced_backwards import note_inlined_code
 from foregrad.errors import at_line
 from foregrad.ir.graph import Source
+from foregrad.jit.function import Compiled
+from foregrad.jit.request import Toolchain
 from foregrad.options import Options, options_for_mode, parse_options
 from foregrad.runtime import usage
-from foregrad.runtime.function import Compiled
-from foregrad.runtime.request import Toolchain
 from foregrad.state.numbers import as_tensor
 
 _BUDGET_IS_PER_GRAPH = (

@@ -21,11 +21,11 @@ from foregrad.inspect.dry_run import DryRun, Visitor
 from foregrad.inspect.float64_run import Verdict
 from foregrad.inspect.probe import Search
 from foregrad.inspect.report import Report
+from foregrad.jit.function import Compiled
+from foregrad.jit.variant import Variant
 from foregrad.options import Options
 from foregrad.plans.plan import Plan
-from foregrad.runtime.function import Compiled
 from foregrad.runtime.profile import Stopwatch
-from foregrad.runtime.variant import Variant
 from foregrad.saving.program import SavedProgram
 
 TIMED_CALLS = 3

@@ -13,8 +13,8 @@ from foregrad.api.toolchains import Partitioner, toolchain_for
 from foregrad.errors import ForegradError
 from foregrad.interop.plan import Compiler
 from foregrad.interop.recorder import Decompositions
+from foregrad.jit.function import Compiled
 from foregrad.options import parse_options
-from foregrad.runtime.function import Compiled
 from foregrad.saving import program
 from foregrad.saving.archive import File
 
@@ -80,6 +80,11 @@ def aot_module(
 
 def _compile(arguments: tuple[Any, ...], dynamic: bool, options: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
     return aot_function(fn, *arguments, dynamic=dynamic, options=options)
+
+
+def _CompiledModule(module: nn.Module, arguments: tuple[Any, ...], settings: Mapping[str, Any]) -> nn.Module:
+    """Opens the checkpoints in which 0.1.0 pickled an `aot_module`. They call it by this name."""
+    return aot_module(module, *arguments, **settings)
 
 
 def save(compiled: Callable[..., Any], path: File) -> None:

@@ -13,7 +13,7 @@ from foregrad import torch_compat
 from foregrad.api.stand_in import StandIn
 from foregrad.capture.lines import is_library
 from foregrad.ir.graph import Source
-from foregrad.runtime.function import Compiled
+from foregrad.jit.function import Compiled
 
 # The values are weak too: a model that holds a compiled method of its own would otherwise never be freed.
 COMPILED = weakref.WeakKeyDictionary[Callable[..., Any], Callable[[], Any]]()

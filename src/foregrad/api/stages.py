@@ -19,12 +19,12 @@ from foregrad.interop.plan import Compiler, FxPlan
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import Signature, announcing
 from foregrad.ir.graph import Value
+from foregrad.jit.fixed import Fixed, prepared_from
+from foregrad.jit.function import Compiled
+from foregrad.jit.request import Capture, Toolchain
+from foregrad.jit.variant import assemble, with_capture
 from foregrad.options import parse_options
-from foregrad.runtime.fixed import Fixed, prepared_from
-from foregrad.runtime.function import Compiled
 from foregrad.runtime.guards import global_state
-from foregrad.runtime.request import Capture, Toolchain
-from foregrad.runtime.variant import assemble, with_capture
 from foregrad.state.guard import Call
 
 

@@ -15,10 +15,10 @@ from foregrad.interop.partitioners import OWN, default_partition, min_cut_remate
 from foregrad.interop.plan import Compiler, Compilers, FxPlan
 from foregrad.interop.recorder import Decompositions
 from foregrad.interop.signature import Signature, announcing
+from foregrad.jit.function import Compiled
+from foregrad.jit.request import Capture, Toolchain
 from foregrad.options import Options
 from foregrad.plans.plan import Plan
-from foregrad.runtime.function import Compiled
-from foregrad.runtime.request import Capture, Toolchain
 
 Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 

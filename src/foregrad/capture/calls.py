@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import has_torch_function
 
 from foregrad import torch_compat
-from foregrad.capture import draws, fast_paths, stream_use
+from foregrad.capture import fast_paths, rng, stream_use
 from foregrad.capture.inputs import is_traced
 from foregrad.ir.graph import Phase
 from foregrad.torch_compat.profile_hook import Hook
@@ -38,7 +38,7 @@ _CODE = (
 
 
 def hook_for(tracer: Tracer) -> Hook:
-    generators, hidden_modes = [*draws.default_generators().values()], list[Any]()
+    generators, hidden_modes = [*rng.default_generators().values()], list[Any]()
 
     def hook(frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call":
@@ -66,8 +66,8 @@ def _on_native_call(tracer: Tracer, frame: FrameType, function: Any, generators:
         raise tracer.refuse("queues a callback for the end of a backward.", "Do that in a hook outside.")
     if isinstance(owner, STREAM_TYPES) or name in DEVICE_CALLS:
         raise tracer.refuse(stream_use.PROBLEM, stream_use.REMEDY)
-    if isinstance(owner, torch.Generator) and owner in generators and frame.f_globals is not vars(draws):
-        raise tracer.refuse(draws.PROBLEM, draws.REMEDY)
+    if isinstance(owner, torch.Generator) and owner in generators and frame.f_globals is not vars(rng):
+        raise tracer.refuse(rng.PROBLEM, rng.REMEDY)
 
 
 def _on_python_call(tracer: Tracer, frame: FrameType) -> None:

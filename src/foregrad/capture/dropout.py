@@ -17,7 +17,7 @@ def dropout(tracer: Tracer, input: Tensor, p: Any = 0.5, training: bool = True, 
         return NotImplemented
     if not training and 0 <= p <= 1:
         return input
-    if not (0 < p < 1 and input.numel()) or tracer.fuses_draws:
+    if not (0 < p < 1 and input.numel()) or tracer.fuses_rng:
         return NotImplemented
     noise, keep = torch.empty_like(input), 1.0 - cast(float, p)
     with torch_compat.only_mode(contextlib.nullcontext()):  # past the dispatcher, which would ask for the number

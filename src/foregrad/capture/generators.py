@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.capture import draws, special
-from foregrad.capture.draws import SEED, default_generators, state_type
+from foregrad.capture import rng, special
 from foregrad.capture.numbers import undisguised
+from foregrad.capture.rng import SEED, default_generators, state_type
 from foregrad.ir.graph import Node, Origin, Phase
 from foregrad.symbolic import from_torch
 
@@ -46,19 +46,19 @@ class Generators:
         if key in map(torch_compat.generator_id, default_generators().values()):
             return None
         if tracer.phase is Phase.BACKWARD or tracer.preview.is_in_body or tracer.for_fx or tracer.transforms:
-            raise tracer.refuse(draws.PROBLEM, draws.REMEDY)
+            raise tracer.refuse(rng.PROBLEM, rng.REMEDY)
         if key not in self.states:
             with torch_compat.no_dispatch_modes():
                 real = generator.get_state() if key in self.made else self.fetch(generator)
             if real is None or generator.device.type != "cpu":
-                raise tracer.refuse(draws.PROBLEM, draws.REMEDY)
+                raise tracer.refuse(rng.PROBLEM, rng.REMEDY)
             self.states[key] = generator, special.constant(tracer, real) if key in self.made else tracer.lift(real)
         return self.states[key][1]
 
     def call_method(self, name: str, generator: torch.Generator, *args: Any) -> Any:
         """Of one that is no default."""
         if name not in ("manual_seed", "get_state", "set_state"):
-            raise self.tracer.refuse(draws.PROBLEM, draws.REMEDY)
+            raise self.tracer.refuse(rng.PROBLEM, rng.REMEDY)
         with torch_compat.no_function_modes():
             state, memory = self.state_of(generator), self.tracer.memory
             assert state is not None
@@ -69,7 +69,7 @@ class Generators:
                 seeded = memory.emit("_foregrad.seeded_state.default", (self._number(*args),), state_type("cpu"))
                 given = memory.new_tensor(seeded)
             if (given.dtype, given.shape) != (state.dtype, state.shape):
-                raise self.tracer.refuse(draws.PROBLEM, draws.REMEDY)
+                raise self.tracer.refuse(rng.PROBLEM, rng.REMEDY)
             state.copy_(given)
         return generator
 
@@ -77,9 +77,9 @@ class Generators:
         """In place of `torch.manual_seed`."""
         tracer = self.tracer
         if tracer.for_fx or tracer.preview.is_in_body:
-            raise tracer.refuse(draws.PROBLEM, draws.REMEDY)
+            raise tracer.refuse(rng.PROBLEM, rng.REMEDY)
         phase = Phase.BACKWARD if tracer.is_in_backward else tracer.phase
-        if tracer.is_wanted() or not tracer.draws.undisturbed:
+        if tracer.is_wanted() or not tracer.rng.undisturbed:
             tracer.record(
                 Node(SEED, (self._number(seed),), (), Origin(tracer.current_source(), phase), ordered=True), True
             )
@@ -89,5 +89,5 @@ class Generators:
         seed = undisguised(seed.item() if isinstance(seed, Tensor) else seed)
         seed = from_torch(seed) if isinstance(seed, torch.SymInt) else int(seed)
         if not -(2**63) <= seed < 2**64:
-            raise self.tracer.refuse(draws.PROBLEM, draws.REMEDY)
+            raise self.tracer.refuse(rng.PROBLEM, rng.REMEDY)
         return (seed + 2**63) % 2**64 - 2**63  # as torch takes a negative one

@@ -107,13 +107,13 @@ def record_call(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dic
     if facts.is_foreign and any(item is not None and not isinstance(item, TensorType) for item in fresh):
         raise NotImplementedError("it returns something other than tensors")
     types = [item if isinstance(item, TensorType) else None for item in fresh] + [*map(type_of, targets)]
-    draws = state is None and facts.draws(args, kwargs)
+    uses_rng = state is None and facts.uses_rng(args, kwargs)
     options |= {} if state is None else {"generator": tracer.values(state)}
     # A checkpoint's replay serves every region, whichever one sets it off.
-    is_replay = draws and not tracer.draws.undisturbed
-    if draws and tracer.fuses_draws and not all(type is None or type.numel < MAX_ELEMENTS for type in types):
-        tracer.memory.origin = tracer.memory.origin._replace(fuses_draws=False)
-    ordered = is_replay or ((draws or not (types or writes)) and tracer.is_wanted())
+    is_replay = uses_rng and not tracer.rng.undisturbed
+    if uses_rng and tracer.fuses_rng and not all(type is None or type.numel < MAX_ELEMENTS for type in types):
+        tracer.memory.origin = tracer.memory.origin._replace(fuses_rng=False)
+    ordered = is_replay or ((uses_rng or not (types or writes)) and tracer.is_wanted())
     node = Node(
         facts.name,
         inputs,
@@ -123,7 +123,7 @@ def record_call(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dic
         writes,
         ordered,
     )
-    outputs = iter(tracer.record(node, draws and ordered).outputs)
+    outputs = iter(tracer.record(node, uses_rng and ordered).outputs)
 
     def tensors(result: Any) -> Any:
         if type(result) is list:

@@ -46,7 +46,7 @@ class Facts:
     is_pointwise: bool
     is_foreign: bool  # not ATen's, so it may have effects that no schema shows
     has_effects: bool  # that would show if it ran twice
-    may_draw: bool
+    may_use_rng: bool
     positions: Mapping[str, int]
     scalars: frozenset[int | str]  # the position and the name of each argument in which a number is data
     written: tuple[str, ...]
@@ -65,10 +65,10 @@ class Facts:
     def key(self, name: str, args: Sequence[Any]) -> int | str:
         return self.positions[name] if self.positions[name] < len(args) else name
 
-    def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        if self.may_draw and "dropout_p" in self.positions:
+    def uses_rng(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        if self.may_use_rng and "dropout_p" in self.positions:
             return bool(torch_compat.bind(self.name, args, kwargs)["dropout_p"])
-        return self.may_draw
+        return self.may_use_rng
 
 
 @functools.cache
@@ -79,17 +79,17 @@ def facts_of(op: Operator) -> Facts:
     aliases = [result.alias_info for result in schema.returns]
     is_foreign = op.namespace not in ("aten", "prims")
     watch_operator(op)
-    may_draw = torch.Tag.nondeterministic_seeded in op.tags
+    may_use_rng = torch.Tag.nondeterministic_seeded in op.tags
     return Facts(
         name=str(op),
         packet=packet,
         is_composite=torch_compat.is_composite(op),
         is_view=packet in _HIDDEN_VIEWS or any(alias and not alias.is_write for alias in aliases),
         changes_metadata=torch.Tag.inplace_view in op.tags,
-        is_pointwise=_is_pointwise(op) and not may_draw,
+        is_pointwise=_is_pointwise(op) and not may_use_rng,
         is_foreign=is_foreign,
         has_effects=is_foreign or packet == "aten._print",
-        may_draw=may_draw or is_foreign,
+        may_use_rng=may_use_rng or is_foreign,
         positions={parameter.name: position for position, parameter in enumerate(schema.arguments)},
         scalars=frozenset(
             key
@@ -99,7 +99,7 @@ def facts_of(op: Operator) -> Facts:
         ),
         written=tuple(parameter.name for parameter in written),
         returned=tuple(by_alias.get(frozenset(alias.before_set)) if alias else None for alias in aliases),
-        pure=_pure_counterpart(op) if written and not (may_draw or is_foreign) else None,
+        pure=_pure_counterpart(op) if written and not (may_use_rng or is_foreign) else None,
     )
 
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from foregrad import torch_compat
 from foregrad.capture import views
 from foregrad.capture.counters import Counters
-from foregrad.capture.draws import DrawingAhead, generator_states
 from foregrad.capture.operators import facts_of
 from foregrad.capture.probes import as_probed
+from foregrad.capture.rng import DrawingAhead, generator_states
 from foregrad.capture.shapes import map_results, strided
 from foregrad.capture.symbols import SMALLEST, Reading
 from foregrad.ir import prims, sizes
@@ -109,8 +109,8 @@ class Preview:
         tracer, symbols, name = self.tracer, self.tracer.symbols, facts_of(op).name
         self._catch_up()
         reals, options = sizes.evaluate(map_values(self.known.get, (args, tuple(kwargs.values()))))
-        draws = facts_of(op).draws(args, kwargs)
-        with self._drawing_ahead(draws):
+        uses_rng = facts_of(op).uses_rng(args, kwargs)
+        with self._drawing_ahead(uses_rng):
             results = torch_compat.callable_for(name, args)(*reals, **dict(zip(kwargs, options, strict=True)))
         outputs: list[Value | None] = []
         measures: list[tuple[Value, int, str]] = []
@@ -131,7 +131,8 @@ class Preview:
 
         with symbols.sending(conditions.append):
             placeholders = map_results(stand_in, results)
-        tracer.record(Node(name, args, tuple(outputs), tracer.memory.origin, kwargs, (), draws or not outputs), draws)
+        is_ordered = uses_rng or not outputs
+        tracer.record(Node(name, args, tuple(outputs), tracer.memory.origin, kwargs, (), is_ordered), uses_rng)
         self.done = len(tracer.memory.nodes)
         for measure in measures:
             tracer.memory.fence(prims.MEASURE, *measure)
@@ -139,9 +140,9 @@ class Preview:
             symbols.assume(condition)
         return placeholders
 
-    def _drawing_ahead(self, may_draw: bool) -> contextlib.AbstractContextManager[Any]:
+    def _drawing_ahead(self, may_use_rng: bool) -> contextlib.AbstractContextManager[Any]:
         """Draws the numbers that the compiled function is about to draw."""
-        if not may_draw:
+        if not may_use_rng:
             return contextlib.nullcontext()
         self.states = generator_states() | self.states
         return DrawingAhead(self.states)

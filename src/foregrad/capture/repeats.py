@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.capture.draws import PROBLEM, REMEDY, SET_STATE, TAKE_STATE, default_generators, state_type
+from foregrad.capture.rng import PROBLEM, REMEDY, SET_STATE, TAKE_STATE, default_generators, state_type
 from foregrad.ir.graph import Node, Origin, Phase, Value
 from foregrad.passes.failures import is_collective
 
@@ -60,31 +60,31 @@ class Repeats:
         self.triggers: set[Any] = set()  # the autograd nodes that set such replays off
 
     def calls_again(self, original: Node) -> bool:
-        """Once one operator is, so is each later draw, whose operands may now differ."""
+        """Once one operator is, so is each later RNG op, whose operands may now differ."""
         tracer = self.tracer
         if not self.interrupted and may_have_state(original) and tracer.is_wanted():
             self.triggers.add(torch_compat.current_node())
-            for device in tracer.draws.rewound_by(original):
+            for device in tracer.rng.rewound_by(original):
                 self.interrupted[device] = self._take(device, tracer.memory.origin, tracer.memory.nodes, None)
                 self._set(device, self._state_before(original, device))
         devices = {value.type.device for value in original.results}
-        if self.interrupted and not devices <= {"meta", *tracer.draws.positions}:
+        if self.interrupted and not devices <= {"meta", *tracer.rng.positions}:
             raise NotImplementedError("a checkpoint calls it again, on a device whose generator cannot be put back")
         return bool(self.interrupted)
 
     def on_restore(self, device: str) -> None:
         """In a backward that ends a replay. In a forward the generator is really put back, as for `fork_rng`."""
-        tracer, draws = self.tracer, self.tracer.draws
+        tracer, rng = self.tracer, self.tracer.rng
         while self.interrupted:
             self._set(*self.interrupted.popitem())
         is_forward = tracer.phase is Phase.FORWARD and torch_compat.current_node() is None
-        if is_forward and draws.positions[device] < len(draws.nodes):
-            first, nodes = draws.nodes[draws.positions[device]], tracer.memory.nodes
+        if is_forward and rng.positions[device] < len(rng.nodes):
+            first, nodes = rng.nodes[rng.positions[device]], tracer.memory.nodes
             if tracer.for_fx or tracer.preview.is_in_body or first not in nodes[tracer.preview.done :]:
                 raise tracer.refuse(PROBLEM, REMEDY)
             self._set(device, self._state_before(first, device))
-            draws.nodes.append(nodes[-1])
-            draws.positions.update(dict.fromkeys(draws.positions, len(draws.nodes)))
+            rng.nodes.append(nodes[-1])
+            rng.positions.update(dict.fromkeys(rng.positions, len(rng.nodes)))
 
     def _state_before(self, node: Node, device: str) -> Value:
         if (node, device) not in self.before:

@@ -22,7 +22,7 @@ from foregrad.symbolic import SYMBOLIC, from_torch, to_torch
 from foregrad.targets import target_of
 from foregrad.tensor_types import allocate, from_torch_dtype, to_torch_dtype, type_of
 
-MAX_MINIATURE_RANK = 12
+MAX_PROBE_RANK = 12
 _SIZED_BY_SCALARS = frozenset({"aten.arange", "aten.range"})
 _LABELLED = ("aten.nll_loss_forward", "aten.nll_loss_backward")
 _RESIZERS = ("aten.upsample_", "aten._upsample_")
@@ -129,7 +129,7 @@ def _predict(call: _Call, symbols: Symbols | None) -> Any:
     types = [value.type for value in values_in((*call.args, *call.kwargs.values()))]
     if facts.is_pointwise and not facts.written and torch_compat.returns_one_tensor(facts.name):
         devices = {type.device for type in types if type.shape or type.device != "cpu"} or {"cpu"}
-        ordinary = types and all(type.numel and len(type.shape) <= MAX_MINIATURE_RANK for type in types)
+        ordinary = types and all(type.numel and len(type.shape) <= MAX_PROBE_RANK for type in types)
         if ordinary and devices == {"cpu"}:
             result = _from_small_probe(call, types)
             # A small probe has no room for a stride that lies between two others.
@@ -154,7 +154,7 @@ def _probed(call: _Call, types: list[TensorType], results: Any) -> Any:
         return results
     if facts.packet.startswith("aten.rand") and facts.packet.endswith("_like"):
         call = replace(call, op=torch.ops.aten.empty_like.default, args=call.args[:1])
-    elif facts.draws(call.args, call.kwargs):
+    elif facts.uses_rng(call.args, call.kwargs):
         if facts.positions.get("generator", -1) < len(call.args):
             return results
         call = replace(call, kwargs={**call.kwargs, "generator": torch.Generator()})

@@ -116,7 +116,7 @@ def _dropout(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, An
     A GPU's kernel draws other numbers than `bernoulli_` does, so there it stays unless they need not be eager's.
     """
     x, probability, training = args
-    if not (x.is_cpu or tracer.fuses_draws) or training is False or probability == 1:
+    if not (x.is_cpu or tracer.fuses_rng) or training is False or probability == 1:
         return NotImplemented
     with tracer:
         mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - probability)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.capture import collectives, draws
+from foregrad.capture import collectives, rng
 from foregrad.capture.accumulation import without_spent_history
 from foregrad.capture.backward import (
     Backward,
@@ -117,8 +117,8 @@ def trace(
             torch_compat.allow_replays(checkpoint)
         real_edges = _real_edges(tracer, regions, is_older)
         regions, backwards = _with_backwards(tracer, regions, metadata, may_fail=False)
-    if tracer.draws.has_leaked(tracer.lifted):
-        raise Unsupported(at_line(caller, draws.PROBLEM, draws.REMEDY))
+    if tracer.rng.has_leaked(tracer.lifted):
+        raise Unsupported(at_line(caller, rng.PROBLEM, rng.REMEDY))
     met_later = (InputInfo(added, edge=added.edge) for added in tracer.inputs[len(metadata.inputs) :])
     metadata = replace(metadata, inputs=(*metadata.inputs, *met_later))
     conditions = tuple(item for item in _conditions(assumed, backwards) if not tracer.symbols.depends_on_data(item))

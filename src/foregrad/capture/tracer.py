@@ -14,7 +14,6 @@ from foregrad import torch_compat
 from foregrad.capture import calls, nodes, special, stream_use, turns, views
 from foregrad.capture.decompositions import decomposed
 from foregrad.capture.derivatives import Derivatives, replaced_check
-from foregrad.capture.draws import Draws
 from foregrad.capture.generators import Generators
 from foregrad.capture.inputs import Edge, Input, is_traced, make_input, make_wrapper_input, unsupported_kind
 from foregrad.capture.lines import raising_line, running_line
@@ -25,6 +24,7 @@ from foregrad.capture.preview import Interpreter, Preview
 from foregrad.capture.questions import Questions
 from foregrad.capture.regions import Region
 from foregrad.capture.repeats import Repeats, may_have_state
+from foregrad.capture.rng import RngOps
 from foregrad.capture.subclasses import WrapperType, is_wrapper, parts_of, put_together, shell_of
 from foregrad.capture.symbols import Labels, Symbols
 from foregrad.capture.varying import VaryingSizes
@@ -75,13 +75,13 @@ class Tracer(torch_compat.DispatchMode):
         symbols: Symbols,
         labels: Mapping[int, Labels],
         interpret: Interpreter,
-        fuses_draws: bool = False,
+        fuses_rng: bool = False,
         decompositions: Mapping[Any, Callable[..., Any]] | None = None,
         for_fx: bool = False,
     ) -> None:
         """`labels` says which sizes of a real tensor may vary, by its identity."""
         super().__init__()
-        self.memory, self.draws, self.preview = Memory(for_fx), Draws(), Preview(self, interpret)
+        self.memory, self.rng, self.preview = Memory(for_fx), RngOps(), Preview(self, interpret)
         self.questions = Questions(self.memory)
         self.generators, self.transforms = Generators(self), cast("Transforms | None", None)
         self.detours = {**as_compiler(self.questions.on_compiler)}
@@ -105,9 +105,9 @@ class Tracer(torch_compat.DispatchMode):
         self.reached_in_backward: dict[int, Tensor] = {}
         self.borrowed: dict[int, tuple[Tensor, Input]] | None = None  # by a backward that is recorded for one use
         self.constants: dict[Value, Tensor] = {}
-        self.made_by: dict[Value, Node] = {}  # filled in when a draw is repeated
+        self.made_by: dict[Value, Node] = {}  # filled in when an RNG op is repeated
         self.recordings: list[list[Node]] = []
-        self.phase, self.fuses_draws = Phase.FORWARD, fuses_draws
+        self.phase, self.fuses_rng = Phase.FORWARD, fuses_rng
         self.is_recomputed: Callable[[Operator, Any, Any], bool] | None = None  # set inside a checkpoint
         self.stateful_calls = 0  # of operators that `is_recomputed` chose, and that only a real replay can call again
         self.source: Source | None = None  # set by a front end that knows better than the Python stack
@@ -147,7 +147,7 @@ class Tracer(torch_compat.DispatchMode):
             turns.taking_turn(self.memory),
             torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
             torch_compat.no_saved_tensor_hooks(),
-            detoured({**self.detours, **self.draws.start(self.refuse, self.repeats.on_restore)}),
+            detoured({**self.detours, **self.rng.start(self.refuse, self.repeats.on_restore)}),
             assuming,
             dispatcher(),
             VaryingSizes(self.for_fx) if self.symbols.has_integers else contextlib.nullcontext(),
@@ -178,7 +178,7 @@ class Tracer(torch_compat.DispatchMode):
                 raise self.failure
             for source in self.unwaited.values():
                 raise Unsupported(at_line(source, "starts a collective that it does not wait for.", "Call wait()."))
-            if not self.draws.undisturbed:
+            if not self.rng.undisturbed:
                 raise self.refuse("was followed by restoring a random number generator.")
 
     def latest_first(self) -> Iterator[Node]:
@@ -300,7 +300,7 @@ class Tracer(torch_compat.DispatchMode):
             self.sources.setdefault(torch_compat.next_sequence_number() - 1, source)
             recompute = bool(self.is_recomputed and self.is_recomputed(op, args, kwargs))
             phase = Phase.BACKWARD if self.is_in_backward else self.phase
-            self.memory.origin = Origin(source, phase, recompute, self.fuses_draws, differentiates_linear_algebra())
+            self.memory.origin = Origin(source, phase, recompute, self.fuses_rng, differentiates_linear_algebra())
             try:
                 if op is torch.ops.aten.lift_fresh.default and not isinstance(args[0], Placeholder):
                     return special.constant(self, args[0])
@@ -409,10 +409,10 @@ class Tracer(torch_compat.DispatchMode):
             for target, value in zip(targets, outputs, strict=True):
                 self.write(target, value)
 
-    def record(self, node: Node, draws: bool) -> Node:
-        if draws and not self.draws.undisturbed:
+    def record(self, node: Node, uses_rng: bool) -> Node:
+        if uses_rng and not self.rng.undisturbed:
             self.made_by = producers(earlier for recording in self.recordings for earlier in recording)
-        recorded = self.draws.record(node, self.made_by) if draws else node
+        recorded = self.rng.record(node, self.made_by) if uses_rng else node
         if recorded is not node and not self.repeats.calls_again(recorded):
             return recorded
         self.stateful_calls += node.origin.recompute and node.ordered and may_have_state(node)

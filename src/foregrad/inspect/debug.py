@@ -14,11 +14,11 @@ from foregrad.capture.trace import Trace
 from foregrad.inspect import page
 from foregrad.inspect.report import Report
 from foregrad.ir.printer import print_graph
+from foregrad.jit.function import Compiled
+from foregrad.jit.variant import Variant
 from foregrad.options import Options
 from foregrad.plans.plan import FusedPlan, Plan
-from foregrad.runtime.function import Compiled
 from foregrad.runtime.profile import Stopwatch, site_of
-from foregrad.runtime.variant import Variant
 from foregrad.runtime.watching import Observer
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.capture.draws import save_generators
+from foregrad.capture.rng import save_generators
 from foregrad.inspect.surroundings import Surroundings
+from foregrad.jit.function import Compiled
 from foregrad.runtime import trees, watching
-from foregrad.runtime.function import Compiled
 
 
 def has_storage(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from foregrad.backends.program import execute
 from foregrad.backends.support import duplicate
 from foregrad.backends.watching import AfterCall, Start, WatchedProgram, Watcher
-from foregrad.capture.draws import save_generators
+from foregrad.capture.rng import save_generators
 from foregrad.capture.trace import Trace
 from foregrad.inspect import script
 from foregrad.inspect.dry_run import Visitor
@@ -17,11 +17,11 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Origin, Value, free_values, live_nodes, producers
 from foregrad.ir.schedule import Call, Kernel, is_native, name_of, origin_of
 from foregrad.ir.sizes import Values
+from foregrad.jit.function import Compiled
+from foregrad.jit.variant import Variant
 from foregrad.options import Options
 from foregrad.passes.decompose import decompose
 from foregrad.pipeline import interpret, program_of
-from foregrad.runtime.function import Compiled
-from foregrad.runtime.variant import Variant
 
 MAX_FLIPPED = 0.01  # of a mask's or an index's elements, which rounding may tip
 

@@ -18,8 +18,8 @@ from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Source, Value
 from foregrad.ir.printer import Names, statement
 from foregrad.ir.schedule import Call, LibraryCall, name_of, origin_of
+from foregrad.jit.function import Compiled
 from foregrad.plans.plan import FusedPlan, Plan
-from foregrad.runtime.function import Compiled
 from foregrad.runtime.profile import Stopwatch, site_of
 
 CONTEXT_LINES = 3

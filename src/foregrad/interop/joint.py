@@ -125,4 +125,4 @@ def must_run(node: fx.Node) -> bool:
     if not isinstance(node.target, torch_compat.Operator):
         return node.target is torch.ops.higher_order.auto_functionalized or node.is_impure()
     facts = facts_of(node.target)
-    return bool(facts.written) or facts.draws(node.args, node.kwargs)
+    return bool(facts.written) or facts.uses_rng(node.args, node.kwargs)

@@ -11,10 +11,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 from foregrad import torch_compat
 from foregrad.backends.support import flatten
 from foregrad.capture.decompositions import is_misshapen
-from foregrad.capture.draws import TAKE_STATE
 from foregrad.capture.operators import facts_of, pure_overloads
 from foregrad.capture.placeholder import ViewCall
 from foregrad.capture.repeats import may_have_state
+from foregrad.capture.rng import TAKE_STATE
 from foregrad.errors import Unsupported, at_line
 from foregrad.interop.recorder import Recorder, stack_trace
 from foregrad.interop.views import Views, laid_out

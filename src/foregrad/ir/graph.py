@@ -48,7 +48,7 @@ class Origin(NamedTuple):
     source: Source | None = None
     phase: Phase = Phase.FORWARD
     recompute: bool = False  # inside the user's checkpoint region
-    fuses_draws: bool = False  # random numbers need not be those that eager draws
+    fuses_rng: bool = False  # random numbers need not be those that eager draws
     is_sensitive: bool = False  # in the derivative of a matrix factorisation, which can magnify rounding many times
     is_transient: bool = False  # it exists only in tiles, so it is never saved
     has_zero_rows: bool = False  # many rows of this matmul's left operand may be zeros

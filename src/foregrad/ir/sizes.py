@@ -244,7 +244,7 @@ def is_exactly(number: Formula, value: complex) -> Any:
 
 
 def pin(number: Any) -> Any:
-    """Today's value, which is assumed from now on."""
+    """The size hint, which is assumed from now on."""
     value = evaluate(number)
     if isinstance(number, Formula) and number.kind is not int:
         condition = is_exactly(number, value)

@@ -56,7 +56,7 @@ def _decompose(node: Node, repeatable: bool, rules: Rules = RULES) -> list[Node]
 
 def _primitives(node: Node, rules: Rules) -> list[Node] | None:
     if (
-        node.origin.fuses_draws
+        node.origin.fuses_rng
         and all(has_kernels(value.type) for value in node.results)
         and (nodes := fused_rng_op(node))
     ):

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.backends.support import Miss
-from foregrad.capture.draws import default_generators, generator_states
 from foregrad.capture.operators import facts_of
+from foregrad.capture.rng import default_generators, generator_states
 from foregrad.capture.stream_use import is_capturing
 from foregrad.capture.trace import Trace
 from foregrad.errors import ForegradError
@@ -48,8 +48,8 @@ def restoring_generators(compiled: Flat, traced: Trace) -> Flat:
             raise
 
     nodes = traced.forward.nodes
-    draws = any(node.ordered and node.results and node.op.startswith("aten.") for node in nodes)
-    return restoring if draws and any(map(may_fail, nodes)) else compiled
+    uses_rng = any(node.ordered and node.results and node.op.startswith("aten.") for node in nodes)
+    return restoring if uses_rng and any(map(may_fail, nodes)) else compiled
 
 
 def skipping_effects(count: int) -> contextlib.AbstractContextManager[Any]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from foregrad.backends.support import Miss
-from foregrad.capture.draws import DrawingAhead, default_generators, generator_states
+from foregrad.capture.rng import DrawingAhead, default_generators, generator_states
 from foregrad.capture.trace import Trace
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph
@@ -43,7 +43,7 @@ def with_rewinding(compiled: Flat, traced: Trace) -> Flat:
 def _states_after(
     start: Graph, traced: Trace, tensors: Sequence[Tensor], states: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Where the call's own draws have left the generators."""
+    """Where the call's own RNG ops have left the generators."""
     values = {
         name: getattr(tensors[position], method)(*[] if dim is None else [dim])
         for name, (position, method, dim) in traced.symbols.readings.items()

@@ -2,15 +2,11 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Any
 
 from foregrad.backends.watching import Watcher
 from foregrad.capture.trace import Trace
 from foregrad.options import Options
-
-if TYPE_CHECKING:
-    from foregrad.runtime.function import Compiled
-    from foregrad.runtime.variant import Variant
 
 
 class Observer:
@@ -19,11 +15,11 @@ class Observer:
     def watcher(self, trace: Trace, options: Options) -> Watcher:
         raise NotImplementedError
 
-    def compiled(self, function: "Compiled", variant: "Variant") -> "Variant":
-        """Gives the variant to use."""
+    def compiled(self, function: Any, variant: Any) -> Any:
+        """Gives the variant to use. It and the function are those of `jit/`, a higher layer."""
         raise NotImplementedError
 
-    def fell_back(self, function: "Compiled", reason: Exception) -> None:
+    def fell_back(self, function: Any, reason: Exception) -> None:
         pass
 
 

@@ -16,15 +16,15 @@ from foregrad import torch_compat
 from foregrad.backends.program import Program
 from foregrad.errors import CompilerMissing, ForegradError, Unsupported
 from foregrad.ir.sizes import Scope
+from foregrad.jit.answers import Answers
+from foregrad.jit.fixed import Fixed, Prepared, prepared_from
+from foregrad.jit.function import Compiled
 from foregrad.native import compiler
 from foregrad.partition import default_partition, min_cut_partition
 from foregrad.plans.budgeted import BudgetedPlan
 from foregrad.plans.handover import HandoverPlan
 from foregrad.plans.plan import FusedPlan, Plan
 from foregrad.plans.program_cache import environment
-from foregrad.runtime.answers import Answers
-from foregrad.runtime.fixed import Fixed, Prepared, prepared_from
-from foregrad.runtime.function import Compiled
 from foregrad.saving import archive, structures
 from foregrad.saving.modules import ModuleReader, ModuleWriter, Skeleton
 from foregrad.saving.state import SavedState, as_saved

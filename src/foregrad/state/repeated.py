@@ -61,7 +61,7 @@ class RepeatedCalls:
                 return self._journaled(callee, args, kwargs, is_method=True)
             if issubclass(type(owner), np.ndarray) and is_among(callee, natives.FROM_ARRAYS):
                 return self._from_array(callee, args, kwargs)
-            if type(callee) is natives.CACHED and self.observer.tracer.draws.nodes:
+            if type(callee) is natives.CACHED and self.observer.tracer.rng.nodes:
                 return self._cached_after_random(callee, args, kwargs)
             if type(callee) is natives.CACHED or is_among(callee, natives.QUERIES):
                 return self.query(callee, *args, **kwargs)

@@ -16,12 +16,12 @@ from foregrad.capture.trace import Trace
 from foregrad.errors import Unsupported
 from foregrad.ir import prims
 from foregrad.ir.graph import Graph, Node, Value, free_values
+from foregrad.jit.request import Request, Toolchain
+from foregrad.jit.variant import with_capture
 from foregrad.options import Options
 from foregrad.passes.decompose import decompose, has_kernels
 from foregrad.pipeline import program_of
 from foregrad.runtime import trees
-from foregrad.runtime.request import Request, Toolchain
-from foregrad.runtime.variant import with_capture
 from foregrad.tensor_types import type_of
 from foregrad.toolkit.table_formula import Formula, laid_out
 from foregrad.torch_compat import dispatcher

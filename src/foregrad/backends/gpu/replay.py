@@ -45,7 +45,7 @@ def link_replaying(program: Program) -> Executable:
     # A replay would not print, and a copy of an input lacks the memory around it.
     if any(fact.has_effects or fact.packet.startswith("aten.as_strided") for fact in facts):
         return run
-    return Replayer(run, program.overwritten, any(fact.may_draw for fact in facts))
+    return Replayer(run, program.overwritten, any(fact.may_use_rng for fact in facts))
 
 
 def link_beside_replays(program: Program) -> Executable:

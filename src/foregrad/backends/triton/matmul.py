@@ -48,23 +48,23 @@ def _suits(call: Any) -> bool:
 
 
 def _fused(matmul: Any, kernel: Kernel, users: Counter[Value], views: Any) -> LibraryCall | None:
-    product, (left, right, *bias), shape = matmul.output, matmul.inputs, matmul.output.type.shape
-    if shape[1] == 1 or not (nest := as_matrix(kernel.nest, *shape)) or product not in nest.reads:
+    result, (left, right, *bias), shape = matmul.output, matmul.inputs, matmul.output.type.shape
+    if shape[1] == 1 or not (nest := as_matrix(kernel.nest, *shape)) or result not in nest.reads:
         return None
     for operand in (operand for member in nest.members for operand in member.operands):
         if isinstance(operand, Scalar):
             is_plain = not is_symbolic(operand.value)  # or a CUDA graph could not replay it
         else:
-            is_aligned = operand == Access(product, product.type.dtype, 0, product.type.strides)
-            is_plain = is_aligned if operand.buffer is product else operand.buffer.type.device == nest.device  # type: ignore[union-attr]
+            is_aligned = operand == Access(result, result.type.dtype, 0, result.type.strides)
+            is_plain = is_aligned if operand.buffer is result else operand.buffer.type.device == nest.device  # type: ignore[union-attr]
         if not is_plain:
             return None
-    builder, sums = Builder(matmul.origin, nest.device), Value(product.type._replace(dtype=FLOAT32))
-    builder.define(product, sum((Term(builder, value) for value in bias), Term(builder, sums)), is_only_result=False)
+    builder, sums = Builder(matmul.origin, nest.device), Value(result.type._replace(dtype=FLOAT32))
+    builder.define(result, sum((Term(builder, value) for value in bias), Term(builder, sums)), is_only_result=False)
     members = [member_of(node, shape, views) for node in builder.nodes]
-    stored = kernel.stored.union([product] * (users[product] > 2))
+    stored = kernel.stored.union([result] * (users[result] > 2))
     whole = Kernel(Nest(shape, (*members, *nest.members)), Loops(0b10, 1, False), stored)
-    given = {"a": left, "b": right, "bias": (*bias,), "reads": (*nest.reads - {product},)}
+    given = {"a": left, "b": right, "bias": (*bias,), "reads": (*nest.reads - {result},)}
     results = (member.node.output for member in whole.nest.members if member.node.output in stored)
     return LibraryCall(MATMUL, (), (*results,), matmul.origin, given, parts=(whole,), details=sums)
 

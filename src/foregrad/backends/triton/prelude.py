@@ -1,4 +1,4 @@
-"""What generated Triton kernels are written against. Each function follows its twin in native/cuda/."""
+"""What generated Triton kernels are written against. Each function follows its namesake in native/cuda/."""
 
 # mypy: ignore-errors
 import triton
@@ -153,7 +153,7 @@ def store_moments(place, mask, count, mean, deviations):
 
 @triton.jit
 def dot(left, right, rows, columns, DEPTH: tl.constexpr):
-    """One tile of a product. A matrix is an address, two sizes and two strides."""
+    """One tile of a matmul. A matrix is an address, two sizes and two strides."""
     a, height, k, a_down, a_across = left
     b, _, width, b_down, b_across = right
     total = tl.full([rows.shape[0], columns.shape[1]], 0, tl.float32)

@@ -24,7 +24,7 @@ typedef struct {
     i64 stride;
 } batch;
 
-// A second product with a small K, which is added to each tile of the first while that is in cache.
+// A second matmul with a small K, which is added to each tile of the first while that is in cache.
 #define MAX_RIDER_K 64  // MAX_RANK in passes/rewrites/adapters.py
 typedef struct {
     operand a, b;

@@ -27,19 +27,21 @@ def without_saved_logits(
 ) -> tuple[Graph, list[Graph], list[int]]:
     """Also gives the positions of the backwards that scale gradients by their tangent, which must then be finite."""
     backwards, scaled = [*backwards], list[int]()
-    trial = replace(forward, nodes=tuple(by_rows(forward.nodes)))
-    for region in regions_of(trial.nodes) if backwards else ():
+    candidate = replace(forward, nodes=tuple(by_rows(forward.nodes)))
+    for region in regions_of(candidate.nodes) if backwards else ():
         with contextlib.suppress(Undecided):
-            members = Body(trial, region, 2, trial.outputs).members
-            position = _only_reader(trial, members, backwards)
+            members = Body(candidate, region, 2, candidate.outputs).members
+            position = _only_reader(candidate, members, backwards)
             backward = backwards[position]
-            _tile([*members, *backward.nodes], trial, backward.outputs, region)
+            _tile([*members, *backward.nodes], candidate, backward.outputs, region)
             moved: list[Node] = []
             with contextlib.suppress(Undecided):
-                moved, backwards[position] = _moved(trial, backward, tangents, region)
+                moved, backwards[position] = _moved(candidate, backward, tangents, region)
                 scaled += [position] * bool(tangents)
             transient = {node: replace(node, origin=node.origin._replace(is_transient=True)) for node in members}
-            forward = trial = replace(trial, nodes=(*(transient.get(node, node) for node in trial.nodes), *moved))
+            forward = candidate = replace(
+                candidate, nodes=(*(transient.get(node, node) for node in candidate.nodes), *moved)
+            )
     return forward, backwards, scaled
 
 

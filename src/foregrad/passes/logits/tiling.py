@@ -19,12 +19,12 @@ TILE_BYTES, MIN_ROWS = 48 << 20, 96  # each tile reads the whole weight, so a lo
 
 def tile_logits(graph: Graph, hidden: int = 0, replays: bool = False) -> Graph:
     """`graph` must be simplified, and so is the result. A program that may be replayed skips no row."""
-    trial = replace(graph, nodes=tuple(by_rows(graph.nodes)))
-    if len(trial.nodes) > len(graph.nodes):
-        trial = simplify(trial, hidden)
-    for region in regions_of(trial.nodes):
+    candidate = replace(graph, nodes=tuple(by_rows(graph.nodes)))
+    if len(candidate.nodes) > len(graph.nodes):
+        candidate = simplify(candidate, hidden)
+    for region in regions_of(candidate.nodes):
         with contextlib.suppress(Undecided):
-            return tile_logits(simplify(_with_loop(trial, region, hidden, replays), hidden), hidden, replays)
+            return tile_logits(simplify(_with_loop(candidate, region, hidden, replays), hidden), hidden, replays)
     return graph
 
 

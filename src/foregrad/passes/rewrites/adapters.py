@@ -15,7 +15,7 @@ MAX_RANK = 64  # MAX_RIDER_K in native/c/matmul_operands.h
 MIN_ELEMENTS = 1 << 16  # smaller results stay in cache anyway
 
 
-class _Product(NamedTuple):
+class _Matmul(NamedTuple):
     matmul: Node
     factors: tuple[Scalar, ...]
 
@@ -50,12 +50,12 @@ class _Search(NamedTuple):
 
     def match(self, node: Node, first: Value, second: Value) -> list[Node] | None:
         """In a backward, the branch may have been added to other gradients first."""
-        if not (base := self.product(first)):
+        if not (base := self.matmul(first)):
             return None
         earlier = self.maker(second)
         is_sum = earlier and earlier.op == "prim.add" and len(earlier.inputs) == 2
         for term, rest in (earlier.args, earlier.args[::-1]) if earlier and is_sum else [(second, None)]:
-            if (branch := self.product(term)) and _rides(branch, base):
+            if (branch := self.matmul(term)) and _rides(branch, base):
                 builder = Builder(node.origin, self.total.type.device)
                 both = _added(builder, base.matmul, branch)
                 both = both.reshape(earlier.output.type.shape) + Term(builder, rest) if earlier and rest else both
@@ -78,16 +78,16 @@ class _Search(NamedTuple):
         are_dense = all(type.same_layout(type._replace(strides=dense_strides(type.shape))) for type in types)
         return are_dense and value.type.dtype in (self.dtype, types[1].dtype) and value.type.numel == types[1].numel
 
-    def product(self, value: Value) -> _Product | None:
+    def matmul(self, value: Value) -> _Matmul | None:
         if not (node := self.maker(value)):
             return None
-        if node.op == "prim.mul" and len(node.inputs) == 1 and (inner := self.product(*node.inputs)):
+        if node.op == "prim.mul" and len(node.inputs) == 1 and (inner := self.matmul(*node.inputs)):
             return inner._replace(factors=(*inner.factors, *(item for item in node.args if isinstance(item, Scalar))))
         dot = matmul_of(node)
-        return _Product(node, ()) if dot and dot.is_linear and node.output.type.dtype == self.dtype else None
+        return _Matmul(node, ()) if dot and dot.is_linear and node.output.type.dtype == self.dtype else None
 
 
-def _rides(branch: _Product, base: _Product) -> bool:
+def _rides(branch: _Matmul, base: _Matmul) -> bool:
     result = base.matmul.output.type
     is_thin = is_bare_matmul(branch.matmul) and branch.k <= MAX_RANK and 4 * branch.k <= base.k
     has_range = result.dtype.name != "float16" or not branch.factors  # scaling its operand could overflow
@@ -95,7 +95,7 @@ def _rides(branch: _Product, base: _Product) -> bool:
     return is_thin and has_range and is_alike and target_of(result.device).has_matmul_kernel(result.dtype)
 
 
-def _added(builder: Builder, base: Node, branch: _Product) -> Term:
+def _added(builder: Builder, base: Node, branch: _Matmul) -> Term:
     left, right = branch.matmul.inputs
     scaled = Term(builder, left)
     for factor in branch.factors:

@@ -8,7 +8,7 @@ from foregrad.passes.rewriter import Context, rewrites
 
 
 @rewrites(prims.SCAN)
-def draw_before_loop(node: Node, context: Context) -> list[Node] | None:
+def hoist_rng_ops(node: Node, context: Context) -> list[Node] | None:
     return with_rng_ops_first(node) if node.ordered else None
 
 

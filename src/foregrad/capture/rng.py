@@ -2,7 +2,7 @@
 
 Tracing leaves them alone, as other threads may be drawing. Each has a position here instead, which counts the random
 operators so far. A state that the function takes stands for that position, and restoring it moves the position back, as
-`checkpoint` does to repeat a draw in a backward.
+`checkpoint` does to repeat an RNG op in a backward.
 """
 
 import contextlib
@@ -65,7 +65,7 @@ class _State:
     is_for_replay: bool  # torch took it, or it has been restored
 
 
-class Draws:
+class RngOps:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.states: dict[int, _State] = {}  # by the identity of the tensor
@@ -103,17 +103,17 @@ class Draws:
         return all(position == len(self.nodes) for position in self.positions.values())
 
     def rewound_by(self, repeated: Node) -> list[str]:
-        """The devices whose generators a checkpoint restored, for the draw that was just repeated."""
+        """The devices whose generators a checkpoint restored, for the RNG op that was just repeated."""
         following = self.nodes.index(repeated) + 1
         return [device for device, position in self.positions.items() if position == following]
 
     def has_leaked(self, inputs: Collection[int]) -> bool:
-        """Whether a state was kept or computed with. It lacks the traced draws, and would not be taken again."""
+        """Whether a state was kept or computed with. It lacks the traced RNG ops, and would not be taken again."""
         kept = ((key, state) for key, state in self.states.items() if state.tensor() is not None)
         return any(key in inputs or not state.is_for_replay for key, state in kept)
 
     def record(self, node: Node, made_by: dict[Value, Node]) -> Node:
-        """The node itself, or the earlier one whose draw it repeats."""
+        """The node itself, or the earlier one whose numbers it repeats."""
         positions = self.positions
         device = next((value.type.device for value in node.results if value.type.device in positions), "cpu")
         position, count = positions[device], len(self.nodes)
@@ -154,7 +154,7 @@ class DrawingAhead(torch_compat.DispatchMode):
             self.states[args[0]] = args[1].clone()
         if facts.name in (SEED, SET_STATE, TAKE_STATE):
             return self.states[args[0]].clone() if facts.name == TAKE_STATE else None
-        if not facts.draws(args, kwargs):
+        if not facts.uses_rng(args, kwargs):
             return torch_compat.callable_for(facts.name, args)(*args, **kwargs)
         device = torch.device(kwargs.get("device") or next((tensor.device for tensor in tensors_in(args)), "cpu"))
         if "generator" not in facts.positions and (facts.is_foreign or device.type != "cuda"):

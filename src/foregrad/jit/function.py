@@ -24,13 +24,13 @@ from foregrad.capture.transforms import Stack, why_not_compiled
 from foregrad.errors import DataDependentError, FallbackWarning, NotSetUp, Unsupported, at_line
 from foregrad.ir.graph import Source
 from foregrad.ir.sizes import is_symbolic
+from foregrad.jit.misses import Key, reason_to_compile
+from foregrad.jit.request import Request, Toolchain
+from foregrad.jit.variant import Variant, compile_variant
 from foregrad.options import Options
 from foregrad.runtime import trees, usage, watching
 from foregrad.runtime.guards import Guard, global_state
-from foregrad.runtime.misses import Key, reason_to_compile
 from foregrad.runtime.recovery import effects_before, skipping_effects
-from foregrad.runtime.request import Request, Toolchain
-from foregrad.runtime.variant import Variant, compile_variant
 from foregrad.state.guard import Call, Constants, Guarded, History
 from foregrad.state.inputs import NeedsReferences
 from foregrad.state.journal import replaying

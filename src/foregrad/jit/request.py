@@ -209,8 +209,8 @@ def _trace(
     symbols.start_trace()
     labels = dict(zip(map(id, with_parts(request.tensors)), request.labels, strict=False))
     toolchain, result_trees = request.toolchain, []
-    fuses_draws = request.options.random == "fused"
-    tracer = Tracer(symbols, labels, interpret, fuses_draws, toolchain.decompositions, toolchain.for_fx)
+    fuses_rng = request.options.random == "fused"
+    tracer = Tracer(symbols, labels, interpret, fuses_rng, toolchain.decompositions, toolchain.for_fx)
     tracer.questions.compiler_paths.denied = request.denied
     tracer.checkpoints_time = request.checkpoints_time or request.options.memory_budget == "min"
     tracer.assumes_branches = request.assumes_branches

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from foregrad.jit.variant import Variant
 from foregrad.runtime import trees
 from foregrad.runtime.guards import GlobalState
-from foregrad.runtime.variant import Variant
 from foregrad.state.guard import Call
 
 Key = tuple[trees.Tree | None, GlobalState]  # the first is of the arguments

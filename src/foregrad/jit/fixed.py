@@ -20,15 +20,15 @@ from foregrad.capture.trace import Trace
 from foregrad.errors import FallbackWarning, Unsupported
 from foregrad.ir.sizes import Values, checker, evaluate
 from foregrad.ir.types import TensorType
+from foregrad.jit.answers import Answers, answers_of
+from foregrad.jit.function import Compiled
+from foregrad.jit.misses import Key
+from foregrad.jit.request import Capture, Request
+from foregrad.jit.variant import Variant, assemble
 from foregrad.options import Options
 from foregrad.plans.plan import Plan
 from foregrad.runtime import trees
-from foregrad.runtime.answers import Answers, answers_of
-from foregrad.runtime.function import Compiled
 from foregrad.runtime.guards import Guard
-from foregrad.runtime.misses import Key
-from foregrad.runtime.request import Capture, Request
-from foregrad.runtime.variant import Variant, assemble
 from foregrad.runtime.wrappers import SyntheticBases
 from foregrad.state.guard import Call, State
 from foregrad.tensor_types import allocate, type_of

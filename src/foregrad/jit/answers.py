@@ -18,8 +18,8 @@ from foregrad.capture.questions import Questions
 from foregrad.capture.trace import Trace
 from foregrad.ir.graph import Node
 from foregrad.ir.types import TensorType
+from foregrad.jit.request import Capture
 from foregrad.runtime import trees
-from foregrad.runtime.request import Capture
 
 _PLAIN_CONTAINERS = tuple, list, dict, collections.OrderedDict
 
@@ -82,9 +82,9 @@ def _shared_or_not(asked: Questions, trace: Trace, inputs: list[Storage]) -> Ite
 
 
 def _draws_in_memory_order(node: Node) -> bool:
-    if not (node.ordered and node.op.startswith("aten.")) or node.origin.fuses_draws:
+    if not (node.ordered and node.op.startswith("aten.")) or node.origin.fuses_rng:
         return False
-    return facts_of(torch_compat.operator_named(node.op)).draws(node.args, node.kwargs)
+    return facts_of(torch_compat.operator_named(node.op)).uses_rng(node.args, node.kwargs)
 
 
 def _order(type: TensorType) -> list[int | None]:
