@@ -339,7 +339,7 @@ def test_a_total_that_starts_as_an_int_varies_as_a_float():
         function = wrap(lambda x: setattr(meter, "total", meter.total + x.sum().item()) or x * 2)
         return [function(X + step) for step in range(7)], meter.total
 
-    assert variants_for(scenario) == 3
+    assert variants_for(scenario) == 2
 
 
 def test_a_history_that_grows_and_a_schedule_compile_twice():
