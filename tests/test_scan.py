@@ -125,15 +125,21 @@ def test_packed_sequences_where_there_is_no_scan(settings, lengths):
     check(function, strict(function, **settings), [x, torch.tensor(lengths)], [x, *layer.parameters()])
 
 
+@pytest.fixture
+def bfloat16_lstm(monkeypatch):
+    """Eager raises under autocast where oneDNN has no bfloat16, as on AVX2, so there both take ATen's own LSTM."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 @pytest.mark.parametrize("name", sampled(["lstm", "tanh", "gru"], 1))
-def test_packed_sequences_under_autocast(name):
+def test_packed_sequences_under_autocast(name, bfloat16_lstm):
     layer, x = LAYERS[name](), leaf(3, 4, 5)
     compiled = strict(function := torch.autocast("cpu")(functools.partial(through_packing, layer)))
     for lengths in map(torch.tensor, ([2, 3, 1], [3, 3, 3])):
         compare(*(observe(run, [x, lengths], [x]) for run in (function, compiled)), rtol=2e-2, atol=2e-2)
 
 
-def test_an_lstm_of_any_length_has_eagers_dtypes_under_autocast():
+def test_an_lstm_of_any_length_has_eagers_dtypes_under_autocast(bfloat16_lstm):
     compiled = strict(function := torch.autocast("cpu")(nn.LSTM(5, 6).forward), dynamic=True)
     for x in leaf(3, 4, 5), leaf(2, 4, 5):
         compare(*(observe(run, [x], [x]) for run in (function, compiled)), rtol=2e-2, atol=2e-2)
