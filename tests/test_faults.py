@@ -100,7 +100,7 @@ def test_and_does_so_under_a_budget(budget, monkeypatch):
     with pytest.warns(foregrad.FallbackWarning, match="on ATen from now on") as caught:
         got = derivatives(strict(deep, fallback=True, memory_budget=budget), break_passes)
     compare(derivatives(deep), got, rtol=1e-3, atol=1e-4)
-    assert len(caught) == 1 and (got[0].grad_fn.runner.plan.memory is None) == (budget != "min")
+    assert len(caught) == 1 and (got[0].grad_fn.runner.source.plan.memory is None) == (budget != "min")
 
 
 def test_or_raises_where_that_is_not_allowed(break_builds):

@@ -75,7 +75,7 @@ def test_the_rest_of_the_api_is_imported_when_it_is_used():
 
 SLOW_COMPILE = """
 import sys, time, torch, foregrad
-from foregrad.runtime import compiling
+from foregrad.jit import compiling
 
 compiling.QUIET_SECONDS = 0.05
 

@@ -24,10 +24,10 @@ from foregrad import pipeline
 from foregrad.capture import turns
 from foregrad.capture.tracer import Tracer
 from foregrad.jit import variant
+from foregrad.jit.compiling import compiling
 from foregrad.jit.function import Compiled
 from foregrad.native.frames import current_frames
 from foregrad.options import Options
-from foregrad.runtime.compiling import compiling
 from foregrad.state.guard import Call
 
 pytestmark = pytest.mark.cpu_only

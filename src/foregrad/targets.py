@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from foregrad.device_types import device_type
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.loop_nest import Nest
 from foregrad.ir.row_loops import Loops
@@ -74,4 +75,4 @@ def is_on_one_device(node: Node) -> bool:
     """A single number on the host can go to a GPU as an argument."""
     device = node.results[0].type.device
     types = (value.type for value in (*node.inputs, *node.results))
-    return all(type.device == device or (type.device == "cpu" and type.extent == 1) for type in types)
+    return all(type.device == device or (device_type(type).is_host and type.extent == 1) for type in types)

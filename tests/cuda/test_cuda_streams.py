@@ -12,15 +12,17 @@ from oracle import compare, compiled_variants, leaf, strict
 from torch.utils.checkpoint import checkpoint
 
 import foregrad
+from foregrad import device_types
 from foregrad.api import dynamo_streams
+from foregrad.backends.gpu import device_type
+from foregrad.backends.gpu.backward_streams import streams_for
 from foregrad.backends.support import Miss
-from foregrad.capture import rng, stream_use, tracer
+from foregrad.capture import rng, tracer
 from foregrad.ir import prims
-from foregrad.ir.graph import Graph, Node, Origin, Phase, Value
+from foregrad.ir.graph import Node, Origin, Phase, Value
 from foregrad.ir.types import FLOAT32, TensorType
 from foregrad.jit import function, request
-from foregrad.runtime.backward_streams import gpus_of
-from foregrad.runtime.rewinding import with_rewinding
+from foregrad.jit.rewinding import with_rewinding
 from foregrad.torch_compat.detours import detoured
 
 SIDE, EVENT = torch.Stream("cpu"), torch.Event("cpu")
@@ -130,10 +132,7 @@ def test_a_switch_inside_a_checkpoint_is_left_to_python():
 def current():
     """The current stream of a GPU that is not there."""
     handles = [0]
-    with (
-        mock.patch.object(stream_use, "gpu_count", lambda: 1),
-        mock.patch.object(stream_use, "current_streams", handles.copy),
-    ):
+    with mock.patch.object(device_types, "current_streams", handles.copy):
         yield handles
 
 
@@ -191,23 +190,25 @@ def test_nothing_is_traced_inside_the_users_capture():
     with compiled_variants() as variants:
         y, _ = step(x)
     assert variants
-    with mock.patch.object(stream_use, "is_capturing", lambda: True), pytest.raises(RuntimeError, match="once before"):
+    with (
+        mock.patch.object(device_types, "is_capturing", lambda: True),
+        pytest.raises(RuntimeError, match="once before"),
+    ):
         torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
 @pytest.mark.parametrize(
-    ("outputs", "work", "anchor", "others"),
+    ("outputs", "work", "streams"),
     [
-        (["cpu"], ["cpu"], None, []),
-        (["cpu", "cuda:0"], ["cuda:0"], None, []),
-        (["cpu"], ["cpu", "cuda:0"], "cuda:0", []),
-        ([], ["cuda:1"], "cuda:1", []),
-        (["cuda:1"], ["cuda:0", "cuda:1"], None, ["cuda:0"]),
+        (["cpu"], ["cpu"], None),
+        (["cpu", "cuda:0"], ["cuda:0"], None),
+        (["cpu"], ["cpu", "cuda:0"], ("cuda:0", [])),
+        ([], ["cuda:1"], ("cuda:1", [])),
+        (["cuda:1"], ["cuda:0", "cuda:1"], ("cpu", ["cuda:0"])),
     ],
 )
-def test_the_engine_is_shown_a_gpu_whenever_the_backward_uses_one(outputs, work, anchor, others):
-    outputs, work = ([Value(TensorType((), (), FLOAT32, device)) for device in own] for own in (outputs, work))
-    assert gpus_of(SimpleNamespace(graph=Graph(tuple(work), (), ())), outputs) == (anchor, others)
+def test_the_engine_is_shown_a_gpu_whenever_the_backward_uses_one(outputs, work, streams):
+    assert streams_for(outputs, work) == streams
 
 
 # Generators
@@ -218,7 +219,8 @@ def gpus():
     """The CPU's kind of generator stands in for theirs."""
     generators = torch.Generator().manual_seed(7), torch.Generator().manual_seed(8)
     with (
-        mock.patch.object(rng, "gpu_count", lambda: 2),
+        mock.patch.object(device_type, "gpu_count", lambda: 2),
+        mock.patch.object(device_types, "current_streams", list),
         mock.patch.multiple(torch.cuda, default_generators=generators, init=lambda: None),
     ):
         yield generators
@@ -277,7 +279,7 @@ def test_a_call_that_is_given_up_rewinds_the_gpus(gpus):
 def test_a_function_that_initialises_cuda_is_traced_again():
     with (
         mock.patch.object(request, "trace", wraps=request.trace) as trace,
-        mock.patch.object(request, "gpu_count", lambda: min(trace.call_count, 1)),
+        mock.patch.object(request, "default_generators", lambda: ["cpu", "cuda:0"][: 1 + trace.call_count]),
     ):
         strict(lambda x: x.sin())(torch.ones(2))
     assert trace.call_count == 2

@@ -17,6 +17,7 @@ from foregrad.errors import FallbackWarning, Unsupported, at_line
 from foregrad.torch_compat import streams
 from foregrad.torch_compat.streams import stream_index
 
+_fetch: Callable[[Any], Any] = streams.external_object
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "record_event": lambda event, stream: _fetch(event).record(_fetch(stream)),
     "wait_event": lambda event, stream: _fetch(event).wait(_fetch(stream)),
@@ -77,16 +78,7 @@ def meaning_of(node: fx.Node) -> Any:
 
 def on_stream(index: int | None, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        stream = _fetch(index)
-        with torch.cuda.stream(stream) if isinstance(stream, torch.cuda.Stream) else stream:
+        with streams.as_current(_fetch(index)):
             return function(*args, **kwargs)
 
     return function if index is None else call
-
-
-def _fetch(index: Any) -> Any:
-    """Dynamo gives streams as `torch.Stream`, which does not understand a `torch.cuda.Event`."""
-    item = streams.external_object(index)
-    if type(item) is torch.Stream and item.device.type == "cuda":
-        return torch.cuda.Stream(stream_id=item.stream_id, device_index=item.device_index, device_type=item.device_type)
-    return item

@@ -7,16 +7,23 @@ from typing import Any
 import torch
 
 from foregrad.backends.cpu.backend import Cpu
+from foregrad.backends.cpu.device_type import CpuDevice
 from foregrad.backends.cuda.backend import Cuda
-from foregrad.backends.interface import Placement
-from foregrad.backends.registry import BACKENDS, register, register_alternative, with_alternative
+from foregrad.backends.gpu.device_type import GpuDevice
+from foregrad.backends.gpu.replay import link_beside_replays as link_beside_replays
+from foregrad.backends.gpu.replay import link_replaying as link_replaying
+from foregrad.backends.interface import BackwardStreams, Placement
+from foregrad.backends.registry import BACKENDS, backend_named, register, register_alternative, with_alternative
 from foregrad.backends.triton.backend import Triton
+from foregrad.device_types import DEVICE_TYPES
 from foregrad.ir import prims
-from foregrad.ir.graph import Value
+from foregrad.ir.graph import Graph, Value
 from foregrad.ir.schedule import Call, Loop, Schedule
+from foregrad.ir.types import TensorType
 from foregrad.operators.matmuls import ATEN_MATMULS, dot_on_aten
 from foregrad.passes.lifetimes import Lifetimes
 
+DEVICE_TYPES.update(cpu=CpuDevice(), cuda=GpuDevice())
 register(Cpu(), "cpu")
 if torch.version.hip:  # ROCm calls its devices cuda too
     register(Triton(), "cuda")
@@ -57,6 +64,16 @@ def placement(lifetimes: Lifetimes, private: Collection[Value]) -> Placement:
     parts = [backend.place(lifetimes, private) for backend in BACKENDS.values()]
     reused = {result: operand for part in parts for result, operand in part.reused.items()}
     return Placement({value for part in parts for value in part.pooled}, sum(part.pool_bytes for part in parts), reused)
+
+
+def backward_streams(backward: Graph | None, outputs: Sequence[TensorType]) -> BackwardStreams | None:
+    values = [*backward.inputs, *(value for node in backward.nodes for value in node.results)] if backward else []
+    shown, used = [type.device for type in outputs], [value.type.device for value in values]
+    return next(filter(None, (backend.backward_streams(shown, used) for backend in BACKENDS.values())), None)
+
+
+def stored_sources(parts: Mapping[str, Any]) -> list[str]:
+    return [source for name, part in parts.items() for source in backend_named(name).stored_sources(part)]
 
 
 def hardware() -> list[str]:

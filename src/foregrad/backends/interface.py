@@ -1,7 +1,9 @@
 """What a backend is. Each is a subclass of `Backend`, and one entry in `backends/__init__.py`."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
 
 from foregrad.backends.buffers import BufferWriter
 from foregrad.ir.graph import Value
@@ -10,6 +12,8 @@ from foregrad.ir.types import TensorType
 from foregrad.passes.lifetimes import Lifetimes
 from foregrad.targets import Target
 
+MAX_HELD_BYTES = 1 << 23  # by which calls that a `CallWriter` holds back may raise a program's peak
+
 
 class Placement(NamedTuple):
     """Of the buffers that need no tensor of their own."""
@@ -17,6 +21,13 @@ class Placement(NamedTuple):
     pooled: Collection[Value] = ()  # in memory that is kept from call to call
     pool_bytes: int = 0
     reused: Mapping[Value, Value] = {}  # the operand that a result takes over
+
+
+class BackwardStreams(Protocol):
+    """For a backward on streams that autograd's engine would not set."""
+
+    def after_forward(self) -> tuple[Tensor, Any]:
+        """The node's token, and the function that gives the context for its backward."""
 
 
 class CallWriter:
@@ -97,9 +108,17 @@ class Backend(Target):
         """Starts the builds, and gives the function that waits for them. Both add names to the program's scope."""
         raise NotImplementedError
 
+    def stored_sources(self, part: Any) -> Iterable[str]:
+        """Those whose binaries a saved program holds. Other kernels are built where they run."""
+        return ()
+
     def stand_in(self, op: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """For an ATen operator, which `function` calls."""
         return function
+
+    def backward_streams(self, shown: Sequence[str], used: Sequence[str]) -> BackwardStreams | None:
+        """From the devices of a node's outputs, and those that its backward works on."""
+        return None
 
     def hardware(self) -> list[str]:
         """All that a program's text depends on, for the cache's key."""

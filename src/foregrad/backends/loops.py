@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.backends.support import duplicate
-from foregrad.capture.stream_use import is_capturing
+from foregrad.device_types import is_capturing
 from foregrad.ir.sizes import Values
 from foregrad.ir.types import TensorType
 from foregrad.tensor_types import allocate

@@ -12,6 +12,8 @@ from foregrad.ir.types import Shape, TensorType
 from foregrad.passes.failures import WAIT
 from foregrad.tensor_types import allocate, reinterpret, to_torch_dtype, type_of, with_layout
 
+EFFECTS_DONE = "effects_done"  # a program's variable. It is None once something was done that may not be done again
+
 
 class Miss(Exception):
     """A forward found that it assumed something false of its data. It has changed nothing yet."""

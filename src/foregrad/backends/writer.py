@@ -11,13 +11,14 @@ from foregrad.backends.buffers import BufferWriter
 from foregrad.backends.interface import Backend, CallWriter
 from foregrad.backends.program import DIRECT, Program
 from foregrad.backends.registry import backend_of, with_alternative
+from foregrad.backends.support import EFFECTS_DONE
 from foregrad.backends.watching import Watch, WatchedProgram
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.scan import Scan
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Loop, Schedule, Wait, device_of, is_native
 from foregrad.ir.types import TensorType
-from foregrad.passes.failures import EFFECTS_DONE, is_collective, is_effect, is_read
+from foregrad.passes.failures import is_collective, is_effect, is_read
 from foregrad.targets import target_of
 from foregrad.tensor_types import to_torch_dtype
 

@@ -18,6 +18,7 @@ from foregrad import torch_compat
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.spelt_attention import attended, scores_of, with_gradient_like
 from foregrad.capture.tracer import Tracer
+from foregrad.device_types import device_type
 from foregrad.ir.sizes import evaluate, is_symbolic
 from foregrad.passes.masks.subgraph import is_formula
 from foregrad.targets import target_of
@@ -34,7 +35,8 @@ def attention(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     is_plain = all(type(tensor) is Placeholder for tensor in tensors) and not tracer.for_fx
     if not is_plain or given.get("is_causal") or target_of(query.device.type).takes_masks_in_flash_attention:
         return ATTENTION(*args, **kwargs)
-    if query.is_cuda and tracer.questions.compiler and mask.dtype == torch.bool and _fits(mask, query, key):
+    may_drop_mask = device_type(query).chooses_attention_by_mask
+    if may_drop_mask and tracer.questions.compiler and mask.dtype == torch.bool and _fits(mask, query, key):
         is_causal = _is_causal(tracer, mask, query.shape[-2], key.shape[-2])
         simpler: dict[str, Any] = given | {"attn_mask": None, "is_causal": is_causal}
         if is_causal is not None and _draws_alike(given, simpler):
@@ -101,8 +103,9 @@ def _draws_alike(given: dict[str, Any], simpler: dict[str, Any]) -> bool:
 def _choice(given: dict[str, Any]) -> int:
     def real(tensor: Tensor) -> Tensor:
         memory = allocate(type_of(tensor))
-        is_cast = torch.is_autocast_enabled("cuda") and memory.is_floating_point() and memory.dtype != torch.float64
-        return (memory.to(torch.get_autocast_dtype("cuda")) if is_cast else memory).requires_grad_(tensor.requires_grad)
+        device = tensor.device.type
+        is_cast = torch.is_autocast_enabled(device) and memory.is_floating_point() and memory.dtype != torch.float64
+        return (memory.to(torch.get_autocast_dtype(device)) if is_cast else memory).requires_grad_(tensor.requires_grad)
 
     with torch_compat.no_dispatch_modes():
         return torch_compat.attention_choice(**torch_compat.map_tensors(real, given))

@@ -14,8 +14,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import has_torch_function
 
 from foregrad import torch_compat
-from foregrad.capture import fast_paths, rng, stream_use
+from foregrad.capture import fast_paths, rng
 from foregrad.capture.inputs import is_traced
+from foregrad.device_types import default_generators
 from foregrad.ir.graph import Phase
 from foregrad.torch_compat.profile_hook import Hook
 from foregrad.torch_compat.redefining import OPERATOR_CALLS
@@ -24,6 +25,10 @@ from foregrad.torch_compat.streams import DEVICE_CALLS, STREAM_CALLS, STREAM_COD
 if TYPE_CHECKING:
     from foregrad.capture.tracer import Tracer
 
+USES_STREAMS = (
+    "uses a stream or an event, or synchronises, which a compiled function would not repeat.",
+    'Do that outside, or use torch.compile(backend="foregrad"), which splits the function there.',
+)
 _GENERATOR_CALLS = frozenset(name for name in vars(torch.Generator) if not name.startswith("_"))
 _STRIDE_CALLS = frozenset({"stride", "is_contiguous", "as_strided"})
 _CALLBACK = "queue_callback"  # of the autograd engine
@@ -38,7 +43,7 @@ _CODE = (
 
 
 def hook_for(tracer: Tracer) -> Hook:
-    generators, hidden_modes = [*rng.default_generators().values()], list[Any]()
+    generators, hidden_modes = [*default_generators().values()], list[Any]()
 
     def hook(frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call":
@@ -65,7 +70,7 @@ def _on_native_call(tracer: Tracer, frame: FrameType, function: Any, generators:
     if name == _CALLBACK:
         raise tracer.refuse("queues a callback for the end of a backward.", "Do that in a hook outside.")
     if isinstance(owner, STREAM_TYPES) or name in DEVICE_CALLS:
-        raise tracer.refuse(stream_use.PROBLEM, stream_use.REMEDY)
+        raise tracer.refuse(*USES_STREAMS)
     if isinstance(owner, torch.Generator) and owner in generators and frame.f_globals is not vars(rng):
         raise tracer.refuse(rng.PROBLEM, rng.REMEDY)
 
@@ -73,7 +78,7 @@ def _on_native_call(tracer: Tracer, frame: FrameType, function: Any, generators:
 def _on_python_call(tracer: Tracer, frame: FrameType) -> None:
     code = frame.f_code
     if id(code) in STREAM_CODE:
-        raise tracer.refuse(stream_use.PROBLEM, stream_use.REMEDY)
+        raise tracer.refuse(*USES_STREAMS)
     if id(code) in OPERATOR_CALLS:
         tracer.note_operator(frame.f_locals["self"])  # a composite one reaches no mode under its own name
     elif code is fast_paths.ENCODER:

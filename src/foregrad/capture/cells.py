@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from foregrad.capture.subclasses import is_wrapper
+from foregrad.device_types import device_type
 
 
 def _fit(gates: int, x: Any, states: Sequence[Any], parameters: Sequence[Any]) -> bool:
     given = [item for item in (x, *states, *parameters) if item is not None]
     if len(parameters) != 4 or not all(
-        isinstance(item, Tensor) and item.is_cpu and not is_wrapper(item) for item in given
+        isinstance(item, Tensor) and device_type(item).follows_equations and not is_wrapper(item) for item in given
     ):
         return False
     if any(item is None or item.dim() != 2 for item in (x, *states, *parameters[:2])):
@@ -40,7 +41,7 @@ def lstm_gates(gates: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
 
 def lstm(x: Tensor, states: Any, parameters: Sequence[Tensor], *settings: Any) -> Any:
     """Step by step, wherever ATen might call oneDNN: not with projections."""
-    if not (x.is_cpu and x.numel() and states[0].shape == states[1].shape):
+    if not (device_type(x).follows_equations and x.numel() and states[0].shape == states[1].shape):
         return torch.lstm(x, states, parameters, *settings)  # type: ignore[call-overload]
     has_biases, layers, dropout, training, is_bidirectional, is_batch_first = settings
     steps, count, finals = x.transpose(0, 1) if is_batch_first else x, 2 + 2 * has_biases, list[Any]()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.capture.subclasses import is_wrapper
+from foregrad.device_types import device_type
 
 aten = torch.ops.aten
 _CHECK = torch_compat.operator_named("aten._linalg_check_errors.default")
@@ -66,7 +67,7 @@ def _as_gradient(gradient: Tensor, x: Tensor) -> Tensor:
 
 def _extreme(general: Tensor, tangent: Tensor, result: Tensor, x: Tensor) -> Tensor:
     """The other elements get zero, even from an infinite tangent. On a GPU eager multiplies, as under a mode."""
-    if x.is_cuda:
+    if device_type(x).multiplies_ties:
         return general
     shares = torch.where((x == result) | (x.isnan() & result.isnan()), general, 0)
     return shares.clone(memory_format=torch.contiguous_format)  # eager fills a new tensor

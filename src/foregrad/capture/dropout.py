@@ -9,11 +9,13 @@ from torch import Tensor
 from foregrad import torch_compat
 from foregrad.capture.placeholder import Placeholder
 from foregrad.capture.tracer import Tracer
+from foregrad.device_types import device_type
 
 
 def dropout(tracer: Tracer, input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Any:
     """The steps that ATen takes on the CPU. NotImplemented wherever ATen will do."""
-    if not (type(p) is torch.SymFloat and type(input) is Placeholder and input.is_cpu and not tracer.for_fx):
+    is_varying = type(p) is torch.SymFloat and type(input) is Placeholder and not tracer.for_fx
+    if not (is_varying and device_type(input).follows_equations):
         return NotImplemented
     if not training and 0 <= p <= 1:
         return input

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foregrad import torch_compat
+from foregrad.device_types import device_type
 
 CHOOSERS = frozenset(id(kind.forward.__code__) for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer))
 ENCODER = nn.TransformerEncoder.forward.__code__
@@ -73,7 +74,7 @@ def encoder_layer(source: Tensor, width: int, heads: int, *rest: Any) -> Any:
 
 def _is_spelt_out(x: Tensor, mask: Tensor | None, mask_type: int | None) -> bool:
     """ATen has the errors for other arguments."""
-    if not x.is_cpu or x.dim() != 3 or x.numel() == 0:
+    if not device_type(x).follows_equations or x.dim() != 3 or x.numel() == 0:
         return False
     return mask is None or (mask.shape == x.shape[:2] if mask_type == _PADDING else mask.dim() == 4)
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from foregrad import torch_compat
 from foregrad.capture import rng, special
 from foregrad.capture.numbers import undisguised
-from foregrad.capture.rng import SEED, default_generators, state_type
+from foregrad.capture.rng import SEED, state_type
+from foregrad.device_types import default_generators, device_type
 from foregrad.ir.graph import Node, Origin, Phase
 from foregrad.symbolic import from_torch
 
@@ -50,7 +51,7 @@ class Generators:
         if key not in self.states:
             with torch_compat.no_dispatch_modes():
                 real = generator.get_state() if key in self.made else self.fetch(generator)
-            if real is None or generator.device.type != "cpu":
+            if real is None or not device_type(generator.device).is_host:
                 raise tracer.refuse(rng.PROBLEM, rng.REMEDY)
             self.states[key] = generator, special.constant(tracer, real) if key in self.made else tracer.lift(real)
         return self.states[key][1]

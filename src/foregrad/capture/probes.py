@@ -14,6 +14,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.capture.operators import Facts, facts_of
+from foregrad.device_types import device_type
 from foregrad.ir import sizes
 from foregrad.ir.graph import Node, Value, producers
 from foregrad.ir.types import Shape, TensorType, dense_strides
@@ -47,7 +48,7 @@ def is_worth_probing(facts: Facts, operands: Sequence[TensorType], results: Sequ
     types = [*operands, *results]
     if facts.is_foreign or facts.packet in _EXACT or facts.packet in _UNSAFE or all(facts.returned):
         return False
-    if not (operands and results) or any(type.device != "cpu" or type.sparse for type in types):
+    if not (operands and results) or any(not device_type(type).is_host or type.sparse for type in types):
         return False
     if facts.is_view:
         return any(1 in type.shape or not type.numel for type in results)
@@ -75,7 +76,7 @@ def rests_on_a_guess(value: Value, nodes: Sequence[Node]) -> bool:
             if facts.is_foreign or facts.packet in _EXACT or facts.packet in _CONVOLUTIONS:
                 continue
             types = [*operands, *(result.type for result in node.results)]
-            is_out_of_reach = any(type.device != "cpu" for type in types) or _is_too_large(types)
+            is_out_of_reach = any(not device_type(type).is_host for type in types) or _is_too_large(types)
             is_permuted = any(
                 not type.same_layout(type._replace(strides=dense_strides(type.shape))) for type in operands
             )

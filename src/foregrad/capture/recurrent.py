@@ -16,6 +16,7 @@ from foregrad.capture.cells import gru_gates, lstm_gates
 from foregrad.capture.numbers import undisguised
 from foregrad.capture.scan import can_scan, scan, unrolled
 from foregrad.capture.tracer import Tracer
+from foregrad.device_types import device_type
 from foregrad.symbolic import SYMBOLIC
 
 Cell = Callable[[Tensor, Tensor, Sequence[Tensor]], Sequence[Tensor]]  # of both projections, and the states
@@ -28,12 +29,13 @@ def _layers(cell: Cell, tracer: Tracer, x: Tensor, *args: Any) -> Any:
     states = [states] if isinstance(states, Tensor) else [*states]
     tensors, steps = (x, *states, *parameters), x.transpose(0, 1) if is_batch_first else x
     is_uniform = all(tensor.dtype == x.dtype for tensor in tensors) and not torch_compat.any_autocast()
-    is_cudnns = batch_sizes is None and x.is_cuda and torch.backends.cudnn.enabled  # one call, which beats a loop
-    is_scanned, places = is_uniform and not is_cudnns and can_scan(tracer, tensors), None
+    is_fused = batch_sizes is None and device_type(x).has_fused_recurrent_layers()
+    is_scanned, places = is_uniform and not is_fused and can_scan(tracer, tensors), None
     if batch_sizes is not None:
         _refuse_in_checkpoint(tracer)
         is_cast, whole = torch.is_autocast_enabled(x.device.type), (batch_sizes.shape[0], states[0].shape[1])
-        if (is_cast or (dropout and training and layers > 1)) and not x.is_cpu:  # cuDNN has its own masks and dtypes
+        # cuDNN has its own masks and dtypes
+        if (is_cast or (dropout and training and layers > 1)) and not device_type(x).follows_equations:
             raise tracer.refuse("gives a packed sequence to a recurrent layer with dropout or autocast on a GPU.")
         if is_cast and len(states) == 2 and torch_compat.UNPACKS_FOR_ONEDNN and x.shape[0] == whole[0] * whole[1]:
             steps, *last = torch.lstm(x.unflatten(0, whole), *args)
@@ -97,7 +99,8 @@ def _packed(padded: Tensor, places: Tensor, rows: Any) -> Tensor:
 def _pack(tracer: Tracer, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     _refuse_in_checkpoint(tracer)
     x = x.transpose(0, 1) if batch_first else x
-    if x.numel() == 0 or lengths.shape != (x.shape[1],) or lengths.dtype != torch.int64 or not lengths.is_cpu:
+    do_fit = lengths.shape == (x.shape[1],) and lengths.dtype == torch.int64 and device_type(lengths).is_host
+    if x.numel() == 0 or not do_fit:
         raise tracer.refuse("packs a sequence with lengths that do not fit it.")
     longest, rows = (undisguised(number.item()) for number in (lengths[0], lengths.sum()))
     are_valid = (lengths > 0).all() & (lengths[:-1] >= lengths[1:]).all() & (lengths[0] <= x.shape[0])

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.capture.rng import PROBLEM, REMEDY, SET_STATE, TAKE_STATE, default_generators, state_type
+from foregrad.capture.rng import PROBLEM, REMEDY, SET_STATE, TAKE_STATE, state_type
+from foregrad.device_types import default_generators
 from foregrad.ir.graph import Node, Origin, Phase, Value
 from foregrad.passes.failures import is_collective
 

@@ -26,6 +26,7 @@ from foregrad.capture.resizing import interpolate
 from foregrad.capture.subclasses import is_wrapper
 from foregrad.capture.symbolic_arguments import KEEP_SYMBOLS
 from foregrad.capture.tracer import Tracer
+from foregrad.device_types import device_type
 from foregrad.errors import NotSetUp
 from foregrad.tensor_types import type_of
 
@@ -94,7 +95,8 @@ def _batch_norm(tracer: Tracer, function: Any, /, input: Tensor, *running: Any, 
 def _instance_norm(tracer: Tracer, function: Any, /, input: Tensor, **options: Any) -> Any:
     """ATen folds the batch into the channels, which an image that is kept channels-last would need two copies for."""
     given = [options[name] for name in ("weight", "bias") if options[name] is not None]
-    is_plain = all(type(item) is Placeholder and item.is_cpu and item.dtype == input.dtype for item in (input, *given))
+    is_plain = all(type(item) is Placeholder and item.dtype == input.dtype for item in (input, *given))
+    is_plain = is_plain and all(device_type(item).follows_equations for item in (input, *given))
     keeps_statistics = options["running_mean"] is not None or options["running_var"] is not None
     if tracer.for_fx or not is_plain or keeps_statistics or not options["use_input_stats"] or len(given) == 1:
         return NotImplemented
@@ -129,7 +131,8 @@ def _linear(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _max_pool(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Where no gradient is needed, ATen has another kernel for the CPU."""
     result = function(*args, **kwargs)
-    return result.contiguous() if type(result) is Placeholder and result.is_cpu and not result.requires_grad else result
+    is_dense = type(result) is Placeholder and device_type(result).pools_densely and not result.requires_grad
+    return result.contiguous() if is_dense else result
 
 
 @_replaces(F.ctc_loss)
@@ -178,7 +181,7 @@ def _one_hot(tracer: Tracer, function: Any, /, input: Tensor, num_classes: int =
     if is_wrapper(input) or torch_compat.is_transformed(input):
         return result
     result = result.contiguous()
-    if input.is_cpu:
+    if device_type(input).checks_classes:
         is_known = (input >= 0) & (input < result.shape[-1])
         torch_compat.assert_later(is_known.all(), "Class values must be from 0 to num_classes - 1.")
     return result

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.capture.tracer import Tracer
+from foregrad.device_types import device_type
 
 _NEAREST = {"nearest": "upsample_nearest", "nearest-exact": "_upsample_nearest_exact"}
 _SMOOTH = {("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)}
@@ -19,9 +20,10 @@ def interpolate(
 ) -> Any:
     """NotImplemented leaves the call to torch, which also has the errors for it."""
     rank = x.dim() - 2
+    has_kernel = device_type(x).resizes_deterministically or not torch.are_deterministic_algorithms_enabled()
     if mode in _NEAREST and align_corners is None and 1 <= rank <= 3:
         name, options = _NEAREST[mode], []
-    elif (mode, rank) in _SMOOTH and (x.is_cpu or not torch.are_deterministic_algorithms_enabled()):  # as in eager
+    elif (mode, rank) in _SMOOTH and has_kernel:
         name, options = f"upsample_{mode}", [bool(align_corners)]
     else:
         return NotImplemented

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.capture.operators import facts_of
-from foregrad.capture.stream_use import gpu_count
+from foregrad.device_types import DEVICE_TYPES, default_generators, device_type
 from foregrad.ir.graph import Node, Phase, Value
 from foregrad.ir.types import TensorType
 from foregrad.tensor_types import tensors_in, type_of
@@ -30,11 +30,6 @@ SEED, TAKE_STATE, SET_STATE = (
 )
 
 
-def default_generators() -> dict[str, torch.Generator]:
-    gpus = {f"cuda:{index}": torch.cuda.default_generators[index] for index in range(gpu_count())}
-    return {"cpu": torch.default_generator, **gpus}
-
-
 def state_type(device: str) -> TensorType:
     with torch_compat.only_mode(contextlib.nullcontext()):
         return type_of(default_generators()[device].get_state())
@@ -42,17 +37,12 @@ def state_type(device: str) -> TensorType:
 
 def save_generators() -> Callable[[], None]:
     """Gives the function that puts them back."""
-    # A GPU's generator only points to its state, and can be made to point to another's.
-    saved = [
-        (generator, generator.get_state(), device != "cpu" and generator.graphsafe_get_state())
-        for device, generator in default_generators().items()
-    ]
+    types = DEVICE_TYPES.values()
+    saved = [type.save_generator(generator) for type in types for generator in type.default_generators().values()]
 
     def restore() -> None:
-        for generator, state, holder in saved:
-            if holder:
-                generator.graphsafe_set_state(holder)
-            generator.set_state(state)
+        for put_back in saved:
+            put_back()
 
     return restore
 
@@ -89,14 +79,7 @@ class RngOps:
             self.positions[device], state.is_for_replay = state.position, True
             on_restore(device)
 
-        return {
-            "torch.random.get_rng_state": lambda original: take("cpu"),
-            "torch.random.set_rng_state": lambda original, new_state: restore("cpu", new_state),
-            "torch.cuda.random.get_rng_state": lambda original, device="cuda": take(_gpu(device)),
-            "torch.cuda.random.set_rng_state": lambda original, new_state, device="cuda": restore(
-                _gpu(device), new_state
-            ),
-        }
+        return dict(pair for type in DEVICE_TYPES.values() for pair in type.rng_detours(take, restore).items())
 
     @property
     def undisturbed(self) -> bool:
@@ -129,12 +112,6 @@ class RngOps:
         return self.nodes[position]
 
 
-def _gpu(device: int | str | torch.device) -> str:
-    torch.cuda.init()
-    index = device if isinstance(device, int) else torch.device(device).index
-    return f"cuda:{torch.cuda.current_device() if index is None else index}"
-
-
 def generator_states() -> dict[str, Tensor]:
     return {device: generator.get_state() for device, generator in default_generators().items()}
 
@@ -157,24 +134,20 @@ class DrawingAhead(torch_compat.DispatchMode):
         if not facts.uses_rng(args, kwargs):
             return torch_compat.callable_for(facts.name, args)(*args, **kwargs)
         device = torch.device(kwargs.get("device") or next((tensor.device for tensor in tensors_in(args)), "cpu"))
-        if "generator" not in facts.positions and (facts.is_foreign or device.type != "cuda"):
+        if "generator" not in facts.positions and (facts.is_foreign or not device_type(device).draws_without_generator):
             with self:  # its kernel draws through operators that do take a generator
                 return torch_compat.call_kernel(op, device, args, kwargs)
-        name = _gpu(device) if device.type == "cuda" else "cpu"
+        name = device_type(device).generator_name(device)
         generator = torch.Generator(name).set_state(self.states[name])
         if "generator" in facts.positions:
             given = [*args[facts.positions["generator"] :], kwargs.get("generator")][0]
             results = op(*args, **kwargs | ({} if given else {"generator": generator}))
             self.states[name] = generator.get_state()
             return results
-        # A GPU's dropout and attention take none. The default one points to a private state while they are launched.
-        shared = default_generators()[name]
-        holder = shared.graphsafe_get_state()
         try:
-            shared.graphsafe_set_state(generator)
-            return op(*args, **kwargs)
+            with device_type(device).drawing_from(generator, name):
+                return op(*args, **kwargs)
         finally:
-            shared.graphsafe_set_state(holder)
             self.states[name] = generator.get_state()
 
 

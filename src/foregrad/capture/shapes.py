@@ -14,6 +14,7 @@ from foregrad import torch_compat
 from foregrad.capture import probes
 from foregrad.capture.operators import facts_of
 from foregrad.capture.symbols import SMALLEST, Symbols
+from foregrad.device_types import device_type
 from foregrad.ir import sizes
 from foregrad.ir.graph import Value, map_values, values_in
 from foregrad.ir.sizes import Formula, Size
@@ -73,7 +74,9 @@ def corrected(op: Any, args: Sequence[Any], fakes: Any) -> Any:
     if not (isinstance(op, torch_compat.Operator) and facts_of(op).packet.startswith(_NORMS)):
         return fakes
     has_wide_weights = any(isinstance(item, Tensor) and item.dtype == torch.float32 for item in args)
-    if "backward" in op.name() or not (has_wide_weights and args[0].is_cpu and args[0].itemsize == 2):
+    if "backward" in op.name() or not has_wide_weights or args[0].itemsize != 2:
+        return fakes
+    if not device_type(args[0]).keeps_wide_statistics:
         return fakes
     return fakes[0], fakes[1].float(), fakes[2].float(), *fakes[3:]
 
@@ -128,9 +131,9 @@ def _predict(call: _Call, symbols: Symbols | None) -> Any:
     facts = facts_of(call.op)
     types = [value.type for value in values_in((*call.args, *call.kwargs.values()))]
     if facts.is_pointwise and not facts.written and torch_compat.returns_one_tensor(facts.name):
-        devices = {type.device for type in types if type.shape or type.device != "cpu"} or {"cpu"}
+        devices = {type.device for type in types if type.shape or not device_type(type).is_host}
         ordinary = types and all(type.numel and len(type.shape) <= MAX_PROBE_RANK for type in types)
-        if ordinary and devices == {"cpu"}:
+        if ordinary and all(device_type(type).is_host for type in types):
             result = _from_small_probe(call, types)
             # A small probe has no room for a stride that lies between two others.
             return _probed(call, types, result) if any(map(probes.has_stray_stride, types)) else result
@@ -138,7 +141,7 @@ def _predict(call: _Call, symbols: Symbols | None) -> Any:
         if ordinary and len(devices) == 1 and target_of(device := devices.pop()).has_kernels:
             with contextlib.suppress(RuntimeError):
                 return _from_small_probe(call, types)._replace(device=device)
-    if facts.packet == "aten._grouped_mm" and types[0].device == "cpu":
+    if facts.packet == "aten._grouped_mm" and device_type(types[0]).is_host:
         return _grouped_matmul(call, *types)
     if symbols and facts.packet in _NORMALIZING and (results := _normalized(call)):
         return results

@@ -13,6 +13,7 @@ from foregrad.capture import fixed_sizes, gradient_layouts, views
 from foregrad.capture.inputs import Input
 from foregrad.capture.placeholder import Placeholder, ViewCall
 from foregrad.capture.shapes import predict
+from foregrad.device_types import device_type
 from foregrad.ir import prims, sizes
 from foregrad.ir.graph import Phase, Value
 from foregrad.ir.types import FLOAT32, TensorType, dense_strides
@@ -116,7 +117,7 @@ def _dropout(tracer: Tracer, op: Operator, args: Arguments, kwargs: dict[str, An
     A GPU's kernel draws other numbers than `bernoulli_` does, so there it stays unless they need not be eager's.
     """
     x, probability, training = args
-    if not (x.is_cpu or tracer.fuses_rng) or training is False or probability == 1:
+    if not (device_type(x).follows_equations or tracer.fuses_rng) or training is False or probability == 1:
         return NotImplemented
     with tracer:
         mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - probability)

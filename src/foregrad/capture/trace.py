@@ -72,6 +72,10 @@ class Trace:
     spent: Mapping[int, Sequence[int]] = field(default_factory=dict)
     handover: Handover | None = None
 
+    @property
+    def first_line(self) -> Source | None:
+        return next(filter(None, (node.origin.source for node in self.forward.nodes)), None)
+
 
 class Division(Enum):
     """How the backward is cut into regions."""

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import torch
 from torch import Tensor
 
-from foregrad import torch_compat
-from foregrad.capture import calls, nodes, special, stream_use, turns, views
+from foregrad import device_types, torch_compat
+from foregrad.capture import calls, nodes, special, turns, views
 from foregrad.capture.decompositions import decomposed
 from foregrad.capture.derivatives import Derivatives, replaced_check
 from foregrad.capture.generators import Generators
@@ -136,7 +136,7 @@ class Tracer(torch_compat.DispatchMode):
 
     @contextlib.contextmanager
     def recording(self, phase: Phase) -> Iterator[list[Node]]:
-        if stream_use.is_capturing():
+        if device_types.is_capturing():
             problem = "must be traced, which cannot be done while a CUDA graph is being captured."
             raise Unsupported(at_line(self.memory.origin.source, problem, "Run the same step once before the capture."))
         dispatcher = torch_compat.taking_symbolic_sizes if self.symbols.has_integers else contextlib.nullcontext
@@ -154,7 +154,7 @@ class Tracer(torch_compat.DispatchMode):
             self,
             hooked(calls.hook_for(self)) as self.unhooked,
         ):
-            memory, self.streams = self.memory, stream_use.current_streams()
+            memory, self.streams = self.memory, device_types.current_streams()
             memory.nodes, memory.overwritten, memory.recording = [], {}, memory.recording + 1
             self.recordings.append(memory.nodes)
             self.phase, self.failure, self.conditions = phase, None, {}
@@ -286,9 +286,9 @@ class Tracer(torch_compat.DispatchMode):
         if op.namespace == "profiler" or torch_compat.in_fake_mode():  # DTensor works out shapes in that mode
             return op(*args, **kwargs)
         # In a backward it is autograd that switches streams.
-        has_switched = self.streams and self.phase == Phase.FORWARD and self.streams != stream_use.current_streams()
+        has_switched = self.streams and self.phase == Phase.FORWARD and self.streams != device_types.current_streams()
         if has_switched or op is torch.ops.aten.record_stream.default:
-            raise self.refuse(stream_use.PROBLEM, stream_use.REMEDY)
+            raise self.refuse(*calls.USES_STREAMS)
         if any(map(is_wrapper, types)):
             self.sources.setdefault(torch_compat.next_sequence_number() - 1, self.current_source())
             return NotImplemented  # the subclass goes first, and calls operators on its parts

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from foregrad import torch_compat
 from foregrad.capture.numbers import disguised, shown_to
+from foregrad.device_types import device_type
 
 # Under the Python dispatcher these become decompositions, which round, alias or lay out unlike their kernels.
 _DROPOUTS = frozenset({F.dropout, torch.dropout})
@@ -49,7 +50,7 @@ def _recurrent(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         states, parameters, has_biases, layers, dropout, training, is_bidirectional, *layout = args[1 + is_packed :]
         if not (training and layers > 1 and dropout):
             return function(*args)
-    if not is_plain or not x.is_cpu:  # cuDNN draws its own masks
+    if not is_plain or not device_type(x).follows_equations:  # cuDNN draws its own masks
         with torch_compat.no_python_dispatcher():
             return function(*args, **kwargs or {})
     x, finals = x.transpose(0, 1) if any(layout) else x, []

@@ -134,7 +134,7 @@ class FxPlan(Plan):
             problem = (
                 "begins a function that updates a buffer in both passes, which this partitioner may not allow for."
             )
-            raise Unsupported(at_line(self.first_line, problem, "Use default_partition."))
+            raise Unsupported(at_line(self.trace.first_line, problem, "Use default_partition."))
         fakes, tensors = (
             [node.meta["val"] for node in self.saved_nodes.values()],
             (pair for pair in shown if type(pair[0]) is Value),
@@ -233,7 +233,7 @@ class FxPlan(Plan):
         backward, partition = self.variants[region].final(tangents, wanted), self.partition(region)
         seeds = [value for edge in tangents for value in backward.seeds[edge]]
         try:
-            with reporting_faults(self.first_line):
+            with reporting_faults(self.trace.first_line):
                 graph, saved = with_replay(partition, decompose(backward.graph), seeds)
                 return self._finished(region, backward, executing(program_of(graph, {}).link()), saved)
         except Unsupported as error:

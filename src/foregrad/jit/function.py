@@ -16,11 +16,11 @@ from torch.nn import Parameter
 from foregrad import torch_compat
 from foregrad.backends.support import Miss
 from foregrad.capture.inputs import is_dual, unsupported_kind
-from foregrad.capture.stream_use import is_capturing
 from foregrad.capture.subclasses import with_parts
 from foregrad.capture.symbols import Labels
 from foregrad.capture.tracer import active_tracer
 from foregrad.capture.transforms import Stack, why_not_compiled
+from foregrad.device_types import is_capturing
 from foregrad.errors import DataDependentError, FallbackWarning, NotSetUp, Unsupported, at_line
 from foregrad.ir.graph import Source
 from foregrad.ir.sizes import is_symbolic

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.backends.gpu.replay import link_replaying
+from foregrad.backends import link_replaying
 from foregrad.backends.watching import Watcher
 from foregrad.capture.compiler_paths import Site, is_plainer
 from foregrad.capture.lifting import Lifting
-from foregrad.capture.stream_use import gpu_count
 from foregrad.capture.subclasses import Shell, shell_of, with_parts
 from foregrad.capture.symbols import Labels, Symbols
 from foregrad.capture.trace import Division, Trace, trace
 from foregrad.capture.tracer import Tracer
 from foregrad.capture.transforms import Form, Stack, Transforms
+from foregrad.device_types import default_generators
 from foregrad.errors import Unsupported, at_line
 from foregrad.ir.graph import Source
 from foregrad.ir.sizes import Undecided, symbols_in
@@ -175,10 +175,10 @@ def _settled_trace(request: Request, symbols: Symbols) -> _Traced:
     """Traces again while that shows symbols to be needless, or brings up GPUs that were not being watched."""
     attempt = functools.partial(_trace, request, symbols, request.tensors, [Deduplicate(request.tensors)])
     for _ in range(MAX_TRACES - 1):
-        gpus = gpu_count()
+        devices = len(default_generators())
         try:
             traced = attempt()
-            if not (symbols.has_learnt or _fixes_numbers(request, traced[0])) and gpus == gpu_count():
+            if not (symbols.has_learnt or _fixes_numbers(request, traced[0])) and devices == len(default_generators()):
                 return traced
         except Unsupported:
             if not symbols.has_learnt:

@@ -16,15 +16,15 @@ from foregrad.capture.symbols import Symbols
 from foregrad.capture.trace import Trace
 from foregrad.errors import CompilerMissing, MemoryBudgetError, Unsupported
 from foregrad.ir.sizes import Undecided
+from foregrad.jit.compiling import compiling
 from foregrad.jit.request import Capture, Request, capture
+from foregrad.jit.rewinding import with_rewinding
+from foregrad.jit.runtime_wrapper import write_call
 from foregrad.native.compiler import find_compiler
 from foregrad.plans.handover import HandoverPlan
 from foregrad.plans.plan import Plan
 from foregrad.runtime import trees
-from foregrad.runtime.compiling import compiling
-from foregrad.runtime.epilogue import write_call
 from foregrad.runtime.guards import Guard
-from foregrad.runtime.rewinding import with_rewinding
 from foregrad.runtime.transforms import guard_inside_transforms, run_inside_transforms
 from foregrad.runtime.wrappers import Flat
 from foregrad.state.guard import Call, State

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from foregrad.device_types import device_type
 from foregrad.ir import prims
 from foregrad.ir.sizes import Formula, evaluate
 from foregrad.ir.types import BOOL, FLOAT32, FLOAT64, INT64, DType, TensorType
@@ -103,7 +104,7 @@ def fits(number: Number, dtype: DType) -> bool:
 
 
 def _is_unrounded(entry: Entry, other: Any, as_gpu: bool) -> bool:
-    is_scalar = not isinstance(other, Term) or (other.type.numel, other.type.device) == (1, "cpu")
+    is_scalar = not isinstance(other, Term) or (other.type.numel == 1 and device_type(other.type).is_host)
     return is_scalar and ("unrounded_scalar" in entry.tags or (as_gpu and "unrounded_on_gpu" in entry.tags))
 
 

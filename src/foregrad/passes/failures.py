@@ -23,7 +23,6 @@ _DIVIDING = "div.", "floor_divide.", "fmod.", "remainder."
 _INDICES = "index", "indices", "target", "offsets", "repeats", "sorter", "lengths"  # names of arguments
 READ = "aten._assert_tensor_metadata.default"  # with one argument it does nothing
 WAIT = "_c10d_functional.wait_tensor.default"  # a trace leaves it to its program
-EFFECTS_DONE = "effects_done"  # a program's variable. It is None once something was done that may not be done again
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from foregrad.backends.cpu.calls import MAX_HELD_BYTES
+from foregrad.backends.interface import MAX_HELD_BYTES
 from foregrad.backends.program import Executable, executing
 from foregrad.backends.writer import write_program
 from foregrad.capture.backward import Backward
@@ -95,7 +95,7 @@ class BudgetedPlan(FusedPlan):
         remedy = (
             f'The smallest that it can keep is "{bytes_as_text(self.peak)}". Give that or "min", or a smaller batch.'
         )
-        return MemoryBudgetError(at_line(self.first_line, problem, remedy))
+        return MemoryBudgetError(at_line(self.trace.first_line, problem, remedy))
 
     def _final(self, region: Region, backward: Backward, seeds: list[Value]) -> Final:
         if not self.memory:

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.backends.gpu.replay import link_beside_replays
+from foregrad.backends import link_beside_replays
 from foregrad.backends.program import Executable, Program, executing
 from foregrad.backends.watching import Watch, Watcher
 from foregrad.capture.backward import Backward, Types, record_backward
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.saves import saves_of
-from foregrad.capture.stream_use import is_capturing
 from foregrad.capture.trace import Trace
 from foregrad.capture.variants import Differentiable, Variants, variants_of
+from foregrad.device_types import is_capturing
 from foregrad.errors import Unsupported
-from foregrad.ir.graph import Graph, Source, Value
+from foregrad.ir.graph import Graph, Value
 from foregrad.ir.sizes import Formula, Values
 from foregrad.operators.bodies import promoting_to
 from foregrad.partition import Joint, NotKept, Partition, backward_graph, default_partition, divide, min_cut_partition
@@ -67,10 +67,6 @@ class Plan:
     def __init__(self, trace: Trace, variants: Mapping[Region, Variants] | None = None) -> None:
         self.trace, self.variants = trace, variants or variants_of(trace)
         self.nested: list[FusedPlan] = []  # of its backwards under `create_graph`
-
-    @property
-    def first_line(self) -> Source | None:
-        return next(filter(None, (node.origin.source for node in self.trace.forward.nodes)), None)
 
     def final(self, region: Region, tangents: Types, wanted: set[Edge]) -> Final:
         raise NotImplementedError
@@ -218,7 +214,7 @@ class FusedPlan(Plan):
             self.forward = executing(forward)
             self._adopt(self.entry)
         else:
-            with reporting_faults(self.first_line):
+            with reporting_faults(self.trace.first_line):
                 self._lower_forward()
 
     _partitioned: _Partitioned | None = None
@@ -320,7 +316,7 @@ class FusedPlan(Plan):
         seeds = [value for edge in tangents for value in backward.seeds[edge]]
         if (backward, *seeds) not in self.finals:
             try:
-                with reporting_faults(self.first_line):
+                with reporting_faults(self.trace.first_line):
                     self.finals[backward, *seeds] = self._final(region, backward, seeds)
             except Unsupported as error:
                 final = self._on_aten(region, backward, seeds)
@@ -385,7 +381,7 @@ class FusedPlan(Plan):
     ) -> Executable:
         hidden = len(details.get("extra", ()))
         try:
-            with reporting_faults(self.first_line):
+            with reporting_faults(self.trace.first_line):
                 settings = self._private(graph), self.replays, self.backend, self.spare_bytes
                 program = program_of(graph, updates, hidden, self._watch(traced), *settings)
                 function = self.link(program)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.ir.sizes import Values
-from foregrad.runtime import backward_streams, usage
+from foregrad.runtime import usage
 from foregrad.runtime.region_runner import RegionRunner
 
 
@@ -26,19 +26,18 @@ class CompiledFunction(torch.autograd.Function):
         ctx.runner, outputs, saved, watched, visible, ctx.sizes = call
         # Here and below, the attributes that `set_materialize_grads` and `save_for_backward` set in a frame each.
         ctx.side_channel, ctx.materialize_grads, runner = {}, False, ctx.runner
-        if runner.token_gpu:
-            token = torch.empty(0, dtype=torch.float32, device=runner.token_gpu)
+        kept = runner.saved
+        if runner.streams:
+            token, ctx.resume_streams = runner.streams.after_forward()
         else:
             token = torch_compat.empty_cpu((0,), (1,), torch.float32)
         if runner.sends:
             ctx.hooks = torch_compat.hooks_ever_registered()
         if runner.python:
             ctx.python = runner.python.call
-        if runner.other_gpus:
-            ctx.streams = [*map(torch.cuda.current_stream, runner.other_gpus)]
-        if runner.saved_tensors.unchecked:
-            runner.saved_tensors.set_aside(ctx, saved, torch_compat.empty_cpu((0,), (1,), torch.float32))
-        viewed = runner.saved_tensors.viewed  # with hooks, what is kept is theirs to say
+        if kept.unchecked:
+            kept.set_aside(ctx, saved, torch_compat.empty_cpu((0,), (1,), torch.float32))
+        viewed = kept.viewed  # with hooks, what is kept is theirs to say
         ctx.memories = (
             [saved[at].detach() for at in viewed] if viewed and not torch_compat.has_saved_tensor_hooks() else ()
         )
@@ -46,7 +45,7 @@ class CompiledFunction(torch.autograd.Function):
             ctx.versions = [*map(torch_compat.version_now, visible)]
         except RuntimeError:  # an inference tensor, which autograd is about to refuse in better words
             ctx.versions = []
-        ctx.to_save = *saved, *map(outputs.__getitem__, runner.saved_outputs), token, *watched
+        ctx.to_save = *saved, *map(outputs.__getitem__, kept.of_outputs), token, *watched
         return *outputs, token
 
     @staticmethod
@@ -58,18 +57,18 @@ class CompiledFunction(torch.autograd.Function):
         ):
             fits, take, run, route = runner.shortcut
             if fits(tangents[0]) and torch_compat.backward_needs_everything():
-                inputs = ctx.saved_tensors[: runner.saved_count]
+                inputs = ctx.saved_tensors[: runner.saved.count]
                 torch_compat.release_saved_tensors(ctx)
                 if ctx.memories:
-                    inputs = runner.saved_tensors.with_memories([*inputs], ctx.memories)
+                    inputs = runner.saved.with_memories([*inputs], ctx.memories)
                     ctx.memories = ctx.memories if torch_compat.backward_keeps_graph() else ()
                 if not runner.saved_match(*inputs):
                     inputs = runner.restored(inputs, None)
                 inputs = [*take((*inputs, tangents[0]))]
                 return route((*run(inputs, None), None))
-        if not (runner.other_gpus or usage.current):
+        if not (runner.streams or usage.current):
             return tuple(runner.backward(ctx, tangents))
-        streams = backward_streams.also_on(ctx.streams) if runner.other_gpus else contextlib.nullcontext()
+        streams = ctx.resume_streams() if runner.streams else contextlib.nullcontext()
         with streams, usage.timing(usage.BACKWARDS):
             return tuple(runner.backward(ctx, tangents))
 

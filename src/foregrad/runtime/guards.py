@@ -22,7 +22,7 @@ class GlobalState(NamedTuple):
     """The modes that change what a function traces to."""
 
     default_dtype: torch.dtype
-    autocast: Any  # the dtypes of the CPU and of CUDA, and whether casts are cached, if it is on at all
+    autocast: Any  # its settings, if it is on at all
     default_device: Any  # if there is a function mode, which is how one is set
     grad_mode: bool
     inference_mode: bool
@@ -60,7 +60,7 @@ _DESCRIPTIONS = {
 def global_state() -> GlobalState:
     fields = (
         torch.get_default_dtype(),
-        torch_compat.any_autocast() and (_autocast("cpu"), _autocast("cuda"), torch.is_autocast_cache_enabled()),
+        torch_compat.any_autocast() and torch_compat.autocast_settings(),
         torch_compat.function_mode_count() and torch.get_default_device(),
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
@@ -73,10 +73,6 @@ def global_state() -> GlobalState:
         torch_compat.redefinitions,
     )
     return tuple.__new__(GlobalState, fields)  # every call comes here, and its own constructor is a Python frame
-
-
-def _autocast(device: str) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 class Guard:

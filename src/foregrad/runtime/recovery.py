@@ -10,17 +10,11 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from foregrad import torch_compat
-from foregrad.backends.support import Miss
+from foregrad.backends.support import EFFECTS_DONE, Miss
 from foregrad.capture.operators import facts_of
-from foregrad.capture.rng import default_generators, generator_states
-from foregrad.capture.stream_use import is_capturing
-from foregrad.capture.trace import Trace
 from foregrad.errors import ForegradError
-from foregrad.passes.failures import EFFECTS_DONE, may_fail
-from foregrad.runtime.wrappers import Flat
 
 
 def effects_before(error: Exception) -> int | None:
@@ -34,22 +28,6 @@ def effects_before(error: Exception) -> int | None:
 
 def _runs_graph(code: CodeType) -> bool:
     return code.co_filename == "<foregrad program>" or EFFECTS_DONE in code.co_varnames
-
-
-def restoring_generators(compiled: Flat, traced: Trace) -> Flat:
-    def restoring(tensors: list[Tensor]) -> list[Tensor]:
-        before = {} if is_capturing() else generator_states()
-        try:
-            return compiled(tensors)
-        except Exception as error:
-            if effects_before(error) is not None:
-                for device, state in before.items():
-                    default_generators()[device].set_state(state)
-            raise
-
-    nodes = traced.forward.nodes
-    uses_rng = any(node.ordered and node.results and node.op.startswith("aten.") for node in nodes)
-    return restoring if uses_rng and any(map(may_fail, nodes)) else compiled
 
 
 def skipping_effects(count: int) -> contextlib.AbstractContextManager[Any]:

@@ -1,4 +1,4 @@
-"""Runs a region's backward: finds or compiles the variant for its tangents, and routes the gradients.
+"""Runs a region's backward: finds the variant for its tangents, and routes the gradients.
 
 They reach it as tangents of its outputs. A side channel takes those for an edge inside the region that no tensor
 of the caller's stands for: another region's way into shared work, or a saved value under `create_graph`. The sender
@@ -9,32 +9,29 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.backends import support
+from foregrad.backends.interface import BackwardStreams
 from foregrad.backends.program import Executable
-from foregrad.capture.backward import Types
 from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
 from foregrad.capture.subclasses import WrapperType, is_wrapper, with_parts
-from foregrad.capture.variants import Differentiable
+from foregrad.capture.trace import Trace
 from foregrad.errors import Unsupported, at_line
-from foregrad.ir.sizes import Formula, Values, checker, evaluate
-from foregrad.plans.joint import Parent
-from foregrad.plans.plan import Final, InterpretedPlan, Plan
-from foregrad.runtime import backward_streams, usage, watching
-from foregrad.runtime.compiling import compiling
+from foregrad.ir.sizes import Values, evaluate
+from foregrad.runtime import usage, watching
 from foregrad.runtime.deferred import DeferredGradient, computed, deferred
 from foregrad.runtime.layouts import TangentLayouts, strides_guard
 from foregrad.runtime.saved_tensors import SavedTensors, Use
 from foregrad.runtime.tangents import Gradients, is_plain, rewrapped, through_transforms, with_plain_tangents
-from foregrad.tensor_types import allocate, type_of
+from foregrad.tensor_types import type_of
 
 MAX_VARIANTS = 16  # past this many, tangents are made contiguous and every gradient is computed
 Wanted = tuple[bool, ...] | None  # for each of a node's inputs, whether its gradient is needed; None for all
@@ -51,7 +48,7 @@ class Route(NamedTuple):
     is_side_channel: bool
 
 
-class _Variant(NamedTuple):
+class BackwardVariant(NamedTuple):
     run: Executable
     exits: tuple[Edge, ...]
     saved: Sequence[int]  # which of the saved tensors it takes, before the tangents
@@ -69,30 +66,35 @@ class _Shortcut(NamedTuple):
     route: Callable[[Sequence[Any]], Any]  # the node's results, from the step's and then a None
 
 
+class VariantSource(Protocol):
+    """Where a runner gets the variants that it does not have yet."""
+
+    def compiled(self, seeds: Gradients, exits: set[Edge], sizes: Values) -> BackwardVariant: ...
+
+    def interpreted(self, seeds: Gradients, exits: set[Edge], sizes: Values) -> BackwardVariant:
+        """For tangents that no kernel can take."""
+
+    def for_one_use(self) -> VariantSource:
+        """One that traces the backward again."""
+
+
 class RegionRunner:
-    def __init__(self, plan: Plan, region: Region, write_call: Callable[[Plan, Parent], Executable]) -> None:
-        self.plan, self.region, self.write_call, trace = plan, region, write_call, plan.trace
-        self.outputs = [
-            info
-            for info in trace.metadata.tensors
-            if info.owns_history and info.edge and info.edge.node in region.nodes
-        ]
-        self.edges = [info.edge for info in self.outputs]
-        self.saved = plan.saved[region]
-        # An output that eager saves is saved with its history, so that a second derivative passes through it.
-        self.saved_outputs = [
-            position for position, info in enumerate(self.outputs) if info.place and info.place[0] in self.saved
-        ]
-        self.token_gpu, self.other_gpus = backward_streams.gpus_of(trace.backwards.get(region), self.outputs)
+    def __init__(
+        self,
+        trace: Trace,
+        region: Region,
+        saved: SavedTensors,
+        tangents: TangentLayouts,
+        streams: BackwardStreams | None,
+        source: VariantSource,
+    ) -> None:
+        self.trace, self.region, self.saved, self.tangents = trace, region, saved, tangents
+        self.streams, self.source, self.edges = streams, source, saved.edges
         self.routes: dict[Edge, Route] = {}  # filled in as the call is written
         self.carriers = 0
-        self.tangents = TangentLayouts(plan.variants[region])
-        self.variants: dict[Any, list[_Variant]] = {}
-        self.compiled, self.interpreted = plan.final, plan.interpreted
-        self.saved_count = len(self.saved) + len(self.saved_outputs) + 1  # the last is the token
-        self.saved_tensors = SavedTensors(plan, region, [*filter(None, self.edges)], self.saved_count)
+        self.variants: dict[Any, list[BackwardVariant]] = {}
         self.saved_match: Callable[..., bool] = lambda *saved: False
-        self.saved_strides_match = strides_guard([value.type for value in self.saved])
+        self.saved_strides_match = strides_guard([value.type for value in saved.values])
         self.shortcut: _Shortcut | None = None
         self.python = trace.tracer and trace.tracer.python
         self.sends = trace.handover if trace.handover and region is trace.handover.sender else None
@@ -107,18 +109,18 @@ class RegionRunner:
     def _for_one_use(self) -> RegionRunner:
         """Python state that the backward reads has changed since the forward, so no recorded backward holds."""
         runner = copy.copy(self)
-        runner.variants, runner.compiled, runner.interpreted = {}, self.plan.recorded_afresh, self.plan.recorded_afresh
+        runner.variants, runner.source = {}, self.source.for_one_use()
         runner.sends = runner.receives = None
         return runner
 
     def _backward(self, ctx: Any, tangents: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         is_ordinary = not (
-            ctx.side_channel or ctx.sizes is not None or self.other_gpus or self.python or torch.is_grad_enabled()
+            ctx.side_channel or ctx.sizes is not None or self.streams or self.python or torch.is_grad_enabled()
         )
         seeds: Any = {edge: tangent for edge, tangent in zip(self.edges, tangents, strict=False) if tangent is not None}
         for edge, gradient in ctx.side_channel.pop(torch_compat.current_backward_id(), ()) if ctx.side_channel else ():
             seeds[edge] = seeds[edge] + gradient if edge in seeds else gradient
-        seeds, wanted = self._received(seeds) if seeds and self.plan.trace.handover else seeds, None
+        seeds, wanted = self._received(seeds) if seeds and self.trace.handover else seeds, None
         if not torch_compat.backward_needs_everything():
             wanted = tuple([torch_compat.backward_needs(node) for node, _ in ctx.next_functions])
         nests_in_transform = seeds and torch.is_grad_enabled() and torch_compat.in_func_transform()
@@ -147,7 +149,7 @@ class RegionRunner:
         """Not if a hook could get the gradient, or `autograd.grad` return it. A dry run's stands for `backward`."""
         if not (self.sends and ctx.hooks == torch_compat.hooks_ever_registered()):
             return False
-        is_usual = seeds.keys() == self.plan.trace.backwards[self.sends.receiver].tangents.keys()
+        is_usual = seeds.keys() == self.trace.backwards[self.sends.receiver].tangents.keys()
         return is_usual and (wanted is None or bool(watching.observer())) and not torch.is_grad_enabled()
 
     def _deferred(self, ctx: Any, seeds: Gradients) -> Gradients:
@@ -163,7 +165,7 @@ class RegionRunner:
         """The loss's tangent stands for a deferred gradient that comes alone."""
         first, *others = seeds.values()
         if self.receives and isinstance(first, DeferredGradient) and first.real_gradient is None and not others:
-            return dict.fromkeys(self.plan.trace.backwards[self.region].tangents, first.tangent)
+            return dict.fromkeys(self.trace.backwards[self.region].tangents, first.tangent)
         return {edge: computed(tangent) for edge, tangent in seeds.items()}
 
     def _run_unusual(self, ctx: Any, seeds: Gradients, wanted: Wanted) -> Gradients:
@@ -184,7 +186,7 @@ class RegionRunner:
 
     def _is_linear(self) -> bool:
         """In its tangents, and with no effect, as ATen's derivatives are. A file does not say whose its nodes were."""
-        tracer, first = self.plan.trace.tracer, self.plan.trace.backwards.get(self.region)
+        tracer, first = self.trace.tracer, self.trace.backwards.get(self.region)
         if not tracer or tracer.has_hooks or any(map(torch_compat.is_custom_node, self.region.nodes)):
             return False
         return not (first and (first.written or any(node.ordered for node in first.graph.nodes)))
@@ -192,15 +194,10 @@ class RegionRunner:
     def _interpret(self, wanted: Wanted, unpack: Unpack, sizes: Values, seeds: Gradients) -> Gradients:
         need_grad = torch.is_grad_enabled() and tuple([tangent.requires_grad for tangent in seeds.values()])
         if need_grad and any(map(torch_compat.is_transformed, seeds.values())):
-            raise Unsupported(at_line(self.plan.first_line, *_NOT_DIFFERENTIABLE))
+            raise Unsupported(at_line(self.trace.first_line, *_NOT_DIFFERENTIABLE))
         known = self.variants.setdefault(("interpreted", need_grad, wanted, *seeds), [])
         if not (variant := next((other for other in known if other.applies(sizes)), None)):
-            with self.plan.trace.symbols.with_hints(sizes), torch_compat.outside_transforms():
-                types = {edge: self.tangents.dense_type(edge, tangent) for edge, tangent in seeds.items()}
-                if need_grad:
-                    variant = self._differentiable(InterpretedPlan, seeds, types, self._exits(wanted))
-                else:
-                    variant = self._final(self.interpreted, types, self._exits(wanted))
+            variant = self.source.interpreted(seeds, self._exits(wanted), sizes)
             known.append(variant)
         saved = unpack(variant.use)
         results = variant.run([*(saved[position] for position in variant.saved), *seeds.values()], sizes)
@@ -209,7 +206,7 @@ class RegionRunner:
         )
 
     def _exits(self, wanted: Wanted) -> set[Edge]:
-        first = self.plan.trace.backwards.get(self.region)
+        first = self.trace.backwards.get(self.region)
         if wanted is None and first and not first.tangents:
             return {*self.region.exits}  # a node that raises, as `once_differentiable`'s does, may lead to no route
         return {edge for edge, route in self.routes.items() if wanted is None or wanted[route.carrier]}
@@ -219,9 +216,9 @@ class RegionRunner:
         variant = next(iter(self.variants.get((False, None, *self.tangents.classify(seeds, None)[1]), ())), None)
         if not (variant and variant.saved) or variant.shells or is_wrapper(tangent) or len(self.edges) != 1:
             return None
-        if self.plan.trace.handover:
+        if self.trace.handover:
             return None
-        if self.saved_tensors.unchecked or self.plan.has_spare_inputs or not self.routes.keys() >= {*variant.exits}:
+        if self.saved.unchecked or self.saved.has_spare_inputs or not self.routes.keys() >= {*variant.exits}:
             return None
         routes = [self.routes[edge] for edge in variant.exits]
         if any(route.is_side_channel for route in routes):
@@ -231,7 +228,7 @@ class RegionRunner:
         return _Shortcut(torch_compat.tensor_guard([tangent]), itemgetter(*variant.saved, -1), variant.run, route)
 
     def _unpack(self, ctx: Any, release: bool, use: Use | None) -> list[Tensor]:
-        saved = self.saved_tensors.unpack(ctx, use)
+        saved = self.saved.unpack(ctx, use)
         if release:
             torch_compat.release_saved_tensors(ctx)
         is_as_saved = saved[-1] is not None and self.saved_match(*saved) and self.saved_strides_match(saved, ctx.sizes)
@@ -239,10 +236,10 @@ class RegionRunner:
 
     def restored(self, saved: Sequence[Tensor], sizes: Values) -> list[Tensor]:
         """Saved-tensor hooks, or an assignment to `.data`, can change a layout."""
-        types = [value.type for value in self.saved]
+        types = [value.type for value in self.saved.values]
         saved = [*map(support.restore_layout, saved, [evaluate(type, sizes) for type in types]), *saved[len(types) :]]
         if all(tensor is not None for tensor in saved):
-            outputs = [self.outputs[position].type for position in self.saved_outputs]
+            outputs = [self.saved.outputs[position].type for position in self.saved.of_outputs]
             self.saved_match = torch_compat.tensor_guard(saved, [*types, *outputs, type_of(saved[-1])])
         return saved
 
@@ -257,13 +254,7 @@ class RegionRunner:
             is_general = wanted is None and all(tangent.is_contiguous() for tangent in seeds.values())
             if len(self.variants) >= MAX_VARIANTS and not is_general:
                 return self._run({edge: tangent.contiguous() for edge, tangent in seeds.items()}, None, unpack, sizes)
-            exits = self._exits(wanted)
-            with self.plan.trace.symbols.with_hints(sizes), compiling("a backward"), torch_compat.outside_transforms():
-                types = {edge: self.tangents.type_of(edge, tangent, sizes) for edge, tangent in seeds.items()}
-                if create_graph:
-                    variant = self._differentiable(self.plan.nest, seeds, types, exits)
-                else:
-                    variant = self._final(self.compiled, types, exits)
+            variant = self.source.compiled(seeds, self._exits(wanted), sizes)
             self.variants.setdefault(key, []).append(variant)
         saved = unpack(variant.use) if variant.saved or (variant.use and variant.use.spares) else []
         inputs = [*[saved[position] for position in variant.saved], *with_parts(seeds.values())]
@@ -272,54 +263,3 @@ class RegionRunner:
         if variant.shells:
             results = rewrapped(variant.shells, results, seeds.values())
         return dict(zip(variant.exits, results, strict=False))
-
-    def _final(self, make: Callable[[Region, Types, set[Edge]], Final], types: Types, exits: set[Edge]) -> _Variant:
-        final = make(self.region, types, exits)
-        shells = [type if isinstance(type, WrapperType) else None for type in final.gradients.values()]
-        seeds: Any = [self.receives.edge] if self.receives and self.plan.is_joined(self.region, types) else types
-        applies, use = self._checker(final.conditions), self.saved_tensors.use_by(final, seeds, exits)
-        return _Variant(final.run, tuple(final.gradients), final.saved, applies, shells * any(shells), use)
-
-    def _differentiable(
-        self, nest: Callable[[Differentiable, Parent], Plan], seeds: Gradients, types: Types, exits: set[Edge]
-    ) -> _Variant:
-        edges: Any = tuple(self.edges[position] for position in self.saved_outputs)
-        parent = self.plan.parent_for(self.region, edges)
-        need_grad = frozenset(edge for edge, tangent in seeds.items() if tangent.requires_grad)
-        found = self.plan.variants[self.region].differentiable(types, need_grad, exits)
-        run = self.write_call(nest(found, parent), parent)
-        if found.writes:
-            run = _writing(run, {self.plan.position_of(self.region, written): bumps for written, bumps in found.writes})
-        if [*found.tangents.items()] != [*types.items()]:
-            run = _rearranging(run, [*types], found.tangents)
-        saved = range(len(self.saved) + len(edges) + 1)
-        return _Variant(run, found.exits, saved, self._checker(found.trace.conditions))
-
-    def _checker(self, conditions: Sequence[Formula]) -> Callable[[Values], bool]:
-        guarded = set(self.plan.trace.conditions)
-        return checker(condition for condition in conditions if condition not in guarded)
-
-
-def _writing(run: Executable, writes: Mapping[int, bool]) -> Executable:
-    """The last results are new contents for the saved tensors at these positions, whose versions advance or not."""
-
-    def writing(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
-        results = run(inputs, sizes)
-        for (position, bumps), contents in zip(writes.items(), results[-len(writes) :], strict=True):
-            (inputs[position].detach() if bumps else inputs[position].data).copy_(contents)
-        return results
-
-    return writing
-
-
-def _rearranging(run: Executable, given: Sequence[Edge], taken: Any) -> Executable:
-    """Copies tangents into the order and the layouts that a backward from a file takes."""
-
-    def rearranging(inputs: list[Tensor], sizes: Values) -> list[Tensor]:
-        tangents = dict(zip(given, inputs[-len(given) :], strict=True))
-        for position, (edge, type) in enumerate(taken.items(), -len(given)):
-            type, tangent = evaluate(type, sizes), tangents[edge]
-            inputs[position] = tangent if type_of(tangent) == type else allocate(type).copy_(tangent)
-        return run(inputs, sizes)
-
-    return rearranging

@@ -13,13 +13,11 @@ from torch import Tensor
 
 from foregrad import torch_compat
 from foregrad.backends.support import KeepHistory
-from foregrad.capture.backward import nodes_to_run
-from foregrad.capture.inputs import Edge
 from foregrad.capture.regions import Region
-from foregrad.capture.saves import saves_tensors
+from foregrad.capture.trace import Trace
 from foregrad.errors import ForegradError, at_line
+from foregrad.ir.graph import Value
 from foregrad.ir.sizes import evaluate
-from foregrad.plans.plan import Final, Plan
 from foregrad.tensor_types import allocate
 from foregrad.torch_compat import version_now
 
@@ -56,26 +54,30 @@ def _check_unchanged(tensor: Tensor, memory: Tensor) -> None:
 
 
 class SavedTensors:
-    def __init__(self, plan: Plan, region: Region, outputs: Sequence[Edge], count: int) -> None:
-        """`count` includes the saved outputs and the token, which follow the plan's values."""
-        self.plan, self.region, self.outputs, self.count = plan, region, outputs, count
-        self.unchecked = plan.unchecked(region)
-        self.visible = [position for position in plan.visible(region) if position not in self.unchecked]
-        inputs = {value for info in plan.trace.metadata.inputs for value in (info.input.value, info.input.live)}
-        backward = plan.trace.backwards.get(region)
+    def __init__(
+        self,
+        trace: Trace,
+        region: Region,
+        values: Sequence[Value],
+        visible: Sequence[int],
+        unchecked: Sequence[int],
+        has_spare_inputs: bool,
+    ) -> None:
+        """The last four are as the plan gives them. The node saves `values`, then some outputs, then its token."""
+        self.trace, self.values, self.unchecked, self.has_spare_inputs = trace, values, unchecked, has_spare_inputs
+        owned = [(info, info.edge) for info in trace.metadata.tensors if info.owns_history and info.edge]
+        self.outputs = [info for info, edge in owned if edge.node in region.nodes]
+        self.edges = [edge for _, edge in owned if edge.node in region.nodes]
+        # An output that eager saves is saved with its history, so that a second derivative passes through it.
+        self.of_outputs = [at for at, info in enumerate(self.outputs) if info.place and info.place[0] in values]
+        self.count = len(values) + len(self.of_outputs) + 1
+        self.visible = [position for position in visible if position not in unchecked]
+        inputs = {value for info in trace.metadata.inputs for value in (info.input.value, info.input.live)}
+        backward = trace.backwards.get(region)
         self.as_objects, both = ({*backward.as_objects}, {*backward.as_both}) if backward else (set(), set())
         viewed = (inputs - self.as_objects) | both
-        self.both = {position for position in self.visible if plan.saved[region][position] in both}
-        self.viewed = [position for position in self.visible if plan.saved[region][position] in viewed]
-
-    def use_by(self, final: Final, seeds: Collection[Edge], wanted: Collection[Edge]) -> Use:
-        region = self.region
-        if not self.plan.trace.tracer:  # a file does not hold the edges between nodes
-            return Use(final.saved, final.reads, final.checks, frozenset(), ())
-        frees = frozenset(filter(saves_tensors, nodes_to_run(region, seeds, wanted)))
-        runnable = nodes_to_run(region, self.outputs, region.exits, avoided=frees)
-        spares = self.plan.needed_by(region, runnable, final) if any(map(saves_tensors, runnable)) else ()
-        return Use(final.saved, final.reads, final.checks, frees, spares)
+        self.both = {position for position in self.visible if values[position] in both}
+        self.viewed = [position for position in self.visible if values[position] in viewed]
 
     def set_aside(self, ctx: Any, saved: list[Tensor], blank: Tensor) -> None:
         ctx.unchecked = [saved[position] for position in self.unchecked]
@@ -129,16 +131,15 @@ class SavedTensors:
         if not stale.isdisjoint(use.checks):
             raise RuntimeError("A tensor that the backward needs has been modified by an inplace operation.")
         self._refuse_stale(spared.tensors, stale.intersection(use.reads))
-        values = self.plan.saved[self.region]
         saved = [*map(spared.tensors.get, range(self.count))]
-        blanks = {at: allocate(evaluate(values[at].type, sizes)).zero_() for at in use.takes if saved[at] is None}
+        blanks = {at: allocate(evaluate(self.values[at].type, sizes)).zero_() for at in use.takes if saved[at] is None}
         return [blanks.get(at, tensor) for at, tensor in enumerate(saved)]
 
     def _refuse_stale(self, saved: Any, positions: Collection[int]) -> None:
         if positions:
             problem, remedy = _RECOMPUTED
             shape = list(saved[min(positions)].shape)
-            raise ForegradError(at_line(self.plan.first_line, problem.format(shape), remedy)) from None
+            raise ForegradError(at_line(self.trace.first_line, problem.format(shape), remedy)) from None
 
     def _spare(self, ctx: Any, saved: list[Tensor], use: Use, before: _Spared | None) -> None:
         kept = [at for at in use.spares if saved[at] is not None and (not before or at in before.tensors)]

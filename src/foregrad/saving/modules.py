@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from foregrad import torch_compat
 from foregrad.capture.inputs import unsupported_kind
 from foregrad.capture.subclasses import is_wrapper
+from foregrad.device_types import device_type
 from foregrad.errors import ForegradError
 from foregrad.ir.sizes import Scope
 from foregrad.ir.types import TensorType
@@ -154,7 +155,7 @@ class ModuleReader:
     def move_to_devices(self) -> None:
         moved: dict[int, torch.UntypedStorage] = {}
         for tensor, type in zip(self.tensors, self.types, strict=True):
-            if type.device != "cpu":
+            if not device_type(type).is_host:
                 if (key := torch_compat.storage_id(tensor)) not in moved:
                     moved[key] = tensor.untyped_storage().to(device=torch.device(type.device))
                 blank = tensor.new_empty(0, device=type.device)

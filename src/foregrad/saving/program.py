@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from foregrad import torch_compat
+from foregrad import backends, torch_compat
 from foregrad.backends.program import Program
 from foregrad.errors import CompilerMissing, ForegradError, Unsupported
 from foregrad.ir.sizes import Scope
@@ -165,7 +165,7 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
 def _kernels(plan: FusedPlan) -> Iterator[str]:
     cached = (Program.decoded(json.loads(entry)["step"], plan.trace.symbols) for entry in plan.cache.used.values())
     for body in (body for program in (*cached, *plan.programs) for body in program.with_bodies):
-        yield from body.parts["cpu"]["kernels"].values()  # a GPU's are built where they run
+        yield from backends.stored_sources(body.parts)
     for nested in plan.nested:
         yield from _kernels(nested)
 

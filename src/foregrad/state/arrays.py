@@ -16,6 +16,7 @@ import torch
 from foregrad import torch_compat
 from foregrad.capture.inputs import is_traced
 from foregrad.capture.numbers import is_numpy_float
+from foregrad.device_types import device_type
 from foregrad.state.heap import UNSEEN, Heap, Refusal, size_hint
 from foregrad.state.inputs import Inputs
 from foregrad.state.kinds import Kind, kind_of
@@ -123,7 +124,8 @@ class Arrays:
         """The address and the size of each range."""
         is_written, inputs = torch_compat.version_of, zip(self.tracer.inputs, self.tracer.reals or (), strict=False)
         with torch_compat.no_function_modes():
-            reals = [real for added, real in inputs if not added.parts and is_written(added.tensor) and real.is_cpu]
+            written = (real for added, real in inputs if not added.parts and is_written(added.tensor))
+            reals = [real for real in written if device_type(real).is_host]
             storages = [real.untyped_storage() for real in reals if not is_traced(real)]
             arrays = [array for array, _, constant in self._shared if constant is not None and is_written(constant)]
         return [(item.data_ptr(), item.nbytes()) for item in storages] + [(a.ctypes.data, a.nbytes) for a in arrays]

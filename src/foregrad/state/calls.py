@@ -20,7 +20,7 @@ from foregrad import torch_compat
 from foregrad.capture import data_parallel, triton_kernels
 from foregrad.capture.numbers import is_numpy_float, plain
 from foregrad.capture.placeholder import Placeholder
-from foregrad.capture.rng import default_generators
+from foregrad.device_types import default_generators
 from foregrad.state import natives
 from foregrad.state.arithmetic import keeping_symbols
 from foregrad.state.flags import Flags

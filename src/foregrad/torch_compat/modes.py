@@ -31,7 +31,6 @@ below_autograd = _C._AutoDispatchBelowADInplaceOrView
 no_autocast = _C._DisableAutocast
 no_dispatch_modes = _C._DisableTorchDispatch
 no_function_modes = _C.DisableTorchFunction
-any_autocast = _C._is_any_autocast_enabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
 function_mode_count = _C._len_torch_function_stack
 push_function_mode = _C._push_on_torch_function_stack
@@ -134,3 +133,17 @@ def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
 def only_mode(mode: Any) -> Iterator[None]:
     with _python_dispatch._disable_current_modes(), mode:
         yield
+
+
+def _any_autocast() -> bool:
+    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # which torch's own test leaves out
+
+
+any_autocast = _any_autocast if torch.backends.mps.is_built() else _C._is_any_autocast_enabled
+
+
+def autocast_settings() -> tuple[Any, ...]:
+    """The dtype or None for the CPU, for CUDA and for any other accelerator, and whether casts are cached."""
+    devices = "cpu", "cuda", getattr(torch.accelerator.current_accelerator(), "type", "cpu")
+    dtypes = [torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None for device in devices]
+    return *dtypes, torch.is_autocast_cache_enabled()

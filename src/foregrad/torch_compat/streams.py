@@ -43,7 +43,14 @@ def external_object(index: int) -> Any:
     """Dynamo's own code fills this table just before each call of a graph."""
     from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 
-    return get_external_object_by_index(index)
+    item = get_external_object_by_index(index)
+    if type(item) is torch.Stream and item.device.type == "cuda":  # that class does not understand a torch.cuda.Event
+        return torch.cuda.Stream(stream_id=item.stream_id, device_index=item.device_index, device_type=item.device_type)
+    return item
+
+
+def as_current(stream: Any) -> Any:
+    return torch.cuda.stream(stream) if isinstance(stream, torch.cuda.Stream) else stream
 
 
 def fetches_external_object(node: Any) -> bool:

@@ -101,6 +101,9 @@ class Cpu(Backend):
 
         return wait
 
+    def stored_sources(self, part: Any) -> Iterable[str]:
+        return part["kernels"].values()
+
     def stand_in(self, op: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return masks.accelerated(function) if op == masks.OPERATOR else function
 

@@ -20,7 +20,7 @@ from foregrad.backends.cpu.reuse import headroom, place_buffers
 from foregrad.backends.cpu.scan import Moving, NativeScan
 from foregrad.backends.cpu.sequence import Argument, Calls, Draft
 from foregrad.backends.cpu.tiled_fusion import TiledFusion, scratch_of
-from foregrad.backends.interface import CallWriter
+from foregrad.backends.interface import MAX_HELD_BYTES, CallWriter
 from foregrad.ir import prims
 from foregrad.ir.graph import Node, Value
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, bytes_of, name_of
@@ -29,7 +29,6 @@ from foregrad.ir.types import TensorType
 from foregrad.native.compiler import build, host_target
 
 # A sequence's results are allocated before it, and what it has read is freed after it.
-MAX_HELD_BYTES = 1 << 23  # by which that may raise a program's peak
 MAX_SEQUENCE_BYTES = 1 << 27  # allocated and freed, since Ctrl-C waits for a sequence to end
 
 

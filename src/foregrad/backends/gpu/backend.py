@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from foregrad.backends.gpu import attention, loops, replay
+from foregrad.backends.gpu.backward_streams import streams_for
 from foregrad.backends.gpu.devices import allocator, is_ours
 from foregrad.backends.gpu.first_call_check import FirstCallCheck
 from foregrad.backends.gpu.gathering import gather_kernels
 from foregrad.backends.gpu.static_part import with_static_part
-from foregrad.backends.interface import Backend
+from foregrad.backends.interface import Backend, BackwardStreams
 from foregrad.backends.program import Program, executing
 from foregrad.backends.triton import launcher as triton_launcher
 from foregrad.ir.graph import Node, Value
@@ -45,6 +46,9 @@ class Gpu(Backend):
 
     def library_calls(self, call: Call) -> Sequence[Call]:
         return [attention.with_attention(call)]
+
+    def backward_streams(self, shown: Sequence[str], used: Sequence[str]) -> BackwardStreams | None:
+        return streams_for(shown, used)
 
     def hardware(self) -> list[str]:
         return ["triton"] if importlib.util.find_spec("triton") else []

@@ -17,7 +17,7 @@ from torch import Tensor
 from foregrad import torch_compat
 from foregrad.backends.gpu.attention import AttentionReference
 from foregrad.backends.gpu.nest_reference import Description, Reference, flat
-from foregrad.capture.stream_use import is_capturing
+from foregrad.device_types import is_capturing
 from foregrad.errors import FallbackWarning, ForegradError
 
 log = logging.getLogger(__name__)

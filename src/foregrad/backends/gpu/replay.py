@@ -22,7 +22,7 @@ from foregrad.backends.gpu.graph_capture import Recorder, recorder_for
 from foregrad.backends.gpu.recording import LENT, Recording, addresses_of, by_storage
 from foregrad.backends.program import Executable, Program
 from foregrad.capture.operators import facts_of
-from foregrad.capture.stream_use import is_capturing
+from foregrad.device_types import is_capturing
 from foregrad.ir.sizes import Values
 from foregrad.torch_compat.streams import SEEDED_BY_FORWARD
 

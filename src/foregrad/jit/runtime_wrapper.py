@@ -21,6 +21,7 @@ from foregrad.capture.subclasses import put_together
 from foregrad.errors import Unsupported
 from foregrad.ir.graph import Value
 from foregrad.ir.printer import Names
+from foregrad.jit.backward import BackwardCompiler
 from foregrad.plans.joint import Parent
 from foregrad.plans.plan import Plan
 from foregrad.runtime.autograd_node import attach
@@ -163,7 +164,11 @@ class _Writer(SourceWriter):
         """Makes the region's autograd node, and gives its token."""
         if region in self.done:
             return self.done[region]
-        runner, carriers, tokens = RegionRunner(self.plan, region, write_call), list[str](), dict[str, int]()
+        runner, carriers, tokens = (
+            BackwardCompiler(self.plan, region, write_call).runner(),
+            list[str](),
+            dict[str, int](),
+        )
         for edge in region.exits:
             if edge in self.carriers:
                 runner.routes[edge] = Route(len(carriers), is_side_channel=False)
@@ -176,17 +181,17 @@ class _Writer(SourceWriter):
         if not carriers:  # the region depends only on leaves that the caller never sees
             carriers.append(self.bind(torch.empty(0, device="cpu", requires_grad=True)))
         runner.carriers = len(carriers)
-        outputs = ", ".join(self._memory(info) for info in runner.outputs)
-        names = [self._saved(value, runner) for value in runner.saved]
+        outputs = ", ".join(self._memory(info) for info in runner.saved.outputs)
+        names = [self._saved(value, runner) for value in runner.saved.values]
         # A write to a wrapper advances its own version counter, and not those of its parts.
-        wrappers = (added for added in self.inputs if any(part.live in runner.saved for part in added.parts))
+        wrappers = (added for added in self.inputs if any(part.live in runner.saved.values for part in added.parts))
         watched = [self.values[added.value] for added in wrappers]
-        saved, visible = ", ".join(names), ", ".join([*(names[at] for at in runner.saved_tensors.visible), *watched])
+        saved, visible = ", ".join(names), ", ".join([*(names[at] for at in runner.saved.visible), *watched])
         state = f"{self.bind(runner)}, [{outputs}], [{saved}], [{', '.join(watched)}], [{visible}], sizes"
         call = f"{self.bind(attach)}(({state}), {', '.join(carriers)})"
-        names = [self.done.setdefault(key, f"t{len(self.done)}") for key in (*runner.outputs, region)]
+        names = [self.done.setdefault(key, f"t{len(self.done)}") for key in (*runner.saved.outputs, region)]
         self.lines.append(f"[{', '.join(names)}] = {self._with_grad(True, call)}")
-        for info in runner.outputs:
+        for info in runner.saved.outputs:
             if info.is_lone_view:  # a write to a view replaces its history, hooks and all
                 self.lines.append(f"{self.done[info]} = {self._with_grad(True, f'{self.done[info]}[...]')}")
             self._retain_grad(info)
@@ -194,7 +199,7 @@ class _Writer(SourceWriter):
 
     def _saved(self, value: Value, runner: RegionRunner) -> str:
         """If eager saves an input that was pointed at this memory, the backward sees where it points by then."""
-        for added, info in self.inputs.items() if value in runner.saved_tensors.as_objects else ():
+        for added, info in self.inputs.items() if value in runner.saved.as_objects else ():
             if info.rebound and info.rebound.place == (value, 0) and info.rebound.type == value.type:
                 return self.values[added.value]
         return self.values[value]
