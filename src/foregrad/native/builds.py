@@ -4,7 +4,7 @@ import concurrent.futures
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -31,14 +31,25 @@ class _Builds:
             return self._futures.get(key)
 
     def start(self, key: str, work: Callable[[], Built]) -> Future[Built]:
+        return self.start_together([key], lambda missing: [[key]] * len(missing), lambda batch: work())[key]
+
+    def start_together(
+        self,
+        keys: Collection[str],
+        split: Callable[[set[str]], Iterable[list[str]]],
+        work: Callable[[list[str]], Built],
+    ) -> dict[str, Future[Built]]:
+        """`split` puts the keys that are not started yet into batches. Those of one batch share its future."""
         with self._lock:
-            future = self._futures.get(key)
-            # A failure may have been passing (a full disk, a killed compiler), so it is not remembered.
-            if future is None or future.cancelled() or (future.done() and future.exception()):
-                if self._pool is None:
-                    self._pool = ThreadPoolExecutor(_core_count(), thread_name_prefix="foregrad-build")
-                future = self._futures[key] = self._pool.submit(work)
-            return future
+            for batch in split({key for key in keys if not self._is_started(key)}):
+                self._pool = self._pool or ThreadPoolExecutor(core_count(), thread_name_prefix="foregrad-build")
+                self._futures |= dict.fromkeys(batch, self._pool.submit(work, batch))
+            return {key: self._futures[key] for key in keys}
+
+    def _is_started(self, key: str) -> bool:
+        """A failure may have been passing (a full disk, a killed compiler), so it is not remembered."""
+        future = self._futures.get(key)
+        return not (future is None or future.cancelled() or (future.done() and future.exception()))
 
     def _finish_and_hold(self) -> None:
         # A child inherits no threads, so a future that was pending at the fork would never finish there.
@@ -50,7 +61,7 @@ class _Builds:
         self._lock.release()
 
 
-def _core_count() -> int:
+def core_count() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

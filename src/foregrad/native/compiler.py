@@ -46,6 +46,7 @@ _X86_BASELINE = "-march=x86-64"  # a compiler may have been configured to assume
 _SCRATCH_BYTES = 32 * 2**20
 _IN_MEMORY = "/dev/shm"
 _offers: dict[str, bytes] = {}
+_loaded: dict[bytes, Library] = {}  # the entries of kernels that were built together are alike
 
 # For each language: the variable that names its compiler, the usual names, and the packages of Debian and Fedora.
 _COMPILERS = {
@@ -113,9 +114,8 @@ def build(source: str, target: Target | None = None, is_portable: bool = False) 
     """
     target = target or host_target()
     name = portable_name(source, target)
-    # An offer is loaded when it is first asked for, so that one for another machine never is.
-    if supplied := builds.at_once(name, lambda: try_load(name, _offers.pop(name, None))):
-        return supplied
+    if offered := supplied(name):
+        return offered
     compiler = for_any_processor(find_compiler()) if is_portable else find_compiler()
     key = digest(name, identity(compiler))
     return builds.start(key, lambda: _load_or_compile(key, source, compiler, target))
@@ -136,6 +136,11 @@ def binary(source: str) -> bytes:
 def supply(name: str, data: bytes) -> None:
     """Offers `build` a binary for the source whose portable name is `name`. It stays out of the cache."""
     _offers[name] = data
+
+
+def supplied(name: str) -> Future[Library] | None:
+    """An offer is loaded when it is first asked for, so that one for another machine never is."""
+    return builds.at_once(name, lambda: try_load(name, _offers.pop(name, None)))
 
 
 def find_compiler(language: str = "C") -> tuple[str, ...]:
@@ -164,26 +169,33 @@ def prelude_digest() -> str:
 
 
 def _load_or_compile(key: str, source: str, compiler: tuple[str, ...], target: Target) -> Library:
-    name = f"{key}.so"
-    if library := try_load(key, cache.get(name)):
-        if not os.path.exists(disk.folder() / f"{key}.c"):  # the binary came from Redis
-            disk.write_source(key, source)
+    if library := cached(key, source):
         return library
     with disk.building(key):
-        if library := try_load(key, disk.read(name)):
-            return library
-        kept, command = disk.write_source(key, source), (*compiler, *COMPILE_FLAGS, *target_flags(compiler, target))
-        try:
-            library = load(key, _compile(command, source, kept))
-        except OSError as error:
-            raise Unsupported(f"A kernel could not be built and loaded: {error}") from error
-        cache.put(name, library.data)
-        return library
+        return try_load(key, disk.read(f"{key}.so")) or compiled(key, source, compiler, target)
+
+
+def cached(key: str, source: str) -> Library | None:
+    library = try_load(key, cache.get(f"{key}.so"))
+    if library and not os.path.exists(disk.folder() / f"{key}.c"):  # the binary came from Redis
+        disk.write_source(key, source)
+    return library
+
+
+def compiled(key: str, source: str, compiler: tuple[str, ...], target: Target) -> Library:
+    """Runs the compiler, and puts the source and the binary into the cache."""
+    kept, command = disk.write_source(key, source), (*compiler, *COMPILE_FLAGS, *target_flags(compiler, target))
+    try:
+        library = load(key, _compile(command, source, kept))
+    except OSError as error:
+        raise Unsupported(f"A kernel could not be built and loaded: {error}") from error
+    cache.put(f"{key}.so", library.data)
+    return library
 
 
 def try_load(name: str, data: bytes | None) -> Library | None:
     try:
-        return load(name, data) if data else None
+        return (_loaded.get(data) or _loaded.setdefault(data, load(name, data))) if data else None
     except OSError:  # built against another C library, perhaps
         return None
 

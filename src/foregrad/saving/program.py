@@ -142,6 +142,9 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
     members[f"{folder}backwards.json"] = _json(writer.variants(trace, plan.variants))
     members[f"{folder}trace.json"] = _json({"symbols": write_symbols(trace.symbols), **writer.tables(), **encoded})
     members |= {f"{folder}steps/{key}": entry for key, entry in plan.cache.used.items()}
+    with contextlib.suppress(CompilerMissing):
+        for source in _kernels(plan):  # each by itself: a library of the cache may hold another program's kernels too
+            compiler.build(source, is_portable=True)
     for source in _kernels(plan):
         name = f"kernels/{compiler.portable_name(source)}"
         members[f"{name}.c"] = source.encode()

@@ -14,7 +14,7 @@ from foregrad.backends.cpu.devices import is_ours
 from foregrad.backends.cpu.epilogues import fuse_epilogues
 from foregrad.backends.cpu.library import attention, depthwise, matmul
 from foregrad.backends.cpu.prologues import fuse_prologues
-from foregrad.backends.cpu.render import OUT_OF_MEMORY
+from foregrad.backends.cpu.render import OUT_OF_MEMORY, PRIVATE_NAMES
 from foregrad.backends.cpu.scan import native_scan
 from foregrad.backends.cpu.sequence import linked
 from foregrad.backends.cpu.tiled_fusion import TiledFusion, fuse_tiles, scratch_of
@@ -26,6 +26,7 @@ from foregrad.ir.row_loops import Loops
 from foregrad.ir.schedule import Call, Kernel, LibraryCall, Loop, Schedule
 from foregrad.ir.sizes import evaluate
 from foregrad.ir.types import DType, Shape
+from foregrad.native import batches
 from foregrad.native.compiler import build, host_target
 from foregrad.passes.failures import may_fail
 from foregrad.passes.last_stores import store_last
@@ -92,11 +93,14 @@ class Cpu(Backend):
         return 0
 
     def link(self, part: Any, scope: dict[str, Any]) -> Callable[[], None]:
-        builds = {name: build(source) for name, source in part["kernels"].items()}
+        sources, generated = part["kernels"], {name for family in part["families"] for name in family}
+        builds = {name: build(source) for name, source in sources.items() if name not in generated}
+        batched = batches.build([[sources[name] for name in family] for family in part["families"]], PRIVATE_NAMES)
         scope |= {**_SCOPE, "blocks": memory.shared_blocks()}
 
         def wait() -> None:
-            libraries = {name: future.result() for name, future in builds.items()}
+            built = batched() | {sources[name]: batches.Built(future.result()) for name, future in builds.items()}
+            libraries = {name: built[source] for name, source in sources.items()}
             scope.update({name: linked(calls, libraries) for name, calls in part["sequences"].items()})
 
         return wait

@@ -37,6 +37,7 @@ class _Call(NamedTuple):
     source: str
     pointers: Sequence[tuple[Value, Any] | None]  # each one's buffer and offset in bytes
     numbers: Sequence[Any]
+    lanes: int | None = None  # if it is generated
 
 
 class CpuCalls(CallWriter):
@@ -47,6 +48,7 @@ class CpuCalls(CallWriter):
         self.headroom = headroom(writer.lifetimes, self.arena, self.reused, private)
         self.offsets: list[int] = []  # in the arena, unless they depend on the call
         self.kernels: dict[str, str] = {}  # the name for each source
+        self.families: dict[int, list[str]] = {}  # the names of the generated ones, by their lanes
         self.generate = Generator(host_target().vector_bytes)
         self.sequences: dict[str, Calls] = {}
         self.draft, self.freed, self.held, self.made = Draft(), list[Value](), 0, 0
@@ -55,7 +57,8 @@ class CpuCalls(CallWriter):
         return "empty_large" if evaluate(type.nbytes) >= LARGE_BYTES else "empty_cpu"
 
     def part(self) -> Any:
-        return {"kernels": {name: source for source, name in self.kernels.items()}, "sequences": self.sequences}
+        kernels = {name: source for source, name in self.kernels.items()}
+        return {"kernels": kernels, "families": [*self.families.values()], "sequences": self.sequences}
 
     def start(self) -> None:
         _, lengths, events = self.arena
@@ -114,8 +117,8 @@ class CpuCalls(CallWriter):
 
     def _tile_kernel(self, kernel: Kernel, in_place: Mapping[Value, Value]) -> tuple[list[Argument], Any, Any]:
         """One that a library kernel calls: its table and the count of its arguments, and then those."""
-        source, pointers, numbers = self.generate(kernel, in_place, is_tile=True)
-        self.writer.source, calls = source, [(self._name(name_of(kernel), source), list[Argument]())]
+        source, pointers, numbers, lanes = self.generate(kernel, in_place, is_tile=True)
+        self.writer.source, calls = source, [(self._name(name_of(kernel), source, lanes), list[Argument]())]
         self.sequences[name := f"tile{len(self.sequences)}"] = Calls("", calls)
         return (
             [self.draft.argument(f"{name}.table"), self.draft.number(len(pointers) + len(numbers))],
@@ -249,16 +252,20 @@ class CpuCalls(CallWriter):
             lines.append(f"del {', '.join(self.writer.names[buffer] for buffer in self.freed)}")
         self.draft, self.freed, self.held, self.made = Draft(), [], 0, 0
 
-    def _name(self, label: str, source: str) -> str:
+    def _name(self, label: str, source: str, lanes: int | None = None) -> str:
         if source not in self.kernels:
             self.kernels[source] = f"{label}_{len(self.kernels)}"
-            build(source)  # in the background, while the others are written
+            if lanes:
+                self.families.setdefault(lanes, []).append(self.kernels[source])
+            else:
+                build(source)  # in the background, while the others are written
         return self.kernels[source]
 
     def _add(self, call: _Call, draft: Draft, address: Callable[[Value, Any], Argument]) -> None:
         self.writer.source = call.source
         addresses = [address(*pointer) if pointer else (0, 0) for pointer in call.pointers]
-        draft.calls.append((self._name(call.label, call.source), [*addresses, *map(draft.number, call.numbers)]))
+        name = self._name(call.label, call.source, call.lanes)
+        draft.calls.append((name, [*addresses, *map(draft.number, call.numbers)]))
 
     def _address_of(self, value: Value, written: Collection[Value | None], offset: Any = 0) -> Argument:
         root, start = self.writer.schedule.views.get(value, (value, 0))

@@ -12,6 +12,7 @@ from foregrad.kernel.ir import Array, Expression, Place, Var, When
 from foregrad.kernel.syntax import INFIX, Renderer, block
 
 OUT_OF_MEMORY = -1  # a kernel returns this, 0, or one more than a position in prims.ERRORS
+PRIVATE_NAMES = "arguments", "rows", "finish"  # all that a file defines beside `kernel`
 _HEADERS = {"transpose": "transpose.h"} | {op.removeprefix("prim."): "foregrad_math.h" for op in prims.MATH}
 
 
@@ -19,6 +20,7 @@ class Rendered(NamedTuple):
     source: str  # defines `kernel`, whose arguments are the pointers and then the numbers
     pointers: tuple[tuple[Value, int], ...]  # each one's buffer and offset in bytes
     numbers: tuple[Formula, ...]  # each an i64, or an f64 if it is a float
+    lanes: int
 
 
 class _C(Renderer):
@@ -132,4 +134,5 @@ def render(function: ir.Function) -> Rendered:
     ]
     main += [*["free(a->scratch);"] * has_scratch, "return a->error;"]
     lines += block("int kernel(const fg_runtime *runtime, int threads, const fg_word *given)", main)
-    return Rendered("\n".join(lines) + "\n", tuple((buffer, offset) for buffer, offset, _ in c.pointers), (*c.numbers,))
+    places = tuple((buffer, offset) for buffer, offset, _ in c.pointers)
+    return Rendered("\n".join(lines) + "\n", places, (*c.numbers,), function.lanes)

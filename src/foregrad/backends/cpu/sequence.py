@@ -10,6 +10,7 @@ import torch
 
 from foregrad.backends.cpu.library.aten_equivalent import Rerun
 from foregrad.backends.cpu.not_finite import rerun_on_aten
+from foregrad.native.batches import Built
 from foregrad.native.threads import runtime_address
 from foregrad.torch_compat import is_profiling
 
@@ -46,7 +47,7 @@ class Draft:
         return (0, int(number)) if isinstance(number, int) else self.argument(str(number), 0, number.kind is float)
 
 
-def linked(sequence: Calls, libraries: Mapping[str, ctypes.CDLL]) -> Callable[..., int]:
+def linked(sequence: Calls, libraries: Mapping[str, Built]) -> Callable[..., int]:
     """A function of the slots' values. See native/c/sequence.h."""
     codes, calls, reruns = sequence
 
@@ -56,8 +57,8 @@ def linked(sequence: Calls, libraries: Mapping[str, ctypes.CDLL]) -> Callable[..
             words += [addresses[name], len(arguments), *itertools.chain(*arguments)]
         return struct.pack(f"{len(words) + 1}q", *words, 0)
 
-    addresses = {name: ctypes.cast(libraries[name]["kernel"], ctypes.c_void_p).value or 0 for name in dict(calls)}
-    table, pack, run = table_of(calls), struct.Struct(codes).pack, libraries[calls[0][0]]["fg_sequence"]
+    addresses = {name: libraries[name].address for name in dict(calls)}
+    table, pack, run = table_of(calls), struct.Struct(codes).pack, libraries[calls[0][0]].library["fg_sequence"]
 
     def settle(status: int, start: int, end: int, packed: bytes) -> int:
         """Finishes the calls from `start` to `end`, which have stopped with this status."""
