@@ -21,7 +21,7 @@ _WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: to
 def to_torch(item: Any) -> Any:
     if isinstance(item, Formula):
         return _WRAPPERS[item.kind](_Node(item))
-    return tuple(map(to_torch, item)) if type(item) is tuple else item
+    return tuple(map(to_torch, item)) if type(item) is tuple and {*map(type, item)} - {int} else item
 
 
 def from_torch(item: Any) -> Any:

@@ -1,5 +1,6 @@
 """Runs a graph from Dynamo under the tracer, with our own meaning for its higher-order operators."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -80,10 +81,11 @@ class _Interpreter(fx.Interpreter):
         self.tracer = active_tracer()
 
     def run_node(self, node: fx.Node) -> Any:
-        if self.tracer and node.op.startswith("call"):
-            self.tracer.source = source_of(node) or self.tracer.source
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        name = higher_order_name(node.target)
+        with self.tracer.unhooked if self.tracer else contextlib.nullcontext():
+            if self.tracer and node.op.startswith("call"):
+                self.tracer.source = source_of(node) or self.tracer.source
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            name = higher_order_name(node.target)
         if name in _WITH_BODIES:
             return _WITH_BODIES[name](self.tracer, *args, **kwargs)
         if name == "flex_attention" and self.tracer:

@@ -106,7 +106,7 @@ class Memory:
         value, offset = (
             (storage.whole, offset_of(tensor)) if storage.whole else (storage.root, self.offset(tensor, storage))
         )
-        if offset or type != value.type._replace(sparse=False):
+        if offset or type[:-1] != value.type[:-1]:  # all but whether it is sparse
             if value.type.sparse:
                 raise NotImplementedError("it takes a view of a sparse tensor")
             value = self._note_views(self.emit(prims.VIEW, (value, offset), type), tensor, storage)

@@ -24,6 +24,8 @@ from foregrad.torch_compat import Operator
 if TYPE_CHECKING:
     from foregrad.capture.tracer import Tracer
 
+_STATEFUL = torch.Generator, torch.ScriptObject
+
 
 def check_writable(tracer: Tracer, target: Tensor, operands: Sequence[Any], may_be_same: bool) -> None:
     """Where memory overlaps, eager raises or gives a result that depends on the order of its loop."""
@@ -72,7 +74,7 @@ def _without_generator(op: Operator, args: Any, kwargs: dict[str, Any]) -> tuple
 def record_call(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Records one node. Arguments that the operator overwrites are copied first, and written back after."""
     facts, state = facts_of(op), None
-    if args and isinstance(args[-1], torch.Generator):
+    if args and issubclass(type(args[-1]), torch.Generator):
         args, kwargs = args[:-1], {**kwargs, "generator": args[-1]}
     if not facts.is_foreign and (generator := kwargs.get("generator")):
         state, kwargs = tracer.generators.state_of(generator), {**kwargs, "generator": None}
@@ -84,7 +86,7 @@ def record_call(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dic
     others = [item for key, item in arguments.items() if key not in writes]
     for position, target in enumerate(targets):
         check_writable(tracer, target, others + targets[:position], may_be_same=False)
-    has_state = any(isinstance(item, torch.Generator | torch.ScriptObject) for item in others)
+    has_state = any(issubclass(type(item), _STATEFUL) for item in others)
     if has_state and facts.returned:
         raise NotImplementedError("it takes a generator or another object with state of its own")
     inputs, options = tracer.values(args), {name: tracer.values(item) for name, item in kwargs.items()}

@@ -28,6 +28,15 @@ _SIZED_BY_SCALARS = frozenset({"aten.arange", "aten.range"})
 _LABELLED = ("aten.nll_loss_forward", "aten.nll_loss_backward")
 _RESIZERS = ("aten.upsample_", "aten._upsample_")
 _NORMALIZING = frozenset(f"aten.native_{kind}_norm{end}" for kind in ("batch", "layer") for end in ("", "_backward"))
+_ALIKE_EVERYWHERE = frozenset(
+    f"aten.{name}"
+    for names in (
+        "mm bmm addmm baddbmm sum mean cat slice_backward select_backward embedding_dense_backward",
+        "_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data",
+        "nll_loss_forward nll_loss_backward",
+    )
+    for name in names.split()
+)
 _NORMS = ("aten.native_layer_norm", "aten.native_group_norm", "aten.native_batch_norm", "aten._native_batch_norm")
 
 
@@ -184,7 +193,7 @@ def _leaves(results: Any) -> list[Any]:
 
 def _from_rule(call: _Call, types: list[TensorType], symbols: Symbols | None) -> Any:
     facts = facts_of(call.op)
-    fakes = _SymbolicFakes(symbols) if symbols else _Fakes()
+    fakes = _SymbolicFakes(symbols) if symbols else _Metas() if _ignores_device(call, types) else _Fakes()
     with torch_compat.without_logged_errors():
         results, operands = fakes.run(call)
     if facts.written and [fakes.type_of(operand).shape for operand in operands] != [type.shape for type in types]:
@@ -270,6 +279,28 @@ class _Fakes:
 
     def meaning_of(self, number: Any) -> Any:
         return number
+
+
+class _Metas(_Fakes):
+    """Runs the same rules in a quarter of the time, but does not tell them the device."""
+
+    def run(self, call: _Call) -> tuple[Any, list[Tensor]]:
+        self.device = next(values_in(call.args)).type.device
+        return call.run(lambda type: allocate(type._replace(device="meta")), sizes.evaluate)
+
+    def type_of(self, fake: Tensor) -> TensorType:
+        return type_of(fake)._replace(device=self.device)
+
+
+def _ignores_device(call: _Call, types: list[TensorType]) -> bool:
+    packet = facts_of(call.op).packet
+    if packet in _NORMALIZING:  # the CPU's statistics differ in 16 bits, and where none are computed
+        is_evaluating = packet == "aten.native_batch_norm" and not call.args[5]
+        if is_evaluating or any(type.dtype.itemsize == 2 for type in types):
+            return False
+    elif packet not in _ALIKE_EVERYWHERE:
+        return False
+    return bool(types) and all(device_type(type).is_host and not type.sparse for type in types)
 
 
 class _SymbolicFakes(_Fakes):

@@ -45,6 +45,7 @@ from foregrad.torch_compat.redefining import watch_operator
 if TYPE_CHECKING:
     from foregrad.capture.transforms import Transforms
 
+_RECORD_STREAM, _LIFT_FRESH = torch.ops.aten.record_stream.default, torch.ops.aten.lift_fresh.default
 _DATA_REMEDY = 'Use torch.where, or torch.compile(backend="foregrad"), which splits the function there.'
 _thread = threading.local()
 
@@ -279,17 +280,21 @@ class Tracer(torch_compat.DispatchMode):
         self.has_custom_operators |= watch_operator(op)
 
     def __torch_dispatch__(self, op: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        facts, kwargs = facts_of(op), kwargs or {}
-        self.questions.compiler_paths.on_operator(facts)
-        if facts.is_foreign:
-            self.note_operator(op)
-        if op.namespace == "profiler" or torch_compat.in_fake_mode():  # DTensor works out shapes in that mode
+        with self.unhooked:
+            facts, kwargs = facts_of(op), kwargs or {}
+            self.questions.compiler_paths.on_operator(facts)
+            if facts.is_foreign:
+                self.note_operator(op)
+            is_passed = op.namespace == "profiler" or torch_compat.in_fake_mode()  # DTensor works out shapes so
+            # In a backward it is autograd that switches streams.
+            is_forward = self.streams and self.phase == Phase.FORWARD
+            has_switched = (is_forward and self.streams != device_types.current_streams()) or op is _RECORD_STREAM
+            has_wrapper = any(map(is_wrapper, types))
+        if is_passed:
             return op(*args, **kwargs)
-        # In a backward it is autograd that switches streams.
-        has_switched = self.streams and self.phase == Phase.FORWARD and self.streams != device_types.current_streams()
-        if has_switched or op is torch.ops.aten.record_stream.default:
+        if has_switched:
             raise self.refuse(*calls.USES_STREAMS)
-        if any(map(is_wrapper, types)):
+        if has_wrapper:
             self.sources.setdefault(torch_compat.next_sequence_number() - 1, self.current_source())
             return NotImplemented  # the subclass goes first, and calls operators on its parts
         if facts.is_composite:  # only reached where autograd is off altogether, as in inference mode
@@ -302,7 +307,7 @@ class Tracer(torch_compat.DispatchMode):
             phase = Phase.BACKWARD if self.is_in_backward else self.phase
             self.memory.origin = Origin(source, phase, recompute, self.fuses_rng, differentiates_linear_algebra())
             try:
-                if op is torch.ops.aten.lift_fresh.default and not isinstance(args[0], Placeholder):
+                if op is _LIFT_FRESH and not isinstance(args[0], Placeholder):
                     return special.constant(self, args[0])
                 args, kwargs = (
                     self.placeholders(args),
@@ -318,8 +323,10 @@ class Tracer(torch_compat.DispatchMode):
                 raise self.refuse(f"calls {facts.packet}, which cannot be traced: {error}") from error
 
     def placeholders(self, item: Any) -> Any:
+        if type(item) in (Placeholder, int):  # the usual ones, for which isinstance is slow
+            return item
         if isinstance(item, Tensor):
-            return item if type(item) is Placeholder else self.lift(item)
+            return self.lift(item)
         if isinstance(item, SYMBOLIC):
             return from_torch(item)
         return tuple([self.placeholders(part) for part in item]) if isinstance(item, list | tuple) else item

@@ -11,6 +11,7 @@ from foregrad.partition.budget import UsualMemory
 from foregrad.partition.prices import span_of
 from foregrad.plans.budgeted import BudgetedPlan
 from foregrad.plans.plan import FusedPlan, Plan
+from foregrad.plans.whole_step import whole_step
 
 Choice = tuple[str, Source | None, str, int]  # a value, its line, the reason, and its bytes
 
@@ -31,7 +32,7 @@ def levels(plan: FusedPlan, threads: int) -> list[Level]:
     if isinstance(plan, BudgetedPlan) and plan.memory:
         timeline, arena = plan.memory.timeline, 0
     else:
-        usual = UsualMemory(plan.whole_step(), threads, 0)
+        usual = UsualMemory(whole_step(plan), threads, 0)
         timeline, arena = usual.timeline, usual.tasks.arena_bytes
     return [
         Level(int(level) + arena, not run.part, name_of(call), origin_of(call).source)

@@ -15,6 +15,7 @@ from foregrad.runtime import usage
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 2.0
+_BLIND_THREADS = "foregrad-", "tqdm_monitor"  # they run no code of the user's. FX starts the second
 _NEVER = 2**31 - 1
 _first: dict[None, threading.Event] = {}  # the compilation that shows progress, and tidies up
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: None)  # only glibc has it
@@ -45,7 +46,7 @@ def _no_full_collections() -> Iterator[None]:
     """Each takes a quarter of a second once torch is loaded, and is due when enough objects have grown old. So those
     of the passes stay young until most have died. The setting is shared, so other threads rule this out."""
     before, others = gc.get_threshold(), {*threading.enumerate()} - {threading.current_thread()}
-    if not all(thread.name.startswith("foregrad-") for thread in others):
+    if not all(thread.name.startswith(_BLIND_THREADS) for thread in others):
         yield
         return
     try:

@@ -26,7 +26,6 @@ from foregrad.ir.sizes import Undecided, symbols_in
 from foregrad.options import Options
 from foregrad.partition import min_cut_partition
 from foregrad.pipeline import interpret
-from foregrad.plans.budgeted import BudgetedPlan
 from foregrad.plans.faults import LateFallback
 from foregrad.plans.handover import plan_with_handover
 from foregrad.plans.plan import FusedPlan, Partitioner, Plan
@@ -91,6 +90,8 @@ class Capture:
         settings: dict[str, Any] = {"partitioner": partitioner, "watcher": watcher, "backend": self.options.gpu_backend}
         settings["late_fallback"] = LateFallback() if self.options.fallback else None
         if (budget := self.options.memory_budget) is not None:  # a replayed step would keep all its memory
+            from foregrad.plans.budgeted import BudgetedPlan  # most programs need no planner
+
             return BudgetedPlan(self.trace, budget, **settings)
         if self.options.cuda_graphs:
             return FusedPlan(self.trace, link=link_replaying, replays=True, **settings)

@@ -27,6 +27,7 @@ from foregrad.passes.overlap import overlap_collectives
 from foregrad.plans.inner_budget import plan_within
 from foregrad.plans.joint import volatile_inputs
 from foregrad.plans.plan import Final, FusedPlan
+from foregrad.plans.whole_step import backward_part, whole_step
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class BudgetedPlan(FusedPlan):
         return [at for at in positions if not self.memory or self.saved[region][at] in volatile]
 
     def _lower_forward(self) -> None:
-        step, threads = self.whole_step(), torch.get_num_threads()
+        step, threads = whole_step(self), torch.get_num_threads()
         usual, budget = UsualMemory(step, threads, MAX_HELD_BYTES), 0 if self.budget == "min" else self.budget
         limit, varying = budget - min(RESERVE_BYTES, int(MAX_RESERVE_SHARE * budget)), usual.varying_sizes
         self.peak, self.target = usual.peak, int(limit / ROOM_TO_GROW) if varying else limit
@@ -103,7 +104,7 @@ class BudgetedPlan(FusedPlan):
         if backward is self.trace.backwards[region] and seeds == backward.all_seeds:
             planned = self.memory.backward(self.numbers[region])
         else:
-            part = self._part(region, self._lowered_backward(region, backward), seeds)
+            part = backward_part(self, region, self._lowered_backward(region, backward), seeds)
             planned = self.memory.other_backward(self.numbers[region], part, max(self.target, self.peak))
             if self.budget != "min" and planned.peak > self.budget:
                 warnings.warn(

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,12 +24,9 @@ from foregrad.ir.graph import Graph, Value
 from foregrad.ir.sizes import Formula, Values
 from foregrad.operators.bodies import promoting_to
 from foregrad.partition import Joint, NotKept, Partition, backward_graph, default_partition, divide, min_cut_partition
-from foregrad.partition.budget import FusedStep
 from foregrad.partition.joint import path_to
-from foregrad.partition.tasks import BackwardPart
 from foregrad.passes.decompose import with_image_layouts
-from foregrad.passes.early_updates import update_early
-from foregrad.pipeline import Lowering, aten_program, program_of, schedule_of
+from foregrad.pipeline import Lowering, aten_program, program_of
 from foregrad.plans.faults import LateFallback, reporting_faults
 from foregrad.plans.inner_backwards import calls_backward, lowered_with_backwards
 from foregrad.plans.interpreter import run_forward, run_nodes
@@ -221,7 +217,7 @@ class FusedPlan(Plan):
     spare_bytes: int | None = None  # for overlapping collectives, under a budget
 
     @property
-    def _lowered(self) -> _Partitioned:
+    def lowered(self) -> _Partitioned:
         """No `cached_property`: in Python 3.11 all instances share its lock, which would deadlock with ours."""
         with self.trace.symbols.lock:
             self._partitioned = self._partitioned or self._lower()
@@ -248,10 +244,10 @@ class FusedPlan(Plan):
             return _Partitioned(backwards, joint, cut, *divide(joint, cut, needs), scaled)
 
     def partition(self, region: Region) -> Partition:
-        return self._lowered.shares[region]
+        return self.lowered.shares[region]
 
     def _lower_forward(self) -> None:
-        _, joint, cut, whole, *_ = self._lowered
+        _, joint, cut, whole, *_ = self.lowered
         self.inputs, self.outputs = whole.forward.inputs, whole.forward.outputs
         self.saved = {region: [*self.partition(region).saved.values()] for region in self.trace.regions}
         positions = {value: position for position, value in enumerate(self._holders())}
@@ -262,36 +258,16 @@ class FusedPlan(Plan):
             "extra": [Encoder().type(value.type) for value in self.outputs[len(self.trace.forward.outputs) :]],
             "saved": [[positions[value] for value in saved] for saved in self.saved.values()],
         }
-        updates = self._updates(whole.forward)
+        updates = self.updates(whole.forward)
         program = self._compiled(self.trace.forward, whole.forward, updates, self.cache.forward_key, self.choices)
         self.forward = executing(program)
         self.why_no_kernels = None if self.programs else self.failure
 
     @property
     def joint(self) -> Joint:
-        return self._lowered.joint
+        return self.lowered.joint
 
-    def whole_step(self) -> FusedStep:
-        """The forward and the likeliest backwards, fused, as the model of memory takes them."""
-        backwards, joint, _, whole, *_ = self._lowered
-        parts, made = list[BackwardPart](), dict[Any, list[tuple[int, int]]]()
-        for region, backward in self.trace.backwards.items():
-            pairs = (zip(seeds, made.get(edge, ()), strict=False) for edge, seeds in backward.seeds.items())
-            links = dict(pair for matched in pairs for pair in matched)
-            parts.append(self._part(region, backwards[region], backward.all_seeds, True)._replace(links=links))
-            positions = iter(range(len(backward.graph.outputs)))
-            for edge, type in backward.gradients.items():
-                made[edge] = [(len(parts) - 1, next(positions)) for _ in getattr(type, "parts", [type])]
-        forward = schedule_of(whole.forward, len(whole.forward.outputs) - len(joint.forward.outputs))
-        updates = self._updates(whole.forward)
-        return FusedStep(joint, whole, update_early(forward, updates), updates, parts)
-
-    def _part(self, region: Region, backward: Graph, seeds: Sequence[Value], takes_all: bool = False) -> BackwardPart:
-        usual = FusedPlan.partition(self, region)
-        graph, _ = self._with_replay(usual, backward, seeds)
-        return BackwardPart(schedule_of(replace(graph, inputs=(*usual.saved, *seeds)) if takes_all else graph), seeds)
-
-    def _updates(self, forward: Graph) -> dict[int, Value]:
+    def updates(self, forward: Graph) -> dict[int, Value]:
         written = (info for info in self.trace.metadata.inputs if info.is_plain_update and info.data in forward.outputs)
         return {forward.outputs.index(info.data): info.input.value for info in written}
 
@@ -331,13 +307,13 @@ class FusedPlan(Plan):
             program := self._linked(Program.decoded(entry["step"], self.trace.symbols))
         ):
             return self._guarded(region, backward, executing(program), entry["saved"], entry["is_scaled"])
-        graph, saved = self._with_replay(self.partition(region), self._lowered_backward(region, backward), seeds)
+        graph, saved = with_replay_and_layouts(self.partition(region), self._lowered_backward(region, backward), seeds)
         is_scaled = self._is_scaled(region, backward)
         program = self._compiled(backward.graph, graph, {}, key, {"saved": saved, "is_scaled": is_scaled})
         return self._guarded(region, backward, executing(program), saved, is_scaled)
 
     def _is_scaled(self, region: Region, backward: Backward) -> bool:
-        return region in self._lowered.scaled and backward is self.trace.backwards[region]
+        return region in self.lowered.scaled and backward is self.trace.backwards[region]
 
     def _guarded(
         self, region: Region, backward: Backward, run: Executable, saved: Sequence[int], is_scaled: bool
@@ -357,7 +333,7 @@ class FusedPlan(Plan):
         return self._finished(region, backward, run_if_finite, range(len(self.saved[region])))
 
     def _lowered_backward(self, region: Region, backward: Backward) -> Graph:
-        likeliest = self._lowered.backwards
+        likeliest = self.lowered.backwards
         with promoting_to(self.dtype):
             return (
                 likeliest[region]
@@ -365,14 +341,9 @@ class FusedPlan(Plan):
                 else self.lowering.backward(backward.graph)
             )
 
-    @staticmethod
-    def _with_replay(partition: Partition, backward: Graph, seeds: Sequence[Value]) -> tuple[Graph, list[int]]:
-        graph, saved = with_replay(partition, backward, seeds)
-        return with_image_layouts(graph), saved
-
     def _private(self, graph: Graph) -> set[Value]:
         """The inputs of a backward that the forward made only to save them."""
-        whole = self._lowered.whole
+        whole = self.lowered.whole
         hidden = set(whole.forward.outputs[len(self.trace.forward.outputs) :]) if graph is not whole.forward else ()
         return {value for value in graph.inputs if whole.saved.get(value) in hidden}
 
@@ -422,6 +393,11 @@ def with_replay(partition: Partition, backward: Graph, seeds: Sequence[Value]) -
     graph = backward_graph(partition, backward, seeds)
     positions = {value: position for position, value in enumerate(partition.saved)}
     return graph, [positions[value] for value in graph.inputs if value in positions]
+
+
+def with_replay_and_layouts(partition: Partition, backward: Graph, seeds: Sequence[Value]) -> tuple[Graph, list[int]]:
+    graph, saved = with_replay(partition, backward, seeds)
+    return with_image_layouts(graph), saved
 
 
 def _writing_back(backward: Backward, run: Executable) -> Executable:
