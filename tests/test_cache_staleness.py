@@ -131,7 +131,7 @@ def test_a_backward_is_not_paired_with_a_forward_that_saves_other_values(workspa
     (forward,) = [path for path in workspace.kernels.glob("*.json") if b'"cut"' in path.read_bytes()]
     before = forward.read_bytes().split(b'"cut"')[1].split(b"]")[0]
     forward.unlink()
-    check_at(9)
+    check_at(40)
     assert forward.read_bytes().split(b'"cut"')[1].split(b"]")[0] != before
 
 

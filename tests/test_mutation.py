@@ -358,3 +358,27 @@ def test_data_that_is_replaced_where_eager_saves_the_tensor_and_a_view_of_it():
     check_scenario(scenario, "direct")
     with pytest.raises(foregrad.ForegradError, match="Replace it after the backward"):
         scenario(strict, 1)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [lambda memory: memory[0].clone() + 1, lambda memory: memory[1], lambda memory: memory[0].t()],
+    ids=["storage", "offset", "strides"],
+)
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_saved_view_keeps_its_memory_when_the_data_is_replaced(other, entry):
+    def scenario(wrap):
+        step, gradients = wrap(lambda x, weight: (x @ weight.t()).tanh().sum()), []
+        for is_replaced, create_graph in (False, False), (True, False), (False, False), (True, True):
+            memory, x, weight = torch.randn(2, 4, 4), leaf(3, 4), nn.Parameter(torch.empty(0))
+            weight.data = memory[0]
+            loss = step(x, weight)
+            if is_replaced:
+                weight.data = other(memory)
+            if create_graph:
+                loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+            loss.backward()
+            gradients += x.grad, weight.grad
+        return gradients
+
+    check_scenario(scenario, entry)

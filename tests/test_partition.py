@@ -134,3 +134,11 @@ def test_saved_tensors_are_released_as_backward_goes(retain_graph):
     alive_when_called.clear()
     loss.backward(retain_graph=retain_graph)
     assert alive_when_called == ([4, 4, 4, 4] if retain_graph else [3, 2, 1, 0])
+
+
+@pytest.mark.parametrize(("rows", "columns", "count"), [(16, 10, 1), (64, 1000, 3)])
+def test_small_values_are_saved_in_few_tensors(rows, columns, count):
+    """The result, or else the matmul's and two numbers for each row."""
+    x, weight, scales = torch.randn(rows, 8), leaf(8, columns), torch.randn(rows, columns)
+    saved = saved_by(strict(lambda x, weight, scales: ((x @ weight).log_softmax(1) * scales).sum()), x, weight, scales)
+    assert len([tensor for tensor in saved if tensor is not x and tensor is not scales]) == count

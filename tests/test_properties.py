@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from oracle import compare, outcome, strict
 from programs import at_other_sizes, pointwise_and_reductions, views_and_writes
 
 from foregrad.errors import Unsupported
+from foregrad.partition import strategies as partitioners
 
 SEEDS, EXAMPLES = (range(20), 500) if os.environ.get("FOREGRAD_TEST_FULL") else (range(1), 60)
 # A program that is refused for one of these reasons runs eagerly, and does not count as an example.
@@ -33,7 +35,9 @@ def for_all(programs, shard, check, examples=EXAMPLES):
         # Shrinking can take minutes, which a run on a GPU does not have.
         phases=[Phase.generate] + [Phase.shrink] * (torch.get_default_device().type == "cpu"),
     )
-    seed(shard)(run(given(programs)(lambda program: check(program))))()
+    # With no fixed cost, these tiny tensors are saved as large ones would be.
+    with mock.patch.object(partitioners, "TENSOR_COST", partitioners.TENSOR_COST * (shard % 2)):
+        seed(shard)(run(given(programs)(lambda program: check(program))))()
 
 
 def gradients(tensors, leaves):

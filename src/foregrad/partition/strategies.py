@@ -9,6 +9,8 @@ from foregrad.ir.sizes import evaluate
 from foregrad.partition.joint import Joint
 from foregrad.partition.min_cut import min_vertex_cut
 
+TENSOR_COST = 4096  # bytes that move in the time that it takes to allocate a tensor, save it and free it
+
 
 def default_partition(joint: Joint) -> list[Value]:
     """Saves what the backward reads, as eager does. Only the user's checkpoint regions are computed again."""
@@ -50,7 +52,7 @@ def min_cut_partition(joint: Joint) -> list[Value]:
         is_written = value not in joint.exposed and (
             value in in_memory or value in only_written or value not in made_by
         )
-        return evaluate(value.type).extent * value.type.dtype.itemsize * (1 if is_written else 2)
+        return evaluate(value.type).extent * value.type.dtype.itemsize * (1 if is_written else 2) + TENSOR_COST
 
     cut = min_vertex_cut([cost(value) for value in values], dependencies, roots, range(len(reads)))
     return [values[index] for index in cut]

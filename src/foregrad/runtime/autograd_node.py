@@ -37,10 +37,8 @@ class CompiledFunction(torch.autograd.Function):
             ctx.python = runner.python.call
         if kept.unchecked:
             kept.set_aside(ctx, saved, torch_compat.empty_cpu((0,), (1,), torch.float32))
-        viewed = kept.viewed  # with hooks, what is kept is theirs to say
-        ctx.memories = (
-            [saved[at].detach() for at in viewed] if viewed and not torch_compat.has_saved_tensor_hooks() else ()
-        )
+        # With hooks, what is kept is theirs to say.
+        ctx.places = kept.places_of(saved) if kept.viewed and not torch_compat.saved_tensor_hooks() else ()
         try:
             ctx.versions = [*map(torch_compat.version_now, visible)]
         except RuntimeError:  # an inference tensor, which autograd is about to refuse in better words
@@ -59,11 +57,12 @@ class CompiledFunction(torch.autograd.Function):
             if fits(tangents[0]) and torch_compat.backward_needs_everything():
                 inputs = ctx.saved_tensors[: runner.saved.count]
                 torch_compat.release_saved_tensors(ctx)
-                if ctx.memories:
-                    inputs = runner.saved.with_memories([*inputs], ctx.memories)
-                    ctx.memories = ctx.memories if torch_compat.backward_keeps_graph() else ()
-                if not runner.saved_match(*inputs):
-                    inputs = runner.restored(inputs, None)
+                places, kept = ctx.places, runner.saved
+                if not torch_compat.backward_keeps_graph():
+                    ctx.places = ()
+                if not runner.saved_match(*inputs) or (places and places != kept.places_of(inputs)):
+                    inputs = runner.restored(kept.with_memories([*inputs], places, None), None)
+                del places
                 inputs = [*take((*inputs, tangents[0]))]
                 return route((*run(inputs, None), None))
         if not (runner.streams or usage.current):

@@ -78,8 +78,7 @@ def global_state() -> GlobalState:
 class Guard:
     def __init__(self, tensors: Sequence[Tensor], trace: Trace | None = None) -> None:
         """The trace is one of these tensors, without duplicates, that took them all to be apart in memory."""
-        self.count, self.tracked = len(tensors), [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
-        self.leaves = [tensors[at].is_leaf and tensors[at].grad_dtype for at in self.tracked]  # all others are leaves
+        self.count, self.leaves_match = len(tensors), _leaf_guard(tensors)
         self.unique, self.facts = Deduplicate(tensors), [*map(_facts, tensors)]
         self.places: dict[int, Any] = {}  # by position, for the tensors whose place in their storage was assumed
         self.hooks: dict[int, tuple[Any, ...]] = {}  # likewise
@@ -117,9 +116,7 @@ class Guard:
         if len(tensors) != self.count or (self.unique.is_needed and first_positions(tensors) != self.unique.first):
             return False
         unique = self.unique.inputs(tensors) if self.unique.is_needed else tensors
-        if not self.types_match(*unique):
-            return False
-        if [tensors[at].is_leaf and tensors[at].grad_dtype for at in self.tracked] != self.leaves:
+        if not (self.types_match(*unique) and self.leaves_match(tensors)):
             return False
         if self.places and any(_place(tensors[position]) != place for position, place in self.places.items()):
             return False
@@ -152,6 +149,18 @@ class Guard:
         if self.has_other_hooks(tensors):
             return "the hooks of a tensor changed"
         return "tensors share their memory in another way"
+
+
+def _leaf_guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """Of those that require grad, since all others are leaves."""
+    writer, tests = SourceWriter(), list[str]()
+    for at, tensor in enumerate(tensors):
+        if tensor.requires_grad and tensor.is_leaf:
+            tests.append(f"inputs[{at}].is_leaf and inputs[{at}].grad_dtype is {writer.bind(tensor.grad_dtype)}")
+        elif tensor.requires_grad:
+            tests.append(f"not inputs[{at}].is_leaf")
+    writer.lines.append(f"return {' and '.join(tests) or True}")
+    return writer.define("guard")
 
 
 class Facts(NamedTuple):

@@ -133,7 +133,7 @@ class RegionRunner:
                 self.shortcut = self._shortcut_for(seeds)
         else:
             gradients = self._run_unusual(ctx, seeds, wanted)
-        ctx.memories = ctx.memories if torch_compat.backward_keeps_graph() else ()
+        ctx.places = ctx.places if torch_compat.backward_keeps_graph() else ()
         results: list[Tensor | None] = [None] * (1 + self.carriers)
         for edge, gradient in gradients.items():
             if edge not in self.routes:

@@ -5,20 +5,21 @@ of the region, and for tensors that eager holds outside autograd. And where eage
 memory that the input had, whatever is then assigned to its `.data`. All three are put right here.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from foregrad import torch_compat
+from foregrad.backends.source import SourceWriter
 from foregrad.backends.support import KeepHistory
 from foregrad.capture.regions import Region
 from foregrad.capture.trace import Trace
 from foregrad.errors import ForegradError, at_line
 from foregrad.ir.graph import Value
-from foregrad.ir.sizes import evaluate
-from foregrad.tensor_types import allocate
+from foregrad.ir.sizes import Values, evaluate
+from foregrad.tensor_types import allocate, to_torch_dtype, type_of
 from foregrad.torch_compat import version_now
 
 SPARED = "spared"  # its key in the node's side channel
@@ -53,6 +54,14 @@ def _check_unchanged(tensor: Tensor, memory: Tensor) -> None:
         )
 
 
+def _place_reader(positions: Sequence[int]) -> Callable[[Sequence[Tensor]], tuple[Any, ...]]:
+    """A function that gives the storage and the offset of each. That takes a fraction of the time of an alias."""
+    writer = SourceWriter()
+    reads = (f"inputs[{at}].untyped_storage(), inputs[{at}].storage_offset(), " for at in positions)
+    writer.lines.append(f"return ({''.join(reads)})")
+    return writer.define("places")
+
+
 class SavedTensors:
     def __init__(
         self,
@@ -78,23 +87,28 @@ class SavedTensors:
         viewed = (inputs - self.as_objects) | both
         self.both = {position for position in self.visible if values[position] in both}
         self.viewed = [position for position in self.visible if values[position] in viewed]
+        self.places_of = _place_reader(self.viewed)
 
     def set_aside(self, ctx: Any, saved: list[Tensor], blank: Tensor) -> None:
         ctx.unchecked = [saved[position] for position in self.unchecked]
         for position in self.unchecked:
             saved[position] = blank
 
-    def with_memories(self, saved: list[Tensor], memories: Sequence[Tensor]) -> list[Tensor]:
-        """`memories` are the `viewed` inputs as the forward saw them."""
-        keeps_history = torch.is_grad_enabled()
-        for position, memory in zip(self.viewed, memories, strict=False):
+    def with_memories(self, saved: list[Tensor], places: Sequence[Any], sizes: Values) -> list[Tensor]:
+        """`places` are those of the `viewed` inputs as the forward saw them."""
+        for position, storage, offset in zip(self.viewed, places[::2], places[1::2], strict=False):
+            tensor, type = saved[position], evaluate(self.values[position].type, sizes)
+            if tensor.untyped_storage() is storage and (tensor.storage_offset(), type_of(tensor)) == (offset, type):
+                continue
+            memory = torch.empty(0, dtype=to_torch_dtype(type.dtype), device=type.device)
+            memory.set_(storage, offset, type.shape, type.strides)
             if position in self.both:
-                _check_unchanged(saved[position], memory)
-            elif not (keeps_history and saved[position].requires_grad):
-                saved[position] = memory
-            elif not saved[position].is_set_to(memory):
-                saved[position] = KeepHistory.apply(saved[position])
+                _check_unchanged(tensor, memory)
+            elif torch.is_grad_enabled() and tensor.requires_grad:
+                saved[position] = KeepHistory.apply(tensor)
                 saved[position].data = memory
+            else:
+                saved[position] = memory
         return saved
 
     def unpack(self, ctx: Any, use: Use | None) -> list[Tensor]:
@@ -108,7 +122,7 @@ class SavedTensors:
             except RuntimeError:
                 if spared or not (use and (saved := self._despite_writes(ctx, use))):
                     raise
-            saved = self.with_memories(saved, ctx.memories)
+            saved = self.with_memories(saved, ctx.places, ctx.sizes)
         for position, tensor in zip(self.unchecked, ctx.unchecked if self.unchecked else (), strict=True):
             saved[position] = tensor
         if use and (spared or use.spares) and not torch_compat.backward_keeps_graph():

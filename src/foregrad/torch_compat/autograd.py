@@ -130,8 +130,11 @@ def in_custom_forward() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+saved_tensor_hooks = functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)  # the innermost, or None
+
+
 def has_saved_tensor_hooks() -> bool:
-    return bool(_C._autograd._top_saved_tensors_default_hooks(True))
+    return bool(saved_tensor_hooks())
 
 
 @contextlib.contextmanager
