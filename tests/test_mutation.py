@@ -382,3 +382,17 @@ def test_a_saved_view_keeps_its_memory_when_the_data_is_replaced(other, entry):
         return gradients
 
     check_scenario(scenario, entry)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_saved_view_keeps_its_memory_for_a_second_backward(requires_grad, entry):
+    def scenario(wrap):
+        x, weight = leaf(3, 4), nn.Parameter(torch.randn(4, 4), requires_grad)
+        loss = wrap(lambda x, weight: (x @ weight.t()).tanh().sum())(x, weight)
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        weight.data = torch.randn(4, 4)
+        slope.square().sum().backward()
+        return x.grad, weight.grad
+
+    check_scenario(scenario, entry)

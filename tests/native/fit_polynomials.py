@@ -1,4 +1,8 @@
-"""Prints src/foregrad/native/c/polynomials.h. docs/vector-math.md describes the method."""
+"""Prints src/foregrad/native/c/polynomials.h.
+
+Each fit minimises the largest relative error of the function's result over Chebyshev nodes, by Lawson's iteration in
+100-digit arithmetic. Coefficients are then rounded from the lowest up, and the rest are fitted again after each.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

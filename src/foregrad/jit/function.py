@@ -166,7 +166,7 @@ class Compiled:
         """Makes a call that failed again eagerly, if it has done nothing that must not be done twice."""
         if (effects := effects_before(error)) is None:
             raise error
-        traceback.clear_frames(error.__traceback__)  # which hold the step's tensors
+        traceback.clear_frames(error.__traceback__)  # which hold the program's tensors
         try:
             with skipping_effects(effects):
                 result = self._run_eagerly(call)

@@ -3,6 +3,7 @@
 Memory is given a price in time, which rises. At each price, a buffer that waits through a high point is dropped if
 computing it again, just before its next use, costs less than keeping it. The changes never raise the peak and do not
 depend on the target, which only says when to stop. So a lower target never ends at a higher peak.
+It is greedy, as an exact solver would take minutes.
 """
 
 import itertools

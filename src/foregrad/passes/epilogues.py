@@ -1,4 +1,7 @@
-"""Finds each matmul that a kernel follows at once, for a backend to run the two as one call."""
+"""Finds each matmul that a kernel follows at once, for a backend to run the two as one call.
+
+That waits until after fusion, since until then the partitioner may save what lies between the two.
+"""
 
 import itertools
 from collections import Counter

@@ -1,4 +1,7 @@
-"""Expands each kind of node once. Equal layers and time steps get the same parts with other values."""
+"""Expands each kind of node once. Equal layers and time steps get the same parts with other values.
+
+Equal layers do not become a loop, which would stop fusion between them and need their weights stacked.
+"""
 
 from collections.abc import Callable, Hashable
 

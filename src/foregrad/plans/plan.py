@@ -206,7 +206,7 @@ class FusedPlan(Plan):
         self.finals, self.backend = dict[Any, Final](), backend
         self.inputs = tuple(info.input.value for info in trace.metadata.inputs)
         self.entry = self.cache.get(self.cache.forward_key)
-        if self.entry and (forward := self._linked(Program.decoded(self.entry["step"], trace.symbols))):
+        if self.entry and (forward := self._linked(Program.decoded(self.entry["program"], trace.symbols))):
             self.forward = executing(forward)
             self._adopt(self.entry)
         else:
@@ -272,7 +272,7 @@ class FusedPlan(Plan):
         return {forward.outputs.index(info.data): info.input.value for info in written}
 
     def _adopt(self, entry: Entry) -> None:
-        self.choices = {name: item for name, item in entry.items() if name != "step"}
+        self.choices = {name: item for name, item in entry.items() if name != "program"}
         extra = (Value(type) for type in map(Decoder(self.trace.symbols).type, entry["extra"]))
         self.outputs = (*self.trace.forward.outputs, *extra)
         holders = self._holders()
@@ -304,7 +304,7 @@ class FusedPlan(Plan):
         # Another process may have chosen to save other values for the same trace, as it would at other sizes.
         key = self.cache.backward_key((self.trace.regions.index(region), self.choices), backward, seeds)
         if (entry := self.cache.get(key)) and (
-            program := self._linked(Program.decoded(entry["step"], self.trace.symbols))
+            program := self._linked(Program.decoded(entry["program"], self.trace.symbols))
         ):
             return self._guarded(region, backward, executing(program), entry["saved"], entry["is_scaled"])
         graph, saved = with_replay_and_layouts(self.partition(region), self._lowered_backward(region, backward), seeds)
@@ -361,7 +361,7 @@ class FusedPlan(Plan):
             return aten_program(graph).link()
         self.programs.append(program)
         if key:
-            self.cache.put(key, {"step": program.encoded(), **details})
+            self.cache.put(key, {"program": program.encoded(), **details})
         return function
 
     def _watch(self, traced: Graph) -> Watch | None:

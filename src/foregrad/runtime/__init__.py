@@ -1,1 +1,1 @@
-"""What runs on every call: guards, the generated step functions, and their place in the autograd graph."""
+"""What runs on every call: guards, calling conventions, and the programs' place in the autograd graph."""

@@ -1,7 +1,7 @@
 """Matches real tensors with types whose sizes may be formulas."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from foregrad.capture.subclasses import Scaled, WrapperType, is_wrapper, parts_o
 from foregrad.capture.variants import Variants
 from foregrad.ir.sizes import Values, evaluate, is_symbolic
 from foregrad.ir.types import Shape, TensorType, dense_strides
-from foregrad.tensor_types import type_of, without_broadcast
+from foregrad.tensor_types import to_torch_dtype, type_of, without_broadcast
 
 
 def strides_guard(types: Sequence[TensorType]) -> Callable[[Sequence[Tensor], Values], bool]:
@@ -19,6 +19,16 @@ def strides_guard(types: Sequence[TensorType]) -> Callable[[Sequence[Tensor], Va
     writer = SourceWriter()
     varying = [(position, type) for position, type in enumerate(types) if is_symbolic(type.strides)]
     tests = [f"inputs[{position}].stride() == {type.strides}" for position, type in varying]
+    writer.lines.append(f"return {' and '.join(tests) or True}")
+    return writer.define("guard")
+
+
+def layout_guard(types: Mapping[int, TensorType]) -> Callable[[Sequence[Tensor], Values], bool]:
+    """A check that the tensors at these positions have their types' shapes, strides and dtypes."""
+    writer, tests = SourceWriter(), list[str]()
+    for at, type in types.items():
+        tests += f"inputs[{at}].shape == {type.shape}", f"inputs[{at}].stride() == {type.strides}"
+        tests.append(f"inputs[{at}].dtype is {writer.bind(to_torch_dtype(type.dtype))}")
     writer.lines.append(f"return {' and '.join(tests) or True}")
     return writer.define("guard")
 

@@ -1,6 +1,6 @@
 """Leaves things as eager would after a call that raises.
 
-A step that fails has changed no input, and its generators are put back. The function then runs eagerly, which makes the
+A program that fails has changed no input, and its generators are put back. The function then runs eagerly, which makes the
 writes that come before the error, and raises it or catches it.
 """
 
@@ -18,12 +18,12 @@ from foregrad.errors import ForegradError
 
 
 def effects_before(error: Exception) -> int | None:
-    """How many a step had made when it raised this. None if no step did, or if the call cannot be made again."""
+    """How many a program had made when it raised this. None if none did, or if the call cannot be made again."""
     if isinstance(error, Miss | MemoryError | torch.OutOfMemoryError) or type(error) is ForegradError:  # a GPU's fault
         return None
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    step = next((frame for frame in frames if _runs_graph(frame.f_code)), None)
-    return step.f_locals.get(EFFECTS_DONE, 0) if step else None
+    program = next((frame for frame in frames if _runs_graph(frame.f_code)), None)
+    return program.f_locals.get(EFFECTS_DONE, 0) if program else None
 
 
 def _runs_graph(code: CodeType) -> bool:
@@ -31,7 +31,7 @@ def _runs_graph(code: CodeType) -> bool:
 
 
 def skipping_effects(count: int) -> contextlib.AbstractContextManager[Any]:
-    """Leaves out the first effects, which the step has made already."""
+    """Leaves out the first effects, which the program has made already."""
     return _Skipping(count) if count else contextlib.nullcontext()
 
 

@@ -2,7 +2,8 @@
 
 They reach it as tangents of its outputs. A side channel takes those for an edge inside the region that no tensor
 of the caller's stands for: another region's way into shared work, or a saved value under `create_graph`. The sender
-depends on the region's token, a hidden output, which makes the engine run the two in order.
+depends on the region's token, a hidden output, which makes the engine run the two in order. One token costs
+less on every call than a hidden output for each saved value would.
 """
 
 from __future__ import annotations
@@ -61,9 +62,9 @@ class _Shortcut(NamedTuple):
     """For the usual backward, from one loss. On a small model the general way costs more than the kernels do."""
 
     fits: Callable[[Tensor | None], bool]
-    take: Callable[[Sequence[Any]], Sequence[Tensor]]  # the step's inputs, from what is saved and then the tangent
+    take: Callable[[Sequence[Any]], Sequence[Tensor]]  # the program's inputs, from what is saved and then the tangent
     run: Executable
-    route: Callable[[Sequence[Any]], Any]  # the node's results, from the step's and then a None
+    route: Callable[[Sequence[Any]], Any]  # the node's results, from the program's and then a None
 
 
 class VariantSource(Protocol):

@@ -19,6 +19,7 @@ from foregrad.capture.trace import Trace
 from foregrad.errors import ForegradError, at_line
 from foregrad.ir.graph import Value
 from foregrad.ir.sizes import Values, evaluate
+from foregrad.runtime.layouts import layout_guard
 from foregrad.tensor_types import allocate, to_torch_dtype, type_of
 from foregrad.torch_compat import version_now
 
@@ -88,6 +89,7 @@ class SavedTensors:
         self.both = {position for position in self.visible if values[position] in both}
         self.viewed = [position for position in self.visible if values[position] in viewed]
         self.places_of = _place_reader(self.viewed)
+        self.layouts_match = layout_guard({position: values[position].type for position in self.viewed})
 
     def set_aside(self, ctx: Any, saved: list[Tensor], blank: Tensor) -> None:
         ctx.unchecked = [saved[position] for position in self.unchecked]
@@ -96,15 +98,18 @@ class SavedTensors:
 
     def with_memories(self, saved: list[Tensor], places: Sequence[Any], sizes: Values) -> list[Tensor]:
         """`places` are those of the `viewed` inputs as the forward saw them."""
-        for position, storage, offset in zip(self.viewed, places[::2], places[1::2], strict=False):
+        keeps_history = torch.is_grad_enabled()  # then a later backward must find the same memory too
+        if not places or (not keeps_history and places == self.places_of(saved) and self.layouts_match(saved, sizes)):
+            return saved
+        for position, storage, offset in zip(self.viewed, places[::2], places[1::2], strict=True):
             tensor, type = saved[position], evaluate(self.values[position].type, sizes)
-            if tensor.untyped_storage() is storage and (tensor.storage_offset(), type_of(tensor)) == (offset, type):
-                continue
-            memory = torch.empty(0, dtype=to_torch_dtype(type.dtype), device=type.device)
-            memory.set_(storage, offset, type.shape, type.strides)
+            memory = tensor.detach()
+            if memory.untyped_storage() is not storage or (memory.storage_offset(), type_of(memory)) != (offset, type):
+                memory = torch.empty(0, dtype=to_torch_dtype(type.dtype), device=type.device)
+                memory.set_(storage, offset, type.shape, type.strides)
             if position in self.both:
                 _check_unchanged(tensor, memory)
-            elif torch.is_grad_enabled() and tensor.requires_grad:
+            elif keeps_history and tensor.requires_grad:
                 saved[position] = KeepHistory.apply(tensor)
                 saved[position].data = memory
             else:

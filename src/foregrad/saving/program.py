@@ -166,7 +166,7 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
 
 
 def _kernels(plan: FusedPlan) -> Iterator[str]:
-    cached = (Program.decoded(json.loads(entry)["step"], plan.trace.symbols) for entry in plan.cache.used.values())
+    cached = (Program.decoded(json.loads(entry)["program"], plan.trace.symbols) for entry in plan.cache.used.values())
     for body in (body for program in (*cached, *plan.programs) for body in program.with_bodies):
         yield from backends.stored_sources(body.parts)
     for nested in plan.nested:

@@ -1,7 +1,7 @@
 """NumPy arrays: those whose contents vary from call to call, and those that share memory with a tensor.
 
 An array is guarded by its contents, until they have changed once. From then on the guard repeats what NumPy computes
-from it, and the tensor that is made of the result is an input of the step.
+from it, and the tensor that is made of the result is an input of the program.
 """
 
 import collections

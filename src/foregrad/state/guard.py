@@ -31,7 +31,7 @@ class Call:
         self.objects: list[Any] = []  # those among the arguments that are passed as they are
         self.journal: Journal = []
         self.modes: tuple[Any, ...] | None = None  # the caller's function modes, which see only the function's calls
-        # Set by a state that admits the call. It takes its own results off the end of the step's.
+        # Set by a state that admits the call. It takes its own results off the end of the program's.
         self.finish: Callable[[list[Tensor]], Any] | None = None
         self.begin: Callable[[], None] | None = None  # likewise
 
@@ -54,7 +54,7 @@ class History:
 class State(Protocol):
     @property
     def makes_result(self) -> bool:
-        """Whether `finish` gives the function's result, and the step only its parts."""
+        """Whether `finish` gives the function's result, and the program only its parts."""
 
     def fetch(self, tensors: list[Tensor], call: Call) -> list[Tensor] | None:
         """The tensors that it takes besides the arguments, or None if something that the trace assumed has changed."""
@@ -80,7 +80,7 @@ class Constants(NamedTuple):
 class Effects:
     lines: list[Line] = field(default_factory=list)
     first: list[str] = field(default_factory=list)  # statements that come before the program
-    count: int = 0  # of the step's results that they take
+    count: int = 0  # of the program's results that they take
     result: str | None = None  # the expression for the function's, if they make it
     assigned: list[Origin] = field(default_factory=list)  # places that get one of those results each
     reads_gradients: bool = False  # of the caller's tensors

@@ -43,7 +43,7 @@ class Line(NamedTuple):
 
 
 class Number(NamedTuple):
-    """One that varies. It reaches the compiled step as a tensor."""
+    """One that varies. It reaches the program as a tensor."""
 
     name: str
     cls: type

@@ -23,7 +23,7 @@ class NotRebuildable(Exception):
 
 class Rebuilder:
     def __init__(self, reads: Reads, tags: dict[int, dict[str, Any]] | None = None) -> None:
-        """With `tags`, the attributes that were set on each placeholder, it may use the compiled step's results."""
+        """With `tags`, the attributes that were set on each placeholder, it may use the program's results."""
         self.reads, self.tags = reads, tags
         self.lines: list[str] = []
         self.results: list[Any] = []  # the placeholders and symbolic numbers that it needs
@@ -74,7 +74,7 @@ class Rebuilder:
         return name
 
     def needs_results(self, value: Any) -> bool:
-        """Whether making it again takes a tensor or a number that the compiled step computes."""
+        """Whether making it again takes a tensor or a number that the program computes."""
         apart = Rebuilder(self.reads, self.tags)
         apart.expression(value)
         return bool(apart.results)

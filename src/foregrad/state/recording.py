@@ -104,7 +104,7 @@ class Recording:
         return part in self.reads and any(map(self.writes.has_changed, (part, attributes_of(part))))
 
     def take_effects(self, result: Any, is_plain: bool, drops_tensors: bool) -> list[Tensor]:
-        """Gives the further results that the step must have for them.
+        """Gives the further results that the program must have for them.
 
         `is_plain` says that the function's result could be rebuilt from its tensors alone. With `drops_tensors`, writes
         that would need such results are not repeated.

@@ -1,4 +1,4 @@
-"""Calls that are made again on each call: queries and journaled calls in the guard, and output after the step."""
+"""Calls that are made again on each call: queries and journaled calls in the guard, and output after the program."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ class RepeatedCalls:
         return self._journaled(clock, [], {}, is_method=False)
 
     def _deferred(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Substitute:
-        """Output waits until the step has run. Whatever could change meanwhile is turned into text now."""
+        """Output waits until the program has run. Whatever could change meanwhile is turned into text now."""
         calls, caller = self.heap.writes.calls, self.observer.frame_outside("logging")
         self.heap.consume(args[function is _LOG :])
         if function is print:

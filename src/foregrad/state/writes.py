@@ -32,7 +32,7 @@ class Writes:
         self.appended: dict[int, list[Any]] = {}
         self.exposed: set[int] = set()  # containers that native code was given whole, and may have changed anyhow
         self.buffers: dict[int, tuple[Any, Any]] = {}  # with a copy of each
-        self.calls: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []  # put off until the step has run
+        self.calls: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []  # put off until the program has run
         self._since_marks: dict[Hashable, tuple[Place, Any]] = {}
 
     def image(self, container: Any) -> list[tuple[Any, Any]]:

@@ -1,4 +1,9 @@
-# Arithmetic, comparison and the elementary functions. docs/architecture.md describes the format.
+# Arithmetic, comparison and the elementary functions.
+#
+# The format is that of docs/operators.md. A body may call the primitives of ir/prims.py, any entry above it, and the
+# intrinsics in loader.py. Dtypes that `dtypes` leaves out stay with ATen. The tag `pointwise` computes in the result's
+# dtype. With `unrounded_scalar` a scalar `other` is not first rounded to 16 bits, and `unrounded_on_gpu` says so for
+# GPUs alone. Types narrower than 32 bits are computed in 32 and rounded after each operator, as in eager.
 
 - func: add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor
   dtypes: floating, integer

@@ -1,4 +1,7 @@
-"""Gives a place in one reused block of memory to each buffer that only C kernels touch."""
+"""Gives a place in one reused block of memory to each buffer that only C kernels touch.
+
+Gradients and saved tensors get fresh memory in each step. Keeping it would spare page faults, but raise the peak.
+"""
 
 import bisect
 import functools

@@ -1,4 +1,8 @@
-"""Draws dropout masks in C. The masks and the generator's state are ATen's, so any call may be left to ATen."""
+"""Draws dropout masks in C. The masks and the generator's state are ATen's, so any call may be left to ATen.
+
+The kernel advances torch's own generator under that generator's lock. ATen draws until it is built, and for good if it
+fails a first check against ATen.
+"""
 
 import ctypes
 import functools

@@ -1,4 +1,8 @@
-"""Calls of C kernels that follow each other, as one native call."""
+"""Calls of C kernels that follow each other, as one native call.
+
+Python between large kernels runs on one thread and from cold caches. So results are allocated before the whole
+sequence, and operands freed after it.
+"""
 
 import ctypes
 import itertools

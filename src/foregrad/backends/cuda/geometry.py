@@ -2,6 +2,8 @@
 
 A thread takes several elements of the vector axis at a time, its lanes. If memory allows, they are neighbours and move
 in one instruction. Otherwise they are a warp apart, so that each instruction of a warp still touches adjacent memory.
+
+The choices use nominal figures, so a kernel's text is the same for every GPU.
 """
 
 from __future__ import annotations

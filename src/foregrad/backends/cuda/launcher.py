@@ -1,4 +1,7 @@
-"""What a program calls to run CUDA kernels."""
+"""What a program calls to run CUDA kernels.
+
+Launches go through ctypes, as the wrappers of `cuda.bindings` would cost more than the driver's own work.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Attention as a call of Triton's kernels, and the same on ATen for the first-call check."""
+"""Attention as a call of Triton's kernels, and the same on ATen for the first-call check.
+
+The statistics of ATen's kernels differ by kernel and maker, so ours never stands in for half of a forward and backward
+pair. capture/attention_masks.py spells the call out instead.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence

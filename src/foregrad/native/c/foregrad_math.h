@@ -1,5 +1,5 @@
 // Transcendental functions. They are apart from foregrad.h so that other kernels need not parse them.
-// docs/vector-math.md gives each one's method and error bound.
+// docs/vector-math.md gives each one's error bound, and math_template.h its method.
 #pragma once
 
 #include "foregrad.h"

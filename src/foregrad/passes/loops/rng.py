@@ -9,7 +9,7 @@ MAX_BYTES = 1 << 28  # of the numbers for all time steps
 
 
 def with_rng_ops_first(node: Node) -> list[Node] | None:
-    """None if they depend on what changes from step to step, or are all that the loop does."""
+    """None if they depend on what changes from trip to trip, or are all that the loop does."""
     scan = Scan(*node.args)
     body, (carries, elements, shared) = scan.body, scan.split_inputs(scan.body.inputs)
     drawing = live_nodes(body.nodes, ())

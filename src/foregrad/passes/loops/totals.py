@@ -13,7 +13,7 @@ from foregrad.passes.loops.vectorize import Vectorizer, can_vectorize
 
 
 class Addend(NamedTuple):
-    """What a carry gains in each step: a linear function of contractions."""
+    """What a carry gains in each time step: a linear function of contractions."""
 
     node: Node
     operands: Sequence["Addend"]  # none for a contraction
@@ -79,7 +79,7 @@ def _is_linear(node: Node) -> bool:
 
 
 def _may_round_once(carry: DType, dtypes: set[DType], phase: Phase) -> bool:
-    """A cast in each step may truncate, and a total may not fit a type that each of its terms does.
+    """A cast in each time step may truncate, and a total may not fit a type that each of its terms does.
 
     So only a gradient may pass through other types: the one that it is computed in, and bfloat16, which has float32's
     range.
