@@ -14,7 +14,7 @@ from foregrad.capture.decompositions import decomposed
 from foregrad.capture.operators import Facts, facts_of
 from foregrad.capture.overlap import may_overlap, overlaps_itself
 from foregrad.capture.shapes import predict
-from foregrad.ir.graph import Node, Value
+from foregrad.ir.graph import Node, Value, values_in
 from foregrad.ir.types import TensorType
 from foregrad.operators.random import MAX_ELEMENTS
 from foregrad.symbolic import to_torch
@@ -23,8 +23,6 @@ from foregrad.torch_compat import Operator
 
 if TYPE_CHECKING:
     from foregrad.capture.tracer import Tracer
-
-_STATEFUL = torch.Generator, torch.ScriptObject
 
 
 def check_writable(tracer: Tracer, target: Tensor, operands: Sequence[Any], may_be_same: bool) -> None:
@@ -71,10 +69,10 @@ def _without_generator(op: Operator, args: Any, kwargs: dict[str, Any]) -> tuple
     return plain, args, {key: item for key, item in kwargs.items() if key != "generator"}
 
 
-def record_call(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Records one node. Arguments that the operator overwrites are copied first, and written back after."""
-    facts, state = facts_of(op), None
-    if args and issubclass(type(args[-1]), torch.Generator):
+def _written(tracer: Tracer, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The arguments without a generator, its state, and the keys and the tensors of all that the call overwrites."""
+    state = None
+    if args and isinstance(args[-1], torch.Generator):
         args, kwargs = args[:-1], {**kwargs, "generator": args[-1]}
     if not facts.is_foreign and (generator := kwargs.get("generator")):
         state, kwargs = tracer.generators.state_of(generator), {**kwargs, "generator": None}
@@ -86,11 +84,18 @@ def record_call(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dic
     others = [item for key, item in arguments.items() if key not in writes]
     for position, target in enumerate(targets):
         check_writable(tracer, target, others + targets[:position], may_be_same=False)
-    has_state = any(issubclass(type(item), _STATEFUL) for item in others)
-    if has_state and facts.returned:
+    if facts.returned and any(isinstance(item, torch.Generator | torch.ScriptObject) for item in others):
         raise NotImplementedError("it takes a generator or another object with state of its own")
+    return args, kwargs, state, writes, targets
+
+
+def record_call(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Records one node. Arguments that the operator overwrites are copied first, and written back after."""
+    facts, state, writes, targets = facts_of(op), None, tuple[int | str, ...](), list[Tensor]()
+    if facts.may_change_arguments:
+        args, kwargs, state, writes, targets = _written(tracer, facts, args, kwargs)
     inputs, options = tracer.values(args), {name: tracer.values(item) for name, item in kwargs.items()}
-    if any(tracer.memory.storage(tensor).root.type.sparse for tensor in tensors_in(others)):
+    if any(value.type.sparse for value in values_in((*inputs, *options.values()))):
         raise NotImplementedError("it reads a sparse tensor")
     try:
         has_types = facts.returned or not facts.has_effects
@@ -137,10 +142,9 @@ def record_call(tracer: Tracer, op: Operator, args: tuple[Any, ...], kwargs: dic
     for target, value in zip(targets, outputs, strict=True):
         assert value
         tracer.write(target, value)
-    results = [
-        arguments[facts.key(name, args)] if name else result
-        for name, result in zip(facts.returned, results, strict=True)
-    ]
+    for position, name in enumerate(facts.returned):
+        if name:
+            results[position] = args[key] if isinstance(key := facts.key(name, args), int) else kwargs[key]
     return tuple(results) if len(results) > 1 else next(iter(results), None)
 
 

@@ -47,6 +47,7 @@ class Facts:
     is_foreign: bool  # not ATen's, so it may have effects that no schema shows
     has_effects: bool  # that would show if it ran twice
     may_use_rng: bool
+    may_change_arguments: bool  # be they tensors, generators or objects
     positions: Mapping[str, int]
     scalars: frozenset[int | str]  # the position and the name of each argument in which a number is data
     written: tuple[str, ...]
@@ -80,6 +81,7 @@ def facts_of(op: Operator) -> Facts:
     is_foreign = op.namespace not in ("aten", "prims")
     watch_operator(op)
     may_use_rng = torch.Tag.nondeterministic_seeded in op.tags
+    takes_generator = any("Generator" in str(parameter.type) for parameter in schema.arguments)
     return Facts(
         name=str(op),
         packet=packet,
@@ -90,6 +92,7 @@ def facts_of(op: Operator) -> Facts:
         is_foreign=is_foreign,
         has_effects=is_foreign or packet == "aten._print",
         may_use_rng=may_use_rng or is_foreign,
+        may_change_arguments=bool(written) or packet in _HIDDEN_WRITES or is_foreign or takes_generator,
         positions={parameter.name: position for position, parameter in enumerate(schema.arguments)},
         scalars=frozenset(
             key
@@ -107,9 +110,9 @@ torch_compat.on_redefinition.append(facts_of.cache_clear)
 
 
 def _is_pointwise(op: Operator) -> bool:
-    entry = builtin_table().operators.get(str(op))
+    tags = builtin_table().tags.get(str(op))
     is_tagged = torch.Tag.pointwise in op.tags and op.namespace == "aten"
-    return "pointwise" in entry.tags if entry else is_tagged or str(op) in _UNTAGGED_POINTWISE
+    return "pointwise" in tags if tags is not None else is_tagged or str(op) in _UNTAGGED_POINTWISE
 
 
 def _pure_counterpart(op: Operator) -> Operator | None:

@@ -164,8 +164,8 @@ def digest(*parts: object) -> str:
 
 @functools.cache
 def prelude_digest() -> str:
-    headers = [(path.name, path.read_bytes()) for path in sorted(PRELUDE_FOLDER.glob("*.h"))]
-    return hashlib.sha256(repr(headers).encode()).hexdigest()
+    headers = (part for path in sorted(PRELUDE_FOLDER.glob("*.h")) for part in (path.name.encode(), path.read_bytes()))
+    return hashlib.sha256(b"\0".join(headers)).hexdigest()
 
 
 def _load_or_compile(key: str, source: str, compiler: tuple[str, ...], target: Target) -> Library:

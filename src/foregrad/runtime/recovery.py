@@ -1,7 +1,7 @@
 """Leaves things as eager would after a call that raises.
 
-A program that fails has changed no input, and its generators are put back. The function then runs eagerly, which makes the
-writes that come before the error, and raises it or catches it.
+A program that fails has changed no input, and its generators are put back. The function then runs eagerly, which makes
+the writes that come before the error, and raises it or catches it.
 """
 
 import contextlib

@@ -84,6 +84,7 @@ class Entry:
 class Table:
     operators: dict[str, Entry] = field(default_factory=dict)  # by name in the IR, such as "aten.add.Tensor"
     functions: dict[str, Entry] = field(default_factory=dict)  # by the name that bodies call: the first with a body
+    tags: dict[str, list[str]] = field(default_factory=dict)  # of the built-in operators, which tracing asks for alone
 
 
 class _Unread(Mapping[str, Entry]):
@@ -115,7 +116,8 @@ def builtin_table() -> Table:
         for fields in document.parse(text):
             name, _, overload = fields["func"].partition("(")[0].partition(".")
             read = functools.cache(functools.partial(_builtin_entry, fields, table, path, lines))
-            operators.readers[f"aten.{name}.{overload or 'default'}"] = read
+            operators.readers[op := f"aten.{name}.{overload or 'default'}"] = read
+            table.tags[op] = _split(fields.get("tags", ""))
             if "body" in fields:
                 functions.readers.setdefault(name, read)
     return table
