@@ -21,7 +21,7 @@ import foregrad
 pytestmark = pytest.mark.cpu_only
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- needs nvcc -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
 
 

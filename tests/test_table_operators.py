@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from oracle import ENTRIES, check_scenario, compare, compiled_graphs, leaf, step
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import foregrad
-from foregrad.toolkit import tables
+from foregrad.toolkit import elementwise, tables
 
 EXAMPLES = Path(__file__).with_name("data") / "example_ops.yaml"
 _numbers = itertools.count()
@@ -371,3 +373,21 @@ def test_dispatch_names_an_operator_of_a_c_source(tmp_path):
     scale, (x, _) = foregrad.ops.load([table, source], namespace="table_with_c").scale, doubles()
     compare([x * 3, x * 0.5], [scale(x), scale(x, 0.5)])
     assert gradcheck(scale, [x], check_forward_ad=True)
+
+
+@pytest.mark.cpu_only
+def test_a_loop_works_on_numbers_once(ops):
+    x, y = torch.randn(2, 37, dtype=torch.float16)
+    compare(torch.add(x, y, alpha=3), ops.my_add(x, y, alpha=3))
+    loop = [loop for loop in elementwise._operators if (loop.result.name, len(loop.numbers)) == ("float16", 1)][-1]
+    assert "a0" in "".join(loop.setup) and "a0" not in "".join(loop.statements)
+
+
+@pytest.mark.cpu_only
+def test_an_eager_call_does_not_import_dynamo():
+    script = """if True:
+        import sys, torch, foregrad
+        assert foregrad.ops.load(sys.argv[1], namespace="mine").my_add(torch.ones(3), torch.ones(3)).sum() == 6
+        assert foregrad.toolkit.elementwise._operators and "torch._dynamo" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", script, EXAMPLES], check=True, timeout=300)

@@ -119,6 +119,7 @@ class Tracer(torch_compat.DispatchMode):
         self.streams: list[int] = []  # each GPU's, when the latest recording began
         self.reduced: set[tuple[str, str]] = set()  # likewise, where ATen was allowed less precision
         self.unhooked: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self.runs_users_code = True  # and not only a table's body
         self.has_hooks = False  # the function has put one on an intermediate
         self.regions: list[Region] = []  # of every order so far
         self.first_node = torch_compat.next_sequence_number()  # autograd's nodes before it are the caller's
@@ -148,7 +149,7 @@ class Tracer(torch_compat.DispatchMode):
             turns.taking_turn(self.memory),
             torch.autograd.set_multithreading_enabled(False),  # a device's backward would leave the tracer's thread
             torch_compat.no_saved_tensor_hooks(),
-            detoured({**self.detours, **self.rng.start(self.refuse, self.repeats.on_restore)}),
+            detoured({**self.detours, **self.rng.start(self.refuse, self.repeats.on_restore)}, self.runs_users_code),
             assuming,
             dispatcher(),
             VaryingSizes(self.for_fx) if self.symbols.has_integers else contextlib.nullcontext(),

@@ -28,6 +28,7 @@ class Loop:
     numbers: tuple[DType, ...]
     result: DType
     statements: tuple[str, ...]
+    setup: tuple[str, ...] = ()  # before the loop. A C compiler does not move a cast of 64-bit integers there
 
 
 _operators: dict[Loop, Callables] = {}
@@ -51,7 +52,7 @@ def unit(loop: Loop) -> units.Unit:
 
 
 def _lines(loop: Loop) -> Iterable[str]:
-    body = "".join(loop.statements)
+    body = "".join((*loop.setup, *loop.statements))
     if "_f32" not in body and "_i32" not in body and ("_f64" in body or "_i64" in body):
         yield "#define FG_LANES FG_LANES64"
     yield '#include "foregrad_op.h"'
@@ -70,6 +71,7 @@ def _lines(loop: Loop) -> Iterable[str]:
     for k, dtype in enumerate(loop.numbers):
         number = f"call->args[{len(loop.operands) + k}].{'number' if dtype.is_float else 'integer'}"
         yield f"    v{held(dtype)} a{k} = splat_{held(dtype)}({number});"
+    yield from (f"    {statement}" for statement in loop.setup)
     yield f"    fg_{stored(loop.result)} *results = out;"
     yield "    FG_VECTORS_OF(i, n, results, in0) {"
     for k, dtype in enumerate(loop.operands):

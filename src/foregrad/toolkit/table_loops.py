@@ -99,6 +99,7 @@ def loop_for(formula: Formula, values: Sequence[Any]) -> tuple[Loop, list[int]]:
             if type(value) in dtypes
         }
         stand_ins, tracer = small | numbers, Tracer(Symbols(enabled=False), {}, interpret)
+        tracer.runs_users_code = False
 
         def traced() -> list[Tensor]:
             lifted = {position: tracer.lift(tensor) for position, tensor in stand_ins.items()}
@@ -120,17 +121,19 @@ def loop_for(formula: Formula, values: Sequence[Any]) -> tuple[Loop, list[int]]:
         tuple(types[: len(small)]),
         tuple(types[len(small) :]),
         graph.outputs[0].type.dtype,
-        _statements(graph, len(small)),
+        *_statements(graph, len(small)),
     )
     if getattr(torch, loop.result.name) != expected.dtype:
         raise Unsupported("A number would be promoted otherwise than in ATen.")
     return loop, [*stand_ins]
 
 
-def _statements(graph: Graph, tensors: int) -> tuple[str, ...]:
+def _statements(graph: Graph, tensors: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those for each vector, and those that read only numbers."""
     names = {value: f"x{at}" if at < tensors else f"a{at - tensors}" for at, value in enumerate(graph.inputs)}
-    statements: list[str] = []
+    statements, setup, varying = list[str](), list[str](), {*graph.inputs[:tensors]}
     for node in graph.nodes:
+        varying.update(() if varying.isdisjoint(node.inputs) else node.results)
         if node.op == prims.VIEW:
             names[node.output] = names[node.args[0]]
             continue
@@ -140,7 +143,7 @@ def _statements(graph: Graph, tensors: int) -> tuple[str, ...]:
         last: Scalar | Value = node.args[-1]
         source, target = last.dtype if isinstance(last, Scalar) else last.type.dtype, node.output.type.dtype
         call = f"{node.op.removeprefix('prim.')}_{held(source)}({', '.join(operands)})"
-        names[node.output] = f"t{len(statements)}"
+        names[node.output] = f"t{len(statements) + len(setup)}"
         text = cast(operands[0], source, target) if node.op == prims.COPY else call
-        statements.append(f"v{held(target)} {names[node.output]} = {text};")
-    return (*statements, f"v{held(graph.outputs[0].type.dtype)} result = {names[graph.outputs[0]]};")
+        (statements if node.output in varying else setup).append(f"v{held(target)} {names[node.output]} = {text};")
+    return (*statements, f"v{held(graph.outputs[0].type.dtype)} result = {names[graph.outputs[0]]};"), (*setup,)

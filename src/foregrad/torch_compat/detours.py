@@ -90,9 +90,11 @@ _replaced: list[tuple[Any, str, Any, Any]] = []  # an owner and an attribute, wi
 
 
 @contextlib.contextmanager
-def detoured(detours: Detours) -> Iterator[None]:
-    """Also makes `torch.compile` do nothing on this thread."""
+def detoured(detours: Detours, stops_dynamo: bool = True) -> Iterator[None]:
+    """`stops_dynamo` makes `torch.compile` do nothing on this thread. It imports Dynamo, which takes a second."""
     outer, replacements = _thread.detours, _replacements()
+    if stops_dynamo:
+        replacements = [*replacements, (importlib.import_module("torch._dynamo.eval_frame"), "_stance", _Stance)]
     try:
         _thread.detours = detours
         with _lock:
@@ -138,7 +140,6 @@ def _replacements() -> list[tuple[Any, str, Callable[[Any], Any]]]:
         del original.__wrapped__  # type: ignore[attr-defined]
         found += [(function, key, lambda old, new=new: new) for key, new in attributes.items()]
     found.append((torch.ScriptMethod, "__call__", functools.partial(_choosing, "torch.ScriptMethod.__call__")))
-    found.append((importlib.import_module("torch._dynamo.eval_frame"), "_stance", _Stance))
     return found
 
 
