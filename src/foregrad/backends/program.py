@@ -62,6 +62,7 @@ class Program:
     is_replayable: bool  # all its work goes to one GPU, and is the same in every call
     is_all_native: bool  # it calls nothing that autograd or autocast could see
     bodies: Mapping[str, Program]  # of its loops
+    fresh: Sequence[int] = ()  # the outputs that are new tensors, and that share memory with no other
 
     @property
     def with_bodies(self) -> list[Program]:
@@ -78,7 +79,7 @@ class Program:
         function = define("program", self.lines, scope)
         for wait in waits:
             wait()
-        function.is_all_native = self.is_all_native  # type: ignore[attr-defined]
+        function.is_all_native, function.fresh = self.is_all_native, self.fresh  # type: ignore[attr-defined]
         return function
 
     def encoded(self) -> dict[str, Any]:

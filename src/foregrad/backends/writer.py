@@ -111,7 +111,12 @@ class _Writer(BufferWriter):
         is_replayable = not watch and any(backend.is_replayable() for backend in self.backends.values())
         is_all_native = all(is_native(call) or is_read(call) for call in self.schedule.calls) and not self.reinterprets
         facts = overwritten, is_replayable, is_all_native
-        return Program(self.lines, self.constants, operators, parts, *facts, self.bodies)
+        return Program(self.lines, self.constants, operators, parts, *facts, self.bodies, self.fresh_outputs())
+
+    def fresh_outputs(self) -> list[int]:
+        roots = [*map(self.schedule.root, self.schedule.graph.outputs)]
+        counts, made = Counter(roots), self.allocated - self.lifetimes.in_place.keys()
+        return [position for position, root in enumerate(roots) if root in made and counts[root] == 1]
 
     def flush(self, but: CallWriter | None = None) -> None:
         for backend in self.backends.values():

@@ -42,6 +42,8 @@ class _Writer(SourceWriter):
         self.inputs = {info.input: info for info in trace.metadata.inputs}
         self.done: dict[Any, str] = {}  # the variable for each tensor, finished input and region so far
         self.region_of = {node: region for region in trace.regions for node in region.nodes}
+        saved = {value for values in plan.saved.values() for value in values}
+        self.fresh = {plan.outputs[position] for position in getattr(plan.forward, "fresh", ())} - saved
         # For each edge that some tensor of the caller's has, how to get that tensor.
         self.carriers: dict[Edge | None, Callable[[], str]] = {}
 
@@ -132,6 +134,13 @@ class _Writer(SourceWriter):
             return f"{name}.detach()"
         return f"{self.bind(support.alias)}({name}, {self.bind(info.type)}, {offset})"
 
+    def _output(self, info: OutputInfo) -> str:
+        """The program's own tensor can be given a history, if nothing else holds it."""
+        if info.place and (root := info.place[0]) in self.fresh and (root.type, 0) == (info.type, info.place[1]):
+            self.fresh.remove(root)
+            return self.values[root]
+        return self._memory(info)
+
     def _view_call(self, source: str, call: ViewCall) -> str:
         function = self.bind(call.op or support.restride)
         return self._with_grad(
@@ -181,7 +190,7 @@ class _Writer(SourceWriter):
         if not carriers:  # the region depends only on leaves that the caller never sees
             carriers.append(self.bind(torch.empty(0, device="cpu", requires_grad=True)))
         runner.carriers = len(carriers)
-        outputs = ", ".join(self._memory(info) for info in runner.saved.outputs)
+        outputs = ", ".join(self._output(info) for info in runner.saved.outputs)
         names = [self._saved(value, runner) for value in runner.saved.values]
         # A write to a wrapper advances its own version counter, and not those of its parts.
         wrappers = (added for added in self.inputs if any(part.live in runner.saved.values for part in added.parts))

@@ -76,7 +76,7 @@ def convolution(
 def convolution_backward(node: Node, gradient: Value, image: Value, weight: Value, *rest: Any) -> list[Node] | None:
     _, stride, padding, _, transposed, _, groups, mask = rest
     of_image, of_weight, of_bias = node.outputs
-    if of_bias or [*map(bool, node.outputs)] != [*mask]:  # decompositions/convolutions.py takes the bias
+    if of_bias or [*map(bool, node.outputs)] != [*mask]:  # operators/convolutions.py takes the bias
         return None
     # In float32 that can overrun memory: see passes/channels_last.py.
     may_trip_onednn = evaluate(weight.type.shape[2:]) == (1, 1) and weight.type.shape[1] % 16 != 0
