@@ -98,6 +98,11 @@ def train():
     torch.testing.assert_close(*(torch.autograd.grad(result.sum(), x) for result in results))
 
 
+def libraries_in(folder):
+    """Kernels that were built together have the same one."""
+    return {path.read_bytes()[: -disk._CHECKSUM_BYTES] for path in folder.glob("*.so")}
+
+
 def returning(number):
     return f"int answer(void) {{ return {number}; }}\n"
 

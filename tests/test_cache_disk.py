@@ -11,7 +11,7 @@ import warnings
 
 import cache_workspace
 import pytest
-from cache_workspace import Child, Workspace, answer, name, train, warnings_of
+from cache_workspace import Child, Workspace, answer, libraries_in, name, train, warnings_of
 
 from foregrad.api import cli
 from foregrad.native import cache, disk
@@ -28,7 +28,7 @@ def workspace(tmp_path, monkeypatch):
 def test_eight_processes_at_once_build_each_kernel_once(workspace):
     children = [Child(train_patiently) for _ in range(8)]
     assert [child.warnings() for child in children] == [[]] * 8
-    assert workspace.runs == len(list(workspace.kernels.glob("*.so"))) > 0
+    assert workspace.runs == len(libraries_in(workspace.kernels)) > 0
 
 
 def train_patiently():

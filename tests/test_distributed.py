@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cache_workspace import libraries_in
 from oracle import sampled
 
 from foregrad.native.compiler import find_compiler
@@ -61,7 +62,7 @@ def test_fsdp2_and_ranks_that_share_a_cache_build_each_kernel_once(tmp_path):
     counting.chmod(0o755)
     output = run_on_two_ranks("fsdp2", CC=str(counting), FOREGRAD_CACHE_DIR=str(tmp_path / "cache"))
     assert compilations(output) == 2
-    assert len((tmp_path / "runs").read_text()) == len(list(tmp_path.glob("cache/**/*.so"))) > 0
+    assert len((tmp_path / "runs").read_text()) == len(libraries_in(tmp_path / "cache" / "kernels")) > 0
 
 
 @pytest.mark.long
