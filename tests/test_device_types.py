@@ -10,8 +10,10 @@ from oracle import compiled_variants, strict
 
 import foregrad
 from foregrad import torch_compat
+from foregrad.capture.calls import hook_for
 from foregrad.device_types import DeviceType, device_type
 from foregrad.torch_compat import modes
+from foregrad.torch_compat.profile_hook import hooked
 
 pytestmark = pytest.mark.cpu_only
 
@@ -47,3 +49,11 @@ def test_autocast_on_another_accelerator_is_guarded(accelerator):
             torch.set_autocast_enabled(accelerator, False)
             torch.set_autocast_dtype(accelerator, usual)
     assert len(variants) == 3
+
+
+def test_a_device_type_may_use_a_default_generator_during_a_trace():
+    tracer, cpu = mock.Mock(refuse=lambda *reason: RuntimeError(*reason)), device_type(torch.device("cpu"))
+    with hooked(hook_for(tracer)):
+        cpu.save_generator(torch.default_generator)
+        with pytest.raises(RuntimeError, match="random number generator"):
+            torch.default_generator.get_state()

@@ -16,7 +16,7 @@ from torch.overrides import has_torch_function
 from foregrad import torch_compat
 from foregrad.capture import fast_paths, rng
 from foregrad.capture.inputs import is_traced
-from foregrad.device_types import default_generators
+from foregrad.device_types import DeviceType, default_generators
 from foregrad.ir.graph import Phase
 from foregrad.torch_compat.profile_hook import Hook
 from foregrad.torch_compat.redefining import OPERATOR_CALLS
@@ -71,7 +71,7 @@ def _on_native_call(tracer: Tracer, frame: FrameType, function: Any, generators:
         raise tracer.refuse("queues a callback for the end of a backward.", "Do that in a hook outside.")
     if isinstance(owner, STREAM_TYPES) or name in DEVICE_CALLS:
         raise tracer.refuse(*USES_STREAMS)
-    if isinstance(owner, torch.Generator) and owner in generators and frame.f_globals is not vars(rng):
+    if isinstance(owner, torch.Generator) and owner in generators and not _manages_generators(frame):
         raise tracer.refuse(rng.PROBLEM, rng.REMEDY)
 
 
@@ -90,6 +90,10 @@ def _on_python_call(tracer: Tracer, frame: FrameType) -> None:
             raise tracer.refuse("marks a buffer or a closure's tensor as dirty.", "Pass it as an argument.")
     elif tracer.is_for_inference and not (frame.f_locals["mode"] or _is_ours(frame.f_back)):
         tracer.leaves_inference = True
+
+
+def _manages_generators(frame: FrameType) -> bool:
+    return frame.f_globals is vars(rng) or issubclass(type(frame.f_locals.get("self")), DeviceType)
 
 
 def _is_ours(frame: Any) -> bool:
