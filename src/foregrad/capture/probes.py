@@ -25,21 +25,21 @@ SMALL = 1 << 16  # elements. Up to here a kernel takes less time than its shape 
 LARGEST = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
-def _packets(names: str) -> frozenset[str]:
+def packets(names: str) -> frozenset[str]:
     return frozenset(f"aten.{name}" for name in names.split())
 
 
 # Costly kernels whose rules are right for operands in any layout.
-_EXACT = _packets("mm bmm addmm baddbmm sum mean embedding embedding_dense_backward slice_backward select_backward")
-_EXACT |= _packets("_scaled_dot_product_flash_attention_for_cpu_backward")
+_EXACT = packets("mm bmm addmm baddbmm sum mean embedding embedding_dense_backward slice_backward select_backward")
+_EXACT |= packets("_scaled_dot_product_flash_attention_for_cpu_backward")
 _ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu"  # its rule is right but for dimensions of size 1
 # Their rules ask the kernel's own code for the layout, but not for the strides of dimensions of size 1.
-_CONVOLUTIONS = _packets("convolution convolution_backward")
+_CONVOLUTIONS = packets("convolution convolution_backward")
 # These take or make a workspace whose size no rule knows, and would read past the end of one that is too small.
-_UNSAFE = _packets("mkldnn_rnn_layer mkldnn_rnn_layer_backward _embedding_bag_backward _embedding_bag_dense_backward")
-_UNSAFE |= _packets("_embedding_bag_per_sample_weights_backward")
+_UNSAFE = packets("mkldnn_rnn_layer mkldnn_rnn_layer_backward _embedding_bag_backward _embedding_bag_dense_backward")
+_UNSAFE |= packets("_embedding_bag_per_sample_weights_backward")
 # LAPACK counts pivots from 1, and not every kernel checks that.
-_UNSAFE |= _packets("linalg_ldl_solve")
+_UNSAFE |= packets("linalg_ldl_solve")
 
 
 def is_worth_probing(facts: Facts, operands: Sequence[TensorType], results: Sequence[TensorType]) -> bool:

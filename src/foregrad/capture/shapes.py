@@ -28,14 +28,9 @@ _SIZED_BY_SCALARS = frozenset({"aten.arange", "aten.range"})
 _LABELLED = ("aten.nll_loss_forward", "aten.nll_loss_backward")
 _RESIZERS = ("aten.upsample_", "aten._upsample_")
 _NORMALIZING = frozenset(f"aten.native_{kind}_norm{end}" for kind in ("batch", "layer") for end in ("", "_backward"))
-_ALIKE_EVERYWHERE = frozenset(
-    f"aten.{name}"
-    for names in (
-        "mm bmm addmm baddbmm sum mean cat slice_backward select_backward embedding_dense_backward",
-        "_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data",
-        "nll_loss_forward nll_loss_backward",
-    )
-    for name in names.split()
+_ALIKE_EVERYWHERE = probes.packets(
+    "mm bmm addmm baddbmm sum mean cat slice_backward select_backward embedding_dense_backward nll_loss_forward "
+    "nll_loss_backward _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data"
 )
 _NORMS = ("aten.native_layer_norm", "aten.native_group_norm", "aten.native_batch_norm", "aten._native_batch_norm")
 

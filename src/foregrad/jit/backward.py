@@ -29,8 +29,7 @@ from foregrad.tensor_types import allocate, type_of
 class BackwardCompiler:
     def __init__(self, plan: Plan, region: Region, write_call: Callable[[Plan, Parent], Executable]) -> None:
         self.plan, self.region, self.write_call = plan, region, write_call
-        self.make_final, self.make_interpreted = plan.final, plan.interpreted
-        self.follows_handover, self.tangents = True, TangentLayouts(plan.variants[region])
+        self.is_for_one_use, self.tangents = False, TangentLayouts(plan.variants[region])
         held = plan.saved[region], plan.visible(region), plan.unchecked(region)
         self.saved = SavedTensors(plan.trace, region, *held, plan.has_spare_inputs)
 
@@ -42,8 +41,7 @@ class BackwardCompiler:
 
     def for_one_use(self) -> "BackwardCompiler":
         compiler = copy.copy(self)
-        compiler.make_final = compiler.make_interpreted = self.plan.recorded_afresh
-        compiler.follows_handover = False
+        compiler.is_for_one_use = True
         return compiler
 
     def compiled(self, seeds: Gradients, exits: set[Edge], sizes: Values) -> BackwardVariant:
@@ -52,7 +50,7 @@ class BackwardCompiler:
             types = {edge: self.tangents.type_of(edge, tangent, sizes) for edge, tangent in seeds.items()}
             if create_graph:
                 return self._differentiable(self.plan.nest, seeds, types, exits)
-            return self._final(self.make_final, types, exits)
+            return self._final(self.plan.final, types, exits)
 
     def interpreted(self, seeds: Gradients, exits: set[Edge], sizes: Values) -> BackwardVariant:
         create_graph = torch.is_grad_enabled()
@@ -60,14 +58,15 @@ class BackwardCompiler:
             types = {edge: self.tangents.dense_type(edge, tangent) for edge, tangent in seeds.items()}
             if create_graph:
                 return self._differentiable(InterpretedPlan, seeds, types, exits)
-            return self._final(self.make_interpreted, types, exits)
+            return self._final(self.plan.interpreted, types, exits)
 
     def _final(
         self, make: Callable[[Region, Types, set[Edge]], Final], types: Types, exits: set[Edge]
     ) -> BackwardVariant:
+        make = self.plan.recorded_afresh if self.is_for_one_use else make
         final, handover = make(self.region, types, exits), self.plan.trace.handover
         shells = [type if isinstance(type, WrapperType) else None for type in final.gradients.values()]
-        is_joined = self.follows_handover and self.plan.is_joined(self.region, types)
+        is_joined = not self.is_for_one_use and self.plan.is_joined(self.region, types)
         use = self._use(final, [handover.edge] if handover and is_joined else [*types], exits)
         applies = self._checker(final.conditions)
         return BackwardVariant(final.run, tuple(final.gradients), final.saved, applies, shells * any(shells), use)

@@ -142,10 +142,11 @@ def _write_variant(prepared: Prepared, folder: str, modules: ModuleWriter, membe
     members[f"{folder}backwards.json"] = _json(writer.variants(trace, plan.variants))
     members[f"{folder}trace.json"] = _json({"symbols": write_symbols(trace.symbols), **writer.tables(), **encoded})
     members |= {f"{folder}steps/{key}": entry for key, entry in plan.cache.used.items()}
+    sources = [*dict.fromkeys(_kernels(plan))]
     with contextlib.suppress(CompilerMissing):
-        for source in _kernels(plan):  # each by itself: a library of the cache may hold another program's kernels too
+        for source in sources:  # each by itself: a library of the cache may hold another program's kernels too
             compiler.build(source, is_portable=True)
-    for source in _kernels(plan):
+    for source in sources:
         name = f"kernels/{compiler.portable_name(source)}"
         members[f"{name}.c"] = source.encode()
         with contextlib.suppress(CompilerMissing):  # then whoever loads it builds the kernel, or runs on ATen

@@ -28,7 +28,6 @@ from foregrad.ir.sizes import Formula, evaluate, is_symbolic
 from foregrad.ir.types import TensorType
 from foregrad.native.compiler import build, host_target
 
-# A sequence's results are allocated before it, and what it has read is freed after it.
 MAX_SEQUENCE_BYTES = 1 << 27  # allocated and freed, since Ctrl-C waits for a sequence to end
 
 
